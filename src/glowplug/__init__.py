@@ -1,0 +1,36 @@
+"""Quantized GEMM, paged attention and fused MoE for PyTorch that never compile while serving."""
+
+from glowplug.backends.units import B12xWarmupUnit, b12x_warmup_token_counts
+from glowplug.errors import LateCompileError
+from glowplug.formats import QuantizedWeight, quantize
+from glowplug.jit.guard import freeze
+from glowplug.jit.runtime import offline
+from glowplug.layers import Linear, MoE, PagedAttention
+from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec
+from glowplug.selection import select
+from glowplug.startup import warm_up
+from glowplug.target import Target
+from glowplug.warmup import WarmupError, WarmupRegistry
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttentionSpec",
+    "B12xWarmupUnit",
+    "GemmSpec",
+    "LateCompileError",
+    "Linear",
+    "MoE",
+    "MoeSpec",
+    "PagedAttention",
+    "QuantizedWeight",
+    "Target",
+    "WarmupError",
+    "WarmupRegistry",
+    "b12x_warmup_token_counts",
+    "freeze",
+    "offline",
+    "quantize",
+    "select",
+    "warm_up",
+]

@@ -1,0 +1,3 @@
+from glowplug.cli import main
+
+main()

@@ -1,0 +1,13 @@
+"""The back ends. Each is a package with one function, `plan(spec, runtime)`; see `protocol`."""
+
+import importlib
+from typing import cast
+
+from glowplug.backends.protocol import Backend
+
+# In order of preference.
+BACKENDS = ("triton", "torch")
+
+
+def get_backend(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))

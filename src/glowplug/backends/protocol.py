@@ -1,0 +1,81 @@
+"""What a back end provides: for a spec, a plan or the reason that there is none."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.units import B12xWarmupUnit, Limits
+from glowplug.formats import QuantizedWeight
+from glowplug.jit.runtime import Runtime
+from glowplug.ops import Spec
+
+# A layer's buffers. A weight's are named `<role>_<field>`, such as `gate_values`.
+Buffers = Mapping[str, Any]
+
+
+class Refusal(Exception):
+    """A back end cannot run a spec. The message names the fact and the need."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """What runs from `min_tokens` to `max_tokens`; None means no upper end."""
+
+    min_tokens: int
+    max_tokens: int | None
+    activations: str
+    method: str
+
+    def __str__(self) -> str:
+        span = f"{self.min_tokens}+"
+        if self.max_tokens is not None:
+            span = f"{self.min_tokens}-{self.max_tokens}"
+        return f"{span}: {self.activations}, {self.method}"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a back end stores a weight. As it stands: the way checkpoints do.
+
+    Layouts that compare equal are interchangeable, and `unpack` undoes `pack` exactly.
+    """
+
+    def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        """Return new tensors, which share no storage with `weight`."""
+        fields = weight.tensors().items()
+        return {name: t.clone(memory_format=torch.contiguous_format) for name, t in fields}
+
+    def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
+        """Return the tensor fields of a `QuantizedWeight` of `shape`."""
+        return dict(packed)
+
+
+class Plan(ABC):
+    """One spec, made ready for one runtime. It holds no tensors, so equal layers share it.
+
+    `run` takes inputs that the layer has checked and that hold at least one token:
+
+    gemm       run(buffers, x: [tokens, k]) -> [tokens, n]
+    moe        run(buffers, x: [tokens, hidden], topk_ids, topk_weights) -> [tokens, hidden]
+    attention  run(q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len)
+               and write(k, v, k_cache, v_cache, slots)
+    """
+
+    layout: Layout = Layout()
+    routes: tuple[Route, ...] = ()
+    notes: tuple[str, ...] = ()
+    run: Any
+
+    @abstractmethod
+    def warmup_unit(self, limits: Limits) -> B12xWarmupUnit:
+        """Return the unit after which no call within `limits` compiles anything."""
+
+
+class Backend(Protocol):
+    def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
+        """Return a plan or raise `Refusal`. `runtime` is None where no kernels can be launched."""
+        ...

@@ -1,0 +1,78 @@
+"""Paged attention by gathering each sequence's pages."""
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.protocol import Route
+from glowplug.backends.torch.base import TorchPlan
+from glowplug.backends.units import Limits
+from glowplug.ops import AttentionSpec
+
+# Queries are taken in chunks whose scores hold about this many values.
+_CHUNK_SCORES = 2**25
+
+
+class TorchAttention(TorchPlan[AttentionSpec]):
+    routes = (Route(1, None, "a16", "pages gathered at each call"),)
+
+    def write(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+        pages, page_size = k_cache.shape[:2]
+        valid = (slots >= 0) & (slots < pages * page_size)
+        # Dropping tokens would need their count on the host. So a skipped token repeats a real
+        # token's write or, if there is none, puts back what slot 0 holds.
+        token = torch.arange(len(slots), device=slots.device)
+        source = torch.where(valid, token, valid.int().argmax())
+        real = valid[source]
+        slot = torch.where(real, slots[source], 0)
+        where = slot // page_size, slot % page_size
+        for new, cache in (k, k_cache), (v, v_cache):
+            cache[where] = torch.where(
+                real[:, None, None], new[source].to(cache.dtype), cache[where]
+            )
+
+    def run(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        page_table: Tensor,
+        seq_lens: Tensor,
+        cu_seqlens_q: Tensor,
+        max_query_len: int,
+    ) -> Tensor:
+        spec, num_tokens = self.spec, len(q)
+        key = torch.arange(page_table.shape[1] * spec.page_size, device=q.device)
+        offsets = torch.arange(min(max_query_len, num_tokens), device=q.device)
+        chunks = offsets.split(max(1, _CHUNK_SCORES // (len(key) * spec.num_heads)))
+        grouped = q.unflatten(1, (spec.num_kv_heads, -1))
+        # Offsets past a sequence's own queries land in a spare last row.
+        out = q.new_zeros(num_tokens + 1, *q.shape[1:])
+        for seq, length in enumerate(seq_lens):
+            start, stop = cu_seqlens_q[seq], cu_seqlens_q[seq + 1]
+            pages = page_table[seq].clamp(0, len(k_cache) - 1)
+            k, v = (
+                torch.where((key < length)[:, None, None], cache[pages].flatten(0, 1), 0).float()
+                for cache in (k_cache, v_cache)
+            )
+            for offset in chunks:
+                token = start + offset
+                queries = grouped[token.clamp_max(num_tokens - 1)].float()
+                scores = torch.einsum("qhgd,khd->hgqk", queries, k) * spec.softmax_scale
+                visible = key <= (length - (stop - token))[:, None]
+                weights = torch.where(
+                    visible, torch.where(visible, scores, -torch.inf).softmax(-1), 0
+                )
+                rows = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+                out[torch.where(token < stop, token, num_tokens)] = rows.to(q.dtype)
+        return out[:num_tokens]
+
+    def rehearse(self, limits: Limits, device: torch.device) -> None:
+        spec = self.spec
+        q = torch.zeros(1, spec.num_heads, spec.head_dim, dtype=spec.dtype, device=device)
+        cache = q.new_zeros(
+            1, spec.page_size, spec.num_kv_heads, spec.head_dim, dtype=spec.kv_dtype
+        )
+        ends = torch.arange(2, dtype=torch.int32, device=device)
+        new = q[:, : spec.num_kv_heads]
+        self.write(new, new, cache, cache, ends[:1])
+        self.run(q, cache, cache, ends[None, :1], ends[1:], ends, 1)

@@ -1,0 +1,196 @@
+"""The attention plan and launcher."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.protocol import Refusal, Route
+from glowplug.backends.triton.base import VECTOR, TritonPlan, aligned, index_words, is_aligned
+from glowplug.backends.triton.kernels.attention import ATTENTION, MERGE_SPLITS, WRITE_KV
+from glowplug.backends.triton.tables import Variant
+from glowplug.backends.units import Limits
+from glowplug.checks import MAX_COUNT, dtype_name
+from glowplug.formats.base import ceil_div
+from glowplug.jit.binary import Binary
+from glowplug.jit.runtime import Runtime
+from glowplug.ops import AttentionSpec
+
+MAX_HEAD_DIM = 256
+MAX_PAGE_SIZE = 256
+MAX_SPLITS = 64
+_MAX_DECODE_ROWS = 32
+# Unmeasured defaults. Lengths are unknown on the host, so aim for several programs per SM: short
+# sequences then leave their SMs to the splits of long ones.
+_PROGRAMS_PER_SM = 4
+_MIN_SPLIT_KEYS = 256
+_WRITE_BLOCK = 1024
+
+
+def _power_of_two(size: int) -> int:
+    """Round up to a size that a tensor-core tile can have."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def _cache_strides(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
+    strides = k_cache.stride()
+    if strides != v_cache.stride() or not is_aligned(k_cache) or not is_aligned(v_cache):
+        raise ValueError(
+            "Triton needs k_cache and v_cache to have equal strides and contiguous heads that "
+            f"start on 16-byte boundaries; got strides {strides} and {v_cache.stride()}, "
+            f"storage offsets {k_cache.storage_offset()} and {v_cache.storage_offset()}"
+        )
+    if strides[1] * MAX_PAGE_SIZE > MAX_COUNT:
+        raise ValueError(f"Triton needs the slots of a page closer than {strides[1]} values apart")
+    return strides[:3]
+
+
+class TritonAttention(TritonPlan[AttentionSpec]):
+    def __init__(self, spec: AttentionSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
+        self._refuse_unsupported()
+        self._block_d = _power_of_two(spec.head_dim)
+        decode, self._tall = (
+            next(v for v in variants if v.up_to is None or spec.head_dim <= v.up_to)
+            for variants in (self.table.decode, self.table.prefill)
+        )
+        rows = max(decode.block_m, min(_power_of_two(spec.group_size), _MAX_DECODE_ROWS))
+        # Sequences with at most this many new tokens take the decode kernel.
+        self._decode_len = rows // spec.group_size
+        self._decode = self._attention(replace(decode, block_m=rows), torch.float32)
+        self._prefill = self._attention(self._tall, None)
+        self._merge = MERGE_SPLITS.binary(
+            partial_ptr=torch.float32,
+            lse_ptr=torch.float32,
+            out_ptr=spec.dtype,
+            starts_ptr=torch.int32,
+            GROUP=spec.group_size,
+            HEAD_DIM=spec.head_dim,
+            MAX_SPLITS=MAX_SPLITS,
+            BLOCK_D=self._block_d,
+            warps=4 if self._block_d <= 128 else 8,
+        )
+        self._write = WRITE_KV.binary(
+            **dict.fromkeys(("k_ptr", "v_ptr", "k_cache_ptr", "v_cache_ptr"), spec.dtype),
+            slots_ptr=torch.int32,
+            HEAD_DIM=spec.head_dim,
+            PAGE_SIZE=spec.page_size,
+            BLOCK=_WRITE_BLOCK,
+            warps=4,
+        )
+        self._programs = _PROGRAMS_PER_SM * runtime.target.sm_count
+        self._scale = spec.softmax_scale * math.log2(math.e)
+        routes = (
+            Route(1, self._decode_len, "a16", "decode, keys split across SMs"),
+            Route(self._decode_len + 1, None, "a16", f"prefill, {self._tall.block_m}-row tiles"),
+        )
+        self.routes = routes if self._decode_len else routes[1:]
+
+    def _refuse_unsupported(self) -> None:
+        spec = self.spec
+        if spec.kv_dtype != spec.dtype:
+            assert spec.kv_dtype is not None
+            raise Refusal(
+                f"Triton needs a cache in the queries' {dtype_name(spec.dtype)}; "
+                f"it is {dtype_name(spec.kv_dtype)}"
+            )
+        if spec.head_dim % VECTOR or spec.head_dim > MAX_HEAD_DIM:
+            raise Refusal(
+                f"Triton needs a head size that is a multiple of {VECTOR} and at most "
+                f"{MAX_HEAD_DIM}; it is {spec.head_dim}"
+            )
+        if spec.page_size > MAX_PAGE_SIZE:
+            raise Refusal(
+                f"Triton needs pages of at most {MAX_PAGE_SIZE}; they are {spec.page_size}"
+            )
+
+    def _attention(self, variant: Variant, partial: torch.dtype | None) -> Binary:
+        spec = self.spec
+        return ATTENTION.binary(
+            **dict.fromkeys(("q_ptr", "k_ptr", "v_ptr", "out_ptr"), spec.dtype),
+            **dict.fromkeys(("table_ptr", "lens_ptr", "starts_ptr"), torch.int32),
+            partial_ptr=partial,
+            lse_ptr=partial,
+            GROUP=spec.group_size,
+            HEAD_DIM=spec.head_dim,
+            PAGE_SIZE=spec.page_size,
+            BLOCK_M=variant.block_m,
+            BLOCK_N=variant.block_n,
+            BLOCK_D=self._block_d,
+            warps=variant.warps,
+            stages=variant.stages,
+        )
+
+    def binaries(self, limits: Limits) -> list[Binary]:
+        binaries = [self._write]
+        if self._decode_len:
+            binaries += [self._decode, self._merge]
+        if limits.tokens > self._decode_len:
+            binaries.append(self._prefill)
+        return binaries
+
+    def _splits(self, num_seqs: int, max_keys: int) -> int:
+        wanted = self._programs // (num_seqs * self.spec.num_kv_heads)
+        return max(1, min(wanted, max_keys // _MIN_SPLIT_KEYS, MAX_SPLITS))
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        # Splits never make more programs than `_programs`, and each writes its rows once.
+        rows = self._programs * self._decode_len * self.spec.group_size
+        return 4 * rows * (self.spec.head_dim + 1)
+
+    def write(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+        spec, strides = self.spec, _cache_strides(k_cache, v_cache)
+        k, v = aligned(k), aligned(v)
+        words, stride_slots = index_words(slots)
+        grid = k.shape[0], ceil_div(spec.num_kv_heads * spec.head_dim, _WRITE_BLOCK), 1
+        self.runtime.launch(
+            self._write, grid, k, v, k_cache, v_cache, words,
+            k_cache.shape[0] * spec.page_size, spec.num_kv_heads, stride_slots,
+            *k.stride()[:2], *v.stride()[:2], *strides,
+        )  # fmt: skip
+
+    def run(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        page_table: Tensor,
+        seq_lens: Tensor,
+        cu_seqlens_q: Tensor,
+        max_query_len: int,
+    ) -> Tensor:
+        spec, launch = self.spec, self.runtime.launch
+        cache_strides = _cache_strides(k_cache, v_cache)
+        q = aligned(q)
+        if page_table.stride(1) != 1:
+            page_table = page_table.contiguous()
+        tokens, (seqs, width), heads = q.shape[0], page_table.shape, spec.num_kv_heads
+        max_keys = min(width * spec.page_size, MAX_COUNT)
+        longest = min(max_query_len, tokens)
+        has_prefill = longest > self._decode_len
+        # A mixed batch launches both kernels, and each skips the other's sequences.
+        decode_rows = (
+            0 if has_prefill and seqs == 1 else min(longest, self._decode_len) * spec.group_size
+        )
+        out = q.new_empty(q.shape)
+        starts = cu_seqlens_q.contiguous()
+        shared = (
+            page_table, seq_lens.contiguous(), starts, tokens, seqs, heads, max_keys, decode_rows,
+            self._scale, *q.stride()[:2], *cache_strides, page_table.stride(0),
+        )  # fmt: skip
+        if has_prefill:
+            items = tokens * spec.group_size // self._tall.block_m + seqs
+            grid = (items + 1) * heads, 1, 1
+            launch(self._prefill, grid, q, k_cache, v_cache, out, None, None, *shared)
+        if decode_rows:
+            splits = self._splits(seqs, max_keys)
+            parts = seqs * heads * decode_rows * splits if splits > 1 else 1
+            partial = q.new_empty((parts, spec.head_dim), dtype=torch.float32)
+            lse = partial.new_empty((parts,))
+            grid = (seqs + 1) * heads, splits, 1
+            launch(self._decode, grid, q, k_cache, v_cache, out, partial, lse, *shared)
+            if splits > 1:
+                grid = seqs * heads, decode_rows, 1
+                launch(self._merge, grid, partial, lse, out, starts, tokens, heads, splits)
+        return out

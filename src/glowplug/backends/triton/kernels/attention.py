@@ -1,0 +1,281 @@
+"""Paged attention and the cache write.
+
+The query heads of one KV head share a tile: row `r` of a sequence is query `r // GROUP` of head
+`r % GROUP`. Scores are kept in base 2, so `scale` includes log2(e).
+"""
+
+import triton
+import triton.language as tl
+
+from glowplug.jit.binary import Kernel
+
+
+@triton.jit
+def write_kv(
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    k_cache_ptr: tl.tensor,
+    v_cache_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    num_slots: tl.int64,
+    num_kv_heads: tl.int32,
+    stride_slots: tl.int32,
+    stride_kt: tl.int64,
+    stride_kh: tl.int64,
+    stride_vt: tl.int64,
+    stride_vh: tl.int64,
+    stride_page: tl.int64,
+    stride_slot: tl.int32,
+    stride_head: tl.int64,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (tokens, blocks of num_kv_heads * HEAD_DIM). A slot outside the cache is skipped."""
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + token * stride_slots)
+    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    head, dim = index // HEAD_DIM, index % HEAD_DIM
+    mask = (head < num_kv_heads) & (slot >= 0) & (slot < num_slots)
+    k = tl.load(k_ptr + token * stride_kt + head * stride_kh + dim, mask)
+    v = tl.load(v_ptr + token * stride_vt + head * stride_vh + dim, mask)
+    at = (slot // PAGE_SIZE).to(tl.int64) * stride_page + slot % PAGE_SIZE * stride_slot
+    at += head * stride_head + dim
+    tl.store(k_cache_ptr + at, k, mask)
+    tl.store(v_cache_ptr + at, v, mask)
+
+
+@triton.jit
+def _row_offsets(
+    rows: tl.tensor,
+    first_token: tl.tensor,
+    kv_head: tl.tensor,
+    stride_token: tl.tensor,
+    stride_head: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    token = (first_token + rows // GROUP).to(tl.int64)
+    return token * stride_token + (kv_head * GROUP + rows % GROUP) * stride_head
+
+
+@triton.jit
+def _zero_padding(
+    out_ptr: tl.tensor, first_token: tl.tensor, num_tokens: tl.tensor, width: tl.tensor
+) -> None:
+    """Clear the rows of tokens that belong to no sequence."""
+    out_ptr += first_token.to(tl.int64) * width
+    size = (num_tokens - first_token).to(tl.int64) * width
+    for start in range(0, size, 4096):
+        at = start + tl.arange(0, 4096)
+        tl.store(out_ptr + at, 0.0, at < size)
+
+
+@triton.jit
+def _attend(
+    acc: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    q: tl.tensor,
+    positions: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    first_tile: tl.tensor,
+    end_tile: tl.tensor,
+    num_keys: tl.tensor,
+    scale: tl.tensor,
+    stride_page: tl.tensor,
+    stride_slot: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold key tiles into an online softmax. Unless MASKED, every row sees every key of them."""
+    lanes = tl.arange(0, BLOCK_N)
+    dims = tl.arange(0, q.shape[1])[None, :]
+    # The caller rules out an empty range; `tiles.multiply` says why the compiler must know it.
+    for index in range(tl.maximum(end_tile - first_tile, 1)):
+        tile = first_tile + index
+        keys = tile * BLOCK_N + lanes
+        if PAGE_SIZE % BLOCK_N == 0:
+            TILES: tl.constexpr = PAGE_SIZE // BLOCK_N
+            # Page offsets pass 2**31 in a large cache, so widen before multiplying.
+            base = tl.load(table_ptr + tile // TILES).to(tl.int64) * stride_page
+            base += tile % TILES * BLOCK_N * stride_slot
+            at = base + (lanes[:, None] * stride_slot + dims)
+        else:
+            page = tl.load(table_ptr + keys // PAGE_SIZE, keys < num_keys, other=0)
+            at = (page.to(tl.int64) * stride_page + keys % PAGE_SIZE * stride_slot)[:, None] + dims
+        mask = dims < HEAD_DIM
+        if MASKED:
+            # Unused slots may hold NaN, which a weight of zero would not cancel.
+            mask &= (keys < num_keys)[:, None]
+        scores = tl.dot(q, tl.load(k_ptr + at, mask, other=0.0).T)
+        if MASKED:
+            scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        v = tl.load(v_ptr + at, mask, other=0.0)
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
+        peak = new_peak
+    return acc, total, peak
+
+
+@triton.jit
+def attention(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    num_seqs: tl.int32,
+    num_kv_heads: tl.int32,
+    max_keys: tl.int32,
+    decode_rows: tl.int32,
+    scale: tl.float32,
+    stride_qt: tl.int64,
+    stride_qh: tl.int64,
+    stride_page: tl.int64,
+    stride_slot: tl.int32,
+    stride_head: tl.int64,
+    stride_table: tl.int64,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Grid: ((items + 1) * num_kv_heads, splits). The extra item clears padding tokens.
+
+    With `partial_ptr` this is decode. An item is a sequence of at most `decode_rows` rows, whose
+    keys are split evenly. Several splits write `partial: [items, kv heads, decode_rows, splits,
+    HEAD_DIM]` and its log-sum-exp for `merge_splits`.
+
+    Otherwise it is prefill, for the longer sequences. An item is a tile of rows, and sequence `s`
+    owns the items from `starts[s] * GROUP // BLOCK_M + s`.
+    """
+    DECODE: tl.constexpr = partial_ptr is not None
+    kv_head, item = tl.program_id(0) % num_kv_heads, tl.program_id(0) // num_kv_heads
+    items = tl.num_programs(0) // num_kv_heads - 1
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    width = num_kv_heads * (GROUP * HEAD_DIM)
+    if item == items:
+        if (kv_head == 0) & (split == 0):
+            _zero_padding(out_ptr, tl.load(starts_ptr + num_seqs), num_tokens, width)
+        return
+    if DECODE:
+        seq = item
+    else:
+        item = items - 1 - item  # Late rows see the most keys, so start them first.
+        seq, after = 0, num_seqs
+        while after - seq > 1:
+            middle = (seq + after) // 2
+            found = tl.load(starts_ptr + middle) * GROUP // BLOCK_M + middle <= item
+            seq, after = tl.where(found, middle, seq), tl.where(found, after, middle)
+    first_token = tl.load(starts_ptr + seq)
+    queries = tl.load(starts_ptr + seq + 1) - first_token
+    num_keys = tl.minimum(tl.load(lens_ptr + seq), max_keys)
+    num_rows = tl.minimum(queries, num_tokens - first_token) * GROUP
+    if DECODE:
+        first_row = 0
+    else:
+        first_row = (item - first_token * GROUP // BLOCK_M - seq) * BLOCK_M
+    if (first_row < 0) | (first_row >= num_rows) | ((num_rows <= decode_rows) != DECODE):
+        return
+
+    rows = first_row + tl.arange(0, BLOCK_M)
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    mask = (rows < num_rows)[:, None] & (dims < HEAD_DIM)
+    q_at = _row_offsets(rows, first_token, kv_head, stride_qt, stride_qh, GROUP)
+    q = tl.load(q_ptr + q_at[:, None] + dims, mask, other=0.0)
+    positions = num_keys - queries + rows // GROUP
+    k_ptr += kv_head * stride_head
+    v_ptr += kv_head * stride_head
+    table_ptr += seq * stride_table
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    # A finite start keeps a row that sees no key free of NaN.
+    peak = tl.full((BLOCK_M,), -1e30, tl.float32)
+    if DECODE:
+        tiles = tl.cdiv(num_keys, BLOCK_N)
+        first_tile, end_tile = tiles * split // splits, tiles * (split + 1) // splits
+    else:
+        first_tile = tl.maximum(num_keys - queries + first_row // GROUP + 1, 0) // BLOCK_N
+        last_row = tl.minimum(first_row + BLOCK_M, num_rows) - 1
+        end_tile = tl.cdiv(tl.maximum(num_keys - queries + last_row // GROUP + 1, 0), BLOCK_N)
+        if first_tile > 0:
+            acc, total, peak = _attend(
+                acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, 0, first_tile, num_keys,
+                scale, stride_page, stride_slot, HEAD_DIM, PAGE_SIZE, BLOCK_N, False,
+            )  # fmt: skip
+    if end_tile > first_tile:
+        acc, total, peak = _attend(
+            acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, first_tile, end_tile, num_keys,
+            scale, stride_page, stride_slot, HEAD_DIM, PAGE_SIZE, BLOCK_N, True,
+        )  # fmt: skip
+
+    total = tl.where(total == 0, 1.0, total)
+    acc *= (1.0 / total)[:, None]
+    if DECODE:
+        part = (tl.program_id(0).to(tl.int64) * decode_rows + rows) * splits + split
+        tl.store(lse_ptr + part, peak + tl.log2(total), (rows < num_rows) & (splits > 1))
+        tl.store(partial_ptr + part[:, None] * HEAD_DIM + dims, acc, mask & (splits > 1))
+        mask &= splits == 1
+    out_at = _row_offsets(rows, first_token, kv_head, width, HEAD_DIM, GROUP)
+    tl.store(out_ptr + out_at[:, None] + dims, acc.to(out_ptr.dtype.element_ty), mask)
+
+
+@triton.jit
+def merge_splits(
+    partial_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    num_kv_heads: tl.int32,
+    splits: tl.int32,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Weigh decode's splits by their log-sum-exp. Grid: (num_seqs * num_kv_heads, decode_rows)."""
+    kv_head, seq = tl.program_id(0) % num_kv_heads, tl.program_id(0) // num_kv_heads
+    row, decode_rows = tl.program_id(1), tl.num_programs(1)
+    first_token = tl.load(starts_ptr + seq)
+    num_rows = (tl.minimum(tl.load(starts_ptr + seq + 1), num_tokens) - first_token) * GROUP
+    if (row >= num_rows) | (num_rows > decode_rows):
+        return
+    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)
+    part = (tl.program_id(0).to(tl.int64) * decode_rows + row) * splits + split
+    lse = tl.load(lse_ptr + part, split < splits, other=float("-inf"))
+    mask = (split < splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    partial = tl.load(partial_ptr + part[:, None] * HEAD_DIM + dims[None, :], mask, other=0.0)
+    weights = tl.exp2(lse - tl.max(lse))
+    out = tl.sum(partial * weights[:, None], 0) / tl.sum(weights)
+    at = _row_offsets(row, first_token, kv_head, num_kv_heads * (GROUP * HEAD_DIM), HEAD_DIM, GROUP)
+    tl.store(out_ptr + at + dims, out.to(out_ptr.dtype.element_ty), dims < HEAD_DIM)
+
+
+_CACHE_STRIDES = dict.fromkeys(("stride_page", "stride_slot", "stride_head"), 8)
+WRITE_KV = Kernel(
+    write_kv,
+    multiples=_CACHE_STRIDES
+    | dict.fromkeys(("stride_kt", "stride_kh", "stride_vt", "stride_vh"), 8),
+    unaligned=("slots_ptr",),
+)
+ATTENTION = Kernel(
+    attention,
+    multiples=_CACHE_STRIDES | {"stride_qt": 8, "stride_qh": 8},
+    unaligned=("lse_ptr", "table_ptr", "lens_ptr", "starts_ptr"),
+)
+MERGE_SPLITS = Kernel(merge_splits, unaligned=("lse_ptr", "starts_ptr"))

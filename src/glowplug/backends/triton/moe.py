@@ -1,0 +1,183 @@
+"""The MoE plan and launcher: sort, gate and up, down, sum."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.protocol import Buffers, Refusal, Route
+from glowplug.backends.triton.activations import Activations, Fp8Activations, Operand
+from glowplug.backends.triton.base import VECTOR, aligned, index_words
+from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, SORT_ROUTES, SUM_ROUTES
+from glowplug.backends.triton.layout import TILE
+from glowplug.backends.triton.weighted import Span, WeightedPlan
+from glowplug.backends.units import Limits
+from glowplug.formats.base import FP8, ceil_div, round_up
+from glowplug.jit.binary import Binary
+from glowplug.jit.runtime import Runtime
+from glowplug.ops import MoeSpec
+
+# Up to this many routes, each program finds its own rows and the sort is not launched.
+UNSORTED_ROUTES = 128
+MAX_TOP_K = 64
+_SUM_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class _Step:
+    span: Span
+    inputs: Activations
+    hidden: Activations
+    gate_up: Binary
+    down: Binary
+    unsorted_routes: int
+    # The first product's epilogue quantizes its result, as it can when a tile spans a scale block.
+    fused_quantizer: bool
+
+
+def _weight(buffers: Buffers, role: str) -> Iterator[Tensor | None]:
+    return (buffers.get(f"{role}_{field}") for field in ("values", "scales", "global_scale"))
+
+
+class TritonMoe(WeightedPlan[MoeSpec]):
+    def __init__(self, spec: MoeSpec, runtime: Runtime) -> None:
+        if spec.hidden_size % VECTOR:
+            raise Refusal(
+                f"Triton's MoE needs a hidden size that is a multiple of {VECTOR}; "
+                f"it is {spec.hidden_size}"
+            )
+        if spec.top_k > MAX_TOP_K:
+            raise Refusal(f"Triton's MoE needs top_k of at most {MAX_TOP_K}; it is {spec.top_k}")
+        # The table's sizes are the mean number of routes per expert.
+        super().__init__(spec, runtime, lambda size: size * spec.num_experts // spec.top_k)
+        self._width = round_up(spec.intermediate_size, TILE)
+        self._steps = [self._step(span) for span in self.spans]
+        self._ends = [span.last for span in self.spans]
+        self._sort = SORT_ROUTES.binary(
+            ids_ptr=torch.int32, order_ptr=torch.int32, tiles_ptr=torch.int32, BLOCK=4096, warps=16
+        )
+        self._sum = SUM_ROUTES.binary(
+            routed_ptr=spec.dtype,
+            ids_ptr=torch.int32,
+            out_ptr=spec.dtype,
+            TOP_K=spec.top_k,
+            BLOCK=_SUM_BLOCK,
+            warps=4,
+        )
+        self.routes = tuple(route for step in self._steps for route in self._routes(step))
+
+    def _step(self, span: Span) -> _Step:
+        spec, variant = self.spec, span.variant
+        inputs, hidden = self.activations(span), self.activations(span, by_expert=True)
+        fused = isinstance(hidden, Fp8Activations) and variant.block_n == TILE
+        unsorted = UNSORTED_ROUTES if variant.block_m == 16 else 0
+        shared = {
+            "ids_ptr": torch.int32,
+            "order_ptr": torch.int32,
+            "tiles_ptr": torch.int32,
+            "UNSORTED_ROUTES": unsorted,
+            "BFLOAT16": spec.dtype == torch.bfloat16,
+        }
+        first = self.product(variant, inputs, spec.hidden_size)
+        gate_up = EXPERT_GEMM.binary(
+            **first,
+            **shared,
+            up_ptr=first["w_ptr"],
+            up_scale_ptr=first["scale_ptr"],
+            up_global_ptr=first["global_ptr"],
+            out_ptr=FP8 if fused else spec.dtype,
+            out_scale_ptr=torch.float32 if fused else None,
+            route_weight_ptr=None,
+        )
+        down = EXPERT_GEMM.binary(
+            **self.product(variant.down or variant, hidden, self._width),
+            **shared,
+            **dict.fromkeys(("up_ptr", "up_scale_ptr", "up_global_ptr", "out_scale_ptr")),
+            out_ptr=spec.dtype,
+            route_weight_ptr=torch.float32,
+        )
+        return _Step(span, inputs, hidden, gate_up, down, unsorted, fused)
+
+    def _routes(self, step: _Step) -> Iterator[Route]:
+        span = step.span
+        last_unsorted = min(span.last, step.unsorted_routes // self.spec.top_k)
+        if span.first <= last_unsorted:
+            yield self.route(span, span.first, last_unsorted, "no sort")
+        if last_unsorted < span.last:
+            yield self.route(
+                span, max(span.first, last_unsorted + 1), span.last, "sorted by expert"
+            )
+
+    def _reachable(self, limits: Limits) -> Iterator[tuple[_Step, int]]:
+        """Yield each step within `limits`, with its most tokens."""
+        for step in self._steps:
+            if step.span.first <= limits.tokens:
+                yield step, min(step.span.last, limits.tokens)
+
+    def binaries(self, limits: Limits) -> list[Binary]:
+        binaries = [self._sum]
+        for step, tokens in self._reachable(limits):
+            binaries += [*step.inputs.binaries, step.gate_up, *step.hidden.binaries, step.down]
+            if tokens * self.spec.top_k > step.unsorted_routes:
+                binaries.append(self._sort)
+        return binaries
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        spec, most = self.spec, 0
+        for step, tokens in self._reachable(limits):
+            routes = tokens * spec.top_k
+            size = 4 * (routes + 3 * self._sorted_tiles(step, routes))
+            size += step.inputs.scratch_bytes(tokens, spec.hidden_size)
+            size += step.hidden.scratch_bytes(routes, self._width)
+            size += 2 * routes * (spec.hidden_size + (0 if step.fused_quantizer else self._width))
+            most = max(most, size)
+        return most
+
+    def _sorted_tiles(self, step: _Step, routes: int) -> int:
+        return routes // step.span.variant.block_m + self.spec.num_experts
+
+    def run(self, buffers: Buffers, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        spec, launch, width = self.spec, self.runtime.launch, self._width
+        tokens, size, experts = x.shape[0], spec.hidden_size, spec.num_experts
+        routes = tokens * spec.top_k
+        step = self._steps[bisect_left(self._ends, tokens)]
+        variant = step.span.variant
+
+        ids, stride_ids = index_words(topk_ids)
+        order, tiles, num_tiles = ids, ids, routes
+        if routes > step.unsorted_routes:
+            num_tiles = self._sorted_tiles(step, routes)
+            order, tiles = ids.new_empty((routes,)), ids.new_empty((num_tiles, 3))
+            launch(
+                self._sort, (experts, 1, 1), ids, order, tiles, routes, stride_ids, variant.block_m
+            )
+
+        inputs = step.inputs.prepare(aligned(x), buffers.get("shared_input_scale"))
+        hidden: Operand
+        if step.fused_quantizer:
+            hidden = *Fp8Activations.allocate(x, routes, width), None
+        else:
+            hidden = x.new_empty((routes, width)), None, None
+        launch(
+            step.gate_up, (num_tiles * (width // variant.block_n), 1, 1), *inputs,
+            *_weight(buffers, "gate"), *_weight(buffers, "up"), hidden[0], hidden[1], None,
+            ids, order, tiles, routes, spec.top_k, experts, width, size,
+            inputs[0].stride(0), stride_ids,
+        )  # fmt: skip
+        if not step.fused_quantizer:
+            scale = buffers.get("down_input_scale")
+            hidden = step.hidden.prepare(hidden[0], scale, (ids, stride_ids, experts))
+
+        routed = x.new_empty((routes, size))
+        column_tiles = ceil_div(size, (variant.down or variant).block_n)
+        launch(
+            step.down, (num_tiles * column_tiles, 1, 1), *hidden,
+            *_weight(buffers, "down"), None, None, None, routed, None, topk_weights.contiguous(),
+            ids, order, tiles, routes, 1, experts, size, width, hidden[0].stride(0), stride_ids,
+        )  # fmt: skip
+        out = x.new_empty((tokens, size))
+        grid = tokens, ceil_div(size, _SUM_BLOCK), 1
+        launch(self._sum, grid, routed, ids, out, size, stride_ids, experts)
+        return out

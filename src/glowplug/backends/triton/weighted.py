@@ -1,0 +1,119 @@
+"""The choices that GEMM and MoE share: layout, activations and variant for each token count."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from glowplug.backends.protocol import Refusal, Route
+from glowplug.backends.triton.activations import Activations, Fp8Activations, Nvfp4Activations
+from glowplug.backends.triton.base import TritonPlan
+from glowplug.backends.triton.layout import TiledLayout
+from glowplug.backends.triton.tables import Variant
+from glowplug.checks import MAX_COUNT
+from glowplug.formats import get_format
+from glowplug.jit import compiler
+from glowplug.jit.runtime import Runtime
+from glowplug.ops.spec import WeightedSpec
+
+W = TypeVar("W", bound=WeightedSpec)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The token counts from `first` to `last`, and how they are run."""
+
+    first: int
+    last: int
+    variant: Variant
+    quantized: bool
+
+
+class WeightedPlan(TritonPlan[W]):
+    layout: TiledLayout
+
+    def __init__(self, spec: W, runtime: Runtime, tokens_for: Callable[[int], int]) -> None:
+        """`tokens_for` turns a size in the table into a token count."""
+        super().__init__(spec, runtime)
+        if (spec.op, spec.format) not in self.table.families:
+            raise Refusal(f"Triton has no {spec.op} kernel for {spec.format}")
+        self.family = self.table.families[spec.op, spec.format]
+        wgmma_order = runtime.target.arch == 90 and get_format(spec.format).quantized
+        self.layout = TiledLayout(spec.format, wgmma_order, spec.row_scales)
+        no_native = self._why_not_native()
+        self.native = no_native is None
+        self.spans = list(self._spans(tokens_for))
+        if spec.why_16_bit is None and no_native:
+            outcome = "weights are decoded to 16 bits"
+            if spec.always_quantizes:
+                outcome += " and the activation format is emulated"
+            self.notes = (f"{no_native}, so {outcome}",)
+        elif spec.activations == "auto" and get_format(spec.format).quantized and spec.why_16_bit:
+            self.notes = (f"activations stay in 16 bits: {spec.why_16_bit}",)
+
+    def _why_not_native(self) -> str | None:
+        arch, version = self.runtime.target.arch, compiler.triton_version()
+        if not self.family.quantized:
+            return f"SM{arch} has no {self.spec.format} tensor cores"
+        # On SM100, old releases fail where gate and up share the activations' scales.
+        unbuildable = arch == 121 or (arch == 100 and self.spec.op == "moe")
+        if self.spec.format == "nvfp4" and unbuildable and version < (3, 8):
+            return f"Triton {version[0]}.{version[1]} cannot build its block-scaled MMA on SM{arch}"
+        return None
+
+    def _spans(self, tokens_for: Callable[[int], int]) -> Iterator[Span]:
+        family, spec = self.family, self.spec
+        if spec.always_quantizes:
+            last_16_bit = 0
+        elif spec.why_16_bit is None and self.native:
+            last_16_bit = tokens_for(family.quantize_above)
+        else:
+            last_16_bit = MAX_COUNT
+        quantized = family.quantized if self.native else family.a16
+        first = 1
+        for variants, limit in (family.a16, last_16_bit), (quantized, MAX_COUNT):
+            for variant in variants:
+                last = limit if variant.up_to is None else min(limit, tokens_for(variant.up_to))
+                if first <= last:
+                    yield Span(first, last, variant, quantized=first > last_16_bit)
+                    first = last + 1
+
+    def activations(self, span: Span, by_expert: bool = False) -> Activations:
+        if not span.quantized:
+            return Activations(self.spec, self.runtime)
+        if self.spec.format == "nvfp4":
+            return Nvfp4Activations(self.spec, self.runtime, self.native, by_expert)
+        return Fp8Activations(self.spec, self.runtime, self.layout.wgmma_order)
+
+    def product(self, variant: Variant, activations: Activations, k: int) -> dict[str, Any]:
+        """Return the part of a binary's description that `kernels.tiles.multiply` needs."""
+        form = get_format(self.spec.format)
+        return {
+            **activations.pointers,
+            "w_ptr": form.value_dtypes[0] if form.quantized else self.spec.dtype,
+            "scale_ptr": form.scale_dtype,
+            "global_ptr": torch.float32 if form.has_global_scale else None,
+            "FORMAT": form.name,
+            "WGMMA_ORDER": self.layout.wgmma_order,
+            "ROW_SCALES": self.layout.row_scales,
+            # Quantized activations are padded to whole tiles, as the weights are.
+            "RAGGED_K": activations.mode == "a16" and k % variant.block_k != 0,
+            "BLOCK_M": variant.block_m,
+            "BLOCK_N": variant.block_n,
+            "BLOCK_K": variant.block_k,
+            "SWAP": variant.swap,
+            "STAGES": variant.stages,
+            "warps": variant.warps,
+            "stages": variant.stages,
+        }
+
+    def route(self, span: Span, first: int, last: int, *extras: str) -> Route:
+        product = "16-bit MMA"
+        if span.quantized and self.native:
+            product = "block-scaled FP4 MMA" if self.spec.format == "nvfp4" else "FP8 MMA"
+        elif get_format(self.spec.format).quantized:
+            product = "weights decoded in registers"
+        method = ", ".join([product, f"{span.variant.block_m}-token tiles", *extras])
+        mode = "quantized" if span.quantized else "a16"
+        return Route(first, None if last == MAX_COUNT else last, mode, method)

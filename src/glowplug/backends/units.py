@@ -1,0 +1,72 @@
+"""Warmup units, and the serving sizes that they are built for."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+
+from glowplug.checks import MAX_COUNT, check_count
+from glowplug.jit.binary import Binary
+from glowplug.jit.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class B12xWarmupUnit:
+    """Work to do before serving. Units with equal keys run once."""
+
+    name: str
+    key: Hashable
+    compile: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class LoadBinaries:
+    """The `compile` of a Triton unit. The scheduler reads `binaries` to build them in parallel."""
+
+    runtime: Runtime
+    binaries: tuple[Binary, ...]
+    scratch_bytes: int
+
+    def __call__(self) -> None:
+        for binary in self.binaries:
+            self.runtime.load(binary)
+
+
+def _check_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
+    if isinstance(sizes, str) or not isinstance(sizes, Iterable):
+        raise TypeError(f"capture sizes must be a list of integers, got {sizes!r:.60}")
+    return tuple(check_count("a capture size", size, -MAX_COUNT) for size in sizes)
+
+
+def b12x_warmup_token_counts(
+    *, max_tokens: int, cudagraph_capture_sizes: Iterable[int] = ()
+) -> tuple[int, ...]:
+    """Return 1, each positive capture size and a positive `max_tokens`, sorted, without repeats."""
+    largest = check_count("max_tokens", max_tokens, -MAX_COUNT)
+    counts = {1, largest, *_check_sizes(cudagraph_capture_sizes)}
+    return tuple(sorted(count for count in counts if count > 0))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest calls that warmup prepares for."""
+
+    max_tokens: int = 8192
+    cudagraph_capture_sizes: tuple[int, ...] = ()
+    max_seqs: int = 256
+    max_seq_len: int = 32768
+
+    def __post_init__(self) -> None:
+        for name in ("max_tokens", "max_seqs", "max_seq_len"):
+            object.__setattr__(self, name, check_count(name, getattr(self, name)))
+        sizes = _check_sizes(self.cudagraph_capture_sizes)
+        object.__setattr__(self, "cudagraph_capture_sizes", sizes)
+
+    @property
+    def token_counts(self) -> tuple[int, ...]:
+        return b12x_warmup_token_counts(
+            max_tokens=self.max_tokens, cudagraph_capture_sizes=self.cudagraph_capture_sizes
+        )
+
+    @property
+    def tokens(self) -> int:
+        """The most tokens in one call: a capture size may exceed `max_tokens`."""
+        return self.token_counts[-1]

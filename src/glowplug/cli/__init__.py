@@ -1,0 +1,43 @@
+"""The `glowplug` command. Data goes to stdout; progress and messages go to stderr."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from glowplug.cli.explain import explain
+from glowplug.cli.output import say
+from glowplug.cli.warmup import warmup
+
+app = typer.Typer(
+    help="Compile a model's GPU kernels ahead of serving.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(warmup)
+app.command()(explain)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Return the exit status: 0, 1 for a failed job, or 2 for bad input."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            return app(list(arguments) or ["--help"], "glowplug", standalone_mode=False) or 0
+    except (TypeError, ValueError) as error:
+        say(f"error: {error}")
+        return 2
+    except Exception as error:
+        # Usage errors come from Click, or from the private copy of it in newer Typers.
+        if not hasattr(error, "format_message"):
+            raise
+        say(f"error: {error.format_message()}")
+        return 2
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))

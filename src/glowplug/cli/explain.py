@@ -1,0 +1,82 @@
+"""`glowplug explain`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from glowplug.backends.protocol import Route
+from glowplug.cli import options
+from glowplug.cli.output import print_json, print_table
+from glowplug.errors import NoBackendError
+from glowplug.jit.runtime import Runtime
+from glowplug.models import LayerGroup, read_model
+from glowplug.selection import check_backend, select_on
+from glowplug.text import printable
+
+VERSION = 1
+
+
+def explain(
+    model: options.Model,
+    target: options.Target = None,
+    backend: options.Backend = "auto",
+    tp: options.Tp = None,
+    dtype: options.Dtype = None,
+    kv_dtype: options.KvDtype = None,
+    page_size: options.PageSize = None,
+    activations: options.Activations = None,
+    fuse_projections: options.Fuse = None,
+    quantize: options.Quantize = None,
+    json: options.Json = False,
+) -> None:
+    """Show each layer's back end, and why not the others."""
+    check_backend(backend)
+    specs = read_model(
+        model,
+        tp=tp,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        page_size=page_size,
+        activations=activations,
+        fuse_projections=fuse_projections,
+        quantize=quantize,
+    )
+    runtime = options.choose_runtime(target)
+    layers = [_describe(group, runtime, backend) for group in specs.layers]
+    if json:
+        unsupported = [{"name": name, "reason": why} for name, why in specs.unsupported.items()]
+        head = {"version": VERSION, "model": specs.name, "target": runtime.target.name}
+        print_json({**head, "layers": layers, "unsupported": unsupported})
+        return
+    print(printable(f"{specs.name} on {runtime.target}"), end="\n\n")
+    rows = [
+        (
+            [str(group.spec), ", ".join(group.names)],
+            group.count,
+            layer["backend"] or "none",
+            [
+                *(str(Route(**route)) for route in layer["routes"]),
+                *layer["notes"],
+                *(f"not {name}: {reason}" for name, reason in layer["rejected"].items()),
+            ],
+        )
+        for group, layer in zip(specs.layers, layers, strict=True)
+    ]
+    if rows:
+        print_table(("layer", "count", "back end", "by token count"), rows)
+    for name, reason in specs.unsupported.items():
+        print(printable(f"unsupported: {name}: {reason}"))
+
+
+def _describe(group: LayerGroup, runtime: Runtime, backend: str) -> dict[str, Any]:
+    spec = group.spec
+    layer = {"op": spec.op, "names": group.names, "spec": spec.to_dict(), "count": group.count}
+    try:
+        selection = select_on(spec, runtime, backend)
+    except NoBackendError as error:
+        return layer | {"backend": None, "rejected": error.rejected, "routes": [], "notes": []}
+    return layer | {
+        "backend": selection.backend,
+        "rejected": selection.rejected,
+        "routes": [asdict(route) for route in selection.routes],
+        "notes": selection.notes,
+    }

@@ -1,0 +1,85 @@
+"""`glowplug warmup`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from glowplug.cli import options
+from glowplug.cli.output import print_json, print_table, say
+from glowplug.models import DEFAULT_PROFILE, read_model
+from glowplug.startup import DEFAULT_TARGET, warm_up
+from glowplug.warmup import WarmupError, WarmupReport
+
+
+def warmup(
+    model: options.Model = DEFAULT_PROFILE,
+    target: options.Target = None,
+    backend: options.Backend = "auto",
+    max_tokens: Annotated[int | None, Option(help="Tokens in one call. Default: 8192.")] = None,
+    capture_sizes: Annotated[str | None, Option(help="CUDA graph sizes, such as 1,2,4.")] = None,
+    cache_dir: Annotated[str | None, Option(help="Default: GLOWPLUG_CACHE_DIR.")] = None,
+    jobs: Annotated[int | None, Option(help="Compiler threads. Default: one per core.")] = None,
+    tp: options.Tp = None,
+    dtype: options.Dtype = None,
+    kv_dtype: options.KvDtype = None,
+    page_size: options.PageSize = None,
+    activations: options.Activations = None,
+    fuse_projections: options.Fuse = None,
+    quantize: options.Quantize = None,
+    json: options.Json = False,
+) -> int:
+    """Build and load every binary that a model needs."""
+    sizes = (
+        None if capture_sizes is None else options.parse_counts("--capture-sizes", capture_sizes)
+    )
+    specs = read_model(
+        model,
+        tp=tp,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        page_size=page_size,
+        activations=activations,
+        fuse_projections=fuse_projections,
+        quantize=quantize,
+    )
+    try:
+        report = warm_up(
+            specs,
+            max_tokens=max_tokens,
+            cudagraph_capture_sizes=sizes,
+            target=target,
+            backend=backend,
+            jobs=jobs,
+            cache_dir=cache_dir,
+            progress=True,
+        )
+    except WarmupError as error:
+        report = error.report
+        say(f"error: {error}")
+    if not report.on_gpu:
+        why = "" if target else f"No GPU was found, so the target is {DEFAULT_TARGET}. "
+        say(f"{why}Cross-compiled only: nothing was launched.")
+    if json:
+        print_json({"model": specs.name, **report.to_dict()})
+    else:
+        _print(report)
+    return 1 if report.failed else 0
+
+
+def _print(report: WarmupReport) -> None:
+    print_table(
+        ("unit", "layers", "binaries", "compiled", "cached", "seconds"),
+        (
+            (
+                unit.name + (" (failed)" if unit.error else ""),
+                unit.count,
+                len(unit.binaries),
+                unit.compiled,
+                unit.cached,
+                f"{unit.seconds:.1f}",
+            )
+            for unit in report.units
+        ),
+    )
+    print(f"\n{report}")
+    print(f"Scratch memory: at most {report.scratch_bytes / 2**20:.0f} MiB")

@@ -1,0 +1,25 @@
+"""Exceptions and warnings that callers may want to catch by type."""
+
+
+class LateCompileError(RuntimeError):
+    """A call inside `freeze` needed a binary that warmup had not loaded."""
+
+
+class LateCompileWarning(RuntimeWarning):
+    """What `freeze(on_miss="warn")` gives in place of `LateCompileError`."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """A quantized op runs on a GPU through the slow `torch` back end."""
+
+
+class NoBackendError(ValueError):
+    """No allowed back end can run a spec. `rejected` maps each back end to its reason."""
+
+    def __init__(self, message: str, rejected: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.rejected = rejected or {}
+
+
+class UnsupportedWarning(RuntimeWarning):
+    """Part of a model was left out of warmup."""

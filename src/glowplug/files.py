@@ -1,0 +1,54 @@
+"""Reading of shipped data and of users' JSON and TOML files."""
+
+import json
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+MAX_FILE_BYTES = 16 * 2**20
+
+
+def data_folder(name: str) -> Path:
+    """Return `kernels` or `warmup`: inside an installed package, or at the top of a checkout."""
+    package = Path(__file__).resolve().parent
+    installed = package / "_data" / name
+    return installed if installed.is_dir() else package.parents[1] / name
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Parse a TOML file, told by its suffix, or else a JSON object."""
+    if not path.is_file():
+        raise ValueError(f"{path}: no such file")
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from error
+    if len(raw) > MAX_FILE_BYTES:
+        raise ValueError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    kind = "TOML" if path.suffix.lower() == ".toml" else "JSON"
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+        data = tomllib.loads(text) if kind == "TOML" else json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{path}: not valid {kind}: {error}") from error
+    except RecursionError:
+        raise ValueError(f"{path}: nested too deeply") from None
+    if not isinstance(data, dict):
+        raise ValueError(f"{path}: expected a JSON object, got {type(data).__name__}")
+    return data
+
+
+def check_table(name: str, table: Any, allowed: Collection[str] | None = None) -> Mapping[str, Any]:
+    """Check that a parsed value is a mapping, and that it has no key beyond `allowed`."""
+    if not isinstance(table, Mapping):
+        raise ValueError(f"{name} must be a table of keys, got {type(table).__name__}")
+    if allowed is not None and (unknown := [key for key in table if key not in allowed]):
+        raise ValueError(f"{name}: unknown key {unknown[0]!r:.60}; known: {', '.join(allowed)}")
+    return table
+
+
+def check_version(name: str, found: Any, supported: int) -> None:
+    if type(found) is not int or found != supported:
+        raise ValueError(f"{name} has version {found!r:.20}; this release reads {supported}")

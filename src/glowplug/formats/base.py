@@ -1,0 +1,56 @@
+"""What a format must define, and the unquantized one."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from glowplug.checks import FLOAT_DTYPES
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+class Format:
+    """The arithmetic of one format. As it stands, this is `bf16`: values kept as they are."""
+
+    name: ClassVar[str] = "bf16"
+    quantized: ClassVar[bool] = False
+    value_dtypes: ClassVar[tuple[torch.dtype, ...]] = tuple(FLOAT_DTYPES.values())
+    weights_per_value: ClassVar[int] = 1
+    k_multiple: ClassVar[int] = 1
+    scale_dtype: ClassVar[torch.dtype | None] = None
+    # Weights that share a scale, as (rows, columns).
+    block: ClassVar[tuple[int, int]] = (1, 1)
+    # The format has a second level of scale, for weights and for activations.
+    has_global_scale: ClassVar[bool] = False
+    # `activations="auto"` quantizes only if the checkpoint has an input scale.
+    needs_calibration: ClassVar[bool] = False
+
+    def check_k(self, k: int) -> None:
+        if k % self.k_multiple:
+            raise ValueError(f"{self.name} needs K to be a multiple of {self.k_multiple}, got {k}")
+
+    def global_scale(self, amax: Tensor) -> Tensor | None:
+        """Return the global scale for values whose largest magnitude is `amax`."""
+        return None
+
+    def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the values and block scales of `dense: [..., N, K]`."""
+        return dense.clone(), None
+
+    def decode(self, values: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> Tensor:
+        """Return float32 `[..., N, K]`."""
+        return values.to(torch.float32, copy=True)
+
+    def round_activations(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
+        """Return float32 `x: [rows, K]` as the format's activation quantizer leaves it."""
+        return x

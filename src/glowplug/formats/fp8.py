@@ -1,0 +1,40 @@
+"""FP8 with one float32 scale per 128 x 128 block."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from glowplug.formats.base import FP8, FP8_MAX, Format, ceil_div
+
+BLOCK = 128
+
+
+def _encode(dense: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
+    *lead, n, k = dense.shape
+    padded = F.pad(dense.float(), (0, -k % BLOCK, 0, -n % block_rows))
+    blocks = padded.reshape(*lead, ceil_div(n, block_rows), block_rows, ceil_div(k, BLOCK), BLOCK)
+    scales = blocks.abs().amax(dim=(-3, -1), keepdim=True) / FP8_MAX
+    scales = scales.clamp_min(torch.finfo(torch.float32).tiny)
+    values = (blocks / scales).clamp(-FP8_MAX, FP8_MAX).reshape(padded.shape)
+    return values[..., :n, :k].to(FP8).contiguous(), scales[..., 0, :, 0].contiguous()
+
+
+class Fp8Block(Format):
+    name = "fp8_block"
+    quantized = True
+    value_dtypes = (FP8,)
+    scale_dtype = torch.float32
+    block = (BLOCK, BLOCK)
+
+    def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        return _encode(dense, BLOCK)
+
+    def decode(self, values: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> Tensor:
+        assert scales is not None
+        n, k = values.shape[-2:]
+        if scales.shape[-2] != n:
+            scales = scales.repeat_interleave(BLOCK, -2)[..., :n, :]
+        return values.float() * scales.repeat_interleave(BLOCK, -1)[..., :k]
+
+    def round_activations(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
+        return self.decode(*_encode(x, 1), None)

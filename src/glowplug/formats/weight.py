@@ -1,0 +1,259 @@
+"""A weight in the layout that checkpoints use, and the quantizer that makes one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from glowplug.checks import FLOAT_DTYPES, check_flag, check_tensor, dtype_name
+from glowplug.formats.base import Format, ceil_div
+from glowplug.formats.registry import get_format
+
+TENSOR_FIELDS = ("values", "scales", "global_scale", "input_scale")
+# `quantize` works on this many weights at a time, to bound its float32 temporaries.
+_CHUNK_WEIGHTS = 2**24
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedWeight:
+    """A `[N, K]` weight, or `[E, N, K]` for experts.
+
+    values: the weights in row-major order. FP4 holds two to a byte, the even one in the low bits.
+    scales: one per block. `fp8_block` also takes one per row and 128 columns.
+    global_scale: NVFP4's multiplier, `[..., N]`. One per matrix is accepted and expanded.
+    input_scale: NVFP4's calibrated multiplier for activations, one per matrix.
+    weight_only: the checkpoint asks for 16-bit activations.
+    """
+
+    format: str
+    values: Tensor
+    scales: Tensor | None = None
+    global_scale: Tensor | None = None
+    input_scale: Tensor | None = None
+    weight_only: bool = False
+
+    def __post_init__(self) -> None:
+        form = get_format(self.format)
+        _check_matrix("values", self.values, form.value_dtypes)
+        check_flag("weight_only", self.weight_only)
+        *lead, n, k = self.shape
+        form.check_k(k)
+        if form.scale_dtype is not None:
+            per_row = isinstance(self.scales, Tensor) and self.scales.shape[-2:-1] == (n,)
+            grid = (*lead, n if per_row else ceil_div(n, form.block[0]), ceil_div(k, form.block[1]))
+            check_tensor("scales", self.scales, grid, (form.scale_dtype,), self.device)
+        elif self.scales is not None:
+            raise ValueError(f"{self.format} has no scales")
+        if form.has_global_scale:
+            self._expand("global_scale", (*lead, n))
+            if self.input_scale is not None:
+                self._expand("input_scale", tuple(lead))
+        elif self.global_scale is not None or self.input_scale is not None:
+            raise ValueError(f"{self.format} takes no global_scale or input_scale")
+
+    def _expand(self, name: str, shape: tuple[int, ...]) -> None:
+        """Bring a number, or one scale per matrix, to `shape`."""
+        scale = getattr(self, name)
+        if isinstance(scale, int | float):
+            scale = torch.full(shape, scale, dtype=torch.float32, device=self.device)
+        elif isinstance(scale, Tensor) and scale.shape != shape:
+            if scale.numel() == 1:
+                scale = scale.reshape(()).expand(shape).clone()
+            elif scale.shape == shape[:-1]:
+                scale = scale[..., None].expand(shape).clone()
+        check_tensor(name, scale, shape, (torch.float32,), self.device)
+        object.__setattr__(self, name, scale)
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the dequantized weight."""
+        *lead, width = self.values.shape
+        return torch.Size((*lead, width * get_format(self.format).weights_per_value))
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
+    def row_scales(self) -> bool:
+        """Whether a format with blocks of several rows has a scale for every row instead."""
+        rows = get_format(self.format).block[0]
+        return self.scales is not None and self.scales.shape[-2] != ceil_div(self.shape[-2], rows)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the tensor fields that are present, by name."""
+        return {name: t for name in TENSOR_FIELDS if (t := getattr(self, name)) is not None}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+        """Return this weight with `change` applied to each tensor."""
+        changed: dict[str, Any] = {name: change(t) for name, t in self.tensors().items()}
+        return replace(self, **changed)
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        return self.map(lambda tensor: tensor.to(torch.device(device)))
+
+    def __getitem__(self, experts: int | slice | Tensor) -> "QuantizedWeight":
+        """Pick experts from an `[E, N, K]` weight."""
+        if self.values.ndim != 3:
+            raise TypeError(f"only stacked experts can be indexed, not {self}")
+        return self.map(lambda tensor: tensor[experts])
+
+    def dequantize(self) -> Tensor:
+        """Return the float32 weight."""
+        return get_format(self.format).decode(self.values, self.scales, self.global_scale)
+
+    def check_scales(self) -> None:
+        """Refuse negative or non-finite scales. This reads them, so it waits for the device."""
+        for name, scale in self.tensors().items():
+            if name == "values" or scale.is_meta:
+                continue
+            low, high = scale.float().aminmax()
+            if not (low >= 0 and high.isfinite()):
+                raise ValueError(f"{name} must be finite and not negative, got {low} to {high}")
+
+    @classmethod
+    def cat(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """Join weights along N. Each keeps its own scales; the largest input scale serves all."""
+        first = _check_alike("cat", parts, lambda part: (*part.shape[:-2], "N", part.shape[-1]))
+        rows = get_format(first.format).block[0]
+        if any(p.row_scales for p in parts) or any(p.shape[-2] % rows for p in parts[:-1]):
+            parts = [part.with_row_scales() for part in parts]
+        joins: dict[str, Callable[[list[Tensor]], Tensor]] = {
+            "values": lambda tensors: torch.cat(tensors, -2),
+            "scales": lambda tensors: torch.cat(tensors, -2),
+            "global_scale": lambda tensors: torch.cat(tensors, -1),
+            "input_scale": lambda tensors: torch.stack(tensors).amax(0),
+        }
+        return _join(parts, lambda name, tensors: joins[name](tensors))
+
+    @classmethod
+    def stack(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """Stack `[N, K]` weights into experts, `[E, N, K]`."""
+        _check_alike("stack", parts, lambda part: tuple(part.shape))
+        if any(part.row_scales for part in parts):
+            parts = [part.with_row_scales() for part in parts]
+        return _join(parts, lambda _, tensors: torch.stack(tensors))
+
+    def with_row_scales(self) -> "QuantizedWeight":
+        """Return the same weight with each block's scale repeated for its rows."""
+        if self.scales is None or self.scales.shape[-2] == self.shape[-2]:
+            return self
+        repeated = self.scales.repeat_interleave(get_format(self.format).block[0], -2)
+        return replace(self, scales=repeated[..., : self.shape[-2], :].contiguous())
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight({self.format}, {list(self.shape)}, device={self.device})"
+
+
+def _check_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.ndim not in (2, 3) or value.numel() == 0:
+        raise ValueError(f"{name} must be a non-empty [N, K] or [E, N, K], got {list(value.shape)}")
+    check_tensor(name, value, tuple(value.shape), dtypes, value.device)
+
+
+def _check_alike(
+    action: str, parts: Sequence[QuantizedWeight], shape: Callable[[QuantizedWeight], tuple]
+) -> QuantizedWeight:
+    if not isinstance(parts, Sequence) or not all(isinstance(p, QuantizedWeight) for p in parts):
+        raise TypeError(f"{action} takes a list of QuantizedWeight")
+    if not parts:
+        raise ValueError(f"{action} needs at least one weight")
+
+    def facts(part: QuantizedWeight) -> dict[str, Any]:
+        return {
+            "format": part.format,
+            "dtype": dtype_name(part.values.dtype),
+            "shape": shape(part),
+            "device": part.device,
+            "has an input scale": part.input_scale is not None,
+        }
+
+    wanted = facts(parts[0])
+    for index, part in enumerate(parts):
+        for name, fact in facts(part).items():
+            if fact != wanted[name]:
+                raise ValueError(
+                    f"cannot {action}: {name} is {fact} for part {index}, {wanted[name]} for part 0"
+                )
+    return parts[0]
+
+
+def _join(
+    parts: Sequence[QuantizedWeight], join: Callable[[str, list[Tensor]], Tensor]
+) -> QuantizedWeight:
+    first = parts[0]
+    tensors = {name: join(name, [getattr(p, name) for p in parts]) for name in first.tensors()}
+    return QuantizedWeight(first.format, weight_only=any(p.weight_only for p in parts), **tensors)
+
+
+def _encode(
+    form: Format, dense: Tensor, global_scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Encode a piece at a time: whole experts, or whole blocks of rows."""
+    if dense.is_meta or not form.quantized:
+        return form.encode(dense, global_scale)
+    unit = 1 if dense.ndim == 3 else form.block[0]
+    step = unit * max(1, _CHUNK_WEIGHTS // (unit * dense[0].numel()))
+    values, scales = [], []
+    for start in range(0, len(dense), step):
+        piece = slice(start, start + step)
+        value, scale = form.encode(
+            dense[piece], None if global_scale is None else global_scale[piece]
+        )
+        assert scale is not None
+        values.append(value)
+        scales.append(scale)
+    return torch.cat(values), torch.cat(scales)
+
+
+@overload
+def quantize(
+    dense: Tensor, format: str, *, input_scale: Any = None, weight_only: bool = False
+) -> QuantizedWeight: ...
+
+
+@overload
+def quantize(
+    dense: Sequence[Tensor], format: str, *, input_scale: Any = None, weight_only: bool = False
+) -> list[QuantizedWeight]: ...
+
+
+@torch.no_grad()
+def quantize(
+    dense: Tensor | Sequence[Tensor],
+    format: str,
+    *,
+    input_scale: Any = None,
+    weight_only: bool = False,
+) -> QuantizedWeight | list[QuantizedWeight]:
+    """Quantize `[N, K]` or `[E, N, K]` by rounding to nearest.
+
+    The tensors of a list share one global scale per expert. `input_scale` is NVFP4's calibrated
+    activation scale: the largest input magnitude divided by 2688.
+    """
+    form = get_format(format)
+    parts: list[Any] = list(dense) if isinstance(dense, list | tuple) else [dense]
+    if not parts:
+        raise ValueError("quantize needs at least one weight")
+    for part in parts:
+        _check_matrix("the weight", part, tuple(FLOAT_DTYPES.values()))
+        form.check_k(part.shape[-1])
+        shared = (*parts[0].shape[:-2], "N", "K")
+        check_tensor("each weight of the list", part, shared, (part.dtype,), parts[0].device)
+    extremes = [end.float().abs() for p in parts for end in (p.amin((-2, -1)), p.amax((-2, -1)))]
+    amax = torch.stack(extremes).amax(0)
+    if not amax.is_meta and not amax.isfinite().all():
+        raise ValueError("the weight holds NaN or infinity")
+    shared_scale = form.global_scale(amax)
+    weights = []
+    for part in parts:
+        scale = None
+        if shared_scale is not None:
+            scale = shared_scale[..., None].expand(part.shape[:-1]).clone()
+        values, scales = _encode(form, part.detach(), scale)
+        weights.append(QuantizedWeight(format, values, scales, scale, input_scale, weight_only))
+    return weights if isinstance(dense, list | tuple) else weights[0]

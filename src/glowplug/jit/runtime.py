@@ -1,0 +1,140 @@
+"""Where launches go: to a GPU, nowhere (`offline`), or to the test interpreter."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from glowplug.jit import compiler
+from glowplug.jit.binary import Binary
+from glowplug.jit.guard import report_miss
+from glowplug.target import Target
+
+Grid = tuple[int, int, int]
+Launcher = Callable[[Grid, tuple[Any, ...]], None]
+
+
+class Runtime:
+    """Loads binaries for one target and launches them. This base class executes nothing."""
+
+    # Whether launches need cubins, and whether they reach a GPU.
+    compiles = True
+    on_gpu = False
+
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self.target = target
+        self.device = device
+        self._launchers: dict[Binary, Launcher] = {}
+        self._lock = threading.Lock()
+
+    def launch(self, binary: Binary, grid: Grid, *arguments: Any) -> None:
+        """Run `binary` on the current stream. `arguments` leaves out the constexprs."""
+        launcher = self._launchers.get(binary)
+        if launcher is None:
+            if not self.is_ready(binary):
+                report_miss(binary.name, binary.describe_call(arguments))
+            launcher = self.load(binary)
+        launcher(grid, arguments)
+
+    def is_ready(self, binary: Binary) -> bool:
+        """Whether a launch would need no compile, no disk and no module load."""
+        return compiler.is_built(binary, self.target)
+
+    def load(self, binary: Binary) -> Launcher:
+        launcher = self._launchers.get(binary)
+        if launcher is None:
+            kernel = compiler.build(binary, self.target).kernel if self.compiles else None
+            with self._lock:
+                if binary not in self._launchers:
+                    self._launchers[binary] = self._make_launcher(binary, kernel)
+                launcher = self._launchers[binary]
+        return launcher
+
+    def _make_launcher(self, binary: Binary, kernel: Any) -> Launcher:
+        return binary.check_arguments
+
+
+class CudaRuntime(Runtime):
+    on_gpu = True
+
+    def is_ready(self, binary: Binary) -> bool:
+        return binary in self._launchers
+
+    def _make_launcher(self, binary: Binary, kernel: Any) -> Launcher:
+        from triton import knobs
+        from triton.runtime import driver
+
+        index = self.device.index
+        # A CompiledKernel binds itself to the first device that loads it.
+        kernel = copy.copy(kernel)
+        with torch.cuda.device(index):
+            kernel._init_handles()
+        run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+        constants = tuple(binary.constants.values())
+        current_device = torch._C._cuda_getDevice
+        current_stream = driver.active.get_current_stream
+        settings = knobs.runtime
+
+        def launch(grid: Grid, arguments: tuple[Any, ...]) -> None:
+            hook = settings.launch_enter_hook
+            if current_device() != index or getattr(hook, "calls", hook):
+                # Another device is current, or a profiler listens: take Triton's slower way in.
+                with torch.cuda.device(index):
+                    kernel[grid](*arguments, *constants)
+            else:
+                stream = current_stream(index)
+                run(*grid, stream, function, metadata, None, None, None, *arguments, *constants)
+
+        return launch
+
+
+# Stand-ins for a GPU, by device type. The last of each list is in force.
+_stand_ins: dict[str, list[Runtime]] = {"meta": [], "cpu": []}
+
+
+def runtime_for(device: torch.device) -> Runtime | None:
+    """Return what runs kernels on tensors of `device`, if anything does."""
+    if device.type == "cuda":
+        return _cuda_runtime(torch.cuda.current_device() if device.index is None else device.index)
+    stack = _stand_ins.get(device.type)
+    return stack[-1] if stack else None
+
+
+def default_runtime() -> Runtime | None:
+    """Return the runtime of an enclosing `offline`, else that of the current GPU."""
+    runtime = runtime_for(torch.device("meta"))
+    if runtime is None and torch.cuda.is_available():
+        return runtime_for(torch.device("cuda"))
+    return runtime
+
+
+def set_cpu_runtime(runtime: Runtime) -> None:
+    _stand_ins["cpu"] = [runtime]
+
+
+@cache
+def _cuda_runtime(index: int) -> Runtime | None:
+    device = torch.device("cuda", index)
+    target = Target.detect(device)
+    return None if target is None else CudaRuntime(target, device)
+
+
+@cache
+def offline_runtime(target: Target) -> Runtime:
+    return Runtime(target, torch.device("meta"))
+
+
+@contextmanager
+def offline(target: str | Target) -> Iterator[Target]:
+    """Treat the meta device as `target`, process-wide: real compiles, and no launches."""
+    runtime = offline_runtime(Target.parse(target))
+    stack = _stand_ins["meta"]
+    stack.append(runtime)
+    try:
+        yield runtime.target
+    finally:
+        del stack[len(stack) - 1 - stack[::-1].index(runtime)]

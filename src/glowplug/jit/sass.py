@@ -1,0 +1,86 @@
+"""Read registers, spills and the main loops from a cubin's machine code. Needs no GPU."""
+
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)(.*?);")
+
+
+def _is_mma(opcode: str) -> bool:
+    # Only the first part counts: HFMA2.MMA is ordinary arithmetic.
+    return opcode.partition(".")[0].endswith("MMA")
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    """`opcodes` covers the whole kernel; `loops` has those of each loop with a matrix product.
+
+    `drains` counts the places in those loops that wait for every `wgmma` in flight.
+    """
+
+    registers: int
+    spill_bytes: int
+    opcodes: tuple[str, ...]
+    loops: tuple[tuple[str, ...], ...]
+    drains: int
+
+    @property
+    def main_loop(self) -> tuple[str, ...]:
+        return max(self.loops, key=len, default=())
+
+    @property
+    def mma(self) -> tuple[str, ...]:
+        """The distinct matrix instructions."""
+        return tuple(sorted({opcode for opcode in self.opcodes if _is_mma(opcode)}))
+
+    @property
+    def loop_spills(self) -> int:
+        """Local-memory accesses inside matrix loops."""
+        return sum(opcode.startswith(("LDL", "STL")) for loop in self.loops for opcode in loop)
+
+    @property
+    def loop_load_bytes(self) -> dict[int, int]:
+        """Global loads of the main loop: bytes per thread -> how many instructions."""
+        sizes = {"128": 16, "256": 32, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
+        widths = [
+            next((sizes[part] for part in opcode.split(".") if part in sizes), 4)
+            for opcode in self.main_loop
+            if opcode.partition(".")[0] in ("LDG", "LDGSTS")
+        ]
+        return {width: widths.count(width) for width in sorted(set(widths))}
+
+
+def disassemble(cubin: bytes) -> MachineCode:
+    from triton import knobs
+
+    tool = Path(knobs.nvidia.cuobjdump.path)
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        # cuobjdump looks for nvdisasm on PATH, and Triton ships both in one folder.
+        listing = subprocess.run(
+            [tool, "--dump-resource-usage", "--dump-sass", file.name],
+            env={"PATH": str(tool.parent)},
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", listing)
+    if usage is None:
+        raise RuntimeError("cuobjdump reported no resource usage")
+    code = [(int(at, 16), opcode, rest) for at, opcode, rest in _INSTRUCTION.findall(listing)]
+    last_exit = max(at for at, opcode, _ in code if opcode == "EXIT")
+    loops, drains = [], 0
+    for end, opcode, rest in code:
+        jump = re.search(r"0x([0-9a-f]+)", rest) if opcode.startswith("BRA") else None
+        # Slow paths sit after the last exit and jump back into the code without being loops.
+        if jump and (start := int(jump[1], 16)) < end < last_exit:
+            body = [(name, operands) for at, name, operands in code if start <= at <= end]
+            if any(_is_mma(name) for name, _ in body):
+                loops.append(tuple(name for name, _ in body))
+                drains += sum("gsb0, 0x0" in operands for _, operands in body)
+    opcodes = tuple(opcode for _, opcode, _ in code)
+    return MachineCode(int(usage[1]), int(usage[2]), opcodes, tuple(loops), drains)

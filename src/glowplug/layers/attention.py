@@ -1,0 +1,123 @@
+"""The paged attention layer."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from glowplug.checks import check_count, check_tensor
+from glowplug.layers import custom_ops
+from glowplug.layers.base import Layer
+from glowplug.ops import AttentionSpec
+
+
+class PagedAttention(Layer[AttentionSpec]):
+    """Causal attention over caches of `[pages, page_size, num_kv_heads, head_dim]`.
+
+    The caller owns the caches. `device` defaults to torch's default device.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        page_size: int = 64,
+        dtype: torch.dtype = torch.bfloat16,
+        kv_dtype: torch.dtype | None = None,
+        scale: float | None = None,
+        device: torch.device | str | int | None = None,
+        backend: str = "auto",
+    ) -> None:
+        spec = AttentionSpec(
+            num_heads,
+            num_kv_heads,
+            head_dim,
+            page_size=page_size,
+            dtype=dtype,
+            kv_dtype=kv_dtype,
+            scale=scale,
+        )
+        try:
+            where = None if device is None else torch.device(device)
+        except RuntimeError as error:
+            raise ValueError(f"unknown device {device!r}") from error
+        # Empty, but it lets tools that look for a module's tensors find its device.
+        anchor = torch.empty(0, dtype=torch.uint8, device=where)
+        super().__init__(spec, backend, anchor.device)
+        self.register_buffer("anchor", anchor, persistent=False)
+        self._cache_follows_dtype = kv_dtype is None
+        self._first_selection()
+        self._rebind()
+
+    def _with_dtype(self, dtype: torch.dtype) -> AttentionSpec:
+        kv_dtype = None if self._cache_follows_dtype else self.spec.kv_dtype
+        return replace(self.spec, dtype=dtype, kv_dtype=kv_dtype)
+
+    def _convert(self, fn: Callable[[Tensor], Tensor]) -> None:
+        self._buffers["anchor"] = fn(self.get_buffer("anchor"))
+
+    def _check_caches(self, k_cache: Tensor, v_cache: Tensor) -> None:
+        spec = self.spec
+        assert spec.kv_dtype is not None
+        page = spec.page_size, spec.num_kv_heads, spec.head_dim
+        check_tensor("k_cache", k_cache, ("pages", *page), (spec.kv_dtype,), self._device)
+        check_tensor("v_cache", v_cache, (k_cache.shape[0], *page), (spec.kv_dtype,), self._device)
+
+    def write(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+        """Store `k, v: [tokens, num_kv_heads, head_dim]` at `slots = page * page_size + offset`.
+
+        A slot of -1, or any other outside the cache, is skipped.
+        """
+        spec, device = self.spec, self._device
+        heads = spec.num_kv_heads, spec.head_dim
+        check_tensor("k", k, ("tokens", *heads), (spec.dtype,), device)
+        check_tensor("v", v, (k.shape[0], *heads), (spec.dtype,), device)
+        check_tensor("slots", slots, (k.shape[0],), (torch.int32, torch.int64), device)
+        self._check_caches(k_cache, v_cache)
+        if k.requires_grad or v.requires_grad:
+            k, v = k.detach(), v.detach()
+        if torch.compiler.is_compiling():
+            custom_ops.write_kv(k, v, k_cache, v_cache, slots, self._key)
+            return
+        plan = self._plan or self._bind()
+        if k.shape[0] and k_cache.shape[0]:
+            plan.write(k, v, k_cache, v_cache, slots)
+
+    def forward(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        page_table: Tensor,
+        seq_lens: Tensor,
+        cu_seqlens_q: Tensor,
+        max_query_len: int | None = None,
+    ) -> Tensor:
+        """q: [tokens, num_heads, head_dim] -> the same shape.
+
+        page_table: [seqs, width]; seq_lens: [seqs], counting the new tokens; cu_seqlens_q:
+        [seqs + 1]; all int32. `max_query_len` is an upper bound on any one sequence's new tokens:
+        pass 1 for a decode batch to spare it the prefill launch. Tokens that see no key, or
+        belong to no sequence, get zeros.
+        """
+        spec, device, index = self.spec, self._device, (torch.int32,)
+        check_tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), device)
+        self._check_caches(k_cache, v_cache)
+        check_tensor("page_table", page_table, ("seqs", "width"), index, device)
+        tokens, seqs = q.shape[0], page_table.shape[0]
+        check_tensor("seq_lens", seq_lens, (seqs,), index, device)
+        check_tensor("cu_seqlens_q", cu_seqlens_q, (seqs + 1,), index, device)
+        longest = tokens if max_query_len is None else max_query_len
+        inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
+        if torch.compiler.is_compiling():
+            return custom_ops.attention(*inputs, longest, self._key)
+        longest = check_count("max_query_len", longest, minimum=min(tokens, 1))
+        plan = self._plan or self._bind()
+        if not (tokens and page_table.numel() and k_cache.shape[0]):
+            return q.new_zeros(q.shape)
+        if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:
+            return custom_ops.InferenceOnly.apply(plan.run, *inputs, longest)
+        return plan.run(*inputs, longest)

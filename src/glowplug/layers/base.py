@@ -1,0 +1,118 @@
+"""What every layer does: select a back end for its device, again when it moves, and offer a unit."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.protocol import Plan
+from glowplug.backends.units import B12xWarmupUnit, Limits
+from glowplug.checks import dtype_name
+from glowplug.errors import NoBackendError
+from glowplug.jit.runtime import default_runtime, runtime_for
+from glowplug.layers.custom_ops import layer_key
+from glowplug.ops import Spec
+from glowplug.selection import Selection, check_backend, select_on, warn_if_slow
+
+S = TypeVar("S", bound=Spec)
+
+
+class LayerWarmupProvider:
+    """Offers a layer's warmup unit by the convention that vLLM uses."""
+
+    def get_b12x_warmup_unit(
+        self, layer: "Layer", token_counts: Iterable[int], output_dtype: torch.dtype | None
+    ) -> B12xWarmupUnit:
+        """`output_dtype` is not needed: a layer always returns its own dtype."""
+        return self.get_unit_within(layer, Limits(1, tuple(token_counts)))
+
+    def get_unit_within(self, layer: "Layer", limits: Limits) -> B12xWarmupUnit:
+        """What `WarmupRegistry.collect` asks instead, since token counts are not all the limits."""
+        return layer._bind().warmup_unit(limits)
+
+
+class Layer(torch.nn.Module, Generic[S]):
+    b12x_warmup_provider = LayerWarmupProvider()
+
+    def __init__(self, spec: S, backend: str, device: torch.device) -> None:
+        super().__init__()
+        self.spec = spec
+        self._requested = check_backend(backend)
+        self._device = device
+        self._plan: Any = None
+        self._key = ""
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.spec.dtype
+
+    @property
+    def selection(self) -> Selection:
+        """The choice of back end for the layer's present device."""
+        return select_on(self.spec, runtime_for(self._device), self._requested)
+
+    @property
+    def backend(self) -> str:
+        return self.selection.backend
+
+    def _first_selection(self) -> Selection | None:
+        """Select at construction. A pinned layer may wait on a device that it can yet leave."""
+        try:
+            return self.selection
+        except NoBackendError:
+            waiting = self._device.type == "meta" or default_runtime() is not None
+            if runtime_for(self._device) is None and waiting:
+                return None
+            raise
+
+    def _bind(self) -> Any:
+        """Select for the present device and make the layer ready to call."""
+        selection = self.selection
+        self._adopt(selection.plan)
+        self._key = layer_key(self.spec, self._requested, list(self._buffers))
+        warn_if_slow(selection, self._device.type == "cuda")
+        # What the meta device stands for changes with `offline`, so those layers ask each time.
+        self._plan = None if self._device.type == "meta" else selection.plan
+        return selection.plan
+
+    def _rebind(self) -> None:
+        """Bind after a move. If a pinned back end refuses the new place, the next call says so."""
+        self._plan = None
+        try:
+            self._bind()
+        except NoBackendError:
+            self._key = layer_key(self.spec, self._requested, list(self._buffers))
+
+    def _adopt(self, plan: Plan) -> None:
+        """Bring the buffers into the form that `plan` reads."""
+
+    def _convert(self, fn: Callable[[Tensor], Tensor]) -> None:
+        """Apply a `Module.to`-style function to the buffers."""
+
+    def _with_dtype(self, dtype: torch.dtype) -> S:
+        return replace(self.spec, dtype=dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        moved = fn(torch.empty(0, dtype=self.dtype, device=self._device))
+        spec = self._with_dtype(moved.dtype)
+        self._convert(fn)
+        self.spec, self._device = spec, moved.device
+        self._rebind()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_plan": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._device = next((buffer.device for buffer in self.buffers()), self._device)
+        self._rebind()
+
+    def extra_repr(self) -> str:
+        return f"{self.spec}, {dtype_name(self.dtype)}, backend={self._requested}"

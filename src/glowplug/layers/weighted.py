@@ -1,0 +1,210 @@
+"""Layers with weights: packed buffers, and a state dict that no back end's layout leaks into."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.protocol import Layout, Plan
+from glowplug.checks import FLOAT_DTYPES, dtype_name
+from glowplug.formats import QuantizedWeight, get_format
+from glowplug.formats.weight import TENSOR_FIELDS
+from glowplug.layers.base import Layer
+from glowplug.ops.spec import WeightedSpec
+
+W = TypeVar("W", bound=WeightedSpec)
+
+STATE_VERSION = 1
+_VERSION_KEY = "glowplug_version"
+
+
+def as_weight(name: str, weight: Any, ndim: int) -> QuantizedWeight:
+    """Check a constructor's weight. A plain tensor counts as unquantized."""
+    if isinstance(weight, Tensor):
+        weight = QuantizedWeight("bf16", weight.detach())
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(
+            f"{name} must be a QuantizedWeight or a tensor, got {type(weight).__name__}"
+        )
+    if len(weight.shape) != ndim:
+        wanted = "[N, K]" if ndim == 2 else "[E, N, K]"
+        raise ValueError(f"{name} must be {wanted}, got {list(weight.shape)}")
+    weight.check_scales()
+    return weight
+
+
+def weight_facts(*weights: QuantizedWeight) -> dict[str, Any]:
+    """Return the fields of a spec that the weights decide."""
+    return {
+        "format": weights[0].format,
+        "calibrated": weights[0].input_scale is not None,
+        "weight_only": any(weight.weight_only for weight in weights),
+        "row_scales": any(weight.row_scales for weight in weights),
+    }
+
+
+class WeightedLayer(Layer[W]):
+    """Keeps each weight, by role, in buffers named `<role>_<field>`."""
+
+    def __init__(
+        self,
+        spec: W,
+        backend: str,
+        weights: Mapping[str, QuantizedWeight],
+        biases: Mapping[str, Tensor],
+    ) -> None:
+        super().__init__(spec, backend, next(iter(weights.values())).device)
+        self._shapes = {role: weight.shape for role, weight in weights.items()}
+        self._bias_names = tuple(biases)
+        selection = self._first_selection()
+        self._layout = Layout() if selection is None else selection.plan.layout
+        for name, tensor in self._pack(weights, biases, self._layout).items():
+            self.register_buffer(name, tensor)
+        self._rebind()
+
+    def unpack(self) -> dict[str, QuantizedWeight]:
+        """Return the weights, by role, in the layout of a checkpoint."""
+        return {role: self._unpack(role, self._layout, self._buffers) for role in self._shapes}
+
+    def _unpack(self, role: str, layout: Layout, tensors: Mapping[str, Any]) -> QuantizedWeight:
+        packed = {f: tensors[f"{role}_{f}"] for f in TENSOR_FIELDS if f"{role}_{f}" in tensors}
+        fields = layout.unpack(packed, self._shapes[role])
+        return QuantizedWeight(self.spec.format, weight_only=self.spec.weight_only, **fields)
+
+    @torch.no_grad()
+    def _pack(
+        self, weights: Mapping[str, QuantizedWeight], biases: Mapping[str, Tensor], layout: Layout
+    ) -> dict[str, Tensor]:
+        """Return new tensors for all of the layer's buffers."""
+        buffers = {}
+        for role, weight in weights.items():
+            if self.spec.row_scales:
+                weight = weight.with_row_scales()
+            if not get_format(weight.format).quantized:
+                weight = replace(weight, values=weight.values.to(self.dtype))
+            buffers |= {f"{role}_{field}": t for field, t in layout.pack(weight).items()}
+        for name, bias in biases.items():
+            buffers[name] = bias.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return buffers | self._derive(weights)
+
+    def _derive(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
+        """Return the buffers that follow from the weights, and so stay out of the state dict."""
+        return {}
+
+    def _biases(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {name: tensors[name] for name in self._bias_names}
+
+    def _adopt(self, plan: Plan) -> None:
+        if plan.layout != self._layout:
+            self._buffers.update(
+                self._pack(self.unpack(), self._biases(self._buffers), plan.layout)
+            )
+            self._layout = plan.layout
+
+    def _convert(self, fn: Callable[[Tensor], Tensor]) -> None:
+        follows_dtype = set(self._bias_names)
+        if not get_format(self.spec.format).quantized:
+            follows_dtype |= {f"{role}_values" for role in self._shapes}
+        converted = {}
+        for name, buffer in self.named_buffers(recurse=False, remove_duplicate=False):
+            if name in follows_dtype:
+                converted[name] = fn(buffer)
+                continue
+            # Seen as bytes, packed values and scales move with the module but are never cast.
+            raw = buffer.reshape(-1).view(torch.uint8)
+            moved = fn(raw)
+            if moved.dtype != torch.uint8:
+                moved = raw.to(moved.device)
+            converted[name] = (
+                buffer if moved is raw else moved.view(buffer.dtype).view(buffer.shape)
+            )
+        self._buffers.update(converted)
+
+    def _state(self, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
+        state = {
+            f"{role}_{field}": tensor
+            for role in self._shapes
+            for field, tensor in self._unpack(role, self._layout, buffers).tensors().items()
+        }
+        return state | self._biases(buffers)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        # The version is a tensor, since safetensors keeps nothing else of a state dict.
+        version = {_VERSION_KEY: torch.tensor(STATE_VERSION, device="cpu")}
+        for name, tensor in (self._state(self._buffers) | version).items():
+            destination[prefix + name] = tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Check everything, then write into the existing buffers, which graphs may point to."""
+        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        expected = self._state({name: t.to("meta") for name, t in self.named_buffers()})
+        unexpected = [name for name in given if name not in (*expected, _VERSION_KEY)]
+        missing = [name for name in (*expected, _VERSION_KEY) if name not in given]
+        unexpected_keys += [prefix + name for name in unexpected]
+        missing_keys += [prefix + name for name in missing]
+        if missing or unexpected:
+            # Values and scales mean nothing apart, so a layer loads whole or not at all.
+            if given:
+                what = f"lacks {missing[0]}" if missing else f"has no place for {unexpected[0]}"
+                error_msgs.append(f"{prefix or self.spec} was left unchanged: loading {what}")
+            return
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        try:
+            loaded = self._check_state(given, expected, assign)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"{prefix or self.spec} was left unchanged: {error}")
+            return
+        if assign:
+            self._buffers.update(loaded)
+            self._device = next(iter(loaded.values())).device
+            self._rebind()
+            return
+        with torch.inference_mode():
+            for name, buffer in self.named_buffers():
+                buffer.copy_(loaded[name])
+
+    def _check_state(
+        self, given: Mapping[str, Any], expected: Mapping[str, Tensor], assign: bool
+    ) -> dict[str, Tensor]:
+        """Return the packed form of a state dict that fits this layer."""
+        for name, tensor in given.items():
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        version = given[_VERSION_KEY]
+        if not version.is_meta and version.tolist() != STATE_VERSION:
+            raise ValueError(
+                f"its version is {version.tolist()}; this release reads {STATE_VERSION}"
+            )
+        if self._device.type == "meta" and not assign:
+            if not all(given[name].is_meta for name in expected):
+                raise ValueError("a layer on the meta device needs assign=True")
+        for name, wanted in expected.items():
+            found = given[name]
+            castable = {found.dtype, wanted.dtype} <= set(FLOAT_DTYPES.values())
+            exact_only = name.endswith(("scales", "scale"))
+            if found.shape != wanted.shape or (
+                found.dtype != wanted.dtype and (exact_only or not castable)
+            ):
+                raise ValueError(
+                    f"{name} must be {dtype_name(wanted.dtype)} {list(wanted.shape)}, "
+                    f"got {dtype_name(found.dtype)} {list(found.shape)}"
+                )
+        device = given[next(iter(expected))].device if assign else self._device
+        tensors = {name: given[name].to(device) for name in expected}
+        weights = {role: self._unpack(role, Layout(), tensors) for role in self._shapes}
+        for weight in weights.values():
+            weight.check_scales()
+        return self._pack(weights, self._biases(tensors), self._layout)

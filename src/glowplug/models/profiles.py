@@ -1,0 +1,67 @@
+"""Warmup profiles: a model's shapes and serving sizes in TOML. See `docs/warmup.md`."""
+
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any
+
+from glowplug.backends.units import Limits
+from glowplug.checks import check_choice, check_count, check_flag
+from glowplug.files import check_table, check_version, data_folder, read_mapping
+from glowplug.models.shapes import ModelShapes, Settings, Shape
+from glowplug.ops import SPECS
+
+VERSION = 1
+MAX_LAYERS = 1024
+_GEMM_HINTS = ("shard", "kv_heads", "fuse")
+
+
+def built_in_profiles() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(data_folder("warmup").glob("*.toml"))}
+
+
+def _names(kind: type) -> list[str]:
+    return [each.name for each in fields(kind)]
+
+
+def _list(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, list) or not 0 < len(value) <= MAX_LAYERS:
+        raise ValueError(f"{name} must be a list of 1 to {MAX_LAYERS} tables")
+    return value
+
+
+def _shape(entry: Any) -> Shape:
+    op = check_choice("op", check_table("a layer", entry).get("op"), SPECS)
+    name = str(entry.get("name", op))
+    own = [each for each in fields(SPECS[op]) if each.name not in _names(Settings)]
+    hints = ("name", "op", "keep", *(_GEMM_HINTS if op == "gemm" else ()))
+    check_table(name, entry, [*hints, *(each.name for each in own)])
+    if missing := [f.name for f in own if f.default is MISSING and f.name not in entry]:
+        raise ValueError(f"{name} lacks {missing[0]}")
+    return Shape(
+        name,
+        op,
+        {key: value for key, value in entry.items() if key not in hints},
+        shard=check_choice("shard", entry["shard"], ("n", "k")) if "shard" in entry else None,
+        kv_heads=check_count("kv_heads", entry["kv_heads"]) if "kv_heads" in entry else None,
+        fuse=str(entry["fuse"]) if "fuse" in entry else None,
+        keep=check_flag("keep", entry.get("keep", False)),
+    )
+
+
+def read_profile(path: Path) -> ModelShapes:
+    data = read_mapping(path)
+    check_version(str(path), data.get("version"), VERSION)
+    try:
+        check_table("the profile", data, ("version", "settings", "limits", "blocks"))
+        settings = Settings(**check_table("settings", data.get("settings", {}), _names(Settings)))
+        limits = Limits(**check_table("limits", data.get("limits", {}), _names(Limits)))
+        blocks = []
+        for block in _list("blocks", data.get("blocks")):
+            check_table("a block", block, ("count", "layers"))
+            shapes = [_shape(entry) for entry in _list("layers", block.get("layers"))]
+            blocks.append((check_count("count", block.get("count", 1)), shapes))
+        if sum(len(shapes) for _, shapes in blocks) > MAX_LAYERS:
+            raise ValueError(f"more than the limit of {MAX_LAYERS} layers")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
+    return ModelShapes(path.stem, blocks, settings=settings, limits=limits)

@@ -1,0 +1,83 @@
+"""Find what a MODEL argument names: a folder, a file, a built-in profile or a hub id."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from glowplug.files import check_table, read_mapping
+from glowplug.models.config import read_config
+from glowplug.models.profiles import built_in_profiles, read_profile
+from glowplug.models.quantization import read_quantization
+from glowplug.models.shapes import ModelShapes, Settings
+from glowplug.models.specs import ModelSpecs, to_specs
+
+DEFAULT_PROFILE = "qwen3-30b-a3b-fp8"
+_CONFIG, _SIDE_FILE = "config.json", "hf_quant_config.json"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.toml)", re.IGNORECASE)
+
+
+def read_model(model: str | os.PathLike[str], **settings: Any) -> ModelSpecs:
+    """Return a model's specs. `settings` are fields of `Settings`; None keeps the default."""
+    check_table("settings", settings, [each.name for each in fields(Settings)])
+    shapes = _find(model)
+    chosen = {name: value for name, value in settings.items() if value is not None}
+    return to_specs(shapes, replace(shapes.settings, **chosen))
+
+
+def _find(model: str | os.PathLike[str]) -> ModelShapes:
+    text = os.fspath(model)
+    path, profiles = Path(os.path.expanduser(text)), built_in_profiles()
+    if text and os.path.isdir(path):
+        return _from_config(path.resolve().name, _in_folder(path, _CONFIG) or path / _CONFIG)
+    if os.path.isfile(path):
+        if path.suffix.lower() == ".toml":
+            return read_profile(path)
+        if path.name.lower() == _SIDE_FILE:
+            return _find(path.parent)
+        named_by = path.absolute().parent if path.name.lower() == _CONFIG else path
+        return _from_config(named_by.name, path)
+    if text.lower() in profiles:
+        return read_profile(profiles[text.lower()])
+    if isinstance(model, str) and _HUB_ID.fullmatch(text) and not os.path.isdir(path.parent):
+        return _from_config(text, _download(text))
+    raise ValueError(
+        f"{text!r:.200} is no file, folder or built-in profile; the profiles are {', '.join(profiles)}"
+    )
+
+
+def _in_folder(folder: Path, name: str) -> Path | None:
+    try:
+        found = sorted(path for path in folder.iterdir() if path.name.lower() == name)
+    except OSError as error:
+        raise ValueError(f"{folder}: {error.strerror}") from error
+    return found[-1] if found else None
+
+
+def _from_config(name: str, path: Path) -> ModelShapes:
+    config = read_mapping(path)
+    side_path = _in_folder(path.parent, _SIDE_FILE)
+    side_file = None if side_path is None else read_mapping(side_path)
+    try:
+        return read_config(name, config, read_quantization(config, side_file))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def _download(repo: str) -> Path:
+    """Fetch only the config files, which land in one folder of the hub's cache."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        config = hf_hub_download(repo, _CONFIG)
+        with suppress(EntryNotFoundError):
+            hf_hub_download(repo, _SIDE_FILE)
+    # The hub's errors share no base class that is stable across its releases.
+    except Exception as error:
+        raise ValueError(
+            f"{repo} is no local path, and the hub gave no config for it ({type(error).__name__})"
+        ) from error
+    return Path(config)

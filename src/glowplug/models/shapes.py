@@ -1,0 +1,65 @@
+"""A model as configs and profiles both describe it, before any serving choice is applied."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from glowplug.backends.units import Limits
+from glowplug.checks import check_choice, check_count, check_dtype, check_flag
+from glowplug.formats import FORMATS
+from glowplug.ops.spec import ACTIVATIONS
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The choices that change a binary. `quantize` is the format for an unquantized model."""
+
+    dtype: torch.dtype = torch.bfloat16
+    kv_dtype: torch.dtype | None = None
+    page_size: int = 64
+    activations: str = "auto"
+    fuse_projections: bool = False
+    quantize: str | None = None
+    tp: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", check_dtype("dtype", self.dtype))
+        if self.kv_dtype is not None:
+            object.__setattr__(self, "kv_dtype", check_dtype("kv_dtype", self.kv_dtype))
+        check_count("page_size", self.page_size)
+        check_choice("activations", self.activations, ACTIVATIONS)
+        check_flag("fuse_projections", self.fuse_projections)
+        if self.quantize is not None:
+            check_choice("format", self.quantize, FORMATS)
+        check_count("tp", self.tp)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One layer. `fields` go to the spec of `op`; the rest say how settings change a GEMM.
+
+    shard: the size, "n" or "k", that tensor parallelism divides.
+    kv_heads: `n` divides into no more parts than this; further ranks hold copies.
+    fuse: the name under which `fuse_projections` joins layers of one block along `n`.
+    keep: `quantize` leaves the layer alone.
+    """
+
+    name: str
+    op: str
+    fields: dict[str, Any]
+    shard: str | None = None
+    kv_heads: int | None = None
+    fuse: str | None = None
+    keep: bool = False
+
+
+@dataclass
+class ModelShapes:
+    """`blocks` pairs a number of repeats with layers. `unsupported` maps names to reasons."""
+
+    name: str
+    blocks: list[tuple[int, list[Shape]]] = field(default_factory=list)
+    unsupported: dict[str, str] = field(default_factory=dict)
+    settings: Settings = field(default_factory=Settings)
+    limits: Limits = field(default_factory=Limits)

@@ -1,0 +1,93 @@
+"""Pick a back end for a spec, and keep the reason for every one that was passed over."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from glowplug.backends import BACKENDS, get_backend
+from glowplug.backends.protocol import Plan, Refusal, Route
+from glowplug.checks import check_choice
+from glowplug.errors import FallbackWarning, NoBackendError
+from glowplug.formats import get_format
+from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
+from glowplug.ops import GemmSpec, Spec
+from glowplug.ops.spec import WeightedSpec
+from glowplug.target import Target
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`rejected` maps each back end that was tried and refused to its reason."""
+
+    spec: Spec
+    backend: str
+    rejected: dict[str, str]
+    plan: Plan = field(repr=False, compare=False)
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        """What runs at which token counts. For attention, those are one sequence's new tokens."""
+        return self.plan.routes
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Why a faster path of the chosen back end is not taken."""
+        return self.plan.notes
+
+
+def check_backend(name: str) -> str:
+    return check_choice("backend", name, ("auto", *BACKENDS))
+
+
+def select(spec: Spec, target: str | Target | None = None, backend: str = "auto") -> Selection:
+    """Choose for `target`: by default that of `offline`, else the current GPU, else the CPU.
+
+    A `backend` other than "auto" is pinned: if it refuses, `NoBackendError` gives the reason.
+    """
+    if not isinstance(spec, Spec):
+        raise TypeError(f"expected a GemmSpec, AttentionSpec or MoeSpec, got {type(spec).__name__}")
+    runtime = default_runtime() if target is None else offline_runtime(Target.parse(target))
+    return select_on(spec, runtime, check_backend(backend))
+
+
+@cache
+def select_on(spec: Spec, runtime: Runtime | None, backend: str) -> Selection:
+    """Choose for a runtime. Equal layers get the same plan."""
+    rejected = {}
+    for name in BACKENDS if backend == "auto" else (backend,):
+        try:
+            if backend == "auto" and name != "torch" and runtime is not None:
+                _refuse_unless_pinned(spec, runtime)
+            return Selection(spec, name, rejected, get_backend(name).plan(spec, runtime))
+        except Refusal as refusal:
+            rejected[name] = str(refusal)
+    raise NoBackendError(f"cannot run {spec}: {_reasons(rejected)}", rejected)
+
+
+def _refuse_unless_pinned(spec: Spec, runtime: Runtime) -> None:
+    if runtime.device.type == "cpu":
+        raise Refusal('the interpreter is for tests, and runs only with backend="triton"')
+    if isinstance(spec, GemmSpec) and not get_format(spec.format).quantized:
+        raise Refusal("unquantized GEMM goes to cuBLAS, which needs no compiling")
+
+
+def _reasons(rejected: Mapping[str, str]) -> str:
+    return "; ".join(f"{name}: {reason}" for name, reason in rejected.items())
+
+
+_warned: set[Spec] = set()
+
+
+def warn_if_slow(selection: Selection, on_gpu: bool) -> None:
+    """Warn, once per spec, if a quantized op fell back to the torch back end on a GPU."""
+    spec = selection.spec
+    quantized = isinstance(spec, WeightedSpec) and get_format(spec.format).quantized
+    if on_gpu and quantized and selection.backend == "torch" and selection.rejected:
+        if spec not in _warned:
+            _warned.add(spec)
+            warnings.warn(
+                f"{spec} runs on the slow torch back end. {_reasons(selection.rejected)}",
+                FallbackWarning,
+                stacklevel=2,
+            )
