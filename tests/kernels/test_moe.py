@@ -1,0 +1,105 @@
+import pytest
+import torch
+
+import glowplug as gp
+from glowplug.ops.moe import reference
+from tests.kernels.cases import WEIGHTED, declared, parse
+from tests.support import (
+    BF16,
+    FORMATS,
+    assert_rows_close,
+    experts,
+    is_quantized,
+    routing,
+    uneven,
+)
+
+
+def moe(weights, device, top_k=2, **options):
+    return gp.MoE(*(w.to(device) for w in weights), top_k=top_k, backend="triton", **options)
+
+
+def check(layer, weights, ids, scores):
+    x = uneven(len(ids), layer.spec.hidden_size, dtype=layer.dtype)
+    quantized = is_quantized(layer, len(x))
+    y = layer(*(tensor.to(layer.device) for tensor in (x, ids, scores)))
+    expected = reference(x, *weights, ids, scores, quantized=quantized)
+    assert_rows_close(y.flatten(), expected.flatten())
+    # One hidden value that rounds the other way moves its row by a step of the 4- or 8-bit format.
+    assert_rows_close(y, expected, 0.15 if quantized else 1e-2)
+    return y
+
+
+@pytest.mark.parametrize(("target", "recipe", "dtype"), WEIGHTED)
+def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
+    form, activations, calibrated = parse(recipe)
+    weights = experts(form, 2, 176, 144, dtype=dtype, calibrated=calibrated)
+    layer = moe(weights, device, top_k=6, dtype=dtype, activations=activations)
+    # The first count of each route. Among them, routes fall short of tiles and run over.
+    for tokens in {route.min_tokens for route in layer.selection.routes}:
+        check(layer, weights, *routing(tokens + (tokens == 1), 2, 6))
+    assert set(launched) == declared(layer)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("tokens", "sorts"), [(1, False), (32, False), (33, True)])
+def test_few_routes_skip_the_sort(device, launched, tokens, sorts, dtype):
+    weights = experts("fp8_block", 16, 64, 32)
+    check(moe(weights, device, top_k=4), weights, *routing(tokens, 16, 4, dtype))
+    assert launched[0].name.startswith("sort_routes") == sorts
+    assert len(launched) == 3 + sorts
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 9, 260])
+@pytest.mark.parametrize("expert", [0, 7])
+def test_all_tokens_on_one_expert(device, tokens, expert):
+    weights = experts("nvfp4", 8, 64, 32)
+    ids = torch.full((tokens, 16), expert)
+    check(moe(weights, device, top_k=16), weights, ids, torch.rand(tokens, 16))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("activations", ["a16", "quantized"])
+@pytest.mark.parametrize("repeats", [1, 22])
+def test_ids_that_name_no_expert_add_nothing(device, form, activations, repeats):
+    weights = experts(form, 2, 64, 32, calibrated=form == "nvfp4")
+    layer = moe(weights, device, activations=activations)
+    ids = torch.tensor([[0, -1], [-1, -1], [2, -7]], device=device).repeat(repeats, 1)
+    scores = torch.where(ids == 0, 0.7, torch.nan)
+    kept = ids.clone(), scores.clone()
+    y = check(layer, weights, ids.cpu(), scores.cpu())
+    assert y[0].any()
+    assert not y[1:3].any()
+    x = torch.ones(len(ids), 64, dtype=BF16, device=device)
+    layer(x, ids, scores)
+    torch.testing.assert_close((ids, scores), kept, rtol=0, atol=0, equal_nan=True)
+    assert (x == 1).all()
+
+
+@pytest.mark.parametrize("form", ["fp8_block", "nvfp4"])
+def test_an_all_zero_expert(device, form):
+    dense = torch.randn(3, 2, 64, 64) / 8
+    dense[:, 1] = 0
+    weights = [gp.quantize(part, form) for part in dense]
+    layer = moe(weights, device, activations="quantized")
+    assert not check(layer, weights, torch.tensor([[0, 1], [1, 1]]), torch.ones(2, 2))[1].any()
+
+
+def test_fp8_experts_with_a_scale_per_row(device):
+    gate, up, down = experts("fp8_block", 2, 64, 48)
+    weights = [gp.QuantizedWeight.cat([gate, up]), gp.QuantizedWeight.cat([up, gate])]
+    weights.append(experts("fp8_block", 2, 64, 96)[2])
+    assert weights[0].row_scales
+    assert not down.row_scales
+    for tokens in (3, 40):
+        check(moe(weights, device), weights, *routing(tokens, 2, 2))
+
+
+def test_strided_inputs_and_repeat_runs_give_the_same_bits(device):
+    layer = moe(experts("fp8_block", 4, 64, 32), device)
+    x, ids, scores = (t.to(device) for t in (uneven(90, 64, dtype=BF16), *routing(90, 4, 2)))
+    expected = layer(x, ids, scores)
+    views = [torch.cat([t[:, :1], t], 1)[:, 1:] for t in (x, ids.long(), scores)]
+    for _ in range(2 if device.type == "cpu" else 200):
+        assert torch.equal(layer(*views), expected)
+    assert layer(x[:0], ids[:0], scores[:0]).shape == (0, 64)

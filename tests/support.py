@@ -1,0 +1,146 @@
+"""Inputs and comparisons that tests of every back end share."""
+
+import itertools
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import glowplug as gp
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data folder is absent")
+
+FORMATS = ("bf16", "fp8_block", "nvfp4")
+TARGETS = ("sm89", "sm90", "sm100", "sm120", "sm121")
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+def pairwise(*axes, keep=lambda *case: True):
+    """Every combination, with all but a greedy cover of each pair of values marked `full`."""
+    cases = [case for case in itertools.product(*axes) if keep(*case)]
+    pairs = {case: set(itertools.combinations(enumerate(case), 2)) for case in cases}
+    uncovered, quick = set().union(*pairs.values()), []
+    while uncovered:
+        quick.append(max(cases, key=lambda case: len(pairs[case] & uncovered)))
+        uncovered -= pairs[quick[-1]]
+    return [
+        pytest.param(
+            *case,
+            marks=() if case in quick else pytest.mark.full,
+            id="-".join(str(value).removeprefix("torch.") for value in case),
+        )
+        for case in cases
+    ]
+
+
+def assert_rows_close(actual, expected, tolerance=1e-2):
+    """Relative error per row, so that one bad row cannot hide among good ones."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.float().cpu(), expected.cpu()
+    assert actual.isfinite().all()
+    error = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
+    assert error.max() < tolerance, f"row {error.argmax()} is off by {error.max():.4f}"
+
+
+def uneven(*shape, dtype=torch.float32):
+    """Normal values whose size varies by row and along K, so that a misplaced scale shows."""
+    *lead, k = shape
+    along_k = (2 ** (2 * torch.rand(-(-k // 16)) - 1)).repeat_interleave(16)[:k]
+    return (torch.randn(shape) * along_k * 2 ** (2 * torch.rand(*lead, 1) - 1)).to(dtype)
+
+
+def weight(form, *shape, dtype=BF16, calibrated=False):
+    made = gp.quantize(uneven(*shape).mul(shape[-1] ** -0.5).to(dtype), form)
+    if not calibrated:
+        return made
+    return replace(made, input_scale=(1 + torch.rand(shape[:-2])) * 12 / 2688)
+
+
+def experts(form, count, hidden, width, **options):
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    return [weight(form, count, *shape, **options) for shape in shapes]
+
+
+def routing(tokens, count, top_k, dtype=torch.int32):
+    """Random ids with repeats and some -1, and their weights."""
+    ids = torch.randint(count, (tokens, top_k))
+    ids[torch.rand(ids.shape) < 0.1] = -1
+    return ids.to(dtype), torch.rand(tokens, top_k) + 0.1
+
+
+def is_quantized(layer, tokens):
+    """Whether selection says that the layer quantizes its activations at this token count."""
+    routes = layer.selection.routes
+    route = next(r for r in routes if r.min_tokens <= tokens <= (r.max_tokens or tokens))
+    return route.activations == "quantized"
+
+
+def edge_counts(layer):
+    """Both ends of every route."""
+    ends = {n for route in layer.selection.routes for n in (route.min_tokens, route.max_tokens)}
+    return sorted(ends - {None})
+
+
+@dataclass
+class Batch:
+    """A paged batch whose unused slots hold NaN, and whose unused table entries are garbage."""
+
+    q: torch.Tensor
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    page_table: torch.Tensor
+    seq_lens: torch.Tensor
+    cu_seqlens_q: torch.Tensor
+
+    @classmethod
+    def make(cls, spec, sequences, padding=0, width=None):
+        """`sequences` holds (new tokens, length) pairs."""
+        size = spec.page_size
+        needs = [-(-length // size) for _, length in sequences]
+        pages = torch.randperm(sum(needs) + 2).int()
+        shape = len(pages), size, spec.num_kv_heads, spec.head_dim
+        caches = [torch.full(shape, torch.nan, dtype=spec.kv_dtype) for _ in "kv"]
+        table = torch.full((len(sequences), width or max(*needs, 1)), 2**30, dtype=torch.int32)
+        for seq, owned in enumerate(pages[:-2].split(needs)):
+            table[seq, : len(owned)] = owned
+            position = torch.arange(sequences[seq][1])
+            for cache in caches:
+                values = torch.randn(len(position), *shape[2:]).to(cache.dtype)
+                cache[owned[position // size], position % size] = values
+        starts = torch.tensor([0, *(new for new, _ in sequences)]).cumsum(0).int()
+        q = 2 * torch.randn(int(starts[-1]) + padding, spec.num_heads, spec.head_dim)
+        lengths = torch.tensor([length for _, length in sequences], dtype=torch.int32)
+        return cls(q.to(spec.dtype), *caches, table, lengths, starts)
+
+    def on(self, device):
+        return [tensor.to(device) for tensor in vars(self).values()]
+
+
+@contextmanager
+def triton_compiles():
+    """List what passes through `triton.compile`, by Triton's own listener: (name, cache hit)."""
+    from triton import knobs
+
+    events, previous = [], knobs.compilation.listener
+    knobs.compilation.listener = lambda src, cache_hit, **_: events.append((src.name, cache_hit))
+    try:
+        yield events
+    finally:
+        knobs.compilation.listener = previous
+
+
+def python(*arguments, check=True, **environment):
+    """Run a new interpreter that sees this checkout."""
+    path = os.pathsep.join([str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH", "")])
+    variables = os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()}
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
+    assert not check or result.returncode == 0, result.stderr
+    return result
