@@ -54,7 +54,7 @@ def select(spec: Spec, target: str | Target | None = None, backend: str = "auto"
 @cache
 def select_on(spec: Spec, runtime: Runtime | None, backend: str) -> Selection:
     """Choose for a runtime. Equal layers get the same plan."""
-    rejected = {}
+    rejected: dict[str, str] = {}
     for name in BACKENDS if backend == "auto" else (backend,):
         try:
             if backend == "auto" and name != "torch" and runtime is not None:
@@ -83,11 +83,11 @@ def warn_if_slow(selection: Selection, on_gpu: bool) -> None:
     """Warn, once per spec, if a quantized op fell back to the torch back end on a GPU."""
     spec = selection.spec
     quantized = isinstance(spec, WeightedSpec) and get_format(spec.format).quantized
-    if on_gpu and quantized and selection.backend == "torch" and selection.rejected:
-        if spec not in _warned:
-            _warned.add(spec)
-            warnings.warn(
-                f"{spec} runs on the slow torch back end. {_reasons(selection.rejected)}",
-                FallbackWarning,
-                stacklevel=2,
-            )
+    fell_back = selection.backend == "torch" and selection.rejected
+    if on_gpu and quantized and fell_back and spec not in _warned:
+        _warned.add(spec)
+        warnings.warn(
+            f"{spec} runs on the slow torch back end. {_reasons(selection.rejected)}",
+            FallbackWarning,
+            stacklevel=2,
+        )

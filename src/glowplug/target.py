@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -68,6 +69,6 @@ class Target:
 
 @cache
 def _detect(index: int) -> Target:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     arch = card.major * 10 + card.minor
     return Target(card.name, arch, card.multi_processor_count, card.shared_memory_per_block_optin)

@@ -40,12 +40,13 @@ class Kernel:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function.fn).parameters
 
-    def binary(self, *, warps: int, stages: int = 1, **arguments: Any) -> "Binary":
+    def binary(self, **arguments: Any) -> "Binary":
         """Describe one build, given a dtype for each pointer and a value for each constexpr.
 
-        A pointer that this build never reads is None, here and in launches. Equal descriptions
-        give the same object.
+        `warps` is required and `stages` optional. A pointer that this build never reads is None,
+        here and in launches. Equal descriptions give the same object.
         """
+        warps, stages = arguments.pop("warps"), arguments.pop("stages", 1)
         pointers = tuple((n, arguments.pop(n)) for n in self.parameters if n.endswith("_ptr"))
         constants = tuple((n, arguments.pop(n)) for n in self.parameters if n.isupper())
         assert not arguments, f"unknown arguments {list(arguments)}"

@@ -1,4 +1,4 @@
-"""What every layer does: select a back end for its device, again when it moves, and offer a unit."""
+"""What every layer does: select a back end for its device, and offer a warmup unit."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace

@@ -78,7 +78,7 @@ class WeightedLayer(Layer[W]):
         self, weights: Mapping[str, QuantizedWeight], biases: Mapping[str, Tensor], layout: Layout
     ) -> dict[str, Tensor]:
         """Return new tensors for all of the layer's buffers."""
-        buffers = {}
+        buffers: dict[str, Tensor] = {}
         for role, weight in weights.items():
             if self.spec.row_scales:
                 weight = weight.with_row_scales()
@@ -188,9 +188,9 @@ class WeightedLayer(Layer[W]):
             raise ValueError(
                 f"its version is {version.tolist()}; this release reads {STATE_VERSION}"
             )
-        if self._device.type == "meta" and not assign:
-            if not all(given[name].is_meta for name in expected):
-                raise ValueError("a layer on the meta device needs assign=True")
+        has_values = not all(given[name].is_meta for name in expected)
+        if self._device.type == "meta" and has_values and not assign:
+            raise ValueError("a layer on the meta device needs assign=True")
         for name, wanted in expected.items():
             found = given[name]
             castable = {found.dtype, wanted.dtype} <= set(FLOAT_DTYPES.values())

@@ -44,7 +44,8 @@ def _find(model: str | os.PathLike[str]) -> ModelShapes:
     if isinstance(model, str) and _HUB_ID.fullmatch(text) and not os.path.isdir(path.parent):
         return _from_config(text, _download(text))
     raise ValueError(
-        f"{text!r:.200} is no file, folder or built-in profile; the profiles are {', '.join(profiles)}"
+        f"{text!r:.200} is no file, folder or built-in profile; "
+        f"the profiles are {', '.join(profiles)}"
     )
 
 

@@ -96,4 +96,4 @@ def _failing(name: str, error: Exception) -> B12xWarmupUnit:
         raise error
 
     # Equal layers fail alike, and are reported once.
-    return B12xWarmupUnit(name, (type(error), str(error)), fail)
+    return B12xWarmupUnit(name, (_failing, repr(error)), fail)

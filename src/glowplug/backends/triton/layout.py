@@ -49,10 +49,11 @@ class TiledLayout(Layout):
 
     A program then streams its weights from one address range, with no mask and constant strides.
 
-    Kernels decode 32-bit words into pairs of neighbours along K. Pair `j` is bytes `2j` and `2j + 1`
-    in FP8, and nibbles `j` and `j + 4` in FP4. A word holds consecutive pairs. With `wgmma_order`,
-    four words hold every fourth pair each, which is one thread's share of a register operand on
-    Hopper. The activation quantizers use the same order, so tensor cores take the tiles as they are.
+    Kernels decode 32-bit words into pairs of neighbours along K. Pair `j` is bytes `2j` and
+    `2j + 1` in FP8, and nibbles `j` and `j + 4` in FP4. A word holds consecutive pairs. With
+    `wgmma_order`, four words hold every fourth pair each, which is one thread's share of a register
+    operand on Hopper. The activation quantizers use the same order, so tensor cores take the tiles
+    as they are.
     """
 
     format: str

@@ -104,7 +104,7 @@ def quantize_nvfp4(
     """An E4M3 scale per 16 values, under `row_scale: [num_rows]`. Grid: (row blocks, splits of K).
 
     The row scale is `input_scale`, indexed by `ids` if given, or else comes from the row's maximum.
-    Without `scale_ptr` the format is emulated: `out` gets value * scale, which 16 bits hold exactly.
+    Without `scale_ptr` the format is emulated: `out` gets value * scale, exact in 16 bits.
     """
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = rows < num_rows
