@@ -80,7 +80,7 @@ def test_users_text_stays_text(glowplug, tmp_path):
         ("warmup missing/config.json", "'missing/config.json' is no file"),
         ("warmup ./missing", "is no file, folder or built-in profile"),
         ("warmup --max-tokens 0", "max_tokens must be between 1"),
-        ("warmup --max-tokens many", "many"),
+        ("warmup --max-tokens many", "'--max-tokens'"),
         ("warmup --capture-sizes 1,-2", "positive integers"),
         ("warmup --backend b12x", "unknown backend 'b12x'"),
         ("warmup --backend triton --dtype float32", "Triton needs bfloat16 or float16"),

@@ -139,7 +139,8 @@ def test_torch_compile_has_one_graph_for_all_sizes_and_layers(form):
     torch.compiler.reset()
     for block in (Block(form), Block(form)):
         compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=True)
-        for sequences in ([(5, 70), (2, 9)], [(9, 140), (3, 3), (1, 9)]):
+        # Dynamo ties sizes that happen to be equal, so the first batch has none that are.
+        for sequences in ([(9, 370), *[(2, 9)] * 6], [(9, 140), (3, 3), (1, 9)]):
             inputs = block_inputs(sequences)
             twins = copy.deepcopy(inputs)
             assert torch.equal(compiled(*inputs), block(*twins))
