@@ -101,6 +101,33 @@ def test_a_new_dtype_leaves_packed_weights_alone(form, convert):
     assert block(*inputs).dtype == FP16
 
 
+def test_what_a_user_adds_to_a_layer_is_kept_like_any_state():
+    source, loaded = (gp.Linear(weight("nvfp4", 8, 32)) for _ in range(2))
+    for layer in source, loaded:
+        layer.register_buffer("smoothing", torch.rand(32))
+        layer.adapter = torch.nn.Linear(32, 8)
+    state = {name.upper(): tensor for name, tensor in source.state_dict().items()}
+
+    def lower(module, state, *_):
+        state.update({name.lower(): state.pop(name) for name in list(state)})
+
+    loaded.register_load_state_dict_pre_hook(lower)
+    loaded.load_state_dict(state)
+    assert torch.equal(loaded.smoothing, source.smoothing)
+    assert torch.equal(loaded.adapter.weight, source.adapter.weight)
+    assert torch.equal(loaded.weight_values, source.weight_values)
+    assert loaded.half().smoothing.dtype == loaded.adapter.weight.dtype == FP16
+
+
+@formats
+def test_autocast_changes_nothing(form):
+    block = Block(form, dtype=FP16)
+    inputs = [t.half() if getattr(t, "dtype", None) == BF16 else t for t in block_inputs([(2, 9)])]
+    with torch.autocast("cpu", BF16):
+        inside = block(*inputs)
+    assert torch.equal(inside, block(*inputs))
+
+
 def test_a_layer_selects_again_when_it_moves():
     block = Block("nvfp4")
     assert block.linear.backend == "torch"

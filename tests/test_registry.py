@@ -95,6 +95,7 @@ def test_our_layers_offer_units_by_that_convention():
     [
         (3, {}, "cannot warm up int"),
         ([], {"max_tokens": 0}, "max_tokens must be between 1"),
+        ([], {"device": "cuda:99"}, "GPUs, got cuda:99"),
         ([], {"jobs": 0}, "jobs must be between 1"),
         ([], {"page_size": 16}, "page_size applies only to a profile"),
         ("llama-3.1-8b", {"pages": 16}, "unknown key 'pages'"),

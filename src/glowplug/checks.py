@@ -56,6 +56,13 @@ def check_dtype(name: str, value: Any) -> torch.dtype:
     return value
 
 
+def check_device(value: Any) -> torch.device:
+    try:
+        return torch.device(value)
+    except RuntimeError as error:
+        raise ValueError(f"unknown device {value!r:.60}") from error
+
+
 def check_tensor(
     name: str,
     value: Any,

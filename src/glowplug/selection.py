@@ -7,6 +7,7 @@ from functools import cache
 
 from glowplug.backends import BACKENDS, get_backend
 from glowplug.backends.protocol import Plan, Refusal, Route
+from glowplug.backends.triton.tables import chosen_tables
 from glowplug.checks import check_choice
 from glowplug.errors import FallbackWarning, NoBackendError
 from glowplug.formats import get_format
@@ -30,6 +31,9 @@ class Selection:
         """What runs at which token counts. For attention, those are one sequence's new tokens."""
         return self.plan.routes
 
+    def route_for(self, tokens: int) -> Route:
+        return next(r for r in reversed(self.routes) if r.min_tokens <= max(tokens, 1))
+
     @property
     def notes(self) -> tuple[str, ...]:
         """Why a faster path of the chosen back end is not taken."""
@@ -51,9 +55,14 @@ def select(spec: Spec, target: str | Target | None = None, backend: str = "auto"
     return select_on(spec, runtime, check_backend(backend))
 
 
-@cache
 def select_on(spec: Spec, runtime: Runtime | None, backend: str) -> Selection:
     """Choose for a runtime. Equal layers get the same plan."""
+    return _select(spec, runtime, backend, chosen_tables())
+
+
+@cache
+def _select(spec: Spec, runtime: Runtime | None, backend: str, tables: str) -> Selection:
+    """`tables` is only part of the key."""
     rejected: dict[str, str] = {}
     for name in BACKENDS if backend == "auto" else (backend,):
         try:

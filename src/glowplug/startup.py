@@ -3,15 +3,16 @@
 import os
 import warnings
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from glowplug.backends.units import Limits
+from glowplug.checks import check_device
 from glowplug.errors import UnsupportedWarning
-from glowplug.jit.runtime import Runtime, default_runtime, offline, offline_runtime
+from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
 from glowplug.models import ModelSpecs, read_model
 from glowplug.ops import Spec
 from glowplug.selection import check_backend, select_on, warn_if_slow
@@ -27,6 +28,12 @@ def runtime_to_build_for(target: str | Target | None) -> Runtime:
     return found or offline_runtime(Target.parse(DEFAULT_TARGET if target is None else target))
 
 
+def _runtime_to_load_into(target: str | Target | None) -> Runtime:
+    """Binaries that are built for the architecture of the GPU at hand are loaded on it too."""
+    wanted, here = runtime_to_build_for(target), default_runtime()
+    return here if here and here.on_gpu and here.target.arch == wanted.target.arch else wanted
+
+
 def warm_up(
     model: Any,
     *,
@@ -35,6 +42,7 @@ def warm_up(
     max_seqs: int | None = None,
     max_seq_len: int | None = None,
     target: str | Target | None = None,
+    device: torch.device | str | int | None = None,
     backend: str = "auto",
     registry: WarmupRegistry | None = None,
     jobs: int | None = None,
@@ -49,6 +57,7 @@ def warm_up(
     max_tokens, max_seqs, max_seq_len: a profile's, or else 8192, 256 and 32768.
     target: what to cross-compile specs and meta layers for. By default that is the target of an
         enclosing `offline`, else the current GPU, else sm120.
+    device: the GPU that counts as current. Each thread has its own, and a new one has GPU 0.
     backend, settings: for specs and MODELs; see `glowplug.models.Settings`. Layers have their own.
     registry: more units to run.
     jobs: compiler threads; by default one per core, up to 16.
@@ -70,15 +79,25 @@ def warm_up(
     defaults = model.limits if isinstance(model, ModelSpecs) else Limits()
     limits = replace(defaults, **{name: size for name, size in sizes.items() if size is not None})
     units = WarmupRegistry()
-    runtime = _add(units, model, limits, target, backend)
-    if registry is not None:
-        units.update(registry)
-    report = units.run(jobs=jobs, cache_dir=cache_dir, progress=progress)
+    with _current_device(device):
+        runtime = _add(units, model, limits, target, backend)
+        if registry is not None:
+            units.update(registry)
+        report = units.run(jobs=jobs, cache_dir=cache_dir, progress=progress)
     if runtime is not None:
-        report.target, report.on_gpu = runtime.target.name, runtime.on_gpu
+        report.target, report.on_gpu = Target.parse(target or runtime.target).name, runtime.on_gpu
     if isinstance(model, ModelSpecs):
         report.unsupported = model.unsupported
     return report
+
+
+def _current_device(device: torch.device | str | int | None) -> AbstractContextManager[Any]:
+    if device is None:
+        return nullcontext()
+    gpu = check_device(f"cuda:{device}" if isinstance(device, int) else device)
+    if gpu.type != "cuda" or (gpu.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device must be one of {torch.cuda.device_count()} GPUs, got {gpu}")
+    return torch.cuda.device(gpu)
 
 
 def _add(
@@ -120,7 +139,7 @@ def _add_specs(
     target: str | Target | None,
     backend: str,
 ) -> Runtime:
-    runtime = runtime_to_build_for(target)
+    runtime = _runtime_to_load_into(target)
     for spec, count in specs:
         selection = select_on(spec, runtime, backend)
         warn_if_slow(selection, on_gpu=True)
@@ -140,5 +159,4 @@ def _add_module(
     has_meta = any(buffer.is_meta for buffer in module.buffers())
     if target is not None and not has_meta:
         raise ValueError("target applies to specs and meta layers; others warm for their device")
-    with offline(runtime_to_build_for(target).target) if has_meta else nullcontext():
-        units.collect(module, limits)
+    units.collect(module, limits, _runtime_to_load_into(target) if has_meta else None)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import glowplug as gp
+from glowplug.jit.runtime import runtime_for
 from tests.samples import Block, block_inputs
 from tests.support import FORMATS, assert_rows_close, python, triton_compiles
 
@@ -52,6 +53,7 @@ def test_a_graph_replays_weights_that_were_loaded_after_it(form):
 
 @formats
 def test_no_late_compile_and_no_host_read(form):
+    runtime_for(torch.device("cuda"))._launchers.clear()
     block = warm_block(form)
     batches = [block_inputs([(n, n + 600)], "cuda") for n in (*range(1, 70), 129, 257, 1000, 4096)]
     with triton_compiles() as events, gp.freeze():
@@ -79,7 +81,22 @@ def test_moving_a_layer_repacks_it():
     expected = layer(x)
     assert layer.cuda().backend == "triton"
     assert_rows_close(layer(x.cuda()), expected.float())
-    assert torch.equal(layer.cpu()(x), expected)
+    torch.cuda._sleep(10**8)
+    assert torch.equal(layer.to("cpu", non_blocking=True)(x), expected)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_warmup_leaves_the_callers_state_alone(backend):
+    block = Block("bf16", "cuda", backend=backend)
+    inputs = block_inputs([(3, 90)], "cuda")
+
+    def state():
+        held = (t.reshape(-1).view(torch.uint8).clone() for t in (*block.buffers(), *inputs[:-1]))
+        return [*held, torch.cuda.get_rng_state()]
+
+    before = state()
+    gp.warm_up(block, max_tokens=64)
+    assert all(map(torch.equal, before, state()))
 
 
 def test_torch_compile_and_side_streams():

@@ -71,6 +71,16 @@ def test_padding_gives_zeros(device, max_query_len, width):
     assert not out[3:].any()
 
 
+@pytest.mark.parametrize("new", [1, 30])
+def test_tokens_before_the_first_sequence_give_zeros(device, new):
+    layer = attention(device)
+    batch = Batch.make(layer.spec, [(new, 40)], padding=3)
+    batch.cu_seqlens_q += 2
+    out = layer(*batch.on(device), max_query_len=new)
+    assert_rows_close(out, reference(*batch.on("cpu")))
+    assert not out[:2].any()
+
+
 def test_queries_that_precede_every_key_give_zeros(device):
     out = check(attention(device), [(40, 0), (30, 10)])
     assert not out[:60].any()
@@ -113,6 +123,7 @@ def test_write_skips_slots_outside_the_cache(device, dtype):
     check_write(layer, torch.tensor([9, 5, -1, 48, 47, 10**6], dtype=dtype)[1:])
     check_write(layer, torch.tensor([-1], dtype=dtype))
     check_write(layer, torch.tensor([], dtype=dtype))
+    check_write(layer, torch.tensor([2**32 + 3, -(2**63), 7]))
 
 
 def test_a_cache_that_kernels_cannot_address_is_refused(device):

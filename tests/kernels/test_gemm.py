@@ -150,6 +150,22 @@ def test_a_row_depends_on_no_other_row(device, form):
     assert torch.equal(after[4:], before[4:])
 
 
+@layouts
+@pytest.mark.parametrize("recipe", ["fp8_block/quantized", "nvfp4/quantized", "nvfp4/static"])
+def test_quantizing_does_not_hide_a_nan(device, recipe):
+    form, activations, calibrated = parse(recipe)
+    layer = linear(weight(form, 16, 128, calibrated=calibrated), device, activations=activations)
+    x = uneven(2, 128, dtype=BF16)
+    x[0, 77] = torch.nan
+    assert layer(x.to(device)).isnan().all(1).tolist() == [True, False]
+
+
+def test_a_memory_format_leaves_the_tiles_alone(device):
+    w = weight("bf16", 200, 256)
+    layer = linear(w, device).to(memory_format=torch.channels_last)
+    check(layer, w, uneven(2, 256, dtype=BF16))
+
+
 @pytest.mark.parametrize("activations", ["a16", "quantized"])
 def test_sliced_unaligned_and_batched_inputs(device, activations):
     layer = linear(weight("fp8_block", 64, 128), device, activations=activations)

@@ -1,11 +1,23 @@
 """Offsets past 2**31. On the CPU, pages that are never touched cost no memory."""
 
+import os
+
+import pytest
 import torch
+from filelock import FileLock
 
 import glowplug as gp
 from glowplug.backends.triton.kernels.moe import SUM_ROUTES
 from glowplug.jit.runtime import runtime_for
 from tests.support import BF16, Batch, experts, uneven, weight
+
+
+@pytest.fixture(autouse=True)
+def _one_at_a_time():
+    """Each of these takes up to 16 GB of a GPU."""
+    with FileLock(os.path.join(os.environ["GLOWPLUG_CACHE_DIR"], "large.lock")):
+        yield
+        torch.cuda.empty_cache()
 
 
 def spread(tensor, stride):

@@ -64,7 +64,7 @@ def test_all_tokens_on_one_expert(device, tokens, expert):
 def test_ids_that_name_no_expert_add_nothing(device, form, activations, repeats):
     weights = experts(form, 2, 64, 32, calibrated=form == "nvfp4")
     layer = moe(weights, device, activations=activations)
-    ids = torch.tensor([[0, -1], [-1, -1], [2, -7]], device=device).repeat(repeats, 1)
+    ids = torch.tensor([[0, -1], [-1, -1], [2, 2**32]], device=device).repeat(repeats, 1)
     scores = torch.where(ids == 0, 0.7, torch.nan)
     kept = ids.clone(), scores.clone()
     y = check(layer, weights, ids.cpu(), scores.cpu())

@@ -14,7 +14,9 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime import driver
 
 import glowplug as gp
+from glowplug import startup
 from glowplug.jit import compiler, runtime
+from glowplug.jit.cache import load_with_host_code
 from tests.samples import Block, block_inputs
 
 STREAM = 0xBEEF
@@ -25,13 +27,14 @@ def pretend_gpu(target):
     """Make CPU tensors go to a `CudaRuntime`."""
     torch.cuda.device = lambda index: contextlib.nullcontext()
     torch._C._cuda_getDevice = lambda: 0
-    cuda = CudaDriver()
+    load_with_host_code(lambda: driver.set_active(CudaDriver()))
+    cuda = driver.active
     cuda.get_current_device = lambda: 0
     cuda.get_current_stream = lambda index: STREAM
     cuda.get_device_capability = lambda index: divmod(target.arch, 10)
-    driver.set_active(cuda)
     gpu = runtime.CudaRuntime(target, torch.device("cuda", 0))
     runtime.set_cpu_runtime(gpu)
+    startup.default_runtime = lambda: gpu
     return gpu
 
 
@@ -65,8 +68,11 @@ def main():
     loaded = ctypes.c_int.in_dll(library, "modules_loaded")
     gpu.launch = launch
     block = Block(backend="triton")
-    report = gp.warm_up(block, max_tokens=100)
+    # Warming a twin on the meta device is enough, and launches nothing.
+    report = gp.warm_up(Block(device="meta"), target="h200", max_tokens=100)
     assert report.on_gpu
+    assert gp.warm_up(block, max_tokens=100).compiled == 0
+    assert not checked
     assert loaded.value == report.binaries == report.compiled
     with gp.freeze():
         for sequences in ([(1, 900)], [(20, 20), (1, 5)], [(100, 100)]):

@@ -107,3 +107,16 @@ def test_a_hook_installed_inside_freeze_survives_it(compile_their_kernel, monkey
     with gp.freeze("warn") as frozen, pytest.warns(LateCompileWarning):
         compile_their_kernel()
     assert len(frozen.misses) == 1
+
+
+def test_a_direct_triton_compile_is_caught_and_other_listeners_still_run():
+    @triton.jit
+    def compiled_by_hand(out_ptr):
+        tl.store(out_ptr, 2.0)
+
+    source = triton.compiler.ASTSource(compiled_by_hand, {"out_ptr": "*fp32"})
+    caught = pytest.raises(gp.LateCompileError, match="compiled_by_hand")
+    with triton_compiles() as events, gp.freeze(), caught:
+        triton.compile(source, GPUTarget("cuda", 120, 32))
+    assert len(events) == 1
+    assert knobs.compilation.listener is None

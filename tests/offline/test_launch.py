@@ -20,11 +20,12 @@ def build_libcuda(folder):
     command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
     subprocess.run([*command, *sources, "-o", folder / "libcuda.so.1"], check=True)
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
-    return {"LD_LIBRARY_PATH": folder, "TRITON_LIBCUDA_PATH": folder, "TRITON_CACHE_DIR": folder}
+    return {"LD_LIBRARY_PATH": folder, "TRITON_LIBCUDA_PATH": folder}
 
 
 def test_warmup_loads_every_binary_and_launches_pass_the_right_bytes(tmp_path):
-    # An empty cache, since only a fresh compile keeps the PTX that the check reads.
-    python(
-        "-m", "tests.offline.stub_driver", GLOWPLUG_CACHE_DIR=tmp_path, **build_libcuda(tmp_path)
-    )
+    # An empty cache, since only a fresh compile keeps the PTX that the check reads. Triton's own
+    # cannot be made, as under a read-only HOME.
+    caches = {"GLOWPLUG_CACHE_DIR": tmp_path, "TRITON_CACHE_DIR": tmp_path / "rest.c" / "cache"}
+    result = python("-m", "tests.offline.stub_driver", **caches, **build_libcuda(tmp_path))
+    assert result.stderr.count("RuntimeWarning: cannot write the cache") == 1

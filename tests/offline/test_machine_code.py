@@ -33,6 +33,8 @@ def faults(binary, target):
         yield f"{build.shared_bytes} bytes of shared memory"
     if code.spill_bytes > 128 or code.loop_spills:
         yield f"{code.spill_bytes} bytes spilled, {code.loop_spills} accesses in the loop"
+    if any(opcode.startswith("F2F") and ".RZ" in opcode for opcode in code.opcodes):
+        yield "a conversion truncates, which the interpreter would not show"
     if "BLOCK_M" not in constants:
         return
     if not code.main_loop:
@@ -42,7 +44,7 @@ def faults(binary, target):
     # A loop waits at most once for each of its two products. More means that ptxas gave up.
     if code.drains > 2 * len(code.loops):
         yield f"wgmma is serialised: {code.drains} full waits"
-    if any(opcode.partition(".")[0] == "LDG" for opcode in code.main_loop):
+    if not code.pipelined:
         yield "a load in the main loop is not pipelined"
     if "FORMAT" in constants:
         yield from weight_faults(binary, target, code)

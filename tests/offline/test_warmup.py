@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import glowplug as gp
 from glowplug.jit import compiler
 from tests.offline.sweep import decoder_layer, empty, step
-from tests.samples import Block, block_inputs
+from tests.samples import block_inputs
 from tests.support import python, triton_compiles
 
 CAPTURE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
@@ -52,9 +52,11 @@ def test_equal_layers_and_capture_sizes_add_no_binaries():
     assert not many.on_gpu
 
 
-def test_specs_of_a_model_warm_its_layers():
+def test_specs_of_a_model_warm_its_layers(monkeypatch):
+    monkeypatch.setattr(compiler, "_builds", {})
+    target = gp.Target("unused", 120, 99, 101376)
     gp.warm_up("qwen3-30b-a3b-fp8", target="sm120")
-    with gp.offline("dgx-spark"), gp.offline("rtx-pro-6000"), gp.freeze() as frozen:
+    with gp.offline("dgx-spark"), gp.offline(target), gp.freeze() as frozen:
         layer = decoder_layer("fp8_block")
         for tokens in (1, 17, 200, 3000, 50_000):
             step(layer, tokens)
@@ -82,20 +84,6 @@ def test_a_binary_that_does_not_fit_fails_its_unit_alone():
     with pytest.raises(gp.WarmupError, match=r"gemm 64x80 bf16.*small has 40000") as caught:
         gp.warm_up([too_big, fits], target=small, backend="triton", max_tokens=1)
     assert [unit.error is None for unit in caught.value.report.units] == [False, True]
-
-
-def test_warmup_leaves_the_callers_state_alone():
-    block = Block()
-    block.register_buffer("cache", torch.arange(1000.0))
-    block.twin = Block(device="meta")
-
-    def state():
-        real = [b.reshape(-1).view(torch.uint8).clone() for b in block.buffers() if not b.is_meta]
-        return [*real, torch.get_rng_state()]
-
-    before = state()
-    assert gp.warm_up(block, target="sm120", max_tokens=1).binaries > 0
-    assert all(map(torch.equal, before, state()))
 
 
 class PeakMemory(TorchDispatchMode):

@@ -71,8 +71,11 @@ class Plan(ABC):
     run: Any
 
     @abstractmethod
-    def warmup_unit(self, limits: Limits) -> B12xWarmupUnit:
-        """Return the unit after which no call within `limits` compiles anything."""
+    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
+        """Return the unit after which no call within `limits` compiles anything.
+
+        It may read a layer's `buffers`, to spare itself the memory for stand-ins.
+        """
 
 
 class Backend(Protocol):

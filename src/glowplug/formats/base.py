@@ -10,6 +10,9 @@ from glowplug.checks import FLOAT_DTYPES
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
+# Values, block scales and global scale.
+Encoded = tuple[Tensor, Tensor | None, Tensor | None]
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -51,6 +54,10 @@ class Format:
         """Return float32 `[..., N, K]`."""
         return values.to(torch.float32, copy=True)
 
+    def encode_activations(self, x: Tensor, input_scale: Tensor | None) -> Encoded:
+        """Quantize `x: [rows, K]`, each row apart from the others."""
+        return x, None, None
+
     def round_activations(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
         """Return float32 `x: [rows, K]` as the format's activation quantizer leaves it."""
-        return x
+        return self.decode(*self.encode_activations(x, input_scale))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glowplug.formats.base import FP8, FP8_MAX, Format
+from glowplug.formats.base import FP8, FP8_MAX, Encoded, Format
 
 FP4_MAX = 6.0
 GROUP = 16
@@ -60,6 +60,6 @@ class Nvfp4(Format):
         groups = _from_e2m1(unpack_nibbles(values)).unflatten(-1, (-1, GROUP))
         return (groups * (scales.float() * global_scale[..., None])[..., None]).flatten(-2)
 
-    def round_activations(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
+    def encode_activations(self, x: Tensor, input_scale: Tensor | None) -> Encoded:
         scale = self.global_scale(x.abs().amax(-1)) if input_scale is None else input_scale
-        return self.decode(*self.encode(x, scale), scale)
+        return *self.encode(x, scale), scale

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glowplug.formats.base import FP8, FP8_MAX, Format, ceil_div
+from glowplug.formats.base import FP8, FP8_MAX, Encoded, Format, ceil_div
 
 BLOCK = 128
 
@@ -36,5 +36,5 @@ class Fp8Block(Format):
             scales = scales.repeat_interleave(BLOCK, -2)[..., :n, :]
         return values.float() * scales.repeat_interleave(BLOCK, -1)[..., :k]
 
-    def round_activations(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
-        return self.decode(*_encode(x, 1), None)
+    def encode_activations(self, x: Tensor, input_scale: Tensor | None) -> Encoded:
+        return *_encode(x, 1), None

@@ -107,12 +107,30 @@ def _warn_unwritable(folder: Path, error: OSError) -> None:
         )
 
 
+class _Uncached:
+    """Triton's cache manager for host code that is built, loaded and thrown away."""
+
+    def __init__(self, staging: Path) -> None:
+        self._staging = staging
+        self.key = ""
+
+    def get_file(self, filename: str) -> None:
+        return None
+
+    def put(self, data: bytes, filename: str, binary: bool = True) -> str:
+        # The loader knows a library by its path, so each needs its own.
+        path = self._staging / uuid.uuid4().hex / filename
+        path.parent.mkdir()
+        path.write_bytes(data)
+        return str(path)
+
+
 class _Router:
     """Triton has one cache setting per process. This sends only our own compiles to our folder."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, Entry | _Uncached] = {}
         self._previous: Callable[..., Any] | None = None
         self._saved: dict[str, Any] = {}
 
@@ -125,8 +143,11 @@ class _Router:
         entry.key = key
         return entry
 
+    def is_routing(self) -> bool:
+        return threading.get_ident() in self._entries
+
     @contextmanager
-    def route(self, entry: Entry) -> Iterator[None]:
+    def route(self, entry: Entry | _Uncached) -> Iterator[None]:
         from triton import knobs
 
         # Assigning to a knob can also set its environment variable, so go around the descriptor.
@@ -148,6 +169,23 @@ class _Router:
 
 
 _router = _Router()
+
+
+def is_our_compile() -> bool:
+    """Whether this thread is inside `cached_in`."""
+    return _router.is_routing()
+
+
+def load_with_host_code(load: Callable[[], object]) -> None:
+    """Run `load`, for which Triton builds C modules in its own cache, even if that is read-only."""
+    from triton import knobs
+
+    try:
+        load()
+    except OSError as error:
+        with TemporaryDirectory(prefix="glowplug-") as name, _router.route(_Uncached(Path(name))):
+            load()
+        _warn_unwritable(Path(knobs.cache.dir), error)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 
 from glowplug.checks import check_choice
 from glowplug.errors import LateCompileError, LateCompileWarning
+from glowplug.jit.cache import is_our_compile
 
 _LIBRARIES = ("glowplug", "torch", "triton", "contextlib")
 
@@ -23,49 +24,73 @@ class Freeze:
     misses: list[str] = field(default_factory=list)
 
 
-class _JitHook:
-    """Reports other people's `@triton.jit` kernels, after the hook that was there before."""
+class _Hook:
+    """Takes the place of one of Triton's callbacks, and calls what was there before."""
 
-    def __init__(self, previous: Callable[..., Any] | None) -> None:
-        self.previous = previous
+    def __init__(self, knobs: Any, name: str, report: Callable[..., None]) -> None:
+        self._knobs, self._name, self._report = knobs, name, report
+        self._previous = getattr(knobs, name)
+        self._live = True
+        setattr(knobs, name, self)
 
     def __call__(self, **event: Any) -> Any:
-        handled = self.previous(**event) if self.previous else None
-        # A hook that was buried under someone else's outlives its freeze, and only passes calls on.
-        if not handled and self is _hook:
-            report_miss(event["fn"].name, event["repr"])
+        handled = self._previous(**event) if self._previous else None
+        if self._live:
+            self._report(handled, **event)
         return handled
+
+    def remove(self) -> None:
+        # A hook that was buried under someone else's outlives its freeze, and only passes calls on.
+        self._live = False
+        if getattr(self._knobs, self._name) is self:
+            setattr(self._knobs, self._name, self._previous)
+
+
+def _before_jit(handled: Any, fn: Any, repr: str, **_: Any) -> None:
+    if not handled:
+        report_miss(fn.name, repr)
+        _announced.add(getattr(fn, "jit_function", None))
+
+
+def _after_compile(handled: Any, src: Any, **_: Any) -> None:
+    """Catch direct calls of `triton.compile`, which has no hook that runs before it."""
+    function = getattr(src, "fn", src)
+    if function in _announced:
+        _announced.discard(function)
+    elif not is_our_compile():
+        report_miss(src.name, "triton.compile")
 
 
 _lock = threading.Lock()
 _active: list[Freeze] = []
-_hook: _JitHook | None = None
+_hooks: list[_Hook] = []
+# Jitted functions that were reported as they began to compile.
+_announced: set[Any] = set()
 
 
 @contextmanager
 def freeze(on_miss: str = "raise") -> Iterator[Freeze]:
-    """Make any Triton compile, in any thread, raise `LateCompileError`.
+    """Make any Triton compile of this process, in any thread, raise `LateCompileError`.
 
     With `on_miss="warn"` the compile goes ahead after a warning. Reading a binary from the disk
     cache counts too, since it stalls the call. When nested, the innermost `on_miss` holds.
     """
     from triton import knobs
 
-    global _hook
     state = Freeze(check_choice("on_miss", on_miss, ("raise", "warn")))
     with _lock:
-        if _hook is None:
-            _hook = knobs.runtime.jit_cache_hook = _JitHook(knobs.runtime.jit_cache_hook)
+        if not _active:
+            _hooks.append(_Hook(knobs.runtime, "jit_cache_hook", _before_jit))
+            _hooks.append(_Hook(knobs.compilation, "listener", _after_compile))
         _active.append(state)
     try:
         yield state
     finally:
         with _lock:
             _active.remove(state)
-            if not _active and _hook is not None:
-                if knobs.runtime.jit_cache_hook is _hook:
-                    knobs.runtime.jit_cache_hook = _hook.previous
-                _hook = None
+            while _hooks and not _active:
+                _hooks.pop().remove()
+                _announced.clear()
 
 
 def report_miss(kernel: str, call: str) -> None:

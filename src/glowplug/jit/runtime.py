@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
+from glowplug.jit.cache import load_with_host_code
 from glowplug.jit.guard import report_miss
 from glowplug.target import Target
 
@@ -64,6 +65,12 @@ class CudaRuntime(Runtime):
     def is_ready(self, binary: Binary) -> bool:
         return binary in self._launchers
 
+    def _on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device.index)
+
+    def _device_getter(self) -> Callable[[], int]:
+        return torch._C._cuda_getDevice
+
     def _make_launcher(self, binary: Binary, kernel: Any) -> Launcher:
         from triton import knobs
         from triton.runtime import driver
@@ -71,11 +78,11 @@ class CudaRuntime(Runtime):
         index = self.device.index
         # A CompiledKernel binds itself to the first device that loads it.
         kernel = copy.copy(kernel)
-        with torch.cuda.device(index):
-            kernel._init_handles()
+        with self._on_device():
+            load_with_host_code(kernel._init_handles)
         run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
         constants = tuple(binary.constants.values())
-        current_device = torch._C._cuda_getDevice
+        current_device = self._device_getter()
         current_stream = driver.active.get_current_stream
         settings = knobs.runtime
 
@@ -83,7 +90,7 @@ class CudaRuntime(Runtime):
             hook = settings.launch_enter_hook
             if current_device() != index or getattr(hook, "calls", hook):
                 # Another device is current, or a profiler listens: take Triton's slower way in.
-                with torch.cuda.device(index):
+                with self._on_device():
                     kernel[grid](*arguments, *constants)
             else:
                 stream = current_stream(index)
@@ -129,12 +136,19 @@ def offline_runtime(target: Target) -> Runtime:
 
 
 @contextmanager
+def standing_in(runtime: Runtime, device_type: str) -> Iterator[None]:
+    """Send the launches on "meta" or "cpu" tensors to `runtime`, process-wide."""
+    stack = _stand_ins[device_type]
+    stack.append(runtime)
+    try:
+        yield
+    finally:
+        del stack[len(stack) - 1 - stack[::-1].index(runtime)]
+
+
+@contextmanager
 def offline(target: str | Target) -> Iterator[Target]:
     """Treat the meta device as `target`, process-wide: real compiles, and no launches."""
     runtime = offline_runtime(Target.parse(target))
-    stack = _stand_ins["meta"]
-    stack.append(runtime)
-    try:
+    with standing_in(runtime, "meta"):
         yield runtime.target
-    finally:
-        del stack[len(stack) - 1 - stack[::-1].index(runtime)]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+# The second byte of the ELF header's flags.
+_ELF_ARCH_AT = 49
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)(.*?);")
 
 
@@ -32,6 +34,11 @@ class MachineCode:
         return max(self.loops, key=len, default=())
 
     @property
+    def steady_loop(self) -> tuple[str, ...]:
+        """The shortest loop: in prefill attention, the one for the many tiles that need no mask."""
+        return min(self.loops, key=len, default=())
+
+    @property
     def mma(self) -> tuple[str, ...]:
         """The distinct matrix instructions."""
         return tuple(sorted({opcode for opcode in self.opcodes if _is_mma(opcode)}))
@@ -42,32 +49,54 @@ class MachineCode:
         return sum(opcode.startswith(("LDL", "STL")) for loop in self.loops for opcode in loop)
 
     @property
+    def pipelined(self) -> bool:
+        """Whether the main loop never waits on a load into registers."""
+        return not any(opcode.partition(".")[0] == "LDG" for opcode in self.main_loop)
+
+    @property
+    def load_bytes(self) -> dict[int, int]:
+        """Global loads: bytes per thread -> how many instructions."""
+        return _load_widths(self.opcodes)
+
+    @property
     def loop_load_bytes(self) -> dict[int, int]:
-        """Global loads of the main loop: bytes per thread -> how many instructions."""
-        sizes = {"128": 16, "256": 32, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
-        widths = [
-            next((sizes[part] for part in opcode.split(".") if part in sizes), 4)
-            for opcode in self.main_loop
-            if opcode.partition(".")[0] in ("LDG", "LDGSTS")
-        ]
-        return {width: widths.count(width) for width in sorted(set(widths))}
+        return _load_widths(self.main_loop)
 
 
-def disassemble(cubin: bytes) -> MachineCode:
+def _load_widths(opcodes: tuple[str, ...]) -> dict[int, int]:
+    sizes = {"128": 16, "256": 32, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
+    widths = [
+        next((sizes[part] for part in opcode.split(".") if part in sizes), 4)
+        for opcode in opcodes
+        if opcode.partition(".")[0] in ("LDG", "LDGSTS")
+    ]
+    return {width: widths.count(width) for width in sorted(set(widths))}
+
+
+def _listing(cubin: bytes) -> str:
     from triton import knobs
 
+    # Triton 3.6's disassembler does not know SM121, whose instructions are those of SM120.
+    if cubin[_ELF_ARCH_AT] == 121:
+        cubin = cubin[:_ELF_ARCH_AT] + bytes([120]) + cubin[_ELF_ARCH_AT + 1 :]
     tool = Path(knobs.nvidia.cuobjdump.path)
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
         # cuobjdump looks for nvdisasm on PATH, and Triton ships both in one folder.
-        listing = subprocess.run(
+        result = subprocess.run(
             [tool, "--dump-resource-usage", "--dump-sass", file.name],
             env={"PATH": str(tool.parent)},
             capture_output=True,
             text=True,
-            check=True,
-        ).stdout
+        )
+    if result.returncode:
+        raise RuntimeError(f"cuobjdump failed: {result.stderr.strip()}")
+    return result.stdout
+
+
+def disassemble(cubin: bytes) -> MachineCode:
+    listing = _listing(cubin)
     usage = re.search(r"REG:(\d+) STACK:(\d+)", listing)
     if usage is None:
         raise RuntimeError("cuobjdump reported no resource usage")

@@ -1,12 +1,11 @@
 """The paged attention layer."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from glowplug.checks import check_count, check_tensor
+from glowplug.checks import check_count, check_device, check_tensor
 from glowplug.layers import custom_ops
 from glowplug.layers.base import Layer
 from glowplug.ops import AttentionSpec
@@ -40,10 +39,7 @@ class PagedAttention(Layer[AttentionSpec]):
             kv_dtype=kv_dtype,
             scale=scale,
         )
-        try:
-            where = None if device is None else torch.device(device)
-        except RuntimeError as error:
-            raise ValueError(f"unknown device {device!r}") from error
+        where = None if device is None else check_device(device)
         # Empty, but it lets tools that look for a module's tensors find its device.
         anchor = torch.empty(0, dtype=torch.uint8, device=where)
         super().__init__(spec, backend, anchor.device)
@@ -55,9 +51,6 @@ class PagedAttention(Layer[AttentionSpec]):
     def _with_dtype(self, dtype: torch.dtype) -> AttentionSpec:
         kv_dtype = None if self._cache_follows_dtype else self.spec.kv_dtype
         return replace(self.spec, dtype=dtype, kv_dtype=kv_dtype)
-
-    def _convert(self, fn: Callable[[Tensor], Tensor]) -> None:
-        self._buffers["anchor"] = fn(self.get_buffer("anchor"))
 
     def _check_caches(self, k_cache: Tensor, v_cache: Tensor) -> None:
         spec = self.spec
@@ -101,7 +94,7 @@ class PagedAttention(Layer[AttentionSpec]):
         page_table: [seqs, width]; seq_lens: [seqs], counting the new tokens; cu_seqlens_q:
         [seqs + 1]; all int32. `max_query_len` is an upper bound on any one sequence's new tokens:
         pass 1 for a decode batch to spare it the prefill launch. Tokens that see no key, or
-        belong to no sequence, get zeros.
+        belong to no sequence, get zeros. A sequence over the bound gets undefined values.
         """
         spec, device, index = self.spec, self._device, (torch.int32,)
         check_tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), device)

@@ -11,7 +11,7 @@ from glowplug.backends.protocol import Plan
 from glowplug.backends.units import B12xWarmupUnit, Limits
 from glowplug.checks import dtype_name
 from glowplug.errors import NoBackendError
-from glowplug.jit.runtime import default_runtime, runtime_for
+from glowplug.jit.runtime import Runtime, default_runtime, runtime_for
 from glowplug.layers.custom_ops import layer_key
 from glowplug.ops import Spec
 from glowplug.selection import Selection, check_backend, select_on, warn_if_slow
@@ -28,9 +28,14 @@ class LayerWarmupProvider:
         """`output_dtype` is not needed: a layer always returns its own dtype."""
         return self.get_unit_within(layer, Limits(1, tuple(token_counts)))
 
-    def get_unit_within(self, layer: "Layer", limits: Limits) -> B12xWarmupUnit:
+    def get_unit_within(
+        self, layer: "Layer", limits: Limits, meta: Runtime | None = None
+    ) -> B12xWarmupUnit:
         """What `WarmupRegistry.collect` asks instead, since token counts are not all the limits."""
-        return layer._bind().warmup_unit(limits)
+        if layer.device.type != "meta":
+            return layer._bind().warmup_unit(limits, layer._buffers)
+        runtime = meta or runtime_for(layer.device)
+        return select_on(layer.spec, runtime, layer._requested).plan.warmup_unit(limits)
 
 
 class Layer(torch.nn.Module, Generic[S]):
@@ -92,8 +97,9 @@ class Layer(torch.nn.Module, Generic[S]):
     def _adopt(self, plan: Plan) -> None:
         """Bring the buffers into the form that `plan` reads."""
 
-    def _convert(self, fn: Callable[[Tensor], Tensor]) -> None:
-        """Apply a `Module.to`-style function to the buffers."""
+    def _convert(self, fn: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Apply a `Module.to`-style function to those buffers that need special care."""
+        return {}
 
     def _with_dtype(self, dtype: torch.dtype) -> S:
         return replace(self.spec, dtype=dtype)
@@ -101,7 +107,17 @@ class Layer(torch.nn.Module, Generic[S]):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         moved = fn(torch.empty(0, dtype=self.dtype, device=self._device))
         spec = self._with_dtype(moved.dtype)
-        self._convert(fn)
+        converted, before = self._convert(fn), dict(self._buffers)
+        if self._device.type == "cuda" and moved.device.type == "cpu":
+            # Repacking reads the copies, which `non_blocking=True` leaves in flight.
+            torch.cuda.synchronize(self._device)
+        self._buffers.update(dict.fromkeys(converted))
+        try:
+            super()._apply(fn, recurse)
+        except BaseException:
+            self._buffers.update(before)
+            raise
+        self._buffers.update(converted)
         self.spec, self._device = spec, moved.device
         self._rebind()
         return self

@@ -1,6 +1,7 @@
 """Layers with weights: packed buffers, and a state dict that no back end's layout leaks into."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -60,7 +61,9 @@ class WeightedLayer(Layer[W]):
         self._bias_names = tuple(biases)
         selection = self._first_selection()
         self._layout = Layout() if selection is None else selection.plan.layout
-        for name, tensor in self._pack(weights, biases, self._layout).items():
+        packed = self._pack(weights, biases, self._layout)
+        self._packed_names = tuple(packed)
+        for name, tensor in packed.items():
             self.register_buffer(name, tensor)
         self._rebind()
 
@@ -103,14 +106,29 @@ class WeightedLayer(Layer[W]):
             )
             self._layout = plan.layout
 
-    def _convert(self, fn: Callable[[Tensor], Tensor]) -> None:
+    def _packed(self) -> dict[str, Tensor]:
+        """Return the layer's own buffers, without any that a user has added."""
+        return {name: self.get_buffer(name) for name in self._packed_names}
+
+    @contextmanager
+    def _packed_buffers_hidden(self) -> Iterator[None]:
+        """Leave to torch only the hooks, and the state that a user has added."""
+        self._non_persistent_buffers_set.update(self._packed_names)
+        try:
+            yield
+        finally:
+            self._non_persistent_buffers_set.difference_update(self._packed_names)
+
+    def _convert(self, fn: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         follows_dtype = set(self._bias_names)
         if not get_format(self.spec.format).quantized:
             follows_dtype |= {f"{role}_values" for role in self._shapes}
         converted = {}
-        for name, buffer in self.named_buffers(recurse=False, remove_duplicate=False):
+        for name, buffer in self._packed().items():
             if name in follows_dtype:
-                converted[name] = fn(buffer)
+                # Flat, so that no memory format can reorder the tiles.
+                moved = fn(flat := buffer.reshape(-1))
+                converted[name] = buffer if moved is flat else moved.view(buffer.shape)
                 continue
             # Seen as bytes, packed values and scales move with the module but are never cast.
             raw = buffer.reshape(-1).view(torch.uint8)
@@ -120,7 +138,7 @@ class WeightedLayer(Layer[W]):
             converted[name] = (
                 buffer if moved is raw else moved.view(buffer.dtype).view(buffer.shape)
             )
-        self._buffers.update(converted)
+        return converted
 
     def _state(self, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
         state = {
@@ -133,6 +151,8 @@ class WeightedLayer(Layer[W]):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        with self._packed_buffers_hidden():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
         # The version is a tensor, since safetensors keeps nothing else of a state dict.
         version = {_VERSION_KEY: torch.tensor(STATE_VERSION, device="cpu")}
         for name, tensor in (self._state(self._buffers) | version).items():
@@ -140,7 +160,7 @@ class WeightedLayer(Layer[W]):
 
     def _load_from_state_dict(
         self,
-        state_dict: Mapping[str, Any],
+        state_dict: dict[str, Any],
         prefix: str,
         local_metadata: dict[str, Any],
         strict: bool,
@@ -149,8 +169,13 @@ class WeightedLayer(Layer[W]):
         error_msgs: list[str],
     ) -> None:
         """Check everything, then write into the existing buffers, which graphs may point to."""
-        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        expected = self._state({name: t.to("meta") for name, t in self.named_buffers()})
+        ours: list[str] = []
+        with self._packed_buffers_hidden():
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, True, missing_keys, ours, error_msgs
+            )
+        given = {key.removeprefix(prefix): state_dict.get(key) for key in ours}
+        expected = self._state({name: t.to("meta") for name, t in self._packed().items()})
         unexpected = [name for name in given if name not in (*expected, _VERSION_KEY)]
         missing = [name for name in (*expected, _VERSION_KEY) if name not in given]
         unexpected_keys += [prefix + name for name in unexpected]
@@ -173,7 +198,7 @@ class WeightedLayer(Layer[W]):
             self._rebind()
             return
         with torch.inference_mode():
-            for name, buffer in self.named_buffers():
+            for name, buffer in self._packed().items():
                 buffer.copy_(loaded[name])
 
     def _check_state(

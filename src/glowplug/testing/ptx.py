@@ -32,11 +32,17 @@ def _on_pairs(dtype: torch.dtype, operation: Callable[..., Any]) -> Callable[...
     return run
 
 
+def _to_e4m3_pair(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    values = torch.from_numpy(np.stack([low, high], axis=1)).view(torch.float32).clamp(-448, 448)
+    return values.to(torch.float8_e4m3fn).view(torch.uint16).numpy()[:, 0].astype(np.uint32)
+
+
 _INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "mov.b32": lambda a: a,
     "and.b32": np.bitwise_and,
     "shl.b32": np.left_shift,
     "prmt.b32": _permute_bytes,
+    "cvt.rn.satfinite.e4m3x2.f32": _to_e4m3_pair,
     "fma.rn.bf16x2": _on_pairs(torch.bfloat16, lambda a, b, c: a * b + c),
     "mul.rn.f16x2": _on_pairs(torch.float16, lambda a, b: a * b),
 }

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from glowplug.backends.units import B12xWarmupUnit, Limits
+from glowplug.jit.runtime import Runtime
 from glowplug.warmup.report import WarmupReport
 from glowplug.warmup.scheduler import run_units
 
@@ -43,10 +44,11 @@ class WarmupRegistry:
         for unit in other:
             self.add(unit, other._counts[unit.key])
 
-    def collect(self, model: torch.nn.Module, limits: Limits) -> None:
+    def collect(self, model: torch.nn.Module, limits: Limits, meta: Runtime | None = None) -> None:
         """Add the unit of each submodule that has a `b12x_warmup_provider`.
 
-        A provider that raises becomes a failing unit, so that it stops no other.
+        Layers on the meta device are warmed for the runtime `meta`. A provider that raises becomes
+        a failing unit, so that it stops no other.
         """
         for name, module in model.named_modules():
             provider = getattr(module, "b12x_warmup_provider", None)
@@ -54,7 +56,7 @@ class WarmupRegistry:
                 continue
             try:
                 if hasattr(provider, "get_unit_within"):
-                    unit = provider.get_unit_within(module, limits)
+                    unit = provider.get_unit_within(module, limits, meta)
                 else:
                     dtype = _output_dtype(module, model)
                     unit = provider.get_b12x_warmup_unit(module, limits.token_counts, dtype)

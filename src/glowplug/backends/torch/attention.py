@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Route
-from glowplug.backends.torch.base import TorchPlan
+from glowplug.backends.protocol import Buffers, Route
+from glowplug.backends.torch.base import TorchPlan, without_autocast
 from glowplug.backends.units import Limits
 from glowplug.ops import AttentionSpec
 
@@ -30,6 +30,7 @@ class TorchAttention(TorchPlan[AttentionSpec]):
                 real[:, None, None], new[source].to(cache.dtype), cache[where]
             )
 
+    @without_autocast
     def run(
         self,
         q: Tensor,
@@ -66,7 +67,7 @@ class TorchAttention(TorchPlan[AttentionSpec]):
                 out[torch.where(token < stop, token, num_tokens)] = rows.to(q.dtype)
         return out[:num_tokens]
 
-    def rehearse(self, limits: Limits, device: torch.device) -> None:
+    def rehearse(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
         spec = self.spec
         q = torch.zeros(1, spec.num_heads, spec.head_dim, dtype=spec.dtype, device=device)
         cache = q.new_zeros(

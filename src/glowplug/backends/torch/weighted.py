@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from glowplug.backends.protocol import Buffers, Route
-from glowplug.backends.torch.base import TorchPlan
+from glowplug.backends.torch.base import TorchPlan, without_autocast
 from glowplug.backends.units import Limits
 from glowplug.formats import get_format, quantize
 from glowplug.jit.runtime import Runtime
@@ -45,6 +45,7 @@ class _Weighted(TorchPlan[W]):
 
 
 class TorchGemm(_Weighted[GemmSpec]):
+    @without_autocast
     def run(self, buffers: Buffers, x: Tensor) -> Tensor:
         bias = buffers.get("bias")
         if not self.format.quantized:
@@ -53,18 +54,19 @@ class TorchGemm(_Weighted[GemmSpec]):
         weight = self._expand(buffers, "weight", slice(None))
         return F.linear(rounded, weight, None if bias is None else bias.float()).to(x.dtype)
 
-    def rehearse(self, limits: Limits, device: torch.device) -> None:
+    def rehearse(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
         spec = self.spec
-        buffers = self._blank("weight", (spec.n, spec.k), device)
-        # cuBLAS picks its kernel by size. Stop where the output alone would pass 256 MiB.
+        buffers = buffers or self._blank("weight", (spec.n, spec.k), device)
+        # cuBLAS picks its kernel by size and bias. Stop where the output alone would pass 256 MiB.
         most = max(1, min(limits.tokens, 2**27 // spec.n))
         for tokens in {*limits.token_counts, *(2**i for i in range(most.bit_length()))}:
-            self.run(
-                buffers, torch.zeros(min(tokens, most), spec.k, dtype=spec.dtype, device=device)
-            )
+            x = torch.zeros(min(tokens, most), spec.k, dtype=spec.dtype, device=device)
+            for bias in (None, x.new_zeros(spec.n)):
+                self.run({**buffers, "bias": bias}, x)
 
 
 class TorchMoe(_Weighted[MoeSpec]):
+    @without_autocast
     def run(self, buffers: Buffers, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         spec = self.spec
         rounded = self._round(x, buffers.get("shared_input_scale"))
@@ -98,10 +100,10 @@ class TorchMoe(_Weighted[MoeSpec]):
             )
         return F.linear(hidden, down)
 
-    def rehearse(self, limits: Limits, device: torch.device) -> None:
+    def rehearse(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
         spec = self.spec
         sizes = spec.intermediate_size, spec.hidden_size
-        buffers = {
+        buffers = buffers or {
             **self._blank("gate", (1, *sizes), device),
             **self._blank("up", (1, *sizes), device),
             **self._blank("down", (1, *sizes[::-1]), device),

@@ -5,13 +5,14 @@ import importlib
 import torch
 
 from glowplug.backends.protocol import Plan, Refusal
-from glowplug.backends.triton.tables import architectures
+from glowplug.backends.triton.tables import Table, architectures, load_table
 from glowplug.checks import dtype_name
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 
 
-def plan(spec: Spec, runtime: Runtime | None) -> Plan:
+def plan(spec: Spec, runtime: Runtime | None, table: Table | None = None) -> Plan:
+    """`table` replaces the variant table in force, so that the tuner can try its candidates."""
     if runtime is None:
         raise Refusal(
             "Triton needs an NVIDIA GPU, or meta tensors inside glowplug.offline(); "
@@ -24,4 +25,5 @@ def plan(spec: Spec, runtime: Runtime | None) -> Plan:
     if spec.dtype not in (torch.bfloat16, torch.float16):
         raise Refusal(f"Triton needs bfloat16 or float16; the dtype is {dtype_name(spec.dtype)}")
     module = importlib.import_module(f"{__name__}.{spec.op}")
-    return getattr(module, f"Triton{spec.op.capitalize()}")(spec, runtime)
+    kind = getattr(module, f"Triton{spec.op.capitalize()}")
+    return kind(spec, runtime, table or load_table(target.arch))

@@ -9,7 +9,7 @@ from torch import Tensor
 from glowplug.backends.protocol import Refusal, Route
 from glowplug.backends.triton.base import VECTOR, TritonPlan, aligned, index_words, is_aligned
 from glowplug.backends.triton.kernels.attention import ATTENTION, MERGE_SPLITS, WRITE_KV
-from glowplug.backends.triton.tables import Variant
+from glowplug.backends.triton.tables import Table, Variant
 from glowplug.backends.units import Limits
 from glowplug.checks import MAX_COUNT, dtype_name
 from glowplug.formats.base import ceil_div
@@ -21,9 +21,7 @@ MAX_HEAD_DIM = 256
 MAX_PAGE_SIZE = 256
 MAX_SPLITS = 64
 _MAX_DECODE_ROWS = 32
-# Unmeasured defaults. Lengths are unknown on the host, so aim for several programs per SM: short
-# sequences then leave their SMs to the splits of long ones.
-_PROGRAMS_PER_SM = 4
+# An unmeasured default: a split of fewer keys would spend its time filling the pipeline.
 _MIN_SPLIT_KEYS = 256
 _WRITE_BLOCK = 1024
 
@@ -47,13 +45,14 @@ def _cache_strides(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
 
 
 class TritonAttention(TritonPlan[AttentionSpec]):
-    def __init__(self, spec: AttentionSpec, runtime: Runtime) -> None:
-        super().__init__(spec, runtime)
+    def __init__(self, spec: AttentionSpec, runtime: Runtime, table: Table) -> None:
+        super().__init__(spec, runtime, table)
         self._refuse_unsupported()
         self._block_d = _power_of_two(spec.head_dim)
+        lists = table.sections["attention"].lists
         decode, self._tall = (
             next(v for v in variants if v.up_to is None or spec.head_dim <= v.up_to)
-            for variants in (self.table.decode, self.table.prefill)
+            for variants in (lists["decode"], lists["prefill"])
         )
         rows = max(decode.block_m, min(_power_of_two(spec.group_size), _MAX_DECODE_ROWS))
         # Sequences with at most this many new tokens take the decode kernel.
@@ -79,7 +78,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             BLOCK=_WRITE_BLOCK,
             warps=4,
         )
-        self._programs = _PROGRAMS_PER_SM * runtime.target.sm_count
+        self._programs = decode.programs_per_sm * runtime.target.sm_count
         self._scale = spec.softmax_scale * math.log2(math.e)
         routes = (
             Route(1, self._decode_len, "a16", "decode, keys split across SMs"),

@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Plan
-from glowplug.backends.triton.tables import load_table
+from glowplug.backends.protocol import Buffers, Plan
+from glowplug.backends.triton.tables import Table
 from glowplug.backends.units import B12xWarmupUnit, Limits, LoadBinaries
 from glowplug.formats.base import round_up
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
@@ -21,10 +21,10 @@ VECTOR = 8
 
 
 class TritonPlan(Plan, Generic[S]):
-    def __init__(self, spec: S, runtime: Runtime) -> None:
+    def __init__(self, spec: S, runtime: Runtime, table: Table) -> None:
         self.spec = spec
         self.runtime = runtime
-        self.table = load_table(runtime.target.arch)
+        self.table = table
 
     @abstractmethod
     def binaries(self, limits: Limits) -> list[Binary]:
@@ -34,7 +34,7 @@ class TritonPlan(Plan, Generic[S]):
     def scratch_bytes(self, limits: Limits) -> int:
         """Return a bound on the temporary memory of one call within `limits`, on aligned inputs."""
 
-    def warmup_unit(self, limits: Limits) -> B12xWarmupUnit:
+    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
         binaries = tuple(dict.fromkeys(self.binaries(limits)))
         load = LoadBinaries(self.runtime, binaries, self.scratch_bytes(limits))
         return B12xWarmupUnit(f"triton {self.spec}", (self.spec, self.runtime, binaries), load)

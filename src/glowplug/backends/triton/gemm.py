@@ -10,6 +10,7 @@ from glowplug.backends.protocol import Buffers
 from glowplug.backends.triton.activations import Activations
 from glowplug.backends.triton.base import VECTOR, aligned
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
+from glowplug.backends.triton.tables import Table
 from glowplug.backends.triton.weighted import Span, WeightedPlan
 from glowplug.backends.units import Limits
 from glowplug.formats.base import ceil_div, round_up
@@ -18,9 +19,7 @@ from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec
 
 MAX_SPLITS = 16
-# Unmeasured defaults. Two programs per SM let one's loads cover the other's arithmetic, and a
-# split of under 256 columns would spend its time filling the pipeline.
-_PROGRAMS_PER_SM = 2
+# An unmeasured default: a split of fewer columns would spend its time filling the pipeline.
 _MIN_SPLIT_K = 256
 _SUM_BLOCK = 512
 
@@ -32,13 +31,14 @@ class _Step:
     binary: Binary
     column_tiles: int
     max_splits: int
+    # How many programs a split aims for.
+    programs: int
 
 
 class TritonGemm(WeightedPlan[GemmSpec]):
-    def __init__(self, spec: GemmSpec, runtime: Runtime) -> None:
-        super().__init__(spec, runtime, tokens_for=lambda size: size)
+    def __init__(self, spec: GemmSpec, runtime: Runtime, table: Table) -> None:
+        super().__init__(spec, runtime, table, tokens_for=lambda size: size)
         self._n, self._k = round_up(spec.n, VECTOR), round_up(spec.k, VECTOR)
-        self._programs = _PROGRAMS_PER_SM * runtime.target.sm_count
         self._steps = [self._step(span) for span in self.spans]
         self._sum = SUM_SPLITS.binary(
             partial_ptr=torch.float32,
@@ -63,7 +63,9 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             partial_ptr=torch.float32 if variant.split_k else None,
         )
         max_splits = min(MAX_SPLITS, max(1, self._k // _MIN_SPLIT_K)) if variant.split_k else 1
-        return _Step(span, activations, binary, ceil_div(self._n, variant.block_n), max_splits)
+        column_tiles = ceil_div(self._n, variant.block_n)
+        programs = variant.programs_per_sm * self.runtime.target.sm_count
+        return _Step(span, activations, binary, column_tiles, max_splits, programs)
 
     def _step_ends(self) -> list[int]:
         """Return each step's last token count. The last step waits until it fills half the GPU."""
@@ -76,7 +78,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
     def _splits(self, step: _Step, tokens: int) -> tuple[int, int]:
         """Return the number of output tiles, and the ways to split K so that they fill the GPU."""
         tiles = -(-tokens // step.span.variant.block_m) * step.column_tiles
-        return tiles, min(step.max_splits, self._programs // tiles) or 1
+        return tiles, min(step.max_splits, step.programs // tiles) or 1
 
     def binaries(self, limits: Limits) -> list[Binary]:
         return [
@@ -102,7 +104,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             size = step.activations.scratch_bytes(tokens, self._k)
             if self._splits(step, route.min_tokens)[1] > 1:
                 tile = variant.block_m * variant.block_n
-                size += 4 * min(self._programs * tile, step.max_splits * tokens * self._n)
+                size += 4 * min(step.programs * tile, step.max_splits * tokens * self._n)
             if self._n != self.spec.n:
                 size += 2 * tokens * self._n
             if self._k != self.spec.k:

@@ -12,6 +12,7 @@ from glowplug.backends.triton.activations import Activations, Fp8Activations, Op
 from glowplug.backends.triton.base import VECTOR, aligned, index_words
 from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, SORT_ROUTES, SUM_ROUTES
 from glowplug.backends.triton.layout import TILE
+from glowplug.backends.triton.tables import Table
 from glowplug.backends.triton.weighted import Span, WeightedPlan
 from glowplug.backends.units import Limits
 from glowplug.formats.base import FP8, ceil_div, round_up
@@ -42,7 +43,7 @@ def _weight(buffers: Buffers, role: str) -> Iterator[Tensor | None]:
 
 
 class TritonMoe(WeightedPlan[MoeSpec]):
-    def __init__(self, spec: MoeSpec, runtime: Runtime) -> None:
+    def __init__(self, spec: MoeSpec, runtime: Runtime, table: Table) -> None:
         if spec.hidden_size % VECTOR:
             raise Refusal(
                 f"Triton's MoE needs a hidden size that is a multiple of {VECTOR}; "
@@ -51,7 +52,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         if spec.top_k > MAX_TOP_K:
             raise Refusal(f"Triton's MoE needs top_k of at most {MAX_TOP_K}; it is {spec.top_k}")
         # The table's sizes are the mean number of routes per expert.
-        super().__init__(spec, runtime, lambda size: size * spec.num_experts // spec.top_k)
+        super().__init__(spec, runtime, table, lambda size: size * spec.num_experts // spec.top_k)
         self._width = round_up(spec.intermediate_size, TILE)
         self._steps = [self._step(span) for span in self.spans]
         self._ends = [span.last for span in self.spans]

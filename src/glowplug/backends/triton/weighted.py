@@ -10,7 +10,7 @@ from glowplug.backends.protocol import Refusal, Route
 from glowplug.backends.triton.activations import Activations, Fp8Activations, Nvfp4Activations
 from glowplug.backends.triton.base import TritonPlan
 from glowplug.backends.triton.layout import TiledLayout
-from glowplug.backends.triton.tables import Variant
+from glowplug.backends.triton.tables import Table, Variant
 from glowplug.checks import MAX_COUNT
 from glowplug.formats import get_format
 from glowplug.jit import compiler
@@ -33,12 +33,15 @@ class Span:
 class WeightedPlan(TritonPlan[W]):
     layout: TiledLayout
 
-    def __init__(self, spec: W, runtime: Runtime, tokens_for: Callable[[int], int]) -> None:
+    def __init__(
+        self, spec: W, runtime: Runtime, table: Table, tokens_for: Callable[[int], int]
+    ) -> None:
         """`tokens_for` turns a size in the table into a token count."""
-        super().__init__(spec, runtime)
-        if (spec.op, spec.format) not in self.table.families:
+        super().__init__(spec, runtime, table)
+        name = f"{spec.op}.{spec.format}"
+        if name not in table.sections:
             raise Refusal(f"Triton has no {spec.op} kernel for {spec.format}")
-        self.family = self.table.families[spec.op, spec.format]
+        self.section = table.sections[name]
         wgmma_order = runtime.target.arch == 90 and get_format(spec.format).quantized
         self.layout = TiledLayout(spec.format, wgmma_order, spec.row_scales)
         no_native = self._why_not_native()
@@ -54,7 +57,7 @@ class WeightedPlan(TritonPlan[W]):
 
     def _why_not_native(self) -> str | None:
         arch, version = self.runtime.target.arch, compiler.triton_version()
-        if not self.family.quantized:
+        if "quantized" not in self.section.lists:
             return f"SM{arch} has no {self.spec.format} tensor cores"
         # On SM100, old releases fail where gate and up share the activations' scales.
         unbuildable = arch == 121 or (arch == 100 and self.spec.op == "moe")
@@ -63,16 +66,16 @@ class WeightedPlan(TritonPlan[W]):
         return None
 
     def _spans(self, tokens_for: Callable[[int], int]) -> Iterator[Span]:
-        family, spec = self.family, self.spec
+        lists, spec = self.section.lists, self.spec
         if spec.always_quantizes:
             last_16_bit = 0
         elif spec.why_16_bit is None and self.native:
-            last_16_bit = tokens_for(family.quantize_above)
+            last_16_bit = tokens_for(self.section.quantize_above)
         else:
             last_16_bit = MAX_COUNT
-        quantized = family.quantized if self.native else family.a16
+        quantized = lists["quantized" if self.native else "a16"]
         first = 1
-        for variants, limit in (family.a16, last_16_bit), (quantized, MAX_COUNT):
+        for variants, limit in (lists["a16"], last_16_bit), (quantized, MAX_COUNT):
             for variant in variants:
                 last = limit if variant.up_to is None else min(limit, tokens_for(variant.up_to))
                 if first <= last:

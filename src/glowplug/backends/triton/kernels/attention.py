@@ -7,6 +7,7 @@ The query heads of one KV head share a tile: row `r` of a sequence is query `r /
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.indices import load_indices
 from glowplug.jit.binary import Kernel
 
 
@@ -33,7 +34,7 @@ def write_kv(
 ) -> None:
     """Grid: (tokens, blocks of num_kv_heads * HEAD_DIM). A slot outside the cache is skipped."""
     token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots_ptr + token * stride_slots)
+    slot = load_indices(slots_ptr, token, stride_slots, True)
     index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     head, dim = index // HEAD_DIM, index % HEAD_DIM
     mask = (head < num_kv_heads) & (slot >= 0) & (slot < num_slots)
@@ -60,11 +61,11 @@ def _row_offsets(
 
 @triton.jit
 def _zero_padding(
-    out_ptr: tl.tensor, first_token: tl.tensor, num_tokens: tl.tensor, width: tl.tensor
+    out_ptr: tl.tensor, first_token: tl.tensor, end_token: tl.tensor, width: tl.tensor
 ) -> None:
     """Clear the rows of tokens that belong to no sequence."""
-    out_ptr += first_token.to(tl.int64) * width
-    size = (num_tokens - first_token).to(tl.int64) * width
+    out_ptr += tl.cast(first_token, tl.int64) * width
+    size = (end_token - first_token).to(tl.int64) * width
     for start in range(0, size, 4096):
         at = start + tl.arange(0, 4096)
         tl.store(out_ptr + at, 0.0, at < size)
@@ -170,6 +171,7 @@ def attention(
     width = num_kv_heads * (GROUP * HEAD_DIM)
     if item == items:
         if (kv_head == 0) & (split == 0):
+            _zero_padding(out_ptr, 0, tl.minimum(tl.load(starts_ptr), num_tokens), width)
             _zero_padding(out_ptr, tl.load(starts_ptr + num_seqs), num_tokens, width)
         return
     if DECODE:

@@ -1,11 +1,9 @@
-"""Fused MoE. A route is one choice of one token: `token * top_k + choice`.
-
-Ids are read as int32 with a stride, so one binary takes int32 and the low words of int64.
-"""
+"""Fused MoE. A route is one choice of one token: `token * top_k + choice`."""
 
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.indices import load_indices
 from glowplug.backends.triton.kernels.quantize import store_fp8_tile
 from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply
 from glowplug.jit.binary import Kernel
@@ -31,12 +29,12 @@ def sort_routes(
     lanes = tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for base in range(0, num_routes, BLOCK):
-        ids = tl.load(ids_ptr + (base + lanes) * stride_ids, base + lanes < num_routes, other=-1)
+        ids = load_indices(ids_ptr, base + lanes, stride_ids, base + lanes < num_routes)
         earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
     start = tl.sum(earlier)
     end = start
     for base in range(0, num_routes, BLOCK):
-        ids = tl.load(ids_ptr + (base + lanes) * stride_ids, base + lanes < num_routes, other=-1)
+        ids = load_indices(ids_ptr, base + lanes, stride_ids, base + lanes < num_routes)
         mine = (ids == expert).to(tl.int32)
         tl.store(order_ptr + end + tl.cumsum(mine) - 1, base + lanes, ids == expert)
         end += tl.sum(mine)
@@ -72,9 +70,9 @@ def _unsorted_tile(
     MAX_ROUTES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Give the first of every BLOCK_M routes to one expert all of them, so it is read once."""
-    expert = tl.load(ids_ptr + route * stride_ids)
+    expert = load_indices(ids_ptr, route, stride_ids, route < num_routes)
     every = tl.arange(0, MAX_ROUTES)
-    same = tl.load(ids_ptr + every * stride_ids, every < num_routes, other=-1) == expert
+    same = load_indices(ids_ptr, every, stride_ids, every < num_routes) == expert
     before = tl.sum((same & (every < route)).to(tl.int32))
     later = (same & (every >= route)).to(tl.int32)
     # The route in lane i is the number of routes that come before the (i + 1)th match.
@@ -176,7 +174,7 @@ def sum_routes(
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOP_K):
         route = token * TOP_K + choice
-        expert = tl.load(ids_ptr + route * stride_ids)
+        expert = load_indices(ids_ptr, route, stride_ids, True)
         mask = (columns < n) & (expert >= 0) & (expert < num_experts)
         total += tl.load(routed_ptr + route * n + columns, mask, other=0.0).to(tl.float32)
     tl.store(out_ptr + token * n + columns, total.to(out_ptr.dtype.element_ty), columns < n)

@@ -25,6 +25,21 @@ def _positive(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _to_e4m3(x: tl.tensor) -> tl.tensor:
+    """Round once. On SM89, Triton's own cast first truncates to float16."""
+    codes = tl.inline_asm_elementwise(
+        """{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;
+        cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }""",
+        "=r,r,r,r,r",
+        [x],
+        tl.uint8,
+        is_pure=True,
+        pack=4,
+    )
+    return codes.to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
 def store_fp8_tile(
     x: tl.tensor,
     out_ptr: tl.tensor,
@@ -40,7 +55,7 @@ def store_fp8_tile(
     scale = _positive(tl.div_rn(tl.max(tl.abs(x), 1), 448.0))
     tl.store(scale_ptr + tile * num_rows + rows, scale, live)
     at = rows[:, None].to(tl.int64) * width + (tile * 128 + tl.arange(0, 128))[None, :]
-    values = _divide(x, scale[:, None]).to(tl.float8e4nv)
+    values = _to_e4m3(_divide(x, scale[:, None]))
     if WGMMA_ORDER:
         # Columns go in the order that `layout.TiledLayout` gives the weights.
         values = values.reshape(x.shape[0], 8, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
@@ -128,7 +143,9 @@ def quantize_nvfp4(
     for block in range(tl.program_id(1), tl.cdiv(width, BLOCK), tl.num_programs(1)):
         columns = block * BLOCK + tl.arange(0, BLOCK)
         x = _load_rows(x_ptr, rows, live, columns, k, stride_x).reshape(ROWS, GROUPS, 16)
-        scale = tl.div_rn(tl.max(tl.abs(x), 2), 6.0 * row_scale[:, None]).to(tl.float8e4nv)
+        # No code stands for NaN, so the scale must. A float maximum would drop it.
+        peak = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True)
+        scale = _to_e4m3(tl.div_rn(peak, 6.0 * row_scale[:, None]))
         step = scale.to(tl.float32) * row_scale[:, None]
         # A group whose scale is zero is divided by a huge number, so that its codes are zero too.
         size = _round_to_e2m1(
