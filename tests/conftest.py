@@ -4,6 +4,8 @@ import tempfile
 import pytest
 import torch
 
+from glowplug.cli import run
+
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -12,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.pop("GLOWPLUG_TABLES", None)
     # Never the user's own cache. Workers inherit the folder, and so share what they compile.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
@@ -36,3 +39,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def glowplug(capsys, monkeypatch):
+    """Run the command in this process, with no GPU. Returns its status, stdout and stderr."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    # So that the variable is put back after `--tables` has set it.
+    monkeypatch.setenv("GLOWPLUG_TABLES", "")
+    return lambda *arguments: (run([str(a) for a in arguments]), *capsys.readouterr())

@@ -16,6 +16,8 @@ import glowplug as gp
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data folder is absent")
+VLLM = ROOT / "build" / "vllm"
+needs_vllm = pytest.mark.skipif(not VLLM.is_dir(), reason="`make vllm` fetches vLLM's kernels")
 
 FORMATS = ("bf16", "fp8_block", "nvfp4")
 TARGETS = ("sm89", "sm90", "sm100", "sm120", "sm121")
@@ -77,9 +79,7 @@ def routing(tokens, count, top_k, dtype=torch.int32):
 
 def is_quantized(layer, tokens):
     """Whether selection says that the layer quantizes its activations at this token count."""
-    routes = layer.selection.routes
-    route = next(r for r in routes if r.min_tokens <= tokens <= (r.max_tokens or tokens))
-    return route.activations == "quantized"
+    return layer.selection.route_for(tokens).activations == "quantized"
 
 
 def edge_counts(layer):

@@ -4,18 +4,10 @@ import sys
 import zipfile
 
 import pytest
-import torch
 
-from glowplug.cli import run
 from glowplug.jit import compiler
 from tests.support import ROOT, python
 from tests.test_models import LLAMA
-
-
-@pytest.fixture
-def glowplug(capsys, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    return lambda *arguments: (run([str(a) for a in arguments]), *capsys.readouterr())
 
 
 def test_the_main_job_builds_real_binaries_and_a_second_process_none(tmp_path):
@@ -86,6 +78,19 @@ def test_users_text_stays_text(glowplug, tmp_path):
         ("warmup --backend triton --dtype float32", "Triton needs bfloat16 or float16"),
         ("warmup --tp 3", "tp=3"),
         (f"warmup --cache-dir {__file__}", "is a file"),
+        ("warmup --tables missing.toml", "missing.toml: no such file"),
+        ("inspect --max-tokens 0", "max_tokens must be between 1"),
+        ("inspect --vllm missing", "not an unpacked vLLM wheel"),
+        ("check --dtype int8", "dtype must be one of"),
+        ("bench gem", "the suites are attention, gemm, launch, moe, warmup"),
+        ("bench gemm --tp 2", "tp applies to a MODEL"),
+        ("bench --budget 0", "budget must be positive"),
+        ("bench --budget nan", "budget must be positive"),
+        ("bench --compare missing.json", "missing.json: no such file"),
+        ("bench --output .", "not a regular file"),
+        ("tune --dry-run --target sm90 --only gemv", "unknown section 'gemv'"),
+        ("tune --dry-run --target sm90 --output a.txt", "must end in .toml"),
+        ("tune llama-3.1-8b --dry-run --target sm90 --only moe", "nothing to tune"),
         ("explain", "MODEL"),
         ("bake", "bake"),
     ],
@@ -115,7 +120,8 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     zipfile.ZipFile(path).extractall(tmp_path / "site")
     program = (
         "import glowplug as gp; assert '/site/glowplug/' in gp.__file__;"
-        "assert gp.warm_up('qwen3-30b-a3b-fp8', target='sm120', max_tokens=1).binaries > 0"
+        "assert gp.warm_up('qwen3-30b-a3b-fp8', target='sm120', max_tokens=1).binaries > 0;"
+        "from glowplug.bench.suites import find_suite; assert find_suite('gemm').cases"
     )
     environment = {"PYTHONPATH": str(tmp_path / "site"), "GLOWPLUG_CACHE_DIR": str(tmp_path / "c")}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)

@@ -1,8 +1,11 @@
-"""Reading of shipped data and of users' JSON and TOML files."""
+"""Shipped data, users' JSON and TOML files, and the files that commands write."""
 
 import json
+import os
 import tomllib
-from collections.abc import Collection, Mapping
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +13,7 @@ MAX_FILE_BYTES = 16 * 2**20
 
 
 def data_folder(name: str) -> Path:
-    """Return `kernels` or `warmup`: inside an installed package, or at the top of a checkout."""
+    """Return `bench`, `kernels` or `warmup`: in an installed package, or atop a checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "_data" / name
     return installed if installed.is_dir() else package.parents[1] / name
@@ -38,6 +41,30 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise ValueError(f"{path}: expected a JSON object, got {type(data).__name__}")
     return data
+
+
+def check_output(name: str) -> Path:
+    """Refuse a path that cannot be written, before the work that would fill it."""
+    path = Path(os.path.expanduser(name))
+    folder = next(parent for parent in path.absolute().parents or [path] if os.path.exists(parent))
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"cannot write {name}: it is not a regular file")
+    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+        raise ValueError(f"cannot write {name}: {folder} is no writable folder")
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft that takes the place of `path` once it is written whole."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def check_table(name: str, table: Any, allowed: Collection[str] | None = None) -> Mapping[str, Any]:

@@ -23,12 +23,16 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Route:
-    """What runs from `min_tokens` to `max_tokens`; None means no upper end."""
+    """What runs from `min_tokens` to `max_tokens`; None means no upper end.
+
+    `product` is the format that the matrix product takes its operands in.
+    """
 
     min_tokens: int
     max_tokens: int | None
     activations: str
     method: str
+    product: str = "bf16"
 
     def __str__(self) -> str:
         span = f"{self.min_tokens}+"

@@ -7,19 +7,23 @@ from typing import NoReturn
 
 import typer
 
+from glowplug.cli.bench import bench
+from glowplug.cli.check import check
 from glowplug.cli.explain import explain
+from glowplug.cli.inspect import inspect
 from glowplug.cli.output import say
+from glowplug.cli.tune import tune
 from glowplug.cli.warmup import warmup
 
 app = typer.Typer(
-    help="Compile a model's GPU kernels ahead of serving.",
+    help="Compile, check, time and tune a model's GPU kernels ahead of serving.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(warmup)
-app.command()(explain)
+for command in (warmup, explain, inspect, check, bench, tune):
+    app.command()(command)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -31,6 +35,9 @@ def run(arguments: Sequence[str]) -> int:
     except (TypeError, ValueError) as error:
         say(f"error: {error}")
         return 2
+    except OSError as error:
+        say(f"error: {error}")
+        return 1
     except Exception as error:
         # Usage errors come from Click, or from the private copy of it in newer Typers.
         if not hasattr(error, "format_message"):

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from glowplug.backends.protocol import Route
+from glowplug.backends.triton.tables import architectures, load_table
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table
 from glowplug.errors import NoBackendError
@@ -26,10 +27,12 @@ def explain(
     activations: options.Activations = None,
     fuse_projections: options.Fuse = None,
     quantize: options.Quantize = None,
+    tables: options.Tables = None,
     json: options.Json = False,
 ) -> None:
     """Show each layer's back end, and why not the others."""
     check_backend(backend)
+    options.use_tables(tables)
     specs = read_model(
         model,
         tp=tp,
@@ -42,9 +45,15 @@ def explain(
     )
     runtime = options.choose_runtime(target)
     layers = [_describe(group, runtime, backend) for group in specs.layers]
+    measured_on = _measured_on(runtime.target.arch)
     if json:
         unsupported = [{"name": name, "reason": why} for name, why in specs.unsupported.items()]
-        head = {"version": VERSION, "model": specs.name, "target": runtime.target.name}
+        head: dict[str, Any] = {
+            "version": VERSION,
+            "model": specs.name,
+            "target": runtime.target.name,
+        }
+        head["measured_on"] = measured_on
         print_json({**head, "layers": layers, "unsupported": unsupported})
         return
     print(printable(f"{specs.name} on {runtime.target}"), end="\n\n")
@@ -63,8 +72,16 @@ def explain(
     ]
     if rows:
         print_table(("layer", "count", "back end", "by token count"), rows)
+    if rows and measured_on:
+        sources = dict.fromkeys(source or "unmeasured defaults" for source in measured_on.values())
+        print("\n" + printable(f"Triton's variants: {'; '.join(sources)}"))
     for name, reason in specs.unsupported.items():
         print(printable(f"unsupported: {name}: {reason}"))
+
+
+def _measured_on(arch: int) -> dict[str, str | None]:
+    sections = load_table(arch).sections if arch in architectures() else {}
+    return {name: section.measured_on for name, section in sections.items()}
 
 
 def _describe(group: LayerGroup, runtime: Runtime, backend: str) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """Arguments that several commands share."""
 
+import os
 from typing import Annotated
 
 from typer import Argument, Option
 
+from glowplug.backends.triton import tables
 from glowplug.cli.output import say
 from glowplug.jit.runtime import Runtime
 from glowplug.startup import DEFAULT_TARGET, runtime_to_build_for
@@ -29,7 +31,22 @@ Fuse = Annotated[
     ),
 ]
 Quantize = Annotated[str | None, Option(help="The format to give an unquantized model.")]
+Tables = Annotated[
+    str | None,
+    Option(help="Your own variant table, or a folder of them. Default: GLOWPLUG_TABLES."),
+]
+Vllm = Annotated[str | None, Option(help="A folder that holds vLLM's unpacked wheel.")]
+Jobs = Annotated[int | None, Option(help="Compiler threads. Default: one per core.")]
+Seconds = Annotated[float | None, Option(help="Start no new work after this many seconds.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def use_tables(place: str | None) -> None:
+    """Point this process and its children to `place`, and refuse a bad table at once."""
+    if place is not None:
+        os.environ[tables.TABLES_VARIABLE] = place
+    for arch in tables.architectures() if tables.chosen_tables() else ():
+        tables.load_table(arch)
 
 
 def choose_runtime(target: str | None) -> Runtime:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from glowplug.text import printable
@@ -30,3 +30,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         cells = (cell if isinstance(cell, list) else [cell] for cell in row)
         table.add_row(*(Text("\n".join(map(printable, lines))) for lines in cells))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def print_machine(report: Mapping[str, Any]) -> None:
+    """Print the `device`, `host` and `versions` of a report."""
+    device, host = report["device"], report["host"]
+    gpu = "{name}, SM{arch}, {sm_count} SMs".format(**device) if device else "none"
+    print(printable(f"GPU: {gpu}"))
+    print(printable("Host: {cpu}, {cores} cores, {system}".format(**host)))
+    print(printable(", ".join(f"{k} {v}" for k, v in report["versions"].items() if v)))

@@ -18,7 +18,7 @@ def warmup(
     max_tokens: Annotated[int | None, Option(help="Tokens in one call. Default: 8192.")] = None,
     capture_sizes: Annotated[str | None, Option(help="CUDA graph sizes, such as 1,2,4.")] = None,
     cache_dir: Annotated[str | None, Option(help="Default: GLOWPLUG_CACHE_DIR.")] = None,
-    jobs: Annotated[int | None, Option(help="Compiler threads. Default: one per core.")] = None,
+    jobs: options.Jobs = None,
     tp: options.Tp = None,
     dtype: options.Dtype = None,
     kv_dtype: options.KvDtype = None,
@@ -26,12 +26,14 @@ def warmup(
     activations: options.Activations = None,
     fuse_projections: options.Fuse = None,
     quantize: options.Quantize = None,
+    tables: options.Tables = None,
     json: options.Json = False,
 ) -> int:
     """Build and load every binary that a model needs."""
     sizes = (
         None if capture_sizes is None else options.parse_counts("--capture-sizes", capture_sizes)
     )
+    options.use_tables(tables)
     specs = read_model(
         model,
         tp=tp,

@@ -11,6 +11,10 @@ from glowplug.jit.cache import cache_folder, cached_in
 from glowplug.target import Target
 
 
+class TooLargeError(RuntimeError):
+    """A binary needs more shared memory than the target has."""
+
+
 @dataclass(frozen=True)
 class Build:
     """`kernel` is Triton's `CompiledKernel`, bound to no device. `compiled` is False for a hit."""
@@ -63,7 +67,7 @@ def build(binary: Binary, target: Target, folder: Path | None = None) -> Build:
             return Build(known.kernel, known.folder, compiled=False, seconds=0.0)
         result = _compile(binary, target, folder or cache_folder())
         if result.shared_bytes > target.shared_bytes:
-            raise RuntimeError(
+            raise TooLargeError(
                 f"{binary} needs {result.shared_bytes} bytes of shared memory; "
                 f"{target} has {target.shared_bytes}"
             )

@@ -19,6 +19,10 @@ _CONFIG, _SIDE_FILE = "config.json", "hf_quant_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.toml)", re.IGNORECASE)
 
 
+class UnknownModelError(ValueError):
+    """A MODEL argument names nothing."""
+
+
 def read_model(model: str | os.PathLike[str], **settings: Any) -> ModelSpecs:
     """Return a model's specs. `settings` are fields of `Settings`; None keeps the default."""
     check_table("settings", settings, [each.name for each in fields(Settings)])
@@ -43,7 +47,7 @@ def _find(model: str | os.PathLike[str]) -> ModelShapes:
         return read_profile(profiles[text.lower()])
     if isinstance(model, str) and _HUB_ID.fullmatch(text) and not os.path.isdir(path.parent):
         return _from_config(text, _download(text))
-    raise ValueError(
+    raise UnknownModelError(
         f"{text!r:.200} is no file, folder or built-in profile; "
         f"the profiles are {', '.join(profiles)}"
     )

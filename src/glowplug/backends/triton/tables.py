@@ -78,8 +78,6 @@ class Table:
     def to_toml(self) -> str:
         lines = [f"version = {VERSION}", f"arch = {self.arch}"]
         lines.append(f"measured = {json.dumps(self.measured)}")
-        # Sections that a later release adds then come from its own table.
-        lines.append(f'extends = "sm{self.arch}"')
         for name, section in self.sections.items():
             lines += ["", f"[{name}]"]
             if section.measured_on:

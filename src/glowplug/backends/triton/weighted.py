@@ -70,7 +70,7 @@ class WeightedPlan(TritonPlan[W]):
         if spec.always_quantizes:
             last_16_bit = 0
         elif spec.why_16_bit is None and self.native:
-            last_16_bit = tokens_for(self.section.quantize_above)
+            last_16_bit = min(tokens_for(self.section.quantize_above), MAX_COUNT)
         else:
             last_16_bit = MAX_COUNT
         quantized = lists["quantized" if self.native else "a16"]
@@ -119,4 +119,5 @@ class WeightedPlan(TritonPlan[W]):
             product = "weights decoded in registers"
         method = ", ".join([product, f"{span.variant.block_m}-token tiles", *extras])
         mode = "quantized" if span.quantized else "a16"
-        return Route(first, None if last == MAX_COUNT else last, mode, method)
+        operands = self.spec.format if span.quantized and self.native else "bf16"
+        return Route(first, None if last == MAX_COUNT else last, mode, method, operands)

@@ -1,0 +1,1 @@
+"""The instruments: benchmark, self-check, inspection and tuner."""

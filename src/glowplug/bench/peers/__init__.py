@@ -1,0 +1,12 @@
+"""Other libraries' kernels, to be timed beside ours. None is imported until it is needed."""
+
+from pathlib import Path
+
+from glowplug.bench.peers import torch, vllm
+from glowplug.bench.peers.base import Peer
+from glowplug.bench.peers.vllm_source import VllmSource
+from glowplug.target import Target
+
+
+def all_peers(target: Target, vllm_package: Path | None) -> list[Peer]:
+    return [*torch.PEERS, *vllm.peers(VllmSource(vllm_package, target))]

@@ -1,0 +1,123 @@
+"""Start-up time, in new processes: from an empty cache, and again from the filled one."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+import glowplug
+from glowplug.bench.cases import sample_cases
+from glowplug.bench.peers import vllm
+from glowplug.bench.peers.base import Unavailable
+from glowplug.bench.peers.vllm_source import NOT_FOUND, VllmSource
+from glowplug.bench.problems import Operands, make_problem
+from glowplug.bench.results import Result, reason
+from glowplug.bench.suites import Start
+from glowplug.bench.timing import Budget, Timing
+from glowplug.jit.stub import stubbed_launches
+from glowplug.models import read_model
+from glowplug.ops import GemmSpec
+from glowplug.target import Target
+
+_CACHED_RUNS = 3
+# The clock starts once torch is imported, which a server pays for in any case.
+_OURS = """
+import json, sys, time, torch
+start = time.perf_counter()
+import glowplug
+report = glowplug.warm_up(**json.loads(sys.argv[1]))
+print(json.dumps({**report.to_dict(), "seconds": time.perf_counter() - start}))
+"""
+_THEIRS = f"import sys, {__name__} as this; this.compile_vllm(sys.argv[1])"
+# Every count at which vLLM changes a tile or Triton specialises, up to the default max_tokens.
+_VLLM_TOKENS = (*range(1, 18), 32, 33, 64, 65, 96, 97, 128, 129, 512, 513, 1024, 1025, 8192)
+
+
+def _child(program: str, request: dict[str, Any], budget: Budget, cache: str) -> dict[str, Any]:
+    paths = [str(Path(glowplug.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    variables |= {"GLOWPLUG_CACHE_DIR": cache, "TRITON_CACHE_DIR": os.path.join(cache, "triton")}
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", program, json.dumps(request)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=min(max(budget.left, 0), 3600),
+    )
+    if done.returncode:
+        raise Unavailable((done.stderr.strip() or f"status {done.returncode}").splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def measure_start(
+    start: Start, target: Target, on_gpu: bool, vllm_package: Path | None, budget: Budget
+) -> Iterator[Result]:
+    """Yield the cold result and the cached one, or nothing if the budget runs out first."""
+    request = {"model": start.model, "target": None if on_gpu else target.name, **start.settings}
+    cold, cached = (Result("warmup", start.label, size) for size in ("cold", "cached"))
+    runs: dict[str, list[dict[str, Any]]] = {"cold": [], "cached": []}
+    try:
+        for repeat in range(start.repeats):
+            with TemporaryDirectory(prefix="glowplug-") as cache:
+                runs["cold"].append(_child(_OURS, request, budget, cache))
+                for _ in range(0 if repeat else _CACHED_RUNS):
+                    runs["cached"].append(_child(_OURS, request, budget, cache))
+    except subprocess.TimeoutExpired:
+        pass
+    except Unavailable as error:
+        cold.failure = reason(error)
+        yield cold
+        return
+    for result in cold, cached:
+        if reports := runs[result.size]:
+            result.timing = Timing.of([1e6 * report["seconds"] for report in reports])
+            result.facts = {key: reports[0][key] for key in ("binaries", "compiled", "cached")}
+            if result is cold:
+                _add_vllm(cold, start, target, vllm_package, budget)
+            yield result
+
+
+def _add_vllm(
+    cold: Result, start: Start, target: Target, package: Path | None, budget: Budget
+) -> None:
+    request = {**asdict(start), "target": asdict(target), "package": str(package)}
+    try:
+        if package is None:
+            raise Unavailable(NOT_FOUND)
+        with TemporaryDirectory(prefix="glowplug-") as cache:
+            theirs = _child(_THEIRS, request, budget, cache)
+        cold.peers[vllm.NAME] = Timing.of([1e6 * theirs["seconds"]])
+        cold.notes[vllm.NAME] = f"compile time alone, of {theirs['binaries']} binaries"
+    except subprocess.TimeoutExpired:
+        cold.peers[vllm.NAME] = "the time budget ran out"
+    except Unavailable as error:
+        cold.peers[vllm.NAME] = reason(error)
+
+
+def compile_vllm(request_json: str) -> None:
+    """Print what vLLM compiles to serve a model at any token count. Run in a process of its own."""
+    from triton import knobs
+
+    request, times_us = json.loads(request_json), []
+    target, operands = Target(**request["target"]), Operands(torch.device("meta"))
+    peers = {peer.op: peer for peer in vllm.peers(VllmSource(Path(request["package"]), target))}
+    model = read_model(request["model"], **{**request["settings"], "fuse_projections": True})
+    knobs.compilation.listener = lambda times, **_: times_us.append(times.total)
+    with stubbed_launches(target), warnings.catch_warnings(action="ignore"):
+        for spec in (group.spec for group in model.layers):
+            if isinstance(spec, GemmSpec) and spec.format == "bf16":
+                continue
+            for case in sample_cases(spec, _VLLM_TOKENS):
+                try:
+                    peers[spec.op].prepare(make_problem(case, operands)).run()
+                except Unavailable as error:
+                    sys.exit(str(error))
+    print(json.dumps({"binaries": len(times_us), "seconds": sum(times_us) / 1e6}))

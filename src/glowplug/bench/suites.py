@@ -1,0 +1,125 @@
+"""Benchmark suites: `bench/*.toml`, a user's own, or the layers of a MODEL."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from glowplug.bench.cases import Case, sample_cases
+from glowplug.bench.goals import Goal
+from glowplug.checks import check_choice, check_count
+from glowplug.files import check_table, check_version, data_folder, read_mapping
+from glowplug.models import Settings, UnknownModelError, read_model
+from glowplug.ops import SPECS, Spec
+
+VERSION = 1
+MAX_CASES = 10_000
+MEASURES = ("device", "launch", "warmup")
+_MODEL_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
+
+
+@dataclass(frozen=True)
+class Start:
+    """A case of the warmup suite: `glowplug warmup MODEL`, `repeats` times from an empty cache."""
+
+    model: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    repeats: int = 1
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.model, *(f"{k}={v}" for k, v in self.settings.items())])
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    measure: str
+    cases: tuple[Case, ...] = ()
+    starts: tuple[Start, ...] = ()
+    goals: tuple[Goal, ...] = ()
+
+
+def built_in_suites() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(data_folder("bench").glob("*.toml"))}
+
+
+def find_suite(name: str, **settings: Any) -> Suite:
+    """Return the suite that `name` is or names, or else one of the layers of that MODEL."""
+    path, suites = Path(os.path.expanduser(name)), built_in_suites()
+    is_toml = os.path.isfile(path) and path.suffix.lower() == ".toml"
+    if name.lower() in suites or (is_toml and "blocks" not in read_mapping(path)):
+        if given := [key for key, value in settings.items() if value is not None]:
+            raise ValueError(f"{given[0]} applies to a MODEL, and {name} is a suite")
+        return read_suite(suites.get(name.lower(), path))
+    try:
+        model = read_model(name, **settings)
+    except UnknownModelError as error:
+        raise ValueError(f"{error}; the suites are {', '.join(suites)}") from error
+    if not model.layers:
+        reasons = "; ".join(dict.fromkeys(model.unsupported.values()))
+        raise ValueError(f"{model.name} has nothing to time: {reasons}")
+    cases = (sample_cases(group.spec, _MODEL_TOKENS, model.name) for group in model.layers)
+    return Suite(model.name, "device", tuple(case for some in cases for case in some))
+
+
+def read_suite(path: Path) -> Suite:
+    data = read_mapping(path)
+    check_version(str(path), data.get("version"), VERSION)
+    try:
+        check_table("the suite", data, ("version", "measure", "defaults", "cases", "goals"))
+        measure = check_choice("measure", data.get("measure", "device"), MEASURES)
+        defaults = check_table("defaults", data.get("defaults", {}))
+        entries = [{**defaults, **check_table("a case", e)} for e in _list("cases", data)]
+        if measure == "warmup":
+            return Suite(path.stem, measure, starts=tuple(map(_start, entries)))
+        cases: dict[tuple[str, str], Case] = {}
+        for count, case in enumerate(case for entry in entries for case in _cases(entry)):
+            if count == MAX_CASES:
+                raise ValueError(f"more than the limit of {MAX_CASES} cases")
+            cases.setdefault((case.layer, case.size), case)
+        goals = tuple(_make(Goal, "a goal", goal) for goal in _list("goals", data, required=False))
+        for goal in goals:
+            if not any(map(goal.covers, cases.values())):
+                raise ValueError(f"the goal {goal.name!r:.60} matches no case")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
+    return Suite(path.stem, measure, tuple(cases.values()), goals=goals)
+
+
+def _list(key: str, table: Mapping[str, Any], required: bool = True) -> list[Any]:
+    value = table.get(key, [])
+    if not isinstance(value, list) or not required <= len(value) <= MAX_CASES:
+        raise ValueError(f"{key} must be a list of {required:d} to {MAX_CASES} items")
+    return value
+
+
+def _make(kind: Any, name: str, values: Any) -> Any:
+    return kind(**check_table(name, values, [each.name for each in fields(kind)]))
+
+
+def _start(entry: Mapping[str, Any]) -> Start:
+    start = _make(Start, "a case", entry)
+    _make(Settings, "settings", start.settings)
+    check_count("repeats", start.repeats, maximum=100)
+    read_model(start.model, **start.settings)
+    return start
+
+
+def _cases(entry: Mapping[str, Any]) -> Iterator[Case]:
+    op = check_choice("op", entry.get("op"), SPECS)
+    sizes = "batches" if op == "attention" else "tokens"
+    check_table("a case", entry, ("op", "model", "layers", "options", sizes))
+    model = str(entry.get("model", ""))
+    for layer in _list("layers", entry):
+        for options in _list("options", entry, required=False) or [{}]:
+            values = {**check_table("options", options), **check_table("a layer", layer)}
+            spec: Spec = _make(SPECS[op], "a layer", values)
+            for size in _list(sizes, entry):
+                if op != "attention":
+                    yield Case(spec, size, model=model)
+                elif isinstance(size, list) and len(size) == 3:
+                    yield Case(spec, size[1], size[0], size[2], model)
+                else:
+                    raise ValueError("a batch must be [sequences, new tokens, context]")

@@ -1,0 +1,95 @@
+"""`glowplug bench`."""
+
+import os
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from glowplug.cli import options
+from glowplug.cli.output import print_json, say
+from glowplug.files import check_output, replacing
+from glowplug.selection import check_backend
+from glowplug.target import Target
+
+
+def bench(
+    names: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[SUITE or MODEL]...",
+            help="gemm, attention, moe, warmup, launch, a suite file or a MODEL. Default: all.",
+        ),
+    ] = None,
+    output: Annotated[str | None, Option(help="Write the JSON to this file.")] = None,
+    plot: Annotated[str | None, Option(help="Write a PNG plot to this file.")] = None,
+    compare: Annotated[str | None, Option(help="Flag regressions against this JSON.")] = None,
+    budget: options.Seconds = None,
+    vllm: options.Vllm = None,
+    target: options.Target = None,
+    backend: options.Backend = "auto",
+    tp: options.Tp = None,
+    dtype: options.Dtype = None,
+    kv_dtype: options.KvDtype = None,
+    page_size: options.PageSize = None,
+    activations: options.Activations = None,
+    fuse_projections: options.Fuse = None,
+    quantize: options.Quantize = None,
+    tables: options.Tables = None,
+    json: options.Json = False,
+) -> int:
+    """Time kernels, launches and warmup beside other libraries."""
+    from glowplug.bench import compare as comparing
+    from glowplug.bench import machine, suites
+    from glowplug.bench.peers.vllm_source import find_package
+    from glowplug.bench.plot import require_matplotlib, save_plot
+    from glowplug.bench.runner import Runner
+    from glowplug.bench.timing import Budget
+    from glowplug.cli.bench_table import one_line, print_report
+
+    # All input is checked first, so that a typo costs no run.
+    clock, package = Budget(budget), find_package(vllm)
+    check_backend(backend)
+    options.use_tables(tables)
+    json_path, png_path = (None if name is None else check_output(name) for name in (output, plot))
+    if png_path is not None:
+        require_matplotlib()
+    old = None if compare is None else comparing.read_baseline(Path(os.path.expanduser(compare)))
+    chosen = [
+        suites.find_suite(
+            name,
+            tp=tp,
+            dtype=dtype,
+            kv_dtype=kv_dtype,
+            page_size=page_size,
+            activations=activations,
+            fuse_projections=fuse_projections,
+            quantize=quantize,
+        )
+        for name in dict.fromkeys(names or suites.built_in_suites())
+    ]
+    rig = machine.find_rig()
+    if rig is None:
+        card = options.choose_runtime(target).target
+    elif Target.parse(target or rig.target).arch == rig.target.arch:
+        card = rig.target
+    else:
+        raise ValueError(f"bench runs on this {rig.target}, which is no {target}")
+
+    runner = Runner(rig, card, clock, backend, package, lambda result: say(one_line(result)))
+    report = runner.run(chosen)
+    if old is not None:
+        report.comparison = comparing.compare(report, old)
+    if json:
+        print_json(report.to_dict())
+    else:
+        print_report(report)
+    if json_path is not None:
+        with replacing(json_path) as draft:
+            draft.write_text(dumps(report.to_dict(), indent=1) + "\n")
+    if png_path is not None:
+        with replacing(png_path) as draft:
+            save_plot(report, draft)
+    regressed = report.comparison is not None and report.comparison["regressions"]
+    return 1 if report.failed or regressed else 0

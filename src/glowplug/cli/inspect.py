@@ -1,0 +1,91 @@
+"""`glowplug inspect`."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from typer import Option
+
+from glowplug.backends.units import LoadBinaries
+from glowplug.cli import options
+from glowplug.cli.output import print_json, print_table, say
+from glowplug.models import DEFAULT_PROFILE, read_model
+from glowplug.selection import select_on
+from glowplug.startup import warm_up
+from glowplug.text import printable
+from glowplug.warmup import WarmupError
+
+VERSION = 1
+
+
+def inspect(
+    model: options.Model = DEFAULT_PROFILE,
+    target: options.Target = None,
+    backend: options.Backend = "auto",
+    max_tokens: Annotated[int | None, Option(help="Tokens in one call. Default: 8192.")] = None,
+    vllm: Annotated[str | None, Option(help="Add vLLM's kernels, from its unpacked wheel.")] = None,
+    cache_dir: Annotated[str | None, Option(help="Default: GLOWPLUG_CACHE_DIR.")] = None,
+    jobs: options.Jobs = None,
+    tp: options.Tp = None,
+    dtype: options.Dtype = None,
+    kv_dtype: options.KvDtype = None,
+    page_size: options.PageSize = None,
+    activations: options.Activations = None,
+    fuse_projections: options.Fuse = None,
+    quantize: options.Quantize = None,
+    tables: options.Tables = None,
+    json: options.Json = False,
+) -> int:
+    """Show what each binary is made of. Needs no GPU."""
+    from glowplug.bench.inspection import inspect_binaries, inspect_vllm
+    from glowplug.bench.peers.vllm_source import find_package
+
+    options.use_tables(tables)
+    package = None if vllm is None else find_package(vllm)
+    specs = read_model(
+        model,
+        tp=tp,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        page_size=page_size,
+        activations=activations,
+        fuse_projections=fuse_projections,
+        quantize=quantize,
+    )
+    try:
+        warm_up(
+            specs,
+            max_tokens=max_tokens,
+            target=target,
+            backend=backend,
+            jobs=jobs,
+            cache_dir=cache_dir,
+        )
+    except WarmupError as error:
+        say(f"error: {error}")
+        return 1
+    runtime = options.choose_runtime(target)
+    limits = replace(specs.limits, max_tokens=max_tokens or specs.limits.max_tokens)
+    plans = (select_on(group.spec, runtime, backend).plan for group in specs.layers)
+    loads = (plan.warmup_unit(limits).compile for plan in plans)
+    binaries = [b for load in loads if isinstance(load, LoadBinaries) for b in load.binaries]
+    ours, theirs = inspect_binaries(dict.fromkeys(binaries), runtime.target, jobs), []
+    if package is not None:
+        theirs = inspect_vllm([group.spec for group in specs.layers], runtime.target, package)
+    if json:
+        head = {"version": VERSION, "model": specs.name, "target": runtime.target.name}
+        print_json({**head, "binaries": ours, "vllm": theirs})
+    else:
+        print(printable(f"{specs.name} on {runtime.target}"), end="\n\n")
+        header = "binary", "registers", "spill bytes", "shared bytes", "MMA", "load bytes"
+        print_table((*header, "main loop"), map(_row, ours + theirs))
+    return 0
+
+
+def _row(binary: dict[str, Any]) -> list[object]:
+    kernel, _, details = binary["name"].partition("[")
+    cost, loop = [], binary["loop"]
+    if loop:
+        cost = [f"{loop['instructions']} instructions", f"{loop['cost']} per {loop['per']}"]
+        cost += ["not pipelined"] * (not loop["pipelined"]) + ["spills"] * bool(loop["spills"])
+    facts = (binary[key] for key in ("registers", "spill_bytes", "shared_bytes", "mma"))
+    return [[kernel, details.removesuffix("]")], *facts, binary["load_bytes"] or "", cost]

@@ -1,0 +1,99 @@
+"""Goals, regressions and the stored form of results."""
+
+import json
+
+import pytest
+
+from glowplug.bench.compare import compare, read_baseline
+from glowplug.bench.goals import Goal
+from glowplug.bench.results import Report, Result
+from glowplug.bench.timing import Timing
+from tests.support import ROOT
+
+VERSION_1 = {
+    "version": 1,
+    "device": {"name": "card"},
+    "host": {"cpu": "chip"},
+    "results": [
+        {"id": "device: a: 1", "time_us": 100.0, "low_us": 90.0, "high_us": 110.0},
+        {"id": "device: a: 2", "time_us": 100.0, "low_us": 99.0, "high_us": 101.0},
+        {"id": "device: a: 3", "time_us": None},
+    ],
+}
+
+
+def exactly(time_us):
+    return Timing(time_us, time_us, time_us)
+
+
+def result(size, time_us, **fields):
+    return Result("device", "a", str(size), timing=time_us and exactly(time_us), **fields)
+
+
+@pytest.fixture
+def baseline(tmp_path):
+    def read(data=VERSION_1):
+        (tmp_path / "old.json").write_text(json.dumps(data), encoding="utf-8-sig")
+        return read_baseline(tmp_path / "old.json")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("size", "time_us", "regressed"),
+    [(1, 108, False), (1, 112, True), (2, 104, False), (2, 106, True), (2, None, True)],
+)
+def test_a_regression_must_clear_the_margin_and_the_spread(baseline, size, time_us, regressed):
+    results = [result(size, time_us), result(3, 900), result(4, 900)]
+    report = Report("sm90", {"name": "card"}, {"cpu": "chip"}, {}, results=results)
+    outcome = compare(report, baseline())
+    assert (outcome["compared"], len(outcome["regressions"])) == (1, regressed)
+    assert outcome["same_machine"]
+    report.device = None
+    assert not compare(report, baseline())["same_machine"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "version 2"),
+        ({"results": None}, "no list of results"),
+        ({"results": [3]}, "a result must be a table"),
+        ({"results": [{"time_us": 1}]}, "a result lacks"),
+        ({"results": [{"id": "a", "time_us": "slow"}]}, "time_us must be a number"),
+    ],
+)
+def test_a_bad_baseline_names_the_file_and_the_cause(baseline, change, message):
+    with pytest.raises(ValueError, match=f"old.json.*{message}"):
+        baseline(VERSION_1 | change)
+
+
+def test_stored_results_still_open():
+    stored = list((ROOT / "bench" / "results").glob("*.json"))
+    assert stored
+    assert all(read_baseline(path).timings for path in stored)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "mean", "measured", "met"),
+    [
+        ([2, 8], False, 2, False),
+        ([2, 8], True, 4, True),
+        ([4, None], False, 4, None),
+        ([2, None], False, 2, False),
+        ([2, None], True, 2, None),
+        ([None], False, None, None),
+    ],
+)
+def test_a_goal_is_met_only_by_all_of_its_cases(ratios, mean, measured, met):
+    results = [ratio and result(1, 10, peers={"peer": exactly(10 * ratio)}) for ratio in ratios]
+    verdict = Goal("goal", "peer", at_least=3, mean=mean).judge(results)
+    assert (verdict["measured"], verdict["met"]) == (pytest.approx(measured), met)
+
+
+def test_without_a_gpu_kernel_suites_say_why_they_did_not_run(glowplug):
+    status, out, _ = glowplug("bench", "gemm", "qwen3-30b-a3b-fp8", "--json")
+    report = json.loads(out)
+    assert (status, report["device"], report["results"], report["goals"]) == (0, None, [], [])
+    assert [each["suite"] for each in report["skipped"]] == ["gemm", "qwen3-30b-a3b-fp8"]
+    assert "NVIDIA GPU" in report["skipped"][0]["reason"]

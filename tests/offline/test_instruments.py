@@ -1,0 +1,61 @@
+"""`glowplug inspect`, and the benchmark suites that need no GPU."""
+
+import json
+
+import pytest
+
+from tests.support import VLLM, needs_vllm
+
+WARMUP = 'version = 1\nmeasure = "warmup"\n[[cases]]\nmodel = {}\n'
+PROFILE = """version = 1
+limits = { max_tokens = 1 }
+blocks = [{ layers = [{ op = "gemm", n = 128, k = 128, format = "fp8_block" }] }]
+"""
+
+
+def test_inspect(glowplug):
+    status, out, _ = glowplug("inspect", "--target", "h100", "--json")
+    binaries = json.loads(out)["binaries"]
+    warmed = json.loads(glowplug("warmup", "--target", "h100", "--json")[1])
+    assert status == 0
+    assert {b["name"] for b in binaries} == {n for u in warmed["details"] for n in u["binaries"]}
+    decode = binaries[0]
+    assert decode["mma"] == ["HGMMA.64x16x16.F32.BF16"]
+    assert (decode["spill_bytes"], decode["load_bytes"]) == (0, 16)
+    assert 32 < decode["registers"] < 256 < decode["shared_bytes"]
+    assert decode["loop"]["pipelined"]
+    assert 1 < decode["loop"]["cost"] <= 5
+    assert "per weight" in glowplug("inspect", "--target", "h100", "--max-tokens", 1)[1]
+
+
+@needs_vllm
+@pytest.mark.parametrize("target", ["sm90", pytest.param("sm120", marks=pytest.mark.full)])
+def test_attention_loops_cost_less_than_vllms(glowplug, target):
+    report = json.loads(glowplug("inspect", "--target", target, "--vllm", VLLM, "--json")[1])
+    ours, theirs = (
+        [b["loop"]["cost"] for b in report[side] if b["loop"] and b["loop"]["per"] == "score"]
+        for side in ("binaries", "vllm")
+    )
+    assert max(ours) < min(theirs)
+
+
+@needs_vllm
+def test_an_eager_linear_takes_under_half_the_host_time_of_vllms_launcher(glowplug):
+    status, out, _ = glowplug("bench", "launch", "--vllm", VLLM, "--json")
+    report = json.loads(out)
+    assert (status, len(report["results"])) == (0, 4)
+    assert [(goal["at_least"], goal["met"]) for goal in report["goals"]] == [(2, True)]
+
+
+def test_the_warmup_suite_and_its_budget(glowplug, tmp_path):
+    (tmp_path / "tiny.toml").write_text(PROFILE)
+    (tmp_path / "suite.toml").write_text(WARMUP.format(json.dumps(str(tmp_path / "tiny.toml"))))
+    peer = ["--vllm", VLLM] if VLLM.is_dir() else []
+    status, out, _ = glowplug("bench", tmp_path / "suite.toml", "--json", *peer)
+    cold, cached = json.loads(out)["results"]
+    assert status == 0
+    assert (cold["compiled"], cached["compiled"], cached["cached"]) == (1, 0, 1)
+    assert ("ratio" in cold["peers"]["vLLM Triton"]) == bool(peer)
+    report = json.loads(glowplug("bench", "warmup", "--json", "--budget", 0.5)[1])
+    assert report["results"] == []
+    assert report["skipped"][0]["reason"] == "the time budget ran out with 2 of 2 cases left"
