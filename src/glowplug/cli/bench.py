@@ -14,7 +14,9 @@ from glowplug.selection import check_backend
 from glowplug.target import Target
 
 
+@options.with_settings
 def bench(
+    settings: options.Settings,
     names: Annotated[
         list[str] | None,
         Argument(
@@ -29,13 +31,6 @@ def bench(
     vllm: options.Vllm = None,
     target: options.Target = None,
     backend: options.Backend = "auto",
-    tp: options.Tp = None,
-    dtype: options.Dtype = None,
-    kv_dtype: options.KvDtype = None,
-    page_size: options.PageSize = None,
-    activations: options.Activations = None,
-    fuse_projections: options.Fuse = None,
-    quantize: options.Quantize = None,
     tables: options.Tables = None,
     json: options.Json = False,
 ) -> int:
@@ -57,16 +52,7 @@ def bench(
         require_matplotlib()
     old = None if compare is None else comparing.read_baseline(Path(os.path.expanduser(compare)))
     chosen = [
-        suites.find_suite(
-            name,
-            tp=tp,
-            dtype=dtype,
-            kv_dtype=kv_dtype,
-            page_size=page_size,
-            activations=activations,
-            fuse_projections=fuse_projections,
-            quantize=quantize,
-        )
+        suites.find_suite(name, **settings)
         for name in dict.fromkeys(names or suites.built_in_suites())
     ]
     rig = machine.find_rig()

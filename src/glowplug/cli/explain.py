@@ -16,33 +16,19 @@ from glowplug.text import printable
 VERSION = 1
 
 
+@options.with_settings
 def explain(
+    settings: options.Settings,
     model: options.Model,
     target: options.Target = None,
     backend: options.Backend = "auto",
-    tp: options.Tp = None,
-    dtype: options.Dtype = None,
-    kv_dtype: options.KvDtype = None,
-    page_size: options.PageSize = None,
-    activations: options.Activations = None,
-    fuse_projections: options.Fuse = None,
-    quantize: options.Quantize = None,
     tables: options.Tables = None,
     json: options.Json = False,
 ) -> None:
     """Show each layer's back end, and why not the others."""
     check_backend(backend)
     options.use_tables(tables)
-    specs = read_model(
-        model,
-        tp=tp,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        page_size=page_size,
-        activations=activations,
-        fuse_projections=fuse_projections,
-        quantize=quantize,
-    )
+    specs = read_model(model, **settings)
     runtime = options.choose_runtime(target)
     layers = [_describe(group, runtime, backend) for group in specs.layers]
     measured_on = _measured_on(runtime.target.arch)

@@ -17,21 +17,16 @@ from glowplug.warmup import WarmupError
 VERSION = 1
 
 
+@options.with_settings
 def inspect(
+    settings: options.Settings,
     model: options.Model = DEFAULT_PROFILE,
     target: options.Target = None,
     backend: options.Backend = "auto",
-    max_tokens: Annotated[int | None, Option(help="Tokens in one call. Default: 8192.")] = None,
+    max_tokens: options.MaxTokens = None,
     vllm: Annotated[str | None, Option(help="Add vLLM's kernels, from its unpacked wheel.")] = None,
-    cache_dir: Annotated[str | None, Option(help="Default: GLOWPLUG_CACHE_DIR.")] = None,
+    cache_dir: options.CacheDir = None,
     jobs: options.Jobs = None,
-    tp: options.Tp = None,
-    dtype: options.Dtype = None,
-    kv_dtype: options.KvDtype = None,
-    page_size: options.PageSize = None,
-    activations: options.Activations = None,
-    fuse_projections: options.Fuse = None,
-    quantize: options.Quantize = None,
     tables: options.Tables = None,
     json: options.Json = False,
 ) -> int:
@@ -41,16 +36,7 @@ def inspect(
 
     options.use_tables(tables)
     package = None if vllm is None else find_package(vllm)
-    specs = read_model(
-        model,
-        tp=tp,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        page_size=page_size,
-        activations=activations,
-        fuse_projections=fuse_projections,
-        quantize=quantize,
-    )
+    specs = read_model(model, **settings)
     try:
         warm_up(
             specs,

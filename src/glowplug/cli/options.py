@@ -1,7 +1,10 @@
 """Arguments that several commands share."""
 
 import os
-from typing import Annotated
+from collections.abc import Callable, Mapping
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -18,19 +21,9 @@ Target = Annotated[
     Option(help="An architecture or card, such as sm120 or h100. Default: this GPU, else sm120."),
 ]
 Backend = Annotated[str, Option(help="auto, triton or torch.")]
-Tp = Annotated[int | None, Option(help="Tensor-parallel ranks. Default: 1.")]
+MaxTokens = Annotated[int | None, Option(help="Tokens in one call. Default: 8192.")]
+CacheDir = Annotated[str | None, Option(help="Default: GLOWPLUG_CACHE_DIR.")]
 Dtype = Annotated[str | None, Option(help="bfloat16 (default) or float16.")]
-KvDtype = Annotated[str | None, Option(help="The KV cache's dtype. Default: --dtype.")]
-PageSize = Annotated[int | None, Option(help="Tokens per KV page. Default: 64.")]
-Activations = Annotated[str | None, Option(help="auto (default), a16 or quantized.")]
-Fuse = Annotated[
-    bool | None,
-    Option(
-        "--fuse-projections/--separate-projections",
-        help="Whether q/k/v and gate/up are one layer each. Default: separate.",
-    ),
-]
-Quantize = Annotated[str | None, Option(help="The format to give an unquantized model.")]
 Tables = Annotated[
     str | None,
     Option(help="Your own variant table, or a folder of them. Default: GLOWPLUG_TABLES."),
@@ -39,6 +32,43 @@ Vllm = Annotated[str | None, Option(help="A folder that holds vLLM's unpacked wh
 Jobs = Annotated[int | None, Option(help="Compiler threads. Default: one per core.")]
 Seconds = Annotated[float | None, Option(help="Start no new work after this many seconds.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+# The fields of `models.Settings`, and their flags. None keeps a profile's own value.
+Settings = Mapping[str, Any]
+_SETTINGS = {
+    "tp": Annotated[int | None, Option(help="Tensor-parallel ranks. Default: 1.")],
+    "dtype": Dtype,
+    "kv_dtype": Annotated[str | None, Option(help="The KV cache's dtype. Default: --dtype.")],
+    "page_size": Annotated[int | None, Option(help="Tokens per KV page. Default: 64.")],
+    "activations": Annotated[str | None, Option(help="auto (default), a16 or quantized.")],
+    "fuse_projections": Annotated[
+        bool | None,
+        Option(
+            "--fuse-projections/--separate-projections",
+            help="Whether q/k/v and gate/up are one layer each. Default: separate.",
+        ),
+    ],
+    "quantize": Annotated[str | None, Option(help="The format to give an unquantized model.")],
+}
+
+
+def with_settings(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command a flag for each setting, and pass it them as its first argument."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> Any:
+        return command({name: arguments.pop(name) for name in _SETTINGS}, **arguments)
+
+    _, *own = signature(command).parameters.values()
+    flags = (
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _SETTINGS.items()
+    )
+    # Typer reads the flags from these two.
+    vars(run)["__signature__"] = Signature([*own, *flags])
+    run.__annotations__ = {**command.__annotations__, **_SETTINGS}
+    return run
 
 
 def use_tables(place: str | None) -> None:

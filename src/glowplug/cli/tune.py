@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 VERSION = 1
 
 
+@options.with_settings
 def tune(
+    settings: options.Settings,
     name: Annotated[
         str | None,
         Argument(metavar="[SUITE or MODEL]", help="The shapes to tune on. Default: the suites'."),
@@ -46,10 +48,6 @@ def tune(
     ] = False,
     target: options.Target = None,
     jobs: options.Jobs = None,
-    tp: options.Tp = None,
-    page_size: options.PageSize = None,
-    fuse_projections: options.Fuse = None,
-    quantize: options.Quantize = None,
     tables: options.Tables = None,
     json: options.Json = False,
 ) -> int:
@@ -63,8 +61,7 @@ def tune(
     check_count("rounds", rounds, maximum=100)
     jobs = default_jobs() if jobs is None else check_count("jobs", jobs, maximum=1024)
     options.use_tables(tables)
-    settings = {"page_size": page_size, "fuse_projections": fuse_projections, "quantize": quantize}
-    specs = _specs(name, tp=tp, **settings)
+    specs = _specs(name, **settings)
     asked = None if target is None else Target.parse(target)
     rig = None if dry_run else machine.find_rig()
     if rig is None and not dry_run:

@@ -11,21 +11,16 @@ from glowplug.startup import DEFAULT_TARGET, warm_up
 from glowplug.warmup import WarmupError, WarmupReport
 
 
+@options.with_settings
 def warmup(
+    settings: options.Settings,
     model: options.Model = DEFAULT_PROFILE,
     target: options.Target = None,
     backend: options.Backend = "auto",
-    max_tokens: Annotated[int | None, Option(help="Tokens in one call. Default: 8192.")] = None,
+    max_tokens: options.MaxTokens = None,
     capture_sizes: Annotated[str | None, Option(help="CUDA graph sizes, such as 1,2,4.")] = None,
-    cache_dir: Annotated[str | None, Option(help="Default: GLOWPLUG_CACHE_DIR.")] = None,
+    cache_dir: options.CacheDir = None,
     jobs: options.Jobs = None,
-    tp: options.Tp = None,
-    dtype: options.Dtype = None,
-    kv_dtype: options.KvDtype = None,
-    page_size: options.PageSize = None,
-    activations: options.Activations = None,
-    fuse_projections: options.Fuse = None,
-    quantize: options.Quantize = None,
     tables: options.Tables = None,
     json: options.Json = False,
 ) -> int:
@@ -34,16 +29,7 @@ def warmup(
         None if capture_sizes is None else options.parse_counts("--capture-sizes", capture_sizes)
     )
     options.use_tables(tables)
-    specs = read_model(
-        model,
-        tp=tp,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        page_size=page_size,
-        activations=activations,
-        fuse_projections=fuse_projections,
-        quantize=quantize,
-    )
+    specs = read_model(model, **settings)
     try:
         report = warm_up(
             specs,
