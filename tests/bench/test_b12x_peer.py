@@ -32,6 +32,7 @@ REFUSED = {
     "page": ("b12x", Case(AttentionSpec(2, 2, 128, page_size=16), 1, 1, 9), "page_size"),
     "scale": ("b12x", Case(AttentionSpec(2, 2, 128, scale=0.1), 1, 1, 9), "softmax scale"),
     "cache": ("b12x", Case(AttentionSpec(2, 2, 128, kv_dtype=FP16), 1, 1, 9), "queries' dtype"),
+    "decode fp16": ("b12x", Case(AttentionSpec(2, 2, 128, dtype=FP16), 1, 1, 9), "only bfloat16"),
     "moe fp8": ("b12x", Case(MoeSpec(2, 128, 128, 1, **FP8), 1), "no kernel for fp8_block"),
     "moe width": ("b12x", Case(MoeSpec(2, 128, 48, 1, **NVFP4), 1), "intermediate_size"),
     "moe no scale": ("b12x", Case(MoeSpec(2, 128, 128, 1, format="nvfp4"), 1), "calibrated"),

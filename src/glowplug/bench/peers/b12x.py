@@ -175,6 +175,8 @@ def _attention(problem: AttentionProblem) -> Call:
         raise Unavailable("its softmax scale is fixed at head_dim ** -0.5")
     if spec.kv_dtype != spec.dtype:
         raise Unavailable("it needs the cache in the queries' dtype")
+    if problem.case.tokens == 1:
+        need_bf16(problem)
     tables = {
         "page_table": problem.page_table.clone(),
         "cache_seqlens": problem.seq_lens.clone(),
