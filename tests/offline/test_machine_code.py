@@ -137,11 +137,17 @@ def test_decode_cost_on_hopper(form, limit, dtype):
     assert 1 < instructions / weights <= limit
 
 
-@pytest.mark.parametrize("target", ["sm120", "sm121"])
-def test_nvfp4_prefill_is_block_scaled_or_says_why_not(target):
-    selection = gp.select(gp.GemmSpec(4096, 4096, format="nvfp4", calibrated=True), target)
-    prefill = selection.plan.binaries(Limits())[-1]
-    native = any(".SF." in opcode for opcode in machine_code(prefill, target)[1].mma)
-    assert native == (target == "sm120" or compiler.triton_version() >= (3, 8))
-    assert native == (selection.routes[-1].activations == "quantized")
+@pytest.mark.parametrize("arch", [120, 121])
+def test_nvfp4_prefill_is_block_scaled(arch):
+    selection = gp.select(gp.GemmSpec(4096, 4096, format="nvfp4", calibrated=True), f"sm{arch}")
+    build, code = machine_code(selection.plan.binaries(Limits())[-1], f"sm{arch}")
+    assert any(".SF." in opcode for opcode in code.mma)
+    assert selection.routes[-1].activations == "quantized"
+    assert build.cubin[49] == arch, "the ELF header names another architecture"
+
+
+def test_where_triton_cannot_build_a_native_path_selection_says_so():
+    selection = gp.select(gp.MoeSpec(128, 4096, 768, 8, format="nvfp4", calibrated=True), "sm100")
+    native = compiler.triton_version() >= (3, 8)
+    assert native == (selection.routes[-1].product == "nvfp4")
     assert native != any("cannot build its block-scaled MMA" in note for note in selection.notes)

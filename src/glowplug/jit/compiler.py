@@ -94,7 +94,12 @@ def _compile(binary: Binary, target: Target, folder: Path) -> Build:
         # Both are memoised, but threads that arrive together would each do the slow first call.
         triton_key()
         source.hash()
-    options = {"num_warps": binary.warps, "num_stages": binary.stages, "enable_fp_fusion": True}
+    options: dict[str, Any] = {"num_warps": binary.warps, "num_stages": binary.stages}
+    options["enable_fp_fusion"] = True
+    if target.arch == 121 and triton_version() < (3, 8):
+        # These releases do not know that SM121 has SM120's FP8 and FP4 tensor cores. The option
+        # steers only the lowering: the assembler still builds for the target.
+        options["arch"] = "sm120"
     with cached_in(folder) as entry:
         kernel = triton.compile(source, GPUTarget("cuda", target.arch, 32), options)
     return Build(kernel, folder, entry.compiled, time.perf_counter() - start)

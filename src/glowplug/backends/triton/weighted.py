@@ -60,8 +60,7 @@ class WeightedPlan(TritonPlan[W]):
         if "quantized" not in self.section.lists:
             return f"SM{arch} has no {self.spec.format} tensor cores"
         # On SM100, old releases fail where gate and up share the activations' scales.
-        unbuildable = arch == 121 or (arch == 100 and self.spec.op == "moe")
-        if self.spec.format == "nvfp4" and unbuildable and version < (3, 8):
+        if (arch, self.spec.op, self.spec.format) == (100, "moe", "nvfp4") and version < (3, 8):
             return f"Triton {version[0]}.{version[1]} cannot build its block-scaled MMA on SM{arch}"
         return None
 
