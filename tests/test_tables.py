@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -37,6 +38,19 @@ def test_a_users_table_replaces_its_sections_on_its_architecture(tmp_path, monke
         assert tiles(MOE, "rtx5090") == [(16, "32"), (32, "64"), (None, "256")]
         assert [tiles(*pair) for pair in others] == before[1:]
     assert tiles(MOE, "sm120") == before[0]
+
+
+def test_measured_ranges_stand_and_a_missing_list_is_inherited(tmp_path, monkeypatch):
+    (tmp_path / "a.toml").write_text("""version = 1
+        arch = 90
+        [gemm.fp8_block]
+        measured_on = "a card"
+        a16 = [{ up_to = 8, block_m = 16, block_n = 64, warps = 4, stages = 2 },
+               { block_m = 64, block_n = 64, warps = 4, stages = 2 }]""")
+    monkeypatch.setenv("GLOWPLUG_TABLES", str(tmp_path))
+    spec = gp.GemmSpec(128, 256, format="fp8_block")
+    assert tiles(replace(spec, activations="a16"), "sm90") == [(8, "16"), (None, "64")]
+    assert gp.select(spec, "sm90").route_for(4096).product == "fp8_block"
 
 
 def test_explain_says_what_was_measured(tmp_path, glowplug):

@@ -91,6 +91,21 @@ def test_a_goal_is_met_only_by_all_of_its_cases(ratios, mean, measured, met):
     assert (verdict["measured"], verdict["met"]) == (pytest.approx(measured), met)
 
 
+def test_comparing_nothing_is_no_pass(glowplug, tmp_path):
+    (tmp_path / "old.json").write_text(json.dumps(VERSION_1))
+    status, _, err = glowplug("bench", "gemm", "--compare", tmp_path / "old.json")
+    assert status == 1
+    assert "shares no case" in err
+
+
+def test_a_goal_against_an_unknown_peer_is_refused(glowplug, tmp_path):
+    suite = (ROOT / "bench" / "moe.toml").read_text().replace("vLLM Triton", "vLMM")
+    (tmp_path / "suite.toml").write_text(suite)
+    status, _, err = glowplug("bench", tmp_path / "suite.toml")
+    assert status == 2
+    assert "'vLMM'; choose from bandwidth, cuBLAS bf16" in err
+
+
 def test_without_a_gpu_kernel_suites_say_why_they_did_not_run(glowplug):
     status, out, _ = glowplug("bench", "gemm", "qwen3-30b-a3b-fp8", "--json")
     report = json.loads(out)

@@ -6,7 +6,7 @@ import torch
 import glowplug as gp
 from glowplug.bench.cases import Case
 from glowplug.bench.machine import Rig, measure_ceilings
-from glowplug.bench.peers.base import swizzled
+from glowplug.bench.peers.base import Unavailable, swizzled
 from glowplug.bench.peers.torch import PEERS
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.timing import Timing
@@ -22,6 +22,14 @@ def test_scaled_mm_gets_scales_of_the_right_shape(form, tokens):
     (peer,) = (peer for peer in PEERS if peer.name == "torch._scaled_mm")
     call = peer.prepare(make_problem(Case(spec, tokens), Operands(META)))
     assert call.finish(call.run()).shape == (tokens, 384)
+
+
+def test_block_scaling_refuses_a_k_that_cublas_would_misread():
+    problem = make_problem(Case(gp.GemmSpec(128, 2880, format="fp8_block"), 4), Operands(META))
+    by_block, by_row = (peer for peer in PEERS if peer.name.startswith("torch._scaled_mm"))
+    with pytest.raises(Unavailable, match="K blocks in fours"):
+        by_block.prepare(problem)
+    assert by_row.prepare(problem).run().shape == (4, 128)
 
 
 def test_scales_are_swizzled_as_cublas_documents():

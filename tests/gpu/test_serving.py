@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import glowplug as gp
+from glowplug.formats import get_format
 from glowplug.jit.runtime import runtime_for
 from tests.samples import Block, block_inputs
 from tests.support import FORMATS, assert_rows_close, python, triton_compiles
@@ -107,3 +108,11 @@ def test_torch_compile_and_side_streams():
         output = torch.compile(block, fullgraph=True)(*inputs)
     stream.synchronize()
     assert torch.equal(output, expected)
+
+
+@pytest.mark.parametrize("form", ["fp8_block", "nvfp4"])
+def test_quantizing_gives_the_same_bits_as_on_the_cpu(form):
+    x, rounding = torch.randn(512, 2048).bfloat16().float(), get_format(form).round_activations
+    assert torch.equal(rounding(x.cuda(), None).cpu(), rounding(x, None))
+    weights = (gp.quantize(dense, form).dequantize().cpu() for dense in (x.cuda(), x))
+    assert torch.equal(*weights)

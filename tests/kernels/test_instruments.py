@@ -1,4 +1,4 @@
-"""`bench`, `check` and the tuner's trials on real kernels. Off a GPU, only the clock is made up."""
+"""`bench`, `check` and the tuner's trials on real kernels. Only the clock is made up."""
 
 import json
 import random
@@ -49,9 +49,16 @@ at_least = 1e-9
 
 @pytest.fixture
 def rig(device, monkeypatch):
-    if device.type == "cuda":
-        return machine.find_rig()
-    rig = machine.Rig(device, runtime_for(device), lambda call: Timing(10, 9, 11))
+    real = machine.find_rig() if device.type == "cuda" else None
+
+    def timer(call):
+        if real is not None:
+            real.timer(call)
+        return Timing(10, 9, 11)
+
+    # Test workers share a GPU, so graphs are captured and replayed there, but times mean nothing.
+    monkeypatch.setattr(Timing, "of", lambda samples: None)
+    rig = machine.Rig(device, runtime_for(device), timer)
     monkeypatch.setattr(machine, "find_rig", lambda: rig)
     small = partial(machine.measure_ceilings, copy_bytes=2**22, side=128)
     monkeypatch.setattr(machine, "measure_ceilings", small)

@@ -6,7 +6,7 @@ import math
 import pytest
 
 import glowplug as gp
-from glowplug.backends.triton.tables import built_in_table, read_table
+from glowplug.backends.triton.tables import read_table
 from glowplug.bench import machine
 from glowplug.bench.tuning import space, trials
 from glowplug.jit.runtime import offline_runtime
@@ -39,7 +39,7 @@ def tune(glowplug, tmp_path, monkeypatch):
         monkeypatch.setattr(trials.SpeedTrial, "__call__", trial)
         paths = tmp_path / "suite.toml", "--output", tmp_path / "out.toml"
         status, out, _ = glowplug("tune", *paths, "--rounds", 1, "--json", *options)
-        return status, json.loads(out), read_table(tmp_path / "out.toml")
+        return status, json.loads(out or "null"), read_table(tmp_path / "out.toml")
 
     return run
 
@@ -64,8 +64,27 @@ def test_the_fastest_variants_that_fit_and_are_right_are_written(tune):
     assert reasons == {"needs too much shared memory", "RuntimeError: wrong answer"}
     assert section.measured_on.startswith("Some card, Triton 3.")
     assert table.sections["moe.bf16"].measured_on == "an earlier run"
-    assert table.sections["attention"] == built_in_table(120).sections["attention"]
-    assert not table.measured
+    assert list(table.sections) == ["gemm.bf16", "moe.bf16"]
+    assert table.measured
+
+
+def test_a_round_that_is_cut_short_leaves_the_one_before(tune):
+    def speed(tokens, variant):
+        if variant.stages == 2:
+            raise KeyboardInterrupt
+        return variant.stages
+
+    status, _, table = tune(speed, "--rounds", 2)
+    assert status == 130
+    assert [variant.stages for variant in table.sections["gemm.bf16"].lists["a16"]] == [3]
+
+
+def test_a_folder_of_tables_gets_no_second_one_for_a_card(glowplug, tmp_path):
+    (tmp_path / "mine.toml").write_text(START)
+    paths = "--tables", tmp_path, "--output", tmp_path / "new.toml"
+    status, _, err = glowplug("tune", "--dry-run", "--target", "sm120", *paths)
+    assert status == 2
+    assert "already has a table for SM120" in err
 
 
 def test_a_section_that_fails_or_runs_out_of_time_is_left_as_it_was(tune, tmp_path):

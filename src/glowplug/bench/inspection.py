@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from glowplug.bench.peers import vllm
 from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.peers.vllm_source import VllmSource
 from glowplug.bench.problems import Operands, make_problem
+from glowplug.bench.results import reason
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
 from glowplug.jit.sass import disassemble
@@ -86,8 +86,12 @@ def inspect_vllm(specs: Iterable[Spec], target: Target, package: Path) -> list[d
     operands = Operands(torch.device("meta"))
     with stubbed_launches(target) as stub:
         for case in (case for spec in specs for case in sample_cases(spec, (1, 32, 512, 4096))):
-            with suppress(Unavailable):
+            try:
                 peers[case.spec.op].prepare(make_problem(case, operands)).run()
+            except Unavailable:
+                continue
+            except Exception as error:
+                raise ValueError(f"cannot build the vLLM at {package}: {reason(error)}") from error
         kernels = stub.loaded_kernels()
     described = {}
     for kernel in kernels:

@@ -82,10 +82,11 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)
     goals: list[dict[str, Any]] = field(default_factory=list)
     comparison: dict[str, Any] | None = None
+    error: str | None = None
 
     @property
     def failed(self) -> int:
-        return sum(result.failure is not None for result in self.results)
+        return bool(self.error) + sum(result.failure is not None for result in self.results)
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ from glowplug.bench.kernels import KernelBench
 from glowplug.bench.machine import Rig
 from glowplug.bench.peers import all_peers, vllm
 from glowplug.bench.peers.vllm_source import VllmSource, package_version
-from glowplug.bench.results import Report, Result
+from glowplug.bench.results import Report, Result, reason
 from glowplug.bench.startup import measure_start
 from glowplug.bench.suites import Suite
 from glowplug.bench.timing import Budget
@@ -35,7 +35,7 @@ class Runner:
     on_result: Callable[[Result], None] = lambda result: None
 
     def run(self, suites: Sequence[Suite]) -> Report:
-        """Ctrl-C ends the run as the budget does: with the results so far."""
+        """Ctrl-C or an error ends the run as the budget does: with the results so far."""
         device = machine.describe_device(self.rig.target if self.rig else None)
         report = Report(self.target.name, device, machine.describe_host(), machine.versions())
         if self.vllm_package is not None:
@@ -49,6 +49,8 @@ class Runner:
                 self.on_result(result)
         except KeyboardInterrupt:
             why = "the run was interrupted"
+        except Exception as error:
+            why = report.error = f"the run failed ({reason(error)})"
         for suite in suites:
             items = suite.cases or range(len(suite.starts))
             found = {item: done.get((suite.name, item), []) for item in items}
@@ -66,12 +68,12 @@ class Runner:
     def _measure(
         self, suites: Sequence[Suite], report: Report
     ) -> Iterator[tuple[Suite, object, Result]]:
-        queue = self._in_order([suite for suite in suites if suite.measure == "device"])
-        if self.rig is not None and queue:
-            yield from self._on_device(self.rig, queue, report)
         for suite in suites:
             if suite.measure == "launch":
                 yield from self._launches(suite)
+        queue = self._in_order([suite for suite in suites if suite.measure == "device"])
+        if self.rig is not None and queue and not self.budget.spent:
+            yield from self._on_device(self.rig, queue, report)
         for suite in suites:
             for index, start in enumerate(suite.starts):
                 setting = self.target, self.rig is not None, self.vllm_package, self.budget

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from glowplug.checks import check_choice
 from glowplug.cli import options
 from glowplug.cli.output import print_json, say
 from glowplug.files import check_output, replacing
@@ -37,6 +38,7 @@ def bench(
     """Time kernels, launches and warmup beside other libraries."""
     from glowplug.bench import compare as comparing
     from glowplug.bench import machine, suites
+    from glowplug.bench.peers import all_peers
     from glowplug.bench.peers.vllm_source import find_package
     from glowplug.bench.plot import require_matplotlib, save_plot
     from glowplug.bench.runner import Runner
@@ -63,19 +65,29 @@ def bench(
     else:
         raise ValueError(f"bench runs on this {rig.target}, which is no {target}")
 
+    ceilings_and_peers = dict.fromkeys(["bandwidth", *(p.name for p in all_peers(card, package))])
+    for goal in (goal for suite in chosen for goal in suite.goals):
+        check_choice("`against` of a goal", goal.against, ceilings_and_peers)
+
     runner = Runner(rig, card, clock, backend, package, lambda result: say(one_line(result)))
     report = runner.run(chosen)
     if old is not None:
         report.comparison = comparing.compare(report, old)
-    if json:
-        print_json(report.to_dict())
-    else:
-        print_report(report)
-    if json_path is not None:
-        with replacing(json_path) as draft:
-            draft.write_text(dumps(report.to_dict(), indent=1) + "\n")
-    if png_path is not None:
-        with replacing(png_path) as draft:
-            save_plot(report, draft)
-    regressed = report.comparison is not None and report.comparison["regressions"]
-    return 1 if report.failed or regressed else 0
+    # Files first: a closed pipe must not cost the results. Nor must a full disk.
+    try:
+        if json_path is not None:
+            with replacing(json_path) as draft:
+                draft.write_text(dumps(report.to_dict(), indent=1) + "\n")
+        if png_path is not None:
+            with replacing(png_path) as draft:
+                save_plot(report, draft)
+    finally:
+        if json:
+            print_json(report.to_dict())
+        else:
+            print_report(report)
+    comparison = report.comparison
+    if comparison is not None and not comparison["compared"]:
+        say(f"error: nothing was compared: {compare} shares no case with this run")
+        return 1
+    return 1 if report.failed or (comparison and comparison["regressions"]) else 0

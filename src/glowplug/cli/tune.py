@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -74,7 +75,8 @@ def tune(
     if card.arch not in variant_tables.architectures():
         raise ValueError(f"Triton's kernels do not run on {card}, which is SM{card.arch}")
     path = check_output(output or f"sm{card.arch}.toml")
-    table = _table_to_improve(path, card.arch)
+    own = _own_sections(path, card.arch)
+    table = variant_tables.completed(own, str(path))
     sections = [spaces_of(each, specs, table, runtime) for each in _sections(table, only)]
     if not any(sections):
         raise ValueError("nothing to tune: no layer runs on Triton with the chosen sections")
@@ -85,8 +87,16 @@ def tune(
     # Hundreds of losing binaries have no place in the user's cache.
     with TemporaryDirectory(prefix="glowplug-") as folder:
         fit = FitTrial(card, Path(folder), jobs, clock)
-        tuner = Tuner(table, runtime, fit, SpeedTrial(rig) if rig else None, clock, rounds)
-        results, unfinished = _run(tuner, list(filter(None, sections)), measured_on, path)
+        tuner = Tuner(table, runtime, fit, SpeedTrial(rig) if rig else None, clock)
+
+        def save(name: str) -> None:
+            nonlocal own
+            own = own.with_section(name, tuner.table.sections[name])
+            if rig is not None:
+                with replacing(path) as draft:
+                    draft.write_text(own.to_toml(), encoding="utf-8")
+
+        results, unfinished = _run(tuner, list(filter(None, sections)) * rounds, measured_on, save)
     written = str(path) if rig and results else None
     if json:
         device = machine.describe_device(card if rig else None)
@@ -95,7 +105,7 @@ def tune(
     elif results:
         print_table(("list", "candidates", "dropped", "speedup", "variants"), map(_row, results))
     for section, why in unfinished.items():
-        say(f"{section} is unchanged: {why}")
+        say(f"{section} is unfinished: {why}")
     if written:
         say(f"Wrote {written}. Use it with --tables or {variant_tables.TABLES_VARIABLE}.")
     elif dry_run:
@@ -119,17 +129,22 @@ def _specs(name: str | None, **settings: Any) -> list[Spec]:
     return list(dict.fromkeys(specs))
 
 
-def _table_to_improve(path: Path, arch: int) -> variant_tables.Table:
-    """A file that exists is the starting point, so that its other sections are not lost."""
-    table = variant_tables.load_table(arch)
+def _own_sections(path: Path, arch: int) -> variant_tables.Table:
+    """Return what the output keeps: its present sections, and the user's that are in force."""
     if path.suffix.lower() != ".toml":
         raise ValueError(f"a table's name must end in .toml, got {path}")
-    if not os.path.exists(path):
-        return table
-    existing = variant_tables.read_table(path)
-    if existing.arch != arch:
-        raise ValueError(f"{path} is a table for SM{existing.arch}, not for SM{arch}")
-    return replace(table, sections={**table.sections, **existing.sections})
+    built_in, in_force = variant_tables.built_in_table(arch), variant_tables.load_table(arch)
+    own = {name: s for name, s in in_force.sections.items() if s != built_in.sections[name]}
+    if os.path.exists(path):
+        existing = variant_tables.read_table(path)
+        if existing.arch != arch:
+            raise ValueError(f"{path} is a table for SM{existing.arch}, not for SM{arch}")
+        own |= existing.sections
+    elif in_force is not built_in:
+        folder = Path(os.path.expanduser(variant_tables.chosen_tables())).resolve()
+        if folder == path.resolve().parent:
+            raise ValueError(f"{folder} already has a table for SM{arch}; name that as --output")
+    return variant_tables.Table(arch, own)
 
 
 def _sections(table: variant_tables.Table, only: list[str] | None) -> list[str]:
@@ -139,28 +154,28 @@ def _sections(table: variant_tables.Table, only: list[str] | None) -> list[str]:
 
 
 def _run(
-    tuner: "Tuner", sections: "list[list[Space]]", measured_on: str, path: Path
+    tuner: "Tuner", steps: "list[list[Space]]", measured_on: str, save: Callable[[str], None]
 ) -> tuple[list[dict[str, Any]], dict[str, str]]:
-    """Write the table after each section, so that stopping early loses only one."""
+    """Each step is one round of one section. It is saved, so that stopping early loses only one."""
     from glowplug.bench.tuning.trials import OutOfTime
 
-    results: list[dict[str, Any]] = []
-    unfinished = {spaces[0].section: "the time budget ran out" for spaces in sections}
-    for spaces in sections:
+    results: dict[Space, dict[str, Any]] = {}
+    unfinished: dict[str, str] = {}
+    for index, spaces in enumerate(steps):
         name = spaces[0].section
-        say(f"tuning {name}")
+        if name in unfinished:
+            continue
+        say(f"[{index + 1}/{len(steps)}] {name}")
         try:
-            results += [search.to_dict() for search in tuner.tune(spaces, measured_on)]
+            results |= {each.space: each.to_dict() for each in tuner.tune(spaces, measured_on)}
         except OutOfTime:
-            break
+            left = {later[0].section: "the time budget ran out" for later in steps[index:]}
+            unfinished = left | unfinished
         except RuntimeError as error:
             unfinished[name] = f"failed: {error}"
-            continue
-        del unfinished[name]
-        if tuner.speed is not None:
-            with replacing(path) as draft:
-                draft.write_text(tuner.table.to_toml(), encoding="utf-8")
-    return results, unfinished
+        else:
+            save(name)
+    return list(results.values()), unfinished
 
 
 def _row(result: dict[str, Any]) -> list[object]:

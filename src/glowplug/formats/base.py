@@ -22,6 +22,11 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def divide(values: Tensor, number: float) -> Tensor:
+    """On CUDA, torch would multiply by a number's reciprocal, and round unlike the kernels."""
+    return values / values.new_full((), number)
+
+
 class Format:
     """The arithmetic of one format. As it stands, this is `bf16`: values kept as they are."""
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glowplug.formats.base import FP8, FP8_MAX, Encoded, Format
+from glowplug.formats.base import FP8, FP8_MAX, Encoded, Format, divide
 
 FP4_MAX = 6.0
 GROUP = 16
@@ -43,7 +43,7 @@ class Nvfp4(Format):
     needs_calibration = True
 
     def global_scale(self, amax: Tensor) -> Tensor:
-        return (amax.float() / (FP4_MAX * FP8_MAX)).clamp_min(torch.finfo(torch.float32).tiny)
+        return divide(amax.float(), FP4_MAX * FP8_MAX).clamp_min(torch.finfo(torch.float32).tiny)
 
     def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
         assert global_scale is not None

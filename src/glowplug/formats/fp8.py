@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glowplug.formats.base import FP8, FP8_MAX, Encoded, Format, ceil_div
+from glowplug.formats.base import FP8, FP8_MAX, Encoded, Format, ceil_div, divide
 
 BLOCK = 128
 
@@ -13,7 +13,7 @@ def _encode(dense: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
     *lead, n, k = dense.shape
     padded = F.pad(dense.float(), (0, -k % BLOCK, 0, -n % block_rows))
     blocks = padded.reshape(*lead, ceil_div(n, block_rows), block_rows, ceil_div(k, BLOCK), BLOCK)
-    scales = blocks.abs().amax(dim=(-3, -1), keepdim=True) / FP8_MAX
+    scales = divide(blocks.abs().amax(dim=(-3, -1), keepdim=True), FP8_MAX)
     scales = scales.clamp_min(torch.finfo(torch.float32).tiny)
     values = (blocks / scales).clamp(-FP8_MAX, FP8_MAX).reshape(padded.shape)
     return values[..., :n, :k].to(FP8).contiguous(), scales[..., 0, :, 0].contiguous()

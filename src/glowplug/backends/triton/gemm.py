@@ -70,6 +70,9 @@ class TritonGemm(WeightedPlan[GemmSpec]):
     def _step_ends(self) -> list[int]:
         """Return each step's last token count. The last step waits until it fills half the GPU."""
         ends = [span.last for span in self.spans]
+        # A measured range stands as it was timed, and a split fills the GPU anyway.
+        if self.section.measured_on or self.spans[-1].variant.split_k:
+            return ends
         if len(ends) > 1 and self.spans[-2].quantized == self.spans[-1].quantized:
             row_tiles = self.runtime.target.sm_count // 2 // self._steps[-1].column_tiles
             ends[-2] = max(ends[-2], row_tiles * self.spans[-1].variant.block_m)

@@ -216,10 +216,17 @@ def load_table(arch: int) -> Table:
     place = chosen_tables()
     if not place:
         return built_in_table(arch)
-    built_in, table = built_in_table(arch), _user_tables(place).get(arch)
-    if table is None:
-        return built_in
-    for name, section in table.sections.items():
-        if "quantized" in section.lists and "quantized" not in built_in.sections[name].lists:
-            raise ValueError(f"{place}: SM{arch} cannot run {name}.quantized on tensor cores")
-    return replace(table, sections={**built_in.sections, **table.sections})
+    table = _user_tables(place).get(arch)
+    return built_in_table(arch) if table is None else completed(table, place)
+
+
+def completed(table: Table, source: str) -> Table:
+    """Fill in, from the built-in table, each section and list that a user's leaves out."""
+    sections = dict(built_in_table(table.arch).sections)
+    for name, own in table.sections.items():
+        base = sections[name]
+        if extra := own.lists.keys() - base.lists.keys():
+            raise ValueError(f"{source}: SM{table.arch} cannot run {name}.{extra.pop()} natively")
+        limit = own.quantize_above if "quantized" in own.lists else base.quantize_above
+        sections[name] = replace(own, lists={**base.lists, **own.lists}, quantize_above=limit)
+    return replace(table, sections=sections)

@@ -2,11 +2,16 @@
 
 from pathlib import Path
 
-from glowplug.bench.peers import torch, vllm
+from glowplug.bench.peers import b12x, flashinfer, torch, vllm
 from glowplug.bench.peers.base import Peer
 from glowplug.bench.peers.vllm_source import VllmSource
 from glowplug.target import Target
 
 
 def all_peers(target: Target, vllm_package: Path | None) -> list[Peer]:
-    return [*torch.PEERS, *vllm.peers(VllmSource(vllm_package, target))]
+    return [
+        *torch.PEERS,
+        *vllm.peers(VllmSource(vllm_package, target)),
+        *b12x.PEERS,
+        *flashinfer.PEERS,
+    ]

@@ -1,78 +1,32 @@
 """b12x's kernels for SM120 and SM121, with the settings that it picks without autotuning."""
 
 import math
-from collections.abc import Collection
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from glowplug.bench.peers.base import (
+    NVFP4_MOE_TOLERANCE,
+    PLANNED,
     PREQUANTIZED,
     Call,
     Peer,
     Unavailable,
+    need_arch,
+    need_bf16,
     need_format,
+    need_multiples,
+    nvfp4_experts,
     quantized_input,
     swizzled,
 )
 from glowplug.bench.problems import AttentionProblem, GemmProblem, MoeProblem, Problem
-from glowplug.formats import QuantizedWeight
-from glowplug.target import Target
 
 NAME = "b12x"
-PLANNED = "planned beforehand"
-# A quantizer that orders its arithmetic differently breaks the ties of 16-bit inputs the other
-# way, and the second quantizer spreads that. b12x's CPU references are up to 0.14 from ours.
-NVFP4_MOE_TOLERANCE = 0.2
-
-
-def need_arch(problem: Problem, archs: Collection[int], what: str = "it") -> int:
-    target = Target.detect(problem.device)
-    if target is None or target.arch not in archs:
-        found = "no NVIDIA GPU" if target is None else f"SM{target.arch}"
-        wanted = " or ".join(f"SM{arch}" for arch in archs)
-        raise Unavailable(f"{what} needs {wanted}; {problem.device} is {found}")
-    return target.arch
-
-
-def need_multiples(problem: Problem, **multiples: int) -> None:
-    for name, multiple in multiples.items():
-        if (size := getattr(problem.spec, name)) % multiple:
-            raise Unavailable(f"it needs {name} to be a multiple of {multiple}, got {size}")
-
-
-def need_bf16(problem: Problem) -> None:
-    if problem.spec.dtype != torch.bfloat16:
-        raise Unavailable("it takes only bfloat16 activations here")
-
-
-class Nvfp4Experts(NamedTuple):
-    """A copy of one product's weights. The last two fields are float32 `[E]` multipliers."""
-
-    values: Tensor
-    swizzled_scales: Tensor
-    global_scale: Tensor
-    input_scale: Tensor
-
-
-def nvfp4_experts(problem: MoeProblem) -> list[Nvfp4Experts]:
-    """Return both products' weights. The first has the up rows, then the gate rows."""
-    if not problem.spec.calibrated:
-        raise Unavailable("it needs a calibrated input scale")
-    products = []
-    for parts in ([problem.up, problem.gate], [problem.down]):
-        w = QuantizedWeight.cat(parts)
-        assert w.scales is not None
-        assert w.global_scale is not None
-        assert w.input_scale is not None
-        # A problem's gate and up are quantized together, so an expert's rows share one scale.
-        global_scale = w.global_scale[:, 0].contiguous()
-        products.append(Nvfp4Experts(w.values, swizzled(w.scales), global_scale, w.input_scale))
-    return products
 
 
 def _load(op: str, problem: Problem) -> Any:

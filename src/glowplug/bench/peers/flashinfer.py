@@ -13,20 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glowplug.bench.peers.b12x import (
+from glowplug.bench.peers.base import (
     NVFP4_MOE_TOLERANCE,
     PLANNED,
-    need_arch,
-    need_bf16,
-    need_multiples,
-    nvfp4_experts,
-)
-from glowplug.bench.peers.base import (
     PREQUANTIZED,
     Call,
     Peer,
     Unavailable,
+    need_arch,
+    need_bf16,
     need_format,
+    need_multiples,
+    nvfp4_experts,
     quantized_input,
     swizzled,
 )

@@ -17,6 +17,8 @@ from glowplug.bench.peers.base import (
     swizzled,
 )
 from glowplug.bench.problems import AttentionProblem, GemmProblem, MoeProblem
+from glowplug.formats.base import FP8, FP8_MAX
+from glowplug.target import Target
 
 
 def _cublas(problem: GemmProblem) -> Call:
@@ -30,6 +32,9 @@ def _scaled_mm(problem: GemmProblem) -> Call:
     assert weight.scales is not None
     x, x_scales, alpha = quantized_input(problem)
     if weight.format == "fp8_block":
+        gpu = Target.detect(problem.device)
+        if (gpu and gpu.arch != 90) or x_scales.shape[1] % 4:
+            raise Unavailable("cuBLAS scales by block only on SM90, and for K blocks in fours")
         # cuBLAS wants the tokens in fours, and their scales in columns.
         x = F.pad(x.view(torch.uint8), (0, 0, 0, -tokens % 4)).view(x.dtype)
         x_scales = F.pad(x_scales, (0, 0, 0, -tokens % 4)).T.contiguous().T
@@ -44,6 +49,20 @@ def _scaled_mm(problem: GemmProblem) -> Call:
         finish=lambda y: y[:tokens] * alpha,
         quantized=True,
         note=PREQUANTIZED,
+    )
+
+
+def _scaled_mm_by_row(problem: GemmProblem) -> Call:
+    need_format(problem.weight, "fp8_block")
+    operands = problem.x.float(), problem.weight.dequantize()
+    x_scales, w_scales = (each.abs().amax(1, keepdim=True) / FP8_MAX for each in operands)
+    x, w = (operands[0] / x_scales).to(FP8), (operands[1] / w_scales).to(FP8)
+    w_scales = w_scales.view(1, -1)
+    return Call(
+        lambda: torch._scaled_mm(x, w.T, x_scales, w_scales, out_dtype=torch.bfloat16),
+        # Both operands are rounded afresh.
+        tolerance=0.06,
+        note=f"one scale per row; {PREQUANTIZED}",
     )
 
 
@@ -86,6 +105,7 @@ def _grouped_mm(problem: MoeProblem) -> Call:
 PEERS = [
     Peer("cuBLAS bf16", "gemm", _cublas),
     Peer("torch._scaled_mm", "gemm", _scaled_mm),
+    Peer("torch._scaled_mm by row", "gemm", _scaled_mm_by_row),
     Peer("SDPA flash", "attention", partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
     Peer("SDPA cuDNN", "attention", partial(_sdpa, SDPBackend.CUDNN_ATTENTION)),
     Peer("torch grouped_mm", "moe", _grouped_mm),

@@ -75,13 +75,13 @@ class Tuner:
     fit: FitTrial
     speed: Callable[[Case, TritonPlan], float] | None
     budget: Budget
-    rounds: int = 2
+    searches: dict[Space, Search] = field(default_factory=dict)
 
     def tune(self, spaces: Sequence[Space], measured_on: str) -> list[Search]:
-        """Tune the lists of one section, and put it in `table`. On any error, that is unchanged."""
+        """Take one step on each list of a section. On any error, `table` is unchanged."""
         name = spaces[0].section
         section = self.table.sections[name]
-        searches = {space.kind: self._search(space, section.lists[space.kind]) for space in spaces}
+        searches = {space.kind: self._step(space, section.lists[space.kind]) for space in spaces}
         if self.speed is not None:
             lists = {**section.lists, **{kind: s.chosen for kind, s in searches.items()}}
             limit = section.quantize_above
@@ -91,12 +91,10 @@ class Tuner:
             self.table = self.table.with_section(name, Section(lists, limit, measured_on))
         return list(searches.values())
 
-    def _search(self, space: Space, variants: tuple[Variant, ...]) -> Search:
-        search = Search(space, variants, variants)
-        for _ in range(self.rounds):
-            trials = self._fitting(search, list(self._untried(search)))
-            if self.speed is None or not trials:
-                break
+    def _step(self, space: Space, variants: tuple[Variant, ...]) -> Search:
+        search = self.searches.setdefault(space, Search(space, variants, variants))
+        trials = self._fitting(search, list(self._untried(search)))
+        if self.speed is not None and trials:
             self._time(search, trials, self.speed)
             search.chosen = self._choose(search)
         return search
