@@ -4,10 +4,14 @@ VENV ?= .venv
 PINS ?=
 # The folder that gpu-check writes its log and its benchmark results to.
 OUT ?= build/gpu-check
+# b12x goes into an environment of its own, on top of the first.
+B12X ?= b12x==1.5.1
+B12X_VENV ?= .venv-b12x
 
-PYTEST = $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST_ARGS = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST = $(VENV)/bin/python $(PYTEST_ARGS)
 
-.PHONY: run test test-full test-kernels lint vllm gpu-check
+.PHONY: run test test-full test-kernels test-b12x lint vllm gpu-check
 
 run: $(VENV)/.installed
 	$(VENV)/bin/glowplug warmup qwen3-30b-a3b-fp8
@@ -26,6 +30,14 @@ test-kernels: $(VENV)/.installed
 	$(PYTEST) tests/offline
 	TRITON_INTERPRET=1 $(PYTEST)
 
+# A dry run needs a process of its own, and a second one for values. They share their binaries.
+test-b12x: $(B12X_VENV)/.installed
+	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+	export GLOWPLUG_TEST_CACHE_DIR="$${GLOWPLUG_TEST_CACHE_DIR:-$$cache}" && \
+	$(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x --dry-run && \
+	TRITON_INTERPRET=1 $(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x --dry-run && \
+	$(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x/test_offline.py tests/bench/test_b12x_peer.py
+
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -41,4 +53,13 @@ gpu-check:
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet $(PINS) --editable '.[dev]'
+	touch $@
+
+SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+$(B12X_VENV)/.installed: $(VENV)/.installed
+	$(PYTHON) -m venv $(B12X_VENV)
+	echo "import site; site.addsitedir('$$($(VENV)/bin/python $(SITE))')" \
+		> "$$($(B12X_VENV)/bin/python $(SITE))/base.pth"
+	$(B12X_VENV)/bin/pip install --quiet $(B12X)
 	touch $@

@@ -11,10 +11,13 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every combination, not a subset")
+    parser.addoption("--dry-run", action="store_true", help="run b12x with no GPU, and only that")
 
 
 def pytest_configure(config):
     os.environ.pop("GLOWPLUG_TABLES", None)
+    # Only `tests/b12x` turns it on, so that the rest pass whether or not b12x is installed.
+    os.environ["GLOWPLUG_B12X"] = "0"
     # Never the user's own cache. Workers inherit the folder, and so share what they compile.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
@@ -23,12 +26,16 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     os.environ["GLOWPLUG_CACHE_DIR"] = os.environ.get("GLOWPLUG_TEST_CACHE_DIR", folder.name)
     os.environ["TRITON_CACHE_DIR"] = os.path.join(folder.name, "triton")
+    os.environ["B12X_COMPILE_CACHE_DIR"] = os.path.join(os.environ["GLOWPLUG_CACHE_DIR"], "b12x")
 
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        # An interpreting process cannot compile, so it runs the value tests and nothing else.
-        if INTERPRETING and item.path.parent.name != "kernels":
+        # A dry run cannot be undone, and an interpreting process cannot compile.
+        if config.getoption("--dry-run"):
+            if item.path.name != ("test_values.py" if INTERPRETING else "test_compiles.py"):
+                return False
+        elif INTERPRETING and item.path.parent.name != "kernels":
             return False
         return config.getoption("--full") or not item.get_closest_marker("full")
 

@@ -74,7 +74,7 @@ def test_users_text_stays_text(glowplug, tmp_path):
         ("warmup --max-tokens 0", "max_tokens must be between 1"),
         ("warmup --max-tokens many", "'--max-tokens'"),
         ("warmup --capture-sizes 1,-2", "positive integers"),
-        ("warmup --backend b12x", "unknown backend 'b12x'"),
+        ("warmup --backend cuda", "unknown backend 'cuda'"),
         ("warmup --backend triton --dtype float32", "Triton needs bfloat16 or float16"),
         ("warmup --tp 3", "tp=3"),
         (f"warmup --cache-dir {__file__}", "is a file"),

@@ -1,5 +1,6 @@
 """Quantized GEMM, paged attention and fused MoE for PyTorch that never compile while serving."""
 
+from glowplug.backends.b12x import has_b12x
 from glowplug.backends.units import B12xWarmupUnit, b12x_warmup_token_counts
 from glowplug.errors import LateCompileError
 from glowplug.formats import QuantizedWeight, quantize
@@ -29,6 +30,7 @@ __all__ = [
     "WarmupRegistry",
     "b12x_warmup_token_counts",
     "freeze",
+    "has_b12x",
     "offline",
     "quantize",
     "select",

@@ -10,7 +10,7 @@ class LateCompileWarning(RuntimeWarning):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A quantized op runs on a GPU through the slow `torch` back end."""
+    """A back end failed its check, or a quantized op runs on a GPU through the slow `torch`."""
 
 
 class NoBackendError(ValueError):
@@ -23,3 +23,14 @@ class NoBackendError(ValueError):
 
 class UnsupportedWarning(RuntimeWarning):
     """Part of a model was left out of warmup."""
+
+
+class TrialError(RuntimeError):
+    """A library's kernels failed, or gave wrong values, when warmup tried them.
+
+    in_use: an earlier warmup passed them at other sizes, so graphs may have captured them.
+    """
+
+    def __init__(self, message: str, in_use: bool = False) -> None:
+        super().__init__(message)
+        self.in_use = in_use

@@ -1,15 +1,16 @@
 """Pick a back end for a spec, and keep the reason for every one that was passed over."""
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 from glowplug.backends import BACKENDS, get_backend
-from glowplug.backends.protocol import Plan, Refusal, Route
+from glowplug.backends.protocol import Buffers, Plan, Refusal, Route
 from glowplug.backends.triton.tables import chosen_tables
+from glowplug.backends.units import B12xWarmupUnit, Limits, LoadBuckets
 from glowplug.checks import check_choice
-from glowplug.errors import FallbackWarning, NoBackendError
+from glowplug.errors import FallbackWarning, NoBackendError, TrialError
 from glowplug.formats import get_format
 from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
 from glowplug.ops import GemmSpec, Spec
@@ -25,6 +26,8 @@ class Selection:
     backend: str
     rejected: dict[str, str]
     plan: Plan = field(repr=False, compare=False)
+    _runtime: Runtime | None = field(default=None, repr=False, compare=False)
+    _requested: str = field(default="auto", repr=False, compare=False)
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -38,6 +41,35 @@ class Selection:
     def notes(self) -> tuple[str, ...]:
         """Why a faster path of the chosen back end is not taken."""
         return self.plan.notes
+
+    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
+        """The plan's unit. If that fails its check, the back end is withdrawn for this spec."""
+        unit = self.plan.warmup_unit(limits, buffers)
+        if not isinstance(unit.compile, LoadBuckets):
+            return unit
+        load = replace(unit.compile, recover=partial(self._recover, limits))
+        return B12xWarmupUnit(unit.name, (unit.key, self._requested), load)
+
+    def _recover(self, limits: Limits, error: TrialError) -> B12xWarmupUnit:
+        if error.in_use:
+            # Another back end would repack the weights, and free what graphs point to.
+            raise error
+        _withdrawn[self.backend, self.spec, self._runtime] = str(error)
+        _select.cache_clear()
+        for listener in withdrawal_listeners:
+            listener(self.spec)
+        if self._requested != "auto":
+            raise error
+        other = select_on(self.spec, self._runtime, "auto")
+        message = f"{self.spec} runs on {other.backend}, since {error}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        return other.warmup_unit(limits)
+
+
+# Why a back end that accepts a spec has been found unfit for it on a runtime.
+_withdrawn: dict[tuple[str, Spec, Runtime | None], str] = {}
+# Each is called with the spec after such a finding.
+withdrawal_listeners: list[Callable[[Spec], None]] = []
 
 
 def check_backend(name: str) -> str:
@@ -68,7 +100,11 @@ def _select(spec: Spec, runtime: Runtime | None, backend: str, tables: str) -> S
         try:
             if backend == "auto" and name != "torch" and runtime is not None:
                 _refuse_unless_pinned(spec, runtime)
-            return Selection(spec, name, rejected, get_backend(name).plan(spec, runtime))
+            if reason := _withdrawn.get((name, spec, runtime)):
+                raise Refusal(reason)
+            plan = get_backend(name).plan(spec, runtime)
+            plan = plan if backend == "auto" else plan.pin()
+            return Selection(spec, name, rejected, plan, runtime, backend)
         except Refusal as refusal:
             rejected[name] = str(refusal)
     raise NoBackendError(f"cannot run {spec}: {_reasons(rejected)}", rejected)

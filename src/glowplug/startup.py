@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from glowplug.backends.b12x import probe
 from glowplug.backends.units import Limits
 from glowplug.checks import check_device
 from glowplug.errors import UnsupportedWarning
@@ -29,9 +30,13 @@ def runtime_to_build_for(target: str | Target | None) -> Runtime:
 
 
 def _runtime_to_load_into(target: str | Target | None) -> Runtime:
-    """Binaries that are built for the architecture of the GPU at hand are loaded on it too."""
+    """Binaries that suit the GPU at hand are loaded on it too. b12x's suit one SM count only."""
     wanted, here = runtime_to_build_for(target), default_runtime()
-    return here if here and here.on_gpu and here.target.arch == wanted.target.arch else wanted
+    if here is None or not here.on_gpu or here.target.arch != wanted.target.arch:
+        return wanted
+    any_card = wanted.target.name == f"sm{wanted.target.arch}"
+    other_card = wanted.target.sm_count != here.target.sm_count and not any_card
+    return wanted if other_card and probe(wanted.target).reason is None else here
 
 
 def warm_up(
@@ -143,7 +148,7 @@ def _add_specs(
     for spec, count in specs:
         selection = select_on(spec, runtime, backend)
         warn_if_slow(selection, on_gpu=True)
-        units.add(selection.plan.warmup_unit(limits), count)
+        units.add(selection.warmup_unit(limits), count)
     return runtime
 
 

@@ -6,19 +6,16 @@ in full, kernels are counted instead of launched, and a CPU reference fills in t
 
 import json
 import traceback
-from functools import wraps
 
 import pytest
 import torch
 
+from glowplug.backends.b12x.dry_run import CPU, GPU
 from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.formats import QuantizedWeight
 from glowplug.target import Target
 from tests.support import python
-
-CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-_FACTORIES = ("empty", "zeros", "ones", "full")
 
 
 def find(peers, name, case):
@@ -34,59 +31,6 @@ def refusal(peer, case):
 
 def pretend(monkeypatch, target):
     monkeypatch.setattr(Target, "detect", lambda device: Target.parse(target))
-
-
-def disguise_host_tensors():
-    """This cannot be undone."""
-    # Dynamo indexes torch's functions by identity as it is imported.
-    import torch._dynamo
-
-    def on_host(value):
-        return CPU if isinstance(value, str | torch.device) and "cuda" in str(value) else value
-
-    def keep_on_host(owner, name):
-        real = getattr(owner, name)
-
-        @wraps(real)
-        def moved(*args, pin_memory=False, **kwargs):
-            if torch._guards.active_fake_mode() is None:
-                args, kwargs = map(on_host, args), {k: on_host(v) for k, v in kwargs.items()}
-            return real(*args, **kwargs)
-
-        setattr(owner, name, moved)
-
-    for name in ("arange", "tensor", "as_tensor", "empty_strided", *_FACTORIES):
-        keep_on_host(torch, name)
-    for name in _FACTORIES:
-        keep_on_host(torch, f"{name}_like")
-        keep_on_host(torch.Tensor, f"new_{name}")
-    keep_on_host(torch.Tensor, "to")
-    true_device = torch.Tensor.device.__get__
-    torch.Tensor.device = property(lambda t: GPU if true_device(t) == CPU else true_device(t))
-    torch.Tensor.is_cuda = property(lambda t: t.device == GPU)
-    torch.Tensor.get_device = lambda t: GPU.index
-
-
-def follow(owner, name, after):
-    """Let the real function run, then hand its result and arguments to `after`."""
-    real = getattr(owner, name)
-
-    def both(*args, **kwargs):
-        result = real(*args, **kwargs)
-        after(result, *args, **kwargs)
-        return result
-
-    setattr(owner, name, both)
-
-
-def nvfp4_matrix(values, swizzled_scales):
-    """Decode with b12x's reference code, which FlashInfer ships too."""
-    from b12x.moe._shared.kernels import reference
-
-    rows, k = len(values), 2 * values.shape[1]
-    codes = reference._dequant_fp4(values, rows, k, reference._make_fp4_lut(CPU))
-    scales = reference.unswizzle_block_scale(swizzled_scales, rows, k // 16)
-    return codes.view(rows, k) * scales.repeat_interleave(16, 1)
 
 
 def _contents(problem):

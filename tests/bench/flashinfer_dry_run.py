@@ -10,17 +10,13 @@ from unittest.mock import MagicMock
 
 import torch
 
+from glowplug.backends.b12x.dry_run import disguise_host_tensors
 from glowplug.bench.peers.flashinfer import PEERS
 from glowplug.formats import get_format
 from glowplug.ops import attention
 from glowplug.target import Target
-from tests.bench.b12x_flashinfer_support import (
-    disguise_host_tensors,
-    find,
-    follow,
-    nvfp4_matrix,
-    rehearse,
-)
+from tests.b12x.references import follow, nvfp4_matrix
+from tests.bench.b12x_flashinfer_support import find, rehearse
 from tests.bench.test_flashinfer_peer import NAME, REFUSED, TAKEN
 
 launches = []

@@ -1,4 +1,3 @@
-import sys
 from importlib.util import find_spec
 
 import pytest
@@ -6,7 +5,7 @@ import pytest
 from glowplug.bench.cases import Case
 from glowplug.bench.peers.b12x import PEERS
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec
-from tests.bench.b12x_flashinfer_support import assert_ran, dry_run, find, pretend, refusal
+from tests.bench.b12x_flashinfer_support import assert_ran, dry_run, find, refusal
 from tests.support import FP16
 
 FP8, NVFP4 = {"format": "fp8_block"}, {"format": "nvfp4", "calibrated": True}
@@ -44,8 +43,7 @@ def outcomes(tmp_path_factory):
     if find_spec("b12x") is None:
         pytest.skip("b12x is not installed")
     folder = tmp_path_factory.mktemp("b12x")
-    # Loading a cached binary takes a driver.
-    return dry_run("b12x_dry_run", folder, B12X_COMPILE_CACHE_DIR=folder, B12X_COMPILE_DISK_CACHE=0)
+    return dry_run("b12x_dry_run", folder, GLOWPLUG_B12X=1)
 
 
 @pytest.mark.parametrize("key", TAKEN)
@@ -62,40 +60,6 @@ def test_moe_weights_do_not_pile_up(outcomes):
     assert outcomes["first weights freed"]
 
 
-@pytest.fixture(params=["fp8", "a16", "decode", "moe few"])
-def reason(request):
-    name, case = TAKEN[request.param]
-    return lambda: refusal(find(PEERS, name, case), case)
-
-
-@pytest.fixture
-def package(tmp_path, monkeypatch):
-    """An empty b12x, ahead of any that is installed."""
-    (tmp_path / "b12x").mkdir()
-    (tmp_path / "b12x" / "__init__.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    yield tmp_path / "b12x"
-    sys.modules.pop("b12x", None)
-
-
-def test_absent(reason, monkeypatch):
-    monkeypatch.setitem(sys.modules, "b12x", None)
-    assert reason() == "b12x is not installed"
-
-
-def test_wrong_device(reason, package, monkeypatch):
-    assert reason() == "it needs SM120 or SM121; cpu is no NVIDIA GPU"
-    pretend(monkeypatch, "h100")
-    assert reason().endswith("is SM90")
-    assert "b12x" not in sys.modules
-
-
-def test_broken(reason, package, monkeypatch):
-    pretend(monkeypatch, "sm120")
-    (package / "__init__.py").write_text("raise OSError('no libcute')")
-    assert reason() == "b12x fails to import: OSError: no libcute"
-
-
-def test_old(reason, package, monkeypatch):
-    pretend(monkeypatch, "sm121")
-    assert "too old" in reason()
+def test_a_missing_library_or_gpu_is_the_reason():
+    name, case = next(iter(TAKEN.values()))[:2]
+    assert "b12x needs SM120 or SM121" in refusal(find(PEERS, name, case), case)

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import glowplug as gp
+from glowplug.backends.b12x.layout import swizzle
 from glowplug.bench.cases import Case
 from glowplug.bench.machine import Rig, measure_ceilings
-from glowplug.bench.peers.base import Unavailable, swizzled
+from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.peers.torch import PEERS
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.timing import Timing
@@ -34,7 +35,7 @@ def test_block_scaling_refuses_a_k_that_cublas_would_misread():
 
 def test_scales_are_swizzled_as_cublas_documents():
     scales = torch.randint(1, 256, (2, 200, 10), dtype=torch.uint8)
-    for matrix, flat in zip(scales, swizzled(scales).flatten(1), strict=True):
+    for matrix, flat in zip(scales, swizzle(scales).flatten(1), strict=True):
         r, c = torch.meshgrid(torch.arange(200), torch.arange(10), indexing="ij")
         place = (r // 128 * 3 + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
         assert torch.equal(flat[place], matrix)

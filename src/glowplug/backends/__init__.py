@@ -6,7 +6,7 @@ from typing import cast
 from glowplug.backends.protocol import Backend
 
 # In order of preference.
-BACKENDS = ("triton", "torch")
+BACKENDS = ("b12x", "triton", "torch")
 
 
 def get_backend(name: str) -> Backend:

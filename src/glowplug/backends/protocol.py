@@ -3,18 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from glowplug.backends.units import B12xWarmupUnit, Limits
 from glowplug.formats import QuantizedWeight
+from glowplug.formats.weight import TENSOR_FIELDS
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 
 # A layer's buffers. A weight's are named `<role>_<field>`, such as `gate_values`.
 Buffers = Mapping[str, Any]
+# The tensor fields of a `QuantizedWeight`.
+Fields = dict[str, Tensor]
 
 
 class Refusal(Exception):
@@ -53,9 +56,24 @@ class Layout:
         fields = weight.tensors().items()
         return {name: t.clone(memory_format=torch.contiguous_format) for name, t in fields}
 
-    def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
-        """Return the tensor fields of a `QuantizedWeight` of `shape`."""
+    def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> Fields:
         return dict(packed)
+
+    def pack_layer(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
+        """Return the buffers for a layer's weights, which are given by role."""
+        packed = {role: self.pack(weight) for role, weight in weights.items()}
+        return {f"{role}_{name}": t for role, each in packed.items() for name, t in each.items()}
+
+    def unpack_layer(
+        self, buffers: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]
+    ) -> dict[str, Fields]:
+        return {
+            role: self.unpack(
+                {f: buffers[f"{role}_{f}"] for f in TENSOR_FIELDS if f"{role}_{f}" in buffers},
+                shape,
+            )
+            for role, shape in shapes.items()
+        }
 
 
 class Plan(ABC):
@@ -72,7 +90,13 @@ class Plan(ABC):
     layout: Layout = Layout()
     routes: tuple[Route, ...] = ()
     notes: tuple[str, ...] = ()
+    # A row's allowed relative error from the reference, if it is not the usual one.
+    tolerance: float | None = None
     run: Any
+
+    def pin(self) -> Self:
+        """Return this plan in a form that hands no call to another back end."""
+        return self
 
     @abstractmethod
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:

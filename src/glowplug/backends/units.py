@@ -1,11 +1,15 @@
 """Warmup units, and the serving sizes that they are built for."""
 
+import traceback
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from glowplug.checks import MAX_COUNT, check_count
+from glowplug.errors import TrialError
 from glowplug.jit.binary import Binary
+from glowplug.jit.cache import cache_folder
 from glowplug.jit.runtime import Runtime
+from glowplug.ops import Spec
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,41 @@ class LoadBinaries:
     def __call__(self) -> None:
         for binary in self.binaries:
             self.runtime.load(binary)
+
+
+@dataclass(frozen=True)
+class LoadBuckets(LoadBinaries):
+    """The `compile` of a b12x unit. The scheduler first builds `buckets` in other processes.
+
+    try_out: loads the buckets and, on a GPU, checks them. It raises `TrialError`.
+    recover: takes that error, and returns the unit of the next back end or raises.
+    """
+
+    spec: Spec
+    buckets: tuple[tuple[int, ...], ...]
+    try_out: Callable[[], None]
+    recover: Callable[[TrialError], B12xWarmupUnit] | None = None
+
+    def attempt(self) -> B12xWarmupUnit | None:
+        """Return the unit that has to run in this one's place, if any."""
+        super().__call__()
+        try:
+            self.try_out()
+        except TrialError as error:
+            if self.recover is None:
+                raise
+            # The frames hold the trial's stand-ins, and repacking needs that memory.
+            traceback.clear_frames((error.__cause__ or error).__traceback__)
+            return self.recover(error)
+        return None
+
+    def __call__(self) -> None:
+        from glowplug.backends.b12x.cache import b12x_folder
+
+        with b12x_folder(cache_folder()):
+            other = self.attempt()
+        if other is not None:
+            other.compile()
 
 
 def _check_sizes(sizes: Iterable[int]) -> tuple[int, ...]:

@@ -7,7 +7,16 @@ from glowplug.checks import check_count
 from glowplug.ops import AttentionSpec, Spec
 
 # What `str(spec)` does not show, and so is added to a name where it is not the default.
-_DETAILS = ("dtype", "activations", "calibrated", "weight_only", "row_scales", "page_size", "scale")
+_DETAILS = (
+    "dtype",
+    "activations",
+    "calibrated",
+    "weight_only",
+    "row_scales",
+    "mixed_scales",
+    "page_size",
+    "scale",
+)
 MAX_TOKENS = 2**20
 
 

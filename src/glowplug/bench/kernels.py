@@ -17,7 +17,8 @@ from glowplug.layers.base import Layer
 
 def our_call(problem: Problem, layer: Layer) -> Call:
     route = layer.selection.route_for(problem.case.tokens)
-    return Call(partial(layer, *problem.inputs), quantized=route.activations == "quantized")
+    quantized, tolerance = route.activations == "quantized", layer.selection.plan.tolerance
+    return Call(partial(layer, *problem.inputs), quantized=quantized, tolerance=tolerance)
 
 
 def check_answer(problem: Problem, call: Call) -> float:

@@ -58,6 +58,8 @@ class Operands:
             scale = get_format(spec.format).global_scale(torch.tensor(largest_input))
             scale = None if scale is None else scale.to(self.device)
         made = quantize(dense, spec.format, input_scale=scale, weight_only=spec.weight_only)
+        if spec.mixed_scales and made[0].global_scale is not None:
+            made[0].global_scale[..., ::2] *= 0.5
         return [weight.with_row_scales() if spec.row_scales else weight for weight in made]
 
 

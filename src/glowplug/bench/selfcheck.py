@@ -40,6 +40,9 @@ def specs_to_check(dtype: torch.dtype) -> Iterator[Spec]:
             options: dict = {"dtype": dtype, "format": form.name, "activations": activations}
             options["calibrated"] = form.needs_calibration and activations == "quantized"
             yield GemmSpec(1040, 512, **options)
+            if form.block[0] > 1 and activations == "quantized":
+                # b12x takes only whole blocks.
+                yield GemmSpec(1024, 512, **options)
             yield MoeSpec(4, 256, 128, 4, **options)
     yield AttentionSpec(8, 2, 128, dtype=dtype)
     yield AttentionSpec(4, 1, 64, page_size=16, dtype=dtype)
@@ -83,11 +86,19 @@ def self_check(
                 selections.append(select_on(spec, runtime, name))
             except NoBackendError as error:
                 yield Outcome(name, str(spec), "any", "skipped", reason=error.rejected[name])
-        if selections and device.type == "cuda":
-            # Only to compile in parallel. A binary that fails does so again in its own case.
+        cases = [case for selection in selections for case in _cases(selection)]
+        if cases and device.type == "cuda":
+            # This compiles in parallel, and checks b12x's buckets. What fails does so again below.
             with suppress(WarmupError):
-                warm_up([each.spec for each in selections], backend=name, progress=progress)
-        for case in (case for selection in selections for case in _cases(selection)):
+                warm_up(
+                    [each.spec for each in selections],
+                    max_tokens=max(case.tokens * case.seqs for case in cases),
+                    max_seqs=max(case.seqs for case in cases),
+                    max_seq_len=max(case.context for case in cases) or None,
+                    backend=name,
+                    progress=progress,
+                )
+        for case in cases:
             try:
                 yield Outcome(name, case.layer, case.size, "passed", _check(case, name, operands))
             except Exception as error:

@@ -5,14 +5,13 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from glowplug.backends.units import LoadBinaries
+from glowplug.backends.units import B12xWarmupUnit, LoadBinaries
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
 from glowplug.models import DEFAULT_PROFILE, read_model
-from glowplug.selection import select_on
-from glowplug.startup import warm_up
+from glowplug.selection import check_backend, select_on
 from glowplug.text import printable
-from glowplug.warmup import WarmupError
+from glowplug.warmup import WarmupError, WarmupRegistry
 
 VERSION = 1
 
@@ -37,26 +36,23 @@ def inspect(
     options.use_tables(tables)
     package = None if vllm is None else find_package(vllm)
     specs = read_model(model, **settings)
+    runtime = options.choose_runtime(target)
+    limits = specs.limits if max_tokens is None else replace(specs.limits, max_tokens=max_tokens)
+    plans = (select_on(group.spec, runtime, check_backend(backend)).plan for group in specs.layers)
+    loads = (plan.warmup_unit(limits).compile for plan in plans)
+    # Only Triton's: b12x's binaries are not ours to take apart.
+    binaries = [b for load in loads if isinstance(load, LoadBinaries) for b in load.binaries]
+    unit = B12xWarmupUnit(specs.name, None, LoadBinaries(runtime, tuple(binaries), 0))
     try:
-        warm_up(
-            specs,
-            max_tokens=max_tokens,
-            target=target,
-            backend=backend,
-            jobs=jobs,
-            cache_dir=cache_dir,
-        )
+        WarmupRegistry([unit]).run(jobs=jobs, cache_dir=cache_dir)
     except WarmupError as error:
         say(f"error: {error}")
         return 1
-    runtime = options.choose_runtime(target)
-    limits = replace(specs.limits, max_tokens=max_tokens or specs.limits.max_tokens)
-    plans = (select_on(group.spec, runtime, backend).plan for group in specs.layers)
-    loads = (plan.warmup_unit(limits).compile for plan in plans)
-    binaries = [b for load in loads if isinstance(load, LoadBinaries) for b in load.binaries]
     ours, theirs = inspect_binaries(dict.fromkeys(binaries), runtime.target, jobs), []
     if package is not None:
         theirs = inspect_vllm([group.spec for group in specs.layers], runtime.target, package)
+    for name, reason in specs.unsupported.items():
+        say(f"unsupported: {name}: {reason}")
     if json:
         head = {"version": VERSION, "model": specs.name, "target": runtime.target.name}
         print_json({**head, "binaries": ours, "vllm": theirs})

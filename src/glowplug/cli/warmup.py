@@ -8,6 +8,7 @@ from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
 from glowplug.models import DEFAULT_PROFILE, read_model
 from glowplug.startup import DEFAULT_TARGET, warm_up
+from glowplug.target import Target
 from glowplug.warmup import WarmupError, WarmupReport
 
 
@@ -47,11 +48,22 @@ def warmup(
     if not report.on_gpu:
         why = "" if target else f"No GPU was found, so the target is {DEFAULT_TARGET}. "
         say(f"{why}Cross-compiled only: nothing was launched.")
+        _explain_b12x(report)
     if json:
         print_json({"model": specs.name, **report.to_dict()})
     else:
         _print(report)
     return 1 if report.failed else 0
+
+
+def _explain_b12x(report: WarmupReport) -> None:
+    units = [unit for unit in report.units if unit.name.startswith("b12x ")]
+    if units and report.target:
+        count = Target.parse(report.target).sm_count
+        say(f"b12x's binaries fit only cards with {count} SMs. Give --target the card's name.")
+    for unit in units:
+        if unit.deferred:
+            say(f"{unit.name} will compile on the GPU: {unit.deferred}")
 
 
 def _print(report: WarmupReport) -> None:

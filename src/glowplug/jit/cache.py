@@ -31,7 +31,7 @@ def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
     return folder
 
 
-def _digest(path: Path) -> str:
+def digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
@@ -59,7 +59,7 @@ class Entry:
         files = {name: self._path / name for name in _kept_files(filename)}
         try:
             recorded = json.loads((self._path / _CHECKSUMS).read_bytes())
-            intact = recorded == {name: _digest(path) for name, path in files.items()}
+            intact = recorded == {name: digest(path) for name, path in files.items()}
         except (OSError, ValueError):
             return None
         return {name: str(path) for name, path in files.items()} if intact else None
@@ -71,11 +71,11 @@ class Entry:
             draft.mkdir(parents=True)
             for name in _kept_files(filename):
                 shutil.copyfile(group[name], draft / name)
-            checksums = {name: _digest(Path(group[name])) for name in _kept_files(filename)}
+            checksums = {name: digest(Path(group[name])) for name in _kept_files(filename)}
             (draft / _CHECKSUMS).write_text(json.dumps(checksums))
             self._publish(draft, filename)
         except OSError as error:
-            _warn_unwritable(self._folder, error)
+            warn_unwritable(self._folder, error)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -96,7 +96,7 @@ def _kept_files(metadata_name: str) -> tuple[str, str]:
 _warned: dict[Path, object] = {}
 
 
-def _warn_unwritable(folder: Path, error: OSError) -> None:
+def warn_unwritable(folder: Path, error: OSError) -> None:
     first = object()
     if _warned.setdefault(folder, first) is first:
         warnings.warn(
@@ -185,7 +185,7 @@ def load_with_host_code(load: Callable[[], object]) -> None:
     except OSError as error:
         with TemporaryDirectory(prefix="glowplug-") as name, _router.route(_Uncached(Path(name))):
             load()
-        _warn_unwritable(Path(knobs.cache.dir), error)
+        warn_unwritable(Path(knobs.cache.dir), error)
 
 
 @contextmanager

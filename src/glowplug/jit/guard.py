@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from glowplug.checks import check_choice
 from glowplug.errors import LateCompileError, LateCompileWarning
 from glowplug.jit.cache import is_our_compile
 
-_LIBRARIES = ("glowplug", "torch", "triton", "contextlib")
+_LIBRARIES = ("glowplug", "b12x", "torch", "triton", "contextlib")
 
 
 @dataclass(eq=False)
@@ -25,25 +26,25 @@ class Freeze:
 
 
 class _Hook:
-    """Takes the place of one of Triton's callbacks, and calls what was there before."""
+    """Takes the place of one of Triton's or b12x's callbacks, and calls what was there before."""
 
     def __init__(self, knobs: Any, name: str, report: Callable[..., None]) -> None:
-        self._knobs, self._name, self._report = knobs, name, report
+        self._knobs, self.name, self._report = knobs, name, report
         self._previous = getattr(knobs, name)
         self._live = True
         setattr(knobs, name, self)
 
-    def __call__(self, **event: Any) -> Any:
-        handled = self._previous(**event) if self._previous else None
+    def __call__(self, *arguments: Any, **event: Any) -> Any:
+        handled = self._previous(*arguments, **event) if self._previous else None
         if self._live:
-            self._report(handled, **event)
+            self._report(handled, *arguments, **event)
         return handled
 
     def remove(self) -> None:
         # A hook that was buried under someone else's outlives its freeze, and only passes calls on.
         self._live = False
-        if getattr(self._knobs, self._name) is self:
-            setattr(self._knobs, self._name, self._previous)
+        if getattr(self._knobs, self.name) is self:
+            setattr(self._knobs, self.name, self._previous)
 
 
 def _before_jit(handled: Any, fn: Any, repr: str, **_: Any) -> None:
@@ -61,6 +62,21 @@ def _after_compile(handled: Any, src: Any, **_: Any) -> None:
         report_miss(src.name, "triton.compile")
 
 
+def _before_b12x(handled: Any, kind: str, target: Any = None, **_: Any) -> None:
+    """b12x announces each kernel that it is about to compile or load, its Triton ones too."""
+    if "cute" in kind.lower():
+        name = getattr(target, "__name__", type(target).__name__) if target else "kernel"
+        report_miss(f"b12x's {name}", kind)
+
+
+def _hook_b12x() -> None:
+    """Cover b12x in the present freeze, if there is one and b12x has been imported."""
+    module, name = sys.modules.get("b12x._lib.runtime_control"), "raise_if_kernel_resolution_frozen"
+    with _lock:
+        if _active and hasattr(module, name) and not any(hook.name == name for hook in _hooks):
+            _hooks.append(_Hook(module, name, _before_b12x))
+
+
 _lock = threading.Lock()
 _active: list[Freeze] = []
 _hooks: list[_Hook] = []
@@ -70,7 +86,7 @@ _announced: set[Any] = set()
 
 @contextmanager
 def freeze(on_miss: str = "raise") -> Iterator[Freeze]:
-    """Make any Triton compile of this process, in any thread, raise `LateCompileError`.
+    """Make any Triton or b12x compile of this process, in any thread, raise `LateCompileError`.
 
     With `on_miss="warn"` the compile goes ahead after a warning. Reading a binary from the disk
     cache counts too, since it stalls the call. When nested, the innermost `on_miss` holds.
@@ -83,6 +99,7 @@ def freeze(on_miss: str = "raise") -> Iterator[Freeze]:
             _hooks.append(_Hook(knobs.runtime, "jit_cache_hook", _before_jit))
             _hooks.append(_Hook(knobs.compilation, "listener", _after_compile))
         _active.append(state)
+    _hook_b12x()
     try:
         yield state
     finally:
@@ -91,6 +108,10 @@ def freeze(on_miss: str = "raise") -> Iterator[Freeze]:
             while _hooks and not _active:
                 _hooks.pop().remove()
                 _announced.clear()
+
+
+def is_frozen() -> bool:
+    return bool(_active)
 
 
 def report_miss(kernel: str, call: str) -> None:

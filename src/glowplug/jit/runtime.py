@@ -32,6 +32,11 @@ class Runtime:
         self._launchers: dict[Binary, Launcher] = {}
         self._lock = threading.Lock()
 
+    @property
+    def executes(self) -> bool:
+        """Whether other libraries' kernels give values here. A dry run never starts CUDA."""
+        return self.on_gpu and torch.cuda.is_initialized()
+
     def launch(self, binary: Binary, grid: Grid, *arguments: Any) -> None:
         """Run `binary` on the current stream. `arguments` leaves out the constexprs."""
         launcher = self._launchers.get(binary)
@@ -69,7 +74,7 @@ class CudaRuntime(Runtime):
         return torch.cuda.device(self.device.index)
 
     def _device_getter(self) -> Callable[[], int]:
-        return torch._C._cuda_getDevice
+        return torch._C._cuda_getDevice if self.executes else torch.cuda.current_device
 
     def _make_launcher(self, binary: Binary, kernel: Any) -> Launcher:
         from triton import knobs

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -14,9 +15,27 @@ from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime, default_runtime, runtime_for
 from glowplug.layers.custom_ops import layer_key
 from glowplug.ops import Spec
-from glowplug.selection import Selection, check_backend, select_on, warn_if_slow
+from glowplug.selection import (
+    Selection,
+    check_backend,
+    select_on,
+    warn_if_slow,
+    withdrawal_listeners,
+)
 
 S = TypeVar("S", bound=Spec)
+
+_bound: "WeakSet[Layer]" = WeakSet()
+
+
+def _select_again(spec: Spec) -> None:
+    """At once, since a layer's next call may be under graph capture, where it cannot repack."""
+    for layer in list(_bound):
+        if layer.spec == spec:
+            layer._rebind()
+
+
+withdrawal_listeners.append(_select_again)
 
 
 class LayerWarmupProvider:
@@ -33,9 +52,10 @@ class LayerWarmupProvider:
     ) -> B12xWarmupUnit:
         """What `WarmupRegistry.collect` asks instead, since token counts are not all the limits."""
         if layer.device.type != "meta":
-            return layer._bind().warmup_unit(limits, layer._buffers)
+            layer._bind()
+            return layer.selection.warmup_unit(limits, layer._buffers)
         runtime = meta or runtime_for(layer.device)
-        return select_on(layer.spec, runtime, layer._requested).plan.warmup_unit(limits)
+        return select_on(layer.spec, runtime, layer._requested).warmup_unit(limits)
 
 
 class Layer(torch.nn.Module, Generic[S]):
@@ -80,6 +100,7 @@ class Layer(torch.nn.Module, Generic[S]):
         """Select for the present device and make the layer ready to call."""
         selection = self.selection
         self._adopt(selection.plan)
+        _bound.add(self)
         self._key = layer_key(self.spec, self._requested, list(self._buffers))
         warn_if_slow(selection, self._device.type == "cuda")
         # What the meta device stands for changes with `offline`, so those layers ask each time.

@@ -26,8 +26,9 @@ class Linear(WeightedLayer[GemmSpec]):
         n, k = weight.shape
         if bias is not None:
             check_tensor("bias", bias, (n,), tuple(FLOAT_DTYPES.values()), weight.device)
-        spec = GemmSpec(n, k, dtype=dtype, activations=activations, **weight_facts(weight))
-        super().__init__(spec, backend, {"weight": weight}, {} if bias is None else {"bias": bias})
+        weights = {"weight": weight}
+        spec = GemmSpec(n, k, dtype=dtype, activations=activations, **weight_facts(weights))
+        super().__init__(spec, backend, weights, {} if bias is None else {"bias": bias})
         self.out_features, self.in_features = n, k
 
     def forward(self, x: Tensor) -> Tensor:

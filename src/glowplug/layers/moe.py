@@ -45,7 +45,7 @@ class MoE(WeightedLayer[MoeSpec]):
                 )
             if (weight.input_scale is None) != (gate.input_scale is None):
                 raise ValueError(f"only one of gate and {role} has an input scale")
-        facts = weight_facts(*weights.values())
+        facts = weight_facts(weights)
         spec = MoeSpec(
             experts, hidden, width, top_k, act_fn, dtype=dtype, activations=activations, **facts
         )

@@ -11,9 +11,10 @@ from torch import Tensor
 from glowplug.backends.protocol import Layout, Plan
 from glowplug.checks import FLOAT_DTYPES, dtype_name
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.weight import TENSOR_FIELDS
+from glowplug.jit.runtime import runtime_for
 from glowplug.layers.base import Layer
 from glowplug.ops.spec import WeightedSpec
+from glowplug.selection import select_on
 
 W = TypeVar("W", bound=WeightedSpec)
 
@@ -36,14 +37,26 @@ def as_weight(name: str, weight: Any, ndim: int) -> QuantizedWeight:
     return weight
 
 
-def weight_facts(*weights: QuantizedWeight) -> dict[str, Any]:
-    """Return the fields of a spec that the weights decide."""
+def weight_facts(weights: Mapping[str, QuantizedWeight]) -> dict[str, Any]:
+    """Return the fields of a spec that the weights, given by role, decide."""
+    first = next(iter(weights.values()))
     return {
-        "format": weights[0].format,
-        "calibrated": weights[0].input_scale is not None,
-        "weight_only": any(weight.weight_only for weight in weights),
-        "row_scales": any(weight.row_scales for weight in weights),
+        "format": first.format,
+        "calibrated": first.input_scale is not None,
+        "weight_only": any(weight.weight_only for weight in weights.values()),
+        "row_scales": any(weight.row_scales for weight in weights.values()),
+        "mixed_scales": _has_mixed_scales(weights),
     }
+
+
+def _has_mixed_scales(weights: Mapping[str, QuantizedWeight]) -> bool:
+    scales = {role: w.global_scale for role, w in weights.items() if w.global_scale is not None}
+    # Up is compared with gate: a fused kernel takes them as one matrix.
+    firsts = {role: scales.get("gate" if role == "up" else role, s) for role, s in scales.items()}
+    return any(
+        not scale.is_meta and bool((scale != firsts[role][..., :1]).any())
+        for role, scale in scales.items()
+    )
 
 
 class WeightedLayer(Layer[W]):
@@ -60,34 +73,43 @@ class WeightedLayer(Layer[W]):
         self._shapes = {role: weight.shape for role, weight in weights.items()}
         self._bias_names = tuple(biases)
         selection = self._first_selection()
-        self._layout = Layout() if selection is None else selection.plan.layout
-        packed = self._pack(weights, biases, self._layout)
-        self._packed_names = tuple(packed)
-        for name, tensor in packed.items():
-            self.register_buffer(name, tensor)
+        self._packed_names: tuple[str, ...] = ()
+        self._store(weights, biases, Layout() if selection is None else selection.plan.layout)
         self._rebind()
+
+    def _store(
+        self, weights: Mapping[str, QuantizedWeight], biases: Mapping[str, Tensor], layout: Layout
+    ) -> None:
+        """Replace the layer's own buffers with new ones."""
+        packed = self._pack(weights, biases, layout)
+        for name in self._packed_names:
+            del self._buffers[name]
+        self._buffers.update(packed)
+        self._packed_names, self._layout = tuple(packed), layout
 
     def unpack(self) -> dict[str, QuantizedWeight]:
         """Return the weights, by role, in the layout of a checkpoint."""
-        return {role: self._unpack(role, self._layout, self._buffers) for role in self._shapes}
+        return self._unpack(self._layout, self._buffers)
 
-    def _unpack(self, role: str, layout: Layout, tensors: Mapping[str, Any]) -> QuantizedWeight:
-        packed = {f: tensors[f"{role}_{f}"] for f in TENSOR_FIELDS if f"{role}_{f}" in tensors}
-        fields = layout.unpack(packed, self._shapes[role])
-        return QuantizedWeight(self.spec.format, weight_only=self.spec.weight_only, **fields)
+    def _unpack(self, layout: Layout, tensors: Mapping[str, Any]) -> dict[str, QuantizedWeight]:
+        return {
+            role: QuantizedWeight(self.spec.format, weight_only=self.spec.weight_only, **fields)
+            for role, fields in layout.unpack_layer(tensors, self._shapes).items()
+        }
 
     @torch.no_grad()
     def _pack(
         self, weights: Mapping[str, QuantizedWeight], biases: Mapping[str, Tensor], layout: Layout
     ) -> dict[str, Tensor]:
         """Return new tensors for all of the layer's buffers."""
-        buffers: dict[str, Tensor] = {}
+        fitted = {}
         for role, weight in weights.items():
             if self.spec.row_scales:
                 weight = weight.with_row_scales()
             if not get_format(weight.format).quantized:
                 weight = replace(weight, values=weight.values.to(self.dtype))
-            buffers |= {f"{role}_{field}": t for field, t in layout.pack(weight).items()}
+            fitted[role] = weight
+        buffers = layout.pack_layer(fitted)
         for name, bias in biases.items():
             buffers[name] = bias.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
         return buffers | self._derive(weights)
@@ -101,10 +123,7 @@ class WeightedLayer(Layer[W]):
 
     def _adopt(self, plan: Plan) -> None:
         if plan.layout != self._layout:
-            self._buffers.update(
-                self._pack(self.unpack(), self._biases(self._buffers), plan.layout)
-            )
-            self._layout = plan.layout
+            self._store(self.unpack(), self._biases(self._buffers), plan.layout)
 
     def _packed(self) -> dict[str, Tensor]:
         """Return the layer's own buffers, without any that a user has added."""
@@ -143,8 +162,8 @@ class WeightedLayer(Layer[W]):
     def _state(self, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
         state = {
             f"{role}_{field}": tensor
-            for role in self._shapes
-            for field, tensor in self._unpack(role, self._layout, buffers).tensors().items()
+            for role, weight in self._unpack(self._layout, buffers).items()
+            for field, tensor in weight.tensors().items()
         }
         return state | self._biases(buffers)
 
@@ -188,23 +207,44 @@ class WeightedLayer(Layer[W]):
             return
         assign = local_metadata.get("assign_to_params_buffers", False)
         try:
-            loaded = self._check_state(given, expected, assign)
+            weights, biases = self._check_state(given, expected, assign)
+            device = next(iter(weights.values())).device
+            spec = self._spec_for(weights, device, assign)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix or self.spec} was left unchanged: {error}")
             return
         if assign:
-            self._buffers.update(loaded)
-            self._device = next(iter(loaded.values())).device
+            self.spec, self._device = spec, device
+            selection = self._first_selection()
+            self._store(weights, biases, Layout() if selection is None else selection.plan.layout)
             self._rebind()
             return
+        loaded = self._pack(weights, biases, self._layout)
         with torch.inference_mode():
             for name, buffer in self._packed().items():
                 buffer.copy_(loaded[name])
+        self.spec = spec
+
+    def _spec_for(
+        self, weights: Mapping[str, QuantizedWeight], device: torch.device, assign: bool
+    ) -> W:
+        """Return the layer's spec once it holds `weights`, if its back end allows them."""
+        if self.spec.mixed_scales or not _has_mixed_scales(weights):
+            return self.spec
+        spec, runtime = replace(self.spec, mixed_scales=True), runtime_for(device)
+        if runtime is not None:
+            selection = select_on(spec, runtime, self._requested)
+            if not assign and selection.plan.layout != self._layout:
+                raise ValueError(
+                    f"{selection.rejected[self.backend]}. assign=True moves the layer to "
+                    f"{selection.backend}, and graphs must then be captured again"
+                )
+        return spec
 
     def _check_state(
         self, given: Mapping[str, Any], expected: Mapping[str, Tensor], assign: bool
-    ) -> dict[str, Tensor]:
-        """Return the packed form of a state dict that fits this layer."""
+    ) -> tuple[dict[str, QuantizedWeight], dict[str, Tensor]]:
+        """Return the weights and biases of a state dict that fits this layer."""
         for name, tensor in given.items():
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
@@ -229,7 +269,7 @@ class WeightedLayer(Layer[W]):
                 )
         device = given[next(iter(expected))].device if assign else self._device
         tensors = {name: given[name].to(device) for name in expected}
-        weights = {role: self._unpack(role, Layout(), tensors) for role in self._shapes}
+        weights = self._unpack(Layout(), tensors)
         for weight in weights.values():
             weight.check_scales()
-        return self._pack(weights, self._biases(tensors), self._layout)
+        return weights, self._biases(tensors)

@@ -38,6 +38,7 @@ class WeightedSpec(Spec):
     calibrated: the checkpoint stores an activation scale.
     weight_only: the checkpoint asks for 16-bit activations.
     row_scales: block scales differ by row, as after joining parts that end inside a block.
+    mixed_scales: the parts of a matrix, or gate and up, have unequal global scales.
     """
 
     format: str = "bf16"
@@ -45,16 +46,19 @@ class WeightedSpec(Spec):
     calibrated: bool = False
     weight_only: bool = False
     row_scales: bool = False
+    mixed_scales: bool = False
 
     def __post_init__(self) -> None:
         form = get_format(self.format)
         check_choice("activations", self.activations, ACTIVATIONS)
         self._check(check_dtype, "dtype")
-        self._check(check_flag, "calibrated", "weight_only", "row_scales")
+        self._check(check_flag, "calibrated", "weight_only", "row_scales", "mixed_scales")
         if self.calibrated and not form.has_global_scale:
             raise ValueError(f"{self.format} has no calibrated activation scale")
         if self.row_scales and form.block[0] == 1:
             raise ValueError(f"row_scales does not apply to {self.format}")
+        if self.mixed_scales and not form.has_global_scale:
+            raise ValueError(f"mixed_scales does not apply to {self.format}")
 
     @property
     def always_quantizes(self) -> bool:
@@ -75,3 +79,10 @@ class WeightedSpec(Spec):
         if form.needs_calibration and not self.calibrated:
             return "the checkpoint has no input scale for 4-bit activations"
         return None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What selection says if `activations="auto"` cannot quantize them."""
+        if self.activations == "auto" and get_format(self.format).quantized and self.why_16_bit:
+            return (f"activations stay in 16 bits: {self.why_16_bit}",)
+        return ()

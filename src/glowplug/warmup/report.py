@@ -11,7 +11,8 @@ class UnitReport:
     """One unit, which stood for `count` layers.
 
     `binaries` names all that it needs. A binary that several units share counts toward `compiled`,
-    `cached` and `seconds` only in the first of them.
+    `cached` and `seconds` only in the first of them. `deferred` says why some of b12x's could not
+    be built ahead, and so compile on the GPU that warms the unit.
     """
 
     name: str
@@ -22,6 +23,7 @@ class UnitReport:
     seconds: float = 0.0
     scratch_bytes: int = 0
     error: BaseException | None = None
+    deferred: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         error = None if self.error is None else f"{type(self.error).__name__}: {self.error}"

@@ -2,17 +2,20 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
 from pathlib import Path
 
-from glowplug.backends.units import B12xWarmupUnit, LoadBinaries
+from glowplug.backends.b12x.cache import b12x_folder
+from glowplug.backends.units import B12xWarmupUnit, LoadBinaries, LoadBuckets
 from glowplug.checks import check_count
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
 from glowplug.jit.cache import cache_folder
 from glowplug.jit.guard import report_miss
 from glowplug.jit.runtime import Runtime
+from glowplug.warmup.buckets import Task, build_buckets, wanted_buckets
 from glowplug.warmup.progress import Advance, progress_bar
 from glowplug.warmup.report import UnitReport, WarmupError, WarmupReport
 
@@ -38,31 +41,17 @@ def run_units(
     start = time.perf_counter()
     jobs = default_jobs() if jobs is None else check_count("jobs", jobs, maximum=1024)
     folder = cache_folder(cache_dir)
-    reports = [UnitReport(unit.name, count) for unit, count in units]
-    wanted: _Wanted = {}
-    runtimes = []
-    for (unit, _), report in zip(units, reports, strict=True):
-        if isinstance(load := unit.compile, LoadBinaries):
-            report.binaries = tuple(binary.name for binary in load.binaries)
-            report.scratch_bytes = load.scratch_bytes
-            runtimes.append(load.runtime)
-            for binary in load.binaries if load.runtime.compiles else ():
-                key = load.runtime.target.arch, binary
-                wanted.setdefault(key, (load.runtime, []))[1].append(report)
-
-    with progress_bar(len(wanted) + len(units), progress) as advance:
-        _build(wanted, jobs, folder, advance)
-        # In the calling thread: a unit may launch kernels, and expects the caller's CUDA state.
-        for (unit, _), report in zip(units, reports, strict=True):
-            if report.error is None:
-                _run(unit, report)
-            advance(unit.name)
-
+    tasks = [(unit, UnitReport(unit.name, count)) for unit, count in units]
+    reports = [report for _, report in tasks]
+    runtimes = [unit.compile.runtime for unit, _ in tasks if isinstance(unit.compile, LoadBinaries)]
+    binaries: set[Hashable] = set()
+    while tasks:
+        tasks = _run_all(tasks, binaries, jobs, folder, progress)
     result = WarmupReport(
         target=", ".join(dict.fromkeys(runtime.target.name for runtime in runtimes)) or None,
         on_gpu=any(runtime.on_gpu for runtime in runtimes),
         units=reports,
-        binaries=len(wanted),
+        binaries=len(binaries),
         seconds=time.perf_counter() - start,
     )
     if result.failed:
@@ -70,13 +59,47 @@ def run_units(
     return result
 
 
-def _run(unit: B12xWarmupUnit, report: UnitReport) -> None:
-    start = time.perf_counter()
+def _run_all(
+    tasks: list[Task], binaries: set[Hashable], jobs: int, folder: Path, progress: bool | None
+) -> list[Task]:
+    """Add what is built to `binaries`. Return the units that take the place of failed ones."""
+    wanted: _Wanted = {}
+    for unit, report in tasks:
+        if isinstance(load := unit.compile, LoadBinaries):
+            report.binaries = tuple(binary.name for binary in load.binaries)
+            report.scratch_bytes = load.scratch_bytes
+            for binary in load.binaries if load.runtime.compiles else ():
+                key = load.runtime.target.arch, binary
+                wanted.setdefault(key, (load.runtime, []))[1].append(report)
+    binaries.update(wanted)
+    buckets = wanted_buckets(tasks)
+    others = []
+    with (
+        progress_bar(len(wanted) + len(buckets) + len(tasks), progress) as advance,
+        b12x_folder(folder) if buckets else nullcontext(folder) as library_folder,
+    ):
+        _build(wanted, jobs, folder, advance)
+        binaries.update(build_buckets(buckets, jobs, library_folder, advance))
+        # In the calling thread: a unit may launch kernels, and expects the caller's CUDA state.
+        for unit, report in tasks:
+            if report.error is None and (other := _run(unit, report)):
+                report.name = other.name
+                others.append((other, report))
+            advance(unit.name)
+    return others
+
+
+def _run(unit: B12xWarmupUnit, report: UnitReport) -> B12xWarmupUnit | None:
+    start, other = time.perf_counter(), None
     try:
-        unit.compile()
+        if isinstance(unit.compile, LoadBuckets):
+            other = unit.compile.attempt()
+        else:
+            unit.compile()
     except Exception as error:
         report.error = error
     report.seconds += time.perf_counter() - start
+    return other
 
 
 def _size(binary: Binary) -> int:

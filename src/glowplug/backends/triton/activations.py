@@ -1,4 +1,4 @@
-"""Launchers that bring activations into the form that a product takes."""
+"""Launchers that bring activations into the form that a product takes. `plain` is for b12x."""
 
 from typing import Any
 
@@ -45,8 +45,11 @@ class Fp8Activations(Activations):
     mode = "quantized"
     _ROWS = 16
 
-    def __init__(self, spec: WeightedSpec, runtime: Runtime, wgmma_order: bool) -> None:
+    def __init__(
+        self, spec: WeightedSpec, runtime: Runtime, wgmma_order: bool = False, plain: bool = False
+    ) -> None:
         super().__init__(spec, runtime)
+        self.plain = plain
         self.pointers |= {"x_ptr": FP8, "x_scale_ptr": torch.float32}
         self.binaries = (
             QUANTIZE_FP8.binary(
@@ -54,6 +57,7 @@ class Fp8Activations(Activations):
                 out_ptr=FP8,
                 scale_ptr=torch.float32,
                 WGMMA_ORDER=wgmma_order,
+                PLAIN=plain,
                 ROWS=self._ROWS,
                 warps=4,
             ),
@@ -72,7 +76,7 @@ class Fp8Activations(Activations):
         values, scales = self.allocate(x, rows, k)
         grid = ceil_div(rows, self._ROWS) * ceil_div(k, TILE), 1, 1
         self.runtime.launch(self.binaries[0], grid, x, values, scales, rows, k, x.stride(0))
-        return values, scales, None
+        return values, scales.view(rows, -1) if self.plain else scales, None
 
     def scratch_bytes(self, rows: int, k: int) -> int:
         return rows * ceil_div(k, TILE) * (TILE + 4)
@@ -84,9 +88,17 @@ class Nvfp4Activations(Activations):
     mode = "quantized"
     _ROWS, _BLOCK = 4, 512
 
-    def __init__(self, spec: WeightedSpec, runtime: Runtime, native: bool, by_expert: bool) -> None:
+    def __init__(
+        self,
+        spec: WeightedSpec,
+        runtime: Runtime,
+        native: bool,
+        by_expert: bool = False,
+        plain: bool = False,
+    ) -> None:
         super().__init__(spec, runtime)
         self.native = native
+        self._row_multiple = TILE if plain else 1
         self.by_expert = by_expert and spec.calibrated
         self.pointers["row_scale_ptr"] = torch.float32
         if native:
@@ -99,6 +111,7 @@ class Nvfp4Activations(Activations):
                 row_scale_ptr=torch.float32,
                 input_scale_ptr=torch.float32 if spec.calibrated else None,
                 ids_ptr=torch.int32 if self.by_expert else None,
+                PLAIN=plain,
                 ROWS=self._ROWS,
                 BLOCK=self._BLOCK,
                 warps=4,
@@ -112,7 +125,7 @@ class Nvfp4Activations(Activations):
         width = round_up(k, TILE)
         if self.native:
             values = x.new_empty((rows, width // 2), dtype=torch.uint8)
-            scales = x.new_empty((width // TILE, rows, 8), dtype=FP8)
+            scales = x.new_empty((width // TILE, round_up(rows, self._row_multiple), 8), dtype=FP8)
         else:
             values, scales = x.new_empty((rows, width)), None
         row_scales = x.new_empty((rows,), dtype=torch.float32)
@@ -126,4 +139,5 @@ class Nvfp4Activations(Activations):
         return values, scales, row_scales
 
     def scratch_bytes(self, rows: int, k: int) -> int:
+        rows = round_up(rows, self._row_multiple)
         return rows * (ceil_div(k, TILE) * (TILE // 2 + 8 if self.native else 2 * TILE) + 4)

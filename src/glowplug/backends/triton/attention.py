@@ -70,7 +70,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             BLOCK_D=self._block_d,
             warps=4 if self._block_d <= 128 else 8,
         )
-        self._write = WRITE_KV.binary(
+        self.writer = WRITE_KV.binary(
             **dict.fromkeys(("k_ptr", "v_ptr", "k_cache_ptr", "v_cache_ptr"), spec.dtype),
             slots_ptr=torch.int32,
             HEAD_DIM=spec.head_dim,
@@ -122,7 +122,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         )
 
     def binaries(self, limits: Limits) -> list[Binary]:
-        binaries = [self._write]
+        binaries = [self.writer]
         if self._decode_len:
             binaries += [self._decode, self._merge]
         if limits.tokens > self._decode_len:
@@ -144,7 +144,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         words, stride_slots = index_words(slots)
         grid = k.shape[0], ceil_div(spec.num_kv_heads * spec.head_dim, _WRITE_BLOCK), 1
         self.runtime.launch(
-            self._write, grid, k, v, k_cache, v_cache, words,
+            self.writer, grid, k, v, k_cache, v_cache, words,
             k_cache.shape[0] * spec.page_size, spec.num_kv_heads, stride_slots,
             *k.stride()[:2], *v.stride()[:2], *strides,
         )  # fmt: skip

@@ -52,8 +52,8 @@ class WeightedPlan(TritonPlan[W]):
             if spec.always_quantizes:
                 outcome += " and the activation format is emulated"
             self.notes = (f"{no_native}, so {outcome}",)
-        elif spec.activations == "auto" and get_format(spec.format).quantized and spec.why_16_bit:
-            self.notes = (f"activations stay in 16 bits: {spec.why_16_bit}",)
+        else:
+            self.notes = spec.notes
 
     def _why_not_native(self) -> str | None:
         arch, version = self.runtime.target.arch, compiler.triton_version()

@@ -3,12 +3,13 @@
 import math
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from glowplug.backends.b12x import probe
+from glowplug.backends.b12x.layout import swizzle
 from glowplug.bench.peers.base import (
     NVFP4_MOE_TOLERANCE,
     PLANNED,
@@ -16,36 +17,23 @@ from glowplug.bench.peers.base import (
     Call,
     Peer,
     Unavailable,
-    need_arch,
     need_bf16,
     need_format,
     need_multiples,
     nvfp4_experts,
     quantized_input,
-    swizzled,
 )
 from glowplug.bench.problems import AttentionProblem, GemmProblem, MoeProblem, Problem
+from glowplug.target import Target
 
 NAME = "b12x"
 
 
 def _load(op: str, problem: Problem) -> Any:
-    if find_spec("b12x") is None:
-        raise Unavailable("b12x is not installed")
-    need_arch(problem, (120, 121))
-    try:
-        # It has no version attribute, and FlashInfer's copy of it has no package record.
-        recent = find_spec("b12x.preparation") is not None
-        module = import_module(f"b12x.{op}") if recent else None
-        # An op's dependencies are imported at the first use of an attribute.
-        supported = module is not None and module.is_supported(problem.device)
-    except Exception as error:
-        raise Unavailable(f"b12x fails to import: {type(error).__name__}: {error}") from error
-    if not recent:
-        raise Unavailable("this b12x is too old; 1.5.1 is known to fit")
-    if not supported:
-        raise Unavailable("b12x finds no recent nvidia-cutlass-dsl")
-    return module
+    found = probe(Target.detect(problem.device))
+    if found.reason:
+        raise Unavailable(found.reason)
+    return import_module(f"b12x.{op}")
 
 
 def _gemm(problem: GemmProblem) -> Call:
@@ -58,7 +46,7 @@ def _gemm(problem: GemmProblem) -> Call:
     if fp8:
         multiply = partial(gemm.mm_block_fp8, x, x_scales, weight.values, weight.scales)
     else:
-        x_scales, w_scales = swizzled(x_scales), swizzled(weight.scales)
+        x_scales, w_scales = swizzle(x_scales), swizzle(weight.scales)
         multiply = partial(gemm.mm_nvfp4, x, x_scales, weight.values, w_scales, alpha)
     return Call(partial(multiply, out_dtype=problem.spec.dtype), quantized=True, note=PREQUANTIZED)
 
@@ -71,7 +59,7 @@ def _gemm_a16(problem: GemmProblem) -> Call:
     need_bf16(problem)
     need_multiples(problem, k=32, n=8)
     packed = gemm.pack_weight(
-        weight.values, swizzled(weight.scales), recipe="nvfp4", global_scale=weight.global_scale[:1]
+        weight.values, swizzle(weight.scales), recipe="nvfp4", global_scale=weight.global_scale[:1]
     )
     return Call(partial(gemm.mm, problem.x, packed, required_mode="a16"))
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from glowplug.backends.b12x.layout import swizzle
 from glowplug.bench.problems import GemmProblem, MoeProblem, Problem
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.target import Target
@@ -97,7 +97,7 @@ def nvfp4_experts(problem: MoeProblem) -> list[Nvfp4Experts]:
         assert w.input_scale is not None
         # A problem's gate and up are quantized together, so an expert's rows share one scale.
         global_scale = w.global_scale[:, 0].contiguous()
-        products.append(Nvfp4Experts(w.values, swizzled(w.scales), global_scale, w.input_scale))
+        products.append(Nvfp4Experts(w.values, swizzle(w.scales), global_scale, w.input_scale))
     return products
 
 
@@ -112,11 +112,3 @@ def quantized_input(problem: GemmProblem) -> tuple[Tensor, Tensor, Tensor]:
     values, scales, _ = form.encode_activations(x, weight.input_scale)
     assert scales is not None
     return values, scales, alpha
-
-
-def swizzled(scales: Tensor) -> Tensor:
-    """Lay out byte scales `[..., rows, columns]` in the 128 x 4 tiles of NVIDIA's libraries."""
-    rows, columns = scales.shape[-2:]
-    padded = F.pad(scales.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
-    tiles = padded.view(-1, 4, 32, padded.shape[-1] // 4, 4).transpose(1, 3)
-    return tiles.reshape(padded.shape).view(scales.dtype)

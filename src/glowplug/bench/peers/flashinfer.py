@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from glowplug.backends.b12x.layout import swizzle
 from glowplug.bench.peers.base import (
     NVFP4_MOE_TOLERANCE,
     PLANNED,
@@ -26,7 +27,6 @@ from glowplug.bench.peers.base import (
     need_multiples,
     nvfp4_experts,
     quantized_input,
-    swizzled,
 )
 from glowplug.bench.problems import AttentionProblem, GemmProblem, MoeProblem, Problem
 from glowplug.formats import QuantizedWeight
@@ -58,7 +58,7 @@ def _nvfp4_gemm(flashinfer: Any, problem: GemmProblem) -> Call:
     weight, dtype = problem.weight, problem.spec.dtype
     assert weight.scales is not None
     x, x_scales, alpha = quantized_input(problem)
-    operands = x, weight.values.T, swizzled(x_scales), swizzled(weight.scales).T
+    operands = x, weight.values.T, swizzle(x_scales), swizzle(weight.scales).T
     out = problem.x.new_empty(len(x), problem.spec.n)
     run = partial(flashinfer.mm_fp4, *operands, alpha=alpha, out_dtype=dtype, out=out)
     _tune(flashinfer, problem, run)

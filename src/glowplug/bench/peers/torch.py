@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from glowplug.backends.b12x.layout import swizzle
 from glowplug.bench.peers.base import (
     PREQUANTIZED,
     Call,
@@ -14,7 +15,6 @@ from glowplug.bench.peers.base import (
     Unavailable,
     need_format,
     quantized_input,
-    swizzled,
 )
 from glowplug.bench.problems import AttentionProblem, GemmProblem, MoeProblem
 from glowplug.formats.base import FP8, FP8_MAX
@@ -41,7 +41,7 @@ def _scaled_mm(problem: GemmProblem) -> Call:
         w, w_scales = weight.values, weight.scales.T
     else:
         x, w = (values.view(torch.float4_e2m1fn_x2) for values in (x, weight.values))
-        x_scales, w_scales = swizzled(x_scales), swizzled(weight.scales)
+        x_scales, w_scales = swizzle(x_scales), swizzle(weight.scales)
         # The global scales are applied afterwards, so the product needs bf16's range.
         dtype = torch.bfloat16
     return Call(

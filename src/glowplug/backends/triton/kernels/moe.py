@@ -152,9 +152,8 @@ def expert_gemm(
     else:
         # Round as the unfused path does, so that a token's result does not depend on the variant.
         acc = acc.to(tl.bfloat16 if BFLOAT16 else tl.float16).to(tl.float32)
-        store_fp8_tile(
-            acc, out_ptr, out_scale_ptr, routes, live, num_routes, tile_n, n, WGMMA_ORDER
-        )
+        scale_ptrs = out_scale_ptr + tile_n * num_routes + routes
+        store_fp8_tile(acc, out_ptr, scale_ptrs, routes, live, tile_n, n, WGMMA_ORDER)
 
 
 @triton.jit

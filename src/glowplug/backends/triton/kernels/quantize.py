@@ -1,7 +1,8 @@
 """Activation quantizers. A row's scales depend on that row alone.
 
 Rows are padded with zeros to whole tiles of 128. Block scales are `[k_tiles, num_rows, ...]`, so
-that the scales of one K step lie together.
+that the scales of one K step lie together. With PLAIN, values are in the order of a checkpoint and
+scales as b12x takes them: row-major for FP8, and swizzled as in `b12x.layout` for FP4.
 """
 
 import triton
@@ -43,17 +44,16 @@ def _to_e4m3(x: tl.tensor) -> tl.tensor:
 def store_fp8_tile(
     x: tl.tensor,
     out_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
+    scale_ptrs: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
-    num_rows: tl.tensor,
     tile: tl.tensor,
     width: tl.tensor,
     WGMMA_ORDER: tl.constexpr,
 ) -> None:
     """Quantize float32 `x: [rows, 128]` into column tile `tile` of `out: [num_rows, width]`."""
     scale = _positive(tl.div_rn(tl.max(tl.abs(x), 1), 448.0))
-    tl.store(scale_ptr + tile * num_rows + rows, scale, live)
+    tl.store(scale_ptrs, scale, live)
     at = rows[:, None].to(tl.int64) * width + (tile * 128 + tl.arange(0, 128))[None, :]
     values = _to_e4m3(_divide(x, scale[:, None]))
     if WGMMA_ORDER:
@@ -80,6 +80,7 @@ def quantize_fp8(
     k: tl.int32,
     stride_x: tl.int64,
     WGMMA_ORDER: tl.constexpr,
+    PLAIN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """One float32 scale per 128 values. Grid: (row blocks * k_tiles,)."""
@@ -88,7 +89,11 @@ def quantize_fp8(
     rows = tl.program_id(0) // k_tiles * ROWS + tl.arange(0, ROWS)
     live = rows < num_rows
     x = _load_rows(x_ptr, rows, live, tile * 128 + tl.arange(0, 128), k, stride_x)
-    store_fp8_tile(x, out_ptr, scale_ptr, rows, live, num_rows, tile, k_tiles * 128, WGMMA_ORDER)
+    if PLAIN:
+        at = rows * k_tiles + tile
+    else:
+        at = tile * num_rows + rows
+    store_fp8_tile(x, out_ptr, scale_ptr + at, rows, live, tile, k_tiles * 128, WGMMA_ORDER)
 
 
 @triton.jit
@@ -113,6 +118,7 @@ def quantize_nvfp4(
     stride_x: tl.int64,
     stride_ids: tl.int32,
     num_experts: tl.int32,
+    PLAIN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -159,14 +165,21 @@ def quantize_nvfp4(
             # Scaled down to float32's least exponents, a magnitude's top bits are its code.
             code = (size * 1.1754943508222875e-38).to(tl.uint32, bitcast=True) >> 22
             code |= x.to(tl.uint32, bitcast=True) >> 28 & 8
-            # Nibbles go in the order that `layout.TiledLayout` gives the weights.
-            nibble = tl.arange(0, 8) // 2 + tl.arange(0, 8) % 2 * 4
+            nibble = tl.arange(0, 8)
+            if not PLAIN:
+                # Nibbles go in the order that `layout.TiledLayout` gives the weights.
+                nibble = nibble // 2 + nibble % 2 * 4
             words = tl.sum(code.reshape(ROWS, BLOCK // 8, 8) << (nibble * 4).to(tl.uint32), 2)
             word = block * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
             word_ptr = out_ptr.to(tl.pointer_type(tl.uint32))
             tl.store(word_ptr + (starts >> 3) + word, words, live[:, None] & (word < width // 8))
             group = block * GROUPS + tl.arange(0, GROUPS)
-            at = (group // 8 * num_rows + rows[:, None]) * 8 + group % 8
+            row = rows[:, None]
+            if PLAIN:
+                at = (row // 128 * (width // 64) + group // 4) * 512
+                at += row % 32 * 16 + row % 128 // 32 * 4 + group % 4
+            else:
+                at = (group // 8 * num_rows + row) * 8 + group % 8
             tl.store(scale_ptr + at, scale, live[:, None] & (group < width // 16))
 
 

@@ -1,0 +1,142 @@
+"""What all b12x plans share: buckets of call sizes, and the unit that warms and checks them."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.protocol import Buffers, Plan
+from glowplug.backends.units import B12xWarmupUnit, Limits, LoadBuckets
+from glowplug.errors import LateCompileError, TrialError
+from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
+from glowplug.jit.guard import report_miss
+from glowplug.jit.runtime import Runtime
+from glowplug.ops import Spec
+
+if TYPE_CHECKING:
+    from glowplug.backends.b12x.trials import Trial
+
+S = TypeVar("S", bound=Spec)
+
+
+class Bucket(NamedTuple):
+    """The largest call that one of b12x's plans takes. `seqs` and `pages` are attention's."""
+
+    tokens: int
+    seqs: int = 0
+    pages: int = 0
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}<={size}" for name, size in self._asdict().items() if size)
+
+
+def ladder(first: int, factor: int, size: int) -> list[int]:
+    """Return `first` and its multiples by powers of `factor`, until one reaches `size`."""
+    rungs = [first]
+    while rungs[-1] < size:
+        rungs.append(rungs[-1] * factor)
+    return rungs
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """Return `tensor`, or a copy, that is contiguous, aligned and outside autograd."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.is_contiguous() and tensor.data_ptr() % POINTER_ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class B12xPlan(Plan, Generic[S]):
+    """Offline, a plan keeps count of its buckets as on a GPU, and leaves b12x itself alone."""
+
+    # b12x sums some products with 16-bit atomics.
+    tolerance = 3e-2
+
+    def __init__(self, spec: S, runtime: Runtime) -> None:
+        self.spec = spec
+        self.runtime = runtime
+        self.offline = runtime.device.type == "meta"
+        self._prepared: dict[Bucket, Any] = {}
+        # The buckets that a warmup has passed, from small to large.
+        self._warm: list[Bucket] = []
+
+    @abstractmethod
+    def buckets(self, limits: Limits) -> list[Bucket]:
+        """Return every bucket that a call within `limits` may use."""
+
+    @abstractmethod
+    def trial(self, checks: bool) -> "Trial": ...
+
+    @abstractmethod
+    def scratch_bytes(self, bucket: Bucket) -> int:
+        """Return a bound on a call's temporary memory. Offline, it leaves out b12x's own."""
+
+    def helpers(self, limits: Limits) -> list[Binary]:
+        """Return the Triton binaries that a call within `limits` may launch."""
+        return []
+
+    def _prepare(self, bucket: Bucket) -> Any:
+        """Return b12x's plan for a bucket, if b12x does not keep it itself."""
+
+    def prepared(self, bucket: Bucket, tokens: int) -> Any:
+        if bucket not in self._prepared:
+            report_miss(f"b12x {self.spec} [{bucket}]", f"tokens={tokens}")
+            self._prepared[bucket] = None if self.offline else self._prepare(bucket)
+        return self._prepared[bucket]
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        """b12x launches on the current GPU, wherever the tensors are."""
+        return nullcontext() if self.offline else torch.cuda.device(self.runtime.device)
+
+    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
+        buckets, binaries = tuple(self.buckets(limits)), tuple(dict.fromkeys(self.helpers(limits)))
+        load = LoadBuckets(
+            self.runtime,
+            binaries,
+            max(map(self.scratch_bytes, buckets)),
+            self.spec,
+            buckets,
+            partial(self._warm_up, buckets),
+        )
+        return B12xWarmupUnit(
+            f"b12x {self.spec}", (self.spec, self.runtime, binaries, buckets), load
+        )
+
+    def _warm_up(self, buckets: tuple[Bucket, ...]) -> None:
+        cold = [bucket for bucket in buckets if bucket not in self._warm]
+        try:
+            if self.offline:
+                for bucket in cold:
+                    self.prepared(bucket, bucket.tokens)
+            elif cold:
+                with torch.no_grad(), self.on_device(), _expecting_first_uses():
+                    trial = self.trial(checks=self.runtime.executes)
+                    for bucket in cold:
+                        trial.run(bucket)
+        except (LateCompileError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, TrialError) else f"{error!r:.300}"
+            raise TrialError(f"b12x failed its check: {cause}", in_use=bool(self._warm)) from error
+        self._warm[:] = sorted({*self._warm, *cold})
+
+
+@contextmanager
+def _expecting_first_uses() -> Iterator[None]:
+    """b12x logs a warning at the first use of each bucket, which is what a warmup is."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "before its first use" not in str(record.msg)
+
+    logger = logging.getLogger("b12x")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)

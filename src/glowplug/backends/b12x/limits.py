@@ -1,0 +1,83 @@
+"""What b12x takes. Its own checks let through sizes that it would get wrong."""
+
+import math
+
+import torch
+
+from glowplug.backends.protocol import Refusal
+from glowplug.checks import dtype_name
+from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
+from glowplug.ops.spec import WeightedSpec
+
+HEAD_DIMS = (128, 192, 256)
+PAGE_SIZES = (64, 128)
+# With more, b12x's routing leaves the range that its users run.
+MAX_TOP_K = 16
+
+
+def check_limits(spec: Spec) -> None:
+    """Raise `Refusal` unless b12x can run `spec`. This needs no b12x."""
+    if isinstance(spec, GemmSpec):
+        _check_gemm(spec)
+    elif isinstance(spec, MoeSpec):
+        _check_moe(spec)
+    elif isinstance(spec, AttentionSpec):
+        _check_attention(spec)
+
+
+def _need_dtype(spec: Spec, *dtypes: torch.dtype, when: str = "") -> None:
+    if spec.dtype not in dtypes:
+        names = " or ".join(map(dtype_name, dtypes))
+        raise Refusal(f"b12x needs {names}{when}; the dtype is {dtype_name(spec.dtype)}")
+
+
+def _need_multiples(spec: Spec, **multiples: int) -> None:
+    for name, multiple in multiples.items():
+        if (size := getattr(spec, name)) % multiple:
+            shown = name.upper() if len(name) == 1 else name
+            raise Refusal(f"b12x needs {shown} to be a multiple of {multiple}; it is {size}")
+
+
+def _check_weights(spec: WeightedSpec, *formats: str) -> None:
+    if spec.format not in formats:
+        raise Refusal(f"b12x has no {spec.op} kernel for {spec.format}")
+    if spec.row_scales:
+        raise Refusal("b12x needs one scale per 128 x 128 block; these differ by row")
+    if spec.mixed_scales:
+        raise Refusal("b12x needs one global scale per matrix; the parts' global scales differ")
+    if spec.format == "nvfp4" and spec.always_quantizes and not spec.calibrated:
+        raise Refusal("b12x needs a stored input scale for 4-bit activations; there is none")
+
+
+def _check_gemm(spec: GemmSpec) -> None:
+    _check_weights(spec, "fp8_block", "nvfp4")
+    _need_dtype(spec, torch.bfloat16, torch.float16)
+    if spec.why_16_bit is None:
+        _need_multiples(spec, k=128, n=128 if spec.format == "fp8_block" else 8)
+    elif spec.format == "nvfp4":
+        _need_dtype(spec, torch.bfloat16, when=" for 16-bit activations")
+        _need_multiples(spec, k=32, n=8)
+    else:
+        raise Refusal(f"b12x needs quantized activations for {spec.format}; {spec.why_16_bit}")
+
+
+def _check_moe(spec: MoeSpec) -> None:
+    _check_weights(spec, "nvfp4")
+    # It accepts float16, but its kernel for a few tokens reads that as bfloat16.
+    _need_dtype(spec, torch.bfloat16)
+    _need_multiples(spec, hidden_size=128, intermediate_size=64)
+    if spec.top_k > (most := min(MAX_TOP_K, spec.num_experts)):
+        raise Refusal(f"b12x needs top_k to be at most {most}; it is {spec.top_k}")
+
+
+def _check_attention(spec: AttentionSpec) -> None:
+    _need_dtype(spec, torch.bfloat16)
+    assert spec.kv_dtype is not None
+    if spec.kv_dtype != torch.bfloat16:
+        raise Refusal(f"b12x needs a bfloat16 cache; it is {dtype_name(spec.kv_dtype)}")
+    if spec.head_dim not in HEAD_DIMS:
+        raise Refusal(f"b12x needs a head size of 128, 192 or 256; it is {spec.head_dim}")
+    if spec.page_size not in PAGE_SIZES:
+        raise Refusal(f"b12x needs a page size of 64 or 128; it is {spec.page_size}")
+    if not math.isclose(spec.softmax_scale, spec.head_dim**-0.5, rel_tol=1e-6):
+        raise Refusal(f"b12x fixes the softmax scale at head_dim ** -0.5; it is {spec.scale:g}")

@@ -1,0 +1,134 @@
+"""Build b12x's binaries in worker processes. Needs no GPU.
+
+b12x compiles in Python, so threads would only take turns.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from glowplug.backends.b12x.cache import VARIABLE, read_receipt, write_receipt
+from glowplug.ops import Spec
+from glowplug.target import Target
+
+# Each worker holds torch and CUTLASS, over 1 GB.
+MAX_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    target: Target
+    spec: Spec
+    bucket: tuple[int, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        # b12x's binaries depend on the card's architecture and SM count, not on its name.
+        gpu = asdict(replace(self.target, name=""))
+        return {"gpu": gpu, "op": self.spec.op, "spec": self.spec.to_dict(), "bucket": self.bucket}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`binaries` maps files to kernel names. With an `error`, the bucket is left to the GPU."""
+
+    binaries: dict[str, str] = field(default_factory=dict)
+    compiled: Sequence[str] = ()
+    scratch_bytes: int = 0
+    seconds: float = 0.0
+    error: str | None = None
+
+
+class _Worker:
+    def __init__(self, target: Target, folder: Path) -> None:
+        command = sys.executable, "-P", "-m", f"{__package__}.worker", json.dumps(asdict(target))
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        self._log = TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={
+                **os.environ,
+                "PYTHONPATH": path,
+                "CUDA_VISIBLE_DEVICES": "",
+                VARIABLE: str(folder),
+            },
+            bufsize=0,
+        )
+
+    def ask(self, job: dict[str, Any]) -> dict[str, Any]:
+        process = self._process
+        assert process.stdin is not None
+        assert process.stdout is not None
+        with suppress(OSError):
+            process.stdin.write(json.dumps(job).encode() + b"\n")
+        # Whatever the interpreter printed as it started is no answer.
+        for line in process.stdout:
+            if line.startswith((b'{"binaries"', b'{"error"')):
+                return json.loads(line)
+        status = process.wait()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines() or ["no message"]
+        return {"error": f"its compile worker ended with status {status}: {lines[-1]:.300}"}
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        with self._process, self._log:
+            self.kill()
+
+
+def build(jobs: Sequence[Job], workers: int, folder: Path) -> Iterator[tuple[Job, Outcome]]:
+    """Yield each job's outcome as it is known. Jobs are started in order."""
+    missing: dict[Target, list[Job]] = {}
+    for job in jobs:
+        if answer := read_receipt(folder, job.to_dict()):
+            yield job, Outcome(**answer)
+        else:
+            missing.setdefault(job.target, []).append(job)
+    for target, group in missing.items():
+        yield from _build_for(target, group, min(workers, MAX_WORKERS), folder)
+
+
+def _build_for(
+    target: Target, jobs: list[Job], workers: int, folder: Path
+) -> Iterator[tuple[Job, Outcome]]:
+    started: dict[int, _Worker] = {}
+
+    def run(job: Job) -> Outcome:
+        start, thread = time.perf_counter(), threading.get_ident()
+        try:
+            if thread not in started:
+                started[thread] = _Worker(target, folder)
+        except OSError as error:
+            return Outcome(error=f"its compile worker cannot start: {error}")
+        answer = started[thread].ask(job.to_dict())
+        if "error" not in answer:
+            write_receipt(folder, job.to_dict(), answer)
+        return Outcome(**answer, seconds=time.perf_counter() - start)
+
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="glowplug-b12x")
+    try:
+        futures = {pool.submit(run, job): job for job in jobs}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
+    finally:
+        # On Ctrl-C, a compile that has begun could take many seconds more.
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in list(started.values()):
+            worker.kill()
+        pool.shutdown()
+        for worker in started.values():
+            worker.close()

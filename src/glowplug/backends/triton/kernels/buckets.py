@@ -1,0 +1,127 @@
+"""Bring an attention batch to the fixed sizes that b12x compiled for, and its result back."""
+
+import triton
+import triton.language as tl
+
+from glowplug.jit.binary import Kernel
+
+BLOCK = tl.constexpr(1024)
+
+
+@triton.jit
+def _start(starts_ptr: tl.tensor, seq: tl.tensor, seqs: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.load(starts_ptr + tl.minimum(seq, seqs)), tokens)
+
+
+@triton.jit
+def enter_bucket(
+    table_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    q_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    new_table_ptr: tl.tensor,
+    new_lens_ptr: tl.tensor,
+    new_starts_ptr: tl.tensor,
+    new_q_ptr: tl.tensor,
+    first_seq: tl.int32,
+    num_tokens: tl.int32,
+    num_seqs: tl.int32,
+    max_keys: tl.int32,
+    new_width: tl.int32,
+    page_step: tl.int32,
+    stride_table: tl.int64,
+    stride_qt: tl.int64,
+    stride_qh: tl.int64,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> None:
+    """Grid: (the bucket's sequences, num_kv_heads). `v` is contiguous, in renumbered pages.
+
+    With `q_ptr` this is decode, where every sequence gets one query and at least one key.
+    """
+    seq, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    source = first_seq + seq
+    start = _start(starts_ptr, source, num_seqs, num_tokens)
+    end = _start(starts_ptr, source + 1, num_seqs, num_tokens)
+    length = tl.minimum(tl.maximum(tl.load(lens_ptr + source, end > start, other=0), 0), max_keys)
+    pages = tl.cdiv(length, PAGE_SIZE)
+    table_ptr += source * stride_table
+    last_page = tl.load(table_ptr + pages - 1, pages > 0, other=0) * page_step
+    lanes = tl.arange(0, BLOCK)
+    if kv_head == 0:
+        # A tile may reach past the length, so the rest of the row names a page that is safe.
+        for first in range(0, new_width, BLOCK):
+            at = first + lanes
+            page = tl.load(table_ptr + at, at < pages, other=0) * page_step
+            page = tl.where(at < pages, page, last_page)
+            tl.store(new_table_ptr + seq.to(tl.int64) * new_width + at, page, at < new_width)
+        if q_ptr is None:
+            tl.store(new_lens_ptr + seq, length)
+            tl.store(new_starts_ptr + seq + 1, end)
+            tl.store(new_starts_ptr, start, seq == 0)
+        else:
+            tl.store(new_lens_ptr + seq, tl.maximum(length, 1))
+            tl.store(new_starts_ptr + seq + 1, seq + 1)
+            tl.store(new_starts_ptr, 0, seq == 0)
+
+    # b12x reads whole tiles and gives the unused slots a weight of zero, which cannot cancel a NaN.
+    # Finite values stay: a longer sequence may share the page.
+    v_ptr += (last_page.to(tl.int64) * PAGE_SIZE * kv_heads + kv_head) * HEAD_DIM
+    used = length - (pages - 1) * PAGE_SIZE
+    for first in range(used * HEAD_DIM, PAGE_SIZE * HEAD_DIM, BLOCK):
+        at = tl.multiple_of(first, 64) + lanes
+        where = v_ptr + at // HEAD_DIM * (kv_heads * HEAD_DIM) + at % HEAD_DIM
+        v = tl.load(where, at < PAGE_SIZE * HEAD_DIM, other=0.0)
+        bits = v.to(tl.float32).to(tl.int32, bitcast=True)
+        tl.store(where, tl.zeros_like(v), bits & 0x7F800000 == 0x7F800000)
+
+    if q_ptr is not None:
+        q_ptr += start * stride_qt + kv_head * GROUP * stride_qh
+        new_q_ptr += (seq.to(tl.int64) * kv_heads + kv_head) * (GROUP * HEAD_DIM)
+        for first in range(0, GROUP * HEAD_DIM, BLOCK):
+            at = first + lanes
+            inside = at < GROUP * HEAD_DIM
+            where_q = q_ptr + at // HEAD_DIM * stride_qh + at % HEAD_DIM
+            tl.store(new_q_ptr + at, tl.load(where_q, inside & (end > start), other=0.0), inside)
+
+
+@triton.jit
+def leave_bucket(
+    rows_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    num_seqs: tl.int32,
+    max_keys: tl.int32,
+    width: tl.int32,
+) -> None:
+    """Zero the tokens that see no key. Decode's others take their sequence's row. Grid: tokens."""
+    token = tl.program_id(0)
+    seq, after = 0, num_seqs
+    while after - seq > 1:
+        middle = (seq + after) // 2
+        found = tl.load(starts_ptr + middle) <= token
+        seq, after = tl.where(found, middle, seq), tl.where(found, after, middle)
+    start, end = tl.load(starts_ptr + seq), tl.load(starts_ptr + seq + 1)
+    length = tl.minimum(tl.load(lens_ptr + seq), max_keys)
+    live = (start <= token) & (token < end) & (length >= end - token)
+    out_ptr += token.to(tl.int64) * width
+    for first in range(0, width, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        if rows_ptr is None:
+            tl.store(out_ptr + at, 0.0, (at < width) & ~live)
+        else:
+            row = tl.load(
+                rows_ptr + tl.cast(seq, tl.int64) * width + at, (at < width) & live, other=0.0
+            )
+            tl.store(out_ptr + at, row, at < width)
+
+
+ENTER_BUCKET = Kernel(
+    enter_bucket,
+    multiples={"stride_qt": 8, "stride_qh": 8},
+    unaligned=("table_ptr", "lens_ptr", "starts_ptr"),
+)
+LEAVE_BUCKET = Kernel(leave_bucket, multiples={"width": 8}, unaligned=("lens_ptr", "starts_ptr"))

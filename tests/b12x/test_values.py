@@ -1,0 +1,263 @@
+"""What the adapters hand to b12x, fed to b12x's own references, gives our reference's result.
+
+Our Triton kernels run in the interpreter, and b12x's host code runs in full.
+"""
+
+import copy
+import gc
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+
+import glowplug as gp
+from glowplug.errors import FallbackWarning
+from glowplug.ops import attention, gemm, moe
+from tests.b12x import layers, references
+from tests.support import Batch, assert_rows_close, is_quantized, routing, uneven
+
+pytestmark = pytest.mark.usefixtures("record")
+SMALL = {"max_tokens": 9, "max_seqs": 2, "max_seq_len": 2000}
+
+
+def check_linear(layer, w, bias, tokens):
+    x = uneven(tokens, w.shape[1], dtype=layer.dtype)
+    assert_rows_close(layer(x), gemm.reference(x, w, bias, quantized=is_quantized(layer, tokens)))
+
+
+def check_moe(layer, weights, tokens, dtype=torch.int32):
+    x, quantized = uneven(tokens, layers.HIDDEN, dtype=layer.dtype), is_quantized(layer, tokens)
+    ids, scores = routing(tokens, layers.EXPERTS, layers.TOP_K, dtype)
+    ids[0, -1] = 2**32 + 1 if dtype == torch.int64 else layers.EXPERTS
+    y, expected = (
+        layer(x, ids, scores),
+        moe.reference(x, *weights, ids, scores, quantized=quantized),
+    )
+    # b12x's quantizers break ties their own way, and quantize the activation before rounding it.
+    assert_rows_close(y, expected, 0.15 if quantized else 1e-2)
+    swapped = moe.reference(x, weights[1], weights[0], weights[2], ids, scores, quantized=quantized)
+    assert (y - swapped).norm() > 0.4 * swapped.norm()
+
+
+def check_attention(layer, sequences, longest, change=lambda inputs: inputs, **options):
+    inputs = Batch.make(layer.spec, sequences, **options).on("cpu")
+    expected = attention.reference(*inputs)
+    assert_rows_close(layer(*change(inputs), max_query_len=longest), expected)
+
+
+@pytest.mark.parametrize("name", layers.LINEARS)
+def test_gemm(name):
+    layer, w, bias = layers.linear(name)
+    for tokens in 1, 8, 9, 127, 130:
+        check_linear(layer, w, bias, tokens)
+    assert [is_quantized(layer, tokens) for tokens in (8, 9)] == {
+        "nvfp4": [False, True],
+        "nvfp4-a16": [False, False],
+    }.get(name, [True, True])
+
+
+@pytest.mark.parametrize("name", layers.MOES)
+def test_moe(name):
+    layer, weights = layers.moe(name)
+    for tokens, dtype in (1, torch.int32), (5, torch.int64), (33, torch.int64):
+        check_moe(layer, weights, tokens, dtype)
+
+
+@pytest.mark.parametrize("longest", [1, 40])
+def test_attention(longest):
+    layer = layers.attention()
+    gp.warm_up(layer, max_tokens=300, max_seqs=8, max_seq_len=2000)
+    new = longest
+    check_attention(layer, [(1, 1), (1, 15), (new, 64), (new, 65), (1, 700)], longest)
+    check_attention(layer, [(1, 5), (1, 0), (0, 0), (new, 9), (0, 7)], longest, padding=3, width=17)
+
+    def interleave(inputs):
+        q, k, v, *tables = inputs
+        unaligned = torch.cat([q[..., :1], q], -1)[..., 1:]
+        spread = [table.repeat_interleave(2, -1)[..., ::2] for table in tables]
+        return unaligned, *torch.stack([k, k, v], 1).unbind(1)[1:], *spread
+
+    check_attention(layer, [(new, 130), (1, 64), (1, 3)], longest, interleave)
+
+
+def test_a_batch_of_many_sequences_is_extended_in_groups():
+    layer = layers.attention()
+    gp.warm_up(layer, max_tokens=1, max_seqs=1, max_seq_len=2000)
+    check_attention(layer, [(seq % 3, 4 + seq) for seq in range(70)], 2, width=32)
+
+
+def test_only_unused_slots_that_are_not_finite_change():
+    layer = layers.attention()
+    gp.warm_up(layer, **SMALL)
+    batch = Batch.make(layer.spec, [(1, 10), (1, 20)])
+    # The shorter sequence is a prefix of the longer.
+    page = batch.page_table[0, 0] = batch.page_table[1, 0]
+    batch.v_cache[page, 30], batch.v_cache[page, 31] = 7, torch.inf
+    expected = batch.v_cache.clone()
+    expected[page] = expected[page].nan_to_num(0, 0, 0)
+    assert_rows_close(layer(*batch.on("cpu"), 1), attention.reference(*batch.on("cpu")))
+    assert torch.equal(batch.v_cache.view(torch.int16), expected.view(torch.int16))
+
+
+@pytest.mark.parametrize("name", layers.LINEARS)
+def test_reloading_a_linear_moves_no_address(name):
+    (layer, *first), (other, *second) = layers.linear(name), layers.linear(name, "triton")
+    original, addresses = copy.deepcopy(layer.state_dict()), [b.data_ptr() for b in layer.buffers()]
+    for state, facts in (other.state_dict(), second), (original, first):
+        check_linear(layer, *layer.unpack().values(), layer.bias, 9)
+        layer.load_state_dict(state)
+        for tokens in 1, 9:
+            check_linear(layer, *facts, tokens)
+    assert addresses == [buffer.data_ptr() for buffer in layer.buffers()]
+
+
+@pytest.mark.parametrize("name", layers.MOES)
+def test_reloading_experts_reaches_all_that_b12x_was_given(name, monkeypatch):
+    from b12x.moe import fused_moe
+
+    given, run = [], fused_moe.run
+    monkeypatch.setattr(
+        fused_moe, "run", lambda binding: given.append(binding) or run(binding=binding)
+    )
+    (layer, first), (other, second) = layers.moe(name), layers.moe(name, "triton")
+    check_moe(layer, first, 5)
+    layer.load_state_dict(other.state_dict())
+    # As a graph would: the old call again, with its old addresses.
+    old = given[0]
+    run(binding=old)
+    routes = old.topk_ids, old.topk_weights
+    expected = moe.reference(old.a, *second, *routes, quantized=is_quantized(layer, 5))
+    assert_rows_close(old.output, expected, 0.15)
+    for key, tensor in other.state_dict().items():
+        assert torch.equal(
+            layer.state_dict()[key].flatten().view(torch.uint8), tensor.flatten().view(torch.uint8)
+        )
+
+
+def test_unequal_global_scales_are_never_loaded_into_b12x():
+    layer, w, bias = layers.linear("nvfp4", "auto")
+    mixed = replace(w, global_scale=w.global_scale * (1 + torch.arange(200) // 100))
+    source = gp.Linear(mixed, bias)
+    assert (layer.backend, source.backend) == ("b12x", "triton")
+    with pytest.raises(RuntimeError, match=r"left unchanged.*global scales differ.*assign=True"):
+        layer.load_state_dict(source.state_dict())
+    check_linear(layer, w, bias, 9)
+    layer.load_state_dict(source.state_dict(), assign=True)
+    assert layer.backend == "triton"
+    check_linear(layer, mixed, bias, 9)
+
+
+def test_a_deleted_layer_and_the_stand_ins_of_its_check_are_freed():
+    references.moe_weights.clear()
+    layer, weights = layers.moe("nvfp4")
+    gp.warm_up(layer, max_tokens=1)
+    check_moe(layer, weights, 1)
+    held = [*references.moe_weights, weakref.ref(layer.both_values)]
+    del layer
+    gc.collect()
+    assert [reference() for reference in held] == [None] * 3
+
+
+def test_layers_compile_to_one_op():
+    layer, w, bias = layers.linear("nvfp4")
+    x = uneven(9, w.shape[1], dtype=layer.dtype)
+    y = torch.ops.glowplug.linear(x, list(layer.buffers()), layer._key)
+    assert_rows_close(y, gemm.reference(x, w, bias, quantized=True))
+
+
+def test_warmup_passes_sound_kernels_and_changes_nothing(recwarn):
+    model = torch.nn.ModuleList([layers.linear(name, "auto")[0] for name in layers.LINEARS])
+    model.extend([*(layers.moe(name, "auto")[0] for name in layers.MOES), layers.attention("auto")])
+    before = [buffer.flatten().view(torch.uint8).clone() for buffer in model.buffers()]
+    random_state = torch.get_rng_state()
+    gp.warm_up(model, **SMALL)
+    assert {layer.backend for layer in model} == {"b12x"}
+    assert not [warning for warning in recwarn if warning.category is FallbackWarning]
+    assert torch.equal(random_state, torch.get_rng_state())
+    after = [buffer.flatten().view(torch.uint8) for buffer in model.buffers()]
+    assert all(map(torch.equal, before, after))
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Make one of b12x's functions go wrong, from calls of `tokens` tokens on."""
+
+    def inject(op, fault, tokens=1):
+        from b12x.attention import paged
+        from b12x.gemm import blockscaled
+        from b12x.moe import fused_moe
+
+        owner, name = {"gemm": (blockscaled, "mm_nvfp4"), "moe": (fused_moe, "run")}.get(
+            op, (paged, "run")
+        )
+        real = getattr(owner, name)
+
+        def faulty(*arguments, **options):
+            result = real(*arguments, **options)
+            out = options["binding"].output if "binding" in options else result
+            if len(out) >= tokens:
+                fault(out)
+            return result
+
+        monkeypatch.setattr(owner, name, faulty)
+
+    return inject
+
+
+def crash(out):
+    raise RuntimeError("too many resources requested")
+
+
+FAULTS = {
+    "off by 0.5": lambda out: out[-1].mul_(1.5),
+    "off by nan": lambda out: out[0].fill_(torch.nan),
+    "too many resources": crash,
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_auto_falls_back_to_triton_with_every_equal_layer(spoil, fault):
+    made = [layers.linear("nvfp4", "auto") for _ in range(2)]
+    sound = layers.linear("fp8", "auto")[0]
+    spoil("gemm", FAULTS[fault])
+    with pytest.warns(FallbackWarning, match=f"runs on triton, since b12x failed.*{fault[:9]}"):
+        report = gp.warm_up([made[0][0], sound], **SMALL)
+    assert [unit.name.split()[0] for unit in report.units] == ["triton", "b12x"]
+    for layer, w, bias in made:
+        assert layer.weight_values.ndim == 4, "repacked before its next call"
+        assert fault[:9] in layer.selection.rejected["b12x"]
+        check_linear(layer, w, bias, 9)
+
+
+def test_moe_and_attention_fall_back_too(spoil):
+    (experts, weights), paged = layers.moe("nvfp4", "auto"), layers.attention("auto")
+    spoil("moe", lambda out: out.mul_(1.5), tokens=3)
+    spoil("attention", lambda out: out[-1].mul_(1.1), tokens=2)
+    with pytest.warns(FallbackWarning):
+        gp.warm_up(experts, **SMALL)
+    with pytest.warns(FallbackWarning):
+        paged.b12x_warmup_provider.get_b12x_warmup_unit(paged, (1,), None).compile()
+    assert experts.backend == paged.backend == "triton"
+    check_moe(experts, weights, 5)
+    check_attention(paged, [(1, 70), (3, 9)], 3)
+
+
+def test_a_pinned_layer_raises_and_stays_unusable(spoil):
+    layer, w, bias = layers.linear("nvfp4")
+    spoil("gemm", FAULTS["off by 0.5"])
+    with pytest.raises(gp.WarmupError, match="b12x failed its check: for tokens<=16"):
+        gp.warm_up(layer, **SMALL)
+    with pytest.raises(ValueError, match="b12x failed its check"):
+        check_linear(layer, w, bias, 9)
+
+
+def test_a_layer_that_graphs_may_point_to_is_not_repacked(spoil):
+    layer, w, bias = layers.linear("nvfp4", "auto")
+    spoil("gemm", crash, tokens=17)
+    gp.warm_up(layer, **SMALL)
+    address = layer.weight_values.data_ptr()
+    with pytest.raises(gp.WarmupError, match="too many resources"):
+        gp.warm_up(layer, max_tokens=32)
+    assert layer.weight_values.data_ptr() == address
+    check_linear(layer, w, bias, 9)
