@@ -36,9 +36,10 @@ def inspect(
     options.use_tables(tables)
     package = None if vllm is None else find_package(vllm)
     specs = read_model(model, **settings)
-    runtime = options.choose_runtime(target)
     limits = specs.limits if max_tokens is None else replace(specs.limits, max_tokens=max_tokens)
-    plans = (select_on(group.spec, runtime, check_backend(backend)).plan for group in specs.layers)
+    check_backend(backend)
+    runtime = options.choose_runtime(target)
+    plans = (select_on(group.spec, runtime, backend).plan for group in specs.layers)
     loads = (plan.warmup_unit(limits).compile for plan in plans)
     # Only Triton's: b12x's binaries are not ours to take apart.
     binaries = [b for load in loads if isinstance(load, LoadBinaries) for b in load.binaries]
