@@ -3,12 +3,14 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 FLOAT_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_SHORT_NAMES |= dict.fromkeys(("fp8", "fp8_e4m3"), "float8_e4m3fn")
 # Kernels take sizes and counts as 32-bit integers.
 MAX_COUNT = 2**31 - 1
 
@@ -46,14 +48,19 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def check_dtype(name: str, value: Any) -> torch.dtype:
-    """Return the floating dtype that `value` is or names."""
+def check_dtype(
+    name: str, value: Any, choices: Mapping[str, torch.dtype] = FLOAT_DTYPES
+) -> torch.dtype:
+    """Return the dtype that `value` is or names."""
     if isinstance(value, str):
-        short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-        value = FLOAT_DTYPES.get(short.get(value.lower(), value.lower()), value)
-    if not isinstance(value, torch.dtype) or value not in FLOAT_DTYPES.values():
-        raise ValueError(f"{name} must be one of {', '.join(FLOAT_DTYPES)}, got {value!r:.60}")
+        value = choices.get(_SHORT_NAMES.get(value.lower(), value.lower()), value)
+    if not isinstance(value, torch.dtype) or value not in choices.values():
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r:.60}")
     return value
+
+
+def check_cache_dtype(name: str, value: Any) -> torch.dtype:
+    return check_dtype(name, value, {**FLOAT_DTYPES, "float8_e4m3fn": torch.float8_e4m3fn})
 
 
 def check_device(value: Any) -> torch.device:

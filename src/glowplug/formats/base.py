@@ -27,6 +27,10 @@ def divide(values: Tensor, number: float) -> Tensor:
     return values / values.new_full((), number)
 
 
+def positive(scale: Tensor) -> Tensor:
+    return scale.clamp_min(torch.finfo(torch.float32).tiny)
+
+
 class Format:
     """The arithmetic of one format. As it stands, this is `bf16`: values kept as they are."""
 
@@ -38,8 +42,14 @@ class Format:
     scale_dtype: ClassVar[torch.dtype | None] = None
     # Weights that share a scale, as (rows, columns).
     block: ClassVar[tuple[int, int]] = (1, 1)
-    # The format has a second level of scale, for weights and for activations.
+    # Block scales are powers of two, stored as their exponent plus 127.
+    exponent_scales: ClassVar[bool] = False
+    # The format has a float32 scale per row of weights, and may have one for activations.
     has_global_scale: ClassVar[bool] = False
+    # That scale is the same for all rows of a matrix, unless parts were joined.
+    shares_global_scale: ClassVar[bool] = False
+    # The magnitude that a global scale maps the largest value to.
+    largest: ClassVar[float] = 1.0
     # `activations="auto"` quantizes only if the checkpoint has an input scale.
     needs_calibration: ClassVar[bool] = False
 
@@ -49,7 +59,9 @@ class Format:
 
     def global_scale(self, amax: Tensor) -> Tensor | None:
         """Return the global scale for values whose largest magnitude is `amax`."""
-        return None
+        if not self.has_global_scale:
+            return None
+        return positive(divide(amax.float(), self.largest))
 
     def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the values and block scales of `dense: [..., N, K]`."""
@@ -61,7 +73,8 @@ class Format:
 
     def encode_activations(self, x: Tensor, input_scale: Tensor | None) -> Encoded:
         """Quantize `x: [rows, K]`, each row apart from the others."""
-        return x, None, None
+        scale = self.global_scale(x.abs().amax(-1)) if input_scale is None else input_scale
+        return *self.encode(x, scale), scale
 
     def round_activations(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
         """Return float32 `x: [rows, K]` as the format's activation quantizer leaves it."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glowplug.formats.base import FP8, FP8_MAX, Encoded, Format, divide
+from glowplug.formats.base import FP8, FP8_MAX, Format, positive
 
 FP4_MAX = 6.0
 GROUP = 16
@@ -18,7 +18,7 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
 
 
-def _to_e2m1(values: Tensor) -> Tensor:
+def to_e2m1(values: Tensor) -> Tensor:
     """Round to the nearest code, ties to the even one. Magnitudes are 0 .5 1 1.5 2 3 4 6."""
     size = values.abs()
     steps = torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
@@ -26,7 +26,7 @@ def _to_e2m1(values: Tensor) -> Tensor:
     return steps.clamp_max(7).to(torch.uint8) | (values < 0).to(torch.uint8) << 3
 
 
-def _from_e2m1(codes: Tensor) -> Tensor:
+def from_e2m1(codes: Tensor) -> Tensor:
     # These are E4M3 bit patterns, 64 times too small. A lookup table would need a host copy.
     return ((codes & 8) << 4 | (codes & 7) << 2).view(FP8).float() * 64
 
@@ -39,27 +39,21 @@ class Nvfp4(Format):
     k_multiple = GROUP
     scale_dtype = FP8
     block = (1, GROUP)
-    has_global_scale = True
+    has_global_scale = shares_global_scale = True
+    largest = FP4_MAX * FP8_MAX
     needs_calibration = True
-
-    def global_scale(self, amax: Tensor) -> Tensor:
-        return divide(amax.float(), FP4_MAX * FP8_MAX).clamp_min(torch.finfo(torch.float32).tiny)
 
     def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
         assert global_scale is not None
         groups = dense.float().unflatten(-1, (-1, GROUP))
-        outer = global_scale[..., None].clamp_min(torch.finfo(torch.float32).tiny)
+        outer = positive(global_scale[..., None])
         scales = (groups.abs().amax(-1) / (FP4_MAX * outer)).clamp_max(FP8_MAX).to(FP8)
         step = (scales.float() * outer)[..., None]
-        codes = _to_e2m1(torch.where(step > 0, groups / step, 0.0))
+        codes = to_e2m1(torch.where(step > 0, groups / step, 0.0))
         return pack_nibbles(codes.flatten(-2)), scales
 
     def decode(self, values: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> Tensor:
         assert scales is not None
         assert global_scale is not None
-        groups = _from_e2m1(unpack_nibbles(values)).unflatten(-1, (-1, GROUP))
+        groups = from_e2m1(unpack_nibbles(values)).unflatten(-1, (-1, GROUP))
         return (groups * (scales.float() * global_scale[..., None])[..., None]).flatten(-2)
-
-    def encode_activations(self, x: Tensor, input_scale: Tensor | None) -> Encoded:
-        scale = self.global_scale(x.abs().amax(-1)) if input_scale is None else input_scale
-        return *self.encode(x, scale), scale

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from glowplug.checks import FLOAT_DTYPES, check_flag, check_tensor, dtype_name
 from glowplug.formats.base import Format, ceil_div
+from glowplug.formats.mx import powers_of_two
 from glowplug.formats.registry import get_format
 
 TENSOR_FIELDS = ("values", "scales", "global_scale", "input_scale")
@@ -21,9 +22,10 @@ class QuantizedWeight:
     """A `[N, K]` weight, or `[E, N, K]` for experts.
 
     values: the weights in row-major order. FP4 holds two to a byte, the even one in the low bits.
-    scales: one per block. `fp8_block` also takes one per row and 128 columns.
-    global_scale: NVFP4's multiplier, `[..., N]`. One per matrix is accepted and expanded.
-    input_scale: NVFP4's calibrated multiplier for activations, one per matrix.
+    scales: one per block. `fp8_block` also takes one per row and 128 columns. MX scales are bytes.
+    global_scale: `[..., N]`, for `nvfp4`, `fp8_tensor` and `fp8_channel`. One per matrix is
+        accepted and expanded.
+    input_scale: for the same formats, the calibrated scale of activations, one per matrix.
     weight_only: the checkpoint asks for 16-bit activations.
     """
 
@@ -36,6 +38,9 @@ class QuantizedWeight:
 
     def __post_init__(self) -> None:
         form = get_format(self.format)
+        object.__setattr__(self, "format", form.name)
+        if form.exponent_scales and getattr(self.scales, "dtype", None) == torch.float8_e8m0fnu:
+            object.__setattr__(self, "scales", self.tensors()["scales"].view(torch.uint8))
         _check_matrix("values", self.values, form.value_dtypes)
         check_flag("weight_only", self.weight_only)
         *lead, n, k = self.shape
@@ -45,7 +50,8 @@ class QuantizedWeight:
             grid = (*lead, n if per_row else ceil_div(n, form.block[0]), ceil_div(k, form.block[1]))
             check_tensor("scales", self.scales, grid, (form.scale_dtype,), self.device)
         elif self.scales is not None:
-            raise ValueError(f"{self.format} has no scales")
+            hint = "; its scale is global_scale" * form.has_global_scale
+            raise ValueError(f"{self.format} has no scales per block{hint}")
         if form.has_global_scale:
             self._expand("global_scale", (*lead, n))
             if self.input_scale is not None:
@@ -100,6 +106,21 @@ class QuantizedWeight:
             raise TypeError(f"only stacked experts can be indexed, not {self}")
         return self.map(lambda tensor: tensor[experts])
 
+    def rows(self, rows: slice) -> "QuantizedWeight":
+        """Pick outputs, such as every other one of an interleaved gate and up."""
+        if not isinstance(rows, slice):
+            raise TypeError(f"rows takes a slice, got {type(rows).__name__}")
+        (start, stop, step), source = rows.indices(self.shape[-2]), self
+        height, scale_rows = get_format(self.format).block[0], rows
+        if self.row_scales or step != 1 or start % height:
+            source = self.with_row_scales()
+        else:
+            scale_rows = slice(start // height, ceil_div(stop, height))
+        picks = {"values": (..., rows, slice(None)), "scales": (..., scale_rows, slice(None))}
+        picks["global_scale"] = (..., rows)  # type: ignore[assignment]
+        changed: dict[str, Any] = {n: t[picks.get(n, ...)] for n, t in source.tensors().items()}
+        return replace(self, **changed)
+
     def dequantize(self) -> Tensor:
         """Return the float32 weight."""
         return get_format(self.format).decode(self.values, self.scales, self.global_scale)
@@ -109,7 +130,8 @@ class QuantizedWeight:
         for name, scale in self.tensors().items():
             if name == "values" or scale.is_meta:
                 continue
-            low, high = scale.float().aminmax()
+            numbers = powers_of_two(scale.amax()) if scale.dtype == torch.uint8 else scale.float()
+            low, high = numbers.aminmax()
             if not (low >= 0 and high.isfinite()):
                 raise ValueError(f"{name} must be finite and not negative, got {low} to {high}")
 
@@ -204,10 +226,9 @@ def _encode(
         value, scale = form.encode(
             dense[piece], None if global_scale is None else global_scale[piece]
         )
-        assert scale is not None
         values.append(value)
-        scales.append(scale)
-    return torch.cat(values), torch.cat(scales)
+        scales += [] if scale is None else [scale]
+    return torch.cat(values), torch.cat(scales) if scales else None
 
 
 @overload
@@ -232,8 +253,9 @@ def quantize(
 ) -> QuantizedWeight | list[QuantizedWeight]:
     """Quantize `[N, K]` or `[E, N, K]` by rounding to nearest.
 
-    The tensors of a list share one global scale per expert. `input_scale` is NVFP4's calibrated
-    activation scale: the largest input magnitude divided by 2688.
+    In `nvfp4` and `fp8_tensor`, the tensors of a list share one global scale per expert.
+    `input_scale` is the calibrated activation scale: the largest input magnitude divided by 2688
+    for `nvfp4`, or by 448 for `fp8_tensor` and `fp8_channel`.
     """
     form = get_format(format)
     parts: list[Any] = list(dense) if isinstance(dense, list | tuple) else [dense]
@@ -244,16 +266,13 @@ def quantize(
         form.check_k(part.shape[-1])
         shared = (*parts[0].shape[:-2], "N", "K")
         check_tensor("each weight of the list", part, shared, (part.dtype,), parts[0].device)
-    extremes = [end.float().abs() for p in parts for end in (p.amin((-2, -1)), p.amax((-2, -1)))]
-    amax = torch.stack(extremes).amax(0)
-    if not amax.is_meta and not amax.isfinite().all():
+    row_peaks = [torch.maximum(p.amax(-1), -p.amin(-1)).float() for p in parts]
+    peak = torch.cat(row_peaks, -1).amax(-1, keepdim=True)
+    if not peak.is_meta and not peak.isfinite().all():
         raise ValueError("the weight holds NaN or infinity")
-    shared_scale = form.global_scale(amax)
     weights = []
-    for part in parts:
-        scale = None
-        if shared_scale is not None:
-            scale = shared_scale[..., None].expand(part.shape[:-1]).clone()
+    for part, peaks in zip(parts, row_peaks, strict=True):
+        scale = form.global_scale(peak.expand_as(peaks) if form.shares_global_scale else peaks)
         values, scales = _encode(form, part.detach(), scale)
         weights.append(QuantizedWeight(format, values, scales, scale, input_scale, weight_only))
     return weights if isinstance(dense, list | tuple) else weights[0]

@@ -50,6 +50,8 @@ def weight_facts(weights: Mapping[str, QuantizedWeight]) -> dict[str, Any]:
 
 
 def _has_mixed_scales(weights: Mapping[str, QuantizedWeight]) -> bool:
+    if not get_format(next(iter(weights.values())).format).shares_global_scale:
+        return False
     scales = {role: w.global_scale for role, w in weights.items() if w.global_scale is not None}
     # Up is compared with gate: a fused kernel takes them as one matrix.
     firsts = {role: scales.get("gate" if role == "up" else role, s) for role, s in scales.items()}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from glowplug.backends.units import Limits
-from glowplug.checks import check_choice, check_count, check_dtype, check_flag
+from glowplug.checks import check_cache_dtype, check_choice, check_count, check_dtype, check_flag
 from glowplug.formats import FORMATS
 from glowplug.ops.spec import ACTIVATIONS
 
@@ -26,7 +26,7 @@ class Settings:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", check_dtype("dtype", self.dtype))
         if self.kv_dtype is not None:
-            object.__setattr__(self, "kv_dtype", check_dtype("kv_dtype", self.kv_dtype))
+            object.__setattr__(self, "kv_dtype", check_cache_dtype("kv_dtype", self.kv_dtype))
         check_count("page_size", self.page_size)
         check_choice("activations", self.activations, ACTIVATIONS)
         check_flag("fuse_projections", self.fuse_projections)

@@ -50,6 +50,7 @@ class WeightedSpec(Spec):
 
     def __post_init__(self) -> None:
         form = get_format(self.format)
+        object.__setattr__(self, "format", form.name)
         check_choice("activations", self.activations, ACTIVATIONS)
         self._check(check_dtype, "dtype")
         self._check(check_flag, "calibrated", "weight_only", "row_scales", "mixed_scales")
@@ -57,7 +58,7 @@ class WeightedSpec(Spec):
             raise ValueError(f"{self.format} has no calibrated activation scale")
         if self.row_scales and form.block[0] == 1:
             raise ValueError(f"row_scales does not apply to {self.format}")
-        if self.mixed_scales and not form.has_global_scale:
+        if self.mixed_scales and not form.shares_global_scale:
             raise ValueError(f"mixed_scales does not apply to {self.format}")
 
     @property
