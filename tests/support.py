@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import glowplug as gp
+from glowplug.ops import attention
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -19,23 +20,25 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data f
 VLLM = ROOT / "build" / "vllm"
 needs_vllm = pytest.mark.skipif(not VLLM.is_dir(), reason="`make vllm` fetches vLLM's kernels")
 
-FORMATS = ("bf16", "fp8_block", "nvfp4")
+FORMATS = ("bf16", "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8", "mxfp4", "nvfp4")
 TARGETS = ("sm89", "sm90", "sm100", "sm120", "sm121")
-BF16, FP16 = torch.bfloat16, torch.float16
+BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 
-def pairwise(*axes, keep=lambda *case: True):
-    """Every combination, with all but a greedy cover of each pair of values marked `full`."""
-    cases = [case for case in itertools.product(*axes) if keep(*case)]
-    pairs = {case: set(itertools.combinations(enumerate(case), 2)) for case in cases}
-    uncovered, quick = set().union(*pairs.values()), []
+def pairwise(*axes, quick=lambda *case: True):
+    """Every combination, with all but a greedy cover of the `quick` ones' pairs marked `full`."""
+    cases = list(itertools.product(*axes))
+    pairs = {
+        case: set(itertools.combinations(enumerate(case), 2)) for case in cases if quick(*case)
+    }
+    uncovered, cover = set().union(*pairs.values()), []
     while uncovered:
-        quick.append(max(cases, key=lambda case: len(pairs[case] & uncovered)))
-        uncovered -= pairs[quick[-1]]
+        cover.append(max(pairs, key=lambda case: len(pairs[case] & uncovered)))
+        uncovered -= pairs[cover[-1]]
     return [
         pytest.param(
             *case,
-            marks=() if case in quick else pytest.mark.full,
+            marks=() if case in cover else pytest.mark.full,
             id="-".join(str(value).removeprefix("torch.") for value in case),
         )
         for case in cases
@@ -62,7 +65,9 @@ def weight(form, *shape, dtype=BF16, calibrated=False):
     made = gp.quantize(uneven(*shape).mul(shape[-1] ** -0.5).to(dtype), form)
     if not calibrated:
         return made
-    return replace(made, input_scale=(1 + torch.rand(shape[:-2])) * 12 / 2688)
+    return replace(
+        made, input_scale=(1 + torch.rand(shape[:-2])) * 12 / (2688 if form == "nvfp4" else 448)
+    )
 
 
 def experts(form, count, hidden, width, **options):
@@ -106,11 +111,15 @@ class Batch:
         needs = [-(-length // size) for _, length in sequences]
         pages = torch.randperm(sum(needs) + 2).int()
         shape = len(pages), size, spec.num_kv_heads, spec.head_dim
-        caches = [torch.full(shape, torch.nan, dtype=spec.kv_dtype) for _ in "kv"]
+        caches = [torch.full(shape, torch.nan).to(spec.kv_dtype) for _ in "kv"]
         table = torch.full((len(sequences), width or max(*needs, 1)), 2**30, dtype=torch.int32)
         for seq, owned in enumerate(pages[:-2].split(needs)):
             table[seq, : len(owned)] = owned
-            position = torch.arange(sequences[seq][1])
+            new, length = sequences[seq]
+            # Pages that have left the window are given back.
+            gone = max(0, length - new + 1 - (spec.window or length)) // size
+            table[seq, :gone] = 2**30
+            position = torch.arange(min(gone * size, length), length)
             for cache in caches:
                 values = torch.randn(len(position), *shape[2:]).to(cache.dtype)
                 cache[owned[position // size], position % size] = values
@@ -118,6 +127,11 @@ class Batch:
         q = 2 * torch.randn(int(starts[-1]) + padding, spec.num_heads, spec.head_dim)
         lengths = torch.tensor([length for _, length in sequences], dtype=torch.int32)
         return cls(q.to(spec.dtype), *caches, table, lengths, starts)
+
+    def expected(self, layer):
+        options = {name: getattr(layer.spec, name) for name in ("scale", "window", "softcap")}
+        state = {name: t.cpu() for name, t in layer.named_buffers() if name != "anchor"}
+        return attention.reference(*self.on("cpu"), **options, **state)
 
     def on(self, device):
         return [tensor.to(device) for tensor in vars(self).values()]

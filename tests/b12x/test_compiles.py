@@ -56,25 +56,35 @@ def test_no_gemm_compiles_after_warmup(record, name):
     assert_built_for_sm120(record)
 
 
-@pytest.mark.parametrize("name", layers.MOES)
-def test_no_moe_compiles_after_warmup(record, name):
-    gp.warm_up(layers.moe(name)[0].spec, backend="b12x", max_tokens=MAX_TOKENS)
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [
+        ("nvfp4", MAX_TOKENS),
+        ("nvfp4-a16", 40),
+        ("mxfp4", 1),
+        ("relu2", 1),
+        *(pytest.param(name, 2100, marks=pytest.mark.full) for name in layers.MOES),
+    ],
+)
+def test_no_moe_compiles_after_warmup(record, name, most):
+    gp.warm_up(layers.moe(name)[0].spec, backend="b12x", max_tokens=most)
     layer, _ = layers.moe(name)
     record.launches.clear()
     with nothing_compiles():
-        for tokens, dtype in itertools.product(range(MAX_TOKENS + 1), (torch.int32, torch.int64)):
+        for tokens, dtype in itertools.product(range(most + 1), (torch.int32, torch.int64)):
             x = torch.zeros(tokens, layers.HIDDEN, dtype=layer.dtype)
             ids, scores = routing(tokens + 1, layers.EXPERTS, layers.TOP_K, dtype)
             assert layer(x, ids[1:], scores[1:]).shape == x.shape
     assert_built_for_sm120(record)
 
 
-def test_no_attention_compiles_after_warmup(record):
-    layer = layers.attention()
-    gp.warm_up(layer, max_tokens=MAX_TOKENS, max_seqs=70, max_seq_len=2000)
+@pytest.mark.parametrize(("name", "max_seqs"), [("plain", 70), ("features", 4)])
+def test_no_attention_compiles_after_warmup(record, name, max_seqs):
+    layer = layers.attention(**layers.ATTENTIONS[name])
+    gp.warm_up(layer, max_tokens=MAX_TOKENS, max_seqs=max_seqs, max_seq_len=2000)
     record.launches.clear()
     with nothing_compiles():
-        for seqs in range(1, 71):
+        for seqs in range(1, max_seqs + 1):
             width = (1, 16, 17, 32)[seqs % 4]
             for new in {1, 2, MAX_TOKENS // seqs}:
                 lengths = [(new, min(width * 64, 2000)), *[(min(new, 2), 5)] * (seqs - 1)]
@@ -110,10 +120,11 @@ def test_auto_leaves_to_triton_what_b12x_would_compile_for(record):
     q, k, v, *tables = Batch.make(layer.spec, [(1, 70)]).on("cpu")
     head_major = [cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in (k, v)]
     too_wide = Batch.make(layer.spec, [(1, 70)], width=40).on("cpu")
-    for inputs in (q, *head_major, *tables), too_wide:
+    verify = Batch.make(layer.spec, [(4, 70)]).on("cpu")
+    for inputs in (q, *head_major, *tables), too_wide, verify:
         record.launches.clear()
         with nothing_compiles():
-            layer(*inputs, max_query_len=1)
+            layer(*inputs, max_query_len=len(inputs[0]))
         assert ("attention", None) in record.launches
         assert not any(path for _, path in record.launches)
     with pytest.raises(ValueError, match="b12x needs k_cache and v_cache"):

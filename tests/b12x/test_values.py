@@ -26,24 +26,30 @@ def check_linear(layer, w, bias, tokens):
     assert_rows_close(layer(x), gemm.reference(x, w, bias, quantized=is_quantized(layer, tokens)))
 
 
+def expected_of(layer, weights, x, ids, scores):
+    options = {name: getattr(layer.spec, name) for name in ("act_fn", "swiglu_limit")}
+    options |= {"expert_map": getattr(layer, "expert_map", None)}
+    return moe.reference(x, *weights, ids, scores, quantized=is_quantized(layer, len(x)), **options)
+
+
 def check_moe(layer, weights, tokens, dtype=torch.int32):
-    x, quantized = uneven(tokens, layers.HIDDEN, dtype=layer.dtype), is_quantized(layer, tokens)
+    x = uneven(tokens, layers.HIDDEN, dtype=layer.dtype)
     ids, scores = routing(tokens, layers.EXPERTS, layers.TOP_K, dtype)
     ids[0, -1] = 2**32 + 1 if dtype == torch.int64 else layers.EXPERTS
-    y, expected = (
-        layer(x, ids, scores),
-        moe.reference(x, *weights, ids, scores, quantized=quantized),
-    )
+    y, (gate, up, down) = layer(x, ids, scores), weights
     # b12x's quantizers break ties their own way, and quantize the activation before rounding it.
-    assert_rows_close(y, expected, 0.15 if quantized else 1e-2)
-    swapped = moe.reference(x, weights[1], weights[0], weights[2], ids, scores, quantized=quantized)
-    assert (y - swapped).norm() > 0.4 * swapped.norm()
+    tolerance = 0.15 if is_quantized(layer, tokens) else 1e-2
+    assert_rows_close(y, expected_of(layer, weights, x, ids, scores), tolerance)
+    if gate is not None:
+        swapped = expected_of(layer, (up, gate, down), x, ids, scores)
+        assert (y - swapped).norm() > 0.4 * swapped.norm()
+    return x, ids, scores
 
 
 def check_attention(layer, sequences, longest, change=lambda inputs: inputs, **options):
-    inputs = Batch.make(layer.spec, sequences, **options).on("cpu")
-    expected = attention.reference(*inputs)
-    assert_rows_close(layer(*change(inputs), max_query_len=longest), expected)
+    batch = Batch.make(layer.spec, sequences, **options)
+    expected = batch.expected(layer)
+    assert_rows_close(layer(*change(batch.on("cpu")), max_query_len=longest), expected)
 
 
 @pytest.mark.parametrize("name", layers.LINEARS)
@@ -53,6 +59,7 @@ def test_gemm(name):
         check_linear(layer, w, bias, tokens)
     assert [is_quantized(layer, tokens) for tokens in (8, 9)] == {
         "nvfp4": [False, True],
+        "mxfp8": [False, True],
         "nvfp4-a16": [False, False],
     }.get(name, [True, True])
 
@@ -65,9 +72,10 @@ def test_moe(name):
 
 
 @pytest.mark.parametrize("longest", [1, 40])
-def test_attention(longest):
-    layer = layers.attention()
-    gp.warm_up(layer, max_tokens=300, max_seqs=8, max_seq_len=2000)
+@pytest.mark.parametrize("name", layers.ATTENTIONS)
+def test_attention(name, longest):
+    layer = layers.attention(**layers.ATTENTIONS[name])
+    gp.warm_up(layer, max_tokens=128, max_seqs=8, max_seq_len=2000)
     new = longest
     check_attention(layer, [(1, 1), (1, 15), (new, 64), (new, 65), (1, 700)], longest)
     check_attention(layer, [(1, 5), (1, 0), (0, 0), (new, 9), (0, 7)], longest, padding=3, width=17)
@@ -121,14 +129,12 @@ def test_reloading_experts_reaches_all_that_b12x_was_given(name, monkeypatch):
         fused_moe, "run", lambda binding: given.append(binding) or run(binding=binding)
     )
     (layer, first), (other, second) = layers.moe(name), layers.moe(name, "triton")
-    check_moe(layer, first, 5)
+    inputs = check_moe(layer, first, 5)
     layer.load_state_dict(other.state_dict())
     # As a graph would: the old call again, with its old addresses.
     old = given[0]
     run(binding=old)
-    routes = old.topk_ids, old.topk_weights
-    expected = moe.reference(old.a, *second, *routes, quantized=is_quantized(layer, 5))
-    assert_rows_close(old.output, expected, 0.15)
+    assert_rows_close(old.output, expected_of(layer, second, *inputs), 0.15)
     for key, tensor in other.state_dict().items():
         assert torch.equal(
             layer.state_dict()[key].flatten().view(torch.uint8), tensor.flatten().view(torch.uint8)
@@ -153,7 +159,7 @@ def test_a_deleted_layer_and_the_stand_ins_of_its_check_are_freed():
     layer, weights = layers.moe("nvfp4")
     gp.warm_up(layer, max_tokens=1)
     check_moe(layer, weights, 1)
-    held = [*references.moe_weights, weakref.ref(layer.both_values)]
+    held = [*references.moe_weights, weakref.ref(layer.first_values)]
     del layer
     gc.collect()
     assert [reference() for reference in held] == [None] * 3
@@ -261,3 +267,28 @@ def test_a_layer_that_graphs_may_point_to_is_not_repacked(spoil):
         gp.warm_up(layer, max_tokens=32)
     assert layer.weight_values.data_ptr() == address
     check_linear(layer, w, bias, 9)
+
+
+def test_a_warmup_in_inference_mode_serves_calls_outside_it():
+    (experts, weights), paged = layers.moe("nvfp4-a16"), layers.attention()
+    with torch.inference_mode():
+        check_moe(experts, weights, 1)
+        check_attention(paged, [(1, 70)], 1, width=32)
+        gp.warm_up([experts, paged], **SMALL)
+    check_moe(experts, weights, 1)
+    check_attention(paged, [(1, 70)], 1)
+
+
+def test_a_very_large_moe_call_is_run_in_pieces(monkeypatch):
+    monkeypatch.setattr("glowplug.backends.b12x.moe._MOST_TOKENS", 16)
+    check_moe(*layers.moe("nvfp4"), 33)
+
+
+def test_a_field_that_could_hold_stale_weights_is_refused():
+    from b12x.gemm import blockscaled
+
+    from glowplug.backends.b12x import template
+
+    packed = blockscaled.pack_weight(torch.zeros(8, 128).to(torch.float8_e4m3fn), torch.ones(1))
+    with pytest.raises(TypeError, match="unknown here: output_scale"):
+        template.blank(packed, ["values"], shared=["scale_mma", "block_scale"])

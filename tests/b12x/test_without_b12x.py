@@ -10,8 +10,8 @@ import torch
 
 import glowplug as gp
 from glowplug.backends import b12x
-from glowplug.backends.b12x import cache, library
-from glowplug.backends.b12x.layout import ExpertLayout, Nvfp4Layout, swizzle
+from glowplug.backends.b12x import cache, library, pool
+from glowplug.backends.b12x.layout import ExpertLayout, SwizzledLayout, swizzle
 from glowplug.backends.units import Limits
 from glowplug.jit.runtime import offline_runtime
 from tests.support import FP16, experts, weight
@@ -118,6 +118,16 @@ def test_other_gpus_and_the_switch(monkeypatch):
         (gp.AttentionSpec(8, 2, 64), "head size of 128, 192 or 256; it is 64"),
         (gp.AttentionSpec(8, 2, 128, page_size=16), "page size of 64 or 128; it is 16"),
         (gp.AttentionSpec(8, 2, 128, scale=0.1), "softmax scale"),
+        (gp.AttentionSpec(8, 2, 128, softcap=50), "no soft-capping"),
+        (gp.AttentionSpec(8, 2, 192, page_size=128), "page size of 64 for heads of 192"),
+        (gp.GemmSpec(256, 256, format="fp8_channel"), "no gemm kernel for fp8_channel"),
+        (gp.GemmSpec(256, 256, format="fp8_tensor"), "stored input scale"),
+        (gp.GemmSpec(256, 256, format="mxfp4"), "needs quantized activations for mxfp4"),
+        (gp.GemmSpec(256, 384, format="mxfp4", activations="quantized"), "multiple of 256"),
+        (gp.GemmSpec(256, 160, format="mxfp8"), "multiple of 128"),
+        (gp.MoeSpec(8, 256, 64, 2, format="mxfp4", bias=True), "no expert biases"),
+        (gp.MoeSpec(8, 256, 64, 2, "gelu", **NVFP4), "no gated gelu"),
+        (gp.MoeSpec(8, 256, 64, 2, format="mxfp4", activations="quantized"), "mxfp4 activations"),
         (gp.AttentionSpec(8, 2, 128, dtype=FP16), "needs bfloat16"),
     ],
     ids=str,
@@ -153,15 +163,16 @@ def test_the_swizzle_follows_its_formula():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_layouts_round_trip_and_share_no_storage(seed):
-    draw, calibrated = random.Random(seed).randint, bool(seed % 2)
-    gate, up, down = experts(
-        "nvfp4", draw(1, 3), 16 * draw(1, 20), 16 * draw(1, 9), calibrated=calibrated
-    )
+@pytest.mark.parametrize("form", ["nvfp4", "mxfp4"])
+def test_layouts_round_trip_and_share_no_storage(form, seed):
+    draw, calibrated = random.Random(seed).randint, form == "nvfp4" and bool(seed % 2)
+    sizes = draw(1, 3), 64 * draw(1, 5), 64 * draw(1, 3)
+    gate, up, down = experts(form, *sizes, calibrated=calibrated)
     up = replace(up, global_scale=gate.global_scale)
     for layout, weights in (
-        (Nvfp4Layout(), {"weight": down[0]}),
-        (ExpertLayout(), {"gate": gate, "up": up, "down": down}),
+        (SwizzledLayout(form), {"weight": down[0].rows(slice(draw(0, 60), None))}),
+        (ExpertLayout(form), {"gate": gate, "up": up, "down": down}),
+        (ExpertLayout(form), {"up": up, "down": down}),
     ):
         packed = layout.pack_layer(weights)
         given = [tensor for w in weights.values() for tensor in w.tensors().values()]
@@ -169,7 +180,7 @@ def test_layouts_round_trip_and_share_no_storage(seed):
         assert len(set(addresses) - {t.untyped_storage().data_ptr() for t in given}) == len(packed)
         unpacked = layout.unpack_layer(packed, {role: w.shape for role, w in weights.items()})
         for role, w in weights.items():
-            back = gp.QuantizedWeight("nvfp4", **unpacked[role]).tensors()
+            back = gp.QuantizedWeight(form, **unpacked[role]).tensors()
             assert back.keys() == w.tensors().keys()
             assert all(
                 torch.equal(back[name].float(), t.float()) for name, t in w.tensors().items()
@@ -208,3 +219,18 @@ def test_a_folder_that_cannot_be_written_is_still_read(tmp_path, monkeypatch):
     with pytest.warns(RuntimeWarning, match="Read-only"), cache.b12x_folder(tmp_path) as folder:
         (folder / "ab/new.o").write_text((folder / "ab/old.o").read_text())
     assert [path.name for path in tmp_path.glob("b12x/*/*")] == ["old.o"]
+
+
+def test_a_worker_that_dies_costs_only_its_own_job(tmp_path, monkeypatch):
+    stand_in = tmp_path / "python"
+    stand_in.write_text(
+        "#!/bin/sh\nwhile read job; do\n"
+        'case "$job" in *"[3, 0, 0]"*) echo killed >&2; exit 137;; esac\n'
+        """echo '{"binaries": {}, "compiled": [], "scratch_bytes": 5}'\ndone\n"""
+    )
+    stand_in.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(stand_in))
+    gpu, spec = pool.Gpu(gp.Target.parse("sm120"), 1), gp.GemmSpec(8, 128, **NVFP4)
+    outcomes = dict(pool.build([pool.Job(gpu, spec, (n, 0, 0)) for n in range(40)], 3, tmp_path))
+    errors = {job.bucket[0]: outcome.error for job, outcome in outcomes.items() if outcome.error}
+    assert (len(outcomes), errors) == (40, {3: "its compile worker ended with status 137: killed"})

@@ -18,8 +18,21 @@ RECIPES = (
     "nvfp4/quantized",
     "nvfp4/calibrated",
     "nvfp4/static",
+    "fp8_tensor/calibrated",
+    "fp8_channel/a16",
+    "fp8_channel/quantized",
+    "mxfp8/a16",
+    "mxfp8/quantized",
+    "mxfp4/auto",
+    "mxfp4/quantized",
 )
-WEIGHTED = pairwise(VALUE_TARGETS, RECIPES, (BF16, FP16))
+# The other targets have the layouts and most of the tiles of these two.
+WEIGHTED = pairwise(
+    VALUE_TARGETS,
+    RECIPES,
+    (BF16, FP16),
+    quick=lambda target, *_: target in ("sm90", "sm120", "gpu"),
+)
 
 
 def parse(recipe):

@@ -4,7 +4,7 @@ import torch
 import glowplug as gp
 from glowplug.ops.attention import reference
 from tests.kernels.cases import VALUE_TARGETS, declared
-from tests.support import BF16, FP16, Batch, assert_rows_close, pairwise
+from tests.support import BF16, FP8, FP16, Batch, assert_rows_close, pairwise
 
 
 def attention(device, heads=4, kv_heads=2, head_dim=64, **options):
@@ -15,7 +15,7 @@ def check(layer, sequences, max_query_len=None, **options):
     batch = Batch.make(layer.spec, sequences, **options)
     longest = max_query_len or max(new for new, _ in sequences)
     out = layer(*batch.on(layer.device), max_query_len=longest)
-    assert_rows_close(out, reference(*batch.on("cpu"), scale=layer.spec.scale))
+    assert_rows_close(out, batch.expected(layer))
     return out
 
 
@@ -42,6 +42,7 @@ def test_every_variant_matches_the_reference(device, launched, head_dim, page_si
     layer = attention(device, 6, 2, head_dim, page_size=page_size, dtype=dtype)
     check(layer, [(1, 1), (1, 17), (1, 700)])
     check(layer, [(50, 50), (1, 600), (70, 263), (5, 15), (6, 6)])
+    check(layer, [(8, 600), (1, 30), (3, 3)])
     check_write(layer, torch.tensor([0, -1, page_size + 3, 3 * page_size - 1]))
     assert set(launched) == declared(layer)
 
@@ -132,3 +133,54 @@ def test_a_cache_that_kernels_cannot_address_is_refused(device):
     unaligned = torch.cat([v_cache, v_cache], -1)[..., 1:65]
     with pytest.raises(ValueError, match="16-byte boundaries"):
         layer(q, k_cache, unaligned, *metadata, max_query_len=1)
+
+
+FEATURES = {
+    "fp8": {"kv_dtype": FP8, "k_scale": 0.6, "v_scale": 3.0},
+    "window": {"window": 150},
+    "softcap": {"softcap": 1.5, "scale": 0.2},
+    "sinks": {"sinks": torch.tensor([3.0, -1.0, -torch.inf, 8.0])},
+}
+FEATURES["all"] = {key: value for feature in FEATURES.values() for key, value in feature.items()}
+
+
+@pytest.mark.parametrize(
+    ("feature", "page_size", "dtype"), pairwise(FEATURES, (16, 64), (BF16, FP16))
+)
+def test_features(device, feature, page_size, dtype):
+    layer = attention(device, page_size=page_size, dtype=dtype, **FEATURES[feature])
+    check(layer, [(1, 1), (1, 0), (1, 700)])
+    check(layer, [(2, 600)], width=700 // page_size)
+    check(layer, [(200, 330), (1, 600), (5, 15), (30, 10)])
+
+
+@pytest.mark.parametrize("window", [1, 2, 63, 64, 65, 600, 2**31 - 1])
+def test_windows_at_tile_edges(device, window):
+    layer = attention(device, 8, 1, window=window)
+    check(layer, [(1, 900)])
+    check(layer, [(8, 704), (2, 2)])
+    check(layer, [(40, 768), (20, 10)])
+
+
+@pytest.mark.parametrize(("heads", "new"), [(8, 8), (4, 5), (16, 4)])
+def test_a_few_tokens_on_a_long_context_are_split(device, launched, heads, new):
+    check(attention(device, heads, 1), [(new, 1500), (1, 70)])
+    assert [binary.name.partition("[")[0] for binary in launched] == ["attention", "merge_splits"]
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_an_fp8_cache_follows_reloaded_scales_and_saturates(device, dtype):
+    layer = attention(device, dtype=dtype, kv_dtype="fp8")
+    addresses = [buffer.data_ptr() for buffer in layer.buffers()]
+    layer.load_state_dict(attention(device, **FEATURES["fp8"]).state_dict())
+    assert addresses == [buffer.data_ptr() for buffer in layer.buffers()]
+    k, v = torch.randn(2, 3, 2, 64).to(dtype)
+    k[0, 0, :3] = torch.tensor([6e4, -torch.inf, torch.nan])
+    caches = torch.zeros(2, 1, 64, 2, 64, device=device).to(FP8)
+    layer.write(k.to(device), v.to(device), *caches, torch.tensor([5, 6, 7], device=device))
+    for cache, new, scale in zip(caches, (k, v), (0.6, 3.0), strict=True):
+        expected = (new.float() / torch.tensor(scale)).clamp(-448, 448).to(FP8).float()
+        torch.testing.assert_close(
+            cache[0, 5:8].float().cpu(), expected, rtol=0, atol=0, equal_nan=True
+        )
+    check(layer, [(1, 70), (3, 9)])

@@ -35,16 +35,16 @@ def check(layer, w, x, bias=None):
 def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     form, activations, calibrated = parse(recipe)
     # Neither size is a whole number of tiles, and K is long enough to split.
-    w = weight(form, 200, 592, dtype=dtype, calibrated=calibrated)
+    w = weight(form, 200, 608, dtype=dtype, calibrated=calibrated)
     bias = torch.randn(200).to(dtype)
     layer = linear(w, device, bias, dtype=dtype, activations=activations)
     for tokens in edge_counts(layer):
-        check(layer, w, uneven(tokens, 592, dtype=dtype), bias)
+        check(layer, w, uneven(tokens, 608, dtype=dtype), bias)
     assert set(launched) == declared(layer)
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize(("n", "k"), [(16, 576), (576, 2880), (2112, 576), (128, 128), (1, 16)])
+@pytest.mark.parametrize(("n", "k"), [(16, 576), (576, 2880), (2112, 576), (128, 128), (1, 32)])
 def test_awkward_shapes(device, form, n, k):
     w = weight(form, n, k)
     x = uneven(3, k, dtype=BF16)
@@ -185,3 +185,40 @@ def test_split_k_repeats_bit_for_bit(device, launched):
     first = layer(x)
     assert launched[-1].name.startswith("sum_splits")
     assert all(torch.equal(layer(x), first) for _ in range(2 if device.type == "cpu" else 200))
+
+
+@layouts
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("form", ["mxfp4", "mxfp8"])
+def test_every_mx_code_decodes_exactly_at_any_scale(device, form, dtype):
+    """A row's blocks differ by up to 2**12, and the rows span the range of the dtype."""
+    codes = (torch.arange(128)[None, :] + torch.arange(0, 256, 2)[:, None]) % 256
+    values = torch.where(codes % 128 == 127, 0, codes).to(torch.uint8)
+    values = values.view(FP8) if form == "mxfp8" else values[:, :64].contiguous()
+    lowest, count = (30, 200) if dtype == BF16 else (125, 9)
+    scales = lowest + torch.arange(128)[:, None] * 7 % count - torch.tensor([0, 12, 5, 1])
+    w = gp.QuantizedWeight(form, values, scales.to(torch.uint8))
+    layer = linear(w, device, dtype=dtype, activations="a16")
+    y = layer(torch.eye(128, dtype=dtype, device=device))
+    assert torch.equal(y.cpu(), w.dequantize().T.to(dtype))
+
+
+@layouts
+@pytest.mark.parametrize("form", ["fp8_tensor", "fp8_channel", "mxfp8", "mxfp4"])
+def test_zeros_outliers_and_nan_stay_in_their_rows(device, form):
+    w = weight(form, 64, 160, calibrated=form == "fp8_tensor")
+    x = uneven(5, 160, dtype=BF16)
+    x[0], x[1, :32], x[2, 7], x[4, 100] = 0, 0, 1e30, torch.nan
+    y = linear(w, device, activations="quantized")(x.to(device))
+    expected = reference(x[:4], w, quantized=True)
+    size = expected.abs().amax(1, keepdim=True).clamp_min(1)
+    assert_rows_close(y[:4].float().cpu() / size, expected / size)
+    assert not y[4].isfinite().any()
+
+
+def test_fused_fp8_parts_keep_their_own_scales(device):
+    parts = [
+        gp.QuantizedWeight("fp8_tensor", torch.ones(8, 64).to(FP8), None, s) for s in (0.5, 1, 5)
+    ]
+    y = linear(gp.QuantizedWeight.cat(parts), device)(torch.ones(1, 64, dtype=BF16, device=device))
+    assert y[0, ::8].tolist() == [32, 64, 320]

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 import glowplug as gp
 from glowplug.ops.moe import reference
@@ -10,20 +11,22 @@ from tests.support import (
     assert_rows_close,
     experts,
     is_quantized,
+    pairwise,
     routing,
     uneven,
 )
 
 
 def moe(weights, device, top_k=2, **options):
-    return gp.MoE(*(w.to(device) for w in weights), top_k=top_k, backend="triton", **options)
+    options = {k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in options.items()}
+    return gp.MoE(*(w and w.to(device) for w in weights), top_k=top_k, backend="triton", **options)
 
 
-def check(layer, weights, ids, scores):
+def check(layer, weights, ids, scores, **options):
     x = uneven(len(ids), layer.spec.hidden_size, dtype=layer.dtype)
     quantized = is_quantized(layer, len(x))
     y = layer(*(tensor.to(layer.device) for tensor in (x, ids, scores)))
-    expected = reference(x, *weights, ids, scores, quantized=quantized)
+    expected = reference(x, *weights, ids, scores, quantized=quantized, **options)
     assert_rows_close(y.flatten(), expected.flatten())
     # One hidden value that rounds the other way moves its row by a step of the 4- or 8-bit format.
     assert_rows_close(y, expected, 0.15 if quantized else 1e-2)
@@ -33,7 +36,7 @@ def check(layer, weights, ids, scores):
 @pytest.mark.parametrize(("target", "recipe", "dtype"), WEIGHTED)
 def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     form, activations, calibrated = parse(recipe)
-    weights = experts(form, 2, 176, 144, dtype=dtype, calibrated=calibrated)
+    weights = experts(form, 2, 160, 160, dtype=dtype, calibrated=calibrated)
     layer = moe(weights, device, top_k=6, dtype=dtype, activations=activations)
     # The first count of each route. Among them, routes fall short of tiles and run over.
     for tokens in {route.min_tokens for route in layer.selection.routes}:
@@ -76,7 +79,7 @@ def test_ids_that_name_no_expert_add_nothing(device, form, activations, repeats)
     assert (x == 1).all()
 
 
-@pytest.mark.parametrize("form", ["fp8_block", "nvfp4"])
+@pytest.mark.parametrize("form", FORMATS[1:])
 def test_an_all_zero_expert(device, form):
     dense = torch.randn(3, 2, 64, 64) / 8
     dense[:, 1] = 0
@@ -103,3 +106,42 @@ def test_strided_inputs_and_repeat_runs_give_the_same_bits(device):
     for _ in range(2 if device.type == "cpu" else 200):
         assert torch.equal(layer(*views), expected)
     assert layer(x[:0], ids[:0], scores[:0]).shape == (0, 64)
+
+
+@pytest.mark.parametrize(
+    ("act_fn", "recipe"),
+    pairwise(("silu", "gelu", "gelu_tanh", "relu2", "swigluoai"), ("mxfp4/auto", "fp8_block/auto")),
+)
+def test_activations_and_biases(device, act_fn, recipe):
+    weights = experts(parse(recipe)[0], 3, 96, 160)
+    options = {"act_fn": act_fn, "swiglu_limit": 1.5}
+    for role, w in zip(("gate", "up", "down"), weights, strict=True):
+        options[f"{role}_bias"] = torch.randn(w.shape[:2]).bfloat16()
+    if act_fn == "relu2":
+        weights[0] = options["gate_bias"] = None
+    for tokens in 3, 70:
+        check(moe(weights, device, **options), weights, *routing(tokens, 3, 2), **options)
+
+
+@pytest.mark.parametrize("act_fn", ["gelu", "gelu_tanh"])
+def test_the_two_gelus_are_told_apart(device, act_fn):
+    identity = torch.eye(64, dtype=torch.float16)[None]
+    layer = moe(
+        [None, *(gp.quantize(identity, "bf16"),) * 2], device, 1, act_fn=act_fn, dtype=torch.float16
+    )
+    x, route = torch.linspace(-4, -2, 64).half()[None], torch.zeros(1, 1, device=device)
+    expected = F.gelu(x.float(), approximate="tanh" if act_fn == "gelu_tanh" else "none")
+    assert_rows_close(layer(x.to(device), route.int(), route + 1), expected, 2e-3)
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_ranks_with_expert_maps_add_up_to_the_whole(device, tokens):
+    weights = experts("fp8_tensor", 5, 64, 32)
+    x, (ids, scores) = uneven(tokens, 64, dtype=BF16), routing(tokens, 5, 2, torch.int64)
+    ids[0] = torch.tensor([5, 2**32])
+    total = 0
+    for held, expert_map in ([4, 0], [1, -1, -1, -1, 0]), ([1, 2, 3], [-1, 0, 1, 2, -1]):
+        local = [w[torch.tensor(held)] for w in weights]
+        layer = moe(local, device, expert_map=expert_map, activations="a16")
+        total += layer(*(tensor.to(device) for tensor in (x, ids, scores))).float()
+    assert_rows_close(total, reference(x, *weights, ids, scores))

@@ -11,7 +11,7 @@ from glowplug.jit.sass import disassemble
 from tests.support import BF16, FORMATS, FP16, TARGETS, pairwise
 
 SHARED_LIMIT = {"sm89": 101376, "sm90": 232448, "sm100": 232448, "sm120": 101376, "sm121": 101376}
-WEIGHT_BYTES = {"bf16": 2, "fp8_block": 1, "nvfp4": 0.5}
+WEIGHT_BYTES = dict.fromkeys(FORMATS, 1) | {"bf16": 2, "nvfp4": 0.5, "mxfp4": 0.5}
 
 
 @cache
@@ -49,7 +49,7 @@ def faults(binary, target):
     if "FORMAT" in constants:
         yield from weight_faults(binary, target, code)
     elif code.loop_load_bytes.get(16, 0) * 16 * 32 * binary.warps < (
-        4 * constants["BLOCK_N"] * constants["BLOCK_D"]
+        2 * binary.pointers["k_ptr"].itemsize * constants["BLOCK_N"] * constants["BLOCK_D"]
     ):
         yield f"narrow loads of keys: {code.loop_load_bytes}"
 
@@ -58,17 +58,21 @@ def weight_faults(binary, target, code):
     constants, pointers = binary.constants, binary.pointers
     weights = constants["BLOCK_N"] * constants["BLOCK_K"] * (2 if pointers.get("up_ptr") else 1)
     tile = weights * WEIGHT_BYTES[constants["FORMAT"]]
-    x_bytes = WEIGHT_BYTES[constants["FORMAT"]] if pointers["x_scale_ptr"] else 2
+    packed = pointers["x_ptr"].itemsize == 1
+    x_bytes = WEIGHT_BYTES[constants["FORMAT"]] if packed else 2
     x_tile = constants["BLOCK_M"] * constants["BLOCK_K"] * x_bytes
     # Wide loads must cover the weights beyond the activations, unless those are too few to be wide.
     per_load = 16 * 32 * binary.warps
     needed = tile // per_load + x_tile // per_load
     if tile < per_load or code.loop_load_bytes.get(16, 0) < needed:
         yield f"narrow loads of weights: {code.loop_load_bytes}"
-    if pointers["x_scale_ptr"]:
-        marks = ("E2M1", "UTCOMMA") if constants["FORMAT"] == "nvfp4" else ("E4M3", "UTCQMMA")
+    if packed:
+        marks = ("E2M1", "UTCOMMA") if x_bytes == 0.5 else ("E4M3", "UTCQMMA")
         if not all(any(mark in opcode for mark in marks) for opcode in code.mma):
             yield f"{code.mma} does not take packed operands"
+        scaled = constants["FORMAT"] in ("mxfp8", "mxfp4", "nvfp4")
+        if scaled and target in ("sm120", "sm121") and not all(".SF." in m for m in code.mma):
+            yield f"{code.mma} is not block-scaled"
 
 
 def check(specs, target):
@@ -88,7 +92,15 @@ def weighted_specs(k=4096, **options):
     ]
 
 
-@pytest.mark.parametrize(("target", "form", "dtype"), pairwise(TARGETS, FORMATS, (BF16, FP16)))
+def quick(target, form, dtype):
+    """Every format on the two main targets, and one on each of the others."""
+    others = {"sm89": "nvfp4", "sm100": "fp8_block", "sm121": "mxfp8"}
+    return others.get(target, form) == form and (dtype == BF16) == (target in ("sm90", "sm120"))
+
+
+@pytest.mark.parametrize(
+    ("target", "form", "dtype"), pairwise(TARGETS, FORMATS, (BF16, FP16), quick=quick)
+)
 def test_gemm_and_moe(target, form, dtype):
     check(weighted_specs(format=form, dtype=dtype), target)
 
@@ -104,6 +116,9 @@ def test_gemm_and_moe(target, form, dtype):
         {"format": "fp8_block", "row_scales": True},
         {"format": "fp8_block", "k": 2896, "row_scales": True},
         {"format": "nvfp4", "k": 2896, "calibrated": True},
+        {"format": "fp8_tensor", "k": 2896, "calibrated": True},
+        {"format": "mxfp8", "k": 2912},
+        {"format": "mxfp4", "k": 2912},
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
@@ -113,10 +128,54 @@ def test_gemm_and_moe_with_ragged_k_row_scales_and_stored_scales(options, target
 
 @pytest.mark.parametrize(
     ("target", "head_dim", "page_size", "dtype"),
-    pairwise(TARGETS, (64, 96, 128, 256), (16, 32, 64, 256), (BF16, FP16)),
+    pairwise(
+        TARGETS,
+        (64, 96, 128, 256),
+        (16, 32, 64, 256),
+        (BF16, FP16),
+        quick=lambda target, _, page_size, __: (
+            target in ("sm90", "sm120") and page_size in (16, 64)
+        ),
+    ),
 )
 def test_attention(target, head_dim, page_size, dtype):
     check([gp.AttentionSpec(32, 4, head_dim, page_size=page_size, dtype=dtype)], target)
+
+
+ATTENTION_FEATURES = {
+    "fp8": gp.AttentionSpec(32, 8, 128, kv_dtype="fp8"),
+    "gpt-oss": gp.AttentionSpec(64, 8, 64, window=128, sinks=True),
+    "gemma": gp.AttentionSpec(16, 8, 256, window=4096, softcap=50.0),
+    "fp8-64": gp.AttentionSpec(64, 8, 64, kv_dtype="fp8", window=128, sinks=True, page_size=16),
+    "fp8-256": gp.AttentionSpec(16, 8, 256, kv_dtype="fp8", window=1024, dtype=FP16),
+    "window": gp.AttentionSpec(32, 4, 128, window=4096, page_size=16),
+}
+MOE_FEATURES = {
+    "gpt-oss": gp.MoeSpec(32, 2880, 2880, 4, "swigluoai", format="mxfp4", bias=True),
+    "relu2": gp.MoeSpec(
+        64, 2688, 1856, 6, "relu2", format="nvfp4", calibrated=True, global_experts=128
+    ),
+    "gelu": gp.MoeSpec(128, 2816, 704, 8, "gelu", format="fp8_block", bias=True),
+    "gelu_tanh": gp.MoeSpec(128, 2816, 704, 8, "gelu_tanh"),
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    pairwise(
+        TARGETS, ATTENTION_FEATURES, quick=lambda t, name: t == "sm120" and name in ("fp8", "gemma")
+    ),
+)
+def test_attention_features(target, name):
+    check([ATTENTION_FEATURES[name]], target)
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    pairwise(TARGETS, MOE_FEATURES, quick=lambda *case: case == ("sm90", "gpt-oss")),
+)
+def test_moe_features(target, name):
+    check([MOE_FEATURES[name]], target)
 
 
 @pytest.mark.full
@@ -128,7 +187,9 @@ def test_attention_group_sizes(target, head_dim, group):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize(("form", "limit"), [("nvfp4", 7), ("fp8_block", 5)])
+@pytest.mark.parametrize(
+    ("form", "limit"), [(form, 7 if "fp4" in form else 5) for form in FORMATS[1:]]
+)
 def test_decode_cost_on_hopper(form, limit, dtype):
     plan = gp.select(gp.GemmSpec(8192, 8192, format=form, dtype=dtype), "sm90").plan
     binary = plan.binaries(Limits(16))[0]

@@ -83,8 +83,8 @@ class Plan(ABC):
 
     gemm       run(buffers, x: [tokens, k]) -> [tokens, n]
     moe        run(buffers, x: [tokens, hidden], topk_ids, topk_weights) -> [tokens, hidden]
-    attention  run(q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len)
-               and write(k, v, k_cache, v_cache, slots)
+    attention  run(buffers, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len)
+               and write(buffers, k, v, k_cache, v_cache, slots)
     """
 
     layout: Layout = Layout()

@@ -14,6 +14,7 @@ _DETAILS = (
     "weight_only",
     "row_scales",
     "mixed_scales",
+    "bias",
     "page_size",
     "scale",
 )

@@ -39,6 +39,8 @@ def each_peer(
             continue
         try:
             with warnings.catch_warnings(action="ignore"):
+                if peer.op != "gemm" and (extra := problem.extra_features()):
+                    raise Unavailable(f"it is not timed with {extra}")
                 call = peer.prepare(problem)
                 use(peer.name, call)
             if call.note:

@@ -12,6 +12,7 @@ import torch
 import glowplug
 from glowplug.bench.problems import Operands
 from glowplug.bench.timing import GraphTimer, Timer
+from glowplug.formats import FORMATS
 from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.target import Target
@@ -71,6 +72,11 @@ def measure_ceilings(rig: Rig, copy_bytes: int = 2**30, side: int = 8192) -> Cei
         # Where torch lacks a product, results in that format get no share of a matmul rate.
         with suppress(RuntimeError, ValueError):
             rates[name] = 2e6 * side**3 / rig.timer(product).time_us
+    # Formats of one width run at one rate.
+    for form in FORMATS.values():
+        timed = "nvfp4" if form.weights_per_value == 2 else "fp8_block"
+        if form.quantized and timed in rates:
+            rates[form.name] = rates[timed]
     return Ceilings(bandwidth, rates)
 
 

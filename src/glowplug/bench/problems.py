@@ -92,6 +92,13 @@ class Problem(ABC, Generic[S]):
     def tolerance(self, quantized: bool) -> float:
         return TOLERANCE
 
+    def extra_features(self) -> str:
+        """Name what the spec asks for beyond the plain op, which is all that peers are given."""
+        return ", ".join(name for name, on in self._features().items() if on)
+
+    def _features(self) -> dict[str, object]:
+        return {}
+
     def error(self, output: Tensor, quantized: bool) -> float:
         """Return the relative error of the worst sampled row. Any NaN makes it infinite."""
         if quantized not in self._expected:
@@ -132,24 +139,31 @@ class MoeProblem(Problem[MoeSpec]):
         super().__init__(case, spec, operands)
         if spec.top_k > spec.num_experts:
             raise ValueError(f"top_k={spec.top_k} is more than the {spec.num_experts} experts")
-        self.gate, self.up, self.down = self._weights = operands.weights(spec)
+        self.gate, self.up, self.down = operands.weights(spec)
+        self._roles = {"gate": self.gate} if spec.gated else {}
+        self._roles |= {"up": self.up, "down": self.down}
+        self._options: dict[str, Any] = {"act_fn": spec.act_fn, "swiglu_limit": spec.swiglu_limit}
+        for role, weight in self._roles.items() if spec.bias else ():
+            self._options[f"{role}_bias"] = operands.normal(*weight.shape[:2], dtype=spec.dtype) / 4
+        if spec.global_experts:
+            raise ValueError("an expert map cannot be timed: give the experts of one rank")
         self.x = operands.normal(case.tokens, spec.hidden_size, dtype=spec.dtype)
         logits, ids = operands.normal(case.tokens, spec.num_experts).topk(spec.top_k)
         self.ids, self.scores = ids.int(), logits.softmax(-1)
         self.inputs = self.x, self.ids, self.scores
         used = spec.num_experts if ids.is_meta else len(ids.unique())
-        self.flops = 6 * ids.numel() * spec.hidden_size * spec.intermediate_size
-        self.bytes = sum(map(_stored_bytes, self._weights)) * used // spec.num_experts
+        self.flops = 2 * len(self._roles) * ids.numel() * spec.hidden_size * spec.intermediate_size
+        self.bytes = sum(map(_stored_bytes, self._roles.values())) * used // spec.num_experts
         self.bytes += 2 * self.x.nbytes
 
     def layer(self, backend: str) -> Layer:
         spec = self.spec
         return MoE(
-            self.gate,
+            self._roles.get("gate"),
             self.up,
             self.down,
             top_k=spec.top_k,
-            act_fn=spec.act_fn,
+            **self._options,
             dtype=spec.dtype,
             backend=backend,
             activations=spec.activations,
@@ -161,7 +175,12 @@ class MoeProblem(Problem[MoeSpec]):
 
     def _reference(self, rows: Tensor, quantized: bool) -> Tensor:
         x, ids, scores = (tensor[rows] for tensor in self.inputs)
-        return moe.reference(x, self.gate, self.up, self.down, ids, scores, quantized=quantized)
+        weights = self._roles.get("gate"), self.up, self.down
+        return moe.reference(x, *weights, ids, scores, quantized=quantized, **self._options)
+
+    def _features(self) -> dict[str, object]:
+        spec = self.spec
+        return {spec.act_fn: spec.act_fn != "silu", "no gate": not spec.gated, "biases": spec.bias}
 
 
 class AttentionProblem(Problem[AttentionSpec]):
@@ -181,20 +200,34 @@ class AttentionProblem(Problem[AttentionSpec]):
         self.cu_seqlens_q = torch.arange(seqs + 1, dtype=torch.int32, device=self.device) * new
         tables = self.page_table, self.seq_lens, self.cu_seqlens_q
         self.inputs = self.q, self.k_cache, self.v_cache, *tables, new
-        visible = new * context - new * (new - 1) // 2
+        self._state: dict[str, Any] = {
+            "sinks": operands.normal(spec.num_heads) if spec.sinks else None
+        }
+        if spec.fp8_cache:
+            self._state |= {"k_scale": 0.75, "v_scale": 1.5}
+        window = spec.window or context
+        visible = sum(min(window, context - age) for age in range(new))
         self.flops = 4 * seqs * visible * spec.num_heads * spec.head_dim
-        self.bytes = 2 * (self.q.nbytes + seqs * context * self.k_cache[0, 0].nbytes)
+        read = seqs * min(context, window + new - 1) * self.k_cache[0, 0].nbytes
+        self.bytes = 2 * (self.q.nbytes + read)
 
     def layer(self, backend: str) -> Layer:
-        return PagedAttention(**vars(self.spec), device=self.device, backend=backend)
+        return PagedAttention(**vars(self.spec) | self._state, device=self.device, backend=backend)
+
+    def _features(self) -> dict[str, object]:
+        spec = self.spec
+        masks = {"a window": spec.window, "soft-capping": spec.softcap, "sinks": spec.sinks}
+        return {"an FP8 cache": spec.fp8_cache, **masks}
 
     def _reference(self, rows: Tensor, quantized: bool) -> Tensor:
         # Each sampled query becomes a decode step of its own, on the keys that it may see.
         new = self.case.tokens
         lengths = self.case.context - new + 1 + rows % new
         starts = torch.arange(len(rows) + 1)
-        caches, table = (self.k_cache, self.v_cache), self.page_table[rows // new]
-        return attention.reference(self.q[rows], *caches, table, lengths, starts, self.spec.scale)
+        inputs = self.q[rows], self.k_cache, self.v_cache, self.page_table[rows // new]
+        reference: Any = attention.reference
+        options = {name: getattr(self.spec, name) for name in ("scale", "window", "softcap")}
+        return reference(*inputs, lengths, starts, **options, **self._state)
 
 
 def make_problem(case: Case, operands: Operands) -> Problem:

@@ -1,6 +1,6 @@
 """Compare every usable back end with the float32 references, on this machine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from glowplug.bench.problems import AttentionProblem, Operands, make_problem
 from glowplug.bench.results import reason
 from glowplug.errors import NoBackendError
 from glowplug.formats import FORMATS
+from glowplug.formats.base import FP8
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers import PagedAttention
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
@@ -38,7 +39,7 @@ def specs_to_check(dtype: torch.dtype) -> Iterator[Spec]:
     for form in FORMATS.values():
         for activations in ("a16", "quantized") if form.quantized else ("auto",):
             options: dict = {"dtype": dtype, "format": form.name, "activations": activations}
-            options["calibrated"] = form.needs_calibration and activations == "quantized"
+            options["calibrated"] = form.shares_global_scale and activations == "quantized"
             yield GemmSpec(1040, 512, **options)
             if form.block[0] > 1 and activations == "quantized":
                 # b12x takes only whole blocks.
@@ -46,13 +47,22 @@ def specs_to_check(dtype: torch.dtype) -> Iterator[Spec]:
             yield MoeSpec(4, 256, 128, 4, **options)
     yield AttentionSpec(8, 2, 128, dtype=dtype)
     yield AttentionSpec(4, 1, 64, page_size=16, dtype=dtype)
+    yield AttentionSpec(8, 2, 128, kv_dtype=FP8, window=100, sinks=True, dtype=dtype)
+    yield AttentionSpec(4, 2, 256, softcap=2.0, scale=0.1, dtype=dtype)
+    yield MoeSpec(4, 256, 128, 4, "swigluoai", format="mxfp4", bias=True, dtype=dtype)
+    yield MoeSpec(4, 256, 128, 4, "relu2", format="nvfp4", dtype=dtype)
 
 
 def _cases(selection: Selection) -> list[Case]:
     """Return a call for each route."""
     spec = selection.spec
     if isinstance(spec, AttentionSpec):
-        return [Case(spec, 1, 2, 700), Case(spec, 1, 3, 17), Case(spec, 70, 2, 150)]
+        return [
+            Case(spec, 1, 2, 700),
+            Case(spec, 1, 3, 17),
+            Case(spec, 8, 2, 600),
+            Case(spec, 70, 2, 150),
+        ]
     return [Case(spec, n) for n in sorted({3, *(route.min_tokens for route in selection.routes)})]
 
 
@@ -60,17 +70,20 @@ def _check(case: Case, backend: str, operands: Operands) -> float:
     problem = make_problem(case, operands)
     layer = problem.layer(backend)
     if isinstance(problem, AttentionProblem) and isinstance(layer, PagedAttention):
-        _check_write(problem, layer.write)
+        _check_write(problem, layer)
     return check_answer(problem, our_call(problem, layer))
 
 
-def _check_write(problem: AttentionProblem, write: Callable[..., None]) -> None:
+def _check_write(problem: AttentionProblem, layer: PagedAttention) -> None:
     """Copy the caches through the layer, in reverse order."""
-    originals = problem.k_cache, problem.v_cache
+    originals, scales = (problem.k_cache, problem.v_cache), dict(layer.named_buffers())
     copies = [torch.zeros_like(cache) for cache in originals]
-    k, v = (cache.flatten(0, 1).flip(0) for cache in originals)
-    write(k, v, *copies, torch.arange(len(k), device=k.device).flip(0))
-    if not all(map(torch.equal, copies, originals)):
+    k, v = (
+        (cache.float() * scales.get(name, 1)).flatten(0, 1).flip(0).to(layer.dtype)
+        for cache, name in zip(originals, ("k_scale", "v_scale"), strict=True)
+    )
+    layer.write(k, v, copies[0], copies[1], torch.arange(len(k), device=k.device).flip(0))
+    if not all(a.float().equal(b.float()) for a, b in zip(copies, originals, strict=True)):
         raise RuntimeError("the cache write stored wrong values")
 
 

@@ -61,6 +61,8 @@ def _explain_b12x(report: WarmupReport) -> None:
     if units and report.target:
         count = Target.parse(report.target).sm_count
         say(f"b12x's binaries fit only cards with {count} SMs. Give --target the card's name.")
+    if any(not unit.name.startswith("b12x gemm") for unit in units):
+        say("b12x's few Triton kernels are in Triton's own cache: another machine compiles them.")
     for unit in units:
         if unit.deferred:
             say(f"{unit.name} will compile on the GPU: {unit.deferred}")

@@ -1,20 +1,43 @@
 """The paged attention layer."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from glowplug.checks import check_count, check_device, check_tensor
+from glowplug.checks import FLOAT_DTYPES, check_count, check_device, check_positive, check_tensor
 from glowplug.layers import custom_ops
-from glowplug.layers.base import Layer
+from glowplug.layers.stateful import StatefulLayer
 from glowplug.ops import AttentionSpec
 
+_FLOATS = (*FLOAT_DTYPES.values(), torch.float64)
 
-class PagedAttention(Layer[AttentionSpec]):
+
+def _as_scale(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        value = torch.tensor(check_positive(name, value), device="cpu")
+    check_tensor(name, value, (1,) * value.ndim, _FLOATS, value.device)
+    value = value.detach().float().reshape(())
+    if not value.is_meta:
+        check_positive(name, value.item())
+    return value
+
+
+def _as_sinks(value: Any, spec: AttentionSpec) -> Tensor:
+    place = getattr(value, "device", torch.device("cpu"))
+    check_tensor("sinks", value, (spec.num_heads,), _FLOATS, place)
+    if not value.is_meta and not (value < torch.inf).all():
+        raise ValueError("sinks must not hold NaN or infinity; minus infinity means no sink")
+    return value.detach().contiguous()
+
+
+class PagedAttention(StatefulLayer[AttentionSpec]):
     """Causal attention over caches of `[pages, page_size, num_kv_heads, head_dim]`.
 
-    The caller owns the caches. `device` defaults to torch's default device.
+    The caller owns the caches. An FP8 cache holds each value divided by `k_scale` or `v_scale`,
+    which default to 1. `sinks` has a logit per head. `device` defaults to that of those tensors,
+    else to torch's default device.
     """
 
     def __init__(
@@ -26,7 +49,12 @@ class PagedAttention(Layer[AttentionSpec]):
         page_size: int = 64,
         dtype: torch.dtype = torch.bfloat16,
         kv_dtype: torch.dtype | None = None,
+        k_scale: Tensor | float | None = None,
+        v_scale: Tensor | float | None = None,
         scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
         device: torch.device | str | int | None = None,
         backend: str = "auto",
     ) -> None:
@@ -38,14 +66,38 @@ class PagedAttention(Layer[AttentionSpec]):
             dtype=dtype,
             kv_dtype=kv_dtype,
             scale=scale,
+            window=window,
+            softcap=softcap,
+            sinks=sinks is not None,
         )
-        where = None if device is None else check_device(device)
+        places = (t.device for t in (sinks, k_scale, v_scale) if isinstance(t, Tensor))
+        where = next(places, None) if device is None else check_device(device)
         # Empty, but it lets tools that look for a module's tensors find its device.
         anchor = torch.empty(0, dtype=torch.uint8, device=where)
         super().__init__(spec, backend, anchor.device)
         self.register_buffer("anchor", anchor, persistent=False)
         self._cache_follows_dtype = kv_dtype is None
+        state: dict[str, Any] = {} if sinks is None else {"sinks": sinks}
+        for name, value in ("k_scale", k_scale), ("v_scale", v_scale):
+            if spec.fp8_cache:
+                state[name] = 1.0 if value is None else value
+            elif value is not None:
+                raise ValueError(f"{name} applies only to an FP8 cache; set kv_dtype")
         self._first_selection()
+        self._load(state, anchor.device, assign=True)
+
+    def _load(self, tensors: dict[str, Any], device: torch.device, assign: bool) -> None:
+        checked = {
+            name: _as_sinks(value, self.spec) if name == "sinks" else _as_scale(name, value)
+            for name, value in tensors.items()
+        }
+        if not assign:
+            self._overwrite(checked)
+            return
+        self._replace_buffers(
+            {n: t.to(device, torch.float32, copy=True) for n, t in checked.items()}
+        )
+        self._device, self.anchor = device, torch.empty(0, dtype=torch.uint8, device=device)
         self._rebind()
 
     def _with_dtype(self, dtype: torch.dtype) -> AttentionSpec:
@@ -73,11 +125,11 @@ class PagedAttention(Layer[AttentionSpec]):
         if k.requires_grad or v.requires_grad:
             k, v = k.detach(), v.detach()
         if torch.compiler.is_compiling():
-            custom_ops.write_kv(k, v, k_cache, v_cache, slots, self._key)
+            custom_ops.write_kv(k, v, k_cache, v_cache, slots, list(self.buffers()), self._key)
             return
         plan = self._plan or self._bind()
         if k.shape[0] and k_cache.shape[0]:
-            plan.write(k, v, k_cache, v_cache, slots)
+            plan.write(self._buffers, k, v, k_cache, v_cache, slots)
 
     def forward(
         self,
@@ -106,11 +158,11 @@ class PagedAttention(Layer[AttentionSpec]):
         longest = tokens if max_query_len is None else max_query_len
         inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
         if torch.compiler.is_compiling():
-            return custom_ops.attention(*inputs, longest, self._key)
+            return custom_ops.attention(*inputs, longest, list(self.buffers()), self._key)
         longest = check_count("max_query_len", longest, minimum=min(tokens, 1))
         plan = self._plan or self._bind()
         if not (tokens and page_table.numel() and k_cache.shape[0]):
             return q.new_zeros(q.shape)
         if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:
-            return custom_ops.InferenceOnly.apply(plan.run, *inputs, longest)
-        return plan.run(*inputs, longest)
+            return custom_ops.InferenceOnly.apply(plan.run, self._buffers, *inputs, longest)
+        return plan.run(self._buffers, *inputs, longest)

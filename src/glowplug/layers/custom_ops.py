@@ -59,21 +59,29 @@ def attention(
     seq_lens: Tensor,
     cu_seqlens_q: Tensor,
     max_query_len: int,
+    buffers: list[Tensor],
     key: str,
 ) -> Tensor:
     check_count("max_query_len", max_query_len, minimum=min(len(q), 1))
     if not (len(q) and page_table.numel() and len(k_cache)):
         return q.new_zeros(q.shape)
-    plan, _ = _resolve(key, q.device, [])
-    return plan.run(q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len)
+    plan, named = _resolve(key, q.device, buffers)
+    return plan.run(named, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len)
 
 
 @torch.library.custom_op("glowplug::write_kv", mutates_args=("k_cache", "v_cache"))
 def write_kv(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, key: str
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    buffers: list[Tensor],
+    key: str,
 ) -> None:
     if len(k) and len(k_cache):
-        _resolve(key, k.device, [])[0].write(k, v, k_cache, v_cache, slots)
+        plan, named = _resolve(key, k.device, buffers)
+        plan.write(named, k, v, k_cache, v_cache, slots)
 
 
 def _linear_like(x: Tensor, buffers: list[Tensor], key: str) -> Tensor:

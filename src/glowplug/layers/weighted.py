@@ -1,7 +1,6 @@
 """Layers with weights: packed buffers, and a state dict that no back end's layout leaks into."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,17 +8,13 @@ import torch
 from torch import Tensor
 
 from glowplug.backends.protocol import Layout, Plan
-from glowplug.checks import FLOAT_DTYPES, dtype_name
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.jit.runtime import runtime_for
-from glowplug.layers.base import Layer
+from glowplug.layers.stateful import StatefulLayer
 from glowplug.ops.spec import WeightedSpec
 from glowplug.selection import select_on
 
 W = TypeVar("W", bound=WeightedSpec)
-
-STATE_VERSION = 1
-_VERSION_KEY = "glowplug_version"
 
 
 def as_weight(name: str, weight: Any, ndim: int) -> QuantizedWeight:
@@ -61,33 +56,33 @@ def _has_mixed_scales(weights: Mapping[str, QuantizedWeight]) -> bool:
     )
 
 
-class WeightedLayer(Layer[W]):
-    """Keeps each weight, by role, in buffers named `<role>_<field>`."""
+class WeightedLayer(StatefulLayer[W]):
+    """Keeps each weight, by role, in buffers named `<role>_<field>`, and `extras` by name."""
 
     def __init__(
         self,
         spec: W,
         backend: str,
         weights: Mapping[str, QuantizedWeight],
-        biases: Mapping[str, Tensor],
+        extras: Mapping[str, Tensor],
     ) -> None:
         super().__init__(spec, backend, next(iter(weights.values())).device)
         self._shapes = {role: weight.shape for role, weight in weights.items()}
-        self._bias_names = tuple(biases)
+        self._extra_names = tuple(extras)
+        self._store_selected(weights, extras)
+
+    def _store_selected(
+        self, weights: Mapping[str, QuantizedWeight], extras: Mapping[str, Tensor]
+    ) -> None:
         selection = self._first_selection()
-        self._packed_names: tuple[str, ...] = ()
-        self._store(weights, biases, Layout() if selection is None else selection.plan.layout)
+        self._store(weights, extras, Layout() if selection is None else selection.plan.layout)
         self._rebind()
 
     def _store(
-        self, weights: Mapping[str, QuantizedWeight], biases: Mapping[str, Tensor], layout: Layout
+        self, weights: Mapping[str, QuantizedWeight], extras: Mapping[str, Tensor], layout: Layout
     ) -> None:
-        """Replace the layer's own buffers with new ones."""
-        packed = self._pack(weights, biases, layout)
-        for name in self._packed_names:
-            del self._buffers[name]
-        self._buffers.update(packed)
-        self._packed_names, self._layout = tuple(packed), layout
+        self._replace_buffers(self._pack(weights, extras, layout))
+        self._layout = layout
 
     def unpack(self) -> dict[str, QuantizedWeight]:
         """Return the weights, by role, in the layout of a checkpoint."""
@@ -101,7 +96,7 @@ class WeightedLayer(Layer[W]):
 
     @torch.no_grad()
     def _pack(
-        self, weights: Mapping[str, QuantizedWeight], biases: Mapping[str, Tensor], layout: Layout
+        self, weights: Mapping[str, QuantizedWeight], extras: Mapping[str, Tensor], layout: Layout
     ) -> dict[str, Tensor]:
         """Return new tensors for all of the layer's buffers."""
         fitted = {}
@@ -112,54 +107,21 @@ class WeightedLayer(Layer[W]):
                 weight = replace(weight, values=weight.values.to(self.dtype))
             fitted[role] = weight
         buffers = layout.pack_layer(fitted)
-        for name, bias in biases.items():
-            buffers[name] = bias.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        for name, extra in extras.items():
+            dtype = self.dtype if extra.is_floating_point() else extra.dtype
+            buffers[name] = extra.to(dtype, copy=True, memory_format=torch.contiguous_format)
         return buffers | self._derive(weights)
 
     def _derive(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
         """Return the buffers that follow from the weights, and so stay out of the state dict."""
         return {}
 
-    def _biases(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {name: tensors[name] for name in self._bias_names}
+    def _extras(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {name: tensors[name] for name in self._extra_names}
 
     def _adopt(self, plan: Plan) -> None:
         if plan.layout != self._layout:
-            self._store(self.unpack(), self._biases(self._buffers), plan.layout)
-
-    def _packed(self) -> dict[str, Tensor]:
-        """Return the layer's own buffers, without any that a user has added."""
-        return {name: self.get_buffer(name) for name in self._packed_names}
-
-    @contextmanager
-    def _packed_buffers_hidden(self) -> Iterator[None]:
-        """Leave to torch only the hooks, and the state that a user has added."""
-        self._non_persistent_buffers_set.update(self._packed_names)
-        try:
-            yield
-        finally:
-            self._non_persistent_buffers_set.difference_update(self._packed_names)
-
-    def _convert(self, fn: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        follows_dtype = set(self._bias_names)
-        if not get_format(self.spec.format).quantized:
-            follows_dtype |= {f"{role}_values" for role in self._shapes}
-        converted = {}
-        for name, buffer in self._packed().items():
-            if name in follows_dtype:
-                # Flat, so that no memory format can reorder the tiles.
-                moved = fn(flat := buffer.reshape(-1))
-                converted[name] = buffer if moved is flat else moved.view(buffer.shape)
-                continue
-            # Seen as bytes, packed values and scales move with the module but are never cast.
-            raw = buffer.reshape(-1).view(torch.uint8)
-            moved = fn(raw)
-            if moved.dtype != torch.uint8:
-                moved = raw.to(moved.device)
-            converted[name] = (
-                buffer if moved is raw else moved.view(buffer.dtype).view(buffer.shape)
-            )
-        return converted
+            self._store(self.unpack(), self._extras(self._buffers), plan.layout)
 
     def _state(self, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
         state = {
@@ -167,65 +129,25 @@ class WeightedLayer(Layer[W]):
             for role, weight in self._unpack(self._layout, buffers).items()
             for field, tensor in weight.tensors().items()
         }
-        return state | self._biases(buffers)
+        return state | self._extras(buffers)
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        with self._packed_buffers_hidden():
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-        # The version is a tensor, since safetensors keeps nothing else of a state dict.
-        version = {_VERSION_KEY: torch.tensor(STATE_VERSION, device="cpu")}
-        for name, tensor in (self._state(self._buffers) | version).items():
-            destination[prefix + name] = tensor
+    def _follows_dtype(self) -> set[str]:
+        names = {name for name in self._extra_names if name.endswith("bias")}
+        if not get_format(self.spec.format).quantized:
+            names |= {f"{role}_values" for role in self._shapes}
+        return names
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """Check everything, then write into the existing buffers, which graphs may point to."""
-        ours: list[str] = []
-        with self._packed_buffers_hidden():
-            super()._load_from_state_dict(
-                state_dict, prefix, local_metadata, True, missing_keys, ours, error_msgs
-            )
-        given = {key.removeprefix(prefix): state_dict.get(key) for key in ours}
-        expected = self._state({name: t.to("meta") for name, t in self._packed().items()})
-        unexpected = [name for name in given if name not in (*expected, _VERSION_KEY)]
-        missing = [name for name in (*expected, _VERSION_KEY) if name not in given]
-        unexpected_keys += [prefix + name for name in unexpected]
-        missing_keys += [prefix + name for name in missing]
-        if missing or unexpected:
-            # Values and scales mean nothing apart, so a layer loads whole or not at all.
-            if given:
-                what = f"lacks {missing[0]}" if missing else f"has no place for {unexpected[0]}"
-                error_msgs.append(f"{prefix or self.spec} was left unchanged: loading {what}")
-            return
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        try:
-            weights, biases = self._check_state(given, expected, assign)
-            device = next(iter(weights.values())).device
-            spec = self._spec_for(weights, device, assign)
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f"{prefix or self.spec} was left unchanged: {error}")
-            return
+    def _load(self, tensors: dict[str, Tensor], device: torch.device, assign: bool) -> None:
+        weights, extras = self._unpack(Layout(), tensors), self._extras(tensors)
+        for weight in weights.values():
+            weight.check_scales()
+        spec = self._spec_for(weights, device, assign)
         if assign:
             self.spec, self._device = spec, device
-            selection = self._first_selection()
-            self._store(weights, biases, Layout() if selection is None else selection.plan.layout)
-            self._rebind()
-            return
-        loaded = self._pack(weights, biases, self._layout)
-        with torch.inference_mode():
-            for name, buffer in self._packed().items():
-                buffer.copy_(loaded[name])
-        self.spec = spec
+            self._store_selected(weights, extras)
+        else:
+            self._overwrite(self._pack(weights, extras, self._layout))
+            self.spec = spec
 
     def _spec_for(
         self, weights: Mapping[str, QuantizedWeight], device: torch.device, assign: bool
@@ -242,36 +164,3 @@ class WeightedLayer(Layer[W]):
                     f"{selection.backend}, and graphs must then be captured again"
                 )
         return spec
-
-    def _check_state(
-        self, given: Mapping[str, Any], expected: Mapping[str, Tensor], assign: bool
-    ) -> tuple[dict[str, QuantizedWeight], dict[str, Tensor]]:
-        """Return the weights and biases of a state dict that fits this layer."""
-        for name, tensor in given.items():
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        version = given[_VERSION_KEY]
-        if not version.is_meta and version.tolist() != STATE_VERSION:
-            raise ValueError(
-                f"its version is {version.tolist()}; this release reads {STATE_VERSION}"
-            )
-        has_values = not all(given[name].is_meta for name in expected)
-        if self._device.type == "meta" and has_values and not assign:
-            raise ValueError("a layer on the meta device needs assign=True")
-        for name, wanted in expected.items():
-            found = given[name]
-            castable = {found.dtype, wanted.dtype} <= set(FLOAT_DTYPES.values())
-            exact_only = name.endswith(("scales", "scale"))
-            if found.shape != wanted.shape or (
-                found.dtype != wanted.dtype and (exact_only or not castable)
-            ):
-                raise ValueError(
-                    f"{name} must be {dtype_name(wanted.dtype)} {list(wanted.shape)}, "
-                    f"got {dtype_name(found.dtype)} {list(found.shape)}"
-                )
-        device = given[next(iter(expected))].device if assign else self._device
-        tensors = {name: given[name].to(device) for name in expected}
-        weights = self._unpack(Layout(), tensors)
-        for weight in weights.values():
-            weight.check_scales()
-        return weights, self._biases(tensors)

@@ -14,10 +14,15 @@ Task = tuple[B12xWarmupUnit, UnitReport]
 Wanted = dict[pool.Job, list[UnitReport]]
 
 
+def _jobs(load: LoadBuckets) -> list[pool.Job]:
+    gpu = pool.Gpu(load.runtime.target, load.runtime.device.index or 0)
+    return [pool.Job(gpu, load.spec, bucket) for bucket in load.buckets]
+
+
 def wanted_buckets(tasks: Iterable[Task]) -> Wanted:
     """Units take turns: the buckets of one share binaries, and workers would wait for those."""
     queues = [
-        [(pool.Job(load.runtime.target, load.spec, bucket), report) for bucket in load.buckets]
+        [(job, report) for job in _jobs(load)]
         for unit, report in tasks
         if isinstance(load := unit.compile, LoadBuckets)
     ]

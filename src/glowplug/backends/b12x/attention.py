@@ -9,7 +9,7 @@ from torch import Tensor
 from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
 from glowplug.backends.b12x.library import get_b12x_paged_attention
 from glowplug.backends.b12x.trials import AttentionTrial, Trial
-from glowplug.backends.protocol import Route
+from glowplug.backends.protocol import Buffers, Route
 from glowplug.backends.triton.attention import TritonAttention
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.kernels.buckets import ENTER_BUCKET, LEAVE_BUCKET
@@ -57,18 +57,23 @@ def _whole(cache: Tensor, step: int) -> Tensor:
     return cache.detach().as_strided(shape, (slots * heads * dim, heads * dim, dim, 1))
 
 
-class B12xAttention(B12xPlan[AttentionSpec]):
-    routes = (
-        Route(1, 1, "a16", "decode, padded to a power of two sequences"),
-        Route(2, None, "a16", "extend"),
-    )
-    notes = ("Triton takes caches whose pages are not contiguous, and calls beyond the warmup",)
+_DECODE = Route(1, 1, "a16", "decode, padded to a power of two sequences")
 
+
+class B12xAttention(B12xPlan[AttentionSpec]):
     def __init__(self, spec: AttentionSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self._api: Any = get_b12x_paged_attention()
         self._triton = TritonAttention(spec, runtime, load_table(runtime.target.arch))
         self._pinned = False
+        # b12x's extend never splits the keys, which a few tokens on a long context need.
+        split = max(self._triton.split_len, 1)
+        verify = [Route(2, split, "a16", "Triton's decode, keys split across SMs")] * (split > 1)
+        self.routes = _DECODE, *verify, Route(split + 1, None, "a16", "extend")
+        self.notes = (
+            "Triton takes caches whose pages are not contiguous, and calls beyond warmup",
+        )
+        self._window = {"window_left": -1 if spec.window is None else spec.window - 1}
         self.write = self._triton.write
         index = torch.int32
         self._enter, self._leave = {}, {}
@@ -91,7 +96,8 @@ class B12xAttention(B12xPlan[AttentionSpec]):
 
     def pin(self) -> Self:
         pinned = copy.copy(self)
-        pinned._pinned, pinned.notes = True, ()  # type: ignore[assignment]
+        pinned._pinned, pinned.notes = True, ()
+        pinned.routes = _DECODE, Route(2, None, "a16", "extend")
         return pinned
 
     def _pages(self, limits: Limits) -> int:
@@ -135,7 +141,7 @@ class B12xAttention(B12xPlan[AttentionSpec]):
             "head_dim_vo": spec.head_dim,
             "page_size": spec.page_size,
         }
-        size = {"q_dtype": spec.dtype, "batch": seqs, "max_cache_page_count": pages}
+        size = {"q_dtype": spec.dtype, "batch": seqs, "max_cache_page_count": pages, **self._window}
         if decode:
             capacity = api.decode_graph_capacity(**layer, **size)
         else:
@@ -156,7 +162,9 @@ class B12xAttention(B12xPlan[AttentionSpec]):
         )
         plan = api.plan(caps)
         if decode:
-            plan.prepare_decode_graph_replay_state(batch=seqs, max_page_table_width=pages)
+            plan.prepare_decode_graph_replay_state(
+                batch=seqs, max_page_table_width=pages, **self._window
+            )
             return plan
         # The batch with the most work: full contexts, and all spare tokens in one sequence.
         starts = torch.tensor([*range(seqs), tokens], dtype=torch.int32, device=device)
@@ -165,6 +173,7 @@ class B12xAttention(B12xPlan[AttentionSpec]):
             cache_seqlens=starts.new_full((seqs,), pages * spec.page_size),
             cu_seqlens_q=starts,
             active_total_q=tokens,
+            **self._window,
         )
         return plan
 
@@ -178,6 +187,7 @@ class B12xAttention(B12xPlan[AttentionSpec]):
 
     def run(
         self,
+        buffers: Buffers,
         q: Tensor,
         k_cache: Tensor,
         v_cache: Tensor,
@@ -186,11 +196,12 @@ class B12xAttention(B12xPlan[AttentionSpec]):
         cu_seqlens_q: Tensor,
         max_query_len: int,
     ) -> Tensor:
-        inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
+        inputs = buffers, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
         tokens, (seqs, pages) = q.shape[0], page_table.shape
-        decode, step = min(max_query_len, tokens) == 1, _page_step(k_cache, v_cache)
+        longest, step = min(max_query_len, tokens), _page_step(k_cache, v_cache)
+        decode, verify = longest == 1, 1 < longest <= self._triton.split_len
         bucket = self._warm_bucket(decode, tokens, seqs, pages)
-        if not self._pinned and (step is None or (bucket is None and self._warm)):
+        if not self._pinned and (verify or step is None or (bucket is None and self._warm)):
             return self._triton.run(*inputs, max_query_len)
         if step is None:
             raise ValueError(
@@ -205,6 +216,7 @@ class B12xAttention(B12xPlan[AttentionSpec]):
         self,
         bucket: Bucket,
         page_step: int,
+        buffers: Buffers,
         q: Tensor,
         k_cache: Tensor,
         v_cache: Tensor,
@@ -218,6 +230,11 @@ class B12xAttention(B12xPlan[AttentionSpec]):
             page_table = page_table.contiguous()
         lens, starts = seq_lens.contiguous(), cu_seqlens_q.contiguous()
         max_keys = pages * spec.page_size
+        scales = {
+            f"{c}_descale": buffers[f"{c}_scale"].expand(bucket.seqs)
+            for c in "kv"
+            if spec.fp8_cache
+        }
         with self.on_device():
             plan = self.prepared(bucket, tokens)
             q, out = aligned(q) if decode else compact(q), q.new_empty(q.shape)
@@ -246,6 +263,9 @@ class B12xAttention(B12xPlan[AttentionSpec]):
                     page_table=table,
                     cache_seqlens=new_lens,
                     cu_seqlens_q=new_starts,
+                    attention_sink_bias=buffers.get("sinks"),
+                    **self._window,
+                    **scales,
                 )
                 self._api.run(binding=binding)
             launch(

@@ -87,7 +87,9 @@ class B12xPlan(Plan, Generic[S]):
     def prepared(self, bucket: Bucket, tokens: int) -> Any:
         if bucket not in self._prepared:
             report_miss(f"b12x {self.spec} [{bucket}]", f"tokens={tokens}")
-            self._prepared[bucket] = None if self.offline else self._prepare(bucket)
+            # b12x writes to a plan's tensors at each call, which inference tensors forbid outside.
+            with torch.inference_mode(False):
+                self._prepared[bucket] = None if self.offline else self._prepare(bucket)
         return self._prepared[bucket]
 
     def on_device(self) -> AbstractContextManager[Any]:
@@ -115,7 +117,7 @@ class B12xPlan(Plan, Generic[S]):
                 for bucket in cold:
                     self.prepared(bucket, bucket.tokens)
             elif cold:
-                with torch.no_grad(), self.on_device(), _expecting_first_uses():
+                with torch.inference_mode(False), self.on_device(), _expecting_first_uses():
                     trial = self.trial(checks=self.runtime.executes)
                     for bucket in cold:
                         trial.run(bucket)

@@ -21,9 +21,16 @@ from glowplug.jit.cache import digest, warn_unwritable
 
 VARIABLE = "B12X_COMPILE_CACHE_DIR"
 _RECEIPTS = "receipts-v1"
-_PACKAGES = ("b12x", "flashinfer-python", "nvidia-cutlass-dsl", "torch", "triton")
-# b12x keys its binaries on these, and on most variables with these prefixes.
-_VARIABLES, _PREFIXES = ("CC", "CXX", "CUDA_HOME", "CUDA_PATH"), ("B12X_", "CUTE_", "CUTLASS_")
+# b12x keys its binaries on these packages and variables, and on most variables with these prefixes.
+_PACKAGES = (
+    *("b12x", "flashinfer-python", "torch", "triton", "cuda-python", "cuda-bindings"),
+    *(
+        f"nvidia-cutlass-dsl{part}"
+        for part in ("", "-libs-base", "-libs-core", "-libs-cu12", "-libs-cu13")
+    ),
+)
+_VARIABLES = ("CC", "CXX", "CUDACXX", "CUDA_HOME", "CUDA_PATH", "CUDA_TOOLKIT_PATH")
+_PREFIXES = ("B12X_", "CUTE_", "CUTLASS_", "NVCC_")
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Turn this process into one where b12x's host code and compiler run for a GPU that is not there.
 
-Host tensors claim to be on `cuda:0`, and kernels are recorded instead of launched. That cannot be
+Host tensors claim to be on the GPU, and kernels are recorded instead of launched. That cannot be
 undone, so it is for processes of their own: compile workers and tests. It uses b12x's internals.
 """
 
@@ -29,12 +29,12 @@ class Record:
     compiled: list[Path] = field(default_factory=list)
 
 
-def enter(target: Target) -> Record:
+def enter(target: Target, gpu: torch.device = GPU) -> Record:
     from b12x._lib import compile_pool, program_cache
 
     # This is how b12x's own compile workers describe their target to torch, CUTLASS and Triton.
     compile_pool._initialize_worker(
-        0,
+        gpu.index,
         divmod(target.arch, 10),
         "none",
         target.name,
@@ -45,7 +45,7 @@ def enter(target: Target) -> Record:
     )
     # It also replaces indexing, with a version for fake tensors.
     del torch.Tensor.__getitem__, torch.Tensor.__setitem__
-    disguise_host_tensors()
+    disguise_host_tensors(gpu)
     vars(torch.cuda).update(synchronize=lambda device=None: None, stream=nullcontext)
     record = _record_launches()
 
@@ -91,8 +91,8 @@ def _record_launches() -> Record:
     return record
 
 
-def disguise_host_tensors() -> None:
-    """Make host tensors claim to be on `cuda:0`, and send allocations for it to the host."""
+def disguise_host_tensors(gpu: torch.device = GPU) -> None:
+    """Make host tensors claim to be on `gpu`, and send allocations for it to the host."""
     # Dynamo indexes torch's functions by identity as it is imported.
     import torch._dynamo
 
@@ -110,7 +110,7 @@ def disguise_host_tensors() -> None:
 
         setattr(owner, name, moved)
 
-    for name in ("arange", "linspace", "tensor", "as_tensor", "empty_strided", *_FACTORIES):
+    for name in ("arange", "tensor", "as_tensor", "empty_strided", *_FACTORIES):
         keep_on_host(torch, name)
     for name in _FACTORIES:
         keep_on_host(torch, f"{name}_like")
@@ -118,6 +118,6 @@ def disguise_host_tensors() -> None:
     keep_on_host(torch.Tensor, "to")
     kind: Any = torch.Tensor
     true_device = kind.device.__get__
-    kind.device = property(lambda t: GPU if true_device(t) == CPU else true_device(t))
-    kind.is_cuda = property(lambda t: t.device == GPU)
-    kind.get_device = lambda t: GPU.index
+    kind.device = property(lambda t: gpu if true_device(t) == CPU else true_device(t))
+    kind.is_cuda = property(lambda t: t.device == gpu)
+    kind.get_device = lambda t: gpu.index

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from glowplug.backends.protocol import Fields, Layout
-from glowplug.formats import QuantizedWeight
-from glowplug.formats.fp4 import GROUP
+from glowplug.formats import QuantizedWeight, get_format
+from glowplug.formats.base import positive
 
 
 def swizzle(scales: Tensor) -> Tensor:
@@ -25,67 +25,96 @@ def unswizzle(scales: Tensor, rows: int, columns: int) -> Tensor:
     return tiles.reshape(scales.shape)[..., :rows, :columns].contiguous()
 
 
+def _shuffle_outputs(scales: Tensor, back: bool = False) -> Tensor:
+    """Reorder each 64 entries of the last dimension as b12x's 16-bit MXFP4 kernels read them."""
+    # The 8 x 8 matrix is transposed, and the two low bits of each new index change places.
+    digits, order = ((8, 2, 2, 2), (0, 2, 4, 3, 1)) if back else ((2, 2, 2, 8), (0, 4, 1, 3, 2))
+    return scales.reshape(-1, *digits).permute(order).reshape(scales.shape)
+
+
 @dataclass(frozen=True)
-class Nvfp4Layout(Layout):
-    """Values as in a checkpoint, swizzled scales, and one global scale per matrix.
+class SwizzledLayout(Layout):
+    """Values as in a checkpoint, swizzled block scales, and one global scale per matrix.
 
     `alpha` is the global scale times the input scale.
     """
 
+    format: str
+
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        return _with_scales(weight.values.clone(memory_format=torch.contiguous_format), weight)
+        values = weight.values.clone(memory_format=torch.contiguous_format)
+        return {"values": values, **self._pack_scales(weight)}
+
+    def _pack_scales(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        packed = {} if weight.scales is None else {"scales": swizzle(weight.scales)}
+        if weight.global_scale is not None:
+            packed["global_scale"] = _copy(weight.global_scale[..., 0])
+        if weight.input_scale is not None:
+            packed["input_scale"] = _copy(weight.input_scale)
+            packed["alpha"] = packed["global_scale"] * positive(weight.input_scale)
+        return packed
 
     def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> Fields:
-        scales = unswizzle(packed["scales"], shape[-2], shape[-1] // GROUP)
-        return {**packed, "scales": scales}
+        if "scales" not in packed:
+            return dict(packed)
+        columns = shape[-1] // get_format(self.format).block[1]
+        return {**packed, "scales": unswizzle(packed["scales"], shape[-2], columns)}
 
 
-def _with_scales(values: Tensor, weight: QuantizedWeight) -> dict[str, Tensor]:
-    assert weight.scales is not None
-    assert weight.global_scale is not None
-    global_scale = weight.global_scale[..., 0].clone(memory_format=torch.contiguous_format)
-    packed = {"values": values, "scales": swizzle(weight.scales), "global_scale": global_scale}
-    if weight.input_scale is not None:
-        packed["input_scale"] = weight.input_scale.clone(memory_format=torch.contiguous_format)
-        packed["alpha"] = global_scale * _positive(weight.input_scale)
-    return packed
-
-
-def _positive(scale: Tensor) -> Tensor:
-    return scale.clamp_min(torch.finfo(torch.float32).tiny)
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
-class ExpertLayout(Nvfp4Layout):
-    """Gate and up are one matrix, `both`, with the up rows first. b12x calls that order "w13".
+class ExpertLayout(SwizzledLayout):
+    """The first product's weights are one matrix, `first`.
 
-    It would take the other too, but swaps such weights in place once for each address, and so
-    would miss a reload. `quantizer_scale` is the reciprocal of an input scale.
+    For NVFP4 the up rows come before the gate's. b12x would take the other order too, but swaps
+    such weights in place once for each address, and so would miss a reload. For MXFP4 the gate
+    comes first, since the other order needs a second copy of the scales.
+
+    `quantizer_scale` is the reciprocal of an input scale.
     """
 
+    @property
+    def order(self) -> tuple[str, str]:
+        return ("up", "gate") if self.format == "nvfp4" else ("gate", "up")
+
+    def _pack_scales(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        if self.format == "nvfp4":
+            return super()._pack_scales(weight)
+        return {"scales": _shuffle_outputs(weight.tensors()["scales"].mT).contiguous()}
+
+    def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> Fields:
+        if self.format == "nvfp4":
+            return super().unpack(packed, shape)
+        return {**packed, "scales": _shuffle_outputs(packed["scales"], back=True).mT.contiguous()}
+
     def pack_layer(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
-        both, down = QuantizedWeight.cat([weights["up"], weights["gate"]]), weights["down"]
-        roles = {"both": _with_scales(both.values.contiguous(), both), "down": self.pack(down)}
-        if both.input_scale is not None and down.input_scale is not None:
+        parts = {role: weights[role] for role in self.order if role in weights}
+        joined = QuantizedWeight.cat(list(parts.values()))
+        first = {"values": joined.values.contiguous(), **self._pack_scales(joined)}
+        roles = {"first": first, "down": self.pack(weights["down"])}
+        if joined.input_scale is not None:
             # As in the reference, all of a token's experts share the largest input scale.
-            shared = _positive(roles["both"].pop("input_scale").amax()).repeat(both.shape[0])
-            roles["both"]["alpha"] = roles["both"]["global_scale"] * shared
-            roles["both"]["quantizer_scale"] = shared.reciprocal()
-            roles["down"]["quantizer_scale"] = _positive(roles["down"]["input_scale"]).reciprocal()
-            for role in "gate", "up":
-                roles[role] = {"input_scale": weights[role].tensors()["input_scale"].clone()}
+            shared = positive(first.pop("input_scale").amax()).repeat(joined.shape[0])
+            first["alpha"] = first["global_scale"] * shared
+            first["quantizer_scale"] = shared.reciprocal()
+            roles["down"]["quantizer_scale"] = positive(roles["down"]["input_scale"]).reciprocal()
+            for role, part in parts.items():
+                roles[role] = {"input_scale": _copy(part.tensors()["input_scale"])}
         return {f"{role}_{name}": t for role, fields in roles.items() for name, t in fields.items()}
 
     def unpack_layer(
         self, buffers: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]
     ) -> dict[str, Fields]:
-        experts, width, hidden = shapes["gate"]
-        joined = {"both": torch.Size((experts, 2 * width, hidden)), "down": shapes["down"]}
-        roles = super().unpack_layer(buffers, joined)
-        both = roles.pop("both")
-        for role, rows in ("gate", slice(width, None)), ("up", slice(width)):
-            roles[role] = {name: both[name][:, rows].contiguous() for name in ("values", "scales")}
-            roles[role]["global_scale"] = both["global_scale"]
+        parts, (experts, width, hidden) = [r for r in self.order if r in shapes], shapes["up"]
+        joined = torch.Size((experts, len(parts) * width, hidden))
+        roles = super().unpack_layer(buffers, {"first": joined, "down": shapes["down"]})
+        for index, role in enumerate(parts):
+            fields = roles[role] = dict(roles["first"])
+            for name in "values", "scales":
+                fields[name] = fields[name][:, index * width : (index + 1) * width].contiguous()
             if f"{role}_input_scale" in buffers:
-                roles[role]["input_scale"] = buffers[f"{role}_input_scale"]
+                fields["input_scale"] = buffers[f"{role}_input_scale"]
         return {role: roles[role] for role in shapes}

@@ -16,7 +16,7 @@ ARCHITECTURES = (120, 121)
 SWITCH = "GLOWPLUG_B12X"
 # What the adapters call. b12x has no version attribute, and FlashInfer's copy no package record.
 _NEEDED = {
-    "gemm.blockscaled": ("mm", "mm_block_fp8", "mm_nvfp4", "pack_weight"),
+    "gemm.blockscaled": ("mm", "mm_block_fp8", "mm_mxfp4", "mm_nvfp4", "pack_weight"),
     "attention.paged": ("Caps", "decode_graph_capacity", "extend_graph_capacity", "plan", "run"),
     "moe.fused_moe": ("Caps", "bind", "plan", "plan_weights", "prepare_weights", "run"),
 }

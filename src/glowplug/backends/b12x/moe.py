@@ -2,36 +2,66 @@
 
 import sys
 import weakref
-from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from glowplug.backends.b12x import template
 from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
 from glowplug.backends.b12x.layout import ExpertLayout
 from glowplug.backends.b12x.library import get_b12x_fused_moe
+from glowplug.backends.b12x.limits import ACT_FNS
 from glowplug.backends.b12x.trials import MoeTrial, Trial
 from glowplug.backends.protocol import Buffers, Route
+from glowplug.backends.triton.moe import MAP_BINARY, local_ids
 from glowplug.backends.units import Limits
+from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
 
 # Up to here b12x picks its kernel by the exact token count.
 _EXACT_TOKENS = 8
+# More would pass the 32-bit offsets of one of its launches in the largest models.
+_MOST_TOKENS = 16384
 # Its quantizers break ties the other way, and the second product spreads that: its own CPU
 # references are up to 0.14 from ours. Swapping gate and up gives more than 0.5.
 _QUANTIZED_TOLERANCE = 0.3
+
+
+class _Fields(NamedTuple):
+    """What b12x's objects call one product's tensors."""
+
+    values: tuple[str, ...]
+    scales: tuple[str, ...]
+    global_scales: tuple[str, ...]
+    alpha: str
+    quantizer_scale: str
+
+
+_FIELDS = {
+    role: _Fields(
+        (f"w{number}_fp4", inner),
+        (f"w{number}_blockscale", f"{inner}_scale", f"micro_{inner}_scale"),
+        (f"{inner}_global_scale", f"micro_{inner}_global_scale"),
+        f"w{number}_alphas",
+        f"a{number}_gscale",
+    )
+    for role, number, inner in (("first", 1, "w13"), ("down", 2, "w2"))
+}
+_SHARED_FIELDS = {"workspace"}.union(
+    *({*names.global_scales, names.alpha, names.quantizer_scale} for names in _FIELDS.values())
+)
 
 
 class B12xMoe(B12xPlan[MoeSpec]):
     def __init__(self, spec: MoeSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self._api: Any = get_b12x_fused_moe()
-        self.layout = ExpertLayout()
+        self.layout = ExpertLayout(spec.format)
         self._quantizes = spec.why_16_bit is None
         self._mode = "nvfp4" if self._quantizes else "w4a16"
         if self._quantizes:
@@ -40,8 +70,9 @@ class B12xMoe(B12xPlan[MoeSpec]):
         else:
             self.routes = (Route(1, None, "a16", "fused, weights decoded in registers"),)
         self.notes = spec.notes
-        # By each layer's largest buffer: the addresses of all, and b12x's description of them.
-        self._experts = WeakIdKeyDictionary()
+        self._blank: Any = None
+        # Each layer's largest buffer, from its first call until it is freed.
+        self._watched = WeakIdKeyDictionary()
         self._expert_maps: dict[Bucket, Tensor] = {}
 
     @staticmethod
@@ -50,7 +81,11 @@ class B12xMoe(B12xPlan[MoeSpec]):
 
     def buckets(self, limits: Limits) -> list[Bucket]:
         few = range(1, min(limits.tokens, _EXACT_TOKENS) + 1)
-        return [Bucket(size) for size in (*few, *ladder(_EXACT_TOKENS, 2, limits.tokens)[1:])]
+        many = ladder(_EXACT_TOKENS, 2, min(limits.tokens, _MOST_TOKENS))[1:]
+        return [Bucket(size) for size in (*few, *many)]
+
+    def helpers(self, limits: Limits) -> list[Binary]:
+        return [MAP_BINARY] if self.spec.global_experts else []
 
     def scratch_bytes(self, bucket: Bucket) -> int:
         plan = self._prepared.get(bucket)
@@ -62,17 +97,18 @@ class B12xMoe(B12xPlan[MoeSpec]):
 
     @cached_property
     def _weight_plan(self) -> Any:
-        spec = self.spec
+        spec, nvfp4 = self.spec, self.spec.format == "nvfp4"
         return self._api.plan_weights(
             # Planned alone, 16-bit activations would overwrite the weights with a repacked form.
-            quant_modes=tuple(dict.fromkeys(("nvfp4", self._mode))),
-            source_format="modelopt_nvfp4",
-            activation=spec.act_fn,
+            quant_modes=tuple(dict.fromkeys(("nvfp4", self._mode))) if nvfp4 else self._mode,
+            w4a16_layout=None if self._quantizes else "source_native",
+            source_format="modelopt_nvfp4" if nvfp4 else "fp4_e8m0_k32",
+            activation=ACT_FNS[spec.act_fn, bool(spec.gated)],
             params_dtype=spec.dtype,
             num_experts=spec.num_experts,
             hidden_size=spec.hidden_size,
             intermediate_size=spec.intermediate_size,
-            w13_layout="w13",
+            w13_layout="w13" if nvfp4 else "w31",
         )
 
     def _prepare(self, bucket: Bucket) -> Any:
@@ -84,6 +120,7 @@ class B12xMoe(B12xPlan[MoeSpec]):
             quant_mode=self._mode,
             core_token_counts=(bucket.tokens,),
             route_num_experts=0,
+            swiglu_limit=self.spec.swiglu_limit if self.spec.act_fn == "swigluoai" else None,
         )
         if caps.decode_config.w4a16_route_mode == "packed":
             # Without a map, these kernels would sum stale scratch memory for a route to no expert.
@@ -92,40 +129,47 @@ class B12xMoe(B12xPlan[MoeSpec]):
         return self._api.plan(caps)
 
     def _describe(self, buffers: Buffers) -> Any:
-        """Return b12x's description of a layer's weights. It points into the layer's buffers."""
-        owner = buffers["both_values"]
-        own = {name: t for name, t in buffers.items() if name.startswith(("both_", "down_"))}
-        addresses = [tensor.data_ptr() for tensor in own.values()]
-        known = self._experts.get(owner)
-        if known is None or known[0] != addresses:
-            # Aliases, or the entry would keep its own key alive.
-            experts = self._wrap({name: tensor.detach() for name, tensor in own.items()})
-            known = self._experts[owner] = addresses, experts
-            weakref.finalize(owner, _forget, owner.data_ptr()).atexit = False
-        return known[1]
+        """Return b12x's object for a layer's weights. It points into the layer's buffers."""
+        if (owner := buffers["first_values"]) not in self._watched:
+            self._watched[owner] = weakref.finalize(owner, _forget, owner.data_ptr())
+        own: dict[str, Any] = {}
+        for role, names in _FIELDS.items():
+            # b12x keeps views of what it is given, which would keep the buffer itself alive.
+            own |= dict.fromkeys(names.values, buffers[f"{role}_values"].detach())
+            own |= dict.fromkeys(names.scales, buffers[f"{role}_scales"])
+            if self._quantizes:
+                own[names.alpha] = buffers[f"{role}_alpha"]
+                own[names.quantizer_scale] = buffers[f"{role}_quantizer_scale"]
+            elif (scale := buffers.get(f"{role}_global_scale")) is not None:
+                own |= dict.fromkeys((*names.global_scales, names.alpha), scale)
+        if self._blank is None:
+            # What remains is scales of 1, and the barriers of the 16-bit kernels.
+            with torch.inference_mode(False):
+                self._blank = template.blank(self._prepare_weights(buffers), own, _SHARED_FIELDS)
+        return template.fill(self._blank, own)
 
-    def _wrap(self, buffers: Buffers) -> Any:
+    def _prepare_weights(self, buffers: Buffers) -> Any:
         arguments: dict[str, Tensor] = {}
-        for number, role in (1, "both"), (2, "down"):
-            global_scale = buffers[f"{role}_global_scale"]
+        for number, role in enumerate(_FIELDS, 1):
+            values, scales = buffers[f"{role}_values"], buffers[f"{role}_scales"]
+            ones = values.new_ones(len(values), dtype=torch.float32)
             arguments |= {
-                f"w{number}_fp4": buffers[f"{role}_values"],
-                f"w{number}_blockscale": buffers[f"{role}_scales"],
-                f"w{number}_global_scale": global_scale,
-                # 16-bit activations have no scale, but b12x wants the argument.
-                f"a{number}_gscale": buffers[f"{role}_quantizer_scale"]
-                if self._quantizes
-                else torch.ones_like(global_scale),
+                f"w{number}_fp4": values,
+                f"w{number}_blockscale": scales
+                if self.spec.format == "nvfp4"
+                else scales.mT.contiguous(),
+                f"w{number}_global_scale": ones,
+                f"a{number}_gscale": ones,
             }
-        experts = self._api.prepare_weights(
-            plan=self._weight_plan, params_dtype=self.spec.dtype, **arguments
-        )
-        if not self._quantizes:
-            return experts
-        # b12x has just derived these into tensors of its own, which a reload would not reach.
-        return replace(experts, w1_alphas=buffers["both_alpha"], w2_alphas=buffers["down_alpha"])
+        dtype = self.spec.dtype
+        return self._api.prepare_weights(plan=self._weight_plan, params_dtype=dtype, **arguments)
 
     def run(self, buffers: Buffers, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        if x.shape[0] > _MOST_TOKENS:
+            pieces = (tensor.split(_MOST_TOKENS) for tensor in (x, topk_ids, topk_weights))
+            return torch.cat([self.run(buffers, *piece) for piece in zip(*pieces, strict=True)])
+        if self.spec.global_experts:
+            topk_ids = local_ids(self.runtime, topk_ids, buffers["expert_map"])
         tokens = x.shape[0]
         bucket = self._bucket(tokens)
         with self.on_device():

@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 from glowplug.backends.b12x.cache import VARIABLE, read_receipt, write_receipt
 from glowplug.ops import Spec
@@ -23,17 +24,26 @@ from glowplug.target import Target
 
 # Each worker holds torch and CUTLASS, over 1 GB.
 MAX_WORKERS = 8
+# A worker that dies, as for lack of memory, is replaced this many times in all.
+_MAX_RESTARTS = 2
+
+
+class Gpu(NamedTuple):
+    """The device's number is part of the key of b12x's attention and 16-bit MoE binaries."""
+
+    target: Target
+    number: int
 
 
 @dataclass(frozen=True)
 class Job:
-    target: Target
+    gpu: Gpu
     spec: Spec
     bucket: tuple[int, ...]
 
     def to_dict(self) -> dict[str, Any]:
         # b12x's binaries depend on the card's architecture and SM count, not on its name.
-        gpu = asdict(replace(self.target, name=""))
+        gpu = asdict(replace(self.gpu.target, name="")), self.gpu.number
         return {"gpu": gpu, "op": self.spec.op, "spec": self.spec.to_dict(), "bucket": self.bucket}
 
 
@@ -49,8 +59,9 @@ class Outcome:
 
 
 class _Worker:
-    def __init__(self, target: Target, folder: Path) -> None:
-        command = sys.executable, "-P", "-m", f"{__package__}.worker", json.dumps(asdict(target))
+    def __init__(self, gpu: Gpu, folder: Path) -> None:
+        arguments = json.dumps(asdict(gpu.target)), str(gpu.number)
+        command = sys.executable, "-P", "-m", f"{__package__}.worker", *arguments
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         self._log = TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -82,6 +93,9 @@ class _Worker:
         lines = self._log.read().decode(errors="replace").strip().splitlines() or ["no message"]
         return {"error": f"its compile worker ended with status {status}: {lines[-1]:.300}"}
 
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
     def kill(self) -> None:
         self._process.kill()
 
@@ -92,29 +106,46 @@ class _Worker:
 
 def build(jobs: Sequence[Job], workers: int, folder: Path) -> Iterator[tuple[Job, Outcome]]:
     """Yield each job's outcome as it is known. Jobs are started in order."""
-    missing: dict[Target, list[Job]] = {}
+    missing: dict[Gpu, list[Job]] = {}
     for job in jobs:
         if answer := read_receipt(folder, job.to_dict()):
             yield job, Outcome(**answer)
         else:
-            missing.setdefault(job.target, []).append(job)
-    for target, group in missing.items():
-        yield from _build_for(target, group, min(workers, MAX_WORKERS), folder)
+            missing.setdefault(job.gpu, []).append(job)
+    for gpu, group in missing.items():
+        yield from _build_for(gpu, group, min(workers, MAX_WORKERS), folder)
 
 
 def _build_for(
-    target: Target, jobs: list[Job], workers: int, folder: Path
+    gpu: Gpu, jobs: list[Job], workers: int, folder: Path
 ) -> Iterator[tuple[Job, Outcome]]:
-    started: dict[int, _Worker] = {}
+    started: list[_Worker] = []
+    idle: SimpleQueue[_Worker] = SimpleQueue()
+    lock, stopping = threading.Lock(), threading.Event()
+
+    def take() -> _Worker:
+        """Return an idle worker or a new one. If all are dead, one of them gives the reason."""
+        while True:
+            with lock:
+                alive = sum(worker.is_alive() for worker in started)
+                may_start = len(started) - alive <= _MAX_RESTARTS and not stopping.is_set()
+                if idle.empty() and alive < workers and may_start:
+                    started.append(_Worker(gpu, folder))
+                    return started[-1]
+                if not alive:
+                    return started[-1]
+            with suppress(Empty):
+                return idle.get(timeout=0.1)
 
     def run(job: Job) -> Outcome:
-        start, thread = time.perf_counter(), threading.get_ident()
         try:
-            if thread not in started:
-                started[thread] = _Worker(target, folder)
+            worker = take()
         except OSError as error:
             return Outcome(error=f"its compile worker cannot start: {error}")
-        answer = started[thread].ask(job.to_dict())
+        start = time.perf_counter()
+        answer = worker.ask(job.to_dict())
+        if worker.is_alive():
+            idle.put(worker)
         if "error" not in answer:
             write_receipt(folder, job.to_dict(), answer)
         return Outcome(**answer, seconds=time.perf_counter() - start)
@@ -127,8 +158,10 @@ def _build_for(
     finally:
         # On Ctrl-C, a compile that has begun could take many seconds more.
         pool.shutdown(wait=False, cancel_futures=True)
-        for worker in list(started.values()):
-            worker.kill()
+        with lock:
+            stopping.set()
+            for worker in started:
+                worker.kill()
         pool.shutdown()
-        for worker in started.values():
+        for worker in started:
             worker.close()

@@ -3,8 +3,10 @@
 The layer's own weights are not used: they may not be loaded yet, and zeros would pass any check.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -18,9 +20,17 @@ from glowplug.ops import attention, gemm, moe
 
 # Calls repeat this many distinct tokens, so that one small reference serves all buckets.
 _DISTINCT_TOKENS = 8
-_COMPARED_ROWS = 64
+# At each end of a result.
+_COMPARED_ROWS = 16
 # The reference expands a weight to float32, so it is given this many rows at a time.
 _REFERENCE_ROWS = 1024
+# Large tensors repeat this many random values. It is a prime, so no two rows are alike.
+_STRETCH = 262_147
+
+
+def _repeated(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    size = math.prod(shape)
+    return values.repeat(ceil_div(size, len(values)))[:size].view(shape)
 
 
 class Trial(ABC):
@@ -37,12 +47,17 @@ class Trial(ABC):
         """Raise `TrialError` if the result is wrong."""
 
     def _normal(self, *shape: int) -> Tensor:
-        values = torch.randn(shape, generator=self._generator, device="cpu", dtype=torch.float32)
-        return values.to(self.device, self.spec.dtype)
+        count = min(math.prod(shape), _STRETCH)
+        values = torch.randn(count, generator=self._generator, device="cpu", dtype=torch.float32)
+        return _repeated(values.to(self.device, self.spec.dtype), shape)
 
     def _integers(self, low: int, high: int, *shape: int) -> Tensor:
         values = torch.randint(low, high, shape, generator=self._generator, device="cpu")
         return values.to(self.device)
+
+    def _both_ends(self, count: int) -> Tensor:
+        rows = torch.arange(count, device=self.device)
+        return torch.cat([rows[:_COMPARED_ROWS], rows[_COMPARED_ROWS:][-_COMPARED_ROWS:]])
 
     def _compare(self, bucket: Bucket, out: Tensor, expected: Tensor) -> None:
         tolerance = self.plan.tolerance
@@ -57,28 +72,33 @@ class Trial(ABC):
 
 class _WeightedTrial(Trial):
     def _bytes(self, low: int, high: int, *shape: int) -> Tensor:
-        """Random bytes, of which the host draws only a little: a stretch of prime length."""
         if not self.checks:
             return torch.empty(shape, dtype=torch.uint8, device="meta")
-        size = torch.Size(shape).numel()
-        stretch = self._integers(low, high, min(size, 1_000_003)).to(torch.uint8)
-        return stretch.repeat(ceil_div(size, len(stretch)))[:size].view(shape)
+        count = min(math.prod(shape), _STRETCH)
+        return _repeated(self._integers(low, high, count).to(torch.uint8), shape)
 
     def _weight(self, *shape: int, largest_input: float) -> QuantizedWeight:
         """Its scales differ by block and by expert, and its products are of the order of 1."""
         form, (*lead, n, k) = get_format(self.spec.format), shape
         grid = *lead, ceil_div(n, form.block[0]), ceil_div(k, form.block[1])
-        values = self._bytes(0, 256, *lead, n, k // form.weights_per_value)
-        if form.name == "fp8_block":
+        values, scales = self._bytes(0, 256, *lead, n, k // form.weights_per_value), None
+        # The typical magnitude of a value times its block scale.
+        size = 3.0
+        if form.weights_per_value == 1:
             # Without this bit, no E4M3 value is NaN or reaches 2.
-            values = values.bitwise_and_(0xBF).view(FP8)
-            return QuantizedWeight(form.name, values, self._bytes(32, 128, *grid) * k**-0.5 / 48)
-        # E4M3 scales of 64 to 448.
-        scales = self._bytes(0x68, 0x7F, *grid).view(FP8)
-        global_scale = self._bytes(64, 128, *lead) * k**-0.5 / 65536
-        input_scale = None
+            values, size = values.bitwise_and_(0xBF).view(FP8), 0.6
+        if form.exponent_scales:
+            middle = 127 - round(math.log2(size * k**0.5))
+            scales = self._bytes(middle - 2, middle + 2, *grid)
+        elif form.scale_dtype == FP8:
+            scales, size = self._bytes(0x68, 0x7F, *grid).view(FP8), size * 230
+        elif form.scale_dtype is not None:
+            scales = self._bytes(64, 128, *grid) / (96 * size * k**0.5)
+        global_scale = input_scale = None
+        if form.has_global_scale:
+            global_scale = self._bytes(64, 128, *lead) / (96 * size * k**0.5)
         if self.spec.calibrated:
-            input_scale = self._bytes(64, 128, *lead) * (largest_input / 64 / 2688)
+            input_scale = self._bytes(64, 128, *lead) * (largest_input / 64 / form.largest)
         return QuantizedWeight(form.name, values, scales, global_scale, input_scale)
 
     def _pack(self, **weights: QuantizedWeight) -> dict[str, Tensor]:
@@ -95,7 +115,7 @@ class _WeightedTrial(Trial):
         return distinct[picks] if self.checks else distinct.new_empty(len(picks), distinct.shape[1])
 
     def _compare_picks(self, bucket: Bucket, out: Tensor, expected: Tensor, picks: Tensor) -> None:
-        rows = torch.linspace(0, len(out) - 1, _COMPARED_ROWS, device=self.device).round().long()
+        rows = self._both_ends(len(out))
         self._compare(bucket, out[rows], expected[picks[rows]])
 
 
@@ -108,7 +128,7 @@ class GemmTrial(_WeightedTrial):
         starts = range(0, self.spec.n, _REFERENCE_ROWS)
         self._expected = {}
         for quantized in {route.activations == "quantized" for route in plan.routes if checks}:
-            parts = (_some_rows(weight, start) for start in starts)
+            parts = (weight.rows(slice(start, start + _REFERENCE_ROWS)) for start in starts)
             outputs = [gemm.reference(self._x, part, quantized=quantized) for part in parts]
             self._expected[quantized] = torch.cat(outputs, 1) + bias
 
@@ -121,26 +141,20 @@ class GemmTrial(_WeightedTrial):
             self._compare_picks(bucket, out, expected, picks)
 
 
-def _some_rows(weight: QuantizedWeight, start: int) -> QuantizedWeight:
-    height, end = get_format(weight.format).block[0], start + _REFERENCE_ROWS
-    assert weight.scales is not None
-    return replace(
-        weight,
-        values=weight.values[start:end],
-        scales=weight.scales[start // height : end // height],
-        global_scale=None if weight.global_scale is None else weight.global_scale[start:end],
-    )
-
-
 class MoeTrial(_WeightedTrial):
     def __init__(self, plan: Any, checks: bool) -> None:
         super().__init__(plan, checks)
         spec = self.spec
         count, hidden, width = spec.num_experts, spec.hidden_size, spec.intermediate_size
-        gate, up = (self._weight(count, width, hidden, largest_input=5) for _ in range(2))
-        up = replace(up, global_scale=gate.global_scale)
-        down = self._weight(count, hidden, width, largest_input=16)
-        self._buffers = self._pack(gate=gate, up=up, down=down)
+        weights = {"up": self._weight(count, width, hidden, largest_input=5)}
+        if spec.gated:
+            gate = self._weight(count, width, hidden, largest_input=5)
+            weights["gate"] = replace(gate, global_scale=weights["up"].global_scale)
+        weights["down"] = self._weight(count, hidden, width, largest_input=24)
+        self._buffers = self._pack(**weights)
+        if spec.global_experts:
+            named = torch.arange(spec.global_experts, dtype=torch.int32, device=self.device)
+            self._buffers["expert_map"], count = named % (count + 1) - 1, spec.global_experts
         self._x = self._normal(_DISTINCT_TOKENS, hidden)
         self._ids = self._integers(0, count, _DISTINCT_TOKENS, spec.top_k)
         self._scores = self._integers(32, 128, *self._ids.shape).float() / 128
@@ -148,7 +162,16 @@ class MoeTrial(_WeightedTrial):
         self._ids[1, -1], self._ids[2, 1:], self._ids[3] = self._ids[1, 0], -1, -1
         if checks:
             self._expected = moe.reference(
-                self._x, gate, up, down, self._ids, self._scores, quantized=self._quantizes(1)
+                self._x,
+                weights.get("gate"),
+                weights["up"],
+                weights["down"],
+                self._ids,
+                self._scores,
+                quantized=self._quantizes(1),
+                act_fn=spec.act_fn,
+                swiglu_limit=spec.swiglu_limit,
+                expert_map=self._buffers.get("expert_map"),
             )
 
     def run(self, bucket: Bucket) -> None:
@@ -161,35 +184,63 @@ class MoeTrial(_WeightedTrial):
 
 
 class AttentionTrial(Trial):
-    """Three real sequences, spread over the bucket, in a cache whose unused slots hold NaN."""
+    """Up to three sequences fill the bucket, in an interleaved cache with NaN in unused slots."""
 
-    _LENGTHS = (1100, 67, 1)
+    def __init__(self, plan: Any, checks: bool) -> None:
+        super().__init__(plan, checks)
+        self._buffers: dict[str, Any] = {}
+        if self.spec.sinks:
+            self._buffers["sinks"] = self._normal(self.spec.num_heads).float()
+        for name, scale in ("k_scale", 0.7), ("v_scale", 1.6):
+            if self.spec.fp8_cache:
+                self._buffers[name] = torch.tensor(scale, dtype=torch.float32, device=self.device)
+
+    def _sequences(self, bucket: Bucket) -> list[tuple[int, int]]:
+        """Return each one's new tokens and length."""
+        decode, most = bucket.tokens == bucket.seqs, bucket.pages * self.spec.page_size
+        sequences = [(0, 0)] * bucket.seqs
+        sequences[0], sequences[bucket.seqs // 2] = (1, 1), (1 if decode else 9, min(67, most))
+        new = 1 if decode else min(bucket.tokens - 10 if self.checks else 2, most)
+        sequences[-1] = new, min(new + 1100, most)
+        return sequences
 
     def run(self, bucket: Bucket) -> None:
-        spec, decode = self.spec, bucket.tokens == bucket.seqs
-        lengths, queries = [0] * bucket.seqs, [0] * bucket.seqs
-        for seq, length in zip((0, bucket.seqs // 2, -1), self._LENGTHS[::-1], strict=True):
-            lengths[seq] = min(length, bucket.pages * spec.page_size)
-            queries[seq] = min(lengths[seq], 1 if decode else 40)
-        needs = [ceil_div(length, spec.page_size) for length in lengths]
-        shape = sum(needs), spec.page_size, spec.num_kv_heads, spec.head_dim
-        k_cache, v_cache = self._normal(*shape), self._normal(*shape)
-        order = list(range(sum(needs)))
-        table = [[order.pop() if i < need else -1 for i in range(max(needs))] for need in needs]
-        for row, need, length in zip(table, needs, lengths, strict=True):
-            for cache in (k_cache, v_cache) if need else ():
-                cache[row[need - 1], length - (need - 1) * spec.page_size :] = torch.nan
-        starts = [sum(queries[:seq]) for seq in range(bucket.seqs + 1)]
-        metadata = [
+        spec, sequences = self.spec, self._sequences(bucket)
+        needs = [ceil_div(length, spec.page_size) for _, length in sequences]
+        both = self._normal(sum(needs), 2, spec.page_size, spec.num_kv_heads, spec.head_dim)
+        free = list(range(sum(needs)))
+        pages = [[free.pop() for _ in range(need)] for need in needs]
+        for owned, (_, length) in zip(pages, sequences, strict=True):
+            if owned:
+                both[owned[-1], :, (length - 1) % spec.page_size + 1 :] = torch.nan
+        queries, lengths = zip(*sequences, strict=True)
+        table, lens, starts = (
             torch.tensor(values, dtype=torch.int32, device=self.device)
-            for values in (table, lengths, starts)
-        ]
-        inputs: Any = (
-            self._normal(starts[-1], spec.num_heads, spec.head_dim),
-            k_cache,
-            v_cache,
-            *metadata,
+            for values in (
+                [owned + [-1] * (max(needs) - len(owned)) for owned in pages],
+                lengths,
+                [0, *accumulate(queries)],
+            )
         )
-        out = self.plan.run_in(bucket, 1, *inputs)
+        q = self._normal(sum(queries), spec.num_heads, spec.head_dim)
+        k_cache, v_cache = both.to(spec.kv_dtype).unbind(1)
+        out = self.plan.run_in(bucket, 2, self._buffers, q, k_cache, v_cache, table, lens, starts)
         if self.checks:
-            self._compare(bucket, out, attention.reference(*inputs))
+            # Each compared query becomes a decode step of its own, on the keys that it may see.
+            rows = self._both_ends(len(q))
+            seqs = torch.searchsorted(starts, rows, right=True) - 1
+            seen, steps = (
+                lens[seqs] - starts[seqs + 1] + rows + 1,
+                torch.arange(len(rows) + 1, device="cpu"),
+            )
+            expected = attention.reference(
+                q[rows],
+                k_cache,
+                v_cache,
+                table[seqs],
+                seen,
+                steps,
+                window=spec.window,
+                **self._buffers,
+            )
+            self._compare(bucket, out[rows], expected)

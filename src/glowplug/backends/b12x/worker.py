@@ -45,8 +45,8 @@ def main() -> None:
     # Compilers print, so only a copy of stdout carries the answers.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    target = Target(**json.loads(sys.argv[1]))
-    record, runtime = dry_run.enter(target), _SkipsTriton(target, dry_run.GPU)
+    target, gpu = Target(**json.loads(sys.argv[1])), torch.device("cuda", int(sys.argv[2]))
+    record, runtime = dry_run.enter(target, gpu), _SkipsTriton(target, gpu)
     for line in sys.stdin:
         try:
             answer = _build(json.loads(line), runtime, record)

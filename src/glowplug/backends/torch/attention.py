@@ -6,6 +6,7 @@ from torch import Tensor
 from glowplug.backends.protocol import Buffers, Route
 from glowplug.backends.torch.base import TorchPlan, without_autocast
 from glowplug.backends.units import Limits
+from glowplug.formats.base import FP8_MAX
 from glowplug.ops import AttentionSpec
 
 # Queries are taken in chunks whose scores hold about this many values.
@@ -15,7 +16,15 @@ _CHUNK_SCORES = 2**25
 class TorchAttention(TorchPlan[AttentionSpec]):
     routes = (Route(1, None, "a16", "pages gathered at each call"),)
 
-    def write(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    def write(
+        self,
+        buffers: Buffers,
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        slots: Tensor,
+    ) -> None:
         pages, page_size = k_cache.shape[:2]
         valid = (slots >= 0) & (slots < pages * page_size)
         # Dropping tokens would need their count on the host. So a skipped token repeats a real
@@ -25,7 +34,9 @@ class TorchAttention(TorchPlan[AttentionSpec]):
         real = valid[source]
         slot = torch.where(real, slots[source], 0)
         where = slot // page_size, slot % page_size
-        for new, cache in (k, k_cache), (v, v_cache):
+        for new, cache, name in (k, k_cache, "k_scale"), (v, v_cache, "v_scale"):
+            if self.spec.fp8_cache:
+                new = (new.float() / buffers[name]).clamp(-FP8_MAX, FP8_MAX)
             cache[where] = torch.where(
                 real[:, None, None], new[source].to(cache.dtype), cache[where]
             )
@@ -33,6 +44,7 @@ class TorchAttention(TorchPlan[AttentionSpec]):
     @without_autocast
     def run(
         self,
+        buffers: Buffers,
         q: Tensor,
         k_cache: Tensor,
         v_cache: Tensor,
@@ -51,18 +63,26 @@ class TorchAttention(TorchPlan[AttentionSpec]):
         for seq, length in enumerate(seq_lens):
             start, stop = cu_seqlens_q[seq], cu_seqlens_q[seq + 1]
             pages = page_table[seq].clamp(0, len(k_cache) - 1)
+            window = min(spec.window or len(key), len(key))
+            stored = (key < length) & (key > length - (stop - start) - window)
             k, v = (
-                torch.where((key < length)[:, None, None], cache[pages].flatten(0, 1), 0).float()
-                for cache in (k_cache, v_cache)
+                torch.where(stored[:, None, None], cache[pages].flatten(0, 1).float(), 0)
+                * buffers.get(name, 1.0)
+                for cache, name in ((k_cache, "k_scale"), (v_cache, "v_scale"))
             )
             for offset in chunks:
                 token = start + offset
                 queries = grouped[token.clamp_max(num_tokens - 1)].float()
                 scores = torch.einsum("qhgd,khd->hgqk", queries, k) * spec.softmax_scale
-                visible = key <= (length - (stop - token))[:, None]
-                weights = torch.where(
-                    visible, torch.where(visible, scores, -torch.inf).softmax(-1), 0
-                )
+                if spec.softcap is not None:
+                    scores = (scores / spec.softcap).tanh() * spec.softcap
+                position = (length - (stop - token))[:, None]
+                visible = (key <= position) & (key > position - window)
+                scores = torch.where(visible, scores, -torch.inf)
+                total = scores.logsumexp(-1, keepdim=True)
+                if spec.sinks:
+                    total = total.logaddexp(buffers["sinks"].view(spec.num_kv_heads, -1, 1, 1))
+                weights = torch.where(visible, (scores - total).exp(), 0)
                 rows = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
                 out[torch.where(token < stop, token, num_tokens)] = rows.to(q.dtype)
         return out[:num_tokens]
@@ -75,5 +95,7 @@ class TorchAttention(TorchPlan[AttentionSpec]):
         )
         ends = torch.arange(2, dtype=torch.int32, device=device)
         new = q[:, : spec.num_kv_heads]
-        self.write(new, new, cache, cache, ends[:1])
-        self.run(q, cache, cache, ends[None, :1], ends[1:], ends, 1)
+        ones = torch.ones(spec.num_heads, device=device)
+        buffers = {"k_scale": ones[0], "v_scale": ones[0], "sinks": ones}
+        self.write(buffers, new, new, cache, cache, ends[:1])
+        self.run(buffers, q, cache, cache, ends[None, :1], ends[1:], ends, 1)

@@ -12,6 +12,7 @@ from glowplug.backends.units import Limits
 from glowplug.formats import get_format, quantize
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec, MoeSpec
+from glowplug.ops.moe import activate
 from glowplug.ops.spec import WeightedSpec
 
 W = TypeVar("W", bound=WeightedSpec)
@@ -69,6 +70,9 @@ class TorchMoe(_Weighted[MoeSpec]):
     @without_autocast
     def run(self, buffers: Buffers, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         spec = self.spec
+        if spec.global_experts:
+            named = (ids >= 0) & (ids < spec.global_experts)
+            ids = torch.where(named, buffers["expert_map"][torch.where(named, ids, 0)], -1)
         rounded = self._round(x, buffers.get("shared_input_scale"))
         out = torch.zeros_like(rounded)
         # Which experts are in use is known only on the device. With few routes, each gathers its
@@ -91,14 +95,20 @@ class TorchMoe(_Weighted[MoeSpec]):
         return out.to(x.dtype)
 
     def _expert(self, buffers: Buffers, x: Tensor, expert: slice | Tensor) -> Tensor:
-        gate, up, down = (self._expand(buffers, role, expert)[0] for role in ("gate", "up", "down"))
-        hidden = F.silu(F.linear(x, gate)) * F.linear(x, up)
+        def product(x: Tensor, role: str) -> Tensor:
+            bias = buffers.get(f"{role}_bias")
+            weight = self._expand(buffers, role, expert)[0]
+            return F.linear(x, weight, None if bias is None else bias[expert][0].float())
+
+        spec = self.spec
+        gate = product(x, "gate") if spec.gated else None
+        hidden = activate(spec.act_fn, gate, product(x, "up"), spec.swiglu_limit)
         if self.spec.always_quantizes:
             scale = buffers.get("down_input_scale")
             hidden = self._round(
                 hidden.to(self.spec.dtype), scale if scale is None else scale[expert]
             )
-        return F.linear(hidden, down)
+        return product(hidden, "down")
 
     def rehearse(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
         spec = self.spec

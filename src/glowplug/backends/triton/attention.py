@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Refusal, Route
+from glowplug.backends.protocol import Buffers, Refusal, Route
 from glowplug.backends.triton.base import VECTOR, TritonPlan, aligned, index_words, is_aligned
 from glowplug.backends.triton.kernels.attention import ATTENTION, MERGE_SPLITS, WRITE_KV
 from glowplug.backends.triton.tables import Table, Variant
@@ -21,6 +21,8 @@ MAX_HEAD_DIM = 256
 MAX_PAGE_SIZE = 256
 MAX_SPLITS = 64
 _MAX_DECODE_ROWS = 32
+# Speculative decoding verifies a few tokens at once, and still needs its keys split.
+_VERIFY_TOKENS = 8
 # An unmeasured default: a split of fewer keys would spend its time filling the pipeline.
 _MIN_SPLIT_KEYS = 256
 _WRITE_BLOCK = 1024
@@ -47,7 +49,11 @@ def _cache_strides(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
 class TritonAttention(TritonPlan[AttentionSpec]):
     def __init__(self, spec: AttentionSpec, runtime: Runtime, table: Table) -> None:
         super().__init__(spec, runtime, table)
+        assert spec.kv_dtype is not None
+        self._cache_dtype = spec.kv_dtype
         self._refuse_unsupported()
+        scale = torch.float32 if spec.fp8_cache else None
+        self._scale_pointers = {"k_scale_ptr": scale, "v_scale_ptr": scale}
         self._block_d = _power_of_two(spec.head_dim)
         lists = table.sections["attention"].lists
         decode, self._tall = (
@@ -58,6 +64,11 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         # Sequences with at most this many new tokens take the decode kernel.
         self._decode_len = rows // spec.group_size
         self._decode = self._attention(replace(decode, block_m=rows), torch.float32)
+        # A batch whose sequences all have at most `split_len` takes a taller tile of that kernel.
+        tallest = 64 if self._block_d <= 128 else 32
+        rows = max(rows, min(_power_of_two(_VERIFY_TOKENS * spec.group_size), tallest))
+        self.split_len = rows // spec.group_size
+        self._verify = self._attention(replace(decode, block_m=rows), torch.float32)
         self._prefill = self._attention(self._tall, None)
         self._merge = MERGE_SPLITS.binary(
             partial_ptr=torch.float32,
@@ -70,8 +81,10 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             BLOCK_D=self._block_d,
             warps=4 if self._block_d <= 128 else 8,
         )
-        self.writer = WRITE_KV.binary(
-            **dict.fromkeys(("k_ptr", "v_ptr", "k_cache_ptr", "v_cache_ptr"), spec.dtype),
+        self.writer = WRITE_KV[self._cache_dtype.itemsize].binary(
+            **dict.fromkeys(("k_ptr", "v_ptr"), spec.dtype),
+            **dict.fromkeys(("k_cache_ptr", "v_cache_ptr"), self._cache_dtype),
+            **self._scale_pointers,
             slots_ptr=torch.int32,
             HEAD_DIM=spec.head_dim,
             PAGE_SIZE=spec.page_size,
@@ -82,21 +95,24 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         self._scale = spec.softmax_scale * math.log2(math.e)
         routes = (
             Route(1, self._decode_len, "a16", "decode, keys split across SMs"),
-            Route(self._decode_len + 1, None, "a16", f"prefill, {self._tall.block_m}-row tiles"),
+            Route(self._decode_len + 1, self.split_len, "a16", f"the same, in {rows}-row tiles"),
+            Route(self.split_len + 1, None, "a16", f"prefill, {self._tall.block_m}-row tiles"),
         )
-        self.routes = routes if self._decode_len else routes[1:]
+        self.routes = tuple(
+            r for r in routes if r.max_tokens is None or r.min_tokens <= r.max_tokens
+        )
 
     def _refuse_unsupported(self) -> None:
         spec = self.spec
-        if spec.kv_dtype != spec.dtype:
-            assert spec.kv_dtype is not None
+        if spec.kv_dtype != spec.dtype and not spec.fp8_cache:
             raise Refusal(
-                f"Triton needs a cache in the queries' {dtype_name(spec.dtype)}; "
-                f"it is {dtype_name(spec.kv_dtype)}"
+                f"Triton needs a cache in FP8 or the queries' {dtype_name(spec.dtype)}; "
+                f"it is {dtype_name(self._cache_dtype)}"
             )
-        if spec.head_dim % VECTOR or spec.head_dim > MAX_HEAD_DIM:
+        multiple = 2 * VECTOR // self._cache_dtype.itemsize
+        if spec.head_dim % multiple or spec.head_dim > MAX_HEAD_DIM:
             raise Refusal(
-                f"Triton needs a head size that is a multiple of {VECTOR} and at most "
+                f"Triton needs a head size that is a multiple of {multiple} and at most "
                 f"{MAX_HEAD_DIM}; it is {spec.head_dim}"
             )
         if spec.page_size > MAX_PAGE_SIZE:
@@ -106,8 +122,13 @@ class TritonAttention(TritonPlan[AttentionSpec]):
 
     def _attention(self, variant: Variant, partial: torch.dtype | None) -> Binary:
         spec = self.spec
-        return ATTENTION.binary(
-            **dict.fromkeys(("q_ptr", "k_ptr", "v_ptr", "out_ptr"), spec.dtype),
+        return ATTENTION[self._cache_dtype.itemsize].binary(
+            **dict.fromkeys(("q_ptr", "out_ptr"), spec.dtype),
+            **dict.fromkeys(("k_ptr", "v_ptr"), self._cache_dtype),
+            **self._scale_pointers,
+            sinks_ptr=torch.float32 if spec.sinks else None,
+            WINDOWED=spec.window is not None,
+            SOFTCAP=spec.softcap is not None,
             **dict.fromkeys(("table_ptr", "lens_ptr", "starts_ptr"), torch.int32),
             partial_ptr=partial,
             lse_ptr=partial,
@@ -125,7 +146,9 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         binaries = [self.writer]
         if self._decode_len:
             binaries += [self._decode, self._merge]
-        if limits.tokens > self._decode_len:
+        if min(limits.tokens, self.split_len) > self._decode_len:
+            binaries += [self._verify, self._merge]
+        if limits.tokens > self.split_len:
             binaries.append(self._prefill)
         return binaries
 
@@ -135,22 +158,32 @@ class TritonAttention(TritonPlan[AttentionSpec]):
 
     def scratch_bytes(self, limits: Limits) -> int:
         # Splits never make more programs than `_programs`, and each writes its rows once.
-        rows = self._programs * self._decode_len * self.spec.group_size
+        rows = self._programs * self.split_len * self.spec.group_size
         return 4 * rows * (self.spec.head_dim + 1)
 
-    def write(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    def write(
+        self,
+        buffers: Buffers,
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        slots: Tensor,
+    ) -> None:
         spec, strides = self.spec, _cache_strides(k_cache, v_cache)
         k, v = aligned(k), aligned(v)
         words, stride_slots = index_words(slots)
         grid = k.shape[0], ceil_div(spec.num_kv_heads * spec.head_dim, _WRITE_BLOCK), 1
         self.runtime.launch(
             self.writer, grid, k, v, k_cache, v_cache, words,
+            buffers.get("k_scale"), buffers.get("v_scale"),
             k_cache.shape[0] * spec.page_size, spec.num_kv_heads, stride_slots,
             *k.stride()[:2], *v.stride()[:2], *strides,
         )  # fmt: skip
 
     def run(
         self,
+        buffers: Buffers,
         q: Tensor,
         k_cache: Tensor,
         v_cache: Tensor,
@@ -167,28 +200,33 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         tokens, (seqs, width), heads = q.shape[0], page_table.shape, spec.num_kv_heads
         max_keys = min(width * spec.page_size, MAX_COUNT)
         longest = min(max_query_len, tokens)
-        has_prefill = longest > self._decode_len
+        window = min(spec.window or max_keys, max_keys)
+        has_prefill = longest > self.split_len
+        verifies = self._decode_len < longest <= self.split_len
+        decode_rows = (longest if verifies else min(longest, self._decode_len)) * spec.group_size
         # A mixed batch launches both kernels, and each skips the other's sequences.
-        decode_rows = (
-            0 if has_prefill and seqs == 1 else min(longest, self._decode_len) * spec.group_size
-        )
+        if has_prefill and seqs == 1:
+            decode_rows = 0
         out = q.new_empty(q.shape)
         starts = cu_seqlens_q.contiguous()
         shared = (
-            page_table, seq_lens.contiguous(), starts, tokens, seqs, heads, max_keys, decode_rows,
-            self._scale, *q.stride()[:2], *cache_strides, page_table.stride(0),
+            page_table, seq_lens.contiguous(), starts,
+            buffers.get("k_scale"), buffers.get("v_scale"), buffers.get("sinks"),
+            tokens, seqs, heads, max_keys, decode_rows, window, self._scale, spec.softcap or 0.0,
+            *q.stride()[:2], *cache_strides, page_table.stride(0),
         )  # fmt: skip
         if has_prefill:
             items = tokens * spec.group_size // self._tall.block_m + seqs
             grid = (items + 1) * heads, 1, 1
             launch(self._prefill, grid, q, k_cache, v_cache, out, None, None, *shared)
         if decode_rows:
-            splits = self._splits(seqs, max_keys)
+            splits = self._splits(seqs, window)
             parts = seqs * heads * decode_rows * splits if splits > 1 else 1
             partial = q.new_empty((parts, spec.head_dim), dtype=torch.float32)
             lse = partial.new_empty((parts,))
             grid = (seqs + 1) * heads, splits, 1
-            launch(self._decode, grid, q, k_cache, v_cache, out, partial, lse, *shared)
+            binary = self._verify if verifies else self._decode
+            launch(binary, grid, q, k_cache, v_cache, out, partial, lse, *shared)
             if splits > 1:
                 grid = seqs * heads, decode_rows, 1
                 launch(self._merge, grid, partial, lse, out, starts, tokens, heads, splits)

@@ -41,12 +41,12 @@ class TritonPlan(Plan, Generic[S]):
 
 
 def is_aligned(tensor: Tensor) -> bool:
-    """Whether each row of a 16-bit tensor can be read with whole 16-byte loads."""
+    """Whether each row of a tensor can be read with whole 16-byte loads."""
     *outer, inner = tensor.stride()
     misfit = tensor.shape[-1]
     for stride in outer:
         misfit |= stride
-    return inner == 1 and misfit % VECTOR == 0 and tensor.data_ptr() % POINTER_ALIGNMENT == 0
+    return inner == 1 and (misfit * tensor.itemsize | tensor.data_ptr()) % POINTER_ALIGNMENT == 0
 
 
 def aligned(tensor: Tensor) -> Tensor:

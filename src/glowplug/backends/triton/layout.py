@@ -10,6 +10,7 @@ from torch import Tensor
 from glowplug.backends.protocol import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.fp4 import pack_nibbles, unpack_nibbles
+from glowplug.formats.mx import powers_of_two
 
 TILE = 128
 
@@ -54,6 +55,8 @@ class TiledLayout(Layout):
     `wgmma_order`, four words hold every fourth pair each, which is one thread's share of a register
     operand on Hopper. The activation quantizers use the same order, so tensor cores take the tiles
     as they are.
+
+    An MX weight gains a `global_scale`: each row's largest scale, for `decode.mx_offsets`.
     """
 
     format: str
@@ -81,8 +84,10 @@ class TiledLayout(Layout):
             packed["values"] = _transpose_pairs(packed["values"], 2, 4)
         if weight.scales is not None and self._tiles_scales:
             packed["scales"] = _tile(weight.scales, TILE // form.block[1])
-        if weight.global_scale is not None:
-            packed["global_scale"] = F.pad(weight.global_scale, (0, -weight.shape[-2] % TILE))
+        if weight.scales is not None and form.exponent_scales:
+            packed["global_scale"] = powers_of_two(weight.scales.amax(-1).clamp_min(1))
+        if "global_scale" in packed:
+            packed["global_scale"] = F.pad(packed["global_scale"], (0, -weight.shape[-2] % TILE))
         return {name: t.clone(memory_format=torch.contiguous_format) for name, t in packed.items()}
 
     def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
@@ -96,6 +101,8 @@ class TiledLayout(Layout):
         fields["values"] = _untile(fields["values"], n, k // form.weights_per_value)
         if "scales" in fields and self._tiles_scales:
             fields["scales"] = _untile(fields["scales"], n, -(-k // form.block[1]))
-        if "global_scale" in fields:
+        if form.exponent_scales:
+            del fields["global_scale"]
+        elif "global_scale" in fields:
             fields["global_scale"] = fields["global_scale"][..., :n].contiguous()
         return fields

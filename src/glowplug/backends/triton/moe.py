@@ -10,7 +10,7 @@ from torch import Tensor
 from glowplug.backends.protocol import Buffers, Refusal, Route
 from glowplug.backends.triton.activations import Activations, Fp8Activations, Operand
 from glowplug.backends.triton.base import VECTOR, aligned, index_words
-from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, SORT_ROUTES, SUM_ROUTES
+from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, MAP_ROUTES, SORT_ROUTES, SUM_ROUTES
 from glowplug.backends.triton.layout import TILE
 from glowplug.backends.triton.tables import Table
 from glowplug.backends.triton.weighted import Span, WeightedPlan
@@ -23,7 +23,18 @@ from glowplug.ops import MoeSpec
 # Up to this many routes, each program finds its own rows and the sort is not launched.
 UNSORTED_ROUTES = 128
 MAX_TOP_K = 64
-_SUM_BLOCK = 1024
+_SUM_BLOCK = _MAP_BLOCK = 1024
+MAP_BINARY = MAP_ROUTES.binary(
+    **dict.fromkeys(("ids_ptr", "map_ptr", "out_ptr"), torch.int32), BLOCK=_MAP_BLOCK, warps=4
+)
+
+
+def local_ids(runtime: Runtime, topk_ids: Tensor, expert_map: Tensor) -> Tensor:
+    (ids, stride), routes = index_words(topk_ids), topk_ids.numel()
+    out = ids.new_empty(topk_ids.shape)
+    grid = ceil_div(routes, _MAP_BLOCK), 1, 1
+    runtime.launch(MAP_BINARY, grid, ids, expert_map, out, routes, stride, len(expert_map))
+    return out
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,8 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         if spec.top_k > MAX_TOP_K:
             raise Refusal(f"Triton's MoE needs top_k of at most {MAX_TOP_K}; it is {spec.top_k}")
         # The table's sizes are the mean number of routes per expert.
-        super().__init__(spec, runtime, table, lambda size: size * spec.num_experts // spec.top_k)
+        named = spec.global_experts or spec.num_experts
+        super().__init__(spec, runtime, table, lambda size: size * named // spec.top_k)
         self._width = round_up(spec.intermediate_size, TILE)
         self._steps = [self._step(span) for span in self.spans]
         self._ends = [span.last for span in self.spans]
@@ -75,6 +87,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         fused = isinstance(hidden, Fp8Activations) and variant.block_n == TILE
         unsorted = UNSORTED_ROUTES if variant.block_m == 16 else 0
         shared = {
+            "bias_ptr": spec.dtype if spec.bias else None,
             "ids_ptr": torch.int32,
             "order_ptr": torch.int32,
             "tiles_ptr": torch.int32,
@@ -82,12 +95,15 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             "BFLOAT16": spec.dtype == torch.bfloat16,
         }
         first = self.product(variant, inputs, spec.hidden_size)
+        second = first | shared if spec.gated else {}
         gate_up = EXPERT_GEMM.binary(
             **first,
             **shared,
-            up_ptr=first["w_ptr"],
-            up_scale_ptr=first["scale_ptr"],
-            up_global_ptr=first["global_ptr"],
+            up_ptr=second.get("w_ptr"),
+            up_scale_ptr=second.get("scale_ptr"),
+            up_global_ptr=second.get("global_ptr"),
+            up_bias_ptr=second.get("bias_ptr"),
+            ACT_FN=spec.act_fn,
             out_ptr=FP8 if fused else spec.dtype,
             out_scale_ptr=torch.float32 if fused else None,
             route_weight_ptr=None,
@@ -95,7 +111,9 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         down = EXPERT_GEMM.binary(
             **self.product(variant.down or variant, hidden, self._width),
             **shared,
-            **dict.fromkeys(("up_ptr", "up_scale_ptr", "up_global_ptr", "out_scale_ptr")),
+            **dict.fromkeys(("up_ptr", "up_scale_ptr", "up_global_ptr", "up_bias_ptr")),
+            out_scale_ptr=None,
+            ACT_FN=False,
             out_ptr=spec.dtype,
             route_weight_ptr=torch.float32,
         )
@@ -118,7 +136,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
                 yield step, min(step.span.last, limits.tokens)
 
     def binaries(self, limits: Limits) -> list[Binary]:
-        binaries = [self._sum]
+        binaries = [self._sum, *[MAP_BINARY] * bool(self.spec.global_experts)]
         for step, tokens in self._reachable(limits):
             binaries += [*step.inputs.binaries, step.gate_up, *step.hidden.binaries, step.down]
             if tokens * self.spec.top_k > step.unsorted_routes:
@@ -129,7 +147,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         spec, most = self.spec, 0
         for step, tokens in self._reachable(limits):
             routes = tokens * spec.top_k
-            size = 4 * (routes + 3 * self._sorted_tiles(step, routes))
+            size = 4 * (2 * routes + 3 * self._sorted_tiles(step, routes))
             size += step.inputs.scratch_bytes(tokens, spec.hidden_size)
             size += step.hidden.scratch_bytes(routes, self._width)
             size += 2 * routes * (spec.hidden_size + (0 if step.fused_quantizer else self._width))
@@ -146,6 +164,8 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         step = self._steps[bisect_left(self._ends, tokens)]
         variant = step.span.variant
 
+        if spec.global_experts:
+            topk_ids = local_ids(self.runtime, topk_ids, buffers["expert_map"])
         ids, stride_ids = index_words(topk_ids)
         order, tiles, num_tiles = ids, ids, routes
         if routes > step.unsorted_routes:
@@ -161,11 +181,14 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             hidden = *Fp8Activations.allocate(x, routes, width), None
         else:
             hidden = x.new_empty((routes, width)), None, None
+        # An ungated layer has no gate buffers, so all of its second weight is None.
+        first, second = ("gate", "up") if spec.gated else ("up", "gate")
         launch(
             step.gate_up, (num_tiles * (width // variant.block_n), 1, 1), *inputs,
-            *_weight(buffers, "gate"), *_weight(buffers, "up"), hidden[0], hidden[1], None,
+            *_weight(buffers, first), *_weight(buffers, second),
+            buffers.get(f"{first}_bias"), buffers.get(f"{second}_bias"), hidden[0], hidden[1], None,
             ids, order, tiles, routes, spec.top_k, experts, width, size,
-            inputs[0].stride(0), stride_ids,
+            inputs[0].stride(0), stride_ids, spec.intermediate_size, spec.swiglu_limit,
         )  # fmt: skip
         if not step.fused_quantizer:
             scale = buffers.get("down_input_scale")
@@ -175,8 +198,9 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         column_tiles = ceil_div(size, (variant.down or variant).block_n)
         launch(
             step.down, (num_tiles * column_tiles, 1, 1), *hidden,
-            *_weight(buffers, "down"), None, None, None, routed, None, topk_weights.contiguous(),
-            ids, order, tiles, routes, 1, experts, size, width, hidden[0].stride(0), stride_ids,
+            *_weight(buffers, "down"), None, None, None, buffers.get("down_bias"), None,
+            routed, None, topk_weights.contiguous(), ids, order, tiles,
+            routes, 1, experts, size, width, hidden[0].stride(0), stride_ids, size, 0.0,
         )  # fmt: skip
         out = x.new_empty((tokens, size))
         grid = tokens, ceil_div(size, _SUM_BLOCK), 1

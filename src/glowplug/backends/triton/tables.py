@@ -16,6 +16,7 @@ VERSION = 1
 TABLES_VARIABLE = "GLOWPLUG_TABLES"
 MAX_VARIANTS = 16
 
+_SECTION_KEYS = ("a16", "quantized", "quantize_above", "measured_on")
 _TILES = (16, 32, 64, 128, 256)
 # A tile of weights lies within one 128 x 128 tile of the layout, and FP4 needs 64 along K.
 _WEIGHTED = {"block_m": _TILES, "block_n": _TILES[:-1], "block_k": (64, 128)}
@@ -149,7 +150,12 @@ def _section(name: str, entry: Any) -> Section:
 
 def _entries(data: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for op in ("gemm", "moe"):
-        for form, entry in check_table(op, data.get(op, {}), FORMATS).items():
+        entries = check_table(op, data.get(op, {}), FORMATS)
+        for form, entry in entries.items():
+            if isinstance(entry, dict) and "like" in entry:
+                other = entries[check_choice(f"{op}.{form}.like", entry["like"], entries)]
+                entry = {**check_table(f"{op}.{entry['like']}", other, _SECTION_KEYS), **entry}
+                del entry["like"]
             yield f"{op}.{form}", entry
     if "attention" in data:
         yield "attention", data["attention"]

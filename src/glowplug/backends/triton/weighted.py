@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 
 from glowplug.backends.protocol import Refusal, Route
-from glowplug.backends.triton.activations import Activations, Fp8Activations, Nvfp4Activations
+from glowplug.backends.triton.activations import Activations, quantizer
 from glowplug.backends.triton.base import TritonPlan
-from glowplug.backends.triton.layout import TiledLayout
+from glowplug.backends.triton.layout import TILE, TiledLayout
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.checks import MAX_COUNT
 from glowplug.formats import get_format
@@ -30,6 +30,12 @@ class Span:
     quantized: bool
 
 
+def native_product(format: str) -> str:
+    form = get_format(format)
+    scaled = "block-scaled " if form.scale_dtype and form.block[0] == 1 else ""
+    return f"{scaled}FP{8 // form.weights_per_value} MMA"
+
+
 class WeightedPlan(TritonPlan[W]):
     layout: TiledLayout
 
@@ -44,6 +50,10 @@ class WeightedPlan(TritonPlan[W]):
         self.section = table.sections[name]
         wgmma_order = runtime.target.arch == 90 and get_format(spec.format).quantized
         self.layout = TiledLayout(spec.format, wgmma_order, spec.row_scales)
+        quantized = self.section.lists.get("quantized", ())
+        tiles = [each for variant in quantized for each in (variant, variant.down or variant)]
+        if get_format(spec.format).exponent_scales and any(v.block_k != TILE for v in tiles):
+            raise Refusal(f"Triton needs block_k = {TILE} in the table's {name}.quantized")
         no_native = self._why_not_native()
         self.native = no_native is None
         self.spans = list(self._spans(tokens_for))
@@ -84,9 +94,13 @@ class WeightedPlan(TritonPlan[W]):
     def activations(self, span: Span, by_expert: bool = False) -> Activations:
         if not span.quantized:
             return Activations(self.spec, self.runtime)
-        if self.spec.format == "nvfp4":
-            return Nvfp4Activations(self.spec, self.runtime, self.native, by_expert)
-        return Fp8Activations(self.spec, self.runtime, self.layout.wgmma_order)
+        return quantizer(
+            self.spec,
+            self.runtime,
+            native=self.native,
+            wgmma_order=self.layout.wgmma_order,
+            by_expert=by_expert,
+        )
 
     def product(self, variant: Variant, activations: Activations, k: int) -> dict[str, Any]:
         """Return the part of a binary's description that `kernels.tiles.multiply` needs."""
@@ -95,8 +109,9 @@ class WeightedPlan(TritonPlan[W]):
             **activations.pointers,
             "w_ptr": form.value_dtypes[0] if form.quantized else self.spec.dtype,
             "scale_ptr": form.scale_dtype,
-            "global_ptr": torch.float32 if form.has_global_scale else None,
-            "FORMAT": form.name,
+            "global_ptr": torch.float32 if form.has_global_scale or form.exponent_scales else None,
+            # Kernels see a scale per row in both.
+            "FORMAT": "fp8_channel" if form.name == "fp8_tensor" else form.name,
             "WGMMA_ORDER": self.layout.wgmma_order,
             "ROW_SCALES": self.layout.row_scales,
             # Quantized activations are padded to whole tiles, as the weights are.
@@ -113,7 +128,7 @@ class WeightedPlan(TritonPlan[W]):
     def route(self, span: Span, first: int, last: int, *extras: str) -> Route:
         product = "16-bit MMA"
         if span.quantized and self.native:
-            product = "block-scaled FP4 MMA" if self.spec.format == "nvfp4" else "FP8 MMA"
+            product = native_product(self.spec.format)
         elif get_format(self.spec.format).quantized:
             product = "weights decoded in registers"
         method = ", ".join([product, f"{span.variant.block_m}-token tiles", *extras])

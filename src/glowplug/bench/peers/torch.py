@@ -28,7 +28,7 @@ def _cublas(problem: GemmProblem) -> Call:
 
 def _scaled_mm(problem: GemmProblem) -> Call:
     weight, tokens, dtype = problem.weight, problem.case.tokens, problem.spec.dtype
-    need_format(weight, "fp8_block", "nvfp4")
+    need_format(weight, "fp8_block", "mxfp8", "nvfp4")
     assert weight.scales is not None
     x, x_scales, alpha = quantized_input(problem)
     if weight.format == "fp8_block":
@@ -40,8 +40,11 @@ def _scaled_mm(problem: GemmProblem) -> Call:
         x_scales = F.pad(x_scales, (0, 0, 0, -tokens % 4)).T.contiguous().T
         w, w_scales = weight.values, weight.scales.T
     else:
-        x, w = (values.view(torch.float4_e2m1fn_x2) for values in (x, weight.values))
-        x_scales, w_scales = swizzle(x_scales), swizzle(weight.scales)
+        w, x_scales, w_scales = weight.values, swizzle(x_scales), swizzle(weight.scales)
+        if weight.format == "nvfp4":
+            x, w = (values.view(torch.float4_e2m1fn_x2) for values in (x, w))
+        else:
+            x_scales, w_scales = (each.view(torch.float8_e8m0fnu) for each in (x_scales, w_scales))
         # The global scales are applied afterwards, so the product needs bf16's range.
         dtype = torch.bfloat16
     return Call(
@@ -53,7 +56,7 @@ def _scaled_mm(problem: GemmProblem) -> Call:
 
 
 def _scaled_mm_by_row(problem: GemmProblem) -> Call:
-    need_format(problem.weight, "fp8_block")
+    need_format(problem.weight, "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8")
     operands = problem.x.float(), problem.weight.dequantize()
     x_scales, w_scales = (each.abs().amax(1, keepdim=True) / FP8_MAX for each in operands)
     x, w = (operands[0] / x_scales).to(FP8), (operands[1] / w_scales).to(FP8)

@@ -78,7 +78,6 @@ class SpeedTrial:
             problem = make_problem(case, self._operands)
             # No variant changes the layout, so one packing serves them all.
             self._problem, self._buffers = problem, dict(problem.layer("triton").named_buffers())
-        weights = () if case.spec.op == "attention" else (self._buffers,)
-        run = partial(plan.run, *weights, *self._problem.inputs)
+        run = partial(plan.run, self._buffers, *self._problem.inputs)
         check_answer(self._problem, Call(run, quantized=plan.routes[0].activations == "quantized"))
         return self._timer(run).time_us

@@ -4,10 +4,14 @@ The query heads of one KV head share a tile: row `r` of a sequence is query `r /
 `r % GROUP`. Scores are kept in base 2, so `scale` includes log2(e).
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.decode import decode_fp8
 from glowplug.backends.triton.kernels.indices import load_indices
+from glowplug.backends.triton.kernels.quantize import saturating_divide, to_e4m3
 from glowplug.jit.binary import Kernel
 
 
@@ -18,6 +22,8 @@ def write_kv(
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
     slots_ptr: tl.tensor,
+    k_scale_ptr: tl.tensor,
+    v_scale_ptr: tl.tensor,
     num_slots: tl.int64,
     num_kv_heads: tl.int32,
     stride_slots: tl.int32,
@@ -40,6 +46,9 @@ def write_kv(
     mask = (head < num_kv_heads) & (slot >= 0) & (slot < num_slots)
     k = tl.load(k_ptr + token * stride_kt + head * stride_kh + dim, mask)
     v = tl.load(v_ptr + token * stride_vt + head * stride_vh + dim, mask)
+    if k_scale_ptr is not None:
+        k = to_e4m3(saturating_divide(k.to(tl.float32), tl.load(k_scale_ptr + tl.arange(0, 1))))
+        v = to_e4m3(saturating_divide(v.to(tl.float32), tl.load(v_scale_ptr + tl.arange(0, 1))))
     at = (slot // PAGE_SIZE).to(tl.int64) * stride_page + slot % PAGE_SIZE * stride_slot
     at += head * stride_head + dim
     tl.store(k_cache_ptr + at, k, mask)
@@ -72,6 +81,14 @@ def _zero_padding(
 
 
 @triton.jit
+def _load_cache(ptrs: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    values = tl.load(ptrs, mask, other=0.0)
+    if values.dtype == tl.float8e4nv:
+        values = decode_fp8(values, None, DTYPE, False)
+    return values
+
+
+@triton.jit
 def _attend(
     acc: tl.tensor,
     total: tl.tensor,
@@ -82,23 +99,39 @@ def _attend(
     v_ptr: tl.tensor,
     table_ptr: tl.tensor,
     first_tile: tl.tensor,
-    end_tile: tl.tensor,
+    num_tiles: tl.tensor,
+    gap_start: tl.tensor,
+    gap_size: tl.tensor,
+    first_key: tl.tensor,
     num_keys: tl.tensor,
+    window: tl.tensor,
     scale: tl.tensor,
+    tanh_scale: tl.tensor,
     stride_page: tl.tensor,
     stride_slot: tl.tensor,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold key tiles into an online softmax. Unless MASKED, every row sees every key of them."""
+    """Fold key tiles into an online softmax. Unless MASKED, every row sees every key of them.
+
+    If WINDOWED, the tiles of the gap are passed over, so one loop takes both edges of the window.
+    """
     lanes = tl.arange(0, BLOCK_N)
     dims = tl.arange(0, q.shape[1])[None, :]
     # The caller rules out an empty range; `tiles.multiply` says why the compiler must know it.
-    for index in range(tl.maximum(end_tile - first_tile, 1)):
+    for index in range(tl.maximum(num_tiles, 1)):
         tile = first_tile + index
+        if WINDOWED:
+            tile += tl.where(tile >= gap_start, gap_size, 0)
         keys = tile * BLOCK_N + lanes
+        stored = keys < num_keys
+        if WINDOWED:
+            # Pages that have left the window may have been freed.
+            stored &= keys >= first_key
         if PAGE_SIZE % BLOCK_N == 0:
             TILES: tl.constexpr = PAGE_SIZE // BLOCK_N
             # Page offsets pass 2**31 in a large cache, so widen before multiplying.
@@ -106,20 +139,25 @@ def _attend(
             base += tile % TILES * BLOCK_N * stride_slot
             at = base + (lanes[:, None] * stride_slot + dims)
         else:
-            page = tl.load(table_ptr + keys // PAGE_SIZE, keys < num_keys, other=0)
+            page = tl.load(table_ptr + keys // PAGE_SIZE, stored, other=0)
             at = (page.to(tl.int64) * stride_page + keys % PAGE_SIZE * stride_slot)[:, None] + dims
         mask = dims < HEAD_DIM
         if MASKED:
             # Unused slots may hold NaN, which a weight of zero would not cancel.
-            mask &= (keys < num_keys)[:, None]
-        scores = tl.dot(q, tl.load(k_ptr + at, mask, other=0.0).T)
+            mask &= stored[:, None]
+        scores = tl.dot(q, _load_cache(k_ptr + at, mask, q.dtype).T)
+        if SOFTCAP:
+            scores = 1.0 - 2.0 / (tl.exp2(scores * tanh_scale) + 1.0)
         if MASKED:
-            scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
+            seen = keys[None, :] <= positions[:, None]
+            if WINDOWED:
+                seen &= keys[None, :] > (positions - window)[:, None]
+            scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        v = tl.load(v_ptr + at, mask, other=0.0)
+        v = _load_cache(v_ptr + at, mask, q.dtype)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
         peak = new_peak
     return acc, total, peak
@@ -136,12 +174,17 @@ def attention(
     table_ptr: tl.tensor,
     lens_ptr: tl.tensor,
     starts_ptr: tl.tensor,
+    k_scale_ptr: tl.tensor,
+    v_scale_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     num_tokens: tl.int32,
     num_seqs: tl.int32,
     num_kv_heads: tl.int32,
     max_keys: tl.int32,
     decode_rows: tl.int32,
+    window: tl.int32,
     scale: tl.float32,
+    softcap: tl.float32,
     stride_qt: tl.int64,
     stride_qh: tl.int64,
     stride_page: tl.int64,
@@ -151,6 +194,8 @@ def attention(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -207,26 +252,57 @@ def attention(
     total = tl.zeros((BLOCK_M,), tl.float32)
     # A finite start keeps a row that sees no key free of NaN.
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
+    if sinks_ptr is not None:
+        # As the start of the first split, a sink is counted once.
+        sink = tl.load(sinks_ptr + kv_head * GROUP + rows % GROUP) * 1.4426950408889634
+        sink = tl.where(split == 0, sink, float("-inf"))
+        peak = tl.maximum(peak, sink)
+        total = tl.exp2(sink - peak)
+    if k_scale_ptr is not None:
+        scale *= tl.load(k_scale_ptr)
+    # tanh(x) is 1 - 2 / (exp(2x) + 1), and the softcap then takes the place of the scale.
+    tanh_scale = scale
+    if SOFTCAP:
+        tanh_scale, scale = 2.0 * scale / softcap, softcap * 1.4426950408889634
+    first_position = num_keys - queries + first_row // GROUP
+    first_key = 0
+    if WINDOWED:
+        first_key = tl.maximum(first_position + 1 - window, 0)
+    first_tile = first_key // BLOCK_N
+    gap_start, gap_size = 0, 0
     if DECODE:
-        tiles = tl.cdiv(num_keys, BLOCK_N)
-        first_tile, end_tile = tiles * split // splits, tiles * (split + 1) // splits
+        tiles = tl.maximum(tl.cdiv(num_keys, BLOCK_N) - first_tile, 0)
+        end_tile = first_tile + tiles * (split + 1) // splits
+        first_tile += tiles * split // splits
     else:
-        first_tile = tl.maximum(num_keys - queries + first_row // GROUP + 1, 0) // BLOCK_N
         last_row = tl.minimum(first_row + BLOCK_M, num_rows) - 1
-        end_tile = tl.cdiv(tl.maximum(num_keys - queries + last_row // GROUP + 1, 0), BLOCK_N)
-        if first_tile > 0:
+        end_key = tl.maximum(num_keys - queries + last_row // GROUP + 1, 0)
+        end_tile = tl.cdiv(end_key, BLOCK_N)
+        # The tiles that need no mask lie between the edge of the window and the diagonal.
+        if WINDOWED:
+            gap_start = tl.cdiv(tl.maximum(end_key - window, 0), BLOCK_N)
+        gap_size = tl.maximum(tl.maximum(first_position + 1, 0) // BLOCK_N - gap_start, 0)
+        if gap_size > 0:
             acc, total, peak = _attend(
-                acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, 0, first_tile, num_keys,
-                scale, stride_page, stride_slot, HEAD_DIM, PAGE_SIZE, BLOCK_N, False,
+                acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, gap_start, gap_size, 0, 0,
+                first_key, num_keys, window, scale, tanh_scale, stride_page, stride_slot,
+                HEAD_DIM, PAGE_SIZE, BLOCK_N, False, SOFTCAP, False,
             )  # fmt: skip
-    if end_tile > first_tile:
+    num_tiles = end_tile - first_tile - gap_size
+    if not WINDOWED:
+        first_tile += gap_size
+    if num_tiles > 0:
         acc, total, peak = _attend(
-            acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, first_tile, end_tile, num_keys,
-            scale, stride_page, stride_slot, HEAD_DIM, PAGE_SIZE, BLOCK_N, True,
+            acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, first_tile, num_tiles,
+            gap_start, gap_size, first_key, num_keys, window, scale, tanh_scale,
+            stride_page, stride_slot, HEAD_DIM, PAGE_SIZE, BLOCK_N, WINDOWED, SOFTCAP, True,
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)
-    acc *= (1.0 / total)[:, None]
+    if v_scale_ptr is None:
+        acc *= (1.0 / total)[:, None]
+    else:
+        acc *= (tl.load(v_scale_ptr) / total)[:, None]
     if DECODE:
         part = (tl.program_id(0).to(tl.int64) * decode_rows + rows) * splits + split
         tl.store(lse_ptr + part, peak + tl.log2(total), (rows < num_rows) & (splits > 1))
@@ -268,16 +344,23 @@ def merge_splits(
     tl.store(out_ptr + at + dims, out.to(out_ptr.dtype.element_ty), dims < HEAD_DIM)
 
 
-_CACHE_STRIDES = dict.fromkeys(("stride_page", "stride_slot", "stride_head"), 8)
-WRITE_KV = Kernel(
-    write_kv,
-    multiples=_CACHE_STRIDES
-    | dict.fromkeys(("stride_kt", "stride_kh", "stride_vt", "stride_vh"), 8),
-    unaligned=("slots_ptr",),
+def _with_cache(
+    function: Any, strides: tuple[str, ...], unaligned: tuple[str, ...]
+) -> dict[int, Kernel]:
+    """Return a kernel for each element size of the cache, whose strides are whole 16 bytes."""
+    cache = "stride_page", "stride_slot", "stride_head"
+    return {
+        size: Kernel(
+            function, dict.fromkeys(cache, 16 // size) | dict.fromkeys(strides, 8), unaligned
+        )
+        for size in (1, 2)
+    }
+
+
+WRITE_KV = _with_cache(
+    write_kv, ("stride_kt", "stride_kh", "stride_vt", "stride_vh"), ("slots_ptr",)
 )
-ATTENTION = Kernel(
-    attention,
-    multiples=_CACHE_STRIDES | {"stride_qt": 8, "stride_qh": 8},
-    unaligned=("lse_ptr", "table_ptr", "lens_ptr", "starts_ptr"),
+ATTENTION = _with_cache(
+    attention, ("stride_qt", "stride_qh"), ("lse_ptr", "table_ptr", "lens_ptr", "starts_ptr")
 )
 MERGE_SPLITS = Kernel(merge_splits, unaligned=("lse_ptr", "starts_ptr"))

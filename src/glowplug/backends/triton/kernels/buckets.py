@@ -74,8 +74,11 @@ def enter_bucket(
         at = tl.multiple_of(first, 64) + lanes
         where = v_ptr + at // HEAD_DIM * (kv_heads * HEAD_DIM) + at % HEAD_DIM
         v = tl.load(where, at < PAGE_SIZE * HEAD_DIM, other=0.0)
-        bits = v.to(tl.float32).to(tl.int32, bitcast=True)
-        tl.store(where, tl.zeros_like(v), bits & 0x7F800000 == 0x7F800000)
+        if v.dtype == tl.bfloat16:
+            spoilt = v.to(tl.int16, bitcast=True) & 0x7F80 == 0x7F80
+        else:
+            spoilt = v.to(tl.int8, bitcast=True) & 0x7F == 0x7F
+        tl.store(where, 0.0, spoilt)
 
     if q_ptr is not None:
         q_ptr += start * stride_qt + kv_head * GROUP * stride_qh

@@ -10,6 +10,23 @@ from glowplug.jit.binary import Kernel
 
 
 @triton.jit
+def map_routes(
+    ids_ptr: tl.tensor,
+    map_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_routes: tl.int32,
+    stride_ids: tl.int32,
+    map_size: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Turn global expert ids into this rank's, or -1. Grid: (blocks of routes,)."""
+    routes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    ids = load_indices(ids_ptr, routes, stride_ids, routes < num_routes)
+    local = tl.load(map_ptr + ids, (ids >= 0) & (ids < map_size), other=-1)
+    tl.store(out_ptr + routes, local, routes < num_routes)
+
+
+@triton.jit
 def sort_routes(
     ids_ptr: tl.tensor,
     order_ptr: tl.tensor,
@@ -82,6 +99,23 @@ def _unsorted_tile(
 
 
 @triton.jit
+def _activate(x: tl.tensor, limit: tl.tensor, ACT_FN: tl.constexpr) -> tl.tensor:
+    """Each keeps NaN, and maps zero to zero, which the padded columns rely on."""
+    if ACT_FN == "silu":
+        factor = tl.sigmoid(x)
+    elif ACT_FN == "gelu":
+        factor = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACT_FN == "gelu_tanh":
+        factor = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    elif ACT_FN == "relu2":
+        factor = tl.maximum(x, 0.0)
+    else:
+        x = tl.where(x > limit, limit, x)
+        factor = tl.sigmoid(1.702 * x)
+    return x * factor
+
+
+@triton.jit
 def expert_gemm(
     x_ptr: tl.tensor,
     x_scale_ptr: tl.tensor,
@@ -92,6 +126,8 @@ def expert_gemm(
     up_ptr: tl.tensor,
     up_scale_ptr: tl.tensor,
     up_global_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    up_bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     out_scale_ptr: tl.tensor,
     route_weight_ptr: tl.tensor,
@@ -105,7 +141,10 @@ def expert_gemm(
     k: tl.int32,
     stride_x: tl.int64,
     stride_ids: tl.int32,
+    bias_size: tl.int32,
+    limit: tl.float32,
     FORMAT: tl.constexpr,
+    ACT_FN: tl.constexpr,
     WGMMA_ORDER: tl.constexpr,
     ROW_SCALES: tl.constexpr,
     RAGGED_K: tl.constexpr,
@@ -119,9 +158,10 @@ def expert_gemm(
 ) -> None:
     """out: [num_routes, n], from row `route // routes_per_row` of `x`. Grid: (tiles * n tiles,).
 
-    With `up_ptr` the result is silu(x @ w.T) * (x @ up.T), quantized to FP8 if `out_scale_ptr` is
-    given. Otherwise it is `x @ w.T` times the route's weight. Up to UNSORTED_ROUTES routes need no
-    `sort_routes`: there is one tile per route. Rows of routes to no expert are left unwritten.
+    With ACT_FN the result is act(x @ w.T), times `x @ up.T` if given, and is quantized to FP8 if
+    `out_scale_ptr` is given. Otherwise it is `x @ w.T` times the route's weight. Biases are
+    `[experts, bias_size]`. Up to UNSORTED_ROUTES routes need no `sort_routes`: there is one tile
+    per route. Rows of routes to no expert are left unwritten.
     """
     n_tiles = tl.cdiv(n, BLOCK_N)
     tile, tile_n = grouped_tile(tl.program_id(0), tl.num_programs(0) // n_tiles, n_tiles)
@@ -141,12 +181,21 @@ def expert_gemm(
         expert * (tl.cdiv(n, 128) * 128) + tile_n * BLOCK_N, k, 0, tl.cdiv(k, BLOCK_K),
         FORMAT, WGMMA_ORDER, ROW_SCALES, RAGGED_K, BLOCK_N, BLOCK_K, SWAP, STAGES,
     )  # fmt: skip
-    if up_ptr is None:
+    columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    if bias_ptr is not None:
+        bias_at, has_bias = expert * bias_size + columns, columns < bias_size
+        acc += tl.load(bias_ptr + bias_at, has_bias, other=0.0).to(tl.float32)
+        if up_ptr is not None:
+            up += tl.load(up_bias_ptr + bias_at, has_bias, other=0.0).to(tl.float32)
+    if route_weight_ptr is not None:
         acc *= tl.load(route_weight_ptr + routes, live, other=0.0)[:, None]
     else:
-        acc *= tl.sigmoid(acc) * up
+        acc = _activate(acc, limit, ACT_FN)
+        if ACT_FN == "swigluoai":
+            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1.0
+        if up_ptr is not None:
+            acc *= up
     if out_scale_ptr is None:
-        columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         at = routes[:, None].to(tl.int64) * n + columns
         tl.store(out_ptr + at, acc.to(out_ptr.dtype.element_ty), live[:, None] & (columns < n))
     else:
@@ -179,6 +228,7 @@ def sum_routes(
     tl.store(out_ptr + token * n + columns, total.to(out_ptr.dtype.element_ty), columns < n)
 
 
+MAP_ROUTES = Kernel(map_routes, unaligned=("ids_ptr",))
 SORT_ROUTES = Kernel(sort_routes, unaligned=("ids_ptr", "tiles_ptr"))
 EXPERT_GEMM = Kernel(
     expert_gemm,

@@ -6,7 +6,14 @@ Weights lie as `layout.TiledLayout` packs them: panels of 128 rows, each a run o
 import triton
 import triton.language as tl
 
-from glowplug.backends.triton.kernels.decode import decode_fp8, decode_nvfp4
+from glowplug.backends.triton.kernels.decode import (
+    decode_fp4,
+    decode_fp8,
+    mx_factors,
+    mx_offsets,
+    mx_remainder,
+    nvfp4_factors,
+)
 
 
 @triton.jit
@@ -39,11 +46,13 @@ def _load_tile(
 
 
 @triton.jit
-def _e4m3_bytes(words: tl.tensor) -> tl.tensor:
+def _scale_bytes(words: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Split words into scales. Triton fetches ahead only what has four bytes or more per thread."""
     even, odd = tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)
-    scales = tl.join(even, odd).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
-    return scales.reshape(words.shape[0], words.shape[1] * 4)
+    scales = tl.join(even, odd).to(tl.uint8).reshape(words.shape[0], words.shape[1] * 4)
+    if FORMAT == "nvfp4":
+        scales = scales.to(tl.float8e4nv, bitcast=True)
+    return scales
 
 
 @triton.jit
@@ -70,6 +79,7 @@ def _accumulate(
     x_scales: tl.tensor,
     w_ptr: tl.tensor,
     scale_ptr: tl.tensor,
+    offsets: tl.tensor,
     first_row: tl.tensor,
     k_tiles: tl.tensor,
     step: tl.tensor,
@@ -81,23 +91,46 @@ def _accumulate(
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
-    """Add one K step to `acc`. This is the only place that tells formats apart."""
-    if FORMAT == "nvfp4":
-        if NATIVE:
-            word_ptr = scale_ptr.to(tl.pointer_type(tl.uint32))
-            scales = _e4m3_bytes(
-                _load_tile(word_ptr, first_row, k_tiles, step, 2, BLOCK_N, BLOCK_K)
-            )
-            w = _load_tile(w_ptr, first_row, k_tiles, step, 64, BLOCK_N, BLOCK_K)
-            if SWAP:
-                acc = tl.dot_scaled(w, scales, "e2m1", x.T, x_scales, "e2m1", acc)
-            else:
-                acc = tl.dot_scaled(x, x_scales, "e2m1", w.T, scales, "e2m1", acc)
+    """Add one K step to `acc`. `offsets` is from `mx_offsets`."""
+    FP4: tl.constexpr = FORMAT == "nvfp4" or FORMAT == "mxfp4"
+    if NATIVE and (FP4 or FORMAT == "mxfp8"):
+        WORDS: tl.constexpr = 2 if FORMAT == "nvfp4" else 1
+        KIND: tl.constexpr = "e2m1" if FP4 else "e4m3"
+        word_ptr = scale_ptr.to(tl.pointer_type(tl.uint32))
+        words = _load_tile(word_ptr, first_row, k_tiles, step, WORDS, BLOCK_N, BLOCK_K)
+        scales = _scale_bytes(words, FORMAT)
+        w = _load_tile(w_ptr, first_row, k_tiles, step, 64 if FP4 else 128, BLOCK_N, BLOCK_K)
+        if SWAP:
+            acc = tl.dot_scaled(w, scales, KIND, x.T, x_scales, KIND, acc)
         else:
+            acc = tl.dot_scaled(x, x_scales, KIND, w.T, scales, KIND, acc)
+    elif FP4 or FORMAT == "mxfp8":
+        if FORMAT == "nvfp4":
             scales = _load_tile(scale_ptr, first_row, k_tiles, step, 8, BLOCK_N, BLOCK_K)
-            word_ptr = w_ptr.to(tl.pointer_type(tl.uint32))
-            words = _load_tile(word_ptr, first_row, k_tiles, step, 16, BLOCK_N, BLOCK_K)
-            acc = _dot(x, decode_nvfp4(words, scales, x.dtype, WGMMA_ORDER), acc, SWAP)
+            factors = nvfp4_factors(scales, x.dtype)
+        else:
+            GROUPS: tl.constexpr = BLOCK_K // 32
+            word_ptr = scale_ptr.to(tl.pointer_type(tl.int32))
+            words = _load_tile(word_ptr, first_row, k_tiles, step // (4 // GROUPS), 1, BLOCK_N, 128)
+            shifts = 8 * (step % (4 // GROUPS) * GROUPS + tl.arange(0, GROUPS))
+            factors = mx_factors(words >> shifts[None, :] & 255, offsets, x.dtype)
+        if FP4:
+            value_ptr = w_ptr.to(tl.pointer_type(tl.uint32))
+            packed = _load_tile(value_ptr, first_row, k_tiles, step, 16, BLOCK_N, BLOCK_K)
+            w = decode_fp4(packed, factors, WGMMA_ORDER)
+        else:
+            packed = _load_tile(w_ptr, first_row, k_tiles, step, 128, BLOCK_N, BLOCK_K)
+            w = decode_fp8(packed, factors, x.dtype, WGMMA_ORDER)
+        acc = _dot(x, w, acc, SWAP)
+    elif FORMAT == "fp8_channel":
+        w = _load_tile(w_ptr, first_row, k_tiles, step, 128, BLOCK_N, BLOCK_K)
+        if not NATIVE:
+            acc = _dot(x, decode_fp8(w, None, x.dtype, WGMMA_ORDER), acc, SWAP)
+        elif SWAP:
+            # Hopper's FP8 products keep only about 14 bits of a running sum, so end it each step.
+            acc = tl.dot(w, x.T, acc, max_num_imprecise_acc=BLOCK_K if WGMMA_ORDER else None)
+        else:
+            acc = tl.dot(x, w.T, acc, max_num_imprecise_acc=BLOCK_K if WGMMA_ORDER else None)
     elif FORMAT == "fp8_block":
         w = _load_tile(w_ptr, first_row, k_tiles, step, 128, BLOCK_N, BLOCK_K)
         tile = (first_row >> 7) * k_tiles + step // (128 // BLOCK_K)
@@ -109,7 +142,7 @@ def _accumulate(
         if NATIVE:
             scale *= _along_rows(x_scales, SWAP)
         else:
-            w = decode_fp8(w, x.dtype, WGMMA_ORDER)
+            w = decode_fp8(w, None, x.dtype, WGMMA_ORDER)
         acc += _dot(x, w, None, SWAP) * scale
     else:
         acc = _dot(x, _load_tile(w_ptr, first_row, k_tiles, step, 128, BLOCK_N, BLOCK_K), acc, SWAP)
@@ -124,16 +157,21 @@ def _finish(
     rows: tl.tensor,
     live: tl.tensor,
     first_row: tl.tensor,
-    NATIVE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    DTYPE: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
-    """Apply NVFP4's global scales, and return [BLOCK_M, BLOCK_N]."""
+    """Apply the scales of whole rows, and return [BLOCK_M, BLOCK_N]. DTYPE is the activations'."""
+    MX: tl.constexpr = FORMAT == "mxfp4" or FORMAT == "mxfp8"
+    DECODED: tl.constexpr = DTYPE.primitive_bitwidth == 16
     if SWAP:
         acc = acc.T
-    if global_ptr is not None:
+    if global_ptr is not None and (DECODED or not MX):
         scale = tl.load(global_ptr + first_row + tl.arange(0, acc.shape[1]))
-        if not NATIVE:
-            scale *= 256.0  # `decode_nvfp4` leaves this factor out.
+        if MX:
+            scale = mx_remainder(scale, DTYPE, FORMAT == "mxfp4")
+        elif DECODED and FORMAT == "nvfp4":
+            scale *= 256.0  # `nvfp4_factors` leaves this out.
         acc *= scale[None, :]
     if row_scale_ptr is not None:
         acc *= tl.load(row_scale_ptr + rows, mask=live, other=0.0)[:, None]
@@ -171,14 +209,16 @@ def multiply(
     """Return float32 `x[rows] @ w[first_row : first_row + BLOCK_N].T` over a range of K steps.
 
     The second result is the same for `w2`, if given. Rows that are not `live` count as zero.
-    With `x_scale_ptr`, `x` is as `quantize.py` writes it and the tensor cores take the packed
+    With 8-bit elements, `x` is as `quantize.py` writes it and the tensor cores take the packed
     operands. SWAP makes the weights the left operand, which alone may come from registers in
     `wgmma` and whose side of the instruction is too tall for a few tokens.
     """
     BLOCK_M: tl.constexpr = rows.shape[0]
-    NATIVE: tl.constexpr = x_scale_ptr is not None
-    SPAN: tl.constexpr = BLOCK_K // 2 if NATIVE and FORMAT == "nvfp4" else BLOCK_K
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    NATIVE: tl.constexpr = DTYPE.primitive_bitwidth == 8
+    SPAN: tl.constexpr = BLOCK_K // 2 if tl.uint8 == DTYPE else BLOCK_K
     STEPS: tl.constexpr = 128 // BLOCK_K
+    WORDS: tl.constexpr = 2 if FORMAT == "nvfp4" else 1
     k_tiles = tl.cdiv(k, 128)
     columns = tl.arange(0, SPAN)[None, :]
     if NATIVE:
@@ -186,6 +226,12 @@ def multiply(
     x_ptrs = x_ptr + rows[:, None].to(tl.int64) * stride_x + columns
     acc = tl.zeros((BLOCK_N, BLOCK_M) if SWAP else (BLOCK_M, BLOCK_N), tl.float32)
     acc2 = acc
+    offsets, offsets2 = 0, 0
+    if not NATIVE and (FORMAT == "mxfp4" or FORMAT == "mxfp8"):
+        outputs = first_row + tl.arange(0, BLOCK_N)
+        offsets = mx_offsets(tl.load(global_ptr + outputs), DTYPE, FORMAT == "mxfp4")
+        if w2_ptr is not None:
+            offsets2 = mx_offsets(tl.load(global2_ptr + outputs), DTYPE, FORMAT == "mxfp4")
     # A path around the loop would write `acc` while products may be in flight, and ptxas would
     # answer by waiting after every `wgmma`.
     steps = tl.maximum(end_step - first_step, 1)
@@ -196,25 +242,25 @@ def multiply(
         if RAGGED_K:
             mask &= columns < k - step * BLOCK_K
         x = tl.load(x_ptrs + step * SPAN, mask=mask, other=0.0)
-        if not NATIVE:
+        if x_scale_ptr is None:
             x_scales = None
-        elif FORMAT == "nvfp4":
-            word_ptr = x_scale_ptr.to(tl.pointer_type(tl.uint32))
-            at = (step // STEPS * num_rows + rows[:, None]) * 2 + step % STEPS
-            at += tl.arange(0, BLOCK_K // 64)[None, :]
-            x_scales = _e4m3_bytes(tl.load(word_ptr + at, mask=live[:, None], other=0))
-        else:
+        elif FORMAT == "fp8_block":
             x_scales = tl.load(x_scale_ptr + step // STEPS * num_rows + rows, mask=live, other=0.0)
+        else:
+            word_ptr = x_scale_ptr.to(tl.pointer_type(tl.uint32))
+            at = (step // STEPS * num_rows + rows[:, None]) * WORDS + step % STEPS
+            at += tl.arange(0, WORDS // STEPS)[None, :]
+            x_scales = _scale_bytes(tl.load(word_ptr + at, mask=live[:, None], other=0), FORMAT)
         acc = _accumulate(
-            acc, x, x_scales, w_ptr, scale_ptr, first_row, k_tiles, step,
+            acc, x, x_scales, w_ptr, scale_ptr, offsets, first_row, k_tiles, step,
             FORMAT, NATIVE, WGMMA_ORDER, ROW_SCALES, BLOCK_N, BLOCK_K, SWAP,
         )  # fmt: skip
         if w2_ptr is not None:
             acc2 = _accumulate(
-                acc2, x, x_scales, w2_ptr, scale2_ptr, first_row, k_tiles, step,
+                acc2, x, x_scales, w2_ptr, scale2_ptr, offsets2, first_row, k_tiles, step,
                 FORMAT, NATIVE, WGMMA_ORDER, ROW_SCALES, BLOCK_N, BLOCK_K, SWAP,
             )  # fmt: skip
     return (
-        _finish(acc, row_scale_ptr, global_ptr, rows, live, first_row, NATIVE, SWAP),
-        _finish(acc2, row_scale_ptr, global2_ptr, rows, live, first_row, NATIVE, SWAP),
+        _finish(acc, row_scale_ptr, global_ptr, rows, live, first_row, FORMAT, DTYPE, SWAP),
+        _finish(acc2, row_scale_ptr, global2_ptr, rows, live, first_row, FORMAT, DTYPE, SWAP),
     )
