@@ -1,6 +1,6 @@
 """A weight in the layout that checkpoints use, and the quantizer that makes one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from glowplug.checks import FLOAT_DTYPES, check_flag, check_tensor, dtype_name
 from glowplug.formats.base import Format, ceil_div
+from glowplug.formats.checkpoint import read_weight
 from glowplug.formats.mx import powers_of_two
 from glowplug.formats.registry import get_format
 
@@ -134,6 +135,20 @@ class QuantizedWeight:
             low, high = numbers.aminmax()
             if not (low >= 0 and high.isfinite()):
                 raise ValueError(f"{name} must be finite and not negative, got {low} to {high}")
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        tensors: Mapping[str, Tensor],
+        prefix: str,
+        quantization_config: Mapping[str, Any] | None = None,
+    ) -> "QuantizedWeight":
+        """Read the module named `prefix`. Its values are shared with `tensors`, not requantized.
+
+        quantization_config: that of `config.json`, or all of `hf_quant_config.json`. Without it,
+            the tensors tell the format.
+        """
+        return cls(**read_weight(tensors, prefix, quantization_config))
 
     @classmethod
     def cat(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
