@@ -3,6 +3,7 @@ import subprocess
 import sys
 import zipfile
 
+import huggingface_hub.errors
 import pytest
 
 from glowplug.jit import compiler
@@ -101,7 +102,37 @@ def test_bad_input_gets_one_line_and_status_2(glowplug, arguments, message):
     assert message in err
 
 
-def test_a_hub_id_reads_only_config_files(tmp_path):
+@pytest.mark.parametrize("side_file", [True, False])
+def test_a_hub_id_downloads_only_config_files(glowplug, monkeypatch, tmp_path, side_file):
+    files, asked = {"config.json": LLAMA}, []
+    if side_file:
+        files["hf_quant_config.json"] = {"quantization": {"quant_algo": "NVFP4"}}
+
+    def download(repo, name, **_):
+        asked.append((repo, name))
+        if name not in files:
+            raise huggingface_hub.errors.EntryNotFoundError(name)
+        (tmp_path / name).write_text(json.dumps(files[name]))
+        return str(tmp_path / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    status, out, err = glowplug("explain", "some/model", "--target", "sm120")
+    assert (status, "576x576 nvfp4" in out, err) == (0, side_file, "")
+    assert asked == [("some/model", "config.json"), ("some/model", "hf_quant_config.json")]
+
+
+def test_reading_a_config_imports_neither_transformers_nor_the_folders_code(tmp_path):
+    remote = {"auto_map": {"AutoConfig": "configuration.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | remote))
+    (tmp_path / "configuration.py").write_text("raise SystemExit(1)")
+    program = (
+        "import sys; from glowplug.cli import run;"
+        "print(run(['explain', sys.argv[1], '--target', 'sm90']), 'transformers' in sys.modules)"
+    )
+    assert python("-c", program, tmp_path).stdout.endswith("0 False\n")
+
+
+def test_a_hub_id_offline_is_read_from_the_hubs_cache(tmp_path):
     repo = tmp_path / "models--some--model"
     (repo / "snapshots" / ("0" * 40)).mkdir(parents=True)
     (repo / "snapshots" / ("0" * 40) / "config.json").write_text(json.dumps(LLAMA))
@@ -110,6 +141,7 @@ def test_a_hub_id_reads_only_config_files(tmp_path):
     hub = {"HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": 1}
     found = python("-m", "glowplug", "explain", "some/model", "--json", **hub)
     assert len(json.loads(found.stdout)["layers"]) == 6
+    assert "could not be asked whether some/model has hf_quant_config.json" in found.stderr
     absent = python("-m", "glowplug", "explain", "some/other", check=False, **hub)
     assert (absent.returncode, absent.stderr.count("\n")) == (2, 1)
 

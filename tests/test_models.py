@@ -1,10 +1,14 @@
 import json
 import random
+import time
+from collections import Counter
 
 import pytest
+import torch
 
 import glowplug as gp
 from glowplug.models import read_model
+from glowplug.models.families import FAMILIES
 from glowplug.models.profiles import built_in_profiles
 from tests.support import SHARED, needs_shared
 
@@ -30,7 +34,27 @@ MOE = LLAMA | {
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 FP4_GROUP = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 4, "group_size": 16}}
 CT = {"quant_method": "compressed-tensors", "config_groups": {"g": FP4_GROUP}}
+MIXED = {
+    "quant_algo": "MIXED_PRECISION",
+    "kv_cache_quant_algo": "FP8",
+    "quantized_layers": {
+        "model.layers.0.mlp.experts": {"quant_algo": "FP8"},
+        "model.layers.1.mlp.experts": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+        "model.layers.2.self_attn.o_proj": {"quant_algo": "MXFP8"},
+        "lm_head": {"quant_algo": "NVFP4"},
+    },
+}
 PROFILE = 'version = 1\n[[blocks]]\ncount = 2\nlayers = [{ op = "gemm", n = 32, k = 64 }]\n'
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+PUBLISHED = {
+    "gemma-2-9b": "gemma-2-9b",
+    "gpt-oss-20b": "gpt-oss-20b",
+    "llama-3.1-8b": "Meta-Llama-3.1-8B",
+    "llama-3.1-70b-fp8": "Llama-3.1-70B-Instruct-FP8",
+    "qwen3-30b-a3b-fp8": "Qwen3-30B-A3B-FP8",
+    "qwen3-30b-a3b-nvfp4": "Qwen3-30B-A3B-NVFP4",
+    "qwen3-32b-fp8": "Qwen3-32B-FP8",
+}
 
 
 @pytest.fixture
@@ -44,6 +68,19 @@ def read(tmp_path):
 
 def summary(model):
     return {str(group.spec): group.count for group in model.layers}
+
+
+def by_name(model):
+    return {name: group.spec for group in model.layers for name in group.names}
+
+
+def formats(model):
+    """How many layers of each op are in each quantized format."""
+    found = Counter()
+    for group in model.layers:
+        if getattr(group.spec, "format", "bf16") != "bf16":
+            found[f"{group.spec.op} {group.spec.format}"] += group.count
+    return found
 
 
 def test_a_dense_model(read):
@@ -91,6 +128,12 @@ def test_a_sharded_moe_model_with_one_dense_layer(read):
         (FP8 | {"modules_to_not_convert": ["model.layers.*.self_attn"]}, 12),
         (FP8 | {"ignored_layers": ["model.layers.1"]}, 7),
         ({"quant_algo": "NVFP4", "ignore": ["model.layers.0.self_attn*", "lm_head"]}, 4),
+        (FP8 | {"modules_to_not_convert": ["*.mlp.up_proj", "model.layers.[01].mlp.gate"]}, 3),
+        (FP8 | {"ignored_layers": ["re:.*lm_head", "proj"]}, 0),
+        ({"quant_algo": "FP8", "exclude_modules": ["*lm_head", "model.layers.?.mlp"]}, 9),
+        ({"quant_algo": "FP8", "exclude_modules": ["lm_head", "model.layers.0.mlp.gate"]}, 0),
+        (CT | {"ignore": ["re:(?!.*mlp)", "re:mlp"]}, 12),
+        (CT | {"ignore": ["re:(.*)*x", "re:(.|.)*(.*)+!", "lm_head"]}, 0),
         (CT | {"ignore": ["re:.*[qk]_proj$", "lm_head", "model.layers.0.mlp"]}, 6),
     ],
 )
@@ -105,11 +148,18 @@ def test_each_producers_ignore_list(read, quantization, plain):
     [
         ({"model_type": "mamba"}, "model", "mamba is not known"),
         ({"quantization_config": {"quant_method": "awq"}}, "q_proj", "awq"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "experts", "blocks of 128x128"),
-        ({"quantization_config": CT | {"kv_cache_scheme": {"num_bits": 8}}}, "kv_cache", "KV"),
+        ({"quantization_config": FP8 | {"weight_block_size": [64, 64]}}, "experts", "128x128"),
+        ({"quantization_config": {"bits": 4}}, "o_proj", "lacks quant_method"),
+        ({"quantization_config": {"quant_algo": "W4A8_AWQ"}}, "o_proj", "W4A8_AWQ"),
+        ({"quantization_config": CT | {"transform_config": {"r": 1}}}, "router", "rotated"),
+        ({"quantization_config": CT | {"kv_cache_scheme": {"num_bits": 4}}}, "kv_cache", "4-bit"),
         ({"quantization_config": CT | {"ignore": ["re:.*experts.1"]}}, "experts", "same format"),
-        ({"use_sliding_window": True, "sliding_window": 8}, "self_attn", "sliding"),
-        ({"hidden_act": "gelu"}, "experts", "gelu"),
+        ({"layer_types": ["full_attention"] * 2 + ["new"]}, "self_attn", "in 1 of the 3 blocks"),
+        ({"is_causal": False}, "self_attn", "not causal"),
+        ({"hidden_act": "mish"}, "experts", "mish"),
+        ({"audio_config": {"depth": 1}}, "audio", "only the text decoder"),
+        ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "block", "skip"),
+        ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "head", "language model"),
     ],
 )
 def test_what_is_not_covered_is_listed(read, change, name, reason):
@@ -124,13 +174,19 @@ def test_what_is_not_covered_is_listed(read, change, name, reason):
         ({"num_hidden_layers": 10**9}, {}, "between 1 and 1024"),
         ({"num_key_value_heads": 2}, {}, "multiple of num_kv_heads"),
         ({"model_type": None}, {}, "no model_type"),
-        ({"quantization_config": CT | {"ignore": ["re:(.*)*x"]}}, {}, "repeats a repetition"),
+        ({"hidden_size": 10**9}, {}, "hidden_size must be between 1 and 4194304"),
+        (MOE | {"num_local_experts": 10**5}, {}, "limit of 65536 experts"),
+        (MOE | {"num_experts_per_tok": 5}, {}, "5 experts, of only 4"),
+        ({"model_type": "gemma2", "layer_types": ["full_attention"]}, {}, "fewer than"),
+        ({"model_type": "gemma2", "query_pre_attn_scalar": 10**400}, {}, "too large"),
+        ({"quantization_config": CT | {"ignore": ["re:(x"]}}, {}, "cannot use the pattern"),
+        ({"quantization_config": {"quant_method": "modelopt"}}, {}, "lacks quant_algo"),
         ({"quantization_config": FP8}, {"quantize": "nvfp4"}, "already fp8_block"),
         ({}, {"tp": 2}, "tp=2"),
     ],
 )
 def test_bad_configs_name_the_cause(read, change, settings, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"config.json: .*{message}"):
         read(LLAMA | change, **settings)
 
 
@@ -138,8 +194,12 @@ def test_any_value_anywhere_gives_specs_or_a_value_error(read):
     generator = random.Random(0)
     junk = [None, -1, 0, 3, 1.5, True, "", "x", [], [1], [[]], {}, {"a": 1}, 10**30]
     outcomes = set()
-    for _ in range(400):
-        config = json.loads(json.dumps(MOE | {"quantization_config": generator.choice([CT, FP8])}))
+    for _ in range(800):
+        config = MOE | {"model_type": generator.choice(list(FAMILIES)), "layer_types": None}
+        config |= {"quantization_config": generator.choice([CT, FP8, MIXED]), "sliding_window": 9}
+        config = json.loads(
+            json.dumps(config if generator.random() < 0.5 else {"text_config": config})
+        )
         table = config
         while (
             isinstance(table[key := generator.choice(list(table))], dict)
@@ -168,6 +228,12 @@ def test_files_as_windows_saves_them(read, tmp_path, encoding):
     ("name", "text", "message"),
     [
         ("a.json", "{", "not valid JSON"),
+        ("a.json", "", "not valid JSON"),
+        ("a.json", LFS_POINTER, "Git LFS pointer"),
+        ("a.toml", LFS_POINTER, "Git LFS pointer"),
+        ("a.toml", PROFILE[:-9], "not valid TOML"),
+        ("a.toml", PROFILE.replace("32", "2000000000"), "n is above the limit"),
+        ("a.toml", PROFILE.replace("64", '64, format = "fp7"'), "unknown format 'fp7'"),
         ("a.json", "[]", "expected a JSON object"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", " " * (2**24 + 1), "larger than the limit of 16 MiB"),
@@ -196,30 +262,162 @@ def test_arguments_override_a_profiles_settings(tmp_path):
     assert read_model(path).limits.max_tokens == 9
 
 
-@needs_shared
-@pytest.mark.parametrize("settings", [{}, {"tp": 2, "fuse_projections": True}, {"tp": 8}])
-def test_built_in_profiles_equal_the_published_configs(settings):
-    configs = {"qwen3-30b-a3b-fp8": "Qwen3-30B-A3B-FP8", "llama-3.1-8b": "Meta-Llama-3.1-8B"}
-    assert configs.keys() == built_in_profiles().keys()
-    for profile, config in configs.items():
-        published = read_model(SHARED / "configs" / config, **settings)
-        assert read_model(profile, **settings).layers == published.layers
+def test_letter_case_does_not_matter(read, tmp_path):
+    shouted = MOE | {"model_type": "Qwen3_MoE", "hidden_act": "SiLU"}
+    weights = {"type": "FLOAT", "num_bits": 4, "group_size": 16, "strategy": "Tensor_Group"}
+    group = FP4_GROUP | {"weights": weights}
+    for clean, other in (
+        (FP8, FP8 | {"quant_method": "FP8"}),
+        ({"quant_algo": "NVFP4"}, {"quant_algo": "nvfp4"}),
+        (CT, {"quant_method": "Compressed-Tensors", "config_groups": {"g": group}}),
+    ):
+        expected = read(MOE | {"quantization_config": clean}).layers
+        assert read(shouted | {"quantization_config": other}).layers == expected
+    layer = '"GEMM", format = "NVFP4", shard = "N"'
+    settings = '[settings]\nquantize = "NvFp4"\nactivations = "A16"\ntp = 2'
+    (tmp_path / "a.toml").write_text(PROFILE.replace('"gemm"', layer) + settings)
+    (group,) = read_model(tmp_path / "a.toml").layers
+    assert group.spec == gp.GemmSpec(16, 64, format="nvfp4", activations="a16")
 
 
-@needs_shared
+def test_mixed_precision_from_the_side_file(read, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": MIXED}))
+    model = read(MOE | {"quantization_config": {"quant_algo": "NVFP4"}})
+    assert formats(model) == dict.fromkeys(
+        ("moe fp8_tensor", "moe nvfp4", "gemm mxfp8", "gemm nvfp4"), 1
+    )
+    experts = [group.spec for group in model.layers if group.spec.op == "moe"]
+    assert [(s.calibrated, s.mixed_scales, s.weight_only) for s in experts] == [
+        (True, True, False),
+        (False, False, True),
+        (False, False, False),
+    ]
+    assert by_name(model)["self_attn"].kv_dtype == torch.float8_e4m3fn
+    assert by_name(read(MOE, kv_dtype="bf16"))["self_attn"].kv_dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("text", ["{}", '{"quantization": {}}', '{"quant', LFS_POINTER])
+def test_a_bad_side_file_is_named(read, tmp_path, text):
+    (tmp_path / "hf_quant_config.json").write_text(text)
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json: "):
+        read(LLAMA)
+
+
+def test_a_name_outranks_a_regex_and_that_a_class(read):
+    def group(target, **weights):
+        return {"targets": [target], "weights": {"type": "float", "num_bits": 8, **weights}}
+
+    groups = {
+        "class": group("Linear", strategy="channel"),
+        "regex": group("re:.*mlp", strategy="group", group_size=32),
+        "name": group("model.layers.0.mlp.up_proj", strategy="block", block_structure="128x128"),
+    }
+    model = read(LLAMA | {"quantization_config": CT | {"config_groups": groups}})
+    assert formats(model) == {"gemm fp8_channel": 13, "gemm mxfp8": 8, "gemm fp8_block": 1}
+
+
+@pytest.mark.parametrize("root", ["language_model.model", "model.language_model", "model"])
+def test_a_wrapped_decoder_goes_by_the_names_that_its_export_uses(read, root):
+    quantization = CT | {"ignore": [f"{root}.layers.0.mlp.up_proj", "re:.*lm_head"]}
+    config = {"model_type": "llava", "text_config": LLAMA, "quantization_config": quantization}
+    assert formats(read(config)) == {"gemm nvfp4": 20}
+
+
 @pytest.mark.parametrize(
-    ("folder", "form", "calibrated"),
+    ("ignored", "quantized"),
     [
-        ("configs/Qwen3-30B-A3B-NVFP4", "nvfp4", True),
-        ("configs/Qwen3-32B-FP8", "fp8_block", False),
-        ("checkpoints/ct_nvfp4_qwen3moe", "nvfp4", True),
-        ("checkpoints/ct_fp8_block_qwen3moe", "fp8_block", False),
-        ("checkpoints/modelopt_nvfp4_llama", "nvfp4", True),
+        ("re:.*gate", 3),
+        ("re:.*layers.0.block_sparse_moe", 2),
+        ("model.layers.0.mlp.experts", 2),
+        (r"re:.*\.[01]\.mlp\.experts\.(gate_up|down)_proj|.*experts.gate_up_proj_bias", 1),
     ],
 )
-def test_formats_of_real_exports(folder, form, calibrated):
-    for group in read_model(SHARED / folder).layers:
-        if group.spec.op != "attention":
-            plain = group.names[0] in ("router", "lm_head")
-            expected = ("bf16", False) if plain else (form, calibrated)
-            assert (group.spec.format, group.spec.calibrated) == expected
+def test_mixtrals_experts_by_their_old_and_new_names(read, ignored, quantized):
+    config = MOE | {"model_type": "mixtral", "quantization_config": CT | {"ignore": [ignored]}}
+    assert formats(read(config))["moe nvfp4"] == quantized
+
+
+def test_fused_fp8_tensors_have_mixed_scales_unless_stored_joined(read):
+    static = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
+    spec = gp.GemmSpec(960, 576, format="fp8_tensor", calibrated=True)
+    assert by_name(read(LLAMA | static | {"model_type": "phi3"}))["qkv_proj"] == spec
+    assert by_name(read(LLAMA | static, fuse_projections=True))["qkv_proj"].mixed_scales
+
+
+def test_ranks_beyond_the_kv_heads_hold_copies(read):
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+    for family in "llama", "phi3":
+        specs = by_name(read(LLAMA | sizes | {"model_type": family}, tp=4, fuse_projections=True))
+        assert (specs["qkv_proj"].n, specs["gate_up_proj"].n) == ((2 + 1 + 1) * 64, 768)
+        assert specs["self_attn"] == gp.AttentionSpec(2, 1, 64)
+
+
+def test_expert_parallelism_keeps_experts_whole(read):
+    experts = by_name(read(MOE, tp=2, expert_parallel=True))["experts"]
+    assert experts == gp.MoeSpec(2, 512, 256, 2, global_experts=4)
+
+
+def test_many_experts_and_many_patterns_are_read_quickly(read):
+    skipped = [f"model.layers.{i}.{part}*" for i in range(61) for part in ("self_attn", "mlp.sh")]
+    large = MOE | {"num_hidden_layers": 61, "num_local_experts": 384}
+    start = time.process_time()
+    model = read(large | {"quantization_config": {"quant_algo": "NVFP4", "ignore": skipped}})
+    assert formats(model) == {"moe nvfp4": 61, "gemm nvfp4": 1}
+    assert time.process_time() - start < 10
+
+
+def test_every_built_in_profile_reads_whole():
+    assert built_in_profiles().keys() == PUBLISHED.keys()
+    for name in PUBLISHED:
+        model = read_model(name)
+        assert ("lm_head" in by_name(model), model.unsupported) == (True, {})
+
+
+@needs_shared
+@pytest.mark.parametrize("settings", [{}, {"tp": 2, "fuse_projections": True}, {"tp": 8}])
+@pytest.mark.parametrize("profile", PUBLISHED)
+def test_built_in_profiles_equal_the_published_configs(profile, settings):
+    published = read_model(SHARED / "configs" / PUBLISHED[profile], **settings)
+    model = read_model(profile, **settings)
+    assert (set(model.layers), model.unsupported) == (set(published.layers), published.unsupported)
+
+
+MLP = {"gate_proj", "up_proj", "down_proj"}
+EXPECTED = {
+    "DeepSeek-V3": ({"gemm fp8_block": 61 * 8, "moe fp8_block": 58}, {"self_attn", "mtp"}),
+    "DeepSeek-V4-Flash-NVFP4-FP8": (
+        {"gemm fp8_block": 43 * 4, "gemm nvfp4": 43 * 3},
+        {"self_attn", "compressor", "o_a_proj", "hyper_connections", "experts", "mtp"},
+    ),
+    "Gemma-4-31B-IT-NVFP4": ({"gemm nvfp4": 60 * 3}, {"vision"}),
+    "Llama-2-7B-AWQ": ({}, MLP | {f"{part}_proj" for part in "qkvo"}),
+    "Llama-3.1-70B-Instruct-FP8": ({"gemm fp8_tensor": 80 * 7}, set()),
+    "Llama-3.1-8B-Instruct-FP8-dynamic": ({"gemm fp8_channel": 32 * 7}, set()),
+    "Qwen3-30B-A3B-FP8": ({"gemm fp8_block": 48 * 4, "moe fp8_block": 48}, set()),
+    "Qwen3-30B-A3B-NVFP4": ({"gemm nvfp4": 48 * 4, "moe nvfp4": 48}, set()),
+    "Qwen3-32B-FP8": ({"gemm fp8_block": 64 * 7}, set()),
+    "Qwen3-Next-80B-A3B-Thinking": ({}, {"linear_attn"}),
+    "Qwen3.6-35B-A3B-NVFP4": (
+        {"gemm fp8_tensor": 30 * 3 + 10 * 4, "gemm nvfp4": 40 * 3 + 1, "moe nvfp4": 40},
+        {"linear_attn", "vision", "mtp"},
+    ),
+    "gemma-3-multimodal": ({}, {"vision"}),
+    "gpt-oss-20b": ({"moe mxfp4": 24}, set()),
+}
+
+
+@needs_shared
+@pytest.mark.parametrize("folder", sorted((SHARED / "configs").glob("*/")), ids=lambda p: p.name)
+def test_explain_on_published_configs(glowplug, folder):
+    status, out, err = glowplug("explain", folder, "--target", "sm120", "--json")
+    if not (folder / "config.json").exists():
+        assert (status, out) == (2, "")
+        assert "config.json: no such file; hf_quant_config.json alone" in err
+        return
+    result, model = json.loads(out), read_model(folder)
+    left_out = {entry["name"] for entry in result["unsupported"]}
+    assert (formats(model), left_out) == EXPECTED.get(folder.name, ({}, set()))
+    assert [layer["spec"] for layer in result["layers"]] == [g.spec.to_dict() for g in model.layers]
+    assert all(layer["backend"] for layer in result["layers"])
+    caches = {layer["spec"].get("kv_dtype") for layer in result["layers"]}
+    assert ("float8_e4m3fn" in caches) == (folder / "hf_quant_config.json").exists()

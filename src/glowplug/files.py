@@ -33,6 +33,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
     kind = "TOML" if path.suffix.lower() == ".toml" else "JSON"
     try:
         text = raw.decode(json.detect_encoding(raw))
+        if text.startswith("version https://git-lfs."):
+            raise ValueError("it is a Git LFS pointer; fetch the file with `git lfs pull`")
         data = tomllib.loads(text) if kind == "TOML" else json.loads(text)
     except ValueError as error:
         raise ValueError(f"{path}: not valid {kind}: {error}") from error

@@ -38,8 +38,18 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Settings = Mapping[str, Any]
 _SETTINGS = {
     "tp": Annotated[int | None, Option(help="Tensor-parallel ranks. Default: 1.")],
+    "expert_parallel": Annotated[
+        bool | None,
+        Option(
+            "--expert-parallel/--sliced-experts",
+            help="Whether a rank holds some experts whole, or a slice of each. Default: sliced.",
+        ),
+    ],
     "dtype": Dtype,
-    "kv_dtype": Annotated[str | None, Option(help="The KV cache's dtype. Default: --dtype.")],
+    "kv_dtype": Annotated[
+        str | None,
+        Option(help="The KV cache's dtype. Default: fp8 if the checkpoint says so, else --dtype."),
+    ],
     "page_size": Annotated[int | None, Option(help="Tokens per KV page. Default: 64.")],
     "activations": Annotated[str | None, Option(help="auto (default), a16 or quantized.")],
     "fuse_projections": Annotated[

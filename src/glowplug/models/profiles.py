@@ -1,4 +1,4 @@
-"""Warmup profiles: a model's shapes and serving sizes in TOML. See `docs/warmup.md`."""
+"""Warmup profiles: a model's shapes and serving sizes in TOML. See `docs/models.md`."""
 
 from dataclasses import MISSING, fields
 from pathlib import Path
@@ -7,11 +7,10 @@ from typing import Any
 from glowplug.backends.units import Limits
 from glowplug.checks import check_choice, check_count, check_flag
 from glowplug.files import check_table, check_version, data_folder, read_mapping
-from glowplug.models.shapes import ModelShapes, Settings, Shape
+from glowplug.models.shapes import MAX_LAYERS, MAX_SIZE, ModelShapes, Settings, Shape, lower
 from glowplug.ops import SPECS
 
 VERSION = 1
-MAX_LAYERS = 1024
 _GEMM_HINTS = ("shard", "kv_heads", "fuse")
 
 
@@ -30,18 +29,22 @@ def _list(name: str, value: Any) -> list[Any]:
 
 
 def _shape(entry: Any) -> Shape:
-    op = check_choice("op", check_table("a layer", entry).get("op"), SPECS)
+    op = check_choice("op", lower(check_table("a layer", entry).get("op")), SPECS)
     name = str(entry.get("name", op))
     own = [each for each in fields(SPECS[op]) if each.name not in _names(Settings)]
     hints = ("name", "op", "keep", *(_GEMM_HINTS if op == "gemm" else ()))
     check_table(name, entry, [*hints, *(each.name for each in own)])
     if missing := [f.name for f in own if f.default is MISSING and f.name not in entry]:
         raise ValueError(f"{name} lacks {missing[0]}")
+    for key, value in entry.items():
+        if type(value) is int and value > MAX_SIZE and key != "window":
+            raise ValueError(f"{name:.60}: {key} is above the limit of {MAX_SIZE}")
+    shard = lower(entry.get("shard"))
     return Shape(
         name,
         op,
         {key: value for key, value in entry.items() if key not in hints},
-        shard=check_choice("shard", entry["shard"], ("n", "k")) if "shard" in entry else None,
+        shard=None if shard is None else check_choice("shard", shard, ("n", "k")),
         kv_heads=check_count("kv_heads", entry["kv_heads"]) if "kv_heads" in entry else None,
         fuse=str(entry["fuse"]) if "fuse" in entry else None,
         keep=check_flag("keep", entry.get("keep", False)),
@@ -59,9 +62,9 @@ def read_profile(path: Path) -> ModelShapes:
         for block in _list("blocks", data.get("blocks")):
             check_table("a block", block, ("count", "layers"))
             shapes = [_shape(entry) for entry in _list("layers", block.get("layers"))]
-            blocks.append((check_count("count", block.get("count", 1)), shapes))
+            blocks.append((check_count("count", block.get("count", 1), 1, MAX_SIZE), shapes))
         if sum(len(shapes) for _, shapes in blocks) > MAX_LAYERS:
             raise ValueError(f"more than the limit of {MAX_LAYERS} layers")
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
-    return ModelShapes(path.stem, blocks, settings=settings, limits=limits)
+    return ModelShapes(path.stem, blocks, settings=settings, limits=limits, source=str(path))

@@ -2,15 +2,17 @@
 
 import os
 import re
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from glowplug.files import check_table, read_mapping
-from glowplug.models.config import read_config
+from glowplug.formats.producers import read_quantization
+from glowplug.models.config import quantization_section, read_config
 from glowplug.models.profiles import built_in_profiles, read_profile
-from glowplug.models.quantization import read_quantization
 from glowplug.models.shapes import ModelShapes, Settings
 from glowplug.models.specs import ModelSpecs, to_specs
 
@@ -61,28 +63,60 @@ def _in_folder(folder: Path, name: str) -> Path | None:
     return found[-1] if found else None
 
 
-def _from_config(name: str, path: Path) -> ModelShapes:
-    config = read_mapping(path)
-    side_path = _in_folder(path.parent, _SIDE_FILE)
-    side_file = None if side_path is None else read_mapping(side_path)
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        return read_config(name, config, read_quantization(config, side_file))
+        yield
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+def _from_config(name: str, path: Path) -> ModelShapes:
+    side_path = _in_folder(path.parent, _SIDE_FILE)
+    if side_path and not path.exists():
+        raise ValueError(f"{path}: no such file; {_SIDE_FILE} alone gives formats but no shapes")
+    config = read_mapping(path)
+    with _naming(path):
+        quantization = read_quantization(quantization_section(config))
+    if side_path:
+        side_file = read_mapping(side_path)
+        with _naming(side_path):
+            if side_file.keys().isdisjoint(("quantization", "quant_algo")):
+                raise ValueError("the file lacks quantization")
+            exact = read_quantization(side_file)
+        # Where both files describe the weights, this one is the more exact.
+        cache = exact if exact.fp8_cache or exact.cache_refusal else quantization
+        quantization = replace(
+            exact if exact.used() else quantization,
+            fp8_cache=cache.fp8_cache,
+            cache_refusal=cache.cache_refusal,
+        )
+    with _naming(path):
+        return replace(read_config(name, config, quantization), source=str(path))
 
 
 def _download(repo: str) -> Path:
     """Fetch only the config files, which land in one folder of the hub's cache."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        config = hf_hub_download(repo, _CONFIG)
-        with suppress(EntryNotFoundError):
-            hf_hub_download(repo, _SIDE_FILE)
+        config = Path(hf_hub_download(repo, _CONFIG))
+        try:
+            # Of the same commit, which names the folder.
+            hf_hub_download(repo, _SIDE_FILE, revision=config.parent.name)
+        except LocalEntryNotFoundError:
+            warnings.warn(
+                f"the hub could not be asked whether {repo} has {_SIDE_FILE}, so it is read "
+                "without one",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        except EntryNotFoundError:
+            pass
     # The hub's errors share no base class that is stable across its releases.
     except Exception as error:
         raise ValueError(
             f"{repo} is no local path, and the hub gave no config for it ({type(error).__name__})"
         ) from error
-    return Path(config)
+    return config

@@ -8,7 +8,7 @@ from typing import Any
 from glowplug.backends.units import Limits
 from glowplug.formats import get_format
 from glowplug.formats.base import ceil_div
-from glowplug.models.shapes import ModelShapes, Settings, Shape
+from glowplug.models.shapes import ModelShapes, Settings, Shape, lower
 from glowplug.ops import SPECS, GemmSpec, Spec
 
 
@@ -45,9 +45,10 @@ def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
             try:
                 block.append((shape, _spec(shape, settings)))
             except _Unsupported as reason:
-                unsupported[shape.name] = str(reason)
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"{model.name}: {shape.name}: {error}") from error
+                if str(reason) not in (known := unsupported.get(shape.name, "")):
+                    unsupported[shape.name] = f"{known}; {reason}".removeprefix("; ")
+            except (OverflowError, TypeError, ValueError) as error:
+                raise ValueError(f"{model.source or model.name}: {shape.name}: {error}") from error
         named = (
             _fused(block) if settings.fuse_projections else ((s.name, spec) for s, spec in block)
         )
@@ -90,8 +91,14 @@ def _spec(shape: Shape, settings: Settings) -> Spec:
     changes: dict[str, Any] = {"format": form.name, "activations": settings.activations}
     if tp > 1 and shape.shard == "n":
         # A vocabulary that the ranks do not divide is padded.
-        changes["n"] = ceil_div(spec.n, _kv_ranks(shape.kv_heads, tp) if shape.kv_heads else tp)
-        changes["row_scales"] = spec.row_scales or changes["n"] % form.block[0] != 0
+        parts = shape.parts or [(spec.n, shape.kv_heads)]
+        shares = [ceil_div(n, _kv_ranks(heads, tp) if heads else tp) for n, heads in parts]
+        changes["n"] = sum(shares)
+        cuts_blocks = changes["n"] < spec.n and any(n % form.block[0] for n in shares)
+        changes["row_scales"] = spec.row_scales or cuts_blocks
+    elif tp > 1 and shape.op == "moe" and settings.expert_parallel:
+        changes["num_experts"] = _share("num_experts", spec.num_experts, tp)
+        changes["global_experts"] = spec.global_experts or spec.num_experts
     elif tp > 1 and (shape.shard == "k" or shape.op == "moe"):
         name = "intermediate_size" if shape.op == "moe" else "k"
         size = changes[name] = _share(name, getattr(spec, name), tp)
@@ -110,9 +117,13 @@ def _fused(block: list[tuple[Shape, Spec]]) -> Iterator[tuple[str, Spec]]:
     for shape, spec in block:
         parts = [s for other, s in block if other.fuse == shape.fuse and isinstance(s, GemmSpec)]
         alike = {replace(part, n=1, row_scales=False) for part in parts}
-        if shape.fuse is None or len(alike) != 1:
+        if shape.fuse is None or len(parts) < 2 or len(alike) != 1:
             yield shape.name, spec
         elif spec is parts[0]:
             rows = get_format(parts[0].format).block[0]
             ragged = any(p.row_scales for p in parts) or any(p.n % rows for p in parts[:-1])
-            yield shape.fuse, replace(parts[0], n=sum(p.n for p in parts), row_scales=ragged)
+            # Exporters give such parts one NVFP4 scale, but each its own in FP8. `quantize` shares.
+            stored = lower(shape.fields.get("format"))
+            mixed = parts[0].mixed_scales or stored == "fp8_tensor"
+            n = sum(part.n for part in parts)
+            yield shape.fuse, replace(parts[0], n=n, row_scales=ragged, mixed_scales=mixed)
