@@ -34,6 +34,8 @@ COMPRESSED = {"q_lora_rank": 24, "head_dim": 64, "o_groups": 2, "o_lora_rank": 2
 COMPRESSED |= {"intermediate_size": 48}
 DELTA = {"linear_num_key_heads": 2, "linear_key_head_dim": 8}
 DELTA |= {"linear_num_value_heads": 6, "linear_value_head_dim": 10}
+MAMBA = ROUTED | {"hybrid_override_pattern": "M-*EME*", "moe_shared_expert_intermediate_size": 56}
+MAMBA |= {"mamba_num_heads": 6, "mamba_head_dim": 10, "n_groups": 2, "ssm_state_size": 8}
 WINDOW = {"sliding_window": 5}
 ENABLED = WINDOW | {"use_sliding_window": True, "max_window_layers": 3}
 KINDS = {"layer_types": ["full_attention", "sliding_attention"] * 3 + ["full_attention"]}
@@ -100,6 +102,8 @@ CASES = [
     ("glm4_moe", ROUTED),
     ("glm4_moe_lite", LATENT),
     ("minimax_m2", LOCAL),
+    ("nemotron_h", MAMBA),
+    ("nemotron_h", MAMBA | {"moe_latent_size": 32}),
     ("olmo2", {}),
     ("olmo3", {}),
     ("olmoe", {"num_experts": 5, "num_experts_per_tok": 2}),
@@ -130,16 +134,17 @@ def assert_same_weights(model, config):
     with torch.device("meta"):
         decoder = build(config)
     skipped = [
-        "embed_tokens",
+        "embed",
         "bias",
         *(LEFT_OUT[name] for name in model.unsupported.keys() & LEFT_OUT),
     ]
+    width = getattr(config, "moe_latent_size", None) or config.hidden_size
     gemms, experts = Counter({(config.vocab_size, config.hidden_size): 1}), Counter()
     for name, weight in decoder.named_parameters():
         if weight.ndim == 2 and not any(part in name for part in skipped):
             gemms[tuple(weight.shape)] += 1
         elif name.endswith("experts.down_proj") and "experts" not in model.unsupported:
-            experts[len(weight), weight[0].numel() // config.hidden_size] += 1
+            experts[len(weight), weight[0].numel() // width] += 1
     ours = {"gemm": Counter(), "moe": Counter()}
     for group in model.layers:
         spec = group.spec
@@ -148,7 +153,7 @@ def assert_same_weights(model, config):
         elif spec.op == "moe":
             ours["moe"][spec.num_experts, spec.intermediate_size] += group.count
             top_k = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
-            assert (spec.hidden_size, spec.top_k) == (config.hidden_size, top_k)
+            assert (spec.hidden_size, spec.top_k) == (width, top_k)
     assert ours == {"gemm": gemms, "moe": experts}
     return decoder
 

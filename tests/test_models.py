@@ -352,6 +352,15 @@ def test_ranks_beyond_the_kv_heads_hold_copies(read):
         assert specs["self_attn"] == gp.AttentionSpec(2, 1, 64)
 
 
+def test_nemotrons_ungated_experts(read):
+    sizes = {"moe_shared_expert_intermediate_size": 64, "hybrid_override_pattern": "E*"}
+    quantization = {"quant_algo": "FP8", "ignore": ["backbone.layers.1.mixer*", "lm_head"]}
+    model = read(MOE | sizes | {"model_type": "nemotron_h", "quantization_config": quantization})
+    assert formats(model) == {"moe fp8_tensor": 1, "gemm fp8_tensor": 2}
+    experts = gp.MoeSpec(4, 512, 256, 2, "relu2", format="fp8_tensor", calibrated=True)
+    assert by_name(model)["experts"] == experts
+
+
 def test_expert_parallelism_keeps_experts_whole(read):
     experts = by_name(read(MOE, tp=2, expert_parallel=True))["experts"]
     assert experts == gp.MoeSpec(2, 512, 256, 2, global_experts=4)

@@ -55,6 +55,7 @@ def grouped(
     block: Block,
     kind: str,
     *,
+    parent: str = "self_attn",
     joined: bool = False,
     gated: bool = False,
     projects: str = "kv",
@@ -78,12 +79,12 @@ def grouped(
     )
     if joined:
         parts = (heads * dim, heads), (kv_heads * dim, kv_heads), (kv_heads * dim, kv_heads)
-        block.linear("self_attn.qkv_proj", sum(n for n, _ in parts), hidden, shard="n", parts=parts)
+        block.linear(f"{parent}.qkv_proj", sum(n for n, _ in parts), hidden, shard="n", parts=parts)
     else:
         column: dict[str, Any] = {"shard": "n", "fuse": "qkv_proj"}
-        block.linear("self_attn.q_proj", heads * dim * (2 if gated else 1), hidden, **column)
+        block.linear(f"{parent}.q_proj", heads * dim * (2 if gated else 1), hidden, **column)
         for part in projects:
-            path = f"self_attn.{part}_proj"
+            path = f"{parent}.{part}_proj"
             block.linear(path, kv_heads * dim, hidden, kv_heads=kv_heads, **column)
     both_ways = config.values.get("use_bidirectional_attention") in (True, "all")
     if both_ways or config.values.get("is_causal") is False:
@@ -94,7 +95,7 @@ def grouped(
         fields = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim, **features}
         fields["window"] = config.window() if kind == SLIDING else None
         block.layers.append(Layer(Shape("self_attn", "attention", fields)))
-    block.linear("self_attn.o_proj", hidden, heads * dim, shard="k")
+    block.linear(f"{parent}.o_proj", hidden, heads * dim, shard="k")
 
 
 def granite(block: Block, kind: str) -> None:

@@ -109,7 +109,7 @@ class Block:
 
     def linear(self, path: str, n: int, k: int, name: str | None = None, **hints: Any) -> None:
         """`path` is the module's name within the block."""
-        name = name or path.removeprefix("self_attn.").removeprefix("mlp.")
+        name = name or path.removeprefix("self_attn.").removeprefix("mlp.").removeprefix("mixer.")
         shape = Shape(name, "gemm", {"n": n, "k": k}, **hints)
         self.layers.append(Layer(shape, [f"{self.prefix}.{path}"]))
 

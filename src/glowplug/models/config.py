@@ -63,8 +63,10 @@ def read_config(name: str, config: Mapping[str, Any], quantization: Quantization
         values = {**family.nested_defaults, **values, **outer}
         root = _ROOTS.get(kind.removesuffix("_text"), _WRAPPED)
     root = next((shown for sign, shown in _ROOT_SIGNS.items() if sign in spelling), root)
-    # DeepSeek-V4's own checkpoints have no root.
-    stem = "layers" if kind == "deepseek_v4" and "model." not in spelling else f"{root}.layers"
+    own_names = text is config and "model." not in spelling
+    stem = family.stem if own_names or "backbone." in spelling else f"{root}.layers"
+    if text is not config and "language_model.backbone" in spelling:
+        stem = f"language_model.{stem}"
     blocks = _blocks(family, values, stem, spelling)
     head = _head(config, Config(values), "language_model." * (root == _WRAPPED), spelling)
     _assign_formats(model, [*blocks, head], quantization)
@@ -83,6 +85,8 @@ def read_config(name: str, config: Mapping[str, Any], quantization: Quantization
 
 
 def _blocks(family: Family, values: dict[str, Any], stem: str, spelling: Spelling) -> list[Block]:
+    if family.depth:
+        values = values | {"num_hidden_layers": family.depth(Config(values))}
     depth = values.get("num_hidden_layers")
     if depth is None:
         raise ValueError("the config lacks num_hidden_layers")

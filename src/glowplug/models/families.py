@@ -10,14 +10,18 @@ from typing import Any
 
 from glowplug.models import attention as attn
 from glowplug.models import feed_forward as ffn
-from glowplug.models.block import Block
+from glowplug.models import nemotron
+from glowplug.models.block import Block, Config
 
 
 @dataclass(frozen=True)
 class Family:
-    """
+    """How to read a block: `pattern` gives its kind, and the two halves add its layers.
+
     defaults: what transformers takes for a key that the config leaves out.
     nested_defaults: the same for the main sizes, which only a `text_config` may leave out.
+    stem: what its makers' checkpoints call the list of blocks.
+    depth: counts the blocks, where `num_hidden_layers` does not.
     """
 
     attention: Callable[[Block, str], None] = attn.grouped
@@ -25,6 +29,8 @@ class Family:
     pattern: attn.Pattern = attn.all_full
     defaults: Mapping[str, Any] = field(default_factory=dict)
     nested_defaults: Mapping[str, Any] = field(default_factory=dict)
+    stem: str = "model.layers"
+    depth: Callable[[Config], int] | None = None
 
     def but(self, **defaults: Any) -> "Family":
         return replace(self, defaults={**self.defaults, **defaults})
@@ -131,7 +137,9 @@ FAMILIES = {
     "deepseek_v2": _deepseek.but(first_k_dense_replace=0, n_shared_experts=2),
     "deepseek_v3": _deepseek,
     "deepseek_v32": _deepseek.but(index_topk=2048),
-    "deepseek_v4": Family(attn.compressed, ffn.deepseek_v4, defaults={"swiglu_limit": 10.0}),
+    "deepseek_v4": Family(
+        attn.compressed, ffn.deepseek_v4, defaults={"swiglu_limit": 10.0}, stem="layers"
+    ),
     "kimi_k2": _deepseek,
     "granite": Family(attn.granite, defaults=_MHA),
     "granitemoe": Family(attn.granite, ffn.granite, defaults=_MHA),
@@ -144,6 +152,14 @@ FAMILIES = {
     ),
     "glm4_moe_lite": _deepseek.but(q_lora_rank=768, first_k_dense_replace=1),
     "minimax_m2": Family(feed_forward=ffn.mixtral, defaults={"head_dim": 128}),
+    "nemotron_h": Family(
+        nemotron.mixer,
+        lambda block: None,
+        nemotron.kind_of,
+        {"head_dim": 128, "mlp_hidden_act": "relu2"},
+        stem="backbone.layers",
+        depth=nemotron.depth,
+    ),
     "olmo2": Family(defaults=_MHA),
     "olmo3": Family(pattern=attn.full_every(4), defaults={**_MHA, **_WINDOW}),
     "olmoe": Family(

@@ -47,7 +47,7 @@ def experts(
     refusal: str | None = None,
     **features: Any,
 ) -> None:
-    """A router and its experts. Three `parts` are stored by expert, and two are stacked."""
+    """A router and its experts. `parts` name the products, and `features` are spec fields."""
     config = block.config
     count = config.size("num_experts", "num_local_experts", "n_routed_experts")
     top_k = config.size("num_experts_per_tok", "experts_per_token", "top_k_experts")
@@ -57,11 +57,11 @@ def experts(
         raise ValueError(f"each token is to take {top_k} experts, of only {count}")
     block.gate(router, count)
     fields = {"num_experts": count, "hidden_size": block.hidden, "top_k": top_k}
-    fields |= {"intermediate_size": config.size(*width_keys), **features}
+    fields |= {"intermediate_size": config.size(*width_keys)}
     if "act_fn" not in features:
-        activation = config.word("hidden_activation", "hidden_act") or "silu"
+        activation = config.word("mlp_hidden_act", "hidden_activation", "hidden_act") or "silu"
         try:
-            features = {"act_fn": check_act_fn("act_fn", activation), "gated": True}
+            features = {"gated": True, **features, "act_fn": check_act_fn("act_fn", activation)}
         except ValueError:
             refusal = f"experts with the activation {activation} are not supported"
     if refusal:
@@ -69,7 +69,9 @@ def experts(
         return
     if "experts.gate_up_proj" in block.spelling:
         parts = _STACKED
-    names = parts if len(parts) == 2 else [f"{e}.{part}" for e in range(count) for part in parts]
+    # With gate and up in one matrix, the experts are stacked too.
+    stacked = len(parts) == 2 and features.get("gated", True)
+    names = parts if stacked else [f"{e}.{part}" for e in range(count) for part in parts]
     modules = [f"{block.prefix}.{parent}.{name}" for name in names]
     shape = Shape("experts", "moe", fields | features)
     block.layers.append(Layer(shape, modules, split=len(parts) == 3))
