@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -56,8 +57,11 @@ def test_nvfp4_picks_the_nearest_code_and_the_even_one_on_ties():
         assert rounded == math.copysign(E2M1[code], value)
 
 
-@pytest.mark.parametrize(("form", "limit"), [("bf16", 0), ("fp8_block", 0.03), ("nvfp4", 0.11)])
-@pytest.mark.parametrize("shape", [(130, 144), (3, 20, 272)])
+@pytest.mark.parametrize(
+    ("form", "limit"),
+    (dict.fromkeys(FORMATS, 0.03) | {"bf16": 0, "nvfp4": 0.11, "mxfp4": 0.13}).items(),
+)
+@pytest.mark.parametrize("shape", [(130, 160), (3, 20, 288)])
 def test_error_is_that_of_the_format(form, limit, shape):
     dense = uneven(*shape)
     w = gp.quantize(dense, form)
@@ -66,7 +70,7 @@ def test_error_is_that_of_the_format(form, limit, shape):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("shape", [(300, 144), (5, 130, 32)])
+@pytest.mark.parametrize("shape", [(300, 160), (5, 130, 32)])
 def test_working_in_pieces_and_on_meta_changes_nothing(form, shape, monkeypatch):
     dense = uneven(*shape)
     whole, meta = gp.quantize(dense, form), gp.quantize(dense.to("meta"), form)
@@ -88,10 +92,10 @@ def test_cat_and_stack_never_requantize(form):
     generator = random.Random(0)
     for _ in range(10):
         rows = [generator.choice([1, 72, 128, 256, 130]) for _ in range(3)]
-        parts = [gp.quantize(uneven(n, 144) * 10**i, form) for i, n in enumerate(rows)]
+        parts = [gp.quantize(uneven(n, 160) * 10**i, form) for i, n in enumerate(rows)]
         joined = gp.QuantizedWeight.cat(parts)
         assert torch.equal(joined.dequantize(), torch.cat([p.dequantize() for p in parts]))
-        other = weight(form, sum(rows), 144, dtype=torch.float32)
+        other = weight(form, sum(rows), 160, dtype=torch.float32)
         stacked = gp.QuantizedWeight.stack([joined, other])
         assert torch.equal(stacked.dequantize()[0], joined.dequantize())
         assert torch.equal(stacked[1].dequantize(), other.dequantize())
@@ -102,7 +106,11 @@ def test_the_kernel_layout_unpacks_to_the_same_bits(form):
     generator = random.Random(0)
     for _ in range(20):
         lead = generator.choice([(), (2,)])
-        shape = *lead, generator.randint(2, 300), 16 * generator.randint(1, 20)
+        shape = (
+            *lead,
+            generator.randint(2, 300),
+            (32 if "mx" in form else 16) * generator.randint(1, 20),
+        )
         w = weight(form, *shape, calibrated=form == "nvfp4")
         per_row = form == "fp8_block" and generator.random() < 0.5
         w = w.with_row_scales() if per_row else w
@@ -112,6 +120,38 @@ def test_the_kernel_layout_unpacks_to_the_same_bits(form):
         assert not {t.data_ptr() for t in packed.values()} & {
             t.data_ptr() for t in w.tensors().values()
         }
+
+
+@pytest.mark.parametrize(("form", "largest"), [("mxfp4", 6), ("mxfp8", 448)])
+def test_an_mx_scale_is_the_smallest_that_clips_nothing(form, largest):
+    peaks = torch.tensor([0, largest, largest * 1.001, largest / 2, 2.0**-140, 3e38])
+    w = gp.quantize(peaks[:, None] * torch.eye(32)[:1], form)
+    assert w.scales[:5, 0].tolist() == [0, 127, 128, 126, 0]
+    assert w.dequantize()[:2, 0].tolist() == [0, largest]
+    ones = gp.quantize(torch.full((2, 32), float(largest)), form)
+    ends = replace(
+        ones, scales=torch.tensor([[0], [200]], dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    )
+    assert ends.dequantize()[:, 0].tolist() == [largest * 2.0**-127, largest * 2.0**73]
+    with pytest.raises(ValueError, match="scales must be finite"):
+        gp.Linear(replace(ones, scales=ones.scales | 255))
+
+
+def test_fp8_scales_by_matrix_or_by_row():
+    dense = torch.tensor([[448.0, 1.0], [-896.0, 2.0], [0.0, 0.0]])
+    assert gp.quantize(dense, "FP8_Tensor").global_scale.tolist() == [2, 2, 2]
+    by_row = gp.quantize(dense, "fp8_channel")
+    assert by_row.global_scale[:2].tolist() == [1, 2]
+    assert torch.equal(by_row.dequantize(), dense)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_rows_keep_their_scales(form):
+    generator, w = random.Random(0), weight(form, 2, 300, 160)
+    for _ in range(20):
+        start = generator.choice([0, 1, 128, 200])
+        rows = slice(start, generator.choice([None, start + 1, 256]), generator.choice([1, 1, 2]))
+        assert torch.equal(w.rows(rows).dequantize(), w.dequantize()[:, rows])
 
 
 BYTES, SCALES = torch.zeros(4, 16, dtype=torch.uint8), torch.ones(4, 2).to(FP8)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import glowplug as gp
 from tests.samples import Block, block_inputs
-from tests.support import BF16, FORMATS, FP16, uneven, weight
+from tests.support import BF16, FORMATS, FP16, Batch, uneven, weight
 
 formats = pytest.mark.parametrize("form", FORMATS)
 
@@ -254,8 +254,60 @@ DENSE = torch.ones(2, 16, 16)
         (lambda: gp.PagedAttention(6, 4, 64), "must be a multiple of num_kv_heads"),
         (lambda: gp.PagedAttention(4, 4, 64, scale=0), "scale must be positive"),
         (lambda: gp.PagedAttention(4, 4, 64, device="gpu"), "unknown device"),
+        (lambda: gp.PagedAttention(4, 4, 64, window=0), "window must be between 1"),
+        (lambda: gp.PagedAttention(4, 4, 64, softcap=-1), "softcap must be positive"),
+        (lambda: gp.PagedAttention(4, 4, 64, sinks=torch.ones(3)), r"sinks must be \[4\]"),
+        (lambda: gp.PagedAttention(1, 1, 64, sinks=torch.ones(1) / 0), "NaN or infinity"),
+        (lambda: gp.PagedAttention(4, 4, 64, k_scale=2.0), "only to an FP8 cache"),
+        (lambda: gp.PagedAttention(4, 4, 64, kv_dtype="fp8", v_scale=torch.zeros(1)), "positive"),
+        (
+            lambda: gp.PagedAttention(4, 4, 64, kv_dtype="fp8", v_scale=torch.ones(4)),
+            "v_scale must",
+        ),
+        (lambda: gp.PagedAttention(4, 4, 64, kv_dtype=torch.float8_e5m2), "kv_dtype must be one"),
+        (lambda: gp.MoE(None, DENSE, DENSE, top_k=1, act_fn="swigluoai"), "needs a gate"),
+        (lambda: gp.MoE(None, DENSE, DENSE, top_k=1, gate_bias=DENSE[:, 0]), "needs a gate"),
+        (lambda: gp.MoE(DENSE, DENSE, DENSE, top_k=1, up_bias=DENSE[0]), r"must be \[2, 16\]"),
+        (lambda: gp.MoE(DENSE, DENSE, DENSE, top_k=1, expert_map=[0, 2]), "0 to 1"),
+        (lambda: gp.MoE(DENSE, DENSE, DENSE, top_k=1, expert_map=torch.ones(3)), "got float32"),
     ],
 )
 def test_bad_layers_are_refused_with_the_cause(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_attention_keeps_its_scales_and_sinks_exact_and_loads_them_whole():
+    def make(scale):
+        return gp.PagedAttention(2, 1, 16, kv_dtype="fp8", k_scale=scale, sinks=torch.randn(2))
+
+    source, layer = make(0.1), make(2.0)
+    before, state = addresses(layer), load(save(source.half().state_dict()))
+    with pytest.raises(RuntimeError, match="left unchanged: v_scale must be positive"):
+        layer.load_state_dict(state | {"v_scale": torch.tensor(0.0)})
+    assert layer.k_scale == 2
+    layer.load_state_dict(state)
+    assert (layer.k_scale, layer.sinks.dtype) == (torch.tensor(0.1), torch.float32)
+    assert torch.equal(layer.sinks, source.sinks)
+    assert addresses(layer) == before
+    assert source.spec.kv_dtype == torch.float8_e4m3fn
+    waiting = make(2.0).to("meta")
+    waiting.load_state_dict(state, assign=True)
+    assert waiting.device == waiting.anchor.device == waiting.k_scale.device == source.device
+    assert not gp.PagedAttention(2, 1, 16).state_dict()
+
+
+def test_features_survive_copying_and_torch_compile():
+    attention = gp.PagedAttention(2, 1, 16, kv_dtype="fp8", v_scale=3.0, sinks=torch.ones(2))
+    moe = gp.MoE(None, DENSE, DENSE, top_k=1, down_bias=DENSE[:, 0], expert_map=[1, -1, 0])
+    routes = torch.tensor([[2], [1]]), torch.ones(2, 1)
+    torch.compiler.reset()
+    for layer, inputs in (
+        (attention, Batch.make(attention.spec, [(2, 9)]).on("cpu")),
+        (moe, (uneven(2, 16, dtype=BF16), *routes)),
+    ):
+        compiled = torch.compile(copy.deepcopy(layer), backend="aot_eager", fullgraph=True)
+        assert torch.equal(compiled(*inputs), layer(*inputs))
+    with pytest.raises(RuntimeError, match="left unchanged: expert_map"):
+        moe.load_state_dict(moe.state_dict() | {"expert_map": torch.full((3,), 2).int()})
+    assert moe.half().expert_map.tolist() == [1, -1, 0]

@@ -40,7 +40,7 @@ def test_routes_cover_every_token_count_once():
             "format": generator.choice(FORMATS),
             "activations": generator.choice(["auto", "a16", "quantized"]),
         }
-        n, k, count = (16 * generator.randint(1, 500) for _ in range(3))
+        n, k, count = (32 * generator.randint(1, 250) for _ in range(3))
         moe = gp.MoeSpec(count // 16, k, n, generator.randint(1, 64), **options)
         for spec in (gp.GemmSpec(n, k, **options), moe):
             routes = gp.select(spec, generator.choice(TARGETS), "triton").routes

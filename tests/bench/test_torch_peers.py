@@ -53,4 +53,5 @@ def test_ceilings(target, formats):
     ceilings = measure_ceilings(Rig(META, offline_runtime(gp.Target.parse(target)), timer))
     assert shapes == [(2**28,), *[(8192, 8192)] * formats]
     assert ceilings.bandwidth == 2**31 * 1000
-    assert list(ceilings.matmul.values()) == [2 * 8192**3 * 1000] * formats
+    assert set(ceilings.matmul.values()) == {2 * 8192**3 * 1000}
+    assert ("mxfp8" in ceilings.matmul, "mxfp4" in ceilings.matmul) == (True, formats == 3)

@@ -110,7 +110,7 @@ def test_torch_compile_and_side_streams():
     assert torch.equal(output, expected)
 
 
-@pytest.mark.parametrize("form", ["fp8_block", "nvfp4"])
+@pytest.mark.parametrize("form", FORMATS[1:])
 def test_quantizing_gives_the_same_bits_as_on_the_cpu(form):
     x, rounding = torch.randn(512, 2048).bfloat16().float(), get_format(form).round_activations
     assert torch.equal(rounding(x.cuda(), None).cpu(), rounding(x, None))

@@ -158,8 +158,9 @@ def test_a_run_that_is_cut_short_has_done_its_goals_first(bench, monkeypatch, ho
 def test_check_passes_on_every_back_end(device, capsys):
     assert run(["check", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["failed"], report["skipped"]) == (0, 0)
-    assert {result["backend"] for result in report["results"]} == {"triton", "torch"}
+    assert report["failed"] == 0
+    assert {result["backend"] for result in report["results"] if result["reason"]} == {"b12x"}
+    assert {result["backend"] for result in report["results"]} == {"b12x", "triton", "torch"}
 
 
 @pytest.mark.usefixtures("wrong_gemm")

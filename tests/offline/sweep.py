@@ -20,16 +20,27 @@ def empty(*shape, dtype=BF16):
 
 def decoder_layer(form):
     def quantized(*shape):
-        return gp.quantize(empty(*shape), form, input_scale=1.0 if form == "nvfp4" else None)
+        return gp.quantize(
+            empty(*shape), form, input_scale=1.0 if form in ("nvfp4", "fp8_tensor") else None
+        )
 
     experts = quantized(128, 768, 2048), quantized(128, 768, 2048), quantized(128, 2048, 768)
+    attention, moe = {}, {}
+    if form == "mxfp4":
+        # As in gpt-oss, and more.
+        attention = {"kv_dtype": "fp8", "window": 128, "softcap": 30.0, "sinks": empty(32)}
+        moe = {
+            "act_fn": "swigluoai",
+            "up_bias": empty(128, 768),
+            "expert_map": empty(256, dtype=torch.int32),
+        }
     return torch.nn.ModuleList(
         [
             gp.Linear(quantized(4096, 2048)),
             gp.Linear(quantized(512, 2048)),
             gp.Linear(quantized(2048, 4096)),
-            gp.PagedAttention(32, 4, 128, device="meta"),
-            gp.MoE(*experts, top_k=8),
+            gp.PagedAttention(32, 4, 128, device="meta", **attention),
+            gp.MoE(*experts, top_k=8, **moe),
         ]
     )
 
@@ -42,7 +53,7 @@ def step(layer, tokens):
     if tokens % 64 < 3:
         x = empty(tokens, 2056 + tokens % 2)[:, tokens % 64 * 4 :][:, :2048]
     q, k = q_proj(x).view(tokens, 32, 128), k_proj(x).view(tokens, 4, 128)
-    cache = empty(17, 64, 4, 128)
+    cache = empty(17, 64, 4, 128, dtype=attention.spec.kv_dtype)
     attention.write(k, k, cache, cache, empty(tokens + 1, dtype=index)[1:])
     for seqs in {1, min(tokens, 3), min(tokens, 256)}:
         width = (1, 16, 17, 512)[(tokens + seqs) % 4]

@@ -27,7 +27,11 @@ def binaries(spec, target):
 
 def faults(binary, target):
     """Yield each way in which a binary falls short."""
-    build, code = machine_code(binary, target)
+    try:
+        build, code = machine_code(binary, target)
+    except compiler.TooLargeError as error:
+        yield str(error).rpartition("] ")[2]
+        return
     constants = binary.constants
     if build.shared_bytes > SHARED_LIMIT[target]:
         yield f"{build.shared_bytes} bytes of shared memory"
@@ -66,6 +70,8 @@ def weight_faults(binary, target, code):
     needed = tile // per_load + x_tile // per_load
     if tile < per_load or code.loop_load_bytes.get(16, 0) < needed:
         yield f"narrow loads of weights: {code.loop_load_bytes}"
+    if not packed and target != "sm100" and any(op.startswith("STS") for op in code.main_loop):
+        yield "decoded weights pass through shared memory"
     if packed:
         marks = ("E2M1", "UTCOMMA") if x_bytes == 0.5 else ("E4M3", "UTCQMMA")
         if not all(any(mark in opcode for mark in marks) for opcode in code.mma):

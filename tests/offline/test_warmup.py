@@ -12,7 +12,7 @@ import glowplug as gp
 from glowplug.jit import compiler
 from tests.offline.sweep import decoder_layer, empty, step
 from tests.samples import block_inputs
-from tests.support import python, triton_compiles
+from tests.support import FORMATS, pairwise, python, triton_compiles
 
 CAPTURE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
 
@@ -21,8 +21,10 @@ def sweep(*arguments):
     return json.loads(python("-m", "tests.offline.sweep", *arguments).stdout)
 
 
-@pytest.mark.parametrize("target", ["sm90", "sm120"])
-@pytest.mark.parametrize("form", ["fp8_block", pytest.param("nvfp4", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("target", "form"),
+    pairwise(("sm90", "sm120"), FORMATS[1:], quick=lambda target, form: form == "fp8_block"),
+)
 def test_no_token_count_compiles_after_warmup(target, form):
     result = sweep(target, form, 8192)
     assert result["late"] == 0

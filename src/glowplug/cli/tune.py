@@ -121,7 +121,13 @@ def _specs(name: str | None, **settings: Any) -> list[Spec]:
     specs = [case.spec for each in names for case in find_suite(each, **settings).cases]
     if name is None:
         specs += [
-            replace(spec, format=form.name, calibrated=form.needs_calibration)
+            replace(
+                spec,
+                format=form.name,
+                calibrated=form.shares_global_scale,
+                row_scales=False,
+                mixed_scales=False,
+            )
             for spec in dict.fromkeys(specs)
             if isinstance(spec, WeightedSpec)
             for form in FORMATS.values()

@@ -110,6 +110,7 @@ def reference(
         # A token is quantized once for all of its experts, so they share the largest scale.
         shared = max(w.tensors()["input_scale"].max() for w in (gate or up, up))
         gate, up = gate and replace(gate, input_scale=shared), replace(up, input_scale=shared)
+    act_fn = check_act_fn("act_fn", act_fn)
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     local_ids = range(up.shape[0]) if expert_map is None else expert_map.tolist()
     for named, expert in enumerate(local_ids):

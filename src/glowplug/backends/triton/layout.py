@@ -56,7 +56,8 @@ class TiledLayout(Layout):
     operand on Hopper. The activation quantizers use the same order, so tensor cores take the tiles
     as they are.
 
-    An MX weight gains a `global_scale`: each row's largest scale, for `decode.mx_offsets`.
+    MX scales span more than 16 bits can hold. So each row's largest becomes its `global_scale`, and
+    the row's exponents are shifted to make that one 254.
     """
 
     format: str
@@ -82,10 +83,12 @@ class TiledLayout(Layout):
             packed["values"] = _reorder_nibbles(packed["values"], (4, 4, 2), self._nibble_order)
         elif self.wgmma_order:
             packed["values"] = _transpose_pairs(packed["values"], 2, 4)
+        if form.exponent_scales:
+            top = packed["scales"].amax(-1).clamp_min(1)
+            packed["scales"] = packed["scales"] + (254 - top)[..., None]
+            packed["global_scale"] = powers_of_two(top)
         if weight.scales is not None and self._tiles_scales:
-            packed["scales"] = _tile(weight.scales, TILE // form.block[1])
-        if weight.scales is not None and form.exponent_scales:
-            packed["global_scale"] = powers_of_two(weight.scales.amax(-1).clamp_min(1))
+            packed["scales"] = _tile(packed["scales"], TILE // form.block[1])
         if "global_scale" in packed:
             packed["global_scale"] = F.pad(packed["global_scale"], (0, -weight.shape[-2] % TILE))
         return {name: t.clone(memory_format=torch.contiguous_format) for name, t in packed.items()}
@@ -101,8 +104,9 @@ class TiledLayout(Layout):
         fields["values"] = _untile(fields["values"], n, k // form.weights_per_value)
         if "scales" in fields and self._tiles_scales:
             fields["scales"] = _untile(fields["scales"], n, -(-k // form.block[1]))
-        if form.exponent_scales:
-            del fields["global_scale"]
-        elif "global_scale" in fields:
+        if "global_scale" in fields:
             fields["global_scale"] = fields["global_scale"][..., :n].contiguous()
+        if form.exponent_scales:
+            top = (fields.pop("global_scale").view(torch.int32) >> 23).to(torch.uint8)
+            fields["scales"] = fields["scales"] - (254 - top)[..., None]
         return fields

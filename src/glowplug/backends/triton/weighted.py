@@ -50,10 +50,10 @@ class WeightedPlan(TritonPlan[W]):
         self.section = table.sections[name]
         wgmma_order = runtime.target.arch == 90 and get_format(spec.format).quantized
         self.layout = TiledLayout(spec.format, wgmma_order, spec.row_scales)
-        quantized = self.section.lists.get("quantized", ())
-        tiles = [each for variant in quantized for each in (variant, variant.down or variant)]
-        if get_format(spec.format).exponent_scales and any(v.block_k != TILE for v in tiles):
-            raise Refusal(f"Triton needs block_k = {TILE} in the table's {name}.quantized")
+        variants = [variant for each in self.section.lists.values() for variant in each]
+        depths = {tile.block_k for v in variants for tile in (v, v.down or v)}
+        if get_format(spec.format).exponent_scales and depths != {TILE}:
+            raise Refusal(f"Triton needs block_k = {TILE} in the table's {name}")
         no_native = self._why_not_native()
         self.native = no_native is None
         self.spans = list(self._spans(tokens_for))

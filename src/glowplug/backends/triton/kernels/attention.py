@@ -9,7 +9,6 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from glowplug.backends.triton.kernels.decode import decode_fp8
 from glowplug.backends.triton.kernels.indices import load_indices
 from glowplug.backends.triton.kernels.quantize import saturating_divide, to_e4m3
 from glowplug.jit.binary import Kernel
@@ -81,10 +80,19 @@ def _zero_padding(
 
 
 @triton.jit
-def _load_cache(ptrs: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _load_cache(ptrs: tl.tensor, mask: tl.tensor, SHARE: tl.constexpr) -> tl.tensor:
+    """With SHARE, FP8 is widened once for all warps, and reaches them through shared memory.
+
+    Otherwise each warp widens its own operand, which for V means gathering it byte by byte.
+    """
     values = tl.load(ptrs, mask, other=0.0)
     if values.dtype == tl.float8e4nv:
-        values = decode_fp8(values, None, DTYPE, False)
+        values = values.to(tl.float16)
+        if SHARE:
+            # Triton moves no change of layout across an instruction with side effects.
+            values = tl.inline_asm_elementwise(
+                "mov.b32 $0, $1;", "=r,r", [values], tl.float16, is_pure=False, pack=2
+            )
     return values
 
 
@@ -145,19 +153,19 @@ def _attend(
         if MASKED:
             # Unused slots may hold NaN, which a weight of zero would not cancel.
             mask &= stored[:, None]
-        scores = tl.dot(q, _load_cache(k_ptr + at, mask, q.dtype).T)
+        scores = tl.dot(q, _load_cache(k_ptr + at, mask, q.shape[0] > 32).T)
         if SOFTCAP:
-            scores = 1.0 - 2.0 / (tl.exp2(scores * tanh_scale) + 1.0)
+            scores = 1.0 - 2.0 / (tl.exp2(scores * tanh_scale[:, None]) + 1.0)
         if MASKED:
             seen = keys[None, :] <= positions[:, None]
             if WINDOWED:
                 seen &= keys[None, :] > (positions - window)[:, None]
             scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
+        weights = tl.exp2(scores * scale[:, None] - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        v = _load_cache(v_ptr + at, mask, q.dtype)
+        v = _load_cache(v_ptr + at, mask, True)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
         peak = new_peak
     return acc, total, peak
@@ -258,12 +266,22 @@ def attention(
         sink = tl.where(split == 0, sink, float("-inf"))
         peak = tl.maximum(peak, sink)
         total = tl.exp2(sink - peak)
+    scales = tl.broadcast_to(scale, (BLOCK_M,))
     if k_scale_ptr is not None:
-        scale *= tl.load(k_scale_ptr)
+        scales *= tl.load(k_scale_ptr)
+        if q.dtype == tl.bfloat16:
+            # FP8 turns into float16 in a quarter of the instructions, so both products use that.
+            # Each query is brought into its range by a power of two.
+            wide = q.to(tl.float32)
+            top = tl.max(wide.to(tl.int32, bitcast=True) & 0x7F800000, 1)
+            top = tl.minimum(tl.maximum(top, 64 << 23), 253 << 23) - (14 << 23)
+            q = (wide * ((254 << 23) - top).to(tl.float32, bitcast=True)[:, None]).to(tl.float16)
+            scales *= top.to(tl.float32, bitcast=True)
     # tanh(x) is 1 - 2 / (exp(2x) + 1), and the softcap then takes the place of the scale.
-    tanh_scale = scale
+    tanh_scale = scales
     if SOFTCAP:
-        tanh_scale, scale = 2.0 * scale / softcap, softcap * 1.4426950408889634
+        tanh_scale = 2.0 * scales / softcap
+        scales = tl.broadcast_to(softcap * 1.4426950408889634, (BLOCK_M,))
     first_position = num_keys - queries + first_row // GROUP
     first_key = 0
     if WINDOWED:
@@ -285,7 +303,7 @@ def attention(
         if gap_size > 0:
             acc, total, peak = _attend(
                 acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, gap_start, gap_size, 0, 0,
-                first_key, num_keys, window, scale, tanh_scale, stride_page, stride_slot,
+                first_key, num_keys, window, scales, tanh_scale, stride_page, stride_slot,
                 HEAD_DIM, PAGE_SIZE, BLOCK_N, False, SOFTCAP, False,
             )  # fmt: skip
     num_tiles = end_tile - first_tile - gap_size
@@ -294,7 +312,7 @@ def attention(
     if num_tiles > 0:
         acc, total, peak = _attend(
             acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, first_tile, num_tiles,
-            gap_start, gap_size, first_key, num_keys, window, scale, tanh_scale,
+            gap_start, gap_size, first_key, num_keys, window, scales, tanh_scale,
             stride_page, stride_slot, HEAD_DIM, PAGE_SIZE, BLOCK_N, WINDOWED, SOFTCAP, True,
         )  # fmt: skip
 

@@ -28,6 +28,7 @@ def enter_bucket(
     num_tokens: tl.int32,
     num_seqs: tl.int32,
     max_keys: tl.int32,
+    window: tl.int32,
     new_width: tl.int32,
     page_step: tl.int32,
     stride_table: tl.int64,
@@ -51,11 +52,12 @@ def enter_bucket(
     last_page = tl.load(table_ptr + pages - 1, pages > 0, other=0) * page_step
     lanes = tl.arange(0, BLOCK)
     if kv_head == 0:
-        # A tile may reach past the length, so the rest of the row names a page that is safe.
+        first_page = tl.maximum(length - (end - start) + 1 - window, 0) // PAGE_SIZE
+        # A tile may reach past the window or the length, so those entries name a page that is safe.
         for first in range(0, new_width, BLOCK):
             at = first + lanes
-            page = tl.load(table_ptr + at, at < pages, other=0) * page_step
-            page = tl.where(at < pages, page, last_page)
+            seen = (at >= first_page) & (at < pages)
+            page = tl.where(seen, tl.load(table_ptr + at, seen, other=0) * page_step, last_page)
             tl.store(new_table_ptr + seq.to(tl.int64) * new_width + at, page, at < new_width)
         if q_ptr is None:
             tl.store(new_lens_ptr + seq, length)

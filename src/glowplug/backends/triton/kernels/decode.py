@@ -69,30 +69,23 @@ def nvfp4_factors(scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def mx_offsets(top_scales: tl.tensor, DTYPE: tl.constexpr, FP4: tl.constexpr) -> tl.tensor:
-    """Return what `mx_factors` adds to a row's exponents, given its largest scale as a float32.
+def mx_factors(exponents: tl.tensor, DTYPE: tl.constexpr, FP4: tl.constexpr) -> tl.tensor:
+    """Turn relative exponents, 254 for a row's largest, into the factors that decoding takes.
 
-    MX scales span more than 16 bits can hold, so each row is decoded relative to its largest.
+    The largest factor keeps every value in range. `mx_remainder` is what they leave out.
     """
     if tl.bfloat16 == DTYPE:
-        TOP: tl.constexpr = 253 if FP4 else 247
+        bits = tl.maximum(exponents.to(tl.int32) - (1 if FP4 else 7), 0) << 7
     else:
-        TOP: tl.constexpr = 30 if FP4 else 22  # type: ignore[no-redef]
-    return TOP - (top_scales.to(tl.int32, bitcast=True) >> 23)
+        bits = tl.maximum(exponents.to(tl.int32) - (224 if FP4 else 232), 0) << 10
+    return bits.to(tl.int16).to(DTYPE, bitcast=True)
 
 
 @triton.jit
 def mx_remainder(top_scales: tl.tensor, DTYPE: tl.constexpr, FP4: tl.constexpr) -> tl.tensor:
-    """Return the factor that `mx_offsets` leaves out of each row."""
     if tl.float16 == DTYPE:
         top_scales *= 0.5 if FP4 else 2.0**-7
     return top_scales
-
-
-@triton.jit
-def mx_factors(exponents: tl.tensor, offsets: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    bits = tl.maximum(exponents + offsets[:, None], 0) << (7 if tl.bfloat16 == DTYPE else 10)
-    return bits.to(tl.int16).to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -123,28 +116,36 @@ def decode_fp4(words: tl.tensor, factors: tl.tensor, WGMMA_ORDER: tl.constexpr) 
 def decode_fp8(
     values: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr, WGMMA_ORDER: tl.constexpr
 ) -> tl.tensor:
-    """values: E4M3 [N, K] -> the same in DTYPE, times those of `mx_factors` if given."""
+    """values: E4M3 [N, K] -> the same in DTYPE, times `factors` from `mx_factors` if given."""
     N: tl.constexpr = values.shape[0]
     K: tl.constexpr = values.shape[1]
     if tl.float16 == DTYPE:
         weights = values.to(DTYPE)
         if factors is not None:
             weights *= _repeat(factors, 32)
-    else:
-        if factors is None:
-            factors = tl.full((N, K), 0x7B80, tl.int16).to(tl.bfloat16, bitcast=True)
-        else:
-            factors = _repeat(factors, 32)
+    elif factors is None:
         # The hardware's conversion to bf16 is too slow to keep up with memory. Instead, extend each
         # byte's sign, move the rest under the exponent, and multiply by 2**120 to fix the bias.
         # No bit passes between bytes, so it does not matter which four share a register.
+        weights = tl.inline_asm_elementwise(
+            """{ .reg .b32 a, b, s, z; mov.b32 s, 0x7B807B80; mov.b32 z, 0x80008000;
+            prmt.b32 a, $2, $2, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
+            prmt.b32 b, $2, $2, 0xB3A2; shl.b32 b, b, 4; and.b32 b, b, 0x87F087F0;
+            fma.rn.bf16x2 $0, a, s, z; fma.rn.bf16x2 $1, b, s, z; }""",
+            "=r,=r,r",
+            [values.to(tl.uint8, bitcast=True)],
+            tl.bfloat16,
+            is_pure=True,
+            pack=4,
+        )
+    else:
         weights = tl.inline_asm_elementwise(
             """{ .reg .b32 a, b, z; mov.b32 z, 0x80008000;
             prmt.b32 a, $2, $2, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
             prmt.b32 b, $2, $2, 0xB3A2; shl.b32 b, b, 4; and.b32 b, b, 0x87F087F0;
             fma.rn.bf16x2 a, a, $3, z; fma.rn.bf16x2 $1, b, $4, z; mov.b32 $0, a; }""",
             "=r,=r,r,r,r",
-            [values.to(tl.uint8, bitcast=True), factors],
+            [values.to(tl.uint8, bitcast=True), _repeat(factors, 32)],
             tl.bfloat16,
             is_pure=True,
             pack=4,

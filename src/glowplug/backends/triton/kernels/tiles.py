@@ -10,7 +10,6 @@ from glowplug.backends.triton.kernels.decode import (
     decode_fp4,
     decode_fp8,
     mx_factors,
-    mx_offsets,
     mx_remainder,
     nvfp4_factors,
 )
@@ -28,6 +27,19 @@ def grouped_tile(
 
 
 @triton.jit
+def _tile_start(
+    first_row: tl.tensor,
+    k_tiles: tl.tensor,
+    step: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    STEPS: tl.constexpr = 128 // BLOCK_K
+    panel = ((first_row >> 7).to(tl.int64) * k_tiles * 128 + (first_row & 127)) * WIDTH
+    return panel + (step // STEPS * (128 * WIDTH) + step % STEPS * (WIDTH // STEPS))
+
+
+@triton.jit
 def _load_tile(
     ptr: tl.tensor,
     first_row: tl.tensor,
@@ -38,10 +50,8 @@ def _load_tile(
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """Load [BLOCK_N, BLOCK_K] weights' worth from an array with WIDTH elements per tile row."""
-    STEPS: tl.constexpr = 128 // BLOCK_K
-    SPAN: tl.constexpr = WIDTH // STEPS
-    ptr += ((first_row >> 7).to(tl.int64) * k_tiles * 128 + (first_row & 127)) * WIDTH
-    ptr += step // STEPS * (128 * WIDTH) + step % STEPS * SPAN
+    SPAN: tl.constexpr = WIDTH * BLOCK_K // 128
+    ptr += _tile_start(first_row, k_tiles, step, WIDTH, BLOCK_K)
     return tl.load(ptr + (tl.arange(0, BLOCK_N)[:, None] * WIDTH + tl.arange(0, SPAN)[None, :]))
 
 
@@ -79,7 +89,6 @@ def _accumulate(
     x_scales: tl.tensor,
     w_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    offsets: tl.tensor,
     first_row: tl.tensor,
     k_tiles: tl.tensor,
     step: tl.tensor,
@@ -91,7 +100,7 @@ def _accumulate(
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
-    """Add one K step to `acc`. `offsets` is from `mx_offsets`."""
+    """Add one K step to `acc`."""
     FP4: tl.constexpr = FORMAT == "nvfp4" or FORMAT == "mxfp4"
     if NATIVE and (FP4 or FORMAT == "mxfp8"):
         WORDS: tl.constexpr = 2 if FORMAT == "nvfp4" else 1
@@ -99,6 +108,8 @@ def _accumulate(
         word_ptr = scale_ptr.to(tl.pointer_type(tl.uint32))
         words = _load_tile(word_ptr, first_row, k_tiles, step, WORDS, BLOCK_N, BLOCK_K)
         scales = _scale_bytes(words, FORMAT)
+        if FORMAT != "nvfp4":
+            scales = (tl.maximum(scales.to(tl.int32), 127) - 127).to(tl.uint8)
         w = _load_tile(w_ptr, first_row, k_tiles, step, 64 if FP4 else 128, BLOCK_N, BLOCK_K)
         if SWAP:
             acc = tl.dot_scaled(w, scales, KIND, x.T, x_scales, KIND, acc)
@@ -108,12 +119,18 @@ def _accumulate(
         if FORMAT == "nvfp4":
             scales = _load_tile(scale_ptr, first_row, k_tiles, step, 8, BLOCK_N, BLOCK_K)
             factors = nvfp4_factors(scales, x.dtype)
+        elif FP4 and not WGMMA_ORDER:
+            # Only a load of bytes makes Triton give each thread whole words of weights. Each is
+            # read twice, so that there are enough for it to fetch ahead.
+            at = _tile_start(first_row, k_tiles, step, 4, BLOCK_K) + tl.arange(0, BLOCK_N) * 4
+            twice = tl.arange(0, 8) % 4
+            scales = tl.load(scale_ptr + at[:, None] + twice[None, :])
+            scales = scales.reshape(BLOCK_N, 2, 4).permute(0, 2, 1).reshape(BLOCK_N, 8)
+            factors = mx_factors(scales, x.dtype, FP4)
         else:
-            GROUPS: tl.constexpr = BLOCK_K // 32
-            word_ptr = scale_ptr.to(tl.pointer_type(tl.int32))
-            words = _load_tile(word_ptr, first_row, k_tiles, step // (4 // GROUPS), 1, BLOCK_N, 128)
-            shifts = 8 * (step % (4 // GROUPS) * GROUPS + tl.arange(0, GROUPS))
-            factors = mx_factors(words >> shifts[None, :] & 255, offsets, x.dtype)
+            word_ptr = scale_ptr.to(tl.pointer_type(tl.uint32))
+            words = _load_tile(word_ptr, first_row, k_tiles, step, 1, BLOCK_N, BLOCK_K)
+            factors = mx_factors(_scale_bytes(words, FORMAT), x.dtype, FP4)
         if FP4:
             value_ptr = w_ptr.to(tl.pointer_type(tl.uint32))
             packed = _load_tile(value_ptr, first_row, k_tiles, step, 16, BLOCK_N, BLOCK_K)
@@ -126,11 +143,11 @@ def _accumulate(
         w = _load_tile(w_ptr, first_row, k_tiles, step, 128, BLOCK_N, BLOCK_K)
         if not NATIVE:
             acc = _dot(x, decode_fp8(w, None, x.dtype, WGMMA_ORDER), acc, SWAP)
-        elif SWAP:
+        elif WGMMA_ORDER:
             # Hopper's FP8 products keep only about 14 bits of a running sum, so end it each step.
-            acc = tl.dot(w, x.T, acc, max_num_imprecise_acc=BLOCK_K if WGMMA_ORDER else None)
+            acc += _dot(x, w, None, SWAP)
         else:
-            acc = tl.dot(x, w.T, acc, max_num_imprecise_acc=BLOCK_K if WGMMA_ORDER else None)
+            acc = _dot(x, w, acc, SWAP)
     elif FORMAT == "fp8_block":
         w = _load_tile(w_ptr, first_row, k_tiles, step, 128, BLOCK_N, BLOCK_K)
         tile = (first_row >> 7) * k_tiles + step // (128 // BLOCK_K)
@@ -162,15 +179,13 @@ def _finish(
     SWAP: tl.constexpr,
 ) -> tl.tensor:
     """Apply the scales of whole rows, and return [BLOCK_M, BLOCK_N]. DTYPE is the activations'."""
-    MX: tl.constexpr = FORMAT == "mxfp4" or FORMAT == "mxfp8"
-    DECODED: tl.constexpr = DTYPE.primitive_bitwidth == 16
     if SWAP:
         acc = acc.T
-    if global_ptr is not None and (DECODED or not MX):
+    if global_ptr is not None:
         scale = tl.load(global_ptr + first_row + tl.arange(0, acc.shape[1]))
-        if MX:
+        if FORMAT == "mxfp4" or FORMAT == "mxfp8":
             scale = mx_remainder(scale, DTYPE, FORMAT == "mxfp4")
-        elif DECODED and FORMAT == "nvfp4":
+        elif FORMAT == "nvfp4" and DTYPE.primitive_bitwidth == 16:
             scale *= 256.0  # `nvfp4_factors` leaves this out.
         acc *= scale[None, :]
     if row_scale_ptr is not None:
@@ -226,12 +241,6 @@ def multiply(
     x_ptrs = x_ptr + rows[:, None].to(tl.int64) * stride_x + columns
     acc = tl.zeros((BLOCK_N, BLOCK_M) if SWAP else (BLOCK_M, BLOCK_N), tl.float32)
     acc2 = acc
-    offsets, offsets2 = 0, 0
-    if not NATIVE and (FORMAT == "mxfp4" or FORMAT == "mxfp8"):
-        outputs = first_row + tl.arange(0, BLOCK_N)
-        offsets = mx_offsets(tl.load(global_ptr + outputs), DTYPE, FORMAT == "mxfp4")
-        if w2_ptr is not None:
-            offsets2 = mx_offsets(tl.load(global2_ptr + outputs), DTYPE, FORMAT == "mxfp4")
     # A path around the loop would write `acc` while products may be in flight, and ptxas would
     # answer by waiting after every `wgmma`.
     steps = tl.maximum(end_step - first_step, 1)
@@ -252,12 +261,12 @@ def multiply(
             at += tl.arange(0, WORDS // STEPS)[None, :]
             x_scales = _scale_bytes(tl.load(word_ptr + at, mask=live[:, None], other=0), FORMAT)
         acc = _accumulate(
-            acc, x, x_scales, w_ptr, scale_ptr, offsets, first_row, k_tiles, step,
+            acc, x, x_scales, w_ptr, scale_ptr, first_row, k_tiles, step,
             FORMAT, NATIVE, WGMMA_ORDER, ROW_SCALES, BLOCK_N, BLOCK_K, SWAP,
         )  # fmt: skip
         if w2_ptr is not None:
             acc2 = _accumulate(
-                acc2, x, x_scales, w2_ptr, scale2_ptr, offsets2, first_row, k_tiles, step,
+                acc2, x, x_scales, w2_ptr, scale2_ptr, first_row, k_tiles, step,
                 FORMAT, NATIVE, WGMMA_ORDER, ROW_SCALES, BLOCK_N, BLOCK_K, SWAP,
             )  # fmt: skip
     return (
