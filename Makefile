@@ -27,8 +27,8 @@ test-full: $(VENV)/.installed
 
 # Only what depends on the version of Triton.
 test-kernels: $(VENV)/.installed
-	$(PYTEST) tests/offline
-	TRITON_INTERPRET=1 $(PYTEST)
+	$(PYTEST) tests/offline --ignore-glob '*/test_tune.py' --ignore-glob '*/test_instruments.py'
+	TRITON_INTERPRET=1 $(PYTEST) tests/kernels -k 'every_ or features'
 
 # A dry run needs a process of its own, and a second one for values. They share their binaries.
 test-b12x: $(B12X_VENV)/.installed
@@ -61,5 +61,5 @@ $(B12X_VENV)/.installed: $(VENV)/.installed
 	$(PYTHON) -m venv $(B12X_VENV)
 	echo "import site; site.addsitedir('$$($(VENV)/bin/python $(SITE))')" \
 		> "$$($(B12X_VENV)/bin/python $(SITE))/base.pth"
-	$(B12X_VENV)/bin/pip install --quiet $(B12X)
+	$(B12X_VENV)/bin/pip install --quiet '$(B12X)'
 	touch $@
