@@ -9,10 +9,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import glowplug as gp
+from glowplug.backends.triton.base import TritonPlan
+from glowplug.backends.units import Limits
 from glowplug.jit import compiler
+from glowplug.models import read_model
 from tests.offline.sweep import decoder_layer, empty, step
 from tests.samples import block_inputs
-from tests.support import FORMATS, pairwise, python, triton_compiles
+from tests.support import FORMATS, SHARED, needs_shared, pairwise, python, triton_compiles
 
 CAPTURE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
 
@@ -121,3 +124,15 @@ def test_scratch_is_known_beforehand_and_freed_after_each_call(form, tokens):
                 output_bytes = max(layer(*inputs).nbytes for _ in range(8))
             assert output_bytes <= memory.peak <= output_bytes + promised + 16
             assert memory.live == 0
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "folder", sorted(SHARED.glob("configs/*/config.json")), ids=lambda p: p.parent.name
+)
+def test_no_published_model_needs_more_than_64_binaries(folder):
+    plans = [gp.select(group.spec, "sm120").plan for group in read_model(folder).layers]
+    binaries = {
+        b for plan in plans if isinstance(plan, TritonPlan) for b in plan.binaries(Limits())
+    }
+    assert len(binaries) <= 64

@@ -60,6 +60,11 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             next(v for v in variants if v.up_to is None or spec.head_dim <= v.up_to)
             for variants in (lists["decode"], lists["prefill"])
         )
+        # These instructions take 64 rows or more, and keys and values from shared memory.
+        self._has_tall_mma = runtime.target.arch in (90, 100)
+        if spec.fp8_cache and self._block_d > 128 and not self._has_tall_mma:
+            # Widening the cache takes the registers that a taller tile would need.
+            self._tall = replace(self._tall, block_m=32, block_n=32, warps=4)
         rows = max(decode.block_m, min(_power_of_two(spec.group_size), _MAX_DECODE_ROWS))
         # Sequences with at most this many new tokens take the decode kernel.
         self._decode_len = rows // spec.group_size
@@ -129,6 +134,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             sinks_ptr=torch.float32 if spec.sinks else None,
             WINDOWED=spec.window is not None,
             SOFTCAP=spec.softcap is not None,
+            SHARE_FP8=spec.fp8_cache and not (self._has_tall_mma and variant.block_m >= 64),
             **dict.fromkeys(("table_ptr", "lens_ptr", "starts_ptr"), torch.int32),
             partial_ptr=partial,
             lse_ptr=partial,

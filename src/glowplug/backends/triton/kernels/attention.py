@@ -122,6 +122,7 @@ def _attend(
     BLOCK_N: tl.constexpr,
     WINDOWED: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    SHARE_FP8: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold key tiles into an online softmax. Unless MASKED, every row sees every key of them.
@@ -153,7 +154,7 @@ def _attend(
         if MASKED:
             # Unused slots may hold NaN, which a weight of zero would not cancel.
             mask &= stored[:, None]
-        scores = tl.dot(q, _load_cache(k_ptr + at, mask, q.shape[0] > 32).T)
+        scores = tl.dot(q, _load_cache(k_ptr + at, mask, SHARE_FP8 and q.shape[0] > 32).T)
         if SOFTCAP:
             scores = 1.0 - 2.0 / (tl.exp2(scores * tanh_scale[:, None]) + 1.0)
         if MASKED:
@@ -165,7 +166,7 @@ def _attend(
         weights = tl.exp2(scores * scale[:, None] - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        v = _load_cache(v_ptr + at, mask, True)
+        v = _load_cache(v_ptr + at, mask, SHARE_FP8)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
         peak = new_peak
     return acc, total, peak
@@ -204,6 +205,7 @@ def attention(
     PAGE_SIZE: tl.constexpr,
     WINDOWED: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    SHARE_FP8: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -304,7 +306,7 @@ def attention(
             acc, total, peak = _attend(
                 acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, gap_start, gap_size, 0, 0,
                 first_key, num_keys, window, scales, tanh_scale, stride_page, stride_slot,
-                HEAD_DIM, PAGE_SIZE, BLOCK_N, False, SOFTCAP, False,
+                HEAD_DIM, PAGE_SIZE, BLOCK_N, False, SOFTCAP, SHARE_FP8, False,
             )  # fmt: skip
     num_tiles = end_tile - first_tile - gap_size
     if not WINDOWED:
@@ -313,7 +315,8 @@ def attention(
         acc, total, peak = _attend(
             acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, first_tile, num_tiles,
             gap_start, gap_size, first_key, num_keys, window, scales, tanh_scale,
-            stride_page, stride_slot, HEAD_DIM, PAGE_SIZE, BLOCK_N, WINDOWED, SOFTCAP, True,
+            stride_page, stride_slot,
+            HEAD_DIM, PAGE_SIZE, BLOCK_N, WINDOWED, SOFTCAP, SHARE_FP8, True,
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)
