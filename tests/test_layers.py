@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import glowplug as gp
 from tests.samples import Block, block_inputs
-from tests.support import BF16, FORMATS, FP16, Batch, uneven, weight
+from tests.support import BF16, FORMATS, FP16, Batch, assert_rows_close, uneven, weight
 
 formats = pytest.mark.parametrize("form", FORMATS)
 
@@ -53,6 +53,13 @@ def test_a_meta_layer_takes_a_state_dict_by_assignment():
         layer.load_state_dict(source.state_dict())
     layer.load_state_dict(source.state_dict(), assign=True)
     assert torch.equal(layer(x), source(x))
+
+
+def test_attention_with_no_state_leaves_the_meta_device_by_a_move():
+    layer = gp.PagedAttention(2, 1, 16, device="meta")
+    assert layer.half().device.type == "meta"
+    batch = Batch.make(layer.to("cpu").spec, [(2, 9)])
+    assert_rows_close(layer(*batch.on("cpu")), batch.expected(layer))
 
 
 @pytest.mark.parametrize(

@@ -222,3 +222,22 @@ def test_fused_fp8_parts_keep_their_own_scales(device):
     ]
     y = linear(gp.QuantizedWeight.cat(parts), device)(torch.ones(1, 64, dtype=BF16, device=device))
     assert y[0, ::8].tolist() == [32, 64, 320]
+
+
+@pytest.mark.parametrize("target", ["sm90"])
+@pytest.mark.parametrize("form", ["mxfp4", "mxfp8"])
+def test_emulation_keeps_the_largest_float16_finite(device, form):
+    w = gp.quantize(torch.eye(32) / 16, form)
+    x = torch.full((1, 32), 65000, dtype=FP16, device=device)
+    y = linear(w, device, dtype=FP16, activations="quantized")(x)
+    assert_rows_close(y, torch.full((1, 32), 4096.0))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_later_load_leaves_a_saved_state_dict_whole(device, form):
+    layer, other = (linear(weight(form, 256, 256), device) for _ in range(2))
+    x = uneven(1, 256, dtype=BF16).to(device)
+    expected, saved = layer(x), layer.state_dict()
+    layer.load_state_dict(other.state_dict())
+    layer.load_state_dict(saved)
+    assert torch.equal(layer(x), expected)

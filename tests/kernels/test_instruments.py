@@ -171,7 +171,7 @@ def test_check_names_what_is_wrong(device, capsys, monkeypatch):
     text = capsys.readouterr().out
     assert "FAILED at 3: wrong answer" in text
     assert "triton skipped 1 layers: Triton needs a head size" in text
-    assert "11 passed, 4 failed, 1 skipped" in text
+    assert "14 passed, 4 failed, 4 skipped" in text
 
 
 @pytest.mark.parametrize("target", ["sm90", "sm120"])

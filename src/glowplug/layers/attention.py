@@ -1,7 +1,9 @@
 """The paged attention layer."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -99,6 +101,15 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         )
         self._device, self.anchor = device, torch.empty(0, dtype=torch.uint8, device=device)
         self._rebind()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._device.type == "meta" and not self._packed_names:
+            # No state dict holds anything of this layer, so only a move can take it off the meta
+            # device. There is nothing to copy.
+            with suppress(NotImplementedError):
+                return super()._apply(fn, recurse)
+            self._load({}, fn(torch.empty(0, device="cpu")).device, assign=True)
+        return super()._apply(fn, recurse)
 
     def _with_dtype(self, dtype: torch.dtype) -> AttentionSpec:
         kv_dtype = None if self._cache_follows_dtype else self.spec.kv_dtype

@@ -77,8 +77,14 @@ class StatefulLayer(Layer[S]):
     ) -> None:
         with self._packed_buffers_hidden():
             super()._save_to_state_dict(destination, prefix, keep_vars)
+        state = self._state(self._packed())
+        live = {id(buffer.untyped_storage()) for buffer in self._packed().values()}
+        views = {name: t for name, t in state.items() if id(t.untyped_storage()) in live}
+        if len(views) < len(state):
+            # Else a later load would change the saved scales, but not the saved values.
+            state |= {name: view.clone() for name, view in views.items()}
         # The version is a tensor, since safetensors keeps nothing else of a state dict.
-        if state := self._state(self._packed()):
+        if state:
             state[_VERSION_KEY] = torch.tensor(STATE_VERSION, device="cpu")
         destination.update({prefix + name: tensor for name, tensor in state.items()})
 

@@ -70,7 +70,8 @@ class WeightedPlan(TritonPlan[W]):
         if "quantized" not in self.section.lists:
             return f"SM{arch} has no {self.spec.format} tensor cores"
         # On SM100, old releases fail where gate and up share the activations' scales.
-        if (arch, self.spec.op, self.spec.format) == (100, "moe", "nvfp4") and version < (3, 8):
+        block_scaled = native_product(self.spec.format).startswith("block-scaled")
+        if (arch, self.spec.op) == (100, "moe") and block_scaled and version < (3, 8):
             return f"Triton {version[0]}.{version[1]} cannot build its block-scaled MMA on SM{arch}"
         return None
 

@@ -150,6 +150,9 @@ def _store_rounded(
     values: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor,
     width: tl.tensor,
 ) -> None:  # fmt: skip
+    if out_ptr.dtype.element_ty == tl.float16:
+        # A finite value may have been rounded up past the largest that float16 holds.
+        values = tl.where(values > 65504, 65504, tl.where(values < -65504, -65504, values))
     values = values.reshape(rows.shape[0], columns.shape[0]).to(out_ptr.dtype.element_ty)
     at = rows[:, None].to(tl.int64) * width + columns
     tl.store(out_ptr + at, values, live[:, None] & (columns < width))
