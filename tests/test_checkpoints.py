@@ -8,6 +8,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import glowplug as gp
+from glowplug.formats import checkpoint
+from glowplug.formats.producers import read_quantization
 from glowplug.models import read_model
 from glowplug.ops import gemm, moe
 from tests.support import ROOT, SHARED, needs_shared
@@ -176,6 +178,78 @@ def test_a_missing_input_scale_warns():
     del tensors["w.input_scale"]
     with pytest.warns(RuntimeWarning, match="not calibrated"):
         assert read(tensors, "w", config).input_scale is None
+
+
+UNREACHED = [
+    ("modelopt", "input_scale", 0.0),
+    ("ct", "input_global_scale", 0.0),
+    ("ct", "input_global_scale", torch.inf),
+]
+
+
+@pytest.mark.parametrize(("producer", "name", "stored"), UNREACHED)
+def test_an_input_scale_of_zero_is_no_calibration(producer, name, stored):
+    tensors, config = nvfp4(producer, 7, 1.0, 1.0)
+    tensors[f"w.{name}"].fill_(stored)
+    with pytest.warns(RuntimeWarning, match=f"w.{name}: .*not calibrated") as caught:
+        weight = read(tensors, "w", config)
+    assert (weight.input_scale, caught[0].filename) == (None, __file__)
+    y = gemm.reference(torch.ones(1, 64), weight, quantized=True)
+    torch.testing.assert_close(y, torch.full((1, 16), 384.0))
+
+
+@pytest.mark.parametrize(("producer", "name", "stored"), UNREACHED)
+def test_an_expert_that_calibration_never_reached_is_refused(producer, name, stored):
+    prefix = "mlp.experts.3.up_proj"
+    tensors, config = nvfp4(producer, 7, 1.0, 1.0, prefix)
+    stacked = {key.replace(prefix, "w"): torch.stack([t, t]) for key, t in tensors.items()}
+    tensors[f"{prefix}.{name}"].fill_(stored)
+    stacked[f"w.{name}"][1] = stored
+    for module, found in (prefix, tensors), ("w", stacked):
+        with pytest.raises(ValueError, match=f"{module}.{name}: .*never reached"):
+            read(found, module, config)
+
+
+@pytest.mark.parametrize("config", [None, BLOCKS, BLOCKS | {"expert_dtype": "fp4"}])
+def test_deepseek_v4s_own_names(config):
+    def twos(*shape):
+        return torch.full(shape, 2.0).to(torch.float8_e8m0fnu)
+
+    tensors = {
+        "attn.wq_a.weight": torch.ones(256, 128).to(FP8),
+        "attn.wq_a.scale": twos(2, 1),
+        "ffn.experts.0.w1.weight": torch.full((256, 64), 0x22, dtype=torch.int8),
+        "ffn.experts.0.w1.scale": twos(256, 4),
+        "router.weight": torch.full((256, 128), 2.0),
+        "router.scale": torch.full((128,), 3.0),
+    }
+    forms = {"attn.wq_a": "fp8_block", "ffn.experts.0.w1": "mxfp4", "router": "bf16"}
+    for prefix, form in forms.items():
+        weight = read(tensors, prefix, config)
+        assert weight.format == form
+        assert torch.equal(weight.dequantize(), torch.full((256, 128), 2.0))
+
+
+def test_a_config_is_parsed_once_until_it_changes(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        checkpoint, "read_quantization", lambda c: calls.append(c) or read_quantization(c)
+    )
+    tensors, _ = nvfp4("modelopt", 7, 1.0, 1.0, "once")
+    layers = {"o*": {"quant_algo": "NVFP4"}, "on*": {"quant_algo": "W4A16_NVFP4"}}
+    config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    assert [read(tensors, "once", config).weight_only for _ in range(3)] == [False] * 3
+    assert len(calls) == 1
+    # The first wildcard wins, so this changes a mapping that still compares equal.
+    layers["o*"] = layers.pop("o*")
+    assert read(tensors, "once", config).weight_only
+    layers["on*"]["quant_algo"] = "NVFP4"
+    assert not read(tensors, "once", config).weight_only
+
+
+def test_a_config_may_be_parsed_already():
+    tensors, _ = nvfp4("modelopt", 7, 1.0, 1.0)
+    assert read(tensors, "w", read_quantization({"quant_algo": "W4A16_NVFP4"})).weight_only
 
 
 @pytest.mark.parametrize("config", [MODELOPT, BLOCKS, compressed(), {"quant_method": "awq"}, None])

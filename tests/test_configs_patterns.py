@@ -62,6 +62,24 @@ def test_regexes_match_as_pythons_do():
     assert 3000 < matches < 15000
 
 
+def test_many_names_match_as_a_few_do():
+    generator = random.Random(1)
+    names = ["".join(generator.choices("abB1._cdefgé", k=8)) for _ in range(8000)]
+    starts = ("", "ab", r"^a\.", "(?!ab1)ab", ".*cde", r".b\.cde", "(?i:b)1", "(ab|c)def", "a?bcd")
+    matches = 0
+    for _ in range(60):
+        regexes = [generator.choice(starts) + random_regex(generator, 1) for _ in range(3)]
+        expected = {
+            index: number
+            for number in (2, 1, 0)
+            for index, name in enumerate(names)
+            if re.match(regexes[number], name, re.ASCII)
+        }
+        assert Names(names).first_match(regexes) == expected, regexes
+        matches += len(expected)
+    assert matches > 3000
+
+
 def test_wildcards_match_as_the_shells_do():
     generator = random.Random(0)
     for _ in range(300):

@@ -44,6 +44,7 @@ MIXED = {
         "lm_head": {"quant_algo": "NVFP4"},
     },
 }
+SHARED_EXPERTS = MOE | {"model_type": "glm4_moe", "first_k_dense_replace": 0}
 PROFILE = 'version = 1\n[[blocks]]\ncount = 2\nlayers = [{ op = "gemm", n = 32, k = 64 }]\n'
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 PUBLISHED = {
@@ -64,6 +65,10 @@ def read(tmp_path):
         return read_model(tmp_path, **settings)
 
     return read_config
+
+
+def targeting(*targets, **more):
+    return CT | {"config_groups": {"g": FP4_GROUP | {"targets": targets}}, **more}
 
 
 def summary(model):
@@ -130,6 +135,8 @@ def test_a_sharded_moe_model_with_one_dense_layer(read):
         ({"quant_algo": "NVFP4", "ignore": ["model.layers.0.self_attn*", "lm_head"]}, 4),
         (FP8 | {"modules_to_not_convert": ["*.mlp.up_proj", "model.layers.[01].mlp.gate"]}, 3),
         (FP8 | {"ignored_layers": ["re:.*lm_head", "proj"]}, 0),
+        (FP8 | {"modules_to_not_convert": ["self_attn", "layers.0.mlp", "model.norm"]}, 0),
+        (FP8 | {"modules_to_not_convert": [".*self_attn", "mlp.up_proj"]}, 15),
         ({"quant_algo": "FP8", "exclude_modules": ["*lm_head", "model.layers.?.mlp"]}, 9),
         ({"quant_algo": "FP8", "exclude_modules": ["lm_head", "model.layers.0.mlp.gate"]}, 0),
         (CT | {"ignore": ["re:(?!.*mlp)", "re:mlp"]}, 12),
@@ -160,6 +167,14 @@ def test_each_producers_ignore_list(read, quantization, plain):
         ({"audio_config": {"depth": 1}}, "audio", "only the text decoder"),
         ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "block", "skip"),
         ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "head", "language model"),
+        ({"architectures": ["Qwen3MoeForCausalLMEagle3"]}, "model", "ForCausalLMEagle3 is not"),
+        ({"architectures": ["Eagle3Qwen3MoeForCausalLM"]}, "model", "Eagle3Qwen3MoeFor"),
+        ({"architectures": ["Qwen3MoeBidirectionalModel"]}, "model", "BidirectionalModel is not"),
+        ({"draft_vocab_size": 100}, "model", "draft model"),
+        ({"quantization": {"group_size": 64, "bits": 4}}, "o_proj", "mlx is not supported"),
+        ({"quantization": "int4"}, "experts", "int4 is not supported"),
+        ({"quantization_config": targeting("re:decoder.h")}, "quantization", "model.layers.0."),
+        ({"quantization_config": targeting("Conv1D")}, "quantization", "none of the modules"),
     ],
 )
 def test_what_is_not_covered_is_listed(read, change, name, reason):
@@ -316,11 +331,78 @@ def test_a_name_outranks_a_regex_and_that_a_class(read):
     assert formats(model) == {"gemm fp8_channel": 13, "gemm mxfp8": 8, "gemm fp8_block": 1}
 
 
-@pytest.mark.parametrize("root", ["language_model.model", "model.language_model", "model"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("llama", "LLaMAForCausalLM"),
+        ("llama", "FSDPLlamaForCausalLM"),
+        ("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration"),
+        ("gemma3_text", "Gemma3TextModel"),
+        ("ministral", "MistralForCausalLM"),
+    ],
+)
+def test_a_familys_own_classes_are_read_in_any_wrapper(read, kind, name):
+    text = LLAMA | {"model_type": kind, "architectures": [name]}
+    assert read(text).unsupported == {}
+    assert read({"architectures": ["InternVLChatModel"], "llm_config": text}).unsupported == {}
+
+
+ROOTS = [
+    "language_model.model",
+    "model.language_model",
+    "model",
+    "language_model",
+    "model.text_model",
+    "thinker.model",
+]
+BESIDE = [
+    f"{parent}.layers.{index}.mlp.up_proj"
+    for parent in ("model.vision_model.encoder", "audio_tower", "mtp", "talker.model")
+    for index in range(3)
+]
+
+
+@pytest.mark.parametrize("root", ROOTS)
 def test_a_wrapped_decoder_goes_by_the_names_that_its_export_uses(read, root):
-    quantization = CT | {"ignore": [f"{root}.layers.0.mlp.up_proj", "re:.*lm_head"]}
-    config = {"model_type": "llava", "text_config": LLAMA, "quantization_config": quantization}
-    assert formats(read(config)) == {"gemm nvfp4": 20}
+    def quantized(quantization):
+        config = {"model_type": "llava", "text_config": LLAMA, "quantization_config": quantization}
+        return formats(read(config))["gemm nvfp4"]
+
+    escaped = root.replace(".", r"\.")
+    assert quantized(CT | {"ignore": [*BESIDE, f"{root}.layers.0.mlp.up_proj", "lm_head"]}) == 20
+    assert quantized(CT | {"ignore": [*BESIDE, "re:.*lm_head"]}) == 21
+    for start in "", "^", ".*", "(?!.*vision)":
+        assert quantized(targeting(rf"re:{start}{escaped}\.layers\.\d+\.mlp")) == 9
+    for head in "lm_head", "language_model.lm_head", "thinker.lm_head":
+        skipped = [head, *(f"{root}.layers.{index}.self_attn*" for index in range(3))]
+        assert quantized({"quant_algo": "NVFP4", "exclude_modules": skipped}) == 9
+
+
+@pytest.mark.parametrize(
+    "ignored", ["re:.*shared_experts.gate_up_proj", "mtp.layers.0.mlp.experts.gate_up_proj"]
+)
+def test_other_modules_names_do_not_rename_the_experts(read, ignored):
+    quantization = targeting(r"re:.*mlp\.experts\.\d+\.(gate|up|down)_proj", ignore=[ignored])
+    assert formats(read(SHARED_EXPERTS | {"quantization_config": quantization})) == {"moe nvfp4": 3}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("qwen3_moe", "Qwen3MoeExperts"), ("granitemoe", "GraniteMoeParallelExperts")],
+)
+def test_classes_as_targets_and_in_the_ignore_list(read, kind, name):
+    def quantized(*targets, ignore):
+        quantization = targeting(*targets, ignore=["lm_head", *ignore])
+        return formats(read(MOE | {"model_type": kind, "quantization_config": quantization}))
+
+    assert quantized(name, ignore=[]) == {"moe nvfp4": 3}
+    assert quantized("Linear", ignore=[name]) == {"gemm nvfp4": 12}
+    assert quantized("re:.*", name, ignore=["Linear"]) == {"moe nvfp4": 3}
+
+
+def test_expert_dtype_beside_the_quantization_config(read):
+    model = read(MOE | {"expert_dtype": "fp4", "quantization_config": FP8})
+    assert formats(model) == {"moe mxfp4": 3, "gemm fp8_block": 12}
 
 
 @pytest.mark.parametrize(
@@ -366,12 +448,15 @@ def test_expert_parallelism_keeps_experts_whole(read):
     assert experts == gp.MoeSpec(2, 512, 256, 2, global_experts=4)
 
 
-def test_many_experts_and_many_patterns_are_read_quickly(read):
-    skipped = [f"model.layers.{i}.{part}*" for i in range(61) for part in ("self_attn", "mlp.sh")]
-    large = MOE | {"num_hidden_layers": 61, "num_local_experts": 384}
+@pytest.mark.parametrize("root", ["model.language_model", "*"])
+def test_many_experts_and_many_patterns_are_read_quickly(read, root):
+    parts = "linear_attn", "self_attn", "mlp.shared_expert"
+    skipped = [f"{root}.layers.{i}.{part}*" for i in range(120) for part in parts]
+    large = MOE | {"num_hidden_layers": 120, "num_local_experts": 512}
+    quantization = {"quant_algo": "NVFP4", "ignore": skipped}
     start = time.process_time()
-    model = read(large | {"quantization_config": {"quant_algo": "NVFP4", "ignore": skipped}})
-    assert formats(model) == {"moe nvfp4": 61, "gemm nvfp4": 1}
+    model = read({"text_config": large, "quantization_config": quantization})
+    assert formats(model) == {"moe nvfp4": 120, "gemm nvfp4": 1}
     assert time.process_time() - start < 10
 
 

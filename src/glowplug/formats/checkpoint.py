@@ -1,5 +1,7 @@
 """One module's tensors, under the names and in the shapes that exporters give them."""
 
+import marshal
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +14,7 @@ from glowplug.formats.base import FP8, Format, ceil_div
 from glowplug.formats.mx import powers_of_two
 from glowplug.formats.producers import read_quantization
 from glowplug.formats.registry import get_format
-from glowplug.formats.schemes import UNQUANTIZED, Scheme
+from glowplug.formats.schemes import UNQUANTIZED, Quantization, Scheme
 
 _FLOATS = tuple(FLOAT_DTYPES.values())
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
@@ -20,6 +22,10 @@ _PACKED = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _VALUES = (".weight", ".weight_packed")
 # `weight_scale_inv` multiplies, in spite of its name.
 _SCALES = (".weight_scale", ".weight_scale_inv")
+# DeepSeek-V4's name. Beside a float weight it is some other parameter.
+_SHORT_SCALE = ".scale"
+_ANY_SCALE = (*_SCALES, _SHORT_SCALE)
+_ONE_EXPERT = re.compile(r"experts\.\d")
 _GLOBAL_SCALES = (".weight_scale_2", ".weight_global_scale")
 _INPUT_SCALES = (".input_scale", ".input_global_scale", ".activation_scale")
 _DIVISORS = (".weight_global_scale", ".input_global_scale")
@@ -34,19 +40,40 @@ _FOREIGN = {
 }
 
 
+class _LastConfig:
+    """Parse a config again only if it differs from the last one in a value, a type or its order."""
+
+    def __init__(self) -> None:
+        self._last = b"", Quantization()
+
+    def read(self, config: Any) -> Quantization:
+        try:
+            # Unlike later versions, 2 does not depend on which objects are shared.
+            content = marshal.dumps(config, 2)
+        except ValueError:  # It is parsed already, or not made of plain dicts and lists.
+            return read_quantization(config)
+        last = self._last
+        if content != last[0]:
+            self._last = last = content, read_quantization(config)
+        return last[1]
+
+
+_last_config = _LastConfig()
+
+
 def read_weight(tensors: Mapping[str, Tensor], prefix: str, config: Any) -> dict[str, Any]:
-    """Return the fields of a `QuantizedWeight`."""
+    """Return the fields of a `QuantizedWeight`. `config` is what `read_quantization` takes."""
     if not hasattr(tensors, "keys") or not hasattr(tensors, "__getitem__"):
         raise TypeError(f"tensors must be a mapping of names, got {type(tensors).__name__}")
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a module's name, got {type(prefix).__name__}")
     module = _Module(tensors, prefix.removesuffix("."))
     try:
-        quantization = read_quantization(config)
+        quantization = _last_config.read(config)
         (scheme,) = quantization.schemes([module.prefix])
     except ValueError as error:
         raise ValueError(f"{module.prefix}: {error}") from error
-    return module.read(scheme, quantization.used())
+    return module.read(scheme, quantization)
 
 
 class _Module:
@@ -85,8 +112,8 @@ class _Module:
             raise self.error(suffix, f"{form.name} needs {allowed}, got {dtype_name(tensor.dtype)}")
         return tensor
 
-    def read(self, scheme: Scheme, used: set[Scheme]) -> dict[str, Any]:
-        """`scheme` is what the config says of this module, and `used` what it says of any."""
+    def read(self, scheme: Scheme, quantization: Quantization) -> dict[str, Any]:
+        """`scheme` is what `quantization` says of this module."""
         if foreign := self.find(*_FOREIGN):
             raise self.error(foreign, f"{_FOREIGN[foreign]} are not supported")
         if scheme.refusal and (scheme.rotated or self.find(*_SCALES) or not self.find(".weight")):
@@ -105,7 +132,10 @@ class _Module:
         if scheme.refusal:
             raise self.error(key, scheme.refusal)
         if scheme == UNQUANTIZED or scheme.assumed:
-            scheme = self.guess(key, used)
+            scheme = self.guess(key, quantization.used())
+        elif scheme.format == "fp8_block" and values.dtype in _PACKED and self.find(_SHORT_SCALE):
+            # DeepSeek-V4 may declare its FP4 experts outside of the quantization config.
+            scheme = Scheme("mxfp4", weight_only=True)
         return self.quantized(key, scheme)
 
     def guess(self, key: str, used: set[Scheme]) -> Scheme:
@@ -115,7 +145,7 @@ class _Module:
         values = self.get(key)
         if values.dtype not in (FP8, *_PACKED):
             raise self.error(key, f"no format has scaled {dtype_name(values.dtype)} values")
-        scale_key = self.need(*_SCALES)
+        scale_key = self.need(*_ANY_SCALE)
         scale, (*lead, n, k) = self.get(scale_key), values.shape
         exponents = scale.dtype in _EXPONENTS
         if values.dtype != FP8:
@@ -143,7 +173,7 @@ class _Module:
             if not points.is_meta and points.float().any():
                 raise self.error(".weight_zero_point", "zero points are not supported")
         fields = {"format": form.name, "values": values, "weight_only": scheme.weight_only}
-        scale_key = self.need(*_SCALES)
+        scale_key = self.need(*_ANY_SCALE)
         if form.scale_dtype is None:
             shapes = one if form.shares_global_scale else [(*lead, n), (*lead, n, 1)]
             fields["global_scale"] = self.scale(scale_key, shapes, torch.float32, form, values)
@@ -156,7 +186,7 @@ class _Module:
                 fields["global_scale"] = self.scale(outer, one, torch.float32, form, values)
         if form.has_global_scale and not scheme.weight_only:
             if stored := self.find(*_INPUT_SCALES):
-                fields["input_scale"] = self.scale(stored, one, torch.float32, form, values)
+                fields["input_scale"] = self.input_scale(stored, one, form, values)
             elif scheme.calibrated:
                 warnings.warn(
                     f"the config promises input scales that the checkpoint lacks, so {form.name} "
@@ -165,6 +195,29 @@ class _Module:
                     stacklevel=5,
                 )
         return fields
+
+    def input_scale(
+        self, key: str, shapes: list[tuple[int, ...]], form: Format, values: Tensor
+    ) -> Tensor | None:
+        """Calibration leaves zero, or infinity in a divisor, where no token came."""
+        stored = self.get(key)
+        if stored.is_meta or stored.dtype not in _FLOATS or stored.shape not in shapes:
+            return self.scale(key, shapes, torch.float32, form, values)
+        if not ((stored == 0) | (stored.isposinf() & (key in _DIVISORS))).any():
+            return self.scale(key, shapes, torch.float32, form, values)
+        if values.ndim == 3 or _ONE_EXPERT.search(self.prefix):
+            # The experts of a layer either all have an input scale, or none has.
+            raise self.error(
+                key,
+                "an input scale of zero means that calibration never reached the expert; store "
+                "another expert's scale in its place, or leave out all of the layer's input scales",
+            )
+        warnings.warn(
+            f"{self.name(key)}: the input scale is zero, so the layer is read as not calibrated",
+            RuntimeWarning,
+            stacklevel=6,
+        )
+        return None
 
     def scale(
         self,
@@ -180,7 +233,7 @@ class _Module:
         scale = self.typed(key, (*stored, *_EXPONENTS[:1] * (form.name == "fp8_block")), form)
         if scale.shape not in shapes:
             block = "x".join(map(str, form.block))
-            per = f" (blocks of {block})" if key in _SCALES and form.scale_dtype else ""
+            per = f" (blocks of {block})" if key in _ANY_SCALE and form.scale_dtype else ""
             raise self.error(key, f"{form.name} needs {[*shapes[0]]}{per}, got {[*scale.shape]}")
         scale = scale.to(values.device)
         scale = scale.reshape(()).expand(shapes[0]) if scale.numel() == 1 else scale

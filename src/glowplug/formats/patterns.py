@@ -2,13 +2,15 @@
 
 `re` backtracks, and cannot be interrupted. Here all names lie in one text, a set of positions in it
 is one integer, and each part of a regex maps the set where it may end to the set where it may
-start. A step therefore costs the same whatever the regex, and the steps are counted.
+start. A step therefore costs the same whatever the regex, and the steps are counted. A regex
+whose plain text rules out most names is run on the rest alone.
 """
 
 import re
 import warnings
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
@@ -17,6 +19,10 @@ MAX_REGEX_LENGTH = 4096
 # Steps times bits: a few seconds. On a short text, Python's overhead is the cost of a step.
 _MAX_WORK = 2**36
 _MIN_STEP = 2**16
+# What Python spends on a name, in the same unit.
+_PER_NAME = 2**11
+# A text of their own pays off for no more than one name in this many.
+_FEW = 32
 _SEPARATOR = "\n"
 _ONE_CHARACTER = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
 _CLASSES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
@@ -95,6 +101,18 @@ def _table(regex: str, flags: int) -> bytes:
     return bytes(b"01"[chr(c) != _SEPARATOR and bool(takes(chr(c)))] for c in range(256))
 
 
+@lru_cache(maxsize=4096)
+def _literals(regex: str) -> tuple[bytes, ...]:
+    """Return runs of text that every match holds. The first, which may be empty, starts it."""
+    runs = [bytearray()]
+    for kind, value, *_ in parse(regex):
+        if kind == "character" and value.count(b"1") == 1:
+            runs[-1].append(value.index(b"1"))
+        elif kind not in ("at", "look"):
+            runs.append(bytearray())
+    return tuple(map(bytes, runs))
+
+
 class Names:
     """Module names, each ended by a separator. The text's first character is the highest bit."""
 
@@ -102,6 +120,7 @@ class Names:
         self.names = names
         self._text = "".join(name + _SEPARATOR for name in names).encode("ascii", "replace")
         self._masks: dict[bytes, int] = {}
+        self._holders: dict[bytes, list[int]] = {}
         self._work = 0
         self._all = (1 << len(self._text)) - 1
 
@@ -115,12 +134,45 @@ class Names:
         unmatched = self._anchor("AT_BEGINNING")
         for number, regex in enumerate(regexes):
             self._spend(regex, len(regex) * _MIN_STEP)
-            if hits := self._before(parse(regex), self._all, regex) & unmatched:
+            if (few := self._candidates(regex)) is not None:
+                for index in self._among(few, regex):
+                    found.setdefault(index, number)
+            elif hits := self._before(parse(regex), self._all, regex) & unmatched:
                 unmatched ^= hits
                 self._spend(regex, 32 * len(self._text))
                 for hit in re.finditer("1", f"{hits:0{len(self._text)}b}"):
-                    found[index_at.get(hit.start(), 0)] = number
+                    found.setdefault(index_at.get(hit.start(), 0), number)
         return found
+
+    @cached_property
+    def _sorted(self) -> list[tuple[bytes, int]]:
+        return sorted((name.encode("ascii", "replace"), i) for i, name in enumerate(self.names))
+
+    def _candidates(self, regex: str) -> list[int] | None:
+        """Return the indices of the names that can match, if they are few among many."""
+        if len(self._text) <= _MIN_STEP:
+            return None
+        runs, few = _literals(regex), len(self.names) // _FEW
+        start, stop = (bisect_left(self._sorted, (runs[0] + end,)) for end in (b"", b"\xff"))
+        if stop - start <= few:
+            return [index for _, index in self._sorted[start:stop]]
+        # Words, unlike whole runs, recur from one block's patterns to the next. Numbers do not.
+        for word in (word for run in reversed(runs) for word in re.findall(rb"[A-Za-z_]+", run)):
+            if word not in self._holders:
+                self._spend(regex, len(self.names) * _PER_NAME)
+                self._holders[word] = [index for name, index in self._sorted if word in name]
+            if len(self._holders[word]) <= few:
+                return self._holders[word]
+        return None
+
+    def _among(self, indices: list[int], regex: str) -> list[int]:
+        if not indices:
+            return []
+        some = Names([self.names[index] for index in indices])
+        some._work = self._work + 4 * len(indices) * _PER_NAME
+        hits = some.first_match([regex])
+        self._work = some._work
+        return [indices[hit] for hit in hits]
 
     def _spend(self, regex: str, work: int) -> None:
         self._work += work

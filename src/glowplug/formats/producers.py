@@ -13,7 +13,9 @@ MAX_PATTERNS = 2**17
 MAX_REGEX_CHARACTERS = 2**17
 _PLAIN_NAME = re.compile(r"[\w.-]*")
 _WILDCARD = re.compile(r"[*?\[]")
-_EXPERTS = r"(.*\.)?experts(\.|$)"
+_CLASS = re.compile(r"[A-Z]\w*")
+# Granite's routed experts have no container of that name.
+_EXPERTS = r"(.*\.)?(experts|block_sparse_moe\.(input|output)_linear)(\.|$)"
 _MODELOPT = {
     "NONE": UNQUANTIZED,
     "FP8": Scheme("fp8_tensor", calibrated=True),
@@ -28,7 +30,12 @@ _MODELOPT = {
 
 
 def read_quantization(config: Any) -> Quantization:
-    """`config` is config.json's `quantization_config`, all of `hf_quant_config.json`, or None."""
+    """`config` is config.json's `quantization_config`, all of `hf_quant_config.json`, or None.
+
+    What this function returned is passed through.
+    """
+    if isinstance(config, Quantization):
+        return config
     if config is None or not check_table("quantization_config", config):
         return Quantization()
     if "quantization" in config:
@@ -154,6 +161,11 @@ def _group_scheme(group: Mapping[str, Any]) -> Scheme:
     return Scheme(name, calibrated=static and get_format(name).has_global_scale)
 
 
+def _class_kind(name: str) -> str:
+    """Each family has a class of its own for the routed experts."""
+    return _EXPERTS if "Experts" in name else name
+
+
 def _compressed_tensors(config: Mapping[str, Any]) -> Quantization:
     skipped = _patterns(config, "ignore")
     found = Quantization(written=list(skipped), ignored=set(skipped), loose=False)
@@ -179,13 +191,21 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Quantization:
         for target in targets:
             if target.startswith("re:"):
                 found.rules.setdefault(target.removeprefix("re:"), scheme)
-            elif re.fullmatch(r"[A-Z]\w*", target):
-                classes.setdefault(_EXPERTS if "Experts" in target else target, scheme)
+            elif _CLASS.fullmatch(target):
+                classes.setdefault(_class_kind(target), scheme)
             else:
                 found.named.setdefault(target, scheme)
     if _EXPERTS in classes:
         found.rules.setdefault(_EXPERTS, classes[_EXPERTS])
     found.default = classes.get("Linear", UNQUANTIZED)
+    if not found.used():
+        # No module has these names, but they show that the config quantizes something.
+        found.named |= classes
+    ignored_classes = {_class_kind(name) for name in skipped if _CLASS.fullmatch(name)}
+    if _EXPERTS in ignored_classes:
+        found.ignored_regexes.append(_EXPERTS)
+    if "Linear" in ignored_classes:
+        found.ignored_regexes.append(f"(?!{_EXPERTS})" if _EXPERTS in classes else "")
     return _with_cache(found, config.get("kv_cache_scheme"))
 
 

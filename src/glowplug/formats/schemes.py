@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from glowplug.formats.patterns import Names
 
@@ -48,7 +49,8 @@ def _experts(module: str) -> str:
 class Quantization:
     """A module takes the first that applies of: ignored, `named`, `rules` and `default`.
 
-    ignored: module names. With `loose`, parents of modules and ends of their names count too.
+    ignored: module names. With `loose`, a parent's full name and the last parts of a module's
+        name count too, but not the last parts of a parent's.
     ignored_regexes, rules: these match from the start of a name.
     fp8_cache: the checkpoint was calibrated for an FP8 KV cache.
     cache_refusal: it asks for another kind of cache.
@@ -70,7 +72,8 @@ class Quantization:
         return {self.default, *self.named.values(), *self.rules.values()} - {UNQUANTIZED}
 
     def schemes(self, modules: Sequence[str]) -> list[Scheme]:
-        if not self.used():
+        given = chain([self.default], self.named.values(), self.rules.values())
+        if all(scheme == UNQUANTIZED for scheme in given):
             return [UNQUANTIZED] * len(modules)
         names = Names(modules)
         ignored = names.first_match(self.ignored_regexes)

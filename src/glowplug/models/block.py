@@ -1,11 +1,22 @@
 """One block of a decoder while its layers are read from a config."""
 
+import re
+import string
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from glowplug.checks import MAX_COUNT, check_count, check_flag, check_positive
 from glowplug.models.shapes import MAX_LAYERS, MAX_SIZE, Shape
+
+_NAME_CHARACTERS = string.ascii_letters + string.digits + "_."
+# Pieces of the names of what lies beside the decoder: other media, and multi-token prediction.
+_BESIDE = re.compile(
+    "vision|visual|image|img|video|vit[._]|audio|speech|sound|talker|wav|tower|encoder|projector"
+    "|connector|adapter|resampler|perceiver|merger|mtp|nextn|draft"
+)
+_DECODER = re.compile("language|text|llm")
 
 
 class Config:
@@ -71,13 +82,42 @@ class Spelling:
     """Exports of one model name its modules differently. The quantization config shows how."""
 
     def __init__(self, written: Sequence[str]) -> None:
-        self._text = "\n".join(written).replace("\\", "")
+        text = "\n".join(name.removeprefix("re:") for name in written)
+        names = text.replace("\\b", "").replace("\\", "").split("\n")
+        # A group may name the decoder beside a tower, or rule the tower out.
+        self._names = [n for n in names if "|" in n or not _BESIDE.search(n.rpartition(")")[2])]
+        self._text = "\n".join(self._names)
         self._known: dict[str, bool] = {}
 
     def __contains__(self, part: str) -> bool:
+        """`part` must start a word, unless it starts with an underscore."""
         if part not in self._known:
-            self._known[part] = part in self._text
+            start = "" if part.startswith("_") else r"(?<!\w)"
+            found = part in self._text and re.search(start + re.escape(part), self._text)
+            self._known[part] = bool(found)
         return self._known[part]
+
+    def full_name(self, last: str, default: str) -> str:
+        """Return the full name of the decoder's module `last`, as most of the names give it."""
+        befores = Counter(name.partition(last)[0] for name in self._names if last in name)
+        whole: Counter[str] = Counter()
+        ends: Counter[str] = Counter()
+        for before, count in befores.items():
+            pattern = before.rstrip(_NAME_CHARACTERS)
+            parent = before[len(pattern) :]
+            if not re.fullmatch(r"\.?([A-Za-z]\w*\.)*", parent) or _BESIDE.search(parent):
+                continue
+            if pattern.endswith(("*", "+", "?")) or parent.startswith("."):
+                ends[parent.lstrip(".") + last] += count
+            elif parent or not pattern:
+                whole[parent + last] += count
+        # Beside longer names, a bare one is only the end of a name.
+        if len(whole) > 1 or f".{last}" in self._text or "model." in self:
+            del whole[last]
+        if whole:
+            return max(whole, key=lambda name: (bool(_DECODER.search(name)), whole[name]))
+        unmet = (f"model.{end}" for end, _ in ends.most_common() if not default.endswith(end))
+        return next(unmet, default)
 
 
 @dataclass(frozen=True)

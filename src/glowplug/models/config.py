@@ -1,5 +1,6 @@
 """From a `config.json` to shapes: find the decoder, read its blocks, and give them formats."""
 
+import re
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -25,12 +26,13 @@ _WRAPPED = "language_model.model"
 _ROOTS = dict.fromkeys(("gemma4", "qwen3_vl", "qwen3_vl_moe"), "model.language_model")
 _ROOTS |= dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "model.language_model")
 _ROOTS |= dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "model")
-_ROOT_SIGNS = {
-    _WRAPPED: _WRAPPED,
-    "model.language_model": "model.language_model",
-    "language_model.layers": "model.language_model",
-    "model.layers": "model",
-}
+# Roots that a pattern may show without going on to the blocks.
+_ROOT_SIGNS = (_WRAPPED, "model.language_model", "model.text_model")
+# A class of transformers, in lower case and without underscores. Trainers may save FSDP's subclass.
+_ARCHITECTURE = re.compile(
+    rf"(fsdp)?({'|'.join(FAMILIES).replace('_', '')})(text)?"
+    rf"(model|forcausallm|forconditionalgeneration|for\w*({'|'.join(_OTHER_HEADS).lower()}))"
+)
 
 
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -39,10 +41,33 @@ def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def quantization_section(config: Mapping[str, Any]) -> Any:
-    places = (
-        (table, key) for table in (config, _text_config(config)) for key in _QUANTIZATION_KEYS
-    )
-    return next((table[key] for table, key in places if table.get(key) is not None), None)
+    tables = config, _text_config(config)
+    places = ((table, key) for table in tables for key in _QUANTIZATION_KEYS)
+    section = next((table[key] for table, key in places if table.get(key) is not None), None)
+    if not section and (bare := config.get("quantization") or tables[1].get("quantization")):
+        if not isinstance(bare, Mapping):
+            return {"quant_method": bare}
+        return {"quant_method": "mlx", **bare} if "bits" in bare else bare
+    if isinstance(section, Mapping) and "expert_dtype" in tables[1]:
+        return {"expert_dtype": tables[1]["expert_dtype"], **section}
+    return section
+
+
+def _other_structure(text: Mapping[str, Any]) -> str | None:
+    """Name what has only borrowed a family's `model_type`. A wrapper may be of any class."""
+    classes = [f"{name!s:.80}" for name in Config(text).listed("architectures")]
+    if classes and not any(_ARCHITECTURE.fullmatch(c.lower().replace("_", "")) for c in classes):
+        return classes[0]
+    return None if text.get("draft_vocab_size") is None else "a draft model (draft_vocab_size)"
+
+
+def _stem(kind: str, wrapped: bool, spelling: Spelling) -> str:
+    """Return the checkpoint's name for the list of blocks."""
+    root = _ROOTS.get(kind, _WRAPPED) if wrapped else "model"
+    stem = next((sign for sign in _ROOT_SIGNS if sign in spelling), root) + ".layers"
+    if "backbone." in spelling or not (wrapped or "model." in spelling):
+        stem = "language_model." * ("language_model.backbone" in spelling) + FAMILIES[kind].stem
+    return spelling.full_name("layers", stem)
 
 
 def read_config(name: str, config: Mapping[str, Any], quantization: Quantization) -> ModelShapes:
@@ -51,25 +76,21 @@ def read_config(name: str, config: Mapping[str, Any], quantization: Quantization
     if not (kind := Config(typed).word("model_type").replace("-", "_")):
         raise ValueError("the config has no model_type")
     model = ModelShapes(name)
-    if (family := FAMILIES.get(kind.removesuffix("_text"))) is None:
+    kind = kind.removesuffix("_text")
+    family = FAMILIES.get(kind)
+    unknown = _other_structure(text) if family else f"{typed['model_type']:.60}"
+    if unknown is not None or family is None:
         model.unsupported["model"] = (
-            f"the structure of {typed['model_type']:.60} is not known; describe it in a profile"
+            f"the structure of {unknown} is not known; describe it in a profile"
         )
         return model
     values = {**family.defaults, **text}
-    spelling, root = Spelling(quantization.written), "model"
     if text is not config:
         outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
         values = {**family.nested_defaults, **values, **outer}
-        root = _ROOTS.get(kind.removesuffix("_text"), _WRAPPED)
-    root = next((shown for sign, shown in _ROOT_SIGNS.items() if sign in spelling), root)
-    own_names = text is config and "model." not in spelling
-    stem = family.stem if own_names or "backbone." in spelling else f"{root}.layers"
-    if text is not config and "language_model.backbone" in spelling:
-        stem = f"language_model.{stem}"
-    blocks = _blocks(family, values, stem, spelling)
-    head = _head(config, Config(values), "language_model." * (root == _WRAPPED), spelling)
-    _assign_formats(model, [*blocks, head], quantization)
+    spelling = Spelling(quantization.written)
+    blocks = _blocks(family, values, _stem(kind, text is not config, spelling), spelling)
+    _assign_formats(model, [*blocks, _head(config, Config(values), spelling)], quantization)
     for key in config:
         if key.endswith("_config") and key.startswith(_TOWERS) and config[key]:
             model.unsupported[key.removesuffix("_config")] = (
@@ -108,7 +129,7 @@ def _blocks(family: Family, values: dict[str, Any], stem: str, spelling: Spellin
     return blocks
 
 
-def _head(outer: Mapping[str, Any], config: Config, parent: str, spelling: Spelling) -> Block:
+def _head(outer: Mapping[str, Any], config: Config, spelling: Spelling) -> Block:
     block = Block(config, 0, "", spelling)
     if any(str(name).endswith(_OTHER_HEADS) for name in Config(outer).listed("architectures")):
         block.unsupported["head"] = "only the head of a language model is read"
@@ -116,7 +137,7 @@ def _head(outer: Mapping[str, Any], config: Config, parent: str, spelling: Spell
     sizes = {"n": config.size("vocab_size"), "k": block.hidden}
     # A head that is tied to the embeddings has no weight of its own to be quantized.
     tied = config.flag("tie_word_embeddings")
-    module = f"{parent}lm_head" if f"{parent}lm_head" in spelling else "lm_head"
+    module = spelling.full_name("lm_head", "lm_head")
     shape = Shape("lm_head", "gemm", sizes, shard="n", keep=True)
     block.layers.append(Layer(shape, [module], if_named=tied))
     return block
@@ -126,7 +147,7 @@ def _assign_formats(model: ModelShapes, blocks: Sequence[Block], found: Quantiza
     modules = [module for block in blocks for layer in block.layers for module in layer.modules]
     schemes = iter(found.schemes(modules))
     refused: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    covered = set()
+    covered, reached = set(), False
     for block in blocks:
         shapes = []
         for layer in block.layers:
@@ -135,6 +156,7 @@ def _assign_formats(model: ModelShapes, blocks: Sequence[Block], found: Quantiza
                 scheme = Scheme(refusal="the experts of one layer are not all in the same format")
             elif layer.if_named and layer.modules[0] not in found.named and not scheme.rotated:
                 scheme = UNQUANTIZED
+            reached = reached or scheme != UNQUANTIZED
             if scheme.refusal:
                 refused[layer.shape.name][scheme.refusal] += 1
             else:
@@ -143,6 +165,12 @@ def _assign_formats(model: ModelShapes, blocks: Sequence[Block], found: Quantiza
         for name, reason in block.unsupported.items():
             refused[name][reason] += 1
         model.blocks.append((1, shapes))
+    if not reached and found.used():
+        example = f", such as {modules[0]:.120}" if modules else ""
+        model.unsupported["quantization"] = (
+            f"the config quantizes none of the modules that were read{example}, so all are listed "
+            "as unquantized; if the checkpoint names them otherwise, describe it in a profile"
+        )
     for name, reasons in refused.items():
         counted = name in covered or len(reasons) > 1
         model.unsupported[name] = "; ".join(
