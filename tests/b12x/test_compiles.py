@@ -1,5 +1,6 @@
 """Every adapter through b12x's real host code and compiler, for SM120. Nothing is launched."""
 
+import dataclasses
 import itertools
 import json
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import torch
 
 import glowplug as gp
 from glowplug.errors import LateCompileWarning
+from glowplug.weights.storage import reuse_packed_weight_storage
 from tests.b12x import layers
 from tests.support import Batch, routing, triton_compiles
 
@@ -164,3 +166,93 @@ def test_warmup_is_quiet_and_layers_share_a_unit(record, caplog):
     assert [(unit.name, unit.count) for unit in report.units] == [("b12x gemm 200x160 nvfp4", 8)]
     assert report.scratch_bytes == gp.warm_up(model[0], max_tokens=3).scratch_bytes > 0
     assert not caplog.records
+
+
+def random_bytes(*shape, low=0, high=256):
+    return torch.randint(low, high, shape, dtype=torch.uint8)
+
+
+def e4m3(*shape):
+    return random_bytes(*shape, low=32, high=64).view(torch.float8_e4m3fn)
+
+
+def packed_linear(kind, n=200, k=256):
+    from b12x.gemm import block_fp8_linear
+    from b12x.gemm.blockscaled import pack_weight
+
+    if kind == "tensor_fp8":
+        return pack_weight(e4m3(n, k), torch.rand(1))
+    if kind == "mxfp8":
+        return pack_weight(e4m3(n, k), random_bytes(n, k // 32, low=120, high=130))
+    if kind == "block_fp8":
+        return block_fp8_linear.pack_weight(e4m3(256, k), 2.0 ** torch.randint(-4, 4, (2, 2)))
+    if kind == "nvfp4":
+        values, scales = random_bytes(n, k // 2), e4m3(256, k // 16)
+        return pack_weight(values, scales, recipe=kind, global_scale=torch.rand(1))
+    blocks = {"iq2_xs": (k // 256, 74), "iq2_xxs": (k // 256, 66), "q8_0": (k // 32, 34)}[kind]
+    return pack_weight(random_bytes(n, *blocks, high=64), recipe=kind)
+
+
+def packed_experts(modes, source, layout=None, experts=2, hidden=256, width=128):
+    from b12x.moe import fused_moe
+
+    plan = fused_moe.plan_weights(
+        quant_modes=modes,
+        source_format=source,
+        w4a16_layout=layout,
+        activation="silu",
+        params_dtype=torch.bfloat16,
+        num_experts=experts,
+        hidden_size=hidden,
+        intermediate_size=width,
+    )
+    tensors, nvfp4 = {}, source == "modelopt_nvfp4"
+    for number, n, k in (1, 2 * width, hidden), (2, hidden, width):
+        exponents = random_bytes(experts, n, k // 32, low=120, high=130)
+        tensors |= {
+            f"w{number}_fp4": random_bytes(experts, n, k * (3 if "fp6" in source else 2) // 4),
+            f"w{number}_blockscale": e4m3(experts, n, k // 16) if nvfp4 else exponents,
+            f"w{number}_global_scale": torch.rand(experts) if nvfp4 else torch.ones(experts),
+            f"a{number}_gscale": torch.rand(experts),
+        }
+    return fused_moe.prepare_weights(plan=plan, params_dtype=torch.bfloat16, **tensors)
+
+
+def tensors_in(value):
+    if dataclasses.is_dataclass(value):
+        return [t for f in dataclasses.fields(value) for t in tensors_in(getattr(value, f.name))]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+@pytest.mark.parametrize(
+    ("pack", "options"),
+    [
+        *((packed_linear, [kind]) for kind in ("tensor_fp8", "mxfp8", "block_fp8", "nvfp4")),
+        *((packed_linear, [kind]) for kind in ("iq2_xs", "iq2_xxs", "q8_0")),
+        (packed_linear, ["tensor_fp8", 200, 160]),
+        (packed_linear, ["mxfp8", 200, 160]),
+        (packed_experts, ["nvfp4", "modelopt_nvfp4"]),
+        (packed_experts, ["w4a8_nvfp4", "modelopt_nvfp4"]),
+        (packed_experts, ["w4a16", "modelopt_nvfp4"]),
+        (packed_experts, [("nvfp4", "w4a16"), "modelopt_nvfp4", "source_native"]),
+        (packed_experts, ["w4a16", "fp4_e8m0_k32"]),
+        (packed_experts, ["w4a16", "fp4_e8m0_k32", "source_native"]),
+        (packed_experts, ["w4a8_mx", "fp4_e8m0_k32"]),
+        (packed_experts, ["w6a8_mx", "mxfp6_e2m3"]),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or "-".join(map(str, value)),
+)
+def test_packed_objects_are_reused(record, pack, options):
+    def contents(packed):
+        views = (t.view(getattr(torch, f"int{8 * t.itemsize}")) for t in tensors_in(packed))
+        return [view.numpy().tobytes() for view in views]
+
+    old, new = pack(*options), pack(*options)
+    addresses, wanted = [t.data_ptr() for t in tensors_in(old)], contents(new)
+    # Constant fields, and those that a kernel would have filled, must differ too.
+    for tensor in tensors_in(old):
+        tensor.untyped_storage().fill_(0x55)
+    assert contents(old) != wanted
+    assert reuse_packed_weight_storage(old, new) is old
+    assert [t.data_ptr() for t in tensors_in(old)] == addresses
+    assert contents(old) == contents(new) == wanted
