@@ -199,15 +199,19 @@ def test_an_input_scale_of_zero_is_no_calibration(producer, name, stored):
 
 
 @pytest.mark.parametrize(("producer", "name", "stored"), UNREACHED)
-def test_an_expert_that_calibration_never_reached_is_refused(producer, name, stored):
+def test_an_expert_that_calibration_never_reached_takes_the_largest_scale(producer, name, stored):
     prefix = "mlp.experts.3.up_proj"
     tensors, config = nvfp4(producer, 7, 1.0, 1.0, prefix)
-    stacked = {key.replace(prefix, "w"): torch.stack([t, t]) for key, t in tensors.items()}
-    tensors[f"{prefix}.{name}"].fill_(stored)
-    stacked[f"w.{name}"][1] = stored
-    for module, found in (prefix, tensors), ("w", stacked):
-        with pytest.raises(ValueError, match=f"{module}.{name}: .*never reached"):
-            read(found, module, config)
+    tensors[f"{prefix}.{name}"].fill_(0.5)
+    reached = read(tensors, prefix, config)
+    tensors[f"{prefix}.{name}"] = torch.full_like(tensors[f"{prefix}.{name}"], stored)
+    unreached = read(tensors, prefix, config)
+    square = gp.quantize(torch.ones(2, 64, 64), "nvfp4")
+    both = replace(square, input_scale=gp.QuantizedWeight.stack([reached, unreached]).input_scale)
+    layer = gp.MoE(None, both, both, top_k=1)
+    assert layer.down_input_scale.tolist() == [reached.input_scale.item()] * 2
+    with pytest.raises(ValueError, match="input_scale must be above zero"):
+        gp.Linear(unreached)
 
 
 @pytest.mark.parametrize("config", [None, BLOCKS, BLOCKS | {"expert_dtype": "fp4"}])

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import glowplug as gp
 from glowplug.backends.triton.layout import TiledLayout
-from glowplug.formats import weight as weight_module
+from glowplug.formats import quantizer
 from tests.support import FORMATS, SHARED, needs_shared, uneven, weight
 
 FP8 = torch.float8_e4m3fn
@@ -74,7 +74,7 @@ def test_error_is_that_of_the_format(form, limit, shape):
 def test_working_in_pieces_and_on_meta_changes_nothing(form, shape, monkeypatch):
     dense = uneven(*shape)
     whole, meta = gp.quantize(dense, form), gp.quantize(dense.to("meta"), form)
-    monkeypatch.setattr(weight_module, "_CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr(quantizer, "_CHUNK_WEIGHTS", (1, 1))
     assert same_bits(whole.tensors(), gp.quantize(dense, form).tensors())
     for real, fake in zip(whole.tensors().values(), meta.tensors().values(), strict=True):
         assert (real.shape, real.dtype, True) == (fake.shape, fake.dtype, fake.is_meta)

@@ -2,7 +2,7 @@
 
 from glowplug.backends.b12x import has_b12x
 from glowplug.backends.units import B12xWarmupUnit, b12x_warmup_token_counts
-from glowplug.errors import LateCompileError
+from glowplug.errors import LateCompileError, ReloadError
 from glowplug.formats import QuantizedWeight, quantize
 from glowplug.jit.guard import freeze
 from glowplug.jit.runtime import offline
@@ -12,6 +12,7 @@ from glowplug.selection import select
 from glowplug.startup import warm_up
 from glowplug.target import Target
 from glowplug.warmup import WarmupError, WarmupRegistry
+from glowplug.weights import WeightManager, reuse_packed_weight_storage
 
 __version__ = "0.1.0"
 
@@ -25,14 +26,17 @@ __all__ = [
     "MoeSpec",
     "PagedAttention",
     "QuantizedWeight",
+    "ReloadError",
     "Target",
     "WarmupError",
     "WarmupRegistry",
+    "WeightManager",
     "b12x_warmup_token_counts",
     "freeze",
     "has_b12x",
     "offline",
     "quantize",
+    "reuse_packed_weight_storage",
     "select",
     "warm_up",
 ]

@@ -34,3 +34,7 @@ class TrialError(RuntimeError):
     def __init__(self, message: str, in_use: bool = False) -> None:
         super().__init__(message)
         self.in_use = in_use
+
+
+class ReloadError(RuntimeError):
+    """A reload failed after its first write, or a model was used that such a failure left mixed."""

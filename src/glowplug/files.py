@@ -19,17 +19,26 @@ def data_folder(name: str) -> Path:
     return installed if installed.is_dir() else package.parents[1] / name
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def find_file(folder: Path, name: str) -> Path | None:
+    """Find a file by its name in lower case."""
+    try:
+        found = sorted(path for path in folder.iterdir() if path.name.lower() == name)
+    except OSError as error:
+        raise ValueError(f"{folder}: {error.strerror}") from error
+    return found[-1] if found else None
+
+
+def read_mapping(path: Path, limit: int = MAX_FILE_BYTES) -> dict[str, Any]:
     """Parse a TOML file, told by its suffix, or else a JSON object."""
     if not path.is_file():
         raise ValueError(f"{path}: no such file")
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
+            raw = file.read(limit + 1)
     except OSError as error:
         raise ValueError(f"{path}: {error.strerror}") from error
-    if len(raw) > MAX_FILE_BYTES:
-        raise ValueError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if len(raw) > limit:
+        raise ValueError(f"{path}: larger than the limit of {limit >> 20} MiB")
     kind = "TOML" if path.suffix.lower() == ".toml" else "JSON"
     try:
         text = raw.decode(json.detect_encoding(raw))

@@ -84,7 +84,14 @@ def test_any_value_anywhere_gives_a_suite_or_a_value_error(read):
 
 def test_the_built_in_suites_name_real_peers_and_run_on_triton():
     suites = [find_suite(name.upper()) for name in built_in_suites()]
-    assert [suite.name for suite in suites] == ["attention", "gemm", "launch", "moe", "warmup"]
+    assert [suite.name for suite in suites] == [
+        "attention",
+        "gemm",
+        "launch",
+        "moe",
+        "reload",
+        "warmup",
+    ]
     peers = {(peer.op, peer.name) for peer in all_peers(gp.Target.parse("sm90"), None)}
     for suite in suites:
         for case in suite.cases:

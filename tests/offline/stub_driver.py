@@ -26,7 +26,7 @@ PACKING = {"u64": "q", "u32": "i", "f32": "f"}
 def pretend_gpu(target):
     """Make CPU tensors go to a `CudaRuntime`."""
     torch.cuda.device = lambda index: contextlib.nullcontext()
-    torch._C._cuda_getDevice = lambda: 0
+    torch.cuda.current_device = torch._C._cuda_getDevice = lambda: 0
     load_with_host_code(lambda: driver.set_active(CudaDriver()))
     cuda = driver.active
     cuda.get_current_device = lambda: 0

@@ -52,7 +52,7 @@ class Layout:
     """
 
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        """Return new tensors, which share no storage with `weight`."""
+        """Return contiguous tensors. Only the values may share storage with `weight`."""
         fields = weight.tensors().items()
         return {name: t.clone(memory_format=torch.contiguous_format) for name, t in fields}
 

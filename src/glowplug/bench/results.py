@@ -22,7 +22,7 @@ def reason(error: BaseException) -> str:
 
 @dataclass
 class Result:
-    """One case. `measure` is "device", "launch" or "warmup". Without `timing`, see `failure`.
+    """One case, with its suite's `measure`. Without `timing`, see `failure`.
 
     peers: by name, a timing or the reason for none.
     notes: by peer, how its timed work differs from ours.

@@ -6,12 +6,15 @@ from dataclasses import asdict, dataclass
 from itertools import groupby, zip_longest
 from pathlib import Path
 
+import torch
+
 from glowplug.bench import launch, machine
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import KernelBench
 from glowplug.bench.machine import Rig
 from glowplug.bench.peers import all_peers, vllm
 from glowplug.bench.peers.vllm_source import VllmSource, package_version
+from glowplug.bench.reload import measure_reloads
 from glowplug.bench.results import Report, Result, reason
 from glowplug.bench.startup import measure_start
 from glowplug.bench.suites import Suite
@@ -74,7 +77,13 @@ class Runner:
         queue = self._in_order([suite for suite in suites if suite.measure == "device"])
         if self.rig is not None and queue and not self.budget.spent:
             yield from self._on_device(self.rig, queue, report)
+        device = torch.device("cpu") if self.rig is None else self.rig.device
         for suite in suites:
+            for case in suite.cases if suite.measure == "reload" else ():
+                for result in (
+                    () if self.budget.spent else measure_reloads(case, device, self.target)
+                ):
+                    yield suite, case, result
             for index, start in enumerate(suite.starts):
                 setting = self.target, self.rig is not None, self.vllm_package, self.budget
                 for result in () if self.budget.spent else measure_start(start, *setting):

@@ -15,7 +15,7 @@ from glowplug.ops import SPECS, Spec
 
 VERSION = 1
 MAX_CASES = 10_000
-MEASURES = ("device", "launch", "warmup")
+MEASURES = ("device", "launch", "reload", "warmup")
 _MODEL_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 
 
@@ -75,7 +75,7 @@ def read_suite(path: Path) -> Suite:
         if measure == "warmup":
             return Suite(path.stem, measure, starts=tuple(map(_start, entries)))
         cases: dict[tuple[str, str], Case] = {}
-        for count, case in enumerate(case for entry in entries for case in _cases(entry)):
+        for count, case in enumerate(case for entry in entries for case in _cases(entry, measure)):
             if count == MAX_CASES:
                 raise ValueError(f"more than the limit of {MAX_CASES} cases")
             cases.setdefault((case.layer, case.size), case)
@@ -107,9 +107,9 @@ def _start(entry: Mapping[str, Any]) -> Start:
     return start
 
 
-def _cases(entry: Mapping[str, Any]) -> Iterator[Case]:
-    op = check_choice("op", entry.get("op"), SPECS)
-    sizes = "batches" if op == "attention" else "tokens"
+def _cases(entry: Mapping[str, Any], measure: str) -> Iterator[Case]:
+    op = check_choice("op", entry.get("op"), ("gemm", "moe") if measure == "reload" else SPECS)
+    sizes = "counts" if measure == "reload" else "batches" if op == "attention" else "tokens"
     check_table("a case", entry, ("op", "model", "layers", "options", sizes))
     model = str(entry.get("model", ""))
     for layer in _list("layers", entry):

@@ -22,7 +22,8 @@ def bench(
         list[str] | None,
         Argument(
             metavar="[SUITE or MODEL]...",
-            help="gemm, attention, moe, warmup, launch, a suite file or a MODEL. Default: all.",
+            help="gemm, attention, moe, launch, reload, warmup, a suite file or a MODEL. "
+            "Default: all.",
         ),
     ] = None,
     output: Annotated[str | None, Option(help="Write the JSON to this file.")] = None,
@@ -35,7 +36,7 @@ def bench(
     tables: options.Tables = None,
     json: options.Json = False,
 ) -> int:
-    """Time kernels, launches and warmup beside other libraries."""
+    """Time kernels, launches, reloads and warmup beside other libraries."""
     from glowplug.bench import compare as comparing
     from glowplug.bench import machine, suites
     from glowplug.bench.peers import all_peers

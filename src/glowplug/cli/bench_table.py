@@ -50,7 +50,7 @@ def _table_of(result: Result) -> tuple[str, str | None]:
 def _print_results(results: list[Result]) -> None:
     timed = (n for r in results for n, peer in r.peers.items() if isinstance(peer, Timing))
     peers, on_device = list(dict.fromkeys(timed)), results[0].measure == "device"
-    rows = []
+    reloads, rows = results[0].measure == "reload", []
     for result in results:
         timing, facts = result.timing, result.facts
         if timing is None:
@@ -60,9 +60,12 @@ def _print_results(results: list[Result]) -> None:
         row = [result.layer, result.size, duration(timing.time_us), f"{spread:.0%}"]
         if on_device:
             row.append(f"{facts['share']:.0%} of {facts['limit']}")
+        if reloads:
+            row.append(f"{facts['extra_bytes'] / facts['layer_bytes']:.2f} layers")
         ratios = map(result.figure, peers)
         rows.append(row + [f"{ratio:.2f}x" if ratio else "-" for ratio in ratios])
     header = ["layer", "size", "median", "spread", *["limit"] * on_device]
+    header += ["extra memory"] * reloads
     print_table(header + [f"speed vs {name}" for name in peers], rows)
     for name, note in dict.fromkeys(pair for result in results for pair in result.notes.items()):
         print(printable(f"  {name}: {note}"))

@@ -1,6 +1,7 @@
 """One module's tensors, under the names and in the shapes that exporters give them."""
 
 import marshal
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -38,6 +39,36 @@ _FOREIGN = {
     ".weight.absmax": "bitsandbytes weights",
     ".bitmask": "packed sparse weights",
 }
+# The field of a `QuantizedWeight` that a tensor is for. A format with no blocks keeps its global
+# scale under the name of block scales.
+FIELD_OF_SUFFIX = {
+    **dict.fromkeys(_VALUES, "values"),
+    **dict.fromkeys(_ANY_SCALE, "scales"),
+    **dict.fromkeys(_GLOBAL_SCALES, "global_scale"),
+    **dict.fromkeys(_INPUT_SCALES, "input_scale"),
+}
+# The endings of all names that are read, or refused with a reason.
+SUFFIXES = (
+    *FIELD_OF_SUFFIX,
+    *_FOREIGN,
+    ".weight_zero_point",
+    ".weight_shape",
+    "_blocks",
+    "_scales",
+    "_bias",
+)
+
+
+def scale_range(scale: Tensor) -> tuple[float, float]:
+    """Return the least and the largest of some scales. Bytes are powers of two."""
+    if scale.itemsize > 1:
+        low, high = scale.aminmax()
+        return low.item(), high.item()
+    # Short of a sign bit, bytes are ordered as their numbers are, and far quicker to search.
+    ends = torch.stack(scale.view(torch.uint8).aminmax()).cpu()
+    if scale.dtype != FP8:
+        return tuple(math.nan if byte == 255 else 2.0 ** (byte - 127) for byte in ends.tolist())  # type: ignore[return-value]
+    return tuple(ends.view(FP8).tolist()) if ends[1] < 128 else scale_range(scale.float())
 
 
 class _LastConfig:
@@ -203,15 +234,12 @@ class _Module:
         stored = self.get(key)
         if stored.is_meta or stored.dtype not in _FLOATS or stored.shape not in shapes:
             return self.scale(key, shapes, torch.float32, form, values)
-        if not ((stored == 0) | (stored.isposinf() & (key in _DIVISORS))).any():
-            return self.scale(key, shapes, torch.float32, form, values)
-        if values.ndim == 3 or _ONE_EXPERT.search(self.prefix):
-            # The experts of a layer either all have an input scale, or none has.
-            raise self.error(
-                key,
-                "an input scale of zero means that calibration never reached the expert; store "
-                "another expert's scale in its place, or leave out all of the layer's input scales",
-            )
+        if key in _DIVISORS:
+            self.loaded[key] = stored.masked_fill(stored == 0, torch.inf)
+        scale = self.scale(key, shapes, torch.float32, form, values)
+        # A layer gives an expert without a scale the largest of the others'.
+        if (values.ndim == 2 and _ONE_EXPERT.search(self.prefix)) or scale.any():
+            return scale
         warnings.warn(
             f"{self.name(key)}: the input scale is zero, so the layer is read as not calibrated",
             RuntimeWarning,
@@ -239,13 +267,15 @@ class _Module:
         scale = scale.reshape(()).expand(shapes[0]) if scale.numel() == 1 else scale
         if scale.dtype in _EXPONENTS:
             scale = scale.view(torch.uint8)
-            numbers = powers_of_two(scale.amax() if dtype == torch.uint8 else scale)
-        else:
-            numbers = scale.float().reciprocal() if key in _DIVISORS else scale.float()
-        if not numbers.is_meta and not (numbers.isfinite() & (numbers >= 0)).all():
-            bound = "above zero" if key in _DIVISORS else "finite and not negative"
-            raise self.error(key, f"scales must be {bound}")
-        return (numbers if dtype == torch.float32 else scale).reshape(shapes[0]).contiguous()
+        if dtype == torch.float32:
+            scale = powers_of_two(scale) if scale.dtype == torch.uint8 else scale.float()
+            scale = scale.reciprocal() if key in _DIVISORS else scale
+        if not scale.is_meta:
+            low, high = scale_range(scale)
+            if not 0 <= low <= high < math.inf:
+                bound = "above zero" if key in _DIVISORS else "finite and not negative"
+                raise self.error(key, f"scales must be {bound}")
+        return scale.reshape(shapes[0]).contiguous()
 
     def blocks(self) -> dict[str, Any]:
         """gpt-oss: `[E, N, K / 32, 16]` bytes, and a scale for each 16 of them."""

@@ -1,21 +1,20 @@
-"""A weight in the layout that checkpoints use, and the quantizer that makes one."""
+"""A weight in the layout that checkpoints use."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from glowplug.checks import FLOAT_DTYPES, check_flag, check_tensor, dtype_name
-from glowplug.formats.base import Format, ceil_div
-from glowplug.formats.checkpoint import read_weight
-from glowplug.formats.mx import powers_of_two
+from glowplug.checks import check_flag, check_tensor, dtype_name
+from glowplug.formats.base import ceil_div
+from glowplug.formats.checkpoint import read_weight, scale_range
 from glowplug.formats.registry import get_format
+from glowplug.formats.schemes import Quantization
 
 TENSOR_FIELDS = ("values", "scales", "global_scale", "input_scale")
-# `quantize` works on this many weights at a time, to bound its float32 temporaries.
-_CHUNK_WEIGHTS = 2**24
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +27,7 @@ class QuantizedWeight:
         accepted and expanded.
     input_scale: for the same formats, the calibrated scale of activations, one per matrix.
     weight_only: the checkpoint asks for 16-bit activations.
+    parts: the rows of each weight that `cat` joined, so that a reload can replace one of them.
     """
 
     format: str
@@ -36,16 +36,19 @@ class QuantizedWeight:
     global_scale: Tensor | None = None
     input_scale: Tensor | None = None
     weight_only: bool = False
+    parts: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         form = get_format(self.format)
         object.__setattr__(self, "format", form.name)
         if form.exponent_scales and getattr(self.scales, "dtype", None) == torch.float8_e8m0fnu:
             object.__setattr__(self, "scales", self.tensors()["scales"].view(torch.uint8))
-        _check_matrix("values", self.values, form.value_dtypes)
+        check_matrix("values", self.values, form.value_dtypes)
         check_flag("weight_only", self.weight_only)
         *lead, n, k = self.shape
         form.check_k(k)
+        if sum(self.parts) != n:
+            object.__setattr__(self, "parts", ())
         if form.scale_dtype is not None:
             per_row = isinstance(self.scales, Tensor) and self.scales.shape[-2:-1] == (n,)
             grid = (*lead, n if per_row else ceil_div(n, form.block[0]), ceil_div(k, form.block[1]))
@@ -122,6 +125,25 @@ class QuantizedWeight:
         changed: dict[str, Any] = {n: t[picks.get(n, ...)] for n, t in source.tensors().items()}
         return replace(self, **changed)
 
+    def columns(self, columns: slice) -> "QuantizedWeight":
+        """Pick a run of inputs that starts and ends with a block of scales."""
+        if not isinstance(columns, slice):
+            raise TypeError(f"columns takes a slice, got {type(columns).__name__}")
+        form, k = get_format(self.format), self.shape[-1]
+        (start, stop, step), width, packed = (
+            columns.indices(k),
+            form.block[1],
+            form.weights_per_value,
+        )
+        if step != 1 or start % width or (stop % width and stop != k):
+            raise ValueError(f"columns {start} to {stop} cut {form.name}'s blocks of {width}")
+        scales = self.scales
+        if scales is not None:
+            scales = scales[..., start // width : ceil_div(stop, width)]
+        return replace(
+            self, values=self.values[..., start // packed : stop // packed], scales=scales
+        )
+
     def dequantize(self) -> Tensor:
         """Return the float32 weight."""
         return get_format(self.format).decode(self.values, self.scales, self.global_scale)
@@ -131,17 +153,18 @@ class QuantizedWeight:
         for name, scale in self.tensors().items():
             if name == "values" or scale.is_meta:
                 continue
-            numbers = powers_of_two(scale.amax()) if scale.dtype == torch.uint8 else scale.float()
-            low, high = numbers.aminmax()
-            if not (low >= 0 and high.isfinite()):
+            low, high = scale_range(scale)
+            if not 0 <= low <= high < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, got {low} to {high}")
+            if name == "input_scale" and not high:
+                raise ValueError("input_scale must be above zero; leave it out if there is none")
 
     @classmethod
     def from_checkpoint(
         cls,
         tensors: Mapping[str, Tensor],
         prefix: str,
-        quantization_config: Mapping[str, Any] | None = None,
+        quantization_config: Mapping[str, Any] | Quantization | None = None,
     ) -> "QuantizedWeight":
         """Read the module named `prefix`. Its values are shared with `tensors`, not requantized.
 
@@ -163,7 +186,8 @@ class QuantizedWeight:
             "global_scale": lambda tensors: torch.cat(tensors, -1),
             "input_scale": lambda tensors: torch.stack(tensors).amax(0),
         }
-        return _join(parts, lambda name, tensors: joins[name](tensors))
+        joined = _join(parts, lambda name, tensors: joins[name](tensors))
+        return replace(joined, parts=tuple(part.shape[-2] for part in parts))
 
     @classmethod
     def stack(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
@@ -184,7 +208,7 @@ class QuantizedWeight:
         return f"QuantizedWeight({self.format}, {list(self.shape)}, device={self.device})"
 
 
-def _check_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
+def check_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.ndim not in (2, 3) or value.numel() == 0:
@@ -223,71 +247,7 @@ def _join(
     parts: Sequence[QuantizedWeight], join: Callable[[str, list[Tensor]], Tensor]
 ) -> QuantizedWeight:
     first = parts[0]
-    tensors = {name: join(name, [getattr(p, name) for p in parts]) for name in first.tensors()}
+    tensors: dict[str, Any] = {
+        name: join(name, [getattr(p, name) for p in parts]) for name in first.tensors()
+    }
     return QuantizedWeight(first.format, weight_only=any(p.weight_only for p in parts), **tensors)
-
-
-def _encode(
-    form: Format, dense: Tensor, global_scale: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    """Encode a piece at a time: whole experts, or whole blocks of rows."""
-    if dense.is_meta or not form.quantized:
-        return form.encode(dense, global_scale)
-    unit = 1 if dense.ndim == 3 else form.block[0]
-    step = unit * max(1, _CHUNK_WEIGHTS // (unit * dense[0].numel()))
-    values, scales = [], []
-    for start in range(0, len(dense), step):
-        piece = slice(start, start + step)
-        value, scale = form.encode(
-            dense[piece], None if global_scale is None else global_scale[piece]
-        )
-        values.append(value)
-        scales += [] if scale is None else [scale]
-    return torch.cat(values), torch.cat(scales) if scales else None
-
-
-@overload
-def quantize(
-    dense: Tensor, format: str, *, input_scale: Any = None, weight_only: bool = False
-) -> QuantizedWeight: ...
-
-
-@overload
-def quantize(
-    dense: Sequence[Tensor], format: str, *, input_scale: Any = None, weight_only: bool = False
-) -> list[QuantizedWeight]: ...
-
-
-@torch.no_grad()
-def quantize(
-    dense: Tensor | Sequence[Tensor],
-    format: str,
-    *,
-    input_scale: Any = None,
-    weight_only: bool = False,
-) -> QuantizedWeight | list[QuantizedWeight]:
-    """Quantize `[N, K]` or `[E, N, K]` by rounding to nearest.
-
-    In `nvfp4` and `fp8_tensor`, the tensors of a list share one global scale per expert.
-    `input_scale` is the calibrated activation scale: the largest input magnitude divided by 2688
-    for `nvfp4`, or by 448 for `fp8_tensor` and `fp8_channel`.
-    """
-    form = get_format(format)
-    parts: list[Any] = list(dense) if isinstance(dense, list | tuple) else [dense]
-    if not parts:
-        raise ValueError("quantize needs at least one weight")
-    for part in parts:
-        _check_matrix("the weight", part, tuple(FLOAT_DTYPES.values()))
-        form.check_k(part.shape[-1])
-        shared = (*parts[0].shape[:-2], "N", "K")
-        check_tensor("each weight of the list", part, shared, (part.dtype,), parts[0].device)
-    row_peaks = [torch.maximum(p.amax(-1), -p.amin(-1)).float() for p in parts]
-    peak = torch.cat(row_peaks, -1).amax(-1, keepdim=True)
-    if not peak.is_meta and not peak.isfinite().all():
-        raise ValueError("the weight holds NaN or infinity")
-    weights = []
-    for part, peaks in zip(parts, row_peaks, strict=True):
-        scale = form.global_scale(peak.expand_as(peaks) if form.shares_global_scale else peaks)
-        values, scales = _encode(form, part.detach(), scale)
-        weights.append(QuantizedWeight(format, values, scales, scale, input_scale, weight_only))
-    return weights if isinstance(dense, list | tuple) else weights[0]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from glowplug.checks import FLOAT_DTYPES, check_count, check_device, check_positive, check_tensor
+from glowplug.errors import ReloadError
 from glowplug.layers import custom_ops
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.ops import AttentionSpec
@@ -88,11 +89,14 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         self._first_selection()
         self._load(state, anchor.device, assign=True)
 
-    def _load(self, tensors: dict[str, Any], device: torch.device, assign: bool) -> None:
-        checked = {
+    def _checked(self, tensors: dict[str, Any]) -> dict[str, Tensor]:
+        return {
             name: _as_sinks(value, self.spec) if name == "sinks" else _as_scale(name, value)
             for name, value in tensors.items()
         }
+
+    def _load(self, tensors: dict[str, Any], device: torch.device, assign: bool) -> None:
+        checked = self._checked(tensors)
         if not assign:
             self._overwrite(checked)
             return
@@ -127,6 +131,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
 
         A slot of -1, or any other outside the cache, is skipped.
         """
+        if self._fault is not None:
+            raise ReloadError(self._fault)
         spec, device = self.spec, self._device
         heads = spec.num_kv_heads, spec.head_dim
         check_tensor("k", k, ("tokens", *heads), (spec.dtype,), device)
@@ -159,6 +165,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         pass 1 for a decode batch to spare it the prefill launch. Tokens that see no key, or
         belong to no sequence, get zeros. A sequence over the bound gets undefined values.
         """
+        if self._fault is not None:
+            raise ReloadError(self._fault)
         spec, device, index = self.spec, self._device, (torch.int32,)
         check_tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), device)
         self._check_caches(k_cache, v_cache)

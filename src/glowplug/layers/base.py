@@ -68,6 +68,8 @@ class Layer(torch.nn.Module, Generic[S]):
         self._device = device
         self._plan: Any = None
         self._key = ""
+        # Why the layer refuses to run, after a reload that failed midway.
+        self._fault: str | None = None
 
     @property
     def device(self) -> torch.device:

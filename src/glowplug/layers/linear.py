@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from glowplug.checks import FLOAT_DTYPES, check_tensor
+from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.weighted import WeightedLayer, as_weight, weight_facts
@@ -29,9 +30,11 @@ class Linear(WeightedLayer[GemmSpec]):
         weights = {"weight": weight}
         spec = GemmSpec(n, k, dtype=dtype, activations=activations, **weight_facts(weights))
         super().__init__(spec, backend, weights, {} if bias is None else {"bias": bias})
-        self.out_features, self.in_features = n, k
+        self.out_features, self.in_features, self.parts = n, k, weight.parts
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._fault is not None:
+            raise ReloadError(self._fault)
         spec = self.spec
         shape = x.shape if isinstance(x, Tensor) else ()
         if not shape or shape[-1] != spec.k or x.dtype != spec.dtype or x.device != self._device:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from glowplug.checks import FLOAT_DTYPES, check_count, check_tensor
+from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.weighted import WeightedLayer, as_weight, weight_facts
@@ -120,6 +121,8 @@ class MoE(WeightedLayer[MoeSpec]):
 
         An id of -1, or any other that names no expert, adds nothing. A repeated id counts twice.
         """
+        if self._fault is not None:
+            raise ReloadError(self._fault)
         spec, device = self.spec, self._device
         check_tensor("x", x, ("tokens", spec.hidden_size), (spec.dtype,), device)
         routes = x.shape[0], spec.top_k

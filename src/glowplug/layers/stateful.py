@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from glowplug.checks import FLOAT_DTYPES, dtype_name
+from glowplug.errors import ReloadError
 from glowplug.layers.base import Layer, S
 
 STATE_VERSION = 1
@@ -37,8 +38,8 @@ class StatefulLayer(Layer[S]):
 
     def _overwrite(self, buffers: Mapping[str, Tensor]) -> None:
         with torch.inference_mode():
-            for name, buffer in self._packed().items():
-                buffer.copy_(buffers[name])
+            for name, new in buffers.items():
+                self.get_buffer(name).copy_(new)
 
     def _packed(self) -> dict[str, Tensor]:
         """Return the layer's own buffers, without any that a user has added."""
@@ -75,6 +76,8 @@ class StatefulLayer(Layer[S]):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        if self._fault is not None:
+            raise ReloadError(self._fault)
         with self._packed_buffers_hidden():
             super()._save_to_state_dict(destination, prefix, keep_vars)
         state = self._state(self._packed())
@@ -105,7 +108,7 @@ class StatefulLayer(Layer[S]):
                 state_dict, prefix, local_metadata, True, missing_keys, ours, error_msgs
             )
         given: dict[str, Any] = {key.removeprefix(prefix): state_dict.get(key) for key in ours}
-        expected = self._state({name: t.to("meta") for name, t in self._packed().items()})
+        expected = self._expected_state()
         names = (*expected, _VERSION_KEY) if expected else ()
         unexpected = [name for name in given if name not in names]
         missing = [name for name in names if name not in given]
@@ -125,6 +128,9 @@ class StatefulLayer(Layer[S]):
             self._load(tensors, device, assign)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix or self.spec} was left unchanged: {error}")
+
+    def _expected_state(self) -> dict[str, Tensor]:
+        return self._state({name: t.to("meta") for name, t in self._packed().items()})
 
     def _check_state(
         self, given: Mapping[str, Any], expected: Mapping[str, Tensor], assign: bool

@@ -47,13 +47,22 @@ def weight_facts(weights: Mapping[str, QuantizedWeight]) -> dict[str, Any]:
 def _has_mixed_scales(weights: Mapping[str, QuantizedWeight]) -> bool:
     if not get_format(next(iter(weights.values())).format).shares_global_scale:
         return False
-    scales = {role: w.global_scale for role, w in weights.items() if w.global_scale is not None}
+    return has_mixed_scales({role: w.tensors()["global_scale"] for role, w in weights.items()})
+
+
+def has_mixed_scales(scales: Mapping[str, Tensor]) -> bool:
+    """Whether the rows of any matrix differ in their global scales, which are given by role."""
     # Up is compared with gate: a fused kernel takes them as one matrix.
     firsts = {role: scales.get("gate" if role == "up" else role, s) for role, s in scales.items()}
     return any(
         not scale.is_meta and bool((scale != firsts[role][..., :1]).any())
         for role, scale in scales.items()
     )
+
+
+def fill_unreached(input_scale: Tensor) -> Tensor:
+    """Calibration leaves zero for an expert that no token came to. It takes the largest scale."""
+    return torch.where(input_scale > 0, input_scale, input_scale.amax())
 
 
 class WeightedLayer(StatefulLayer[W]):
@@ -89,24 +98,35 @@ class WeightedLayer(StatefulLayer[W]):
         return self._unpack(self._layout, self._buffers)
 
     def _unpack(self, layout: Layout, tensors: Mapping[str, Any]) -> dict[str, QuantizedWeight]:
+        unpacked: Mapping[str, Any] = layout.unpack_layer(tensors, self._shapes)
         return {
             role: QuantizedWeight(self.spec.format, weight_only=self.spec.weight_only, **fields)
-            for role, fields in layout.unpack_layer(tensors, self._shapes).items()
+            for role, fields in unpacked.items()
         }
 
     @torch.no_grad()
     def _pack(
-        self, weights: Mapping[str, QuantizedWeight], extras: Mapping[str, Tensor], layout: Layout
+        self,
+        weights: Mapping[str, QuantizedWeight],
+        extras: Mapping[str, Tensor],
+        layout: Layout,
+        borrow: bool = False,
     ) -> dict[str, Tensor]:
-        """Return new tensors for all of the layer's buffers."""
+        """Return the layer's buffers: new tensors, or with `borrow` perhaps those of `weights`."""
         fitted = {}
         for role, weight in weights.items():
             if self.spec.row_scales:
                 weight = weight.with_row_scales()
             if not get_format(weight.format).quantized:
                 weight = replace(weight, values=weight.values.to(self.dtype))
+            if weight.input_scale is not None and weight.input_scale.ndim:
+                weight = replace(weight, input_scale=fill_unreached(weight.input_scale))
             fitted[role] = weight
         buffers = layout.pack_layer(fitted)
+        given = {id(w.values.untyped_storage()) for w in weights.values() if not borrow}
+        for name, buffer in buffers.items():
+            if id(buffer.untyped_storage()) in given:
+                buffers[name] = buffer.clone(memory_format=torch.contiguous_format)
         for name, extra in extras.items():
             dtype = self.dtype if extra.is_floating_point() else extra.dtype
             buffers[name] = extra.to(dtype, copy=True, memory_format=torch.contiguous_format)
@@ -115,6 +135,9 @@ class WeightedLayer(StatefulLayer[W]):
     def _derive(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
         """Return the buffers that follow from the weights, and so stay out of the state dict."""
         return {}
+
+    def _bias_name(self, role: str) -> str:
+        return "bias" if role == "weight" else f"{role}_bias"
 
     def _extras(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
         return {name: tensors[name] for name in self._extra_names}
@@ -155,12 +178,19 @@ class WeightedLayer(StatefulLayer[W]):
         """Return the layer's spec once it holds `weights`, if its back end allows them."""
         if self.spec.mixed_scales or not _has_mixed_scales(weights):
             return self.spec
-        spec, runtime = replace(self.spec, mixed_scales=True), runtime_for(device)
-        if runtime is not None:
-            selection = select_on(spec, runtime, self._requested)
-            if not assign and selection.plan.layout != self._layout:
-                raise ValueError(
-                    f"{selection.rejected[self.backend]}. assign=True moves the layer to "
-                    f"{selection.backend}, and graphs must then be captured again"
-                )
+        spec = replace(self.spec, mixed_scales=True)
+        if assign and (runtime := runtime_for(device)):
+            select_on(spec, runtime, self._requested)
+        elif not assign and (reason := self._why_not(spec)):
+            raise ValueError(
+                f"{reason}. assign=True moves the layer to another back end, and graphs must then "
+                "be captured again"
+            )
         return spec
+
+    def _why_not(self, spec: W) -> str | None:
+        """Return why `spec` would need other buffers. Raise if a pinned back end refuses it."""
+        if (runtime := runtime_for(self._device)) is None:
+            return None
+        selection = select_on(spec, runtime, self._requested)
+        return None if selection.plan.layout == self._layout else selection.rejected[self.backend]

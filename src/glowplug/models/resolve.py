@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from glowplug.files import check_table, read_mapping
+from glowplug.files import check_table, find_file, read_mapping
 from glowplug.formats.producers import read_quantization
 from glowplug.models.config import quantization_section, read_config
 from glowplug.models.profiles import built_in_profiles, read_profile
@@ -37,7 +37,7 @@ def _find(model: str | os.PathLike[str]) -> ModelShapes:
     text = os.fspath(model)
     path, profiles = Path(os.path.expanduser(text)), built_in_profiles()
     if text and os.path.isdir(path):
-        return _from_config(path.resolve().name, _in_folder(path, _CONFIG) or path / _CONFIG)
+        return _from_config(path.resolve().name, find_file(path, _CONFIG) or path / _CONFIG)
     if os.path.isfile(path):
         if path.suffix.lower() == ".toml":
             return read_profile(path)
@@ -55,14 +55,6 @@ def _find(model: str | os.PathLike[str]) -> ModelShapes:
     )
 
 
-def _in_folder(folder: Path, name: str) -> Path | None:
-    try:
-        found = sorted(path for path in folder.iterdir() if path.name.lower() == name)
-    except OSError as error:
-        raise ValueError(f"{folder}: {error.strerror}") from error
-    return found[-1] if found else None
-
-
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
     try:
@@ -72,7 +64,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _from_config(name: str, path: Path) -> ModelShapes:
-    side_path = _in_folder(path.parent, _SIDE_FILE)
+    side_path = find_file(path.parent, _SIDE_FILE)
     if side_path and not path.exists():
         raise ValueError(f"{path}: no such file; {_SIDE_FILE} alone gives formats but no shapes")
     config = read_mapping(path)

@@ -136,7 +136,7 @@ def _expecting_first_uses() -> Iterator[None]:
     def keep(record: logging.LogRecord) -> bool:
         return "before its first use" not in str(record.msg)
 
-    logger = logging.getLogger("b12x")
+    logger = logging.getLogger("b12x.preparation")
     logger.addFilter(keep)
     try:
         yield

@@ -42,8 +42,7 @@ class SwizzledLayout(Layout):
     format: str
 
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        values = weight.values.clone(memory_format=torch.contiguous_format)
-        return {"values": values, **self._pack_scales(weight)}
+        return {"values": weight.values.contiguous(), **self._pack_scales(weight)}
 
     def _pack_scales(self, weight: QuantizedWeight) -> dict[str, Tensor]:
         packed = {} if weight.scales is None else {"scales": swizzle(weight.scales)}

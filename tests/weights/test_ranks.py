@@ -1,0 +1,33 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import glowplug as gp
+from tests.support import python, uneven, weight
+from tests.weights.support import export
+
+
+def test_two_ranks_take_their_shards_and_fail_together(tmp_path):
+    def run(rank):
+        arguments = "-m", "tests.weights.ranks", tmp_path / "store", rank
+        return python(*arguments, check=False, GLOO_SOCKET_IFNAME="lo")
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(run, range(2)))
+    assert [r.returncode for r in results] == [0, 0], "\n".join(r.stderr for r in results)
+
+
+def test_a_rank_can_take_its_shard_of_a_fused_matrix_alone():
+    model, dense = nn.ModuleDict({"gate_up_proj": gp.Linear(uneven(8, 4))}), uneven(32, 4)
+    gp.WeightManager(model, shard=(2, 4)).reload({"gate_up_proj.weight": dense})
+    assert torch.equal(
+        model.gate_up_proj.weight_values, dense[[8, 9, 10, 11, 24, 25, 26, 27]].bfloat16()
+    )
+
+
+def test_a_shard_may_not_cut_a_block_of_scales():
+    model = nn.ModuleDict({"w": gp.Linear(weight("fp8_block", 8, 64))})
+    with pytest.raises(ValueError, match="w: columns 64 to 128 cut fp8_block's blocks"):
+        gp.WeightManager(model, shard=(1, 2)).reload(export("w", weight("fp8_block", 8, 128)))
