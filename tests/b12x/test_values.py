@@ -7,6 +7,7 @@ import copy
 import gc
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ import glowplug as gp
 from glowplug.errors import FallbackWarning
 from glowplug.ops import attention, gemm, moe
 from tests.b12x import layers, references
-from tests.support import Batch, assert_rows_close, is_quantized, routing, uneven
+from tests.support import FORMATS, Batch, assert_rows_close, is_quantized, routing, uneven
+from tests.weights.support import Checkpoint, Model, addresses, check_reload_rows, export
 
 pytestmark = pytest.mark.usefixtures("record")
 SMALL = {"max_tokens": 9, "max_seqs": 2, "max_seq_len": 2000}
@@ -111,13 +113,13 @@ def test_only_unused_slots_that_are_not_finite_change():
 @pytest.mark.parametrize("name", layers.LINEARS)
 def test_reloading_a_linear_moves_no_address(name):
     (layer, *first), (other, *second) = layers.linear(name), layers.linear(name, "triton")
-    original, addresses = copy.deepcopy(layer.state_dict()), [b.data_ptr() for b in layer.buffers()]
+    original, places = copy.deepcopy(layer.state_dict()), [b.data_ptr() for b in layer.buffers()]
     for state, facts in (other.state_dict(), second), (original, first):
         check_linear(layer, *layer.unpack().values(), layer.bias, 9)
         layer.load_state_dict(state)
         for tokens in 1, 9:
             check_linear(layer, *facts, tokens)
-    assert addresses == [buffer.data_ptr() for buffer in layer.buffers()]
+    assert places == [buffer.data_ptr() for buffer in layer.buffers()]
 
 
 @pytest.mark.parametrize("name", layers.MOES)
@@ -292,3 +294,37 @@ def test_a_field_that_could_hold_stale_weights_is_refused():
     packed = blockscaled.pack_weight(torch.zeros(8, 128).to(torch.float8_e4m3fn), torch.ones(1))
     with pytest.raises(TypeError, match="unknown here: output_scale"):
         template.blank(packed, ["values"], shared=["scale_mma", "block_scale"])
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_reload_rows_of_the_list_of_faults(form):
+    activations = "quantized" if form == "mxfp4" else "auto"
+    model, _ = check_reload_rows(partial(Model, activations=activations), form)
+    linear, experts = model.attn.qkv_proj, model.experts
+    assert (linear.backend == "b12x") == (form not in ("bf16", "fp8_channel"))
+    assert (experts.backend == "b12x") == (form == "nvfp4")
+    check_linear(linear, *linear.unpack().values(), linear.bias, 9)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+def test_a_manager_reloads_experts_with_no_compile(name):
+    (layer, _), (_, weights) = layers.moe(name), layers.moe(name)
+    gp.warm_up(layer, max_tokens=1)
+    named = zip(("w1", "w3", "w2"), weights, strict=True)
+    with gp.freeze():
+        gp.WeightManager(layer).reload({n: t for p, w in named for n, t in export(p, w).items()})
+        check_moe(layer, weights, 1)
+
+
+def test_parts_must_keep_one_global_scale():
+    a = Checkpoint("nvfp4")
+    model, keys = Model(a), a.dense["attn.k_proj.weight"]
+    manager, layer, places = gp.WeightManager(model), model.attn.qkv_proj, addresses(model)
+    manager.reload({"attn.k_proj.weight": keys / 4}, partial=True)
+    assert_rows_close(layer.unpack()["weight"].dequantize()[256:384], keys.float() / 4, 0.15)
+    with pytest.raises(ValueError, match=r"in place: .*global scale"):
+        manager.reload({"attn.k_proj.weight": keys * 4}, partial=True)
+    assert (layer.backend, addresses(model)) == ("b12x", places)
+    assert manager.reload({"attn.k_proj.weight": keys * 4}, partial=True, replace=True).replaced
+    assert layer.backend == "triton"
+    check_linear(layer, *layer.unpack().values(), layer.bias, 1)

@@ -13,6 +13,7 @@ import glowplug as gp
 from glowplug.errors import LateCompileWarning
 from tests.offline.sweep import empty
 from tests.support import triton_compiles
+from tests.weights.support import Checkpoint, Model, inputs
 
 _page_sizes = itertools.count(3, 2)
 
@@ -120,3 +121,17 @@ def test_a_direct_triton_compile_is_caught_and_other_listeners_still_run():
         triton.compile(source, GPUTarget("cuda", 120, 32))
     assert len(events) == 1
     assert knobs.compilation.listener is None
+
+
+@pytest.mark.parametrize("form", ["fp8_block", "nvfp4"])
+def test_nothing_compiles_during_or_after_a_reload(form):
+    new = Checkpoint(form)
+    keys = {"attn.k_proj.weight": new.dense["attn.k_proj.weight"]}
+    with gp.offline("sm120"):
+        model = Model(Checkpoint(form), "meta")
+        gp.warm_up(model, max_tokens=3)
+        with triton_compiles() as events, gp.freeze():
+            for source in new.tensors(), new.dense, keys:
+                assert gp.WeightManager(model).reload(source, partial=source is keys).graphs_valid
+                assert model(*inputs("meta")).shape == (3, 1024)
+    assert events == []

@@ -10,7 +10,7 @@ from torch import nn
 import glowplug as gp
 from tests.support import BF16, Batch, routing, uneven
 
-HIDDEN, EXPERTS, WIDTH = 128, 2, 128
+HIDDEN, EXPERTS, WIDTH = 256, 2, 128
 CALIBRATED = ("nvfp4", "fp8_tensor")
 QKV = {"q_proj": 256, "k_proj": 128, "v_proj": 128}
 PRODUCTS = ("gate_proj", "up_proj", "down_proj")
@@ -19,7 +19,8 @@ PRODUCTS = ("gate_proj", "up_proj", "down_proj")
 def dense_weights():
     """What a trainer has. Each matrix has its own magnitude, and so its own scales."""
     shapes = {f"attn.{part}": (rows, HIDDEN) for part, rows in QKV.items()}
-    shapes |= {f"experts.{e}.{name}": (WIDTH, HIDDEN) for e in range(EXPERTS) for name in PRODUCTS}
+    sizes = list(zip(PRODUCTS, [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)], strict=True))
+    shapes |= {f"experts.{e}.{name}": size for e in range(EXPERTS) for name, size in sizes}
     weights = {f"{n}.weight": uneven(*s) * (1 + torch.rand(())) / 16 for n, s in shapes.items()}
     weights |= {f"attn.{part}.bias": torch.randn(rows) for part, rows in QKV.items()}
     weights |= {"attn.sinks": torch.randn(2), "norm.weight": torch.rand(HIDDEN) + 0.5}

@@ -151,18 +151,21 @@ def test_tied_weights_wrappers_and_names_that_are_not_needed():
         manager.reload({"head.weight": table, "embed.weight": table + 1, **state})
 
 
+# The largest byte is minus zero.
+ONE_NAN = torch.tensor([127, 128], dtype=torch.uint8).repeat(128, 8).view(torch.float8_e4m3fn)
 BAD = [
     ({"norm.weight": torch.ones(128, dtype=torch.int32)}, "norm.weight must be of a float dtype"),
-    ({"norm.weight": torch.ones(1)}, r"norm.weight must be \[128\], got \[1\]"),
+    ({"norm.weight": torch.ones(1)}, r"norm.weight must be \[256\], got \[1\]"),
     ({"norm.weight": [1.0]}, "norm.weight must be a tensor"),
-    ({"norm.weight": torch.ones(128, device="meta")}, "has no values"),
+    ({"norm.weight": torch.ones(256, device="meta")}, "has no values"),
     ({"attn.v_proj.bias": torch.ones(1)}, r"attn.v_proj.bias must be \[128\]"),
     ({"attn.v_proj.bias": None}, "lacks 'attn.v_proj.bias'"),
     ({"attn.sinks": None}, "lacks 'attn.sinks'"),
     ({"attn.k_proj.k_scale": torch.zeros(())}, "attn.k_proj.k_scale: k_scale must be positive"),
-    ({"attn.qkv_proj.weight": torch.ones(512, 128)}, "given already"),
+    ({"attn.qkv_proj.weight": torch.ones(512, 256)}, "given already"),
     ({"experts.1.up_proj.weight_scale": None}, "lacks experts.1.up_proj.weight_scale"),
     ({"experts.1.up_proj.weight_scale_2": torch.tensor(torch.nan)}, "scales must be finite"),
+    ({"experts.1.up_proj.weight_scale": ONE_NAN}, "experts.1.up_proj.weight_scale: .*finite"),
     ({"experts.1.up_proj.input_scale": None}, "lacks the input scale of experts.1.up_proj"),
     ({"experts.1.up_proj.bias": torch.ones(128)}, "has a bias, and the layer has none"),
     ({"experts.1.up_proj.qweight": torch.ones(1)}, "AWQ and GPTQ weights are not supported"),

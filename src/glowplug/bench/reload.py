@@ -74,7 +74,7 @@ def _checkpoint(weights: dict[str, QuantizedWeight]) -> dict[str, Tensor]:
             for expert in range(weight.shape[0])
         }
     )
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for prefix, weight in modules.items():
         outer = weight.global_scale
         if outer is not None and get_format(weight.format).shares_global_scale:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from glowplug.checks import FLOAT_DTYPES, dtype_name
-from glowplug.formats.base import FP8, Format, ceil_div
-from glowplug.formats.mx import powers_of_two
+from glowplug.formats.base import FP8, FP8_MAX, Format, ceil_div
+from glowplug.formats.mx import NAN_SCALE, powers_of_two
 from glowplug.formats.producers import read_quantization
 from glowplug.formats.registry import get_format
 from glowplug.formats.schemes import UNQUANTIZED, Quantization, Scheme
@@ -60,15 +60,18 @@ SUFFIXES = (
 
 
 def scale_range(scale: Tensor) -> tuple[float, float]:
-    """Return the least and the largest of some scales. Bytes are powers of two."""
-    if scale.itemsize > 1:
-        low, high = scale.aminmax()
-        return low.item(), high.item()
-    # Short of a sign bit, bytes are ordered as their numbers are, and far quicker to search.
-    ends = torch.stack(scale.view(torch.uint8).aminmax()).cpu()
-    if scale.dtype != FP8:
-        return tuple(math.nan if byte == 255 else 2.0 ** (byte - 127) for byte in ends.tolist())  # type: ignore[return-value]
-    return tuple(ends.view(FP8).tolist()) if ends[1] < 128 else scale_range(scale.float())
+    """Return bounds on some scales, which are finite and not negative if all of the scales are."""
+    if 0 in scale.stride():
+        scale = scale[tuple(slice(None) if step else 0 for step in scale.stride())]
+    if scale.itemsize == 1:
+        # Bytes are ordered as their numbers are, up to NaN, and are far quicker to search.
+        top = int(scale.view(torch.uint8).amax())
+        if scale.dtype != FP8:
+            return 0.0, math.nan if top == NAN_SCALE else 2.0 ** (top - 127)
+        if top < 127:
+            return 0.0, FP8_MAX
+    low, high = scale.float().aminmax() if scale.numel() > 1 else (scale.float(),) * 2
+    return low.item(), high.item()
 
 
 class _LastConfig:
@@ -264,7 +267,8 @@ class _Module:
             per = f" (blocks of {block})" if key in _ANY_SCALE and form.scale_dtype else ""
             raise self.error(key, f"{form.name} needs {[*shapes[0]]}{per}, got {[*scale.shape]}")
         scale = scale.to(values.device)
-        scale = scale.reshape(()).expand(shapes[0]) if scale.numel() == 1 else scale
+        if scale.numel() == 1 and scale.shape != shapes[0]:
+            scale = scale.reshape(()).expand(shapes[0]).contiguous()
         if scale.dtype in _EXPONENTS:
             scale = scale.view(torch.uint8)
         if dtype == torch.float32:
@@ -275,7 +279,7 @@ class _Module:
             if not 0 <= low <= high < math.inf:
                 bound = "above zero" if key in _DIVISORS else "finite and not negative"
                 raise self.error(key, f"scales must be {bound}")
-        return scale.reshape(shapes[0]).contiguous()
+        return scale if scale.shape == shapes[0] else scale.reshape(shapes[0])
 
     def blocks(self) -> dict[str, Any]:
         """gpt-oss: `[E, N, K / 32, 16]` bytes, and a scale for each 16 of them."""

@@ -51,7 +51,8 @@ class Job:
         with self._team.together():
             config = self._source.config
             self._config = None if config is None else read_quantization(config)
-            wanted = (name for name in names if not any(fnmatchcase(name, p) for p in ignore))
+            skipped = {name for pattern in ignore for name in names if fnmatchcase(name, pattern)}
+            wanted = (name for name in names if name not in skipped)
             renamed = {name: new for name in wanted if (new := rename(name)) is not None}
             self._routes = directory.routes(renamed)
             for name, route in self._routes.items():
@@ -195,8 +196,10 @@ class Job:
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
+    if a is b:
+        return True
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    if a is b or a.is_meta or b.is_meta or (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()):
+    if a.is_meta or b.is_meta or (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()):
         return True
     return torch.equal(a, b.to(a.device))

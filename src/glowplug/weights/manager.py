@@ -185,10 +185,17 @@ class WeightManager:
             raise ReloadError(message) from error
 
     def _tensors(self) -> list[Tensor]:
-        return [*self.model.parameters(), *self.model.buffers()]
+        held = (
+            each
+            for module in self.model.modules()
+            for each in (module._parameters, module._buffers)
+        )
+        return [tensor for each in held for tensor in each.values() if tensor is not None]
 
     def _synchronize(self) -> None:
         """Wait for all streams, since any may have work queued that reads the weights."""
+        if not torch.cuda.is_initialized():
+            return
         for device in {tensor.device for tensor in self._tensors() if tensor.is_cuda}:
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("weights cannot be reloaded while a CUDA graph is captured")

@@ -23,7 +23,7 @@ _ATTENTION_NAMES = {
     "v_proj.v_scale": "v_scale",
     **{name: name for name in ("k_scale", "v_scale", "kv_scale", "sinks")},
 }
-_SUFFIXES = sorted((*SUFFIXES, ".bias"), key=len, reverse=True)
+_SUFFIXES = dict.fromkeys(sorted((*SUFFIXES, ".bias"), key=len, reverse=True))
 _ONE_EXPERT = re.compile(r"(.*)\.([0-9]{1,9})\.(\w+)", re.DOTALL)
 _WRAPPERS = re.compile(r"\.(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?=\.|$)")
 # Exporters write these, and nothing here uses them.
@@ -49,7 +49,8 @@ class Route(NamedTuple):
 
 def _key(name: str) -> str:
     """Keys start with a dot, so that the root module needs no special case."""
-    return _WRAPPERS.sub("", f".{name}" if name else "")
+    key = f".{name}" if name else ""
+    return _WRAPPERS.sub("", key) if "._" in key else key
 
 
 def join(*names: object) -> str:
@@ -66,6 +67,7 @@ class Directory:
         self._tensors: dict[str, Route] = {}
         self._modules: dict[str, tuple[str, Slot]] = {}
         self._experts: dict[str, str] = {}
+        self._products: dict[str, tuple[str, Slot] | None] = {}
         self._transient: set[str] = set()
         for name, module in model.named_modules(remove_duplicate=False):
             key, own = _key(name), getattr(module, "_packed_names", ())
@@ -116,16 +118,21 @@ class Directory:
         if owner in stored and (owner in self._modules or owner in self._experts):
             path = self._experts[owner] if owner in self._experts else self._modules[owner][0]
             return Route(path, Slot(STATE), leaf)
-        suffix = next((suffix for suffix in _SUFFIXES if key.endswith(suffix)), "")
+        if (suffix := f".{leaf}") not in _SUFFIXES:
+            suffix = next((suffix for suffix in _SUFFIXES if key.endswith(suffix)), "")
         module = key.removesuffix(suffix)
         if suffix.startswith(".") and module in self._modules:
             return Route(*self._modules[module], suffix)
-        owner, _, leaf = module.rpartition(".")
-        expert = None
+        if module not in self._products:
+            self._products[module] = self._find_product(module)
+        return Route(*found, suffix) if (found := self._products[module]) else None
+
+    def _find_product(self, module: str) -> tuple[str, Slot] | None:
+        (owner, _, leaf), expert = module.rpartition("."), None
         if owner not in self._experts and (match := _ONE_EXPERT.fullmatch(module)):
             owner, expert = match[1], int(match[2])
         if owner in self._experts and leaf in _EXPERT_PARTS:
-            return Route(self._experts[owner], Slot(_EXPERT_PARTS[leaf], expert), suffix)
+            return self._experts[owner], Slot(_EXPERT_PARTS[leaf], expert)
         return None
 
     def is_unused(self, name: str) -> bool:

@@ -12,7 +12,7 @@ from glowplug.layers import Linear, MoE
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.weights.names import STATE, Slot
 from glowplug.weights.shards import Shard
-from glowplug.weights.stored import Content, Stored
+from glowplug.weights.stored import Content, Stored, read_experts
 
 _ALL = slice(None)
 
@@ -125,6 +125,19 @@ def linear_pieces(
 
 def moe_pieces(layer: MoE, given: Mapping[Slot, Stored], shard: Shard) -> Iterator[Piece]:
     spec, local_ids = layer.spec, expert_ids(layer)
+    given, own = (
+        dict(given),
+        sorted(range(len(local_ids)), key=local_ids.__getitem__)[-spec.num_experts :],
+    )
+    for role, shape in layer._shapes.items():
+        slots = [Slot(role, expert) for expert in own]
+        complete = [local_ids[e] for e in own] == list(range(shape[0])) and given.keys() >= set(
+            slots
+        )
+        if complete and (content := read_experts([given[slot] for slot in slots], spec, shape)):
+            yield Piece(given[slots[0]].prefix, role, slice(0, shape[1]), _ALL, content)
+            for slot in slots:
+                del given[slot]
     # gpt-oss keeps gate and up in alternate rows, and its unquantized matrices transposed.
     gpt_oss = spec.act_fn == "swigluoai"
     for slot, stored in given.items():

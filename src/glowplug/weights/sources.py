@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -73,9 +74,8 @@ class Tensors:
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
         if hasattr(tensor, "full_tensor"):
             raise TypeError(f"{name} is a DTensor; give its full_tensor() or to_local()")
-        if tensor.is_sparse or tensor.is_sparse_csr or tensor.is_nested:
+        if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be an ordinary dense tensor")
-        tensor = tensor.detach()
         if self._is_overwritten(name, tensor):
             tensor = self._copies[name] = tensor.to("cpu", copy=True)
         return tensor

@@ -1,6 +1,7 @@
 """One module as a source has it, read into a weight and a bias."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from glowplug.checks import FLOAT_DTYPES, dtype_name
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import ceil_div
+from glowplug.formats.base import FP8, ceil_div
 from glowplug.formats.checkpoint import FIELD_OF_SUFFIX, read_weight
 from glowplug.formats.schemes import Quantization, Scheme
 from glowplug.ops.spec import WeightedSpec
@@ -25,11 +26,15 @@ def check_float(name: str, tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Content:
-    """Only the `fields` of `weight` are from the source. Any others just give it its shape."""
+    """Only the `fields` of `weight` are from the source. Any others just give it its shape.
+
+    apart: large fields that are given as a tensor for each expert, in place of `weight`'s.
+    """
 
     weight: QuantizedWeight | None
     fields: frozenset[str]
     bias: Tensor | None
+    apart: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
 
     @property
     def _outputs(self) -> tuple[int, ...]:
@@ -106,7 +111,12 @@ class Stored:
 
     def _parse(self, tensors: dict[str, Tensor], config: Quantization | None) -> QuantizedWeight:
         named = {self.name(suffix): tensor for suffix, tensor in tensors.items()}
-        return QuantizedWeight(**read_weight(named, self.prefix, config or _config_of("bf16")))
+        fields = read_weight(named, self.prefix, config or _config_of("bf16"))
+        outer, rows = fields.get("global_scale"), fields["values"].shape[:-1]
+        if outer is not None and outer.shape != rows:
+            # A view, since all layers' are held from validation until they are written.
+            fields["global_scale"] = outer[..., None].expand(rows)
+        return QuantizedWeight(**fields)
 
     def _weight(self, tensors: dict[str, Tensor], format: str) -> QuantizedWeight:
         """Without a config, tensors that fit the layer's format are taken to be in it."""
@@ -148,3 +158,47 @@ class Stored:
             names = ", ".join(map(self.name, tensors))
             raise ValueError(f"{names}: a {format} layer cannot take that without a weight")
         return weight, frozenset(given)
+
+
+def read_experts(
+    experts: Sequence[Stored], spec: WeightedSpec, shape: tuple[int, ...]
+) -> Content | None:
+    """Read quantized experts as one, at a fraction of the cost. None if they need reading apart."""
+    first = experts[0]
+    key = next((suffix for suffix in first.tensors if FIELD_OF_SUFFIX.get(suffix) == "values"), "")
+    if not key or first.tensors[key].itemsize > 1 or first.tensors[key].is_meta:
+        return None
+    forms = ([(s, t.shape, t.dtype, t.device) for s, t in e.tensors.items()] for e in experts)
+    wanted = next(forms)
+    if any(form != wanted for form in forms):
+        return None
+    given = {suffix: [expert.tensors[suffix] for expert in experts] for suffix in first.tensors}
+    apart, stacked = {}, {}
+    for suffix, each in given.items():
+        kind, size = FIELD_OF_SUFFIX.get(suffix), (len(each), *each[0].shape)
+        if kind == "values":
+            apart[kind], stacked[suffix] = each, each[0].expand(size)
+        elif kind == "scales" and _has_byte_scales(spec, each[0]):
+            # Each expert's largest byte stands for its scales, if that is a plain number.
+            tops = torch.stack([scales.view(torch.uint8).amax() for scales in each])
+            if each[0].dtype == FP8 and tops.amax() >= 127:
+                return None
+            apart[kind], stacked[suffix] = (
+                each,
+                tops.view(each[0].dtype)[:, None, None].expand(size),
+            )
+        else:
+            stacked[suffix] = torch.stack(each)
+    try:
+        content = replace(first, tensors=stacked).read(spec, shape)
+    except ValueError:
+        return None
+    weight = content.weight
+    if weight is None or (weight.format, weight.shape) != (spec.format, shape):
+        return None
+    return replace(content, apart=apart)
+
+
+def _has_byte_scales(spec: WeightedSpec, scales: Tensor) -> bool:
+    dtype = get_format(spec.format).scale_dtype
+    return dtype is not None and dtype.itemsize == scales.itemsize == 1 and scales.ndim == 2

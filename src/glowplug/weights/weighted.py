@@ -180,7 +180,10 @@ class WeightedUpdate(Update):
             self.mismatch = reason
 
     def _shares_anyway(self) -> bool:
-        return len(self._whole) == len(self._layer._shapes) and not self._with("global_scale")
+        """Whether all is quantized here, or is one matrix with one number for its scale."""
+        scales = [_weight(piece).tensors()["global_scale"] for piece in self._with("global_scale")]
+        alone = len(self._pieces) == len(scales) == 1 and scales[0].stride() == (0,)
+        return len(self._whole) == len(self._layer._shapes) and (alone or not scales)
 
     def _old_global_scales(self) -> dict[str, Tensor]:
         layer = self._layer
@@ -228,7 +231,11 @@ class WeightedUpdate(Update):
             }
         for piece in self._quantized():
             shape, weight = layer._shapes[piece.role], _weight(piece)
-            if not in_place and weight.shape == shape and "values" in piece.content.fields:
+            if (
+                not in_place
+                and weight.shape == shape
+                and "values" in piece.content.fields - piece.content.apart.keys()
+            ):
                 weights[piece.role] = replace(weight, format=spec.format).to(self.device)
                 continue
             if piece.role not in weights:
@@ -274,7 +281,12 @@ class WeightedUpdate(Update):
             if field == "scales" and not self.spec.row_scales:
                 height = get_format(self.spec.format).block[0]
                 place = slice(rows.start // height, ceil_div(rows.stop, height))
-            getattr(target, field)[*piece.at, place].copy_(getattr(weight, field))
+            destination = getattr(target, field)[*piece.at, place]
+            if apart := piece.content.apart.get(field):
+                for expert, tensor in zip(destination.view(apart[0].dtype), apart, strict=True):
+                    expert.copy_(tensor)
+            else:
+                destination.copy_(getattr(weight, field))
 
     def _input_scale(self, role: str) -> Tensor:
         """Fused parts share the largest, which counts the old one unless all bring their own."""

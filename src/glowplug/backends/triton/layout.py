@@ -1,6 +1,6 @@
 """The order in which Triton kernels read weights. `kernels/tiles.py` is the other side."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,39 +9,53 @@ from torch import Tensor
 
 from glowplug.backends.protocol import Layout
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.fp4 import pack_nibbles, unpack_nibbles
 from glowplug.formats.mx import powers_of_two
 
 TILE = 128
+# These gather the even nibbles of a word in its low half.
+_NIBBLE_SWAPS = ((4, 0x00F000F0), (8, 0x0000FF00))
 
 
 def _tile(matrix: Tensor, width: int) -> Tensor:
-    """[..., rows, columns] -> [..., panels, k_tiles, 128, width], padded with zeros."""
+    """[..., rows, columns] -> new [..., panels, k_tiles, 128, width], padded with zeros."""
     data, width = matrix.contiguous().view(torch.uint8), width * matrix.itemsize
-    data = F.pad(data, (0, -data.shape[-1] % width, 0, -data.shape[-2] % TILE))
+    if any(padding := (0, -data.shape[-1] % width, 0, -data.shape[-2] % TILE)):
+        data = F.pad(data, padding)
+    if width % 4 == 0 and data.storage_offset() % 4 == 0:
+        # Words move faster than bytes.
+        data, width = data.view(torch.int32), width // 4
     tiles = data.unflatten(-1, (-1, width)).unflatten(-3, (-1, TILE)).transpose(-3, -2)
-    return tiles.contiguous().view(matrix.dtype)
+    return _copy(tiles).view(matrix.dtype)
 
 
 def _untile(tiles: Tensor, rows: int, columns: int) -> Tensor:
     return tiles.transpose(-3, -2).flatten(-2).flatten(-3, -2)[..., :rows, :columns].contiguous()
 
 
-def _reorder_nibbles(tiles: Tensor, digits: tuple[int, int, int], order: tuple[int, ...]) -> Tensor:
-    """Write each index within a run of 32 nibbles as three digits, and reorder the digits."""
-    out = torch.empty_like(tiles)
-    # A piece at a time: unpacked nibbles and their copy take four times the weight's memory.
-    pieces = zip(tiles.view(-1, 16).split(2**22), out.view(-1, 16).split(2**22), strict=True)
-    for source, destination in pieces:
-        codes = unpack_nibbles(source).unflatten(1, digits).permute(0, *(i + 1 for i in order))
-        destination.copy_(pack_nibbles(codes.flatten(1)))
-    return out
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _transpose_pairs(tiles: Tensor, rows: int, columns: int) -> Tensor:
-    """Transpose each run of eight pairs of bytes, taken as a [rows, columns] matrix."""
-    pairs = tiles.view(torch.int16).unflatten(-1, (-1, rows, columns))
-    return pairs.transpose(-2, -1).flatten(-3).view(tiles.dtype)
+def _runs(tiles: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+    """Return runs of 16 bytes a piece at a time, to keep temporaries small, or in a CPU's cache."""
+    runs = tiles.view(dtype).view(-1, 16 // dtype.itemsize)
+    return (
+        () if tiles.is_meta else runs.split(2**16 if tiles.is_cpu else max(2**16, len(runs) // 8))
+    )
+
+
+def _swap_bits(tiles: Tensor, swaps: Iterable[tuple[int, int]]) -> None:
+    """In each 32-bit word, exchange the bits of a mask with those that lie some places higher."""
+    for words in _runs(tiles, torch.int32):
+        for places, mask in swaps:
+            change = (words >> places).bitwise_xor_(words).bitwise_and_(mask)
+            words.bitwise_xor_(change).bitwise_xor_(change.bitwise_left_shift_(places))
+
+
+def _transpose_runs(tiles: Tensor, dtype: torch.dtype, rows: int) -> None:
+    """Transpose each run of 16 bytes, taken as a matrix of `dtype`."""
+    for runs in _runs(tiles, dtype):
+        runs.copy_(_copy(runs.unflatten(1, (rows, -1)).mT).flatten(1))
 
 
 @dataclass(frozen=True)
@@ -65,11 +79,6 @@ class TiledLayout(Layout):
     row_scales: bool
 
     @property
-    def _nibble_order(self) -> tuple[int, int, int]:
-        # K is the digits (t, j, half), or (j, t, half) for wgmma. Memory is always (t, half, j).
-        return (1, 2, 0) if self.wgmma_order else (0, 2, 1)
-
-    @property
     def _tiles_scales(self) -> bool:
         return get_format(self.format).block[0] == 1 or self.row_scales
 
@@ -79,10 +88,11 @@ class TiledLayout(Layout):
             weight = weight.with_row_scales()
         packed = weight.tensors()
         packed["values"] = _tile(weight.values, TILE // form.weights_per_value)
-        if form.weights_per_value == 2:
-            packed["values"] = _reorder_nibbles(packed["values"], (4, 4, 2), self._nibble_order)
-        elif self.wgmma_order:
-            packed["values"] = _transpose_pairs(packed["values"], 2, 4)
+        fp4 = form.weights_per_value == 2
+        if self.wgmma_order:
+            _transpose_runs(packed["values"], *((torch.uint8, 4) if fp4 else (torch.int16, 2)))
+        if fp4:
+            _swap_bits(packed["values"], _NIBBLE_SWAPS)
         if form.exponent_scales:
             top = packed["scales"].amax(-1).clamp_min(1)
             packed["scales"] = packed["scales"] + (254 - top)[..., None]
@@ -91,16 +101,18 @@ class TiledLayout(Layout):
             packed["scales"] = _tile(packed["scales"], TILE // form.block[1])
         if "global_scale" in packed:
             packed["global_scale"] = F.pad(packed["global_scale"], (0, -weight.shape[-2] % TILE))
-        return {name: t.clone(memory_format=torch.contiguous_format) for name, t in packed.items()}
+        return {name: t if name == "values" else _copy(t) for name, t in packed.items()}
 
     def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
         form, (n, k) = get_format(self.format), shape[-2:]
         fields = dict(packed)
-        if form.weights_per_value == 2:
-            inverse = tuple(self._nibble_order.index(digit) for digit in range(3))
-            fields["values"] = _reorder_nibbles(fields["values"], (4, 2, 4), inverse)
-        elif self.wgmma_order:
-            fields["values"] = _transpose_pairs(fields["values"], 4, 2)
+        fp4 = form.weights_per_value == 2
+        if fp4 or self.wgmma_order:
+            fields["values"] = _copy(fields["values"])
+        if fp4:
+            _swap_bits(fields["values"], _NIBBLE_SWAPS[::-1])
+        if self.wgmma_order:
+            _transpose_runs(fields["values"], torch.uint8 if fp4 else torch.int16, 4)
         fields["values"] = _untile(fields["values"], n, k // form.weights_per_value)
         if "scales" in fields and self._tiles_scales:
             fields["scales"] = _untile(fields["scales"], n, -(-k // form.block[1]))
