@@ -1,5 +1,8 @@
 """Quantized GEMM, paged attention and fused MoE for PyTorch that never compile while serving."""
 
+import importlib
+from types import ModuleType
+
 from glowplug.backends.b12x import has_b12x
 from glowplug.backends.units import B12xWarmupUnit, b12x_warmup_token_counts
 from glowplug.errors import LateCompileError, ReloadError
@@ -40,3 +43,10 @@ __all__ = [
     "select",
     "warm_up",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`glowplug.hf` imports transformers, which is slow and optional."""
+    if name == "hf":
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -69,6 +69,16 @@ class LoadBuckets(LoadBinaries):
             other.compile()
 
 
+@dataclass(frozen=True)
+class AfterKernels:
+    """The `compile` of a unit that runs layers, and so must come after all other units."""
+
+    run: Callable[[], object]
+
+    def __call__(self) -> None:
+        self.run()
+
+
 def _check_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
     if isinstance(sizes, str) or not isinstance(sizes, Iterable):
         raise TypeError(f"capture sizes must be a list of integers, got {sizes!r:.60}")

@@ -10,6 +10,7 @@ import typer
 from glowplug.cli.bench import bench
 from glowplug.cli.check import check
 from glowplug.cli.explain import explain
+from glowplug.cli.generate import generate
 from glowplug.cli.inspect import inspect
 from glowplug.cli.output import say
 from glowplug.cli.tune import tune
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (warmup, explain, inspect, check, bench, tune):
+for command in (warmup, explain, inspect, check, bench, tune, generate):
     app.command()(command)
 
 

@@ -60,6 +60,8 @@ class LayerWarmupProvider:
 
 class Layer(torch.nn.Module, Generic[S]):
     b12x_warmup_provider = LayerWarmupProvider()
+    # Rises whenever any layer may have got new buffers, so that holders of graphs know to look.
+    bindings = 0
 
     def __init__(self, spec: S, backend: str, device: torch.device) -> None:
         super().__init__()
@@ -112,6 +114,7 @@ class Layer(torch.nn.Module, Generic[S]):
     def _rebind(self) -> None:
         """Bind after a move. If a pinned back end refuses the new place, the next call says so."""
         self._plan = None
+        Layer.bindings += 1
         try:
             self._bind()
         except NoBackendError:

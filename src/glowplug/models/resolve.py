@@ -11,6 +11,7 @@ from typing import Any
 
 from glowplug.files import check_table, find_file, read_mapping
 from glowplug.formats.producers import read_quantization
+from glowplug.formats.schemes import Quantization
 from glowplug.models.config import quantization_section, read_config
 from glowplug.models.profiles import built_in_profiles, read_profile
 from glowplug.models.shapes import ModelShapes, Settings
@@ -37,22 +38,30 @@ def _find(model: str | os.PathLike[str]) -> ModelShapes:
     text = os.fspath(model)
     path, profiles = Path(os.path.expanduser(text)), built_in_profiles()
     if text and os.path.isdir(path):
-        return _from_config(path.resolve().name, find_file(path, _CONFIG) or path / _CONFIG)
+        return read_folder(path.resolve().name, path)[0]
     if os.path.isfile(path):
         if path.suffix.lower() == ".toml":
             return read_profile(path)
         if path.name.lower() == _SIDE_FILE:
             return _find(path.parent)
         named_by = path.absolute().parent if path.name.lower() == _CONFIG else path
-        return _from_config(named_by.name, path)
+        return _from_config(named_by.name, path)[0]
     if text.lower() in profiles:
         return read_profile(profiles[text.lower()])
-    if isinstance(model, str) and _HUB_ID.fullmatch(text) and not os.path.isdir(path.parent):
-        return _from_config(text, _download(text))
+    if isinstance(model, str) and is_hub_id(text):
+        return _from_config(text, download_config(text))[0]
     raise UnknownModelError(
         f"{text!r:.200} is no file, folder or built-in profile; "
         f"the profiles are {', '.join(profiles)}"
     )
+
+
+def is_hub_id(text: str) -> bool:
+    return bool(_HUB_ID.fullmatch(text)) and not os.path.isdir(Path(text).parent)
+
+
+def read_folder(name: str, folder: Path) -> tuple[ModelShapes, Quantization]:
+    return _from_config(name, find_file(folder, _CONFIG) or folder / _CONFIG)
 
 
 @contextmanager
@@ -63,7 +72,7 @@ def _naming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _from_config(name: str, path: Path) -> ModelShapes:
+def _from_config(name: str, path: Path) -> tuple[ModelShapes, Quantization]:
     side_path = find_file(path.parent, _SIDE_FILE)
     if side_path and not path.exists():
         raise ValueError(f"{path}: no such file; {_SIDE_FILE} alone gives formats but no shapes")
@@ -84,10 +93,10 @@ def _from_config(name: str, path: Path) -> ModelShapes:
             cache_refusal=cache.cache_refusal,
         )
     with _naming(path):
-        return replace(read_config(name, config, quantization), source=str(path))
+        return replace(read_config(name, config, quantization), source=str(path)), quantization
 
 
-def _download(repo: str) -> Path:
+def download_config(repo: str) -> Path:
     """Fetch only the config files, which land in one folder of the hub's cache."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError

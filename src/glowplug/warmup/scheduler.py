@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from glowplug.backends.b12x.cache import b12x_folder
-from glowplug.backends.units import B12xWarmupUnit, LoadBinaries, LoadBuckets
+from glowplug.backends.units import AfterKernels, B12xWarmupUnit, LoadBinaries, LoadBuckets
 from glowplug.checks import check_count
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
@@ -45,8 +45,12 @@ def run_units(
     reports = [report for _, report in tasks]
     runtimes = [unit.compile.runtime for unit, _ in tasks if isinstance(unit.compile, LoadBinaries)]
     binaries: set[Hashable] = set()
+    last = [task for task in tasks if isinstance(task[0].compile, AfterKernels)]
+    tasks = [task for task in tasks if not isinstance(task[0].compile, AfterKernels)]
     while tasks:
         tasks = _run_all(tasks, binaries, jobs, folder, progress)
+    for unit, report in () if any(report.error for report in reports) else last:
+        _run(unit, report)
     result = WarmupReport(
         target=", ".join(dict.fromkeys(runtime.target.name for runtime in runtimes)) or None,
         on_gpu=any(runtime.on_gpu for runtime in runtimes),

@@ -184,7 +184,8 @@ class Job:
         if isinstance(layer, MoE):
             ids = list(expert_ids(layer))
             stacked = any(slot.expert is None for slot in given) or expert not in ids
-            return join(path, None if stacked else ids.index(expert), f"{role}_proj")
+            owner = path.removesuffix(".moe") if path.endswith(".experts.moe") else path
+            return join(owner, None if stacked else ids.index(expert), f"{role}_proj")
         assert isinstance(layer, Linear)
         parts = self._directory.parts[path]
         if len(layer.parts) == len(parts) and Slot() not in given:

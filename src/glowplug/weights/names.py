@@ -96,7 +96,9 @@ class Directory:
             self._tensors[f"{key}.glowplug_version"] = Route(path, Slot(STATE))
         elif isinstance(layer, MoE):
             self._experts[key] = path
-            self._experts.setdefault(f"{key}.experts", path)
+            self._experts.setdefault(
+                parent if parent.endswith(".experts") else f"{key}.experts", path
+            )
         elif isinstance(layer, Linear):
             self._modules[key] = path, Slot()
             self.parts.setdefault(path, fused.get(leaf, ()))

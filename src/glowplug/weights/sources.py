@@ -16,7 +16,7 @@ from glowplug.files import check_table, find_file, read_mapping
 _SUFFIX = ".safetensors"
 _INDEX_SUFFIX = f"{_SUFFIX}.index.json"
 # The index of a model with a thousand experts in each of a hundred layers stays below this.
-_MAX_INDEX_BYTES = 256 * 2**20
+MAX_INDEX_BYTES = 256 * 2**20
 
 
 class Source(Protocol):
@@ -104,7 +104,7 @@ class Files:
         self.names: Sequence[str] = list(self._files)
 
     def _add_indexed(self, index: Path) -> None:
-        listed = read_mapping(index, _MAX_INDEX_BYTES).get("weight_map")
+        listed = read_mapping(index, MAX_INDEX_BYTES).get("weight_map")
         held: dict[str, tuple[Path, set[str]]] = {}
         for name, shard in check_table(f"{index}: weight_map", listed).items():
             if not isinstance(shard, str) or "\0" in shard or Path(shard).name != shard:

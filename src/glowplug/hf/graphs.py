@@ -1,0 +1,86 @@
+"""Decode steps as CUDA graphs, one for each capture size."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from glowplug.formats.base import ceil_div
+from glowplug.hf.attention import Step, describe
+from glowplug.hf.pages import PagePool, Sequences
+
+# From token ids, their positions and a step to the decoder's output.
+Decode = Callable[[Tensor, Tensor, Step], Any]
+
+
+class CudaRecorder:
+    """Captures calls into one memory pool, which is safe since they never run at the same time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    @staticmethod
+    def suits(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def __call__(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """Return what replays `run`, and the output that it writes to."""
+        with torch.cuda.device(self._device):
+            # cuBLAS sets up its workspace for each stream at the first call.
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self._stream):
+                run()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(
+                graph, self._pool, self._stream, capture_error_mode="thread_local"
+            ):
+                output = run()
+        return graph.replay, output
+
+
+@dataclass(frozen=True)
+class _Graph:
+    ids: Tensor
+    positions: Tensor
+    data: Tensor
+    replay: Callable[[], None]
+    output: Any
+
+
+class DecodeGraphs:
+    """A batch is padded to the next size with rows of length 0, which write and read nothing."""
+
+    def __init__(
+        self, decode: Decode, pool: PagePool, sizes: Sequence[int], max_seq_len: int
+    ) -> None:
+        self._width = ceil_div(max_seq_len, pool.page_size)
+        self._graphs: dict[int, _Graph] = {}
+        record, nothing = CudaRecorder(pool.device), np.zeros(0, np.int64)
+        with torch.inference_mode(False), torch.no_grad():
+            # The largest goes first, so that the others fit in its memory.
+            for size in sorted(sizes, reverse=True):
+                ids, positions = torch.zeros(2, size, 1, dtype=torch.long, device=pool.device)
+                data = describe(Sequences(), nothing, nothing, size, self._width).to(pool.device)
+                step = Step.of(pool, data, size, size, 1)
+                self._graphs[size] = _Graph(
+                    ids, positions, data, *record(partial(decode, ids, positions, step))
+                )
+
+    def run(
+        self, ids: Tensor, positions: Tensor, sequences: Sequences, slots: NDArray[np.int64]
+    ) -> Any:
+        """Return the decoder's output for one new token in each row."""
+        rows = len(ids)
+        size = min(size for size in self._graphs if size >= rows)
+        graph = self._graphs[size]
+        graph.ids[:rows].copy_(ids)
+        graph.positions[:rows].copy_(positions)
+        graph.data.copy_(describe(sequences, slots, np.ones_like(slots), size - rows, self._width))
+        graph.replay()
+        return type(graph.output)(last_hidden_state=graph.output.last_hidden_state[:rows].clone())

@@ -1,0 +1,208 @@
+"""The paged cache under `generate`, and decode steps through the graphs' fixed buffers."""
+
+import copy
+import inspect
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import glowplug as gp
+from glowplug.hf import graphs
+from glowplug.hf.pages import PagePool, Sequences
+from tests.hf.support import cache_of, error, padded, tiny, transformers
+
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters
+    else "past_key_values"
+)
+
+
+def pair(family="qwen3", **options):
+    stock = tiny(family)
+    return gp.hf.convert(copy.deepcopy(stock), page_size=4, **options), stock
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ((9, 2, 5), {"do_sample": True, "top_k": 20, "num_return_sequences": 2}),
+        ((9, 2), {"num_beams": 3}),
+        ((9, 2), {"use_cache": False}),
+        ((9, 2), {"prefill_chunk_size": 4}),
+        ((30,), {"prompt_lookup_num_tokens": 3, "max_matching_ngram_size": 1}),
+    ],
+    ids=["sampling", "beams", "no cache", "chunks", "speculation"],
+)
+def test_each_way_of_generating_matches_stock(lengths, options):
+    models, batch, outputs = pair("llama"), padded(*lengths), []
+    for model in models:
+        torch.manual_seed(1)
+        outputs.append(model.generate(**batch, max_new_tokens=14, **options))
+    assert torch.equal(*outputs)
+    assert models[0].model.forward.pool.used == 0
+
+
+@pytest.mark.parametrize("make", [gp.hf.PagedCache, transformers.DynamicCache])
+def test_a_cache_is_filled_in_place_and_its_copies_go_their_own_ways(make):
+    (model, stock), prefix, cache = pair(), torch.randint(96, (1, 6)), make()
+    model(prefix, **{CACHE: cache})
+    for twin in [copy.deepcopy(cache), copy.deepcopy(cache), cache]:
+        ids = torch.cat([prefix, torch.randint(1, 96, (1, 3))], 1)
+        options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 5}
+        assert torch.equal(
+            model.generate(ids, **options, **{CACHE: twin}), stock.generate(ids, **options)
+        )
+
+
+def test_other_inputs_and_outputs():
+    model, stock = pair("llama")
+    ids, right = torch.randint(96, (2, 7)), padded(7, 3)["attention_mask"].flip(1)
+    packed = torch.tensor([[0, 1, 2, 0, 1, 0, 1], [0, 1, 2, 3, 4, 5, 6]])
+    for arguments in (
+        {"inputs_embeds": torch.randn(2, 7, 64)},
+        {"input_ids": ids, "position_ids": packed, "use_cache": False},
+        {"input_ids": ids, "attention_mask": right},
+    ):
+        ours, theirs = (m(**arguments, output_hidden_states=True) for m in (model, stock))
+        assert ours.keys() == theirs.keys()
+        kept = arguments.get("attention_mask", torch.ones(2, 7)).bool()
+        assert error(ours.hidden_states[-1][kept], theirs.hidden_states[-1][kept]) < 1e-4
+    hidden, cache = model.model(ids, None, return_dict=False)
+    assert (hidden.shape, cache.get_seq_length()) == ((2, 7, 64), 7)
+    assert model(ids, attention_mask=ids * 0).logits.isfinite().all()
+
+
+def test_what_paged_attention_cannot_do_is_refused():
+    (model, stock), ids = pair(), torch.randint(96, (1, 5))
+    cache = cache_of(model(ids))
+    for arguments, message in (
+        ({"attention_mask": torch.ones(1, 1, 5, 5)}, "takes no other kind"),
+        ({CACHE: cache_of(stock(ids))}, "cannot use this DynamicCache"),
+        ({CACHE: cache_of(pair()[0](ids))}, "another model"),
+        ({CACHE: cache, "attention_mask": torch.arange(10)[None] > 0}, "differs from the one"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            model(ids, **arguments)
+    with pytest.raises(ValueError, match="StaticCache"):
+        model.generate(ids, max_new_tokens=1, cache_implementation="static")
+    with pytest.raises(IndexError):
+        model(ids + 96, **{CACHE: cache})
+    assert cache.get_seq_length() == 5
+
+
+def test_running_out_of_pages_is_a_clear_error_and_frees_them():
+    (model, stock), batch = pair(cache_tokens=24), padded(8, 3)
+    with pytest.raises(gp.hf.OutOfPagesError, match="needs 7 pages of 4 tokens and has 6; raise"):
+        model.generate(**batch, max_new_tokens=20)
+    assert torch.equal(*(m.generate(**batch, max_new_tokens=5) for m in (model, stock)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pages_hold_what_each_row_wrote_whatever_is_shared_or_dropped(seed):
+    generator = random.Random(seed)
+    pool = PagePool(
+        [gp.AttentionSpec(1, 1, 1, page_size=4, dtype="float32")], torch.device("cpu"), None
+    )
+    pool.reserve(1)
+    # Each batch beside plain lists of what it should hold, with 0 for padding.
+    batches, number = [(Sequences(), [[], []])], 0
+    for _ in range(40):
+        sequences, rows = generator.choice(batches)
+        action = (
+            generator.choice(["extend", "extend", "select", "keep", "copy"])
+            if rows[0]
+            else "extend"
+        )
+        if action == "extend":
+            count = generator.randint(1, 6)
+            new = np.array([[generator.random() < 0.8 for _ in range(count)] for _ in rows])
+            values = (number + 1 + np.arange(new.size).reshape(new.shape)) * new
+            number += new.size
+            slots = sequences.extend(pool, new)
+            pool.tensors[0][0].view(-1)[slots] = torch.tensor(values[new]).float()
+            rows[:] = [row + more for row, more in zip(rows, values.tolist(), strict=True)]
+        elif action == "select":
+            chosen = generator.choices(range(len(rows)), k=generator.randint(1, 4))
+            sequences.select(chosen)
+            rows[:] = [rows[row] for row in chosen]
+        elif action == "keep":
+            sequences.keep(count := generator.randint(1, len(rows[0])))
+            rows[:] = [row[:count] for row in rows]
+        else:
+            batches.append(copy.deepcopy((sequences, rows)))
+        for sequences, rows in batches:
+            for table, row in zip(sequences.tables, rows, strict=True):
+                wanted = [value for value in row if value]
+                assert pool.tensors[0][0][table].flatten()[: len(wanted)].tolist() == wanted
+    del sequences, batches
+    assert pool.used == 0
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Stand in for CUDA: a replay runs the captured call again, on the tensors that it had."""
+    events = []
+
+    class Recorder:
+        suits = staticmethod(lambda device: True)
+
+        def __init__(self, device):
+            events.append("capture")
+
+        def __call__(self, run):
+            output = run()
+
+            def replay():
+                events.append(len(output.last_hidden_state))
+                output.last_hidden_state.copy_(run().last_hidden_state)
+
+            return replay, output
+
+    monkeypatch.setattr(graphs, "CudaRecorder", Recorder)
+    return events
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])
+def test_decode_steps_replay_the_graph_of_the_next_size(replays, family):
+    model, stock = pair(family, cache_tokens=256)
+    gp.warm_up(model, cudagraph_capture_sizes=[1, 4], max_seq_len=12)
+    for lengths, expected in (
+        ((3,), [1] * 4),
+        ((5, 1, 2), [4] * 4),
+        ((2,) * 5, []),
+        ((10,), [1] * 2),
+    ):
+        batch, replays[:] = padded(*lengths), []
+        assert torch.equal(*(m.generate(**batch, max_new_tokens=5) for m in (model, stock)))
+        assert replays == expected
+
+
+def test_graphs_are_captured_again_only_if_an_address_has_moved(replays):
+    model, batch = pair()[0], padded(3)
+    gp.warm_up(model, max_seq_len=16)
+
+    def captures(**options):
+        replays.clear()
+        model.generate(**options or batch, max_new_tokens=3)
+        assert replays[-1] != "capture"
+        return replays.count("capture")
+
+    gp.WeightManager(model).reload(tiny("qwen3").state_dict())
+    assert captures() == 0
+    packed = gp.quantize(torch.randn(96, 64), "mxfp4")
+    source = {
+        "model.layers.0.mlp.up_proj.weight": packed.values,
+        "model.layers.0.mlp.up_proj.weight_scale": packed.scales,
+    }
+    cache = cache_of(model(**batch))
+    gp.WeightManager(model).reload(source, partial=True, replace=True)
+    model(batch["input_ids"][:, :1], **{CACHE: cache})
+    assert replays[-2:] == ["capture", 1]
+    model.model.norm.weight = torch.nn.Parameter(torch.ones(64), requires_grad=False)
+    assert captures() == 1
+    # These need more pages than there are.
+    assert captures(**padded(9, 9, 9)) == 1
+    assert captures() == 0
