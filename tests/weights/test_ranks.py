@@ -31,3 +31,13 @@ def test_a_shard_may_not_cut_a_block_of_scales():
     model = nn.ModuleDict({"w": gp.Linear(weight("fp8_block", 8, 64))})
     with pytest.raises(ValueError, match="w: columns 64 to 128 cut fp8_block's blocks"):
         gp.WeightManager(model, shard=(1, 2)).reload(export("w", weight("fp8_block", 8, 128)))
+
+
+def test_plain_linear_modules_are_split_by_the_same_rules():
+    model = nn.ModuleDict({"o_proj": nn.Linear(2, 4), "gate_up_proj": nn.Linear(4, 2)})
+    manager, whole = gp.WeightManager(model, shard=(1, 2)), nn.Linear(4, 4)
+    manager.reload(whole.state_dict(prefix="o_proj."), partial=True)
+    assert torch.equal(model.o_proj.weight, whole.weight[:, 2:])
+    assert not model.o_proj.bias.any()
+    with pytest.raises(ValueError, match="is fused"):
+        manager.reload(whole.state_dict(prefix="gate_up_proj."), partial=True)

@@ -64,6 +64,12 @@ def test_dense_keys_change_only_their_rows(form, joined):
         nn.ModuleDict({"qkv_proj": gp.Linear(made, dtype=torch.float32)}),
         9 * uneven(128, 64),
     )
+    if not joined:
+        with pytest.raises(ValueError, match="cannot tell which"):
+            gp.WeightManager(model).reload({"k_proj.weight": keys}, partial=True)
+        gp.WeightManager(model).reload(
+            {f"{n}_proj.weight": w for n, w in zip("qkv", parts, strict=True)}
+        )
     gp.WeightManager(model).reload({"k_proj.weight": keys}, partial=True)
     expected = made.dequantize()
     expected[256:384] = gp.quantize(keys, form).dequantize()
@@ -170,6 +176,11 @@ BAD = [
     ({"experts.1.up_proj.bias": torch.ones(128)}, "has a bias, and the layer has none"),
     ({"experts.1.up_proj.qweight": torch.ones(1)}, "AWQ and GPTQ weights are not supported"),
     ({"experts.1.up_proj.weight": None}, "lacks 'experts.1.up_proj.weight'"),
+    ({"attn.q_proj.weight": torch.ones(256, 256)}, "q_proj.weight_scale_2 is of no use"),
+    (
+        {"attn.k_proj.k_scale": None, "attn.v_proj.v_scale": None, "atn.k_scale": torch.ones(())},
+        "no place for 'atn.k_scale'",
+    ),
     ({1: torch.ones(1)}, "names must be strings"),
 ]
 
@@ -300,3 +311,59 @@ def test_a_meta_model_is_loaded_in_the_format_of_the_source_or_its_own(form):
     layer = gp.Linear(gp.quantize(dense.to("meta"), form))
     gp.WeightManager(layer).load({"weight": dense}, "cpu")
     assert not differing(layer, gp.Linear(gp.quantize(dense, form)))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_source_may_give_every_tensor_in_one_buffer(lazy):
+    b, buffer = Checkpoint("bf16"), torch.empty(2**16, dtype=BF16)
+
+    class Bucketed(Failing):
+        def __getitem__(self, name):
+            tensor = self.tensors[name]
+            return buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+    model, source = Model(Checkpoint("bf16", scales_like=b)), Bucketed(b.dense, None, None)
+    gp.WeightManager(model).reload(source if lazy else iter(source.items()))
+    assert not differing(model, Model(b))
+
+
+def test_dense_weights_may_bring_input_scales_and_leave_out_a_bias_of_zeros():
+    a, b = Checkpoint("nvfp4"), Checkpoint("nvfp4")
+    for checkpoint in a, b:
+        checkpoint.dense["attn.k_proj.bias"].zero_()
+    scales = {
+        n: t for n, t in b.tensors().items() if n.endswith(("input_scale", "k_scale", "v_scale"))
+    }
+    model, dense = Model(a), {n: t for n, t in b.dense.items() if n != "attn.k_proj.bias"}
+    gp.WeightManager(model).reload(dense | {"norm.weight": dense["norm.weight"].double()} | scales)
+    assert not differing(model, Model(b))
+
+
+def test_scales_that_a_trainer_lacks_do_not_stay_mixed_after_a_failure():
+    a, b = Checkpoint("nvfp4"), Checkpoint("nvfp4")
+    model = Model(a)
+    whole, part = gp.WeightManager(model), gp.WeightManager(torch.compile(model.experts))
+    with pytest.raises(gp.ReloadError):
+        whole.reload(Failing(b.tensors(), "experts.1.up_proj.weight", OSError()))
+    whole.reload(a.dense)
+    assert not differing(model, Model(a))
+    part.reload({}, partial=True)
+    assert (whole.version, part.version) == (2, 2)
+
+
+def test_load_leaves_nothing_on_the_meta_device_and_no_scale_unset(monkeypatch):
+    def make(device, calibrated):
+        up = gp.quantize(dense[2:].to(device), "nvfp4", input_scale=1.0 if calibrated else None)
+        return gp.MoE(None, up, up, top_k=1, expert_map=[-1, -1, 0, 1])
+
+    dense = uneven(4, 32, 32)
+    source, model = {"up_proj": dense, "down_proj": dense}, make("meta", calibrated=True)
+    model.register_buffer("table", torch.empty(2, device="meta"), persistent=False)
+    with pytest.raises(ValueError, match="lacks 'table'"):
+        gp.WeightManager(model).load(source, "cpu")
+    gp.WeightManager(model).load(source | {"table": torch.ones(2)}, "cpu")
+    assert differing(model, make("cpu", calibrated=False)) == ["table"]
+    pinned = gp.Linear(dense[0].to("meta"), backend="triton", dtype=torch.float32)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match="Triton needs"):
+        gp.WeightManager(pinned).load({"weight": dense[0]}, "cpu")

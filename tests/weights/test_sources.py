@@ -175,3 +175,16 @@ def test_names_of_experts(form, naming, expert_map):
         tensors or {"gate_up_proj": torch.cat(dense[:2], 1), "down_proj": dense[2]}
     )
     assert not differing(layer, make(gate, up, down))
+
+
+def test_a_checkpoint_for_16_bit_activations_does_not_fit_a_layer_that_quantizes_them(tmp_path):
+    model = nn.ModuleDict({"w": gp.Linear(gp.quantize(uneven(8, 128), "fp8_block"))})
+    save_file(export("w", gp.quantize(uneven(8, 128), "fp8_block")), tmp_path / "model.safetensors")
+    weights = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]}
+    groups = {"0": {"targets": ["Linear"], "weights": weights}}
+    config = {"quant_method": "compressed-tensors", "config_groups": groups}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+    with pytest.raises(ValueError, match="16-bit activations only"):
+        gp.WeightManager(model).reload(tmp_path)
+    gp.WeightManager(model).reload(tmp_path, replace=True)
+    assert model.w.spec.weight_only

@@ -86,7 +86,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
                 state[name] = 1.0 if value is None else value
             elif value is not None:
                 raise ValueError(f"{name} applies only to an FP8 cache; set kv_dtype")
-        self._first_selection()
+        self._first_selection(spec, anchor.device)
         self._load(state, anchor.device, assign=True)
 
     def _checked(self, tensors: dict[str, Any]) -> dict[str, Tensor]:

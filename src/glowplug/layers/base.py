@@ -90,13 +90,13 @@ class Layer(torch.nn.Module, Generic[S]):
     def backend(self) -> str:
         return self.selection.backend
 
-    def _first_selection(self) -> Selection | None:
-        """Select at construction. A pinned layer may wait on a device that it can yet leave."""
+    def _first_selection(self, spec: S, device: torch.device) -> Selection | None:
+        """Select for new weights. A pinned layer may wait on a device that it can yet leave."""
+        runtime = runtime_for(device)
         try:
-            return self.selection
+            return select_on(spec, runtime, self._requested)
         except NoBackendError:
-            waiting = self._device.type == "meta" or default_runtime() is not None
-            if runtime_for(self._device) is None and waiting:
+            if runtime is None and (device.type == "meta" or default_runtime() is not None):
                 return None
             raise
 

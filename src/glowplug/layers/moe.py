@@ -87,7 +87,8 @@ class MoE(WeightedLayer[MoeSpec]):
         extras = _biases(weights, {"gate": gate_bias, "up": up_bias, "down": down_bias})
         has_bias = bool(extras)
         if expert_map is not None:
-            extras["expert_map"] = _as_map(expert_map, experts).to(weights["up"].device)
+            expert_map = _as_map(expert_map, experts)
+            extras["expert_map"] = expert_map.to(weights["up"].device)
         spec = MoeSpec(
             experts,
             hidden,
@@ -103,6 +104,8 @@ class MoE(WeightedLayer[MoeSpec]):
             **weight_facts(weights),
         )
         super().__init__(spec, backend, weights, extras)
+        # On the meta device, the buffer has no values.
+        self._given_map = None if expert_map is None or expert_map.is_meta else expert_map.tolist()
 
     def _derive(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
         gate, up = weights.get("gate", weights["up"]).input_scale, weights["up"].input_scale

@@ -83,7 +83,7 @@ class WeightedLayer(StatefulLayer[W]):
     def _store_selected(
         self, weights: Mapping[str, QuantizedWeight], extras: Mapping[str, Tensor]
     ) -> None:
-        selection = self._first_selection()
+        selection = self._first_selection(self.spec, self._device)
         self._store(weights, extras, Layout() if selection is None else selection.plan.layout)
         self._rebind()
 

@@ -1,5 +1,6 @@
 """One reload: match the names, validate every layer, and only then write each in turn."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -8,10 +9,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from glowplug.formats import get_format
 from glowplug.formats.producers import read_quantization
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.weighted import WeightedLayer
+from glowplug.weights.assembly import WeightedUpdate
 from glowplug.weights.names import STATE, Directory, Route, Slot, join
 from glowplug.weights.pieces import Piece, expert_ids, linear_pieces, moe_pieces, state_pieces
 from glowplug.weights.ranks import Team
@@ -19,7 +22,6 @@ from glowplug.weights.report import ReloadReport
 from glowplug.weights.sources import Source
 from glowplug.weights.stored import Stored
 from glowplug.weights.updates import AttentionUpdate, TensorUpdate, Terms, Update, back_up
-from glowplug.weights.weighted import WeightedUpdate
 
 _SHOWN = 5
 
@@ -42,6 +44,10 @@ class Job:
         self._routes: dict[str, Route] = {}
         # By target, in an order that all ranks share: the names that any of them takes.
         self._schedule: dict[str, list[str]] = {}
+        # Targets that several names give, and plain linear modules whose inputs are sharded.
+        self._tied: set[str] = set()
+        self._split_inputs: set[str] = set()
+        self._unclaimed: list[str] = []
         self._kept: dict[str, Update] = {}
         self._restores: list[Callable[[], None]] = []
 
@@ -60,10 +66,14 @@ class Job:
         for claims in self._team.gather(own):
             for path, claimed in claims.items():
                 self._schedule[path] = list(dict.fromkeys(self._schedule.get(path, []) + claimed))
+        repeated = Counter(self._routes.values()) if self._team.size > 1 else {}
+        tied = self._team.gather([route.path for route, count in repeated.items() if count > 1])
+        self._tied = {path for paths in tied for path in paths}
         taken = {name for claimed in self._schedule.values() for name in claimed}
         self.report.ignored = tuple(name for name in names if name not in taken)
         with self._team.together():
-            unknown = [n for n in renamed if n not in taken and not directory.is_unused(renamed[n])]
+            self._unclaimed = [name for name in renamed if name not in taken]
+            unknown = [name for name in self._unclaimed if not directory.is_unused(renamed[name])]
             if unknown:
                 near = get_close_matches(renamed[unknown[0]][:200], list(directory.targets), 1)
                 hint = f"; it has {near[0]!r}" if near else ""
@@ -72,11 +82,13 @@ class Job:
     def validate(self) -> None:
         missing: list[str] = []
         for path, names in self._schedule.items():
-            tensors = self._source.read(names, outline=True) if names else {}
+            tensors = self._source.read(names, outline=path not in self._tied) if names else {}
             with self._team.together():
                 if path in self._directory.targets:
                     update = self._update(path, tensors)
                     missing += update.missing
+                    if isinstance(update, AttentionUpdate) and update.keeps_scales:
+                        self._check_no_stray_scales(path)
                     self.report.ignored += tuple(update.unused)
                     self.report.bytes += sum(t.nbytes for t in tensors.values())
                     if self._source.in_memory:
@@ -85,6 +97,13 @@ class Job:
             if missing and not self._terms.partial:
                 hint = "" if self._terms.device else "; partial=True allows a subset"
                 raise ValueError(f"the source lacks {_some(missing)}{hint}")
+
+    def _check_no_stray_scales(self, path: str) -> None:
+        stray = [name for name in self._unclaimed if name.endswith(("k_scale", "v_scale"))]
+        if stray:
+            raise ValueError(
+                f"the model has no place for {_some(stray)}, and {path} gets no scales"
+            )
 
     def write(self, backup: bool) -> None:
         for path, names in self._schedule.items():
@@ -104,6 +123,7 @@ class Job:
                     update.write()
                     self._count(path, update)
             del update, tensors
+        self.report.graphs_valid = not any(self._team.gather(self.report.replaced))
 
     def _count(self, path: str, update: Update) -> None:
         if update.creates or update.mismatch:
@@ -126,7 +146,15 @@ class Job:
         )
         update: Update
         if isinstance(target, Tensor):
-            update = TensorUpdate(path, target, given.get(Slot()), terms)
+            owner, _, leaf = path.rpartition(".")
+            zero = leaf == "bias" and owner in self._split_inputs and terms.shard.index > 0
+            update = TensorUpdate(path, target, given.get(Slot()), terms, zero)
+            if update.split == -2 and owner.rpartition(".")[2] in self._directory.fused:
+                raise ValueError(
+                    f"{path} is fused, and only a glowplug Linear can be split by parts"
+                )
+            if update.split == -1 and leaf == "weight" and target.ndim == 2:
+                self._split_inputs.add(owner)
         elif isinstance(target, PagedAttention):
             update = AttentionUpdate(path, target, given, terms)
         else:
@@ -171,10 +199,18 @@ class Job:
         modules = {slot: stored for slot, stored in given.items() if slot.part != STATE}
         if len(modules) < len(given):
             yield from state_pieces(layer, given[Slot(STATE)])
-        if isinstance(layer, MoE):
-            yield from moe_pieces(layer, modules, self._terms.shard)
-        elif isinstance(layer, Linear):
-            yield from linear_pieces(layer, self._directory.parts[path], modules, self._terms.shard)
+        split = {slot: stored.apart() for slot, stored in modules.items()}
+        scales = {slot: scale for slot, (_, scale) in split.items() if scale is not None}
+        takes_scales = scales and get_format(layer.spec.format).has_global_scale
+        shard = self._terms.shard
+        for some in [
+            {slot: pair[0] for slot, pair in split.items()},
+            *[scales] * bool(takes_scales),
+        ]:
+            if isinstance(layer, MoE):
+                yield from moe_pieces(layer, some, shard)
+            elif isinstance(layer, Linear):
+                yield from linear_pieces(layer, self._directory.parts[path], some, shard)
 
     def _describe(
         self, path: str, given: dict[Slot, Stored], role: str, expert: int, row: int

@@ -29,7 +29,7 @@ class _History:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-# All managers of a model count together.
+# The managers of a model, and of its parts, count each other's reloads.
 _histories: "WeakKeyDictionary[nn.Module, _History]" = WeakKeyDictionary()
 
 
@@ -76,7 +76,7 @@ class WeightManager:
             raise TypeError(f"model must be a torch module, got {type(model).__name__}")
         if rename is not None and not callable(rename):
             raise TypeError(f"rename must be a function, got {type(rename).__name__}")
-        self.model = model
+        self.model = model = getattr(model, "_orig_mod", model)
         more = check_table("fused", fused or {}).items()
         self._fused = {**FUSED, **{name: _strings(f"fused[{name!r}]", p) for name, p in more}}
         self._rename = rename or getattr(model, "glowplug_rename", str)
@@ -121,7 +121,7 @@ class WeightManager:
         A layer takes the format of quantized tensors, and quantizes others to its own.
         """
         place = torch.empty(0, device=check_device(device)).device
-        return self._run(source, Terms(self._shard, False, place), True, False, src)
+        return self._run(source, Terms(self._shard, False, place), False, False, src)
 
     def _run(
         self, source: Any, terms: Terms, replace: bool, backup: bool, src: int
@@ -139,7 +139,7 @@ class WeightManager:
                 fault = self._fault()
                 if fault and terms.partial:
                     raise ReloadError(fault)
-                directory = Directory(self.model, self._fused)
+                directory = Directory(self.model, self._fused, terms.device is not None)
                 self._synchronize()
                 if team.rank == src:
                     opened = open_source(source, self._overlap_test(directory))
@@ -152,11 +152,18 @@ class WeightManager:
             job.validate()
             self._write(job, backup)
             self._set_fault(None)
-            self._history.version += 1
+            inside = set(self.model.modules())
+            for model, history in list(_histories.items()):
+                history.version += model is self.model or not inside.isdisjoint(model.modules())
             job.report.version, job.report.seconds = self.version, time.perf_counter() - start
         return job.report
 
     def _write(self, job: Job, backup: bool) -> None:
+        # A later reload may leave these out, so they must not stay mixed.
+        named = self.model.named_buffers()
+        scales = [
+            (t, t.clone()) for n, t in named if n.endswith(("input_scale", "k_scale", "v_scale"))
+        ]
         try:
             self._synchronize()
             job.write(backup)
@@ -171,12 +178,14 @@ class WeightManager:
                 "weights and refuses to run until a full reload succeeds. Captured CUDA graphs "
                 "cannot refuse: they would replay the mixed weights"
             )
-            if backup:
-                try:
-                    job.restore()
-                    self._synchronize()
-                except BaseException:
-                    backup = False
+            try:
+                job.restore()
+                with torch.inference_mode():
+                    for scale, old in (pair for pair in scales if not pair[1].is_meta):
+                        scale.copy_(old)
+                self._synchronize()
+            except BaseException:
+                backup = False
             self._set_fault(earlier if backup else message)
             if not isinstance(error, Exception):
                 raise

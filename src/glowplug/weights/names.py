@@ -58,9 +58,15 @@ def join(*names: object) -> str:
 
 
 class Directory:
-    """targets: by path, each Glowplug layer and each other tensor of the model's state."""
+    """targets: by path, each Glowplug layer and each other tensor of the model's state.
 
-    def __init__(self, model: nn.Module, fused: Mapping[str, Sequence[str]]) -> None:
+    fills_meta: buffers on the meta device need values too, even if no state dict holds them.
+    """
+
+    def __init__(
+        self, model: nn.Module, fused: Mapping[str, Sequence[str]], fills_meta: bool
+    ) -> None:
+        self.fused = fused
         self.targets: dict[str, Target] = {}
         self.parts: dict[str, Sequence[str]] = {}
         self._paths: dict[int, str] = {}
@@ -72,7 +78,8 @@ class Directory:
         for name, module in model.named_modules(remove_duplicate=False):
             key, own = _key(name), getattr(module, "_packed_names", ())
             for leaf, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if leaf in module._non_persistent_buffers_set:
+                empty = fills_meta and tensor is not None and tensor.is_meta and tensor.numel()
+                if leaf in module._non_persistent_buffers_set and not empty:
                     self._transient.add(f"{key}.{leaf}")
                 elif tensor is not None and leaf not in own:
                     self._tensors[f"{key}.{leaf}"] = Route(self._add(f"{key}.{leaf}", tensor))

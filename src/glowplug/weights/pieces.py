@@ -32,7 +32,9 @@ class Piece:
         return () if self.experts is None else (self.experts,)
 
 
-def _fit(name: str, content: Content, shape: Sequence[int], shard: Shard) -> Content:
+def _fit(
+    name: str, content: Content, shape: Sequence[int], shard: Shard, biased: bool = True
+) -> Content:
     """Take this rank's shard, which has `shape`."""
     weight, bias, splits_inputs = content.weight, content.bias, False
     if weight is not None and (cut := shard.cut(name, weight.shape, shape)):
@@ -48,7 +50,8 @@ def _fit(name: str, content: Content, shape: Sequence[int], shard: Shard) -> Con
             raise ValueError(f"{name}: across ranks, a bias must come with its weight")
         bias = shard.take(f"the bias of {name}", bias, shape[:-1])
         # The ranks' outputs are summed, so only the first may add the bias.
-        bias = torch.zeros_like(bias) if splits_inputs and shard.index else bias
+        if splits_inputs and shard.index:
+            bias = torch.zeros_like(bias) if biased else None
     return Content(weight, content.fields, bias)
 
 
@@ -61,8 +64,8 @@ def state_pieces(layer: WeightedLayer, stored: Stored) -> Iterator[Piece]:
         weights = layer._unpack(Layout(), stored.tensors)
         for weight in weights.values():
             weight.check_scales()
-        own = layer._buffers.get("expert_map")
-        if own is not None and stored.tensors["expert_map"].tolist() != own.tolist():
+        given = stored.tensors.get("expert_map")
+        if isinstance(layer, MoE) and given is not None and given.tolist() != expert_ids(layer):
             raise ValueError("its expert_map is not the layer's")
     except (TypeError, ValueError) as error:
         raise ValueError(f"{stored.prefix or 'the ' + STATE}: {error}") from error
@@ -86,10 +89,10 @@ def _part_sizes(
         return known
     if len(parts) == 2 and n % 2 == 0:
         return n // 2, n // 2
-    if len(parts) != 3 or not known or (shard.count > 1 and len(known) < 3):
+    if not len(parts) == len(known) == 3:
         return None
     # Keys and values are alike.
-    queries = rows[0] // shard.count if rows[0] else n - 2 * known[0]
+    queries = known[0] // shard.count
     keys = (n - queries) // 2
     return (queries, keys, keys) if min(queries, keys) > 0 and queries + 2 * keys == n else None
 
@@ -105,14 +108,20 @@ def linear_pieces(
         name = stored.prefix or "weight"
         if slot.part and not sizes:
             raise ValueError(
-                f"{name}: cannot tell which of the fused layer's {n} rows it holds; check the "
-                "shapes of the parts, or make the layer with QuantizedWeight.cat"
+                f"{name}: cannot tell which of the fused layer's {n} rows it holds; give all "
+                "parts once, in shapes that fit, or make the layer with QuantizedWeight.cat"
             )
         rows = ranges[slot.part] if slot.part else slice(0, n)
         shape = rows.stop - rows.start, k
         content = stored.read(layer.spec, shape)
         if slot.part or not parts or shard.count == 1 or stored.rows in (n, None):
-            yield Piece(name, "weight", rows, None, _fit(name, content, shape, shard))
+            yield Piece(
+                name,
+                "weight",
+                rows,
+                None,
+                _fit(name, content, shape, shard, "bias" in layer._buffers),
+            )
             continue
         # Each part of a fused matrix is sharded apart.
         if not sizes or stored.rows != n * shard.count:
@@ -172,6 +181,8 @@ def moe_pieces(layer: MoE, given: Mapping[Slot, Stored], shard: Shard) -> Iterat
                     if local >= 0:
                         fitted = _fit(name, half.expert(expert), (n, k), shard)
                         yield replace(piece, experts=local, content=fitted)
+            elif spec.global_experts and shard.count > 1:
+                raise ValueError(f"{name} must hold all {len(local_ids)} experts")
             else:
                 fitted = _fit(name, half, (spec.num_experts, n, k), shard)
                 yield replace(piece, experts=_ALL, content=fitted)
@@ -182,6 +193,6 @@ def expert_ids(layer: MoE) -> Sequence[int]:
     expert_map: Tensor | None = layer._buffers.get("expert_map")
     if expert_map is None:
         return range(layer.spec.num_experts)
-    if expert_map.is_meta:
-        raise ValueError("a layer on the meta device has lost the values of its expert_map")
-    return expert_map.tolist()
+    if (ids := layer._given_map if expert_map.is_meta else expert_map.tolist()) is None:
+        raise ValueError("the layer's expert_map is on the meta device, so it has no values")
+    return ids

@@ -17,6 +17,7 @@ from glowplug.weights.sources import Source
 from glowplug.weights.stored import FLOATS
 
 _ALIGNMENT = 16
+_KINDS: dict[str, type[Exception]] = {"TypeError": TypeError, "ValueError": ValueError}
 
 
 class Team:
@@ -59,12 +60,12 @@ class Team:
         try:
             yield
         except BaseException as error:
-            bad_input = isinstance(error, TypeError | ValueError)
-            self.gather([bad_input, str(error) if bad_input else repr(error)])
+            kind = next((k.__name__ for k in _KINDS.values() if isinstance(error, k)), "")
+            self.gather([kind, str(error) if kind else repr(error)])
             raise
         for rank, failure in enumerate(self.gather(None)):
             if failure is not None:
-                raise (ValueError if failure[0] else RuntimeError)(f"rank {rank}: {failure[1]}")
+                raise _KINDS.get(failure[0], RuntimeError)(f"rank {rank}: {failure[1]}")
 
 
 class Broadcast:

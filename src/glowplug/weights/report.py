@@ -12,6 +12,7 @@ class ReloadReport:
     bytes: the size of the tensors that were taken from the source.
     reasons: by layer, why it was replaced.
     ignored: the source's names that the model has no use for.
+    graphs_valid: no rank has replaced anything. If one has, warm up and capture graphs again.
     """
 
     reused: int = 0
@@ -21,11 +22,7 @@ class ReloadReport:
     version: int = 0
     reasons: dict[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
-
-    @property
-    def graphs_valid(self) -> bool:
-        """If not, warm up and capture CUDA graphs again."""
-        return not self.replaced
+    graphs_valid: bool = True
 
     def __str__(self) -> str:
         text = (

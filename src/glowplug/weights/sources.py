@@ -38,13 +38,24 @@ def open_source(source: Any, is_overwritten: Callable[[str, Tensor], bool]) -> S
     if isinstance(source, str | os.PathLike):
         return Files(source)
     if not hasattr(source, "keys") and isinstance(source, Iterable):
-        try:
-            source = dict(source)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"the source must give (name, tensor) pairs: {error}") from error
+        source = _collect(source)
     if not (hasattr(source, "keys") and hasattr(source, "__getitem__")):
         raise TypeError(f"the source must be a mapping or a path, got {type(source).__name__}")
     return Tensors(source, is_overwritten)
+
+
+def _collect(pairs: Iterable[Any]) -> dict[str, Any]:
+    """Pairs come only once, perhaps all in one buffer, so all but parameters go to the host."""
+    tensors = {}
+    for pair in pairs:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise TypeError(f"the source must give (name, tensor) pairs, got {type(pair).__name__}")
+        name, tensor = pair
+        if name in tensors:
+            raise ValueError(f"the source gives {name} twice")
+        lasting = isinstance(pairs, Sequence) or type(tensor) is not Tensor or tensor.is_meta
+        tensors[name] = tensor if lasting else tensor.to("cpu", copy=True)
+    return tensors
 
 
 class Tensors:
@@ -64,9 +75,12 @@ class Tensors:
                 raise TypeError(f"the source's names must be strings, got {name!r:.60}")
 
     def read(self, names: Sequence[str], outline: bool = False) -> dict[str, Tensor]:
-        return {
-            name: self._copies[name] if name in self._copies else self._get(name) for name in names
-        }
+        tensors = {}
+        for name in names:
+            tensor = self._copies[name] if name in self._copies else self._get(name)
+            # A mapping that makes its tensors may make the next one in the same buffer.
+            tensors[name] = tensor if self.in_memory or name == names[-1] else tensor.clone()
+        return tensors
 
     def _get(self, name: str) -> Tensor:
         tensor = self._tensors[name]

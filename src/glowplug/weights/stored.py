@@ -82,6 +82,20 @@ class Stored:
         telling = (self.tensors.get(suffix) for suffix in (".weight", ".weight_packed", ".bias"))
         return next((len(t) for t in telling if t is not None and t.ndim), None)
 
+    def apart(self) -> "tuple[Stored, Stored | None]":
+        """A dense weight cannot carry an input scale, so return that as a module of its own."""
+        weight = self.tensors.get(".weight")
+        if weight is None or weight.dtype not in FLOATS:
+            return self, None
+        kinds = {suffix: FIELD_OF_SUFFIX.get(suffix) for suffix in self.tensors}
+        for suffix in (suffix for suffix, kind in kinds.items() if kind == "global_scale"):
+            raise ValueError(
+                f"{self.name(suffix)} is of no use beside a weight that is not quantized"
+            )
+        scales = {s: t for s, t in self.tensors.items() if kinds[s] == "input_scale"}
+        rest = {s: t for s, t in self.tensors.items() if s not in scales}
+        return replace(self, tensors=rest), replace(self, tensors=scales) if scales else None
+
     def read(self, spec: WeightedSpec, shape: tuple[int, ...], transposed: bool = False) -> Content:
         """`shape` is the weight's, for scales that come without it."""
         tensors = {suffix: t for suffix, t in self.tensors.items() if suffix not in _BIASES}
@@ -110,7 +124,9 @@ class Stored:
         return Content(weight, fields, bias)
 
     def _parse(self, tensors: dict[str, Tensor], config: Quantization | None) -> QuantizedWeight:
-        named = {self.name(suffix): tensor for suffix, tensor in tensors.items()}
+        named = {
+            self.name(s): t.float() if t.dtype == torch.float64 else t for s, t in tensors.items()
+        }
         fields = read_weight(named, self.prefix, config or _config_of("bf16"))
         outer, rows = fields.get("global_scale"), fields["values"].shape[:-1]
         if outer is not None and outer.shape != rows:

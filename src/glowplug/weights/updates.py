@@ -1,5 +1,6 @@
 """A checked change to one tensor or layer, which has not been written yet."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -46,8 +47,13 @@ class Update(ABC):
 
 
 class TensorUpdate(Update):
-    def __init__(self, path: str, target: Tensor, given: Stored | None, terms: Terms) -> None:
+    """split: the dimension, from the end, that is sharded. With `zero`, it is to hold zeros."""
+
+    def __init__(
+        self, path: str, target: Tensor, given: Stored | None, terms: Terms, zero: bool
+    ) -> None:
         super().__init__(target, terms)
+        self.split: int | None = None
         if given is None:
             self.missing.append(path)
             return
@@ -59,7 +65,11 @@ class TensorUpdate(Update):
             raise TypeError(f"{name} must be {wanted}, got {found}")
         if hasattr(target, "full_tensor"):
             raise TypeError(f"the model's {path} is a DTensor, which cannot be reloaded")
-        self._target, self._tensor = target, terms.shard.take(name, tensor, target.shape)
+        if self.creates and weakref.getweakrefs(target):
+            raise ValueError(f"{path} cannot be given storage while weak references to it exist")
+        self.split = (terms.shard.cut(name, tensor.shape, target.shape) or [None])[0]
+        tensor = terms.shard.take(name, tensor, target.shape)
+        self._target, self._tensor = target, torch.zeros_like(tensor) if zero else tensor
 
     def write(self) -> None:
         target = self._target
@@ -68,6 +78,7 @@ class TensorUpdate(Update):
             if isinstance(target, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, target.requires_grad)
             # The object stays the same, so tied weights stay tied.
+            vars(new).update(vars(target))
             torch.utils.swap_tensors(target, new)
         with torch.inference_mode():
             target.copy_(self._tensor)
@@ -99,6 +110,9 @@ class AttentionUpdate(Update):
                 raise ValueError(f"{name}: the layer has no sinks")
             else:
                 self.unused.append(name)
+        self.keeps_scales = "k_scale" in own and self._state.keys() <= {"sinks"}
+        if self.creates:
+            layer._first_selection(layer.spec, self.device)
         if "sinks" in own and "sinks" not in self._state:
             self.missing.append(join(path.rpartition(".")[0], "sinks"))
 

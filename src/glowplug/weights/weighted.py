@@ -1,38 +1,37 @@
-"""The update of a `Linear` or `MoE`: what its pieces make of its spec, and writing them."""
+"""What new pieces make of the spec of a `Linear` or `MoE`, and whether its storage fits."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from glowplug.backends.protocol import Layout
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import ceil_div
-from glowplug.formats.quantizer import empty_weight, encode_weight
 from glowplug.layers.weighted import WeightedLayer, fill_unreached, has_mixed_scales
 from glowplug.weights.pieces import Piece
-from glowplug.weights.stored import Content
 from glowplug.weights.updates import Terms, Update
 
 # Returns the checkpoint's name for the module that holds a role's expert and row.
 Describe = Callable[[str, int, int], str]
 
 
-def _weight(piece: Piece) -> QuantizedWeight:
+def weight_of(piece: Piece) -> QuantizedWeight:
     assert piece.content.weight is not None
     return piece.content.weight
 
 
-def _group(role: str) -> str:
+def scale_group(role: str) -> str:
     """Gate and up share a global scale."""
     return "up" if role == "gate" else role
 
 
-class WeightedUpdate(Update):
+class WeightedChange(Update):
+    """`spec` is the layer's once it holds the pieces. `assembly.py` writes them."""
+
     def __init__(
         self, layer: WeightedLayer, pieces: Iterable[Piece], describe: Describe, terms: Terms
     ) -> None:
@@ -54,21 +53,27 @@ class WeightedUpdate(Update):
             self._input_scales = {role: self._input_scale(role) for role in roles}
             self._settle_row_scales()
             self._settle_global_scales()
+        if self.creates or self.mismatch:
+            layer._first_selection(self.spec, self.device)
 
     def _with(self, field: str) -> list[Piece]:
         if field == "bias":
             return [piece for piece in self._pieces if piece.content.bias is not None]
         return [piece for piece in self._pieces if field in piece.content.fields]
 
-    def _gap(self, role: str, field: str) -> str | None:
-        """Return the first module that leaves out a role's `field`. Refuse any overlap."""
+    def _given(self, role: str, field: str) -> NDArray[np.bool_]:
+        """Return which of a role's rows the source has a `field` for. Refuse any overlap."""
         given = np.zeros(self._layer._shapes[role][:-1], bool)
         for piece in self._with(field):
             if piece.role == role:
                 if (place := given[*piece.at, piece.rows]).any():
                     raise ValueError(f"{piece.name} gives what another name has given already")
                 place[...] = True
-        if given.all():
+        return given
+
+    def _gap(self, role: str, field: str) -> str | None:
+        """Return the first module that leaves out a role's `field`."""
+        if (given := self._given(role, field)).all():
             return None
         return self._describe(role, *divmod(int(given.argmin()), given.shape[-1]))
 
@@ -79,7 +84,7 @@ class WeightedUpdate(Update):
     def _dense(self) -> list[Piece]:
         """The pieces that are quantized on the way."""
         quantizes = get_format(self.spec.format).quantized
-        return [p for p in self._with("values") if quantizes and _weight(p).format == "bf16"]
+        return [p for p in self._with("values") if quantizes and weight_of(p).format == "bf16"]
 
     def _check_biases(self) -> None:
         layer, given = self._layer, self._with("bias")
@@ -87,31 +92,44 @@ class WeightedUpdate(Update):
             if layer._bias_name(role) not in layer._extra_names:
                 if given:
                     raise ValueError(f"{given[0].name} has a bias, and the layer has none")
-            # Of a layer's experts, a product that the checkpoint has no bias for keeps zeros.
             elif (gap := self._gap(role, "bias")) is not None and not self._has_no_bias(role):
                 self.missing.append(f"{gap}.bias".lstrip("."))
 
     def _has_no_bias(self, role: str) -> bool:
-        layer, roles = self._layer, {piece.role for piece in self._with("bias")}
-        bias = layer.get_buffer(layer._bias_name(role))
-        return bool(roles) and role not in roles and (bias.is_meta or not bias.any())
+        """Beside parts that have a bias, one that has none may be left out, and keeps its zeros."""
+        bias, given = (
+            self._layer.get_buffer(self._layer._bias_name(role)),
+            self._given(role, "bias"),
+        )
+        if not self._with("bias"):
+            return False
+        if bias.is_meta:
+            return not given.any()
+        return not bias.cpu()[torch.from_numpy(~given)].any()
 
     def _settle_format(self) -> None:
         old, pieces = self.spec.format, self._with("values")
         # A scale per matrix is a case of a scale per row.
         fitting = {old, "bf16", "fp8_tensor" if old == "fp8_channel" else old}
-        if (other := next((p for p in pieces if _weight(p).format not in fitting), None)) is None:
-            if self.creates and any(_weight(p).weight_only for p in pieces):
-                self._change("it is weight-only", weight_only=True)
+        if (other := next((p for p in pieces if weight_of(p).format not in fitting), None)) is None:
+            if only := next((p for p in pieces if weight_of(p).weight_only), None):
+                # That changes nothing for a layer that would not quantize its activations anyway.
+                quantizes = self.spec.activations == "auto" and self.spec.why_16_bit is None
+                if self.creates or quantizes:
+                    self._change(
+                        f"{only.name} is for 16-bit activations only",
+                        weight_only=True,
+                        calibrated=False,
+                    )
             return
-        new = _weight(other).format
+        new = weight_of(other).format
         reason = f"{other.name} is {new}, and the layer is {old}"
         if self._whole != self._layer._shapes.keys() or any(
-            _weight(p).format != new for p in pieces
+            weight_of(p).format != new for p in pieces
         ):
             raise ValueError(f"{reason}. Only all of a layer can change its format")
         facts = dict.fromkeys(("calibrated", "row_scales", "mixed_scales"), False)
-        self._change(reason, format=new, weight_only=_weight(other).weight_only, **facts)
+        self._change(reason, format=new, weight_only=weight_of(other).weight_only, **facts)
 
     def _settle_input_scales(self) -> None:
         """Unquantized pieces and partial reloads keep the layer's calibration."""
@@ -119,7 +137,9 @@ class WeightedUpdate(Update):
         lacking = [p for p in self._with("values") if p.content.fields & {"global_scale"}]
         lacking = [p for p in lacking if "input_scale" not in p.content.fields]
         needs_none = spec.weight_only or spec.activations == "a16"
-        if spec.calibrated and lacking and not (self._partial or needs_none):
+        if self.creates and spec.calibrated and not given:
+            self._change("it has no input scale", calibrated=False)
+        elif spec.calibrated and lacking and not (self._partial or needs_none):
             if given:
                 raise ValueError(f"the source lacks the input scale of {lacking[0].name}")
             self._change(
@@ -143,7 +163,7 @@ class WeightedUpdate(Update):
         for piece in self._pieces:
             ends = {piece.rows.start, piece.rows.stop} - {self._layer._shapes[piece.role][-2]}
             if piece.content.fields and (
-                _weight(piece).row_scales or any(end % height for end in ends)
+                weight_of(piece).row_scales or any(end % height for end in ends)
             ):
                 reason = f"{piece.name} ends within a block of {height} rows that share a scale"
                 return self._change(reason, row_scales=True)
@@ -152,11 +172,11 @@ class WeightedUpdate(Update):
         layer, form = self._layer, get_format(self.spec.format)
         peaks: dict[str, Tensor] = {}
         for piece in self._dense:
-            dense, lead = _weight(piece).values, layer._shapes[piece.role][:-2]
+            dense, lead = weight_of(piece).values, layer._shapes[piece.role][:-2]
             peak = torch.maximum(dense.amax((-2, -1)), -dense.amin((-2, -1))).float()
             if not peak.is_meta and not peak.isfinite().all():
                 raise ValueError(f"{piece.name} holds NaN or infinity")
-            if (group := _group(piece.role)) not in peaks:
+            if (group := scale_group(piece.role)) not in peaks:
                 peaks[group] = torch.zeros(lead, device=self.device)
             peaks[group][piece.at] = torch.maximum(peaks[group][piece.at], peak.to(self.device))
         if not form.shares_global_scale:
@@ -181,7 +201,9 @@ class WeightedUpdate(Update):
 
     def _shares_anyway(self) -> bool:
         """Whether all is quantized here, or is one matrix with one number for its scale."""
-        scales = [_weight(piece).tensors()["global_scale"] for piece in self._with("global_scale")]
+        scales = [
+            weight_of(piece).tensors()["global_scale"] for piece in self._with("global_scale")
+        ]
         alone = len(self._pieces) == len(scales) == 1 and scales[0].stride() == (0,)
         return len(self._whole) == len(self._layer._shapes) and (alone or not scales)
 
@@ -194,99 +216,10 @@ class WeightedUpdate(Update):
     def _new_global_scales(self, old: dict[str, Tensor]) -> dict[str, Tensor]:
         new = {role: scale.clone() for role, scale in old.items()}
         for piece in self._dense:
-            new[piece.role][*piece.at, piece.rows] = self._shared[_group(piece.role)][piece.at]
+            new[piece.role][*piece.at, piece.rows] = self._shared[scale_group(piece.role)][piece.at]
         for piece in self._with("global_scale"):
-            new[piece.role][*piece.at, piece.rows].copy_(_weight(piece).tensors()["global_scale"])
+            new[piece.role][*piece.at, piece.rows].copy_(weight_of(piece).tensors()["global_scale"])
         return new
-
-    def write(self) -> None:
-        layer, replaces = self._layer, self.creates or self.mismatch is not None
-        in_place = not replaces and layer._layout == Layout()
-        extras = layer._extras(layer._buffers)
-        if self.creates:
-            extras = {name: torch.zeros_like(t, device=self.device) for name, t in extras.items()}
-        with torch.inference_mode():
-            for piece in self._with("bias"):
-                bias = extras[layer._bias_name(piece.role)]
-                bias[*piece.at, piece.rows].copy_(torch.as_tensor(piece.content.bias))
-            weights = self._assemble(in_place)
-        if replaces:
-            layer.spec, layer._device = self.spec, self.device
-            layer._store_selected(weights, extras)
-            return
-        if in_place:
-            layer._overwrite(layer._derive(weights))
-        else:
-            layer._overwrite(layer._pack(weights, {}, layer._layout, borrow=True))
-        layer.spec = self.spec
-
-    def _assemble(self, in_place: bool) -> dict[str, QuantizedWeight]:
-        """Return the new weights in checkpoint layout. `in_place`, they are the layer's buffers."""
-        layer, spec = self._layer, self.spec
-        weights: dict[str, QuantizedWeight] = {}
-        if in_place or len(self._whole) < len(layer._shapes):
-            weights = {
-                role: w.with_row_scales() if spec.row_scales else w
-                for role, w in layer.unpack().items()
-            }
-        for piece in self._quantized():
-            shape, weight = layer._shapes[piece.role], _weight(piece)
-            if (
-                not in_place
-                and weight.shape == shape
-                and "values" in piece.content.fields - piece.content.apart.keys()
-            ):
-                weights[piece.role] = replace(weight, format=spec.format).to(self.device)
-                continue
-            if piece.role not in weights:
-                weights[piece.role] = empty_weight(
-                    spec.format, shape, spec.dtype, self.device, spec.row_scales
-                )
-            self._put(weights[piece.role], piece)
-        for role, weight in weights.items():
-            scale = self._input_scales.get(role)
-            if not in_place:
-                weights[role] = replace(weight, input_scale=scale)
-            elif scale is not None:
-                weight.tensors()["input_scale"].copy_(scale)
-        return weights
-
-    def _quantized(self) -> Iterator[Piece]:
-        """Yield the pieces that have values or scales, quantizing one at a time."""
-        spec, dense = self.spec, self._dense
-        yield from (
-            p
-            for p in self._pieces
-            if p.content.fields and (not dense or _weight(p).format != "bf16")
-        )
-        if not spec.row_scales and any(
-            p.rows.start % get_format(spec.format).block[0] for p in dense
-        ):
-            parts = sorted(dense, key=lambda piece: piece.rows.start)
-            joined = QuantizedWeight(
-                "bf16", torch.cat([_weight(p).values.to(self.device) for p in parts])
-            )
-            content = Content(joined, frozenset(["values"]), None)
-            dense = [replace(parts[0], rows=slice(0, joined.shape[0]), content=content)]
-        for piece in dense:
-            scale = self._shared[_group(piece.role)][piece.at] if self._shared else None
-            weight = encode_weight(_weight(piece).values.to(self.device), spec.format, scale)
-            yield replace(piece, content=Content(weight, frozenset(weight.tensors()), None))
-
-    def _put(self, target: QuantizedWeight, piece: Piece) -> None:
-        weight, rows = _weight(piece), piece.rows
-        weight = weight.with_row_scales() if self.spec.row_scales else weight
-        for field in piece.content.fields - {"input_scale"}:
-            place = rows
-            if field == "scales" and not self.spec.row_scales:
-                height = get_format(self.spec.format).block[0]
-                place = slice(rows.start // height, ceil_div(rows.stop, height))
-            destination = getattr(target, field)[*piece.at, place]
-            if apart := piece.content.apart.get(field):
-                for expert, tensor in zip(destination.view(apart[0].dtype), apart, strict=True):
-                    expert.copy_(tensor)
-            else:
-                destination.copy_(getattr(weight, field))
 
     def _input_scale(self, role: str) -> Tensor:
         """Fused parts share the largest, which counts the old one unless all bring their own."""
@@ -296,7 +229,7 @@ class WeightedUpdate(Update):
         if self._gap(role, "input_scale") is not None and not self.creates:
             scale.copy_(layer.get_buffer(f"{role}_input_scale"))
         for piece in given:
-            new = _weight(piece).tensors()["input_scale"].to(self.device)
+            new = weight_of(piece).tensors()["input_scale"].to(self.device)
             scale[piece.at] = new if piece.at else torch.maximum(scale, new)
         if given and not scale.is_meta and not scale.any():
             raise ValueError(f"the input scales of {given[0].name} and its like are all zero")
