@@ -210,8 +210,8 @@ def test_an_expert_that_calibration_never_reached_takes_the_largest_scale(produc
     both = replace(square, input_scale=gp.QuantizedWeight.stack([reached, unreached]).input_scale)
     layer = gp.MoE(None, both, both, top_k=1)
     assert layer.down_input_scale.tolist() == [reached.input_scale.item()] * 2
-    with pytest.raises(ValueError, match="input_scale must be above zero"):
-        gp.Linear(unreached)
+    with pytest.warns(RuntimeWarning, match="not calibrated"):
+        assert not gp.Linear(unreached).spec.calibrated
 
 
 @pytest.mark.parametrize("config", [None, BLOCKS, BLOCKS | {"expert_dtype": "fp4"}])

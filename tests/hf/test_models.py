@@ -172,7 +172,7 @@ def test_a_loaded_model_has_the_specs_of_its_config(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_quantized_model_has_the_specs_of_its_config(family, tmp_path):
-    tiny(family).save_pretrained(tmp_path)
+    tiny(family, swiglu_limit=7.0).save_pretrained(tmp_path)
     model = gp.hf.load(tmp_path, quantize="mxfp8", device="cpu")
     found, configured = specs_in(model, tmp_path, quantize="mxfp8")
     assert found == configured

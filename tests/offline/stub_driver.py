@@ -75,7 +75,7 @@ def main():
     assert not checked
     assert loaded.value == report.binaries == report.compiled
     with gp.freeze():
-        for sequences in ([(1, 900)], [(20, 20), (1, 5)], [(100, 100)]):
+        for sequences in ([(1, 900)], [(7, 900)], [(20, 20), (1, 5)], [(100, 100)]):
             block(*block_inputs(sequences))
         profiled = []
         knobs.runtime.launch_enter_hook.add(lambda event: profiled.append(event.get()["name"]))

@@ -157,7 +157,9 @@ class Planner:
         if (shape := self._shape(path, "moe")) is None:
             raise _Unsupported(self._reason("experts"))
         facts, weights = shape.fields, dict(module.named_parameters())
-        gpt_oss = facts["act_fn"] == "swigluoai"
+        if gpt_oss := facts["act_fn"] == "swigluoai":
+            # Older transformers ignore the config's.
+            facts = facts | {"swiglu_limit": getattr(module, "limit", facts["swiglu_limit"])}
         if (module.is_transposed, module.is_concatenated) != (gpt_oss, not gpt_oss):
             raise _Unsupported("the order of its weights is not supported")
         if getattr(module, "has_post_expert_norm", False):

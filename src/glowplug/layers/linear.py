@@ -7,7 +7,7 @@ from glowplug.checks import FLOAT_DTYPES, check_tensor
 from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
-from glowplug.layers.weighted import WeightedLayer, as_weight, weight_facts
+from glowplug.layers.weighted import WeightedLayer, as_weight, checked, weight_facts
 from glowplug.ops import GemmSpec
 
 
@@ -27,7 +27,7 @@ class Linear(WeightedLayer[GemmSpec]):
         n, k = weight.shape
         if bias is not None:
             check_tensor("bias", bias, (n,), tuple(FLOAT_DTYPES.values()), weight.device)
-        weights = {"weight": weight}
+        weights = checked({"weight": weight})
         spec = GemmSpec(n, k, dtype=dtype, activations=activations, **weight_facts(weights))
         super().__init__(spec, backend, weights, {} if bias is None else {"bias": bias})
         self.out_features, self.in_features, self.parts = n, k, weight.parts

@@ -9,7 +9,7 @@ from glowplug.checks import FLOAT_DTYPES, check_count, check_tensor
 from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
-from glowplug.layers.weighted import WeightedLayer, as_weight, weight_facts
+from glowplug.layers.weighted import WeightedLayer, as_weight, checked, weight_facts
 from glowplug.ops import MoeSpec
 
 
@@ -82,6 +82,7 @@ class MoE(WeightedLayer[MoeSpec]):
     ) -> None:
         given = {"up": up, "down": down} if gate is None else {"gate": gate, "up": up, "down": down}
         weights = {role: as_weight(role, weight, ndim=3) for role, weight in given.items()}
+        weights = checked(weights)
         _check_alike(weights)
         experts, width, hidden = weights["up"].shape
         extras = _biases(weights, {"gate": gate_bias, "up": up_bias, "down": down_bias})

@@ -1,5 +1,6 @@
 """Layers with weights: packed buffers, and a state dict that no back end's layout leaks into."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -28,8 +29,18 @@ def as_weight(name: str, weight: Any, ndim: int) -> QuantizedWeight:
     if len(weight.shape) != ndim:
         wanted = "[N, K]" if ndim == 2 else "[E, N, K]"
         raise ValueError(f"{name} must be {wanted}, got {list(weight.shape)}")
-    weight.check_scales()
     return weight
+
+
+def checked(weights: Mapping[str, QuantizedWeight]) -> dict[str, QuantizedWeight]:
+    """Check a layer's scales. An input scale of zero would give only zeros, and is dropped."""
+    scales = (weight.input_scale for weight in weights.values())
+    if any(scale is not None and not scale.is_meta and not scale.any() for scale in scales):
+        warnings.warn("the input scale is zero, so the layer is not calibrated", RuntimeWarning, 3)
+        weights = {role: replace(weight, input_scale=None) for role, weight in weights.items()}
+    for weight in weights.values():
+        weight.check_scales()
+    return dict(weights)
 
 
 def weight_facts(weights: Mapping[str, QuantizedWeight]) -> dict[str, Any]:
