@@ -46,7 +46,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`glowplug.hf` imports transformers, which is slow and optional."""
-    if name == "hf":
+    """`hf` imports transformers, which is slow and optional. Few programs need `blocks`."""
+    if name in ("blocks", "hf"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

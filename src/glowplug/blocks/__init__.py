@@ -1,0 +1,1 @@
+"""Tools for models that repeat a block: regional compile, offload and micro-batching."""
