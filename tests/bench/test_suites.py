@@ -87,6 +87,7 @@ def test_the_built_in_suites_name_real_peers_and_run_on_triton():
     assert [suite.name for suite in suites] == [
         "attention",
         "gemm",
+        "generate",
         "launch",
         "moe",
         "reload",

@@ -1,7 +1,8 @@
 """One thing to measure: a layer and the size of a call."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 from glowplug.checks import check_count
 from glowplug.ops import AttentionSpec, Spec
@@ -47,6 +48,47 @@ class Case:
     @property
     def size(self) -> str:
         return f"{self.seqs}x{self.tokens}@{self.context}" if self.context else str(self.tokens)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return vars(self) | self.spec.to_dict()
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """`batch` prompts for a model with this transformers `config`. `new_tokens` steps are timed."""
+
+    model: str
+    config: Mapping[str, Any]
+    batch: int = 1
+    prompt_tokens: int = 128
+    new_tokens: int = 64
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str):
+            raise TypeError("model must be text")
+        for name in "batch", "prompt_tokens", "new_tokens":
+            check_count(name, getattr(self, name), maximum=MAX_TOKENS)
+
+    @property
+    def size(self) -> str:
+        return f"batch {self.batch}, {self.prompt_tokens}+{self.new_tokens}"
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A case of the generate suite. The cases of one workload share their peers' times."""
+
+    workload: Workload
+    format: str
+
+    @property
+    def layer(self) -> str:
+        return f"{self.workload.model} {self.format}"
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {**vars(self.workload), "format": self.format}
 
 
 def sample_cases(spec: Spec, token_counts: Iterable[int], model: str = "") -> list[Case]:

@@ -10,7 +10,7 @@ from glowplug.checks import check_positive
 from glowplug.files import check_table, check_version, read_mapping
 
 # A result must be this much slower, and clear of both runs' spreads. A host's clock is noisier.
-_MARGINS = {"device": 1.05, "reload": 0.15, "launch": 1.15, "warmup": 1.15}
+_MARGINS = {"device": 1.05, "generate": 1.15, "reload": 1.15, "launch": 1.15, "warmup": 1.15}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from glowplug.bench.cases import Case
+from glowplug.bench.cases import Case, Generation
 from glowplug.bench.results import Result
 from glowplug.checks import check_flag, check_positive
 from glowplug.files import check_table
@@ -38,8 +38,8 @@ class Goal:
     def applies_to(self, card: str) -> bool:
         return self.on.lower() in card.lower()
 
-    def covers(self, case: Case) -> bool:
-        facts = vars(case) | case.spec.to_dict()
+    def covers(self, case: Case | Generation) -> bool:
+        facts = case.facts
         return all(_matches(facts.get(key), wanted) for key, wanted in self.where.items())
 
     def judge(self, results: Iterable[Result | None]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.target import Target
 
-_PACKAGES = ("triton", "b12x", "flashinfer-python", "vllm")
+_PACKAGES = ("triton", "b12x", "flashinfer-python", "vllm", "transformers")
 
 
 @dataclass(frozen=True)

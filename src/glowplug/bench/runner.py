@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from glowplug.bench import launch, machine
+from glowplug.bench import generation, launch, machine
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import KernelBench
 from glowplug.bench.machine import Rig
@@ -55,18 +55,24 @@ class Runner:
         except Exception as error:
             why = report.error = f"the run failed ({reason(error)})"
         for suite in suites:
-            items = suite.cases or range(len(suite.starts))
+            cases = suite.cases or suite.generations
+            items = cases or range(len(suite.starts))
             found = {item: done.get((suite.name, item), []) for item in items}
             report.results += [result for results in found.values() for result in results]
-            if suite.measure == "device" and self.rig is None:
-                report.skipped[suite.name] = NO_GPU
+            if obstacle := self._obstacle(suite):
+                report.skipped[suite.name] = obstacle
             elif missing := sum(not results for results in found.values()):
                 report.skipped[suite.name] = f"{why} with {missing} of {len(found)} cases left"
             for goal in suite.goals:
                 if goal.applies_to(self.target.name if self.rig else ""):
-                    covered = (found[case] for case in suite.cases if goal.covers(case))
+                    covered = (found[case] for case in cases if goal.covers(case))
                     report.goals.append(goal.judge(next(iter(some), None) for some in covered))
         return report
+
+    def _obstacle(self, suite: Suite) -> str | None:
+        if suite.measure == "generate":
+            return generation.why_not(on_gpu=self.rig is not None)
+        return NO_GPU if suite.measure == "device" and self.rig is None else None
 
     def _measure(
         self, suites: Sequence[Suite], report: Report
@@ -88,6 +94,11 @@ class Runner:
                 setting = self.target, self.rig is not None, self.vllm_package, self.budget
                 for result in () if self.budget.spent else measure_start(start, *setting):
                     yield suite, index, result
+        for suite in suites:
+            if suite.generations and not self._obstacle(suite):
+                runs = suite.generations, device, self.backend, self.budget
+                for run, result in generation.measure_generations(*runs):
+                    yield suite, run, result
 
     def _in_order(self, suites: Sequence[Suite]) -> list[tuple[Suite, Case]]:
         """Put the cases of goals first. Suites take turns, a layer at a time."""

@@ -41,10 +41,17 @@ _THEIRS = f"import sys, {__name__} as this; this.compile_vllm(sys.argv[1])"
 _VLLM_TOKENS = (*range(1, 18), 32, 33, 64, 65, 96, 97, 128, 129, 512, 513, 1024, 1025, 8192)
 
 
-def _child(program: str, request: dict[str, Any], budget: Budget, cache: str) -> dict[str, Any]:
+def run_child(
+    program: str, request: dict[str, Any], budget: Budget, cache: str | None = None
+) -> dict[str, Any]:
+    """Return the JSON on the last line of a new process, which is killed when the budget ends."""
     paths = [str(Path(glowplug.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    variables |= {"GLOWPLUG_CACHE_DIR": cache, "TRITON_CACHE_DIR": os.path.join(cache, "triton")}
+    if cache is not None:
+        variables |= {
+            "GLOWPLUG_CACHE_DIR": cache,
+            "TRITON_CACHE_DIR": os.path.join(cache, "triton"),
+        }
     done = subprocess.run(
         [sys.executable, "-P", "-c", program, json.dumps(request)],
         env=os.environ | variables,
@@ -67,9 +74,9 @@ def measure_start(
     try:
         for repeat in range(start.repeats):
             with TemporaryDirectory(prefix="glowplug-") as cache:
-                runs["cold"].append(_child(_OURS, request, budget, cache))
+                runs["cold"].append(run_child(_OURS, request, budget, cache))
                 for _ in range(0 if repeat else _CACHED_RUNS):
-                    runs["cached"].append(_child(_OURS, request, budget, cache))
+                    runs["cached"].append(run_child(_OURS, request, budget, cache))
     except subprocess.TimeoutExpired:
         pass
     except Unavailable as error:
@@ -93,7 +100,7 @@ def _add_vllm(
         if package is None:
             raise Unavailable(NOT_FOUND)
         with TemporaryDirectory(prefix="glowplug-") as cache:
-            theirs = _child(_THEIRS, request, budget, cache)
+            theirs = run_child(_THEIRS, request, budget, cache)
         cold.peers[vllm.NAME] = Timing.of([1e6 * theirs["seconds"]])
         cold.notes[vllm.NAME] = f"compile time alone, of {theirs['binaries']} binaries"
     except subprocess.TimeoutExpired:

@@ -1,22 +1,29 @@
 """Benchmark suites: `bench/*.toml`, a user's own, or the layers of a MODEL."""
 
+import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from glowplug.bench.cases import Case, sample_cases
+from glowplug.bench.cases import Case, Generation, Workload, sample_cases
 from glowplug.bench.goals import Goal
 from glowplug.checks import check_choice, check_count
 from glowplug.files import check_table, check_version, data_folder, read_mapping
+from glowplug.formats import FORMATS
+from glowplug.formats.schemes import Quantization
 from glowplug.models import Settings, UnknownModelError, read_model
+from glowplug.models.config import read_config
 from glowplug.ops import SPECS, Spec
 
 VERSION = 1
 MAX_CASES = 10_000
-MEASURES = ("device", "launch", "reload", "warmup")
+MEASURES = ("device", "generate", "launch", "reload", "warmup")
 _MODEL_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
+# With these in a config, transformers would fetch and run code, or not be the stock bf16 model.
+_REFUSED_KEYS = re.compile(r'"\w*(auto_map|implementation|quantization_config)\w*":')
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class Suite:
     cases: tuple[Case, ...] = ()
     starts: tuple[Start, ...] = ()
     goals: tuple[Goal, ...] = ()
+    generations: tuple[Generation, ...] = ()
 
 
 def built_in_suites() -> dict[str, Path]:
@@ -74,15 +82,17 @@ def read_suite(path: Path) -> Suite:
         entries = [{**defaults, **check_table("a case", e)} for e in _list("cases", data)]
         if measure == "warmup":
             return Suite(path.stem, measure, starts=tuple(map(_start, entries)))
+        if measure == "generate":
+            runs = tuple(case for entry in entries for case in _generations(entry))
+            if len({(run.layer, run.workload.size) for run in runs}) < len(runs):
+                raise ValueError("two cases have the same model, format and sizes")
+            return Suite(path.stem, measure, goals=_goals(data, runs), generations=runs)
         cases: dict[tuple[str, str], Case] = {}
         for count, case in enumerate(case for entry in entries for case in _cases(entry, measure)):
             if count == MAX_CASES:
                 raise ValueError(f"more than the limit of {MAX_CASES} cases")
             cases.setdefault((case.layer, case.size), case)
-        goals = tuple(_make(Goal, "a goal", goal) for goal in _list("goals", data, required=False))
-        for goal in goals:
-            if not any(map(goal.covers, cases.values())):
-                raise ValueError(f"the goal {goal.name!r:.60} matches no case")
+        goals = _goals(data, cases.values())
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
     return Suite(path.stem, measure, tuple(cases.values()), goals=goals)
@@ -97,6 +107,27 @@ def _list(key: str, table: Mapping[str, Any], required: bool = True) -> list[Any
 
 def _make(kind: Any, name: str, values: Any) -> Any:
     return kind(**check_table(name, values, [each.name for each in fields(kind)]))
+
+
+def _goals(data: Mapping[str, Any], cases: Collection[Case | Generation]) -> tuple[Goal, ...]:
+    goals = tuple(_make(Goal, "a goal", goal) for goal in _list("goals", data, required=False))
+    for goal in goals:
+        if not any(map(goal.covers, cases)):
+            raise ValueError(f"the goal {goal.name!r:.60} matches no case")
+    return goals
+
+
+def _generations(entry: Mapping[str, Any]) -> list[Generation]:
+    check_table("a case", entry, [*(each.name for each in fields(Workload)), "formats"])
+    workload = Workload(**{key: value for key, value in entry.items() if key != "formats"})
+    config = check_table("config", workload.config)
+    if not isinstance(config.get("model_type"), str):
+        raise ValueError("config lacks model_type")
+    if refused := _REFUSED_KEYS.search(json.dumps(config)):
+        raise ValueError(f"config may not set {refused[1]}")
+    read_config(workload.model, config, Quantization())
+    formats = (check_choice("format", name, FORMATS) for name in _list("formats", entry))
+    return [Generation(workload, name) for name in formats]
 
 
 def _start(entry: Mapping[str, Any]) -> Start:

@@ -22,8 +22,8 @@ def bench(
         list[str] | None,
         Argument(
             metavar="[SUITE or MODEL]...",
-            help="gemm, attention, moe, launch, reload, warmup, a suite file or a MODEL. "
-            "Default: all.",
+            help="gemm, attention, moe, generate, launch, reload, warmup, a suite file or a "
+            "MODEL. Default: all.",
         ),
     ] = None,
     output: Annotated[str | None, Option(help="Write the JSON to this file.")] = None,
@@ -36,9 +36,9 @@ def bench(
     tables: options.Tables = None,
     json: options.Json = False,
 ) -> int:
-    """Time kernels, launches, reloads and warmup beside other libraries."""
+    """Time kernels, generation, launches, reloads and warmup beside other libraries."""
     from glowplug.bench import compare as comparing
-    from glowplug.bench import machine, suites
+    from glowplug.bench import generation, machine, suites
     from glowplug.bench.peers import all_peers
     from glowplug.bench.peers.vllm_source import find_package
     from glowplug.bench.plot import require_matplotlib, save_plot
@@ -67,8 +67,10 @@ def bench(
         raise ValueError(f"bench runs on this {rig.target}, which is no {target}")
 
     ceilings_and_peers = dict.fromkeys(["bandwidth", *(p.name for p in all_peers(card, package))])
-    for goal in (goal for suite in chosen for goal in suite.goals):
-        check_choice("`against` of a goal", goal.against, ceilings_and_peers)
+    for suite in chosen:
+        rivals = generation.PEERS if suite.measure == "generate" else ceilings_and_peers
+        for goal in suite.goals:
+            check_choice("`against` of a goal", goal.against, rivals)
 
     runner = Runner(rig, card, clock, backend, package, lambda result: say(one_line(result)))
     report = runner.run(chosen)

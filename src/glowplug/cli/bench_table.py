@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import groupby
 from typing import Any
 
+from glowplug.bench.generation import tokens_per_second
 from glowplug.bench.results import Report, Result
 from glowplug.bench.timing import Timing
 from glowplug.cli.output import print_machine, print_table
@@ -51,6 +52,7 @@ def _print_results(results: list[Result]) -> None:
     timed = (n for r in results for n, peer in r.peers.items() if isinstance(peer, Timing))
     peers, on_device = list(dict.fromkeys(timed)), results[0].measure == "device"
     reloads, rows = results[0].measure == "reload", []
+    generates = results[0].measure == "generate"
     for result in results:
         timing, facts = result.timing, result.facts
         if timing is None:
@@ -62,16 +64,26 @@ def _print_results(results: list[Result]) -> None:
             row.append(f"{facts['share']:.0%} of {facts['limit']}")
         if reloads:
             row.append(f"{facts['extra_bytes'] / facts['layer_bytes']:.2f} layers")
-        ratios = map(result.figure, peers)
-        rows.append(row + [f"{ratio:.2f}x" if ratio else "-" for ratio in ratios])
-    header = ["layer", "size", "median", "spread", *["limit"] * on_device]
-    header += ["extra memory"] * reloads
+        if generates:
+            row.append(f"{facts['tokens_per_second']:.1f}")
+        rows.append(row + [_peer_cell(result, name) for name in peers])
+    header = ["model" if generates else "layer", "size", "median", "spread"]
+    header += ["limit"] * on_device + ["extra memory"] * reloads + ["tokens/s"] * generates
     print_table(header + [f"speed vs {name}" for name in peers], rows)
     for name, note in dict.fromkeys(pair for result in results for pair in result.notes.items()):
         print(printable(f"  {name}: {note}"))
     missing = Counter(pair for r in results for pair in r.peers.items() if isinstance(pair[1], str))
     for (name, why), count in missing.items():
         print(printable(f"  {name} is missing from {count} of {len(results)}: {why}"))
+
+
+def _peer_cell(result: Result, name: str) -> str:
+    peer, ratio = result.peers.get(name), result.figure(name)
+    if not ratio or not isinstance(peer, Timing):
+        return "-"
+    if result.measure == "generate":
+        return f"{ratio:.2f}x of {tokens_per_second(peer, result.facts['batch']):.1f}"
+    return f"{ratio:.2f}x"
 
 
 def _goal_row(goal: dict[str, Any]) -> list[str]:
