@@ -2,12 +2,13 @@
 
 import sys
 import time
+import unicodedata
 from typing import Annotated, Any
 
 import torch
 from typer import Argument, Option
 
-from glowplug.checks import check_count, check_positive
+from glowplug.checks import check_count, check_device, check_positive
 from glowplug.cli import options
 from glowplug.cli.output import print_json, say
 from glowplug.jit.guard import freeze
@@ -16,6 +17,15 @@ from glowplug.text import printable
 from glowplug.warmup import WarmupError
 
 VERSION = 1
+_MAX_NEW_TOKENS = 2**20
+# Logits divided by far less would overflow.
+_MIN_TEMPERATURE = 1e-6
+
+
+def _harmless(char: str) -> str:
+    """Spell out what could act on a terminal, but keep the spaces and joiners that scripts need."""
+    kept = char in "\n\t\u200c\u200d" or unicodedata.category(char) == "Zs"
+    return char if kept else printable(char)
 
 
 def generate(
@@ -36,11 +46,13 @@ def generate(
     json: options.Json = False,
 ) -> int:
     """Load a model, warm it up and stream its text."""
-    check_count("--max-new-tokens", max_new_tokens)
+    check_count("--max-new-tokens", max_new_tokens, maximum=_MAX_NEW_TOKENS)
     sampling = {"temperature": check_positive("--temperature", temperature)} if temperature else {}
+    if 0 < temperature < _MIN_TEMPERATURE:
+        raise ValueError(f"--temperature must be at least {_MIN_TEMPERATURE}, or 0 for greedy")
     if seed is not None:
         check_count("--seed", seed, 0, 2**63 - 1)
-    if device == "meta":
+    if device is not None and check_device(device).type == "meta":
         raise ValueError("the meta device has no values to generate from")
     options.use_tables(tables)
     try:
@@ -56,11 +68,12 @@ def generate(
         activations=activations,
     )  # fmt: skip
     load_seconds, length = time.perf_counter() - start, ids.shape[1]
+    if (largest := int(ids.max())) >= network.get_input_embeddings().num_embeddings:
+        raise ValueError(f"the tokenizer gives the token {largest}, which the model lacks")
     stream = sys.stderr if json else sys.stdout
 
     def show(text: str) -> None:
-        plain = "".join(c if c in "\n\t" else printable(c) for c in text)
-        print(plain, end="", file=stream, flush=True)
+        print("".join(map(_harmless, text)), end="", file=stream, flush=True)
 
     try:
         # Sizes are rounded up, so that runs share their binaries.

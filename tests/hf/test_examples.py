@@ -1,0 +1,61 @@
+"""Each example runs as it stands, and its results are checked."""
+
+import re
+import runpy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import glowplug as gp
+from tests.hf.real import smol_folder
+from tests.support import ROOT
+
+
+def run(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+def test_generate(capsys):
+    smol_folder()
+    model = run("generate")["model"]
+    assert capsys.readouterr().out.startswith("The planets are Mercury, Venus, Earth, Mars")
+    assert {m.spec.format for m in model.modules() if isinstance(m, gp.Linear)} == {"fp8_channel"}
+
+
+def test_reload_learns_and_leaves_the_sampler_as_a_fresh_one(capsys):
+    example, out = run("reload"), capsys.readouterr().out
+    rewards = [float(text) for text in re.findall(r"reward (\S+), graphs valid: True", out)]
+    assert (len(rewards), rewards[0]) == (10, pytest.approx(0.5, abs=0.2))
+    assert rewards[-1] > 0.8
+    trainer, sampler = example["trainer"], example["sampler"]
+    fresh = gp.hf.convert(trainer, quantize="fp8_block").state_dict()
+    assert fresh.keys() == sampler.state_dict().keys()
+    for name, tensor in sampler.state_dict().items():
+        assert torch.equal(tensor.float(), fresh[name].to(tensor.dtype).float()), name
+
+
+class PlainAttention(torch.nn.Module):
+    """One whole sequence, with no pages."""
+
+    def write(self, k, v, slots):
+        self.keys_and_values = k, v
+
+    def forward(self, q):
+        q, k, v = (t.transpose(0, 1).float() for t in (q, *self.keys_and_values))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return out.transpose(0, 1).bfloat16()
+
+
+@torch.no_grad()
+def test_the_engine_gives_each_request_what_it_would_get_alone(capsys):
+    example = run("engine")
+    model, requests = example["model"], example["requests"]
+    assert len(capsys.readouterr().out.splitlines()) == len(requests) > example["MAX_SEQS"]
+    model.attention = PlainAttention()
+    for request, (prompt, new) in zip(requests, example["sizes"], strict=True):
+        assert len(request.tokens) == prompt + new
+        ids = torch.tensor(request.tokens, device=example["device"])
+        logits = model(ids[:-1], (), None)[prompt - 1 :].float()
+        # Rounding may break a near tie either way.
+        assert (logits.amax(1) - logits.gather(1, ids[prompt:, None])[:, 0]).max() < 0.05
