@@ -5,15 +5,16 @@ from types import ModuleType
 
 from glowplug.backends.b12x import has_b12x
 from glowplug.backends.units import B12xWarmupUnit, b12x_warmup_token_counts
+from glowplug.counting import counters
 from glowplug.errors import LateCompileError, ReloadError
 from glowplug.formats import QuantizedWeight, quantize
-from glowplug.jit.guard import freeze
 from glowplug.jit.runtime import offline
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec
 from glowplug.selection import select
-from glowplug.startup import warm_up
+from glowplug.startup import start_warm_up, warm_up
 from glowplug.target import Target
+from glowplug.traffic import freeze
 from glowplug.warmup import WarmupError, WarmupRegistry
 from glowplug.weights import WeightManager, reuse_packed_weight_storage
 
@@ -35,12 +36,14 @@ __all__ = [
     "WarmupRegistry",
     "WeightManager",
     "b12x_warmup_token_counts",
+    "counters",
     "freeze",
     "has_b12x",
     "offline",
     "quantize",
     "reuse_packed_weight_storage",
     "select",
+    "start_warm_up",
     "warm_up",
 ]
 

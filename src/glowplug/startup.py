@@ -4,23 +4,33 @@ import os
 import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from glowplug.backends.b12x import probe
-from glowplug.backends.units import Limits
+from glowplug.backends.units import Limits, widest
 from glowplug.checks import check_device
 from glowplug.errors import UnsupportedWarning
-from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
+from glowplug.jit.cache import cache_folder
+from glowplug.jit.guard import is_frozen
+from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime, runtime_for
 from glowplug.models import ModelSpecs, read_model
 from glowplug.ops import Spec
 from glowplug.selection import check_backend, select_on, warn_if_slow
 from glowplug.target import Target
+from glowplug.team import Team
 from glowplug.warmup import WarmupRegistry, WarmupReport
+from glowplug.warmup.background import WarmupHandle
+from glowplug.warmup.run import Run
+from glowplug.warmup.scheduler import list_units, run_units
 
 DEFAULT_TARGET = "sm120"
+# By model, the building that began with its loading. Its own warmup takes over.
+head_starts: "WeakKeyDictionary[torch.nn.Module, WarmupHandle]" = WeakKeyDictionary()
 
 
 def runtime_to_build_for(target: str | Target | None) -> Runtime:
@@ -29,14 +39,141 @@ def runtime_to_build_for(target: str | Target | None) -> Runtime:
     return found or offline_runtime(Target.parse(DEFAULT_TARGET if target is None else target))
 
 
-def _runtime_to_load_into(target: str | Target | None) -> Runtime:
-    """Binaries that suit the GPU at hand are loaded on it too. b12x's suit one SM count only."""
-    wanted, here = runtime_to_build_for(target), default_runtime()
-    if here is None or not here.on_gpu or here.target.arch != wanted.target.arch:
-        return wanted
-    any_card = wanted.target.name == f"sm{wanted.target.arch}"
-    other_card = wanted.target.sm_count != here.target.sm_count and not any_card
-    return wanted if other_card and probe(wanted.target).reason is None else here
+@dataclass
+class _Request:
+    """The arguments that say what to warm. `here` is the GPU or `offline` of the caller."""
+
+    model: Any
+    sizes: dict[str, Any]
+    target: str | Target | None
+    backend: str
+    registry: WarmupRegistry | None
+    settings: dict[str, Any]
+    device: torch.device | None
+    here: Runtime | None
+
+    def _runtime(self) -> Runtime:
+        """Binaries that suit the GPU at hand are loaded on it too. b12x's suit one SM count."""
+        here = self.here
+        if self.target is None:
+            return here or runtime_to_build_for(DEFAULT_TARGET)
+        wanted = runtime_to_build_for(self.target)
+        if here is None or not here.on_gpu or here.target.arch != wanted.target.arch:
+            return wanted
+        any_card = wanted.target.name == f"sm{wanted.target.arch}"
+        other_card = wanted.target.sm_count != here.target.sm_count and not any_card
+        return wanted if other_card and probe(wanted.target).reason is None else here
+
+    def carry_out(self, run: Run, dry_run: bool = False) -> WarmupReport:
+        units = WarmupRegistry()
+        with _current(self.device):
+            with run.team.together():
+                items, limits, unsupported = self._read()
+                specs = [item for item in items if isinstance(item, tuple)]
+                for item in items:
+                    self._add(units, item, limits)
+                if self.registry is not None:
+                    units.update(self.registry)
+            report = list_units(units.counted()) if dry_run else run_units(units.counted(), run)
+        if specs:
+            runtime = self._runtime()
+            report.target, report.on_gpu = (
+                Target.parse(self.target or runtime.target).name,
+                runtime.on_gpu,
+            )
+        report.unsupported = unsupported
+        return report
+
+    def _read(self) -> tuple[list[Any], Limits, dict[str, str]]:
+        """Return modules, units and (spec, count) pairs, with their limits and what is left out."""
+        model = self.model
+        single = isinstance(model, torch.nn.Module | str | os.PathLike) or not isinstance(
+            model, Iterable
+        )
+        given = [model] if single else list(model)
+        if self.settings and not any(isinstance(item, str | os.PathLike) for item in given):
+            raise TypeError(
+                f"{next(iter(self.settings))} applies only to a profile, config or hub id"
+            )
+        items: list[Any] = []
+        limits: list[Limits] = []
+        unsupported: dict[str, str] = {}
+        for item in given:
+            if isinstance(item, str | os.PathLike):
+                item = read_model(item, **self.settings)
+            if isinstance(item, ModelSpecs):
+                _report_unsupported(item)
+                unsupported |= item.unsupported
+                items += [(group.spec, group.count) for group in item.layers]
+            elif isinstance(item, Spec):
+                items.append((item, 1))
+            elif isinstance(item, torch.nn.Module) or (
+                hasattr(item, "key") and hasattr(item, "compile")
+            ):
+                items.append(item)
+            else:
+                kind = type(item).__name__
+                raise TypeError(f"cannot warm up {kind}: give a module, specs or a MODEL")
+            limits.append(item.limits if isinstance(item, ModelSpecs) else Limits())
+        return items, replace(widest(limits or [Limits()]), **self.sizes), unsupported
+
+    def _add(self, units: WarmupRegistry, item: Any, limits: Limits) -> None:
+        if isinstance(item, tuple):
+            selection = select_on(item[0], self._runtime(), self.backend)
+            warn_if_slow(selection, on_gpu=True)
+            units.add(selection.warmup_unit(limits), item[1])
+        elif isinstance(item, torch.nn.Module):
+            if self.backend != "auto":
+                raise ValueError("backend applies to specs; a layer takes its own when it is made")
+            has_meta = any(buffer.is_meta for buffer in item.buffers())
+            if self.target is not None and not has_meta:
+                raise ValueError(
+                    "target applies to specs and meta layers; others warm for their device"
+                )
+            if (head_start := head_starts.pop(item, None)) is not None:
+                head_start.cancel()
+            units.collect(item, limits, self._runtime() if has_meta else None)
+        else:
+            units.add(item)
+
+
+def _prepare(
+    model: Any,
+    *,
+    max_tokens: int | None = None,
+    cudagraph_capture_sizes: Iterable[int] | None = None,
+    max_seqs: int | None = None,
+    max_seq_len: int | None = None,
+    target: str | Target | None = None,
+    device: torch.device | str | int | None = None,
+    backend: str = "auto",
+    registry: WarmupRegistry | None = None,
+    jobs: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    group: Any = None,
+    **settings: Any,
+) -> tuple[_Request, Run]:
+    """Check the arguments, and note what belongs to the calling thread and moment."""
+    with (team := Team(group)).together():
+        given: dict[str, Any] = {
+            "max_tokens": max_tokens,
+            "cudagraph_capture_sizes": cudagraph_capture_sizes,
+            "max_seqs": max_seqs,
+            "max_seq_len": max_seq_len,
+        }
+        given = {name: size for name, size in given.items() if size is not None}
+        sizes = {name: size for name, size in vars(Limits(**given)).items() if name in given}
+        if target is not None:
+            Target.parse(target)
+        with _current(gpu := _check_gpu(device)):
+            here = default_runtime()
+        if gpu is None and here is not None and here.executes:
+            gpu = here.device
+        request = _Request(
+            model, sizes, target, check_backend(backend), registry, settings, gpu, here
+        )
+        return request, Run.of(jobs, cache_dir, progress, team)
 
 
 def warm_up(
@@ -53,79 +190,75 @@ def warm_up(
     jobs: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
+    group: Any = None,
+    dry_run: bool = False,
     **settings: Any,
 ) -> WarmupReport:
     """Build and load every binary that `model` can need within the given sizes.
 
-    model: a module; a spec; a profile name, folder, config file or hub id; or a list of modules,
-        specs and warmup units.
+    model: a module; a spec; a profile name, folder, config file or hub id; or a list of those
+        and of warmup units.
     max_tokens, max_seqs, max_seq_len: a profile's, or else 8192, 256 and 32768.
     target: what to cross-compile specs and meta layers for. By default that is the target of an
         enclosing `offline`, else the current GPU, else sm120.
     device: the GPU that counts as current. Each thread has its own, and a new one has GPU 0.
     backend, settings: for specs and MODELs; see `glowplug.models.Settings`. Layers have their own.
     registry: more units to run.
-    jobs: compiler threads; by default one per core, up to 16.
+    jobs: compiler threads; by default as many as the container has cores and memory for, up to 16.
     progress: show progress on stderr; by default only if that is a terminal.
+    group: a process group whose ranks all call this, and split the compiling.
+    dry_run: only list the units and their binaries.
 
     Raises `WarmupError` after all other units have finished if one fails.
     """
-    check_backend(backend)
-    if isinstance(model, str | os.PathLike):
-        model = read_model(model, **settings)
-    elif settings:
-        raise TypeError(f"{next(iter(settings))} applies only to a profile, config or hub id")
-    sizes: dict[str, Any] = {
-        "max_tokens": max_tokens,
-        "cudagraph_capture_sizes": cudagraph_capture_sizes,
-        "max_seqs": max_seqs,
-        "max_seq_len": max_seq_len,
-    }
-    defaults = model.limits if isinstance(model, ModelSpecs) else Limits()
-    limits = replace(defaults, **{name: size for name, size in sizes.items() if size is not None})
-    units = WarmupRegistry()
-    with _current_device(device):
-        runtime = _add(units, model, limits, target, backend)
-        if registry is not None:
-            units.update(registry)
-        report = units.run(jobs=jobs, cache_dir=cache_dir, progress=progress)
-    if runtime is not None:
-        report.target, report.on_gpu = Target.parse(target or runtime.target).name, runtime.on_gpu
-    if isinstance(model, ModelSpecs):
-        report.unsupported = model.unsupported
-    return report
+    request, run = _prepare(
+        model, max_tokens=max_tokens, cudagraph_capture_sizes=cudagraph_capture_sizes,
+        max_seqs=max_seqs, max_seq_len=max_seq_len, target=target, device=device, backend=backend,
+        registry=registry, jobs=jobs, cache_dir=cache_dir, progress=progress, group=group,
+        **settings,
+    )  # fmt: skip
+    return request.carry_out(run, dry_run)
 
 
-def _current_device(device: torch.device | str | int | None) -> AbstractContextManager[Any]:
+def start_warm_up(model: Any, **options: Any) -> WarmupHandle:
+    """Begin `warm_up(model, **options)` on another thread, and return at once.
+
+    A call that needs an unfinished binary meanwhile waits for that one, or builds it out of turn.
+    """
+    request, run = _prepare(model, **{"progress": False, **options})
+    return WarmupHandle(partial(request.carry_out, run), run)
+
+
+def start_building(
+    specs: Iterable[Spec], device: torch.device, backend: str
+) -> WarmupHandle | None:
+    """Fill the cache for layers that are still being loaded, if `device` takes binaries."""
+    runtime = runtime_for(device)
+    if runtime is None or not runtime.compiles or is_frozen():
+        return None
+    plans = list(dict.fromkeys(specs))
+
+    def build() -> WarmupReport:
+        units = WarmupRegistry(
+            select_on(spec, runtime, backend).warmup_unit(Limits()) for spec in plans
+        )
+        return run_units(units.counted(), run)
+
+    run = Run(None, cache_folder(), False, False, Team(None), builds_only=True)
+    return WarmupHandle(build, run)
+
+
+def _check_gpu(device: torch.device | str | int | None) -> torch.device | None:
     if device is None:
-        return nullcontext()
+        return None
     gpu = check_device(f"cuda:{device}" if isinstance(device, int) else device)
     if gpu.type != "cuda" or (gpu.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device must be one of {torch.cuda.device_count()} GPUs, got {gpu}")
-    return torch.cuda.device(gpu)
+    return torch.device("cuda", torch.cuda.current_device() if gpu.index is None else gpu.index)
 
 
-def _add(
-    units: WarmupRegistry, model: Any, limits: Limits, target: str | Target | None, backend: str
-) -> Runtime | None:
-    """Add the units of `model`. Return the runtime that specs were selected for, if any were."""
-    if isinstance(model, ModelSpecs):
-        _report_unsupported(model)
-        return _add_specs(units, [(g.spec, g.count) for g in model.layers], limits, target, backend)
-    single = isinstance(model, torch.nn.Module) or not isinstance(model, Iterable)
-    specs = []
-    for item in [model] if single else model:
-        if isinstance(item, Spec):
-            specs.append((item, 1))
-        elif isinstance(item, torch.nn.Module):
-            _add_module(units, item, limits, target, backend)
-        elif hasattr(item, "key") and hasattr(item, "compile"):
-            units.add(item)
-        else:
-            raise TypeError(
-                f"cannot warm up {type(item).__name__}: give a module, specs or a MODEL"
-            )
-    return _add_specs(units, specs, limits, target, backend) if specs else None
+def _current(gpu: torch.device | None) -> AbstractContextManager[Any]:
+    return nullcontext() if gpu is None else torch.cuda.device(gpu)
 
 
 def _report_unsupported(model: ModelSpecs) -> None:
@@ -134,34 +267,4 @@ def _report_unsupported(model: ModelSpecs) -> None:
         raise ValueError(f"{model.name} has nothing to warm up: {reasons}")
     if reasons:
         message = f"not warmed in {model.name}: {', '.join(model.unsupported)} ({reasons})"
-        warnings.warn(message, UnsupportedWarning, stacklevel=4)
-
-
-def _add_specs(
-    units: WarmupRegistry,
-    specs: list[tuple[Spec, int]],
-    limits: Limits,
-    target: str | Target | None,
-    backend: str,
-) -> Runtime:
-    runtime = _runtime_to_load_into(target)
-    for spec, count in specs:
-        selection = select_on(spec, runtime, backend)
-        warn_if_slow(selection, on_gpu=True)
-        units.add(selection.warmup_unit(limits), count)
-    return runtime
-
-
-def _add_module(
-    units: WarmupRegistry,
-    module: torch.nn.Module,
-    limits: Limits,
-    target: str | Target | None,
-    backend: str,
-) -> None:
-    if backend != "auto":
-        raise ValueError("backend applies to specs; a layer takes its own when it is made")
-    has_meta = any(buffer.is_meta for buffer in module.buffers())
-    if target is not None and not has_meta:
-        raise ValueError("target applies to specs and meta layers; others warm for their device")
-    units.collect(module, limits, _runtime_to_load_into(target) if has_meta else None)
+        warnings.warn(message, UnsupportedWarning, stacklevel=5)

@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+import threading
 from dataclasses import replace
 
 import pytest
@@ -176,8 +177,10 @@ def test_layouts_round_trip_and_share_no_storage(form, seed):
     ):
         packed = layout.pack_layer(weights)
         given = [tensor for w in weights.values() for tensor in w.tensors().values()]
-        addresses = [tensor.untyped_storage().data_ptr() for tensor in packed.values()]
-        assert len(set(addresses) - {t.untyped_storage().data_ptr() for t in given}) == len(packed)
+        # A layer copies the values itself, if it is to keep them.
+        own = [tensor for name, tensor in packed.items() if not name.endswith("values")]
+        addresses = [tensor.untyped_storage().data_ptr() for tensor in own]
+        assert len(set(addresses) - {t.untyped_storage().data_ptr() for t in given}) == len(own)
         unpacked = layout.unpack_layer(packed, {role: w.shape for role, w in weights.items()})
         for role, w in weights.items():
             back = gp.QuantizedWeight(form, **unpacked[role]).tensors()
@@ -215,7 +218,7 @@ def test_a_folder_that_cannot_be_written_is_still_read(tmp_path, monkeypatch):
     (tmp_path / "b12x/ab").mkdir(parents=True)
     (tmp_path / "b12x/ab/old.o").write_text("built before")
     monkeypatch.delenv(cache.VARIABLE)
-    monkeypatch.setattr(cache, "TemporaryFile", refuse)
+    monkeypatch.setattr("glowplug.jit.cache.TemporaryFile", refuse)
     with pytest.warns(RuntimeWarning, match="Read-only"), cache.b12x_folder(tmp_path) as folder:
         (folder / "ab/new.o").write_text((folder / "ab/old.o").read_text())
     assert [path.name for path in tmp_path.glob("b12x/*/*")] == ["old.o"]
@@ -231,6 +234,10 @@ def test_a_worker_that_dies_costs_only_its_own_job(tmp_path, monkeypatch):
     stand_in.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(stand_in))
     gpu, spec = pool.Gpu(gp.Target.parse("sm120"), 1), gp.GemmSpec(8, 128, **NVFP4)
-    outcomes = dict(pool.build([pool.Job(gpu, spec, (n, 0, 0)) for n in range(40)], 3, tmp_path))
+    outcomes = dict(
+        pool.build(
+            [pool.Job(gpu, spec, (n, 0, 0)) for n in range(40)], 3, tmp_path, threading.Event()
+        )
+    )
     errors = {job.bucket[0]: outcome.error for job, outcome in outcomes.items() if outcome.error}
     assert (len(outcomes), errors) == (40, {3: "its compile worker ended with status 137: killed"})

@@ -16,7 +16,7 @@ from triton.runtime import driver
 import glowplug as gp
 from glowplug import startup
 from glowplug.jit import compiler, runtime
-from glowplug.jit.cache import load_with_host_code
+from glowplug.jit.isolation import load_with_host_code
 from tests.samples import Block, block_inputs
 
 STREAM = 0xBEEF

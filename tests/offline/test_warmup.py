@@ -71,10 +71,12 @@ def test_specs_of_a_model_warm_its_layers(monkeypatch):
 def test_each_binary_compiles_once_and_in_parallel(tmp_path, monkeypatch):
     real, barrier, names = compiler._compile, threading.Barrier(2, timeout=120), []
 
-    def meet(binary, *arguments):
-        names.append(binary.name)
+    def meet(recipe, target):
+        names.append(recipe.key)
         barrier.wait()
-        return real(binary, *arguments)
+        return real(recipe, target)
+
+    monkeypatch.setattr(compiler, "_builds", {})
 
     monkeypatch.setattr(compiler, "_compile", meet)
     specs = [gp.GemmSpec(n, 1024, format="fp8_block") for n in (256, 512, 1024)]

@@ -1,8 +1,8 @@
 """Warmup units, and the serving sizes that they are built for."""
 
 import traceback
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from glowplug.checks import MAX_COUNT, check_count
 from glowplug.errors import TrialError
@@ -23,11 +23,15 @@ class B12xWarmupUnit:
 
 @dataclass(frozen=True)
 class LoadBinaries:
-    """The `compile` of a Triton unit. The scheduler reads `binaries` to build them in parallel."""
+    """The `compile` of a Triton unit. The scheduler reads `binaries` to build them in parallel.
+
+    decode: those of them that a single token needs, which are built first.
+    """
 
     runtime: Runtime
     binaries: tuple[Binary, ...]
     scratch_bytes: int
+    decode: tuple[Binary, ...] = field(default=(), kw_only=True)
 
     def __call__(self) -> None:
         for binary in self.binaries:
@@ -119,3 +123,13 @@ class Limits:
     def tokens(self) -> int:
         """The most tokens in one call: a capture size may exceed `max_tokens`."""
         return self.token_counts[-1]
+
+
+def widest(limits: Sequence[Limits]) -> Limits:
+    """Return the least limits that cover all of these."""
+    return Limits(
+        max(each.max_tokens for each in limits),
+        tuple(dict.fromkeys(size for each in limits for size in each.cudagraph_capture_sizes)),
+        max(each.max_seqs for each in limits),
+        max(each.max_seq_len for each in limits),
+    )

@@ -17,8 +17,8 @@ from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.results import Result, reason
 from glowplug.bench.startup import run_child
 from glowplug.bench.timing import Budget, Timing
-from glowplug.jit.guard import freeze
 from glowplug.startup import warm_up
+from glowplug.traffic import freeze
 
 EAGER, COMPILED, FASTER = "transformers eager", "transformers compiled", "faster transformers"
 PEERS = EAGER, COMPILED, FASTER

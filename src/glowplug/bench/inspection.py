@@ -18,8 +18,8 @@ from glowplug.jit.binary import Binary
 from glowplug.jit.sass import disassemble
 from glowplug.jit.stub import stubbed_launches
 from glowplug.ops import Spec
+from glowplug.resources import default_jobs
 from glowplug.target import Target
-from glowplug.warmup.scheduler import default_jobs
 
 # A tile's rows, and what one turn of its main loop covers: a count and the name of its unit.
 _Work = tuple[int, int, str]

@@ -1,5 +1,6 @@
 """The `glowplug` command. Data goes to stdout; progress and messages go to stderr."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import NoReturn
 
 import typer
 
+from glowplug.cli import cache
 from glowplug.cli.bench import bench
 from glowplug.cli.check import check
 from glowplug.cli.explain import explain
@@ -15,6 +17,7 @@ from glowplug.cli.inspect import inspect
 from glowplug.cli.output import say
 from glowplug.cli.tune import tune
 from glowplug.cli.warmup import warmup
+from glowplug.jit.isolation import abandon_compiles
 
 app = typer.Typer(
     help="Compile, check, time and tune a model's GPU kernels ahead of serving.",
@@ -25,6 +28,9 @@ app = typer.Typer(
 )
 for command in (warmup, explain, inspect, check, bench, tune, generate):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+_INTERRUPTED = 130
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -48,4 +54,14 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    sys.exit(run(sys.argv[1:]))
+    try:
+        status = run(sys.argv[1:])
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    if status == _INTERRUPTED:
+        # A compile cannot be stopped, and may take seconds more. The finished ones are stored.
+        say("Interrupted.")
+        sys.stdout.flush()
+        abandon_compiles()
+        os._exit(status)
+    sys.exit(status)

@@ -11,9 +11,9 @@ from typer import Argument, Option
 from glowplug.checks import check_count, check_device, check_positive
 from glowplug.cli import options
 from glowplug.cli.output import print_json, say
-from glowplug.jit.guard import freeze
 from glowplug.startup import warm_up
 from glowplug.text import printable
+from glowplug.traffic import freeze
 from glowplug.warmup import WarmupError
 
 VERSION = 1

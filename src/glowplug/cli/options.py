@@ -20,7 +20,7 @@ Target = Annotated[
     str | None,
     Option(help="An architecture or card, such as sm120 or h100. Default: this GPU, else sm120."),
 ]
-Backend = Annotated[str, Option(help="auto, triton or torch.")]
+Backend = Annotated[str, Option(help="auto, b12x, triton or torch.")]
 MaxTokens = Annotated[int | None, Option(help="Tokens in one call. Default: 8192.")]
 CacheDir = Annotated[str | None, Option(help="Default: GLOWPLUG_CACHE_DIR.")]
 Dtype = Annotated[str | None, Option(help="bfloat16 (default) or float16.")]
@@ -29,7 +29,7 @@ Tables = Annotated[
     Option(help="Your own variant table, or a folder of them. Default: GLOWPLUG_TABLES."),
 ]
 Vllm = Annotated[str | None, Option(help="A folder that holds vLLM's unpacked wheel.")]
-Jobs = Annotated[int | None, Option(help="Compiler threads. Default: one per core.")]
+Jobs = Annotated[int | None, Option(help="Compiler threads. Default: as many as fit.")]
 Seconds = Annotated[float | None, Option(help="Start no new work after this many seconds.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 

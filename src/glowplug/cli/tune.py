@@ -19,8 +19,8 @@ from glowplug.files import check_output, replacing
 from glowplug.formats import FORMATS
 from glowplug.ops import Spec
 from glowplug.ops.spec import WeightedSpec
+from glowplug.resources import default_jobs
 from glowplug.target import Target
-from glowplug.warmup.scheduler import default_jobs
 
 if TYPE_CHECKING:
     from glowplug.bench.tuning.search import Tuner

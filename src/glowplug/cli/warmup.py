@@ -20,6 +20,11 @@ def warmup(
     backend: options.Backend = "auto",
     max_tokens: options.MaxTokens = None,
     capture_sizes: Annotated[str | None, Option(help="CUDA graph sizes, such as 1,2,4.")] = None,
+    max_seqs: Annotated[int | None, Option(help="Sequences in one call. Default: 256.")] = None,
+    max_seq_len: Annotated[int | None, Option(help="The longest context. Default: 32768.")] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the work, and compile nothing.")
+    ] = False,
     cache_dir: options.CacheDir = None,
     jobs: options.Jobs = None,
     tables: options.Tables = None,
@@ -36,6 +41,9 @@ def warmup(
             specs,
             max_tokens=max_tokens,
             cudagraph_capture_sizes=sizes,
+            max_seqs=max_seqs,
+            max_seq_len=max_seq_len,
+            dry_run=dry_run,
             target=target,
             backend=backend,
             jobs=jobs,
@@ -45,12 +53,14 @@ def warmup(
     except WarmupError as error:
         report = error.report
         say(f"error: {error}")
-    if not report.on_gpu:
+    if not (report.on_gpu or dry_run):
         why = "" if target else f"No GPU was found, so the target is {DEFAULT_TARGET}. "
         say(f"{why}Cross-compiled only: nothing was launched.")
         _explain_b12x(report)
     if json:
         print_json({"model": specs.name, **report.to_dict()})
+    elif dry_run:
+        _print_plan(report)
     else:
         _print(report)
     return 1 if report.failed else 0
@@ -83,5 +93,23 @@ def _print(report: WarmupReport) -> None:
             for unit in report.units
         ),
     )
+    _print_totals(report)
+
+
+def _print_plan(report: WarmupReport) -> None:
+    rows = (
+        (
+            unit.name,
+            unit.count,
+            unit.scratch_bytes,
+            [*unit.binaries, *[f"those of {unit.buckets} buckets"] * bool(unit.buckets)],
+        )
+        for unit in report.units
+    )
+    print_table(("unit", "layers", "scratch bytes", "binaries"), rows)
+    _print_totals(report)
+
+
+def _print_totals(report: WarmupReport) -> None:
     print(f"\n{report}")
     print(f"Scratch memory: at most {report.scratch_bytes / 2**20:.0f} MiB")

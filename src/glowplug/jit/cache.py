@@ -1,24 +1,29 @@
 """The folder of compiled binaries.
 
-`<folder>/v1/<key>/` holds one binary: the cubin, Triton's metadata and `SHA256.json`. No file
-names a path, so the folder can be moved. An entry that fails its checksums is a miss.
+`<folder>/v1/<key>/` holds one binary: the cubin, Triton's metadata, and a record of their checksums
+and origin. The folder can be moved. An entry that fails its checksums is a miss.
 """
 
 import hashlib
 import json
 import os
 import shutil
-import threading
+import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
-_LAYOUT = "v1"
-_CHECKSUMS = "SHA256.json"
+from glowplug.counting import count
+from glowplug.threads import Busy
+
+LAYOUT, RECORD, LOCKS = "v1", "entry.json", ".locks"
+# After this long, the process that holds an entry's lock is taken to be stuck.
+_LOCK_SECONDS = 120
 
 
 def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
@@ -35,62 +40,97 @@ def digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-class Entry:
-    """Triton's cache manager for one compile. Intermediate code stays in a temporary folder."""
+def seal(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a record with a checksum of its own."""
+    rest = {key: value for key, value in content.items() if key != "sha256"}
+    return rest | {"sha256": hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()}
 
-    def __init__(self, folder: Path, staging: Path) -> None:
-        self._folder = folder
-        self._staging = staging
-        self.key = ""
-        self.compiled = False
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """Return a record that is as it was written."""
+    with suppress(OSError, ValueError, RecursionError):
+        content = json.loads(path.read_bytes())
+        if isinstance(content, dict) and content == seal(content):
+            return content
+    return None
+
+
+def mark_used(path: Path) -> None:
+    """Pruning goes by this, since any check of a file changes its access time."""
+    with suppress(OSError):
+        if time.time() - path.stat().st_mtime > 3600:
+            os.utime(path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    key: str
 
     @property
-    def _path(self) -> Path:
-        return self._folder / _LAYOUT / self.key
+    def path(self) -> Path:
+        return self.folder / LAYOUT / self.key
 
-    def get_file(self, filename: str) -> str:
-        return str(self._staging / filename)
-
-    def put(self, data: Any, filename: str, binary: bool = True) -> str:
-        (self._staging / filename).write_bytes(data if type(data) is bytes else str(data).encode())
-        return self.get_file(filename)
-
-    def get_group(self, filename: str) -> dict[str, str] | None:
-        files = {name: self._path / name for name in _kept_files(filename)}
-        try:
-            recorded = json.loads((self._path / _CHECKSUMS).read_bytes())
-            intact = recorded == {name: digest(path) for name, path in files.items()}
-        except (OSError, ValueError):
+    def read(self) -> dict[str, bytes] | None:
+        """Return the entry's files by name, if all are sound."""
+        if (record := read_record(self.path / RECORD)) is None:
             return None
-        return {name: str(path) for name, path in files.items()} if intact else None
+        with suppress(OSError):
+            files = {name: (self.path / name).read_bytes() for name in record["files"]}
+            if checksums(files) == record["files"]:
+                return files
+        return None
 
-    def put_group(self, filename: str, group: dict[str, str]) -> None:
-        self.compiled = True
-        draft = self._path.with_name(f".{uuid.uuid4().hex}")
+    def write(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> None:
+        """Put the entry in place whole. Others may be reading a sound one, so that stays."""
+        draft, old = (self.path.with_name(f".{uuid.uuid4().hex}") for _ in range(2))
         try:
             draft.mkdir(parents=True)
-            for name in _kept_files(filename):
-                shutil.copyfile(group[name], draft / name)
-            checksums = {name: digest(Path(group[name])) for name in _kept_files(filename)}
-            (draft / _CHECKSUMS).write_text(json.dumps(checksums))
-            self._publish(draft, filename)
-        except OSError as error:
-            warn_unwritable(self._folder, error)
+            for name, data in files.items():
+                (draft / name).write_bytes(data)
+            record = seal({"files": checksums(files), "about": about})
+            (draft / RECORD).write_text(json.dumps(record))
+            if os.path.lexists(self.path) and self.read() is None:
+                with suppress(FileNotFoundError):
+                    self.path.rename(old)
+                    count("cache_entries_repaired")
+            try:
+                draft.rename(self.path)
+            except OSError:
+                if self.read() is None:
+                    raise
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            for leftover in draft, old:
+                with suppress(OSError):
+                    remove(leftover)
 
-    def _publish(self, draft: Path, filename: str) -> None:
-        from filelock import FileLock
+    @contextmanager
+    def claimed(self, wait: bool) -> Iterator[None]:
+        """Keep other processes from compiling this binary. The lock ends with its process."""
+        from filelock import Timeout, UnixFileLock
 
-        # Other processes may be reading a sound entry, so only a damaged one is ever replaced.
-        with FileLock(self._path.with_name(".lock")):
-            if self.get_group(filename) is None:
-                shutil.rmtree(self._path, ignore_errors=True)
-                draft.rename(self._path)
+        with ExitStack() as stack:
+            try:
+                (locks := self.path.with_name(LOCKS)).mkdir(parents=True, exist_ok=True)
+                lock = UnixFileLock(locks / self.key, _LOCK_SECONDS if wait else 0)
+                stack.enter_context(lock)
+            except Timeout:
+                if not wait:
+                    raise Busy from None
+            except (OSError, NotImplementedError):
+                pass
+            yield
 
 
-def _kept_files(metadata_name: str) -> tuple[str, str]:
-    return metadata_name, metadata_name.removesuffix(".json") + ".cubin"
+def checksums(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
 
 
 _warned: dict[Path, object] = {}
@@ -107,91 +147,23 @@ def warn_unwritable(folder: Path, error: OSError) -> None:
         )
 
 
-class _Uncached:
-    """Triton's cache manager for host code that is built, loaded and thrown away."""
-
-    def __init__(self, staging: Path) -> None:
-        self._staging = staging
-        self.key = ""
-
-    def get_file(self, filename: str) -> None:
-        return None
-
-    def put(self, data: bytes, filename: str, binary: bool = True) -> str:
-        # The loader knows a library by its path, so each needs its own.
-        path = self._staging / uuid.uuid4().hex / filename
-        path.parent.mkdir()
-        path.write_bytes(data)
-        return str(path)
-
-
-class _Router:
-    """Triton has one cache setting per process. This sends only our own compiles to our folder."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: dict[int, Entry | _Uncached] = {}
-        self._previous: Callable[..., Any] | None = None
-        self._saved: dict[str, Any] = {}
-
-    def __call__(self, key: str, **purpose: bool) -> Any:
-        from triton.runtime.cache import FileCacheManager
-
-        entry = self._entries.get(threading.get_ident())
-        if entry is None or purpose:
-            return (self._previous or FileCacheManager)(key, **purpose)
-        entry.key = key
-        return entry
-
-    def is_routing(self) -> bool:
-        return threading.get_ident() in self._entries
-
-    @contextmanager
-    def route(self, entry: Entry | _Uncached) -> Iterator[None]:
-        from triton import knobs
-
-        # Assigning to a knob can also set its environment variable, so go around the descriptor.
-        settings = vars(knobs.cache)
-        with self._lock:
-            if not self._entries:
-                self._saved = {k: v for k, v in settings.items() if k == "manager_class"}
-                self._previous = knobs.cache.manager_class
-                settings["manager_class"] = self
-            self._entries[threading.get_ident()] = entry
-        try:
-            yield
-        finally:
-            with self._lock:
-                del self._entries[threading.get_ident()]
-                if not self._entries and settings.get("manager_class") is self:
-                    del settings["manager_class"]
-                    settings.update(self._saved)
-
-
-_router = _Router()
-
-
-def is_our_compile() -> bool:
-    """Whether this thread is inside `cached_in`."""
-    return _router.is_routing()
-
-
-def load_with_host_code(load: Callable[[], object]) -> None:
-    """Run `load`, for which Triton builds C modules in its own cache, even if that is read-only."""
-    from triton import knobs
-
-    try:
-        load()
-    except OSError as error:
-        with TemporaryDirectory(prefix="glowplug-") as name, _router.route(_Uncached(Path(name))):
-            load()
-        warn_unwritable(Path(knobs.cache.dir), error)
-
-
 @contextmanager
-def cached_in(folder: Path) -> Iterator[Entry]:
-    """Make this thread's next `triton.compile` read and write `folder`."""
-    with TemporaryDirectory(prefix="glowplug-") as staging:
-        entry = Entry(folder, Path(staging))
-        with _router.route(entry):
-            yield entry
+def writable(folder: Path, *patterns: str) -> Iterator[Path]:
+    """Yield `folder`, or if that cannot be written, a temporary one with links to its files."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        failure = error
+    else:
+        yield folder
+        return
+    with TemporaryDirectory(prefix="glowplug-") as name:
+        view = Path(name)
+        for path in (path for pattern in patterns for path in folder.glob(pattern)):
+            link = view / path.relative_to(folder)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
+        yield view
+        if not all(path.is_symlink() for path in view.glob(patterns[0])):
+            warn_unwritable(folder, failure)

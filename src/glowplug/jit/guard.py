@@ -1,18 +1,20 @@
-"""`freeze`: turn a compile into an error or a warning."""
+"""What `freeze` does: turn a compile into an error or a warning."""
 
 import inspect
 import os
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
-from glowplug.checks import check_choice
+from glowplug.counting import count
 from glowplug.errors import LateCompileError, LateCompileWarning
-from glowplug.jit.cache import is_our_compile
+from glowplug.jit.isolation import is_our_compile
 
 _LIBRARIES = ("glowplug", "b12x", "torch", "triton", "contextlib")
 
@@ -23,6 +25,10 @@ class Freeze:
 
     on_miss: str
     misses: list[str] = field(default_factory=list)
+
+    def note(self, message: str, frames: list[FrameType]) -> None:
+        """`frames` are the callers, from the innermost out."""
+        self.misses.append(message)
 
 
 class _Hook:
@@ -85,15 +91,10 @@ _announced: set[Any] = set()
 
 
 @contextmanager
-def freeze(on_miss: str = "raise") -> Iterator[Freeze]:
-    """Make any Triton or b12x compile of this process, in any thread, raise `LateCompileError`.
-
-    With `on_miss="warn"` the compile goes ahead after a warning. Reading a binary from the disk
-    cache counts too, since it stalls the call. When nested, the innermost `on_miss` holds.
-    """
+def enforcing(state: Freeze) -> Iterator[None]:
+    """Report every Triton or b12x compile of this process to `state`."""
     from triton import knobs
 
-    state = Freeze(check_choice("on_miss", on_miss, ("raise", "warn")))
     with _lock:
         if not _active:
             _hooks.append(_Hook(knobs.runtime, "jit_cache_hook", _before_jit))
@@ -101,7 +102,7 @@ def freeze(on_miss: str = "raise") -> Iterator[Freeze]:
         _active.append(state)
     _hook_b12x()
     try:
-        yield state
+        yield
     finally:
         with _lock:
             _active.remove(state)
@@ -121,8 +122,10 @@ def report_miss(kernel: str, call: str) -> None:
         return
     depth, place = _caller()
     message = f"late compile of {kernel} for the call with {call} at {place}"
+    count("late_compiles")
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     for state in active:
-        state.misses.append(message)
+        state.note(message, frames)
     if active[-1].on_miss == "raise":
         raise LateCompileError(f"{message}; warm it up before freeze")
     warnings.warn(message, LateCompileWarning, stacklevel=depth)

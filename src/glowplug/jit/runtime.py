@@ -11,8 +11,8 @@ import torch
 
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
-from glowplug.jit.cache import load_with_host_code
 from glowplug.jit.guard import report_miss
+from glowplug.jit.isolation import load_with_host_code
 from glowplug.target import Target
 
 Grid = tuple[int, int, int]

@@ -59,6 +59,7 @@ class Shape:
     fuse: the name under which `fuse_projections` joins layers of one block along `n`.
     keep: `quantize` leaves the layer alone.
     parts: if it is stored as several joined along `n`, each one's `n` and `kv_heads`.
+    settings: those that are fixed for this layer.
     """
 
     name: str
@@ -69,6 +70,7 @@ class Shape:
     fuse: str | None = None
     keep: bool = False
     parts: tuple[tuple[int, int | None], ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -43,7 +43,7 @@ def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
         block = []
         for shape in shapes:
             try:
-                block.append((shape, _spec(shape, settings)))
+                block.append((shape, _spec(shape, replace(settings, **shape.settings))))
             except _Unsupported as reason:
                 if str(reason) not in (known := unsupported.get(shape.name, "")):
                     unsupported[shape.name] = f"{known}; {reason}".removeprefix("; ")

@@ -10,7 +10,9 @@ import torch
 
 from glowplug.backends.units import B12xWarmupUnit, Limits
 from glowplug.jit.runtime import Runtime
+from glowplug.team import Team
 from glowplug.warmup.report import WarmupReport
+from glowplug.warmup.run import Run
 from glowplug.warmup.scheduler import run_units
 
 
@@ -73,8 +75,11 @@ class WarmupRegistry:
         progress: bool | None = None,
     ) -> WarmupReport:
         """Run every unit. The options are those of `warm_up`."""
-        counted = [(unit, self._counts[unit.key]) for unit in self]
-        return run_units(counted, jobs=jobs, cache_dir=cache_dir, progress=progress)
+        return run_units(self.counted(), Run.of(jobs, cache_dir, progress, Team(None)))
+
+    def counted(self) -> list[tuple[B12xWarmupUnit, int]]:
+        """Return each unit with the number of layers that it stands for."""
+        return [(unit, self._counts[unit.key]) for unit in self]
 
     def __iter__(self) -> Iterator[B12xWarmupUnit]:
         return iter(list(self._units.values()))

@@ -24,6 +24,7 @@ class UnitReport:
     scratch_bytes: int = 0
     error: BaseException | None = None
     deferred: str | None = None
+    buckets: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         error = None if self.error is None else f"{type(self.error).__name__}: {self.error}"
@@ -32,7 +33,10 @@ class UnitReport:
 
 @dataclass
 class WarmupReport:
-    """`binaries` counts distinct ones. `on_gpu` is False if none was loaded on a device."""
+    """`binaries` counts distinct ones. `on_gpu` is False if none was loaded on a device.
+
+    `received` counts those of the `cached` that other ranks sent.
+    """
 
     target: str | None
     on_gpu: bool
@@ -40,6 +44,8 @@ class WarmupReport:
     binaries: int
     seconds: float
     unsupported: dict[str, str] = field(default_factory=dict)
+    received: int = 0
+    dry_run: bool = False
 
     @property
     def compiled(self) -> int:
@@ -67,7 +73,9 @@ class WarmupReport:
             "binaries": self.binaries,
             "compiled": self.compiled,
             "cached": self.cached,
+            "received": self.received,
             "failed": self.failed,
+            "dry_run": self.dry_run,
             "seconds": round(self.seconds, 3),
             "scratch_bytes": self.scratch_bytes,
             "unsupported": [{"name": k, "reason": v} for k, v in self.unsupported.items()],
@@ -75,11 +83,12 @@ class WarmupReport:
         }
 
     def __str__(self) -> str:
-        return (
-            f"{len(self.units)} units, {self.binaries} binaries for {self.target or 'no GPU'}: "
-            f"{self.compiled} compiled, {self.cached} cached, {self.failed} failed, "
-            f"in {self.seconds:.1f} s"
-        )
+        what = f"{len(self.units)} units, {self.binaries} binaries for {self.target or 'no GPU'}"
+        if self.dry_run:
+            buckets = sum(unit.buckets for unit in self.units)
+            return what + f", and those of {buckets} b12x buckets" * bool(buckets)
+        counts = f"{self.compiled} compiled, {self.cached} cached, {self.failed} failed"
+        return f"{what}: {counts}, in {self.seconds:.1f} s"
 
 
 class WarmupError(RuntimeError):

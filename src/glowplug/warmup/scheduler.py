@@ -1,95 +1,102 @@
-"""Build the distinct binaries of a set of units in parallel, then run each unit."""
+"""Build the binaries of a set of units, and then run each unit."""
 
-import os
 import time
-from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import nullcontext
-from pathlib import Path
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
-from glowplug.backends.b12x.cache import b12x_folder
+from glowplug.backends.b12x.cache import b12x_folder, library_folder
 from glowplug.backends.units import AfterKernels, B12xWarmupUnit, LoadBinaries, LoadBuckets
-from glowplug.checks import check_count
+from glowplug.cache.items import Cache, describe, differences
 from glowplug.jit import compiler
-from glowplug.jit.binary import Binary
-from glowplug.jit.cache import cache_folder
-from glowplug.jit.guard import report_miss
-from glowplug.jit.runtime import Runtime
-from glowplug.warmup.buckets import Task, build_buckets, wanted_buckets
-from glowplug.warmup.progress import Advance, progress_bar
+from glowplug.jit.cache import LAYOUT, writable
+from glowplug.warmup.building import Task, Work
+from glowplug.warmup.progress import progress_bar
 from glowplug.warmup.report import UnitReport, WarmupError, WarmupReport
+from glowplug.warmup.run import Run
+from glowplug.warmup.sharing import share
 
-# Compiling releases the GIL, except in Triton's front end, which more threads would queue on.
-_MAX_DEFAULT_JOBS = 16
-
-# Per architecture and binary: a runtime that wants it, and the units that do.
-_Wanted = dict[tuple[int, Binary], tuple[Runtime, list[UnitReport]]]
+Counted = Sequence[tuple[B12xWarmupUnit, int]]
 
 
-def default_jobs() -> int:
-    return min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_JOBS)
-
-
-def run_units(
-    units: Sequence[tuple[B12xWarmupUnit, int]],
-    *,
-    jobs: int | None,
-    cache_dir: str | os.PathLike[str] | None,
-    progress: bool | None,
-) -> WarmupReport:
-    """Run (unit, layer count) pairs. If any fails, raise `WarmupError` once the rest are done."""
-    start = time.perf_counter()
-    jobs = default_jobs() if jobs is None else check_count("jobs", jobs, maximum=1024)
-    folder = cache_folder(cache_dir)
+def _begin(units: Counted) -> tuple[list[Task], WarmupReport]:
     tasks = [(unit, UnitReport(unit.name, count)) for unit, count in units]
-    reports = [report for _, report in tasks]
     runtimes = [unit.compile.runtime for unit, _ in tasks if isinstance(unit.compile, LoadBinaries)]
-    binaries: set[Hashable] = set()
-    last = [task for task in tasks if isinstance(task[0].compile, AfterKernels)]
-    tasks = [task for task in tasks if not isinstance(task[0].compile, AfterKernels)]
-    while tasks:
-        tasks = _run_all(tasks, binaries, jobs, folder, progress)
-    for unit, report in () if any(report.error for report in reports) else last:
-        _run(unit, report)
-    result = WarmupReport(
-        target=", ".join(dict.fromkeys(runtime.target.name for runtime in runtimes)) or None,
-        on_gpu=any(runtime.on_gpu for runtime in runtimes),
-        units=reports,
-        binaries=len(binaries),
-        seconds=time.perf_counter() - start,
-    )
-    if result.failed:
-        raise WarmupError(result) from next(r.error for r in reports if r.error is not None)
+    target = ", ".join(dict.fromkeys(runtime.target.name for runtime in runtimes)) or None
+    on_gpu = any(runtime.on_gpu for runtime in runtimes)
+    return tasks, WarmupReport(target, on_gpu, [report for _, report in tasks], 0, 0.0)
+
+
+def list_units(units: Counted) -> WarmupReport:
+    """Return what `run_units` would build. b12x's binaries are known only once they are built."""
+    tasks, result = _begin(units)
+    result.binaries, result.dry_run = len(Work(tasks).seen), True
     return result
 
 
-def _run_all(
-    tasks: list[Task], binaries: set[Hashable], jobs: int, folder: Path, progress: bool | None
-) -> list[Task]:
-    """Add what is built to `binaries`. Return the units that take the place of failed ones."""
-    wanted: _Wanted = {}
-    for unit, report in tasks:
-        if isinstance(load := unit.compile, LoadBinaries):
-            report.binaries = tuple(binary.name for binary in load.binaries)
-            report.scratch_bytes = load.scratch_bytes
-            for binary in load.binaries if load.runtime.compiles else ():
-                key = load.runtime.target.arch, binary
-                wanted.setdefault(key, (load.runtime, []))[1].append(report)
-    binaries.update(wanted)
-    buckets = wanted_buckets(tasks)
+def run_units(units: Counted, run: Run) -> WarmupReport:
+    """Run (unit, layer count) pairs. If any fails, raise `WarmupError` once the rest are done."""
+    start, team = time.perf_counter(), run.team
+    tasks, result = _begin(units)
+    last = [task for task in tasks if isinstance(task[0].compile, AfterKernels)]
+    tasks = [task for task in tasks if not isinstance(task[0].compile, AfterKernels)]
+    run.total, work = len(last), Work(tasks)
+    with ExitStack() as stack:
+        with team.together():
+            cache = stack.enter_context(_round(work, tasks, run))
+        binaries, buckets = work.binaries, list(work.buckets)
+        if team.size > 1:
+            binaries, buckets, result.received = share(work, cache, run)
+        with team.together():
+            work.build(binaries, buckets, cache, run)
+            _explain_misses(work, cache)
+            seen, tasks = set(work.seen), _run_all(tasks, run)
+            stack.close()
+            # These take the place of units whose back end has failed its check.
+            while tasks:
+                with _round(work := Work(tasks), tasks, run) as cache:
+                    work.build(work.binaries, list(work.buckets), cache, run)
+                    seen, tasks = seen | work.seen, _run_all(tasks, run)
+    if not _agree(result, run):
+        with team.together():
+            _run_all(last, run)
+        _agree(result, run)
+    result.binaries, result.seconds = len(seen), time.perf_counter() - start
+    if result.failed:
+        raise WarmupError(result) from next(r.error for r in result.units if r.error is not None)
+    return result
+
+
+@contextmanager
+def _round(work: Work, tasks: list[Task], run: Run) -> Iterator[Cache]:
+    """Yield the folders to build in, while progress is shown."""
+    if run.frozen:
+        work.report_misses()
+    steps = len(work.binaries) + len(work.buckets) + len(tasks)
+    run.total += steps
+    with ExitStack() as stack:
+        run.show = stack.enter_context(progress_bar(steps, run.progress))
+        stack.callback(setattr, run, "show", lambda name: None)
+        folder, library = run.folder, library_folder(run.folder)
+        if work.buckets:
+            library = stack.enter_context(b12x_folder(folder))
+        if run.team.size > 1:
+            # Binaries are sent from the folder, and received into it.
+            folder = stack.enter_context(writable(folder, f"{LAYOUT}/[0-9a-f]*"))
+        compiler.warming.append(run.folder)
+        stack.callback(compiler.warming.remove, run.folder)
+        yield Cache(folder, library)
+
+
+def _run_all(tasks: list[Task], run: Run) -> list[Task]:
+    """In this thread, since a unit may launch kernels and expects its caller's CUDA state."""
     others = []
-    with (
-        progress_bar(len(wanted) + len(buckets) + len(tasks), progress) as advance,
-        b12x_folder(folder) if buckets else nullcontext(folder) as library_folder,
-    ):
-        _build(wanted, jobs, folder, advance)
-        binaries.update(build_buckets(buckets, jobs, library_folder, advance))
-        # In the calling thread: a unit may launch kernels, and expects the caller's CUDA state.
-        for unit, report in tasks:
-            if report.error is None and (other := _run(unit, report)):
-                report.name = other.name
-                others.append((other, report))
-            advance(unit.name)
+    for unit, report in () if run.builds_only else tasks:
+        run.check_cancelled()
+        if report.error is None and (other := _run(unit, report)):
+            report.name = other.name
+            others.append((other, report))
+        run.advance(unit.name)
     return others
 
 
@@ -106,34 +113,20 @@ def _run(unit: B12xWarmupUnit, report: UnitReport) -> B12xWarmupUnit | None:
     return other
 
 
-def _size(binary: Binary) -> int:
-    """A guess at compile time. The slowest go first, so that none is left running alone."""
-    return binary.constants.get("BLOCK_M", 0) * binary.constants.get("BLOCK_N", 0)
+def _agree(result: WarmupReport, run: Run) -> bool:
+    """Add the other ranks' failures to the report. Return whether there are any at all."""
+    own = [(unit.name, unit.to_dict()["error"]) for unit in result.units if unit.error is not None]
+    for rank, failures in enumerate(run.team.gather(own)):
+        for name, error in failures if rank != run.team.rank else ():
+            result.units.append(UnitReport(f"{name} on rank {rank}", error=RuntimeError(error)))
+    return bool(result.failed)
 
 
-def _build(wanted: _Wanted, jobs: int, folder: Path, advance: Advance) -> None:
-    for (_, binary), (runtime, users) in wanted.items():
-        if not runtime.is_ready(binary):
-            report_miss(binary.name, f"warm_up of {users[0].name}")
-    pool = ThreadPoolExecutor(jobs, thread_name_prefix="glowplug-compile")
-    try:
-        futures = {
-            pool.submit(compiler.build, key[1], wanted[key][0].target, folder): key
-            for key in sorted(wanted, key=lambda key: -_size(key[1]))
-        }
-        for future in as_completed(futures):
-            (_, binary), (runtime, users) = futures[future], wanted[futures[future]]
-            try:
-                build = future.result()
-                runtime.load(binary)
-            except Exception as error:
-                for report in users:
-                    report.error = report.error or error
-            else:
-                users[0].compiled += build.compiled
-                users[0].cached += not build.compiled
-                users[0].seconds += build.seconds
-            advance(users[0].name)
-    finally:
-        # On Ctrl-C, finish only the compiles that have begun.
-        pool.shutdown(cancel_futures=True)
+def _explain_misses(work: Work, cache: Cache) -> None:
+    """Warn if the cache had the binaries that were compiled, but from another toolchain."""
+    items = cache.items() if work.missed else []
+    namesakes = (item for item in items if (item.about["arch"], item.about["name"]) in work.missed)
+    if found := differences(namesakes):
+        reasons = "; ".join(map(describe, found[:5]))
+        message = f"{cache.folder} holds binaries that had to be compiled again: {reasons}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -14,10 +14,10 @@ from glowplug.formats.producers import read_quantization
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.weighted import WeightedLayer
+from glowplug.team import Team
 from glowplug.weights.assembly import WeightedUpdate
 from glowplug.weights.names import STATE, Directory, Route, Slot, join
 from glowplug.weights.pieces import Piece, expert_ids, linear_pieces, moe_pieces, state_pieces
-from glowplug.weights.ranks import Team
 from glowplug.weights.report import ReloadReport
 from glowplug.weights.sources import Source
 from glowplug.weights.stored import Stored

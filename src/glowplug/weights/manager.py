@@ -14,9 +14,10 @@ from glowplug.checks import check_count, check_device, check_flag
 from glowplug.errors import ReloadError
 from glowplug.files import check_table
 from glowplug.layers.base import Layer
+from glowplug.team import Team
 from glowplug.weights.job import Job
 from glowplug.weights.names import FUSED, Directory
-from glowplug.weights.ranks import Broadcast, Team
+from glowplug.weights.ranks import Broadcast
 from glowplug.weights.report import ReloadReport
 from glowplug.weights.shards import Shard
 from glowplug.weights.sources import Source, open_source

@@ -1,11 +1,8 @@
-"""A reload across ranks. They exchange JSON and bytes, never pickles."""
+"""One rank's source, read by all of them."""
 
-import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,59 +10,11 @@ from torch import Tensor
 
 from glowplug.checks import dtype_name
 from glowplug.formats.base import round_up
+from glowplug.team import Team
 from glowplug.weights.sources import Source
 from glowplug.weights.stored import FLOATS
 
 _ALIGNMENT = 16
-_KINDS: dict[str, type[Exception]] = {"TypeError": TypeError, "ValueError": ValueError}
-
-
-class Team:
-    """The ranks of a process group. Without one, it is this process alone."""
-
-    def __init__(self, group: Any) -> None:
-        self.group = group
-        self.rank = 0 if group is None else dist.get_rank(group)
-        self.size = 1 if group is None else dist.get_world_size(group)
-        if self.rank < 0:
-            raise ValueError("this process is not a member of the group")
-
-    @property
-    def device(self) -> torch.device:
-        if "nccl" in dist.get_backend(self.group):
-            return torch.device("cuda", torch.cuda.current_device())
-        return torch.device("cpu")
-
-    def gather(self, value: Any) -> list[Any]:
-        """Return every rank's value."""
-        if self.size == 1:
-            return [value]
-        data = b"" if value is None else json.dumps(value).encode()
-        sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
-        if not any(sizes):
-            return [None] * self.size
-        own = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
-        texts = (tensor.cpu().numpy().tobytes() for tensor in self._all_gather(own))
-        return [json.loads(text) if size else None for text, size in zip(texts, sizes, strict=True)]
-
-    def _all_gather(self, tensor: Tensor) -> list[Tensor]:
-        tensor = tensor.to(self.device)
-        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(gathered, tensor, self.group)
-        return gathered
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Raise on every rank if the block, which must not communicate, raises on any."""
-        try:
-            yield
-        except BaseException as error:
-            kind = next((k.__name__ for k in _KINDS.values() if isinstance(error, k)), "")
-            self.gather([kind, str(error) if kind else repr(error)])
-            raise
-        for rank, failure in enumerate(self.gather(None)):
-            if failure is not None:
-                raise _KINDS.get(failure[0], RuntimeError)(f"rank {rank}: {failure[1]}")
 
 
 class Broadcast:

@@ -105,6 +105,7 @@ class B12xPlan(Plan, Generic[S]):
             self.spec,
             buckets,
             partial(self._warm_up, buckets),
+            decode=tuple(self.helpers(Limits(1))),
         )
         return B12xWarmupUnit(
             f"b12x {self.spec}", (self.spec, self.runtime, binaries, buckets), load

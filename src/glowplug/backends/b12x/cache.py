@@ -7,20 +7,20 @@ import hashlib
 import json
 import os
 import platform
-import shutil
-import uuid
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
-from glowplug.jit.cache import digest, warn_unwritable
+from glowplug.files import replacing
+from glowplug.jit.cache import digest, mark_used, read_record, seal, writable
+from glowplug.jit.toolchain import digest_of_sources
 
 VARIABLE = "B12X_COMPILE_CACHE_DIR"
-_RECEIPTS = "receipts-v1"
+RECEIPTS = "receipts-v1"
 # b12x keys its binaries on these packages and variables, and on most variables with these prefixes.
 _PACKAGES = (
     *("b12x", "flashinfer-python", "torch", "triton", "cuda-python", "cuda-bindings"),
@@ -33,79 +33,85 @@ _VARIABLES = ("CC", "CXX", "CUDACXX", "CUDA_HOME", "CUDA_PATH", "CUDA_TOOLKIT_PA
 _PREFIXES = ("B12X_", "CUTE_", "CUTLASS_", "NVCC_")
 
 
+# The folders that running warmups have pointed the variable to.
+_pointed: list[Path] = []
+_lock = threading.Lock()
+
+
+def library_folder(cache_folder: Path) -> Path:
+    """Return `b12x` inside our cache, unless the user has pointed b12x somewhere."""
+    with _lock:
+        chosen = None if _pointed else os.environ.get(VARIABLE)
+    return Path(chosen).absolute() if chosen else cache_folder / "b12x"
+
+
 @contextmanager
 def b12x_folder(cache_folder: Path) -> Iterator[Path]:
-    """Point b12x at `b12x` inside our cache, unless the user has pointed it somewhere."""
-    if chosen := os.environ.get(VARIABLE):
+    """Point b12x at its folder. It fails on a miss in one that it cannot write."""
+    with _lock:
+        chosen = None if _pointed else os.environ.get(VARIABLE)
+    if chosen:
         yield Path(chosen).absolute()
         return
-    folder = cache_folder / "b12x"
-    with ExitStack() as stack:
+    with writable(cache_folder / "b12x", "*/*.o", "*/*.json") as folder:
+        with _lock:
+            _pointed.append(folder)
+            os.environ[VARIABLE] = str(folder)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            TemporaryFile(dir=folder).close()
-        except OSError as error:
-            folder = stack.enter_context(_writable_view(folder, error))
-        os.environ[VARIABLE] = str(folder)
-        stack.callback(os.environ.pop, VARIABLE, None)
-        yield folder
-
-
-@contextmanager
-def _writable_view(folder: Path, error: OSError) -> Iterator[Path]:
-    """b12x fails on a miss in a folder that it cannot write, so it gets links to the files."""
-    with TemporaryDirectory(prefix="glowplug-") as name:
-        view = Path(name)
-        for path in (*folder.glob("*/*.o"), *folder.glob("*/*.json")):
-            (view / path.parent.name).mkdir(exist_ok=True)
-            (view / path.parent.name / path.name).symlink_to(path)
-        yield view
-        if not all(path.is_symlink() for path in view.glob("*/*.o")):
-            warn_unwritable(folder.parent, error)
+            yield folder
+        finally:
+            with _lock:
+                _pointed.remove(folder)
+                os.environ.pop(VARIABLE, None)
+                if _pointed:
+                    os.environ[VARIABLE] = str(_pointed[-1])
 
 
 @cache
-def _toolchain() -> list[str]:
-    """What a receipt depends on besides its job, the adapters' own source included."""
-    facts = [platform.python_version(), platform.machine()]
+def _packages() -> dict[str, str]:
+    facts = {"python": platform.python_version(), "machine": platform.machine()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            facts.append(f"{package} {metadata.version(package)}")
-    return facts + [digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+            facts[package] = metadata.version(package)
+    return facts | {"adapter sources": digest_of_sources(Path(__file__).parent.glob("*.py"))}
 
 
-def _receipt_path(folder: Path, job: dict[str, Any]) -> Path:
-    settings = {
+def toolchain() -> dict[str, str]:
+    """Return what a receipt depends on besides its job."""
+    return _packages() | {
         name: value
         for name, value in os.environ.items()
         if (name in _VARIABLES or name.startswith(_PREFIXES)) and name != VARIABLE
     }
-    key = json.dumps([job, _toolchain(), settings], sort_keys=True)
-    return folder / _RECEIPTS / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+
+
+def receipt_name(job: dict[str, Any]) -> str:
+    key = json.dumps([job, toolchain()], sort_keys=True)
+    return f"{RECEIPTS}/{hashlib.sha256(key.encode()).hexdigest()}.json"
 
 
 def read_receipt(folder: Path, job: dict[str, Any]) -> dict[str, Any] | None:
     """Return a worker's answer to `job` if all of its files are still as it left them."""
-    try:
-        receipt = json.loads(_receipt_path(folder, job).read_bytes())
+    if (receipt := read_record(folder / receipt_name(job))) is None:
+        return None
+    with suppress(OSError):
         if all(digest(folder / name) == known for name, known in receipt["files"].items()):
-            binaries = {str(folder / name): str(k) for name, k in receipt["binaries"].items()}
-            size = int(receipt["scratch_bytes"])
-            return {"binaries": binaries, "compiled": [], "scratch_bytes": size}
-    except (OSError, ValueError, TypeError, LookupError, AttributeError):
-        pass
+            mark_used(folder / receipt_name(job))
+            binaries = {str(folder / name): kernel for name, kernel in receipt["binaries"].items()}
+            return {"binaries": binaries, "compiled": [], "scratch_bytes": receipt["scratch_bytes"]}
     return None
 
 
-def write_receipt(folder: Path, job: dict[str, Any], answer: dict[str, Any]) -> None:
+def write_receipt(
+    folder: Path, job: dict[str, Any], answer: dict[str, Any], about: dict[str, Any]
+) -> None:
     binaries = {str(Path(path).relative_to(folder)): k for path, k in answer["binaries"].items()}
     names = [str(Path(name).with_suffix(kind)) for name in binaries for kind in (".o", ".json")]
-    path = _receipt_path(folder, job)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
     # Without a receipt, the next start only asks a worker again.
     with suppress(OSError):
         receipt = {"binaries": binaries, "scratch_bytes": answer["scratch_bytes"]}
         receipt["files"] = {name: digest(folder / name) for name in names}
-        path.parent.mkdir(exist_ok=True)
-        draft.write_text(json.dumps(receipt))
-        shutil.move(draft, path)
+        receipt["about"] = about | {"toolchain": toolchain()}
+        (path := folder / receipt_name(job)).unlink(missing_ok=True)
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(seal(receipt)))

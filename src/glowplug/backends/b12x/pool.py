@@ -10,8 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -21,9 +20,11 @@ from typing import Any, NamedTuple
 from glowplug.backends.b12x.cache import VARIABLE, read_receipt, write_receipt
 from glowplug.ops import Spec
 from glowplug.target import Target
+from glowplug.threads import in_parallel
 
-# Each worker holds torch and CUTLASS, over 1 GB.
 MAX_WORKERS = 8
+# Each worker holds torch and CUTLASS.
+WORKER_BYTES = 3 * 2**29
 # A worker that dies, as for lack of memory, is replaced this many times in all.
 _MAX_RESTARTS = 2
 
@@ -45,6 +46,14 @@ class Job:
         # b12x's binaries depend on the card's architecture and SM count, not on its name.
         gpu = asdict(replace(self.gpu.target, name="")), self.gpu.number
         return {"gpu": gpu, "op": self.spec.op, "spec": self.spec.to_dict(), "bucket": self.bucket}
+
+    @property
+    def name(self) -> str:
+        return f"{self.spec} {[size for size in self.bucket if size]}"
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return {"name": self.name, "arch": self.gpu.target.arch, "sms": self.gpu.target.sm_count}
 
 
 @dataclass(frozen=True)
@@ -104,7 +113,9 @@ class _Worker:
             self.kill()
 
 
-def build(jobs: Sequence[Job], workers: int, folder: Path) -> Iterator[tuple[Job, Outcome]]:
+def build(
+    jobs: Sequence[Job], workers: int, folder: Path, cancelled: threading.Event
+) -> Iterator[tuple[Job, Outcome]]:
     """Yield each job's outcome as it is known. Jobs are started in order."""
     missing: dict[Gpu, list[Job]] = {}
     for job in jobs:
@@ -113,11 +124,11 @@ def build(jobs: Sequence[Job], workers: int, folder: Path) -> Iterator[tuple[Job
         else:
             missing.setdefault(job.gpu, []).append(job)
     for gpu, group in missing.items():
-        yield from _build_for(gpu, group, min(workers, MAX_WORKERS), folder)
+        yield from _build_for(gpu, group, min(workers, MAX_WORKERS), folder, cancelled)
 
 
 def _build_for(
-    gpu: Gpu, jobs: list[Job], workers: int, folder: Path
+    gpu: Gpu, jobs: list[Job], workers: int, folder: Path, cancelled: threading.Event
 ) -> Iterator[tuple[Job, Outcome]]:
     started: list[_Worker] = []
     idle: SimpleQueue[_Worker] = SimpleQueue()
@@ -137,7 +148,7 @@ def _build_for(
             with suppress(Empty):
                 return idle.get(timeout=0.1)
 
-    def run(job: Job) -> Outcome:
+    def run(job: Job, _: bool) -> Outcome:
         try:
             worker = take()
         except OSError as error:
@@ -147,21 +158,23 @@ def _build_for(
         if worker.is_alive():
             idle.put(worker)
         if "error" not in answer:
-            write_receipt(folder, job.to_dict(), answer)
+            write_receipt(folder, job.to_dict(), answer, job.about)
         return Outcome(**answer, seconds=time.perf_counter() - start)
 
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="glowplug-b12x")
     try:
-        futures = {pool.submit(run, job): job for job in jobs}
-        for future in as_completed(futures):
-            yield futures[future], future.result()
+        with closing(in_parallel(run, jobs, workers, cancelled)) as outcomes:
+            for job, outcome in outcomes:
+                yield (
+                    job,
+                    Outcome(error=f"{outcome!r:.300}")
+                    if isinstance(outcome, Exception)
+                    else outcome,
+                )
     finally:
         # On Ctrl-C, a compile that has begun could take many seconds more.
-        pool.shutdown(wait=False, cancel_futures=True)
         with lock:
             stopping.set()
             for worker in started:
                 worker.kill()
-        pool.shutdown()
         for worker in started:
             worker.close()

@@ -36,7 +36,12 @@ class TritonPlan(Plan, Generic[S]):
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
         binaries = tuple(dict.fromkeys(self.binaries(limits)))
-        load = LoadBinaries(self.runtime, binaries, self.scratch_bytes(limits))
+        load = LoadBinaries(
+            self.runtime,
+            binaries,
+            self.scratch_bytes(limits),
+            decode=tuple(self.binaries(Limits(1))),
+        )
         return B12xWarmupUnit(f"triton {self.spec}", (self.spec, self.runtime, binaries), load)
 
 

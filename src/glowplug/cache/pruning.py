@@ -1,0 +1,63 @@
+"""Choose what to delete from a cache. Only names that Glowplug or b12x gave are ever chosen."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from glowplug.cache.items import Cache
+from glowplug.jit.cache import LAYOUT, LOCKS
+
+# A younger draft or lock may belong to a process that is still running.
+_LEFTOVER_SECONDS = 3600
+_DRAFT = re.compile(r"\.[0-9a-f]{32}")
+_KEY = re.compile(r"[0-9a-f]{64}(\.(o|json|lock))?")
+
+
+def _age(path: Path) -> float:
+    with suppress(OSError):
+        return max(0.0, time.time() - path.lstat().st_mtime)
+    return 0.0
+
+
+def _own_path(cache: Cache, record: str) -> Path:
+    return cache.path(record) if record.startswith("b12x/") else cache.path(record).parent
+
+
+def choose(
+    cache: Cache, seconds: float, stale: bool, max_bytes: float
+) -> Iterator[tuple[Path, str]]:
+    """Yield paths with the reason for each: damaged, stale, unused, over the size, or leftover."""
+    items = {record: cache.item(record) for record in cache.records()}
+    ages = {record: _age(_own_path(cache, record)) for record in items}
+    kept: set[str] = set()
+    dropped: dict[Path, str] = {}
+    size = 0
+    for record in sorted(items, key=ages.__getitem__):
+        item = items[record]
+        more = cache.size({record, *item.files} - kept) if item else 0
+        if item is None or cache.damage(record):
+            reason = "damaged"
+        elif stale and item.differences():
+            reason = "stale"
+        elif ages[record] >= seconds:
+            reason = "unused"
+        elif (size := size + more) > max_bytes:
+            reason = "over the size"
+        else:
+            kept |= {record, *item.files}
+            continue
+        yield _own_path(cache, record), reason
+        dropped |= dict.fromkeys(map(cache.path, item.files if item else ()), reason)
+    needed = {cache.path(name).with_suffix("") for name in kept}
+    for path in cache.library.glob("[0-9a-f][0-9a-f]/*"):
+        # What b12x compiled on a GPU, outside any worker, has no receipt.
+        reason = dropped.get(path.with_suffix(".o"), "unused" if _age(path) >= seconds else "")
+        if reason and _KEY.fullmatch(path.name) and path.with_suffix("") not in needed:
+            yield path, reason
+    drafts = (*cache.folder.glob(f"{LAYOUT}/.*"), *cache.library.glob("*/.*"))
+    for path in (*drafts, *cache.folder.glob(f"{LAYOUT}/{LOCKS}/*")):
+        ours = (_KEY if path.parent.name == LOCKS else _DRAFT).fullmatch(path.name)
+        if ours and _age(path) >= _LEFTOVER_SECONDS:
+            yield path, "leftover"

@@ -1,0 +1,60 @@
+"""What a Triton binary depends on, besides its own source and settings.
+
+Triton's own key holds a hash of its compiled library. That takes half a second at each start, and
+differs between the wheels of one release, although they build the same binaries.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+
+def digest_of_sources(files: Iterable[Path]) -> str:
+    whole = hashlib.sha256()
+    for file in sorted(files):
+        whole.update(file.read_bytes())
+    return whole.hexdigest()[:16]
+
+
+@cache
+def _triton_build() -> str:
+    import triton
+    from triton.runtime.cache import triton_key
+
+    package = Path(triton.__file__).parent
+    if not package.with_name(f"triton-{triton.__version__}.dist-info").is_dir():
+        # This is no release, so its version does not tell which compiler it is.
+        return hashlib.sha256(triton_key().encode()).hexdigest()[:16]
+    patterns = "compiler/*.py", "backends/nvidia/*.py", "backends/nvidia/*.c", "language/**/*.py"
+    return digest_of_sources(file for pattern in patterns for file in package.glob(pattern))
+
+
+def backend_for(arch: int) -> Any:
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+
+    return make_backend(GPUTarget("cuda", arch, 32))
+
+
+@cache
+def _assembler(arch: int) -> str:
+    lines = backend_for(arch).hash().removesuffix(f"-{arch}").splitlines()
+    return "; ".join(
+        line for line in lines if not line.startswith(("ptxas:", "Copyright", "Built on"))
+    )
+
+
+def toolchain(arch: int) -> dict[str, str]:
+    import triton
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+
+    fields = {"triton": triton.__version__, "triton build": _triton_build()}
+    return fields | {"ptxas": _assembler(arch), **get_cache_invalidating_env_vars()}
+
+
+@cache
+def kernel_sources() -> str:
+    """No part of a key, since most changes leave most binaries valid. It explains misses."""
+    return digest_of_sources(Path(__file__).parents[1].glob("backends/triton/kernels/*.py"))

@@ -1,0 +1,65 @@
+"""Ranks that act and fail together. They exchange JSON and bytes, never pickles."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_KINDS: dict[str, type[Exception]] = {"TypeError": TypeError, "ValueError": ValueError}
+
+
+class Team:
+    """The ranks of a process group. Without one, it is this process alone."""
+
+    def __init__(self, group: Any) -> None:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                f"group must be a process group that this rank is in, got {group!r:.60}"
+            )
+        self.group: Any = group
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
+
+    @property
+    def device(self) -> torch.device:
+        if "nccl" in dist.get_backend(self.group):
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value."""
+        if self.size == 1:
+            return [value]
+        texts = self.gather_bytes(b"" if value is None else json.dumps(value).encode())
+        return [json.loads(text) if text else None for text in texts]
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
+        if not any(sizes):
+            return [b""] * self.size
+        own = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
+        padded = zip(self._all_gather(own), sizes, strict=True)
+        return [tensor[:size].cpu().numpy().tobytes() for tensor, size in padded]
+
+    def _all_gather(self, tensor: Tensor) -> list[Tensor]:
+        tensor = tensor.to(self.device)
+        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(gathered, tensor, self.group)
+        return gathered
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise on every rank if the block, which must not communicate, raises on any."""
+        try:
+            yield
+        except BaseException as error:
+            kind = next((k.__name__ for k in _KINDS.values() if isinstance(error, k)), "")
+            self.gather([kind, str(error) if kind else repr(error)])
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                raise _KINDS.get(failure[0], RuntimeError)(f"rank {rank}: {failure[1]}")

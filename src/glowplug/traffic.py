@@ -1,0 +1,75 @@
+"""`freeze`, and a profile of the calls that warmup had not prepared for."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+
+from glowplug.backends.protocol import Plan
+from glowplug.backends.units import Limits, widest
+from glowplug.checks import MAX_COUNT, check_choice
+from glowplug.files import check_output
+from glowplug.jit import guard
+from glowplug.models.profiles import read_profile, write_profile
+from glowplug.models.specs import to_specs
+from glowplug.ops import AttentionSpec, Spec
+
+
+@dataclass(eq=False)
+class Freeze(guard.Freeze):
+    """What `freeze` yields. `misses` describes each late compile that it has seen."""
+
+    _calls: dict[Spec, Limits] = field(default_factory=dict, repr=False)
+
+    def note(self, message: str, frames: list[FrameType]) -> None:
+        super().note(message, frames)
+        if (call := _layer_call(frames)) is not None:
+            spec, limits = call
+            self._calls[spec] = widest([limits, self._calls.get(spec, limits)])
+
+    def save_profile(self, path: str | os.PathLike[str]) -> int:
+        """Add the layers that missed, and their sizes, to a profile. Return how many it has.
+
+        If there are none, no file is made. Other libraries' kernels have no place in a profile.
+        """
+        file, calls = check_output(os.fspath(path)), dict(self._calls)
+        if file.suffix.lower() != ".toml":
+            raise ValueError(f"a profile's name must end in .toml, got {file.name}")
+        specs, limits = list(calls), list(calls.values())
+        if file.exists():
+            shapes = read_profile(file)
+            if not all(shape.settings for _, block in shapes.blocks for shape in block):
+                raise ValueError(f"{file} is a model's profile; save the misses to another file")
+            earlier = [group.spec for group in to_specs(shapes, shapes.settings).layers]
+            specs, limits = list(dict.fromkeys(earlier + specs)), [shapes.limits, *limits]
+        if calls:
+            write_profile(file, specs, widest(limits))
+        return len(specs)
+
+
+def _layer_call(frames: list[FrameType]) -> tuple[Spec, Limits] | None:
+    """Read the call off the stack, so that calls which do not miss pay nothing for this."""
+    for frame in reversed(frames):
+        names = frame.f_locals if frame.f_code.co_name in ("run", "write") else {}
+        if not isinstance(plan := names.get("self"), Plan):
+            continue
+        spec = vars(plan)["spec"]
+        # A plan's first argument after the buffers has a row for each token.
+        tokens = len(names[frame.f_code.co_varnames[2]])
+        if not isinstance(spec, AttentionSpec) or "page_table" not in names:
+            return spec, Limits(tokens, (), 1, 1)
+        seqs, pages = names["page_table"].shape
+        return spec, Limits(tokens, (), seqs, min(pages * spec.page_size, MAX_COUNT))
+    return None
+
+
+@contextmanager
+def freeze(on_miss: str = "raise") -> Iterator[Freeze]:
+    """Make any Triton or b12x compile of this process, in any thread, raise `LateCompileError`.
+
+    With `on_miss="warn"` the compile goes ahead after a warning. Reading a binary from the disk
+    cache counts too, since it stalls the call. When nested, the innermost `on_miss` holds.
+    """
+    with guard.enforcing(state := Freeze(check_choice("on_miss", on_miss, ("raise", "warn")))):
+        yield state
