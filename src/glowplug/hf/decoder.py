@@ -4,7 +4,8 @@ import threading
 import weakref
 from collections.abc import Iterable
 from inspect import signature
-from typing import Any
+from itertools import product
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from glowplug.hf import graphs
 from glowplug.hf.attention import NAME, Step, describe
 from glowplug.hf.cache import PagedCache, sequences_of
 from glowplug.hf.pages import PagePool, Sequences
-from glowplug.layers import PagedAttention
+from glowplug.layers import MoE, PagedAttention
 from glowplug.layers.base import Layer
 
 DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8)
@@ -44,7 +45,7 @@ class PagedDecoder:
         self._sizes: tuple[int, ...] = ()
         self._max_seq_len = 0
         self._bindings = -1
-        self._captured: tuple[object, list[int]] | None = None
+        self._suits_graphs = self._has_experts = False
 
     def __getstate__(self) -> tuple[nn.Module, int | None]:
         return self._decoder, self._cache_tokens
@@ -67,24 +68,20 @@ class PagedDecoder:
             if self._pool is None or (self._pool.specs, self._pool.device) != (specs, device):
                 limit = self._cache_tokens and ceil_div(self._cache_tokens, specs[0].page_size)
                 self._pool = PagePool(specs, device, limit)
+            self._suits_graphs = graphs.can_capture(self._decoder, device)
+            self._has_experts = any(isinstance(m, MoE) for m in self._decoder.modules())
             self._bindings = Layer.bindings
-            self._drop_stale_graphs()
+            if self._graphs is not None and self._graphs.is_stale(self._pool, thorough=True):
+                self._graphs = None
         return self._pool
-
-    def _places(self) -> tuple[object, list[int]]:
-        tensors = (*self._decoder.parameters(), *self._decoder.buffers())
-        return self._pool and self._pool.stamp, [tensor.data_ptr() for tensor in tensors]
-
-    def _drop_stale_graphs(self) -> None:
-        if self._graphs is not None and self._captured != self._places():
-            self._graphs = None
 
     def _capture(self) -> graphs.DecodeGraphs:
         pool = self.pool
-        if self._graphs is None or self._captured is None or self._captured[0] is not pool.stamp:
+        if self._graphs is None or self._graphs.is_stale(pool):
+            # The old ones give back their memory first.
             self._graphs = None
-            self._graphs = graphs.DecodeGraphs(self._decode, pool, self._sizes, self._max_seq_len)
-            self._captured = self._places()
+            sizes, length = self._sizes, self._max_seq_len
+            self._graphs = graphs.DecodeGraphs(self._decoder, self._decode, pool, sizes, length)
         return self._graphs
 
     def _decode(self, ids: Tensor, positions: Tensor, step: Step) -> Any:
@@ -106,20 +103,20 @@ class PagedDecoder:
     def get_unit_within(
         self, layer: nn.Module, limits: Limits, meta: Any = None
     ) -> B12xWarmupUnit | None:
-        rotary = (str(getattr(module, "rope_type", "")) for module in layer.modules())
-        # These read the positions on the host.
-        adapts = any("dynamic" in kind or "longrope" in kind for kind in rotary)
-        if adapts or not graphs.CudaRecorder.suits(self.pool.device):
+        if not graphs.CudaRecorder.suits(self.pool.device):
             return None
-        wanted = limits.cudagraph_capture_sizes or DEFAULT_CAPTURE_SIZES
-        sizes = tuple(sorted({n for n in wanted if 0 < n <= min(limits.max_seqs, limits.tokens)}))
+        usual = (n for n in DEFAULT_CAPTURE_SIZES if n <= min(limits.max_seqs, limits.tokens))
+        sizes = tuple(sorted({n for n in limits.cudagraph_capture_sizes or usual if n > 0}))
 
-        def capture() -> None:
+        def prepare() -> None:
             with self._lock:
-                self.pool.make_room(ceil_div(limits.max_seq_len, self.pool.page_size))
+                pool = self.pool
+                _rehearse_rotary(self._decoder, pool.specs[0].dtype, pool.device)
+                if not (sizes and self._suits_graphs):
+                    return
+                pool.make_room(ceil_div(limits.max_seq_len, pool.page_size))
                 if (sizes, limits.max_seq_len) != (self._sizes, self._max_seq_len):
                     self._graphs, self._sizes, self._max_seq_len = None, sizes, limits.max_seq_len
-                self._drop_stale_graphs()
                 try:
                     self._capture()
                 except BaseException:
@@ -127,19 +124,20 @@ class PagedDecoder:
                     raise
 
         key = self, sizes, limits.max_seq_len
-        return B12xWarmupUnit("CUDA graphs of decode steps", key, AfterKernels(capture))
+        return B12xWarmupUnit("decode steps", key, AfterKernels(prepare))
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
         decoder = self._decoder
-        if decoder.config._attn_implementation != NAME:
-            raise ValueError("the attention of a model on Glowplug cannot be changed")
+        config = decoder.config
         arguments = dict(zip(self._names, positional, strict=False)) | named
+        if arguments.get("output_attentions") or arguments.get("is_causal") is False:
+            raise ValueError("paged attention is always causal, and gives no attention weights")
         given = [arguments.pop(name, None) for name in _CACHE_NAMES]
         cache = next((each for each in given if each is not None), None)
         use_cache, return_dict = (
             arguments.pop(name, None) for name in ("use_cache", "return_dict")
         )
-        if cache is None and (decoder.config.use_cache if use_cache is None else use_cache):
+        if cache is None and (config.use_cache if use_cache is None else use_cache):
             cache = PagedCache()
         output = self._step(arguments, cache)
         output = type(output)(**{**output, self._cache_name: cache})
@@ -164,6 +162,10 @@ class PagedDecoder:
             arguments.get("input_ids"),
             arguments.get("inputs_embeds"),
         )
+        config = self._decoder.config
+        experts = config._experts_implementation if self._has_experts else NAME
+        if (config._attn_implementation, experts) != (NAME, NAME):
+            raise ValueError("the attention and experts of a model on Glowplug cannot be changed")
         if fault := self._layers[0]._fault:
             raise ReloadError(fault)
         inputs = embeddings if ids is None else ids
@@ -187,7 +189,6 @@ class PagedDecoder:
             and self._replays(arguments, sequences)
         ):
             return self._capture().run(ids, positions, sequences, slots)
-        self._drop_stale_graphs()
         if not pool.tensors:
             pool.reserve(1)
         counts, tokens = new.sum(1), None
@@ -204,10 +205,33 @@ class PagedDecoder:
             arguments["input_ids"].shape[1] == 1
             and len(sequences.tables) <= max(self._sizes, default=0)
             and sequences.lengths.max() <= self._max_seq_len
-            and graphs.CudaRecorder.suits(self.pool.device)
+            and self._suits_graphs
             and {n for n, v in others.items() if v is not None and v is not False}
             == {"input_ids", "position_ids"}
         )
+
+
+class MoveWatcher(nn.Module):
+    """As a decoder's last child, it frees the pages as soon as the model has moved."""
+
+    def __init__(self, runner: PagedDecoder) -> None:
+        super().__init__()
+        self._runner = runner
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        _ = self._runner.pool
+        return self
+
+
+@torch.no_grad()
+def _rehearse_rotary(decoder: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Older transformers take an outer product there, for which newer torch compiles by size."""
+    rotary = getattr(decoder, "rotary_emb", None)
+    if rotary is None or list(signature(rotary.forward).parameters) != ["x", "position_ids"]:
+        return
+    x = torch.empty(0, dtype=dtype, device=device)
+    for rows, count in product((1, 2, 16), (1, 2, 3, 5, 9, 16, 17, 32, 33, 64, 65, 128)):
+        rotary(x, torch.zeros(rows, count, dtype=torch.long, device=device))
 
 
 def _new_tokens(mask: Any, sequences: Sequences, rows: int, count: int) -> NDArray[np.bool_]:

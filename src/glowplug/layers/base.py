@@ -53,7 +53,8 @@ class LayerWarmupProvider:
         """What `WarmupRegistry.collect` asks instead, since token counts are not all the limits."""
         if layer.device.type != "meta":
             layer._bind()
-            return layer.selection.warmup_unit(limits, layer._buffers)
+            buffers = None if layer._weights_on_host else layer._buffers
+            return layer.selection.warmup_unit(limits, buffers)
         runtime = meta or runtime_for(layer.device)
         return select_on(layer.spec, runtime, layer._requested).warmup_unit(limits)
 
@@ -62,6 +63,8 @@ class Layer(torch.nn.Module, Generic[S]):
     b12x_warmup_provider = LayerWarmupProvider()
     # Rises whenever any layer may have got new buffers, so that holders of graphs know to look.
     bindings = 0
+    # Set by `offload_blocks`: between calls the buffers are in host memory, packed for `device`.
+    _weights_on_host = False
 
     def __init__(self, spec: S, backend: str, device: torch.device) -> None:
         super().__init__()
@@ -78,6 +81,15 @@ class Layer(torch.nn.Module, Generic[S]):
         return self._device
 
     @property
+    def _home(self) -> torch.device:
+        """Where the buffers are kept, and so where new weights are packed."""
+        return torch.device("cpu") if self._weights_on_host else self._device
+
+    def _runs_on(self, home: torch.device) -> torch.device:
+        """Return the layer's device once it has buffers on `home`."""
+        return self._device if self._weights_on_host else home
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.spec.dtype
 
@@ -92,6 +104,7 @@ class Layer(torch.nn.Module, Generic[S]):
 
     def _first_selection(self, spec: S, device: torch.device) -> Selection | None:
         """Select for new weights. A pinned layer may wait on a device that it can yet leave."""
+        device = self._runs_on(device)
         runtime = runtime_for(device)
         try:
             return select_on(spec, runtime, self._requested)
@@ -131,6 +144,8 @@ class Layer(torch.nn.Module, Generic[S]):
         return replace(self.spec, dtype=dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._weights_on_host:
+            return self
         moved = fn(torch.empty(0, dtype=self.dtype, device=self._device))
         spec = self._with_dtype(moved.dtype)
         converted, before = self._convert(fn), dict(self._buffers)
@@ -153,7 +168,7 @@ class Layer(torch.nn.Module, Generic[S]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._device = next((buffer.device for buffer in self.buffers()), self._device)
+        self._device = self._runs_on(next((b.device for b in self.buffers()), self._device))
         self._rebind()
 
     def extra_repr(self) -> str:

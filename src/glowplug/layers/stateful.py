@@ -123,7 +123,8 @@ class StatefulLayer(Layer[S]):
         assign = local_metadata.get("assign_to_params_buffers", False)
         try:
             self._check_state(given, expected, assign)
-            device = given[next(iter(expected))].device if assign else self._device
+            moves = assign and not self._weights_on_host
+            device = given[next(iter(expected))].device if moves else self._home
             tensors = {name: state_dict[prefix + name].to(device) for name in expected}
             self._load(tensors, device, assign)
         except (TypeError, ValueError) as error:
@@ -144,7 +145,7 @@ class StatefulLayer(Layer[S]):
                 f"its version is {version.tolist()}; this release reads {STATE_VERSION}"
             )
         has_values = not all(given[name].is_meta for name in expected)
-        if self._device.type == "meta" and has_values and not assign:
+        if self._home.type == "meta" and has_values and not assign:
             raise ValueError("a layer on the meta device needs assign=True")
         for name, wanted in expected.items():
             found = given[name]

@@ -175,6 +175,7 @@ class WeightedLayer(StatefulLayer[W]):
         weights, extras = self._unpack(Layout(), tensors), self._extras(tensors)
         for weight in weights.values():
             weight.check_scales()
+        device = self._runs_on(device)
         spec = self._spec_for(weights, device, assign)
         if assign:
             self.spec, self._device = spec, device

@@ -33,7 +33,7 @@ class WeightedUpdate(WeightedChange):
                 bias[*piece.at, piece.rows].copy_(torch.as_tensor(piece.content.bias))
             weights = self._assemble(in_place)
         if replaces:
-            layer.spec, layer._device = self.spec, self.device
+            layer.spec, layer._device = self.spec, layer._runs_on(self.device)
             layer._store_selected(weights, extras)
             return
         if in_place:

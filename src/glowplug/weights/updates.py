@@ -37,8 +37,8 @@ class Update(ABC):
         self.missing: list[str] = []
         self.unused: list[str] = []
         self.mismatch: str | None = None
-        self.device = target.device
-        self.creates = target.device.type == "meta" and terms.device is not None
+        self.device = target.device if isinstance(target, Tensor) else target._home
+        self.creates = self.device.type == "meta" and terms.device is not None
         if self.creates and terms.device is not None:
             self.device = terms.device
 
