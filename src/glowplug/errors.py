@@ -38,3 +38,7 @@ class TrialError(RuntimeError):
 
 class ReloadError(RuntimeError):
     """A reload failed after its first write, or a model was used that such a failure left mixed."""
+
+
+class UnknownNamesError(ValueError):
+    """A source of weights has names that the model lacks."""

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -80,6 +81,8 @@ def test_what_paged_attention_cannot_do_is_refused():
     cache = cache_of(model(ids))
     for arguments, message in (
         ({"attention_mask": torch.ones(1, 1, 5, 5)}, "takes no other kind"),
+        ({"is_causal": False}, "always causal"),
+        ({"output_attentions": True}, "no attention weights"),
         ({CACHE: cache_of(stock(ids))}, "cannot use this DynamicCache"),
         ({CACHE: cache_of(pair()[0](ids))}, "another model"),
         ({CACHE: cache, "attention_mask": torch.arange(10)[None] > 0}, "differs from the one"),
@@ -202,7 +205,20 @@ def test_graphs_are_captured_again_only_if_an_address_has_moved(replays):
     model(batch["input_ids"][:, :1], **{CACHE: cache})
     assert replays[-2:] == ["capture", 1]
     model.model.norm.weight = torch.nn.Parameter(torch.ones(64), requires_grad=False)
-    assert captures() == 1
+    model(batch["input_ids"][:, :1], **{CACHE: cache})
+    assert replays[-4:] == ["capture", 1, "capture", 1]
     # These need more pages than there are.
     assert captures(**padded(9, 9, 9)) == 1
     assert captures() == 0
+
+
+def test_a_move_frees_the_pages_and_kept_experts_rule_out_graphs(replays):
+    model = pair()[0]
+    gp.warm_up(model, max_seq_len=16)
+    pool = weakref.ref(model.model.forward.pool)
+    model.half()
+    assert pool() is None
+    with pytest.warns(RuntimeWarning, match="tanh"):
+        model, replays[:] = gp.hf.convert(tiny("mixtral", hidden_act="tanh")), []
+    gp.warm_up(model)
+    assert replays == []

@@ -280,3 +280,51 @@ def test_a_refused_conversion_changes_nothing():
     with pytest.raises(ValueError, match="already"):
         gp.hf.convert(gp.hf.convert(model))
     assert isinstance(model, transformers.LlamaForCausalLM)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "reason"),
+    [
+        ("phimoe", {"num_local_experts": 4}, "structure of phimoe"),
+        ("gpt2", {}, "Conv1D is no layer"),
+        ("gpt_neox", {}, "structure of gpt_neox"),
+        (
+            "jamba",
+            {
+                "attn_layer_offset": 1,
+                "attn_layer_period": 2,
+                "num_experts": 2,
+                "use_mamba_kernels": False,
+            },
+            "reads its weight",
+        ),
+        (
+            "mamba2",
+            {"num_heads": 8, "head_dim": 16, "n_groups": 1, "chunk_size": 8, "state_size": 8},
+            "structure of mamba2",
+        ),
+    ],
+)
+def test_unknown_families_load_and_say_what_stays(family, sizes, reason, tmp_path):
+    stock, ids = tiny(family, **sizes), torch.randint(96, (2, 5))
+    stock.save_pretrained(tmp_path)
+    with pytest.warns(UnsupportedWarning):
+        model = gp.hf.load(tmp_path, **EXACT)
+    assert any(reason in why for why in model.glowplug_report.unsupported.values())
+    assert error(model(ids).logits, stock(ids).logits) < 1e-4
+
+
+def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path):
+    stock = tiny("qwen3")
+    stock.config.save_pretrained(tmp_path)
+    tensors = {
+        n.replace("model.", "model.language_model."): t for n, t in stock.state_dict().items()
+    }
+    save_file(tensors | {"model.visual.proj.weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    assert_alike(gp.hf.load(tmp_path, **EXACT), stock)
+
+
+def test_a_saved_state_dict_is_not_mistaken_for_a_checkpoint(tmp_path):
+    gp.hf.convert(tiny("llama"), quantize="mxfp4").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="give this folder to WeightManager"):
+        gp.hf.load(tmp_path)

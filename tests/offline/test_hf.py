@@ -1,7 +1,15 @@
 """What `glowplug warmup` builds from a config is all that the loaded model needs."""
 
 import json
+import threading
+from concurrent.futures import CancelledError
 
+import pytest
+
+import glowplug as gp
+from glowplug import startup
+from glowplug.jit import compiler
+from glowplug.jit.runtime import offline_runtime
 from tests.hf.support import tiny
 from tests.support import python
 
@@ -27,3 +35,19 @@ def test_another_process_that_loads_the_model_compiles_nothing(tmp_path, glowplu
     binaries = json.loads(out)["binaries"]
     assert (status, binaries > 5) == (0, True)
     assert python("-c", SERVE, tmp_path).stdout.split() == ["0", str(binaries), "0"]
+
+
+def test_binaries_are_built_while_the_weights_load(tmp_path, monkeypatch):
+    tiny("llama").save_pretrained(tmp_path)
+    runtime, load = offline_runtime(gp.Target.parse("sm90")), gp.WeightManager.load
+    begun, release, build = threading.Event(), threading.Event(), compiler.build
+    monkeypatch.setattr(startup, "runtime_for", lambda device: runtime)
+    monkeypatch.setattr(compiler, "build", lambda *a: (begun.set(), release.wait(60), build(*a))[2])
+    monkeypatch.setattr(gp.WeightManager, "load", lambda *a: begun.wait(60) and load(*a))
+    model = gp.hf.load(tmp_path, quantize="fp8_block", device="cpu")
+    handle = startup.head_starts[model]
+    assert (begun.is_set(), handle.done) == (True, False)
+    gp.warm_up(model)
+    with pytest.raises(CancelledError):
+        handle.wait(60)
+    release.set()

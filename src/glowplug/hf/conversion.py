@@ -12,8 +12,8 @@ from glowplug.errors import UnsupportedWarning
 from glowplug.formats.schemes import Quantization
 from glowplug.hf import experts  # noqa: F401
 from glowplug.hf.attention import NAME
-from glowplug.hf.decoder import PagedDecoder
-from glowplug.hf.layers import ConversionReport, Planner, Swap
+from glowplug.hf.decoder import MoveWatcher, PagedDecoder
+from glowplug.hf.layers import ConversionReport, Planner, Swap, decoder_of
 from glowplug.hf.names import Renamer
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers import MoE, PagedAttention
@@ -45,7 +45,7 @@ def finish(model: Any, report: ConversionReport, cache_tokens: int | None) -> No
     for module in model.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(config, copies)
-    decoder = model.get_decoder()
+    decoder = decoder_of(model)
     for module in decoder.modules():
         if isinstance(getattr(module, "moe", None), MoE):
             module.config._experts_implementation = NAME
@@ -53,6 +53,7 @@ def finish(model: Any, report: ConversionReport, cache_tokens: int | None) -> No
             module.config._attn_implementation = decoder.config._attn_implementation = NAME
     if decoder.config._attn_implementation == NAME:
         decoder.forward = decoder.b12x_warmup_provider = PagedDecoder(decoder, cache_tokens)
+        decoder.add_module("glowplug_pages", MoveWatcher(decoder.forward))
         if getattr(model, "generation_config", None) is not None:
             model.generation_config = copy.deepcopy(model.generation_config)
             model.generation_config.cache_implementation = None

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from glowplug.formats.base import ceil_div
 from glowplug.hf.attention import Step, describe
 from glowplug.hf.pages import PagePool, Sequences
+from glowplug.layers import PagedAttention
+from glowplug.layers.base import Layer
 
 # From token ids, their positions and a step to the decoder's output.
 Decode = Callable[[Tensor, Tensor, Step], Any]
@@ -44,6 +46,24 @@ class CudaRecorder:
         return graph.replay, output
 
 
+def can_capture(decoder: nn.Module, device: torch.device) -> bool:
+    return CudaRecorder.suits(device) and not any(map(_spoils_graphs, decoder.modules()))
+
+
+def _spoils_graphs(module: nn.Module) -> bool:
+    rotary = str(getattr(module, "rope_type", ""))
+    kept_experts = hasattr(module, "is_concatenated") and not hasattr(module, "moe")
+    reads_on_host = "dynamic" in rotary or "longrope" in rotary or kept_experts
+    # It would gather every page that a graph's table has room for.
+    gathers = (
+        isinstance(module, PagedAttention)
+        and module.device.type == "cuda"
+        and module.backend == "torch"
+    )
+    # A replay would not bring offloaded weights to the device.
+    return reads_on_host or gathers or getattr(module, "_weights_on_host", False)
+
+
 @dataclass(frozen=True)
 class _Graph:
     ids: Tensor
@@ -57,10 +77,24 @@ class DecodeGraphs:
     """A batch is padded to the next size with rows of length 0, which write and read nothing."""
 
     def __init__(
-        self, decode: Decode, pool: PagePool, sizes: Sequence[int], max_seq_len: int
+        self,
+        decoder: nn.Module,
+        decode: Decode,
+        pool: PagePool,
+        sizes: Sequence[int],
+        max_seq_len: int,
     ) -> None:
         self._width = ceil_div(max_seq_len, pool.page_size)
         self._graphs: dict[int, _Graph] = {}
+        self._stamp = pool.stamp
+        # Where each tensor is kept, and its address: Glowplug's layers' apart from the others'.
+        self._places: dict[bool, list[tuple[Any, str, int]]] = {True: [], False: []}
+        for module in decoder.modules():
+            for table in module._parameters, module._buffers:
+                held = ((name, t) for name, t in table.items() if t is not None)
+                self._places[isinstance(module, Layer)] += [
+                    (table, n, t.data_ptr()) for n, t in held
+                ]
         record, nothing = CudaRecorder(pool.device), np.zeros(0, np.int64)
         with torch.inference_mode(False), torch.no_grad():
             # The largest goes first, so that the others fit in its memory.
@@ -71,6 +105,14 @@ class DecodeGraphs:
                 self._graphs[size] = _Graph(
                     ids, positions, data, *record(partial(decode, ids, positions, step))
                 )
+
+    def is_stale(self, pool: PagePool, thorough: bool = False) -> bool:
+        """Glowplug's layers announce their moves, so only a `thorough` look is at theirs too."""
+        places = self._places[False] + self._places[True] if thorough else self._places[False]
+        return pool.stamp is not self._stamp or any(
+            (tensor := table.get(name)) is None or tensor.data_ptr() != address
+            for table, name, address in places
+        )
 
     def run(
         self, ids: Tensor, positions: Tensor, sequences: Sequences, slots: NDArray[np.int64]

@@ -1,12 +1,15 @@
 """Which modules of a transformers model become which of Glowplug's layers."""
 
+import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from glowplug.formats import QuantizedWeight
 from glowplug.formats.quantizer import empty_weight
@@ -17,6 +20,21 @@ from glowplug.models.shapes import ModelShapes, Settings, Shape
 _META = torch.device("meta")
 _BLOCK = re.compile(r"(?:^|\.)([0-9]+)\.")
 _STEERING = re.compile(r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate)$")
+
+
+def decoder_of(model: Any) -> Any:
+    """`get_decoder` goes by name, and some models call their head so."""
+    decoder = model.get_decoder()
+    return decoder if isinstance(decoder, PreTrainedModel) else model.base_model
+
+
+@cache
+def _weights_read_by(kind: type) -> frozenset[str]:
+    """Return the names of the modules whose `weight` a class reads itself."""
+    try:
+        return frozenset(re.findall(r"(\w+)\.weight\b", inspect.getsource(kind)))
+    except (OSError, TypeError):
+        return frozenset()
 
 
 @dataclass
@@ -67,7 +85,7 @@ class Planner:
     report: ConversionReport = field(default_factory=ConversionReport)
 
     def swaps(self) -> list[Swap]:
-        decoder = self.model.get_decoder()
+        decoder = decoder_of(self.model)
         inside = {id(module) for module in decoder.modules()}
         swaps: list[Swap] = []
         attentions = []
@@ -83,6 +101,10 @@ class Planner:
                 and hasattr(module, "layer_idx")
             ):
                 attentions.append((path, module))
+            elif within and _BLOCK.search(path) and not _STEERING.search(path):
+                sizes = (p.shape[-2:] for p in module.parameters(recurse=False) if p.ndim > 1)
+                if any(min(size) >= 16 for size in sizes) and not isinstance(module, nn.Embedding):
+                    self._keep([path], f"{type(module).__name__} is no layer that Glowplug knows")
         if reason := self._why_no_pages(attentions):
             self._keep([path for path, _ in attentions] or ["attention"], reason)
         elif not any(hasattr(module, "paged") for _, module in attentions):
@@ -148,6 +170,11 @@ class Planner:
                 return "it is outside the text decoder"
             if keep:
                 return "it steers other layers, or is outside the blocks, so it stays unquantized"
+        *owners, leaf = path.split(".")
+        for depth in range(1, len(owners) + 1):
+            kind: Any = type(self.model.get_submodule(".".join(owners[:depth])))
+            if not issubclass(kind, PreTrainedModel) and leaf in _weights_read_by(kind):
+                raise _Unsupported(f"{kind.__name__} reads its weight directly")
         weight = self._weight(shape, keep, module.out_features, module.in_features)
         bias = None if module.bias is None else torch.empty_like(module.bias, device=_META)
         weights = dict(module.named_parameters())
@@ -200,6 +227,8 @@ class Planner:
             return self._reason("self_attn", "linear_attn")
         if config.get_text_config() is not config:
             return "a model with other media may need masks that are not causal"
+        if "logits_to_keep" in inspect.signature(decoder_of(self.model).forward).parameters:
+            return "its later blocks may run on only some of the positions"
         if len({t.device for _, m in attentions for t in m.parameters()}) > 1:
             return "its layers are on several devices"
         return None

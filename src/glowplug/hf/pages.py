@@ -111,8 +111,9 @@ class Sequences:
     mask: `[rows, positions]`, true where a position holds a token.
     """
 
+    pool: PagePool | None = None
+
     def __init__(self) -> None:
-        self.pool: PagePool | None = None
         self.tables: list[list[int]] = []
         self.mask: NDArray[np.bool_] = np.zeros((0, 0), bool)
         self.lengths: NDArray[np.int64] = np.zeros(0, np.int64)

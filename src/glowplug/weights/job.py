@@ -9,6 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from glowplug.errors import UnknownNamesError
 from glowplug.formats import get_format
 from glowplug.formats.producers import read_quantization
 from glowplug.jit.runtime import runtime_for
@@ -77,7 +78,7 @@ class Job:
             if unknown:
                 near = get_close_matches(renamed[unknown[0]][:200], list(directory.targets), 1)
                 hint = f"; it has {near[0]!r}" if near else ""
-                raise ValueError(f"the model has no place for {_some(unknown)}{hint}")
+                raise UnknownNamesError(f"the model has no place for {_some(unknown)}{hint}")
 
     def validate(self) -> None:
         missing: list[str] = []
