@@ -58,4 +58,4 @@ def test_the_warmup_suite_and_its_budget(glowplug, tmp_path):
     assert ("ratio" in cold["peers"]["vLLM Triton"]) == bool(peer)
     report = json.loads(glowplug("bench", "warmup", "--json", "--budget", 0.5)[1])
     assert report["results"] == []
-    assert report["skipped"][0]["reason"] == "the time budget ran out with 2 of 2 cases left"
+    assert report["skipped"][0]["reason"] == "the time budget ran out with 7 of 7 cases left"

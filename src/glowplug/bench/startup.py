@@ -1,17 +1,21 @@
 """Start-up time, in new processes: from an empty cache, and again from the filled one."""
 
+import copy
 import json
 import os
 import subprocess
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch import nn
 
 import glowplug
 from glowplug.bench.cases import sample_cases
@@ -32,9 +36,10 @@ _CACHED_RUNS = 3
 _OURS = """
 import json, sys, time, torch
 start = time.perf_counter()
-import glowplug
-report = glowplug.warm_up(**json.loads(sys.argv[1]))
-print(json.dumps({**report.to_dict(), "seconds": time.perf_counter() - start}))
+import glowplug, glowplug.backends.triton, triton.compiler
+imports = time.perf_counter() - start
+from glowplug.bench.startup import time_warm_up
+print(json.dumps(time_warm_up(imports, **json.loads(sys.argv[1]))))
 """
 _THEIRS = f"import sys, {__name__} as this; this.compile_vllm(sys.argv[1])"
 # Every count at which vLLM changes a tile or Triton specialises, up to the default max_tokens.
@@ -64,11 +69,30 @@ def run_child(
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def time_warm_up(imports: float, target: str | None, **fields: Any) -> dict[str, Any]:
+    """Return a warmup's report, whose seconds count the `imports`. Run in a process of its own."""
+    start = Start(**fields)
+    model: Any = start.model
+    if start.copies:
+        model, operands = nn.ModuleList(), Operands(torch.device("meta"))
+        for group in read_model(start.model, **start.settings).layers:
+            layer = make_problem(sample_cases(group.spec, [1])[0], operands).layer("auto")
+            model.extend(copy.copy(layer) for _ in range(group.count * start.copies))
+    sizes = range(8, 8 * (start.capture_sizes or 0) + 1, 8)
+    began = time.perf_counter()
+    report = glowplug.warm_up(
+        model, target=target, jobs=start.jobs, cudagraph_capture_sizes=sizes or None,
+        **({} if start.copies else start.settings),
+    )  # fmt: skip
+    seconds = time.perf_counter() - began
+    return report.to_dict() | {"seconds": imports + seconds, "warm_up_seconds": seconds}
+
+
 def measure_start(
     start: Start, target: Target, on_gpu: bool, vllm_package: Path | None, budget: Budget
 ) -> Iterator[Result]:
     """Yield the cold result and the cached one, or nothing if the budget runs out first."""
-    request = {"model": start.model, "target": None if on_gpu else target.name, **start.settings}
+    request = {"target": None if on_gpu else target.name, **asdict(start)}
     cold, cached = (Result("warmup", start.label, size) for size in ("cold", "cached"))
     runs: dict[str, list[dict[str, Any]]] = {"cold": [], "cached": []}
     try:
@@ -87,7 +111,8 @@ def measure_start(
         if reports := runs[result.size]:
             result.timing = Timing.of([1e6 * report["seconds"] for report in reports])
             result.facts = {key: reports[0][key] for key in ("binaries", "compiled", "cached")}
-            if result is cold:
+            result.facts["warm_up_seconds"] = median(r["warm_up_seconds"] for r in reports)
+            if result is cold and not start.variations:
                 _add_vllm(cold, start, target, vllm_package, budget)
             yield result
 

@@ -28,15 +28,28 @@ _REFUSED_KEYS = re.compile(r'"\w*(auto_map|implementation|quantization_config)\w
 
 @dataclass(frozen=True)
 class Start:
-    """A case of the warmup suite: `glowplug warmup MODEL`, `repeats` times from an empty cache."""
+    """A case of the warmup suite: `glowplug warmup MODEL`, `repeats` times from an empty cache.
+
+    copies: warm real layers on the meta device, this many for each of the model's.
+    capture_sizes: how many to give.
+    """
 
     model: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     repeats: int = 1
+    jobs: int | None = None
+    copies: int | None = None
+    capture_sizes: int | None = None
+
+    @property
+    def variations(self) -> dict[str, int]:
+        names = ("jobs", "copies", "capture_sizes")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     @property
     def label(self) -> str:
-        return " ".join([self.model, *(f"{k}={v}" for k, v in self.settings.items())])
+        details = {**self.settings, **self.variations}
+        return " ".join([self.model, *(f"{k}={v}" for k, v in details.items())])
 
 
 @dataclass(frozen=True)
@@ -134,6 +147,8 @@ def _start(entry: Mapping[str, Any]) -> Start:
     start = _make(Start, "a case", entry)
     _make(Settings, "settings", start.settings)
     check_count("repeats", start.repeats, maximum=100)
+    for name, value in start.variations.items():
+        check_count(name, value, maximum=1024)
     read_model(start.model, **start.settings)
     return start
 
