@@ -68,9 +68,7 @@ class PagedDecoder:
             if self._pool is None or (self._pool.specs, self._pool.device) != (specs, device):
                 limit = self._cache_tokens and ceil_div(self._cache_tokens, specs[0].page_size)
                 self._pool = PagePool(specs, device, limit)
-            # A replay would not bring offloaded weights to the device.
-            offloaded = any(getattr(m, "_weights_on_host", False) for m in self._decoder.modules())
-            self._suits_graphs = not offloaded and graphs.can_capture(self._decoder, device)
+            self._suits_graphs = graphs.can_capture(self._decoder, device)
             self._has_experts = any(isinstance(m, MoE) for m in self._decoder.modules())
             self._bindings = Layer.bindings
             if self._graphs is not None and self._graphs.is_stale(self._pool, thorough=True):
