@@ -1,5 +1,6 @@
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from functools import partial
@@ -41,6 +42,17 @@ def test_the_recompile_limit_warns_and_drops_nothing_to_eager(backend):
             [model(torch.randn(tokens, 8)) for tokens in range(1, 5)]
         assert torch._dynamo.config.recompile_limit == 2
     assert (len(backend.graphs), backend.runs, len(caught)) == (4, 8, 1)
+
+
+@pytest.mark.skipif(
+    "recompile_limit" not in inspect.signature(torch.compile).parameters,
+    reason="this torch.compile takes no recompile_limit",
+)
+def test_a_limit_that_is_given_raises(backend):
+    model = regionally_compile(Model(2), backend=backend, dynamic=False, recompile_limit=1)
+    model(torch.randn(1, 8))
+    with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+        model(torch.randn(2, 8))
 
 
 class Outer(nn.Module):

@@ -48,13 +48,13 @@ def test_a_diffusion_transformer(backend, compiler):
 def test_an_offloaded_model_on_glowplug_generates_without_graphs(monkeypatch):
     from glowplug.hf import graphs
 
-    replays = []
+    recorders, replays = [], []
 
     class Recorder:
         suits = staticmethod(lambda device: True)
 
         def __init__(self, device):
-            pass
+            recorders.append(self)
 
         def __call__(self, run):
             output = run()
@@ -68,9 +68,9 @@ def test_an_offloaded_model_on_glowplug_generates_without_graphs(monkeypatch):
     gp.warm_up(model, cudagraph_capture_sizes=[1], max_seq_len=16)
     offload_blocks(model, "cpu")
     assert torch.equal(model.generate(**batch, max_new_tokens=4), first)
-    assert not any("graphs" in unit.name for unit in gp.warm_up(model).units)
+    gp.warm_up(model, cudagraph_capture_sizes=[2], max_seq_len=16)
     gp.WeightManager(model).reload(other.state_dict())
     assert torch.equal(model.generate(**batch, max_new_tokens=4), second)
-    assert not replays
+    assert (len(recorders), replays) == (1, [])
     assert torch.equal(restore_blocks(model).generate(**batch, max_new_tokens=4), second)
     assert len(replays) == 3

@@ -87,14 +87,12 @@ def test_the_slot_schedule(monkeypatch, slots, schedule):
     for (at, first), (_, second) in itertools.combinations(enumerate(steps), 2):
         if first[2] == second[2]:
             assert at in second[3], "two steps on one slot may overlap"
-    for at, (kind, _, _, after) in enumerate(steps):
-        if kind == "copy":
-            assert at in timeline.host_has_seen
-        if kind == "copy" and at and slots > 1 and steps[at - 1][2] != steps[at][2]:
-            assert steps[at - 1][0] == "copy" or at - 1 not in after
-    if slots > 1:
-        # The copy of block 1 and the run of block 0 wait for neither each other.
-        assert 1 not in next(after for kind, _, _, after in steps if kind == "run")
+    assert {at for at, step in enumerate(steps) if step[0] == "copy"} <= timeline.host_has_seen
+    first_pass = {(kind, block): at for at, (kind, block, *_) in enumerate(steps[:10])}
+    for block in range(4):
+        run, copied = first_pass["run", block], first_pass["copy", block + 1]
+        overlap = run not in steps[copied][3] and copied not in steps[run][3]
+        assert overlap == (slots > 1)
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3])
@@ -140,15 +138,13 @@ def test_packed_layers_save_and_load_through_the_host_copy(form):
 def test_new_storage_of_another_size_is_followed():
     model, wider, other, x = packed("nvfp4"), packed("bf16"), packed("bf16"), rows(3)
     offload_blocks(model, "cpu")(x)
-    tensors = {n: t for n, t in wider.state_dict().items() if n.endswith(("gain", "scale", "bias"))}
-    eight = packed("fp8_channel")
-    for name, layer in eight.named_modules():
+    tensors = {}
+    for name, layer in packed("fp8_channel").named_modules():
         if isinstance(layer, gp.Linear):
             tensors |= reloading.export(name, layer.unpack()["weight"])
     plain = restore_blocks(copy.deepcopy(model))
     for each in model, plain:
-        names = {n: t for n, t in tensors.items() if ".experts." not in n}
-        assert gp.WeightManager(each).reload(names, partial=True, replace=True).replaced == 3
+        assert gp.WeightManager(each).reload(tensors, partial=True, replace=True).replaced == 3
     assert torch.equal(model(x), plain(x))
     offload_blocks(wider, "cpu")(x)
     wider.load_state_dict(other.state_dict(), assign=True)
@@ -206,6 +202,18 @@ def test_all_tools_in_any_order_give_the_plain_output(order):
         assert torch.equal(model(x), expected)
         assert torch.equal(restore_blocks(model)(x), expected)
     assert_close(expected, plain(x), atol=0.05, rtol=0.02)
+
+
+@pytest.mark.full
+@torch.no_grad()
+def test_inductor_compiles_nothing_after_warmup_at_any_token_count():
+    torch.compiler.reset()
+    plain = packed(activations="a16")
+    model = chunk_modules(offload_blocks(copy.deepcopy(plain), "cpu"), "blocks.*", 12)
+    gp.warm_up(regionally_compile(model, fullgraph=True, example_inputs=rows), max_tokens=30)
+    with gp.freeze():
+        for x in map(rows, range(1, 31)):
+            assert_close(model(x), plain(x), atol=0.05, rtol=0.02)
 
 
 def test_a_block_is_fetched_once_for_all_its_chunks(monkeypatch):
