@@ -1,4 +1,4 @@
-"""Tools for models that repeat a block: regional compile, offload and micro-batching."""
+"""Tools for models that repeat a block: regional compile, offload, micro-batching and fusion."""
 
 from glowplug.blocks.chunking import chunk_mbs_forward, chunk_modules
 from glowplug.blocks.discovery import (
@@ -6,10 +6,13 @@ from glowplug.blocks.discovery import (
     get_blocks_from_dit,
     set_blocks_attr_names,
 )
+from glowplug.blocks.fusion import Fusion, FusionReport
 from glowplug.blocks.offload import offload_blocks, restore_blocks
 from glowplug.blocks.regional import regionally_compile
 
 __all__ = [
+    "Fusion",
+    "FusionReport",
     "chunk_mbs_forward",
     "chunk_modules",
     "get_blocks_attr_names",

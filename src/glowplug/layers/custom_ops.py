@@ -25,7 +25,7 @@ def layer_key(spec: Spec, backend: str, buffer_names: list[str]) -> str:
 
 
 @cache
-def _parse(key: str) -> tuple[Any, str, list[str]]:
+def parse_key(key: str) -> tuple[Any, str, list[str]]:
     op, fields, backend, buffer_names = json.loads(key)
     return SPECS[op](**fields), backend, buffer_names
 
@@ -33,7 +33,7 @@ def _parse(key: str) -> tuple[Any, str, list[str]]:
 def _resolve(
     key: str, device: torch.device, buffers: list[Tensor]
 ) -> tuple[Any, dict[str, Tensor]]:
-    spec, backend, names = _parse(key)
+    spec, backend, names = parse_key(key)
     plan = select_on(spec, runtime_for(device), backend).plan
     return plan, dict(zip(names, buffers, strict=False))
 
@@ -85,7 +85,7 @@ def write_kv(
 
 
 def _linear_like(x: Tensor, buffers: list[Tensor], key: str) -> Tensor:
-    return x.new_empty((x.shape[0], _parse(key)[0].n))
+    return x.new_empty((x.shape[0], parse_key(key)[0].n))
 
 
 def _like_first(first: Tensor, *rest: Any) -> Tensor:

@@ -12,7 +12,7 @@ from glowplug.backends.b12x.library import get_b12x_blockscaled
 from glowplug.backends.b12x.limits import DECODED_FORMATS
 from glowplug.backends.b12x.trials import GemmTrial, Trial
 from glowplug.backends.protocol import Buffers, Route
-from glowplug.backends.triton.activations import quantizer
+from glowplug.backends.triton.activations import Activations, Operand, quantizer
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.weighted import native_product
 from glowplug.backends.units import Limits
@@ -34,6 +34,7 @@ class B12xGemm(B12xPlan[GemmSpec]):
         super().__init__(spec, runtime)
         self._api: Any = get_b12x_blockscaled()
         self._activations = quantizer(spec, runtime, plain=True)
+        self._unquantized = Activations(spec, runtime)
         if spec.format != "fp8_block":
             self.layout = SwizzledLayout(spec.format)
         self._blank: Any = None
@@ -99,12 +100,18 @@ class B12xGemm(B12xPlan[GemmSpec]):
             return api.mm_nvfp4(*operands, buffers["weight_alpha"], out_dtype=dtype)
         return (api.mm_mxfp4 if name == "mxfp4" else api.mm_block_fp8)(*operands, out_dtype=dtype)
 
-    def run(self, buffers: Buffers, x: Tensor) -> Tensor:
+    def activations_at(self, tokens: int) -> Activations:
+        return self._activations if tokens > self._last_16_bit else self._unquantized
+
+    def run(self, buffers: Buffers, x: Tensor, operand: Operand | None = None) -> Tensor:
+        """Given an `operand` in the form of `activations_at`, `x` gives only the token count."""
         tokens = x.shape[0]
         bucket, quantized = Bucket(1 << (tokens - 1).bit_length()), tokens > self._last_16_bit
         self.prepared(bucket, tokens)
-        if quantized:
-            operand = self._activations.prepare(aligned(x), buffers.get("weight_input_scale"))
+        if operand is None:
+            operand = x, None, None
+            if quantized:
+                operand = self._activations.prepare(aligned(x), buffers.get("weight_input_scale"))
         if self.offline:
             return x.new_empty((tokens, self.spec.n))
         if quantized:
@@ -113,6 +120,6 @@ class B12xGemm(B12xPlan[GemmSpec]):
             # b12x's own workspace would be shared by all streams.
             scratch = x.new_empty((self._split_bytes(bucket),), dtype=torch.uint8)
             weight = self._packed(buffers)
-            out = self._api.mm(compact(x), weight, required_mode="a16", workspace=scratch)
+            out = self._api.mm(compact(operand[0]), weight, required_mode="a16", workspace=scratch)
         bias = buffers.get("bias")
         return out if bias is None else out.add_(bias)

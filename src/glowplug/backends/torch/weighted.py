@@ -47,11 +47,13 @@ class _Weighted(TorchPlan[W]):
 
 class TorchGemm(_Weighted[GemmSpec]):
     @without_autocast
-    def run(self, buffers: Buffers, x: Tensor) -> Tensor:
+    def run(self, buffers: Buffers, x: Tensor, rounded: Tensor | None = None) -> Tensor:
+        """`rounded` is `x` as the activation quantizer leaves it, if the caller has that."""
         bias = buffers.get("bias")
         if not self.format.quantized:
             return F.linear(x, buffers["weight_values"], bias)
-        rounded = self._round(x, buffers.get("weight_input_scale"))
+        if rounded is None:
+            rounded = self._round(x, buffers.get("weight_input_scale"))
         weight = self._expand(buffers, "weight", slice(None))
         return F.linear(rounded, weight, None if bias is None else bias.float()).to(x.dtype)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from glowplug.backends.protocol import Buffers
-from glowplug.backends.triton.activations import Activations
+from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR, aligned
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
 from glowplug.backends.triton.tables import Table
@@ -115,7 +115,11 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             most = max(most, size)
         return most
 
-    def run(self, buffers: Buffers, x: Tensor) -> Tensor:
+    def activations_at(self, tokens: int) -> Activations:
+        return self._steps[bisect_left(self._ends, tokens)].activations
+
+    def run(self, buffers: Buffers, x: Tensor, operand: Operand | None = None) -> Tensor:
+        """Given an `operand` in the form of `activations_at`, `x` gives only the token count."""
         tokens, n, get = x.shape[0], self._n, buffers.get
         step = self._steps[bisect_left(self._ends, tokens)]
         tiles, splits = self._splits(step, tokens)
@@ -123,7 +127,8 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         partial = None
         if step.span.variant.split_k:
             partial = x.new_empty((splits * tokens * n if splits > 1 else 4,), dtype=torch.float32)
-        x, x_scales, row_scales = step.activations.prepare(aligned(x), get("weight_input_scale"))
+        operand = operand or step.activations.prepare(aligned(x), get("weight_input_scale"))
+        x, x_scales, row_scales = operand
         bias = get("bias")
         self.runtime.launch(
             step.binary, (tiles, splits, 1), x, x_scales, row_scales,
