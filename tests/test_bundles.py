@@ -170,7 +170,7 @@ def test_prune(cache, folder):
     (add_triton(folder, "damaged", 90).path / "damaged.json").unlink()
     add_triton(folder, "stale", 90, triton="3.0.0")
     assert reasons("--dry-run") == reasons() == {"damaged": 1, "unused": 1, "leftover": 1}
-    assert reasons("--stale") == {"stale": 1}
+    assert reasons("--stale") == {"from another triton": 1}
     assert reasons("--max-mib", 0.45) == {"over the size": 1}
     assert not list(folder.rglob("older.cubin"))
     assert (cache(folder, "verify")[0], cache(folder, "prune", "--days", -1)[0]) == (0, 2)

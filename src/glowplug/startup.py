@@ -1,9 +1,10 @@
 """`warm_up`: from a module, specs or a MODEL to a process in which nothing more compiles."""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,7 +23,8 @@ from glowplug.models import ModelSpecs, read_model
 from glowplug.ops import Spec
 from glowplug.selection import check_backend, select_on, warn_if_slow
 from glowplug.target import Target
-from glowplug.team import Team
+from glowplug.team import PrivateTeam, Team
+from glowplug.threads import start_thread
 from glowplug.warmup import WarmupRegistry, WarmupReport
 from glowplug.warmup.background import WarmupHandle
 from glowplug.warmup.run import Run
@@ -139,6 +141,7 @@ class _Request:
 
 def _prepare(
     model: Any,
+    team: Team,
     *,
     max_tokens: int | None = None,
     cudagraph_capture_sizes: Iterable[int] | None = None,
@@ -151,29 +154,25 @@ def _prepare(
     jobs: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
-    group: Any = None,
     **settings: Any,
 ) -> tuple[_Request, Run]:
     """Check the arguments, and note what belongs to the calling thread and moment."""
-    with (team := Team(group)).together():
-        given: dict[str, Any] = {
-            "max_tokens": max_tokens,
-            "cudagraph_capture_sizes": cudagraph_capture_sizes,
-            "max_seqs": max_seqs,
-            "max_seq_len": max_seq_len,
-        }
-        given = {name: size for name, size in given.items() if size is not None}
-        sizes = {name: size for name, size in vars(Limits(**given)).items() if name in given}
-        if target is not None:
-            Target.parse(target)
-        with _current(gpu := _check_gpu(device)):
-            here = default_runtime()
-        if gpu is None and here is not None and here.executes:
-            gpu = here.device
-        request = _Request(
-            model, sizes, target, check_backend(backend), registry, settings, gpu, here
-        )
-        return request, Run.of(jobs, cache_dir, progress, team)
+    given: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "cudagraph_capture_sizes": cudagraph_capture_sizes,
+        "max_seqs": max_seqs,
+        "max_seq_len": max_seq_len,
+    }
+    given = {name: size for name, size in given.items() if size is not None}
+    sizes = {name: size for name, size in vars(Limits(**given)).items() if name in given}
+    if target is not None:
+        Target.parse(target)
+    with _current(gpu := _check_gpu(device)):
+        here = default_runtime()
+    if gpu is None and here is not None and here.executes:
+        gpu = here.device
+    request = _Request(model, sizes, target, check_backend(backend), registry, settings, gpu, here)
+    return request, Run.of(jobs, cache_dir, progress, team)
 
 
 def warm_up(
@@ -211,22 +210,36 @@ def warm_up(
 
     Raises `WarmupError` after all other units have finished if one fails.
     """
-    request, run = _prepare(
-        model, max_tokens=max_tokens, cudagraph_capture_sizes=cudagraph_capture_sizes,
-        max_seqs=max_seqs, max_seq_len=max_seq_len, target=target, device=device, backend=backend,
-        registry=registry, jobs=jobs, cache_dir=cache_dir, progress=progress, group=group,
-        **settings,
-    )  # fmt: skip
+    with (team := Team(group)).together():
+        request, run = _prepare(
+            model, team, max_tokens=max_tokens, cudagraph_capture_sizes=cudagraph_capture_sizes,
+            max_seqs=max_seqs, max_seq_len=max_seq_len, target=target, device=device,
+            backend=backend, registry=registry, jobs=jobs, cache_dir=cache_dir, progress=progress,
+            **settings,
+        )  # fmt: skip
     return request.carry_out(run, dry_run)
 
 
-def start_warm_up(model: Any, **options: Any) -> WarmupHandle:
-    """Begin `warm_up(model, **options)` on another thread, and return at once.
+def start_warm_up(
+    model: Any, *, group: Any = None, dry_run: bool = False, **options: Any
+) -> WarmupHandle:
+    """Begin `warm_up` with these arguments on another thread, and return at once.
 
     A call that needs an unfinished binary meanwhile waits for that one, or builds it out of turn.
     """
-    request, run = _prepare(model, **{"progress": False, **options})
-    return WarmupHandle(partial(request.carry_out, run), run)
+    team = PrivateTeam(group)
+    try:
+        request, run = _prepare(model, team, **{"progress": False, **options})
+    except Exception as error:
+        if team.size > 1:
+            start_thread(partial(_tell, team, error), threading.Event())
+        raise
+    return WarmupHandle(partial(request.carry_out, run, dry_run), run)
+
+
+def _tell(team: Team, error: Exception) -> None:
+    with suppress(Exception), team.together():
+        raise error
 
 
 def start_building(

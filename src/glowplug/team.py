@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -63,3 +65,25 @@ class Team:
         for rank, failure in enumerate(self.gather(None)):
             if failure is not None:
                 raise _KINDS.get(failure[0], RuntimeError)(f"rank {rank}: {failure[1]}")
+
+
+class PrivateTeam(Team):
+    """The same ranks on a gloo group of their own, so that another thread may use `group`."""
+
+    # Ranks make these in the same order, so a count tells each one's keys in the store apart.
+    _made: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
+
+    def __init__(self, group: Any) -> None:
+        super().__init__(group)
+        if group is not None:
+            self._number = self._made[group] = self._made.get(group, 0) + 1
+
+    @cached_property
+    def _gloo(self) -> Any:
+        store = dist.PrefixStore(f"glowplug/{self._number}", self.group.get_group_store())
+        return dist.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
+
+    def _all_gather(self, tensor: Tensor) -> list[Tensor]:
+        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
+        self._gloo.allgather([gathered], [tensor]).wait()
+        return gathered

@@ -11,6 +11,7 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+_EXIT_SECONDS = 30
 _running: dict[threading.Thread, threading.Event] = {}
 
 
@@ -43,7 +44,8 @@ def _stop_all() -> None:
         stop.set()
     for thread in list(_running):
         if thread.is_alive():
-            thread.join()
+            # One that waits for other ranks might never end.
+            thread.join(_EXIT_SECONDS)
 
 
 def in_parallel(

@@ -97,7 +97,10 @@ def test_a_cache_built_offline_serves_another_process(glowplug, own_cache, monke
     assert all(b"sm_121a" in path.read_bytes() for path in objects)
     assert "B12X_COMPILE_CACHE_DIR" not in os.environ
 
-    moved = shutil.move(own_cache, own_cache.with_name("moved"))
+    moved, bundle = own_cache.with_name("moved"), own_cache.with_name("bundle.zip")
+    assert glowplug("cache", "export", bundle, "--cache-dir", own_cache)[0] == 0
+    assert glowplug("cache", "import", bundle, "--cache-dir", moved, "--strict")[0] == 0
+    shutil.rmtree(own_cache)
     assert python("-c", SERVER, model, moved).stdout.split() == ["0", "2"]
 
     # From here on, any worker fails.
@@ -108,6 +111,8 @@ def test_a_cache_built_offline_serves_another_process(glowplug, own_cache, monke
     damaged, err = warm(moved)
     assert "ended with status 1" in damaged["details"][0]["deferred"]
     assert "b12x gemm 128x256 fp8_block will compile on the GPU" in err
+    flags = "--target", "dgx-spark", "--max-tokens", 2, "--cache-dir", moved, "--strict"
+    assert glowplug("warmup", model, *flags)[0] == 1
 
 
 def test_meta_layers_keep_count_of_buckets(own_cache, monkeypatch):

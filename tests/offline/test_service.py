@@ -18,7 +18,8 @@ import torch.distributed as dist
 import glowplug as gp
 from glowplug import resources
 from glowplug.backends.units import Limits
-from glowplug.jit import compiler
+from glowplug.jit import compiler, isolation
+from glowplug.jit.guard import report_miss
 from glowplug.jit.isolation import load_with_host_code
 from glowplug.models import read_model
 from glowplug.warmup.sharing import assign
@@ -147,7 +148,13 @@ def as_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=200), 2, rank)
     options = {**OPTIONS, "cache_dir": folder / str(rank), "group": dist.group.WORLD}
     specs = [SPEC, gp.GemmSpec(128, 1024, format="fp8_block", dtype=torch.float16)]
-    first = gp.warm_up(specs, **options)
+    # The caller's own collectives go on beside a warmup in the background.
+    if rank:
+        dist.barrier()
+    handle = gp.start_warm_up(specs, **options)
+    if not rank:
+        dist.barrier()
+    first = handle.wait()
     # The second rank starts afresh, with a cache that it cannot write.
     if rank:
         compiler._builds.clear()
@@ -252,3 +259,31 @@ def test_a_missing_c_compiler_is_named(variables, message, tmp_path, monkeypatch
     with pytest.raises(RuntimeError, match=f"host code on the machine that serves.*{message}"):
         load_with_host_code(lambda: build.compile_module_from_src("int x;", "probe"))
     forget()
+
+
+def fork_during_a_warmup(folder):
+    handle = gp.start_warm_up(SPEC, cache_dir=folder, **OPTIONS)
+    until(lambda: isolation._scratch_folders)
+    if not (child := os.fork()):
+        status = 1
+        try:
+            status = 2 - gp.warm_up(SPEC, cache_dir=folder, **OPTIONS).binaries
+        finally:
+            os._exit(status)
+    return handle.wait().binaries, os.waitpid(child, 0)[1]
+
+
+def test_a_child_that_is_forked_during_a_warmup_can_warm_too(tmp_path):
+    assert Start(fork_during_a_warmup, tmp_path).result() == [2, 0]
+
+
+def test_a_later_freeze_is_not_about_the_background(gate):
+    def compile_late():
+        assert gate.wait(60)
+        report_miss("a kernel", "warmup")
+
+    handle = gp.start_warm_up(gp.B12xWarmupUnit("mine", 1, compile_late))
+    with gp.freeze() as frozen:
+        gate.set()
+        handle.wait()
+    assert frozen.misses == []

@@ -11,6 +11,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 from glowplug.cache.items import Cache, Item
 from glowplug.files import check_table, check_version
+from glowplug.jit.cache import mark_used
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -76,6 +77,8 @@ class Bundle:
         added = [item for item in items if cache.damage(item.record) is not None]
         for item in added:
             cache.add(item, {name: self._read(name) for name in item.files})
+        for item in items:
+            mark_used(cache.place_of(item.record))
         return added
 
 

@@ -114,6 +114,10 @@ class Cache:
         first, _, rest = name.partition("/")
         return self.library / rest if first == "b12x" else self.folder / name
 
+    def place_of(self, record: str) -> Path:
+        """Return what is the record's alone: a Triton entry's folder, or a receipt."""
+        return self.path(record) if record.startswith("b12x/") else self.path(record).parent
+
     def records(self) -> Iterator[str]:
         """Yield the name of every record, and of each that a Triton entry should have."""
         entries = (f"{LAYOUT}/{path.name}/{RECORD}" for path in self.folder.glob(f"{LAYOUT}/*"))

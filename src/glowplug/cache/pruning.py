@@ -21,16 +21,12 @@ def _age(path: Path) -> float:
     return 0.0
 
 
-def _own_path(cache: Cache, record: str) -> Path:
-    return cache.path(record) if record.startswith("b12x/") else cache.path(record).parent
-
-
 def choose(
     cache: Cache, seconds: float, stale: bool, max_bytes: float
 ) -> Iterator[tuple[Path, str]]:
     """Yield paths with the reason for each: damaged, stale, unused, over the size, or leftover."""
     items = {record: cache.item(record) for record in cache.records()}
-    ages = {record: _age(_own_path(cache, record)) for record in items}
+    ages = {record: _age(cache.place_of(record)) for record in items}
     kept: set[str] = set()
     dropped: dict[Path, str] = {}
     size = 0
@@ -39,8 +35,8 @@ def choose(
         more = cache.size({record, *item.files} - kept) if item else 0
         if item is None or cache.damage(record):
             reason = "damaged"
-        elif stale and item.differences():
-            reason = "stale"
+        elif stale and (fields := [f for f, *_ in item.differences() if f != "kernel sources"]):
+            reason = f"from another {fields[0]}"
         elif ages[record] >= seconds:
             reason = "unused"
         elif (size := size + more) > max_bytes:
@@ -48,12 +44,14 @@ def choose(
         else:
             kept |= {record, *item.files}
             continue
-        yield _own_path(cache, record), reason
+        yield cache.place_of(record), reason
         dropped |= dict.fromkeys(map(cache.path, item.files if item else ()), reason)
     needed = {cache.path(name).with_suffix("") for name in kept}
     for path in cache.library.glob("[0-9a-f][0-9a-f]/*"):
         # What b12x compiled on a GPU, outside any worker, has no receipt.
-        reason = dropped.get(path.with_suffix(".o"), "unused" if _age(path) >= seconds else "")
+        # In a folder that the user chose, it may be another program's.
+        unused = cache.library == cache.folder / "b12x" and _age(path) >= seconds
+        reason = dropped.get(path.with_suffix(".o"), "unused" * unused)
         if reason and _KEY.fullmatch(path.name) and path.with_suffix("") not in needed:
             yield path, reason
     drafts = (*cache.folder.glob(f"{LAYOUT}/.*"), *cache.library.glob("*/.*"))

@@ -82,6 +82,8 @@ def info(cache_dir: options.CacheDir = None, json: options.Json = False) -> int:
 def verify(cache_dir: options.CacheDir = None, json: options.Json = False) -> int:
     """Check every file against its checksum. Exits 1 if one fails."""
     cache = Cache.at(cache_folder(cache_dir))
+    if not cache.folder.is_dir():
+        raise ValueError(f"{cache.folder}: no such folder")
     checked, damaged = len(list(cache.records())), _damaged(cache)
     for name in dict.fromkeys(damaged.values()):
         say(f"damaged: {cache.path(name)}")
@@ -118,6 +120,11 @@ def export(
         raise ValueError(f"{cache.folder} has no binaries; `glowplug warmup` builds them")
     if damaged:
         say(f"warning: {len(damaged)} damaged entries are left out")
+    listed = {cache.path(name) for item in cache.items() for name in item.files}
+    if loose := set(cache.library.glob("*/*.o")) - listed:
+        say(
+            f"warning: {len(loose)} of b12x's binaries are left out, since no warmup built them ahead"
+        )
     with replacing(path) as draft:
         write_bundle(draft, cache, items)
     count, size, targets = (

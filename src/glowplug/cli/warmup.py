@@ -25,6 +25,9 @@ def warmup(
     dry_run: Annotated[
         bool, Option("--dry-run", help="List the work, and compile nothing.")
     ] = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Fail if something is left to the GPU.")
+    ] = False,
     cache_dir: options.CacheDir = None,
     jobs: options.Jobs = None,
     tables: options.Tables = None,
@@ -63,7 +66,7 @@ def warmup(
         _print_plan(report)
     else:
         _print(report)
-    return 1 if report.failed else 0
+    return 1 if report.failed or (strict and report.deferred and not report.on_gpu) else 0
 
 
 def _explain_b12x(report: WarmupReport) -> None:

@@ -173,7 +173,7 @@ class Planner:
         *owners, leaf = path.split(".")
         for depth in range(1, len(owners) + 1):
             kind: Any = type(self.model.get_submodule(".".join(owners[:depth])))
-            if not issubclass(kind, PreTrainedModel) and leaf in _weights_read_by(kind):
+            if leaf in _weights_read_by(kind):
                 raise _Unsupported(f"{kind.__name__} reads its weight directly")
         weight = self._weight(shape, keep, module.out_features, module.in_features)
         bias = None if module.bias is None else torch.empty_like(module.bias, device=_META)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 import time
 from dataclasses import dataclass, replace
@@ -45,6 +46,16 @@ _locks: dict[tuple[int, Binary], threading.Lock] = {}
 _setup_lock = threading.Lock()
 # The folders of the warmups that are running. A call that gets ahead of one uses its folder.
 warming: list[Path] = []
+
+
+def _after_fork() -> None:
+    """The threads that held the locks are not in the child."""
+    global _setup_lock
+    _setup_lock = threading.Lock()
+    _locks.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def triton_version() -> tuple[int, int]:

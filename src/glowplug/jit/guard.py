@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -111,14 +112,27 @@ def enforcing(state: Freeze) -> Iterator[None]:
                 _announced.clear()
 
 
+_excused = ContextVar("excused", default=False)
+
+
+@contextmanager
+def excused() -> Iterator[None]:
+    """Let this thread compile, whatever `freeze` another begins."""
+    token = _excused.set(True)
+    try:
+        yield
+    finally:
+        _excused.reset(token)
+
+
 def is_frozen() -> bool:
-    return bool(_active)
+    return bool(_active) and not _excused.get()
 
 
 def report_miss(kernel: str, call: str) -> None:
     """Announce that `kernel` is about to be compiled or loaded for `call`."""
     active = tuple(_active)
-    if not active:
+    if not active or _excused.get():
         return
     depth, place = _caller()
     message = f"late compile of {kernel} for the call with {call} at {place}"

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Any
 
 from glowplug.jit.cache import warn_unwritable
@@ -19,12 +19,13 @@ _scratch_folders: set[str] = set()
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with TemporaryDirectory(prefix="glowplug-") as name:
-        _scratch_folders.add(name)
-        try:
-            yield Path(name)
-        finally:
-            _scratch_folders.discard(name)
+    # A `TemporaryDirectory` would also be deleted by a forked child as it exits.
+    _scratch_folders.add(name := mkdtemp(prefix="glowplug-"))
+    try:
+        yield Path(name)
+    finally:
+        _scratch_folders.discard(name)
+        shutil.rmtree(name, ignore_errors=True)
 
 
 def abandon_compiles() -> None:
@@ -75,6 +76,12 @@ class _Router:
             return (self._previous or FileCacheManager)(key, **purpose)
         return _Uncached(folder)
 
+    def forget_threads(self) -> None:
+        """In a forked child, new threads may get the numbers of the parent's."""
+        self._lock = threading.Lock()
+        self._folders = dict(enumerate(self._folders.values()))
+        _scratch_folders.clear()
+
     def is_routing(self) -> bool:
         return threading.get_ident() in self._folders
 
@@ -101,6 +108,7 @@ class _Router:
 
 
 _router = _Router()
+os.register_at_fork(after_in_child=_router.forget_threads)
 
 
 @contextmanager

@@ -1,10 +1,14 @@
 """A warmup on a thread of its own."""
 
 import math
+import os
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any
 
+from glowplug.jit import compiler
+from glowplug.jit.guard import excused
 from glowplug.threads import start_thread
 from glowplug.warmup.report import WarmupReport
 from glowplug.warmup.run import Run
@@ -14,16 +18,24 @@ class WarmupHandle:
     """What `start_warm_up` returns. To await it is to `wait()` without blocking the event loop."""
 
     def __init__(self, work: Callable[[], WarmupReport], run: Run) -> None:
-        self._run, self._progress = run, 0.0
+        self._run, self._progress, self._process = run, 0.0, os.getpid()
         self._future: Future[WarmupReport] = Future()
         self._future.set_running_or_notify_cancel()
 
         def main() -> None:
             try:
-                self._future.set_result(work())
+                # A `freeze` that begins later is not about this work.
+                with nullcontext() if run.frozen else excused():
+                    try:
+                        report = work()
+                    finally:
+                        compiler.warming.remove(run.folder)
             except BaseException as error:
                 self._future.set_exception(error)
+            else:
+                self._future.set_result(report)
 
+        compiler.warming.append(run.folder)
         start_thread(main, run.cancelled)
 
     @property
@@ -50,6 +62,8 @@ class WarmupHandle:
         """
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must not be negative, got {timeout}")
+        if os.getpid() != self._process and not self.done:
+            raise RuntimeError("the warmup runs in the process that this one was forked from")
         try:
             self._future.exception(None if timeout == math.inf else timeout)
         except TimeoutError:

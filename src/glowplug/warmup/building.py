@@ -63,7 +63,7 @@ class Work:
                 entry.decodes |= binary in load.decode
             if isinstance(load, LoadBuckets):
                 report.buckets = len(load.buckets)
-                gpu = pool.Gpu(load.runtime.target, load.runtime.device.index or 0)
+                gpu = pool.Gpu.of(load.runtime, load.spec)
                 queues.append([(pool.Job(gpu, load.spec, size), report) for size in load.buckets])
         self.binaries = sorted(wanted.values(), key=lambda each: (not each.decodes, -each.cost))
         self.buckets: dict[pool.Job, list[UnitReport]] = {}

@@ -60,6 +60,10 @@ class WarmupReport:
         return sum(unit.error is not None for unit in self.units)
 
     @property
+    def deferred(self) -> int:
+        return sum(unit.deferred is not None for unit in self.units)
+
+    @property
     def scratch_bytes(self) -> int:
         """A bound on temporary memory. Layers run in turn and free theirs, so it is one layer's."""
         return max((unit.scratch_bytes for unit in self.units), default=0)
@@ -75,6 +79,7 @@ class WarmupReport:
             "cached": self.cached,
             "received": self.received,
             "failed": self.failed,
+            "deferred": self.deferred,
             "dry_run": self.dry_run,
             "seconds": round(self.seconds, 3),
             "scratch_bytes": self.scratch_bytes,

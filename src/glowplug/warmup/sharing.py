@@ -9,7 +9,7 @@ from glowplug.cache.bundle import open_bundle, write_bundle
 from glowplug.cache.items import Cache, count_binaries
 from glowplug.counting import count
 from glowplug.jit import compiler
-from glowplug.jit.cache import LAYOUT, RECORD
+from glowplug.jit.cache import LAYOUT, RECORD, warn_unwritable
 from glowplug.warmup.building import Wanted, Work
 from glowplug.warmup.run import Run
 
@@ -64,7 +64,10 @@ def share(work: Work, cache: Cache, run: Run) -> tuple[list[Wanted], list[Job], 
     with team.together():
         for rank, data in enumerate(packets):
             with open_bundle(BytesIO(data), f"what rank {rank} sent") as bundle:
-                received += bundle.install(cache, [i for i in bundle.items if i.record in own])
+                try:
+                    received += bundle.install(cache, [i for i in bundle.items if i.record in own])
+                except OSError as error:
+                    warn_unwritable(run.folder, error)
     count("binaries_from_ranks", number := count_binaries(received))
     left = [each for each in work.binaries if each not in first[0]]
     return left, [job for job in work.buckets if job not in first[1]], number

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,12 @@ def _packages() -> dict[str, str]:
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)
+    # A patched b12x keeps its version, and keys its binaries on its sources.
+    for package, pattern in ("b12x", "**/*.py"), ("flashinfer", "experimental/b12x/**/*.py"):
+        with suppress(ImportError, ValueError):
+            spec = find_spec(package)
+            for place in (spec and spec.submodule_search_locations) or ():
+                facts[f"{package} sources"] = digest_of_sources(Path(place).glob(pattern))
     return facts | {"adapter sources": digest_of_sources(Path(__file__).parent.glob("*.py"))}
 
 

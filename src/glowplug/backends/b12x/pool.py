@@ -18,7 +18,8 @@ from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 from glowplug.backends.b12x.cache import VARIABLE, read_receipt, write_receipt
-from glowplug.ops import Spec
+from glowplug.jit.runtime import Runtime
+from glowplug.ops import MoeSpec, Spec
 from glowplug.target import Target
 from glowplug.threads import in_parallel
 
@@ -34,6 +35,11 @@ class Gpu(NamedTuple):
 
     target: Target
     number: int
+
+    @classmethod
+    def of(cls, runtime: Runtime, spec: Spec) -> "Gpu":
+        numbered = spec.op == "attention" or (isinstance(spec, MoeSpec) and spec.why_16_bit)
+        return cls(runtime.target, (runtime.device.index or 0) if numbered else 0)
 
 
 @dataclass(frozen=True)
