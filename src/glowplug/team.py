@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 _KINDS: dict[str, type[Exception]] = {"TypeError": TypeError, "ValueError": ValueError}
+# By group. Ranks make them in the same order, so the count tells their keys in the store apart.
+_private_teams: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
 
 
 class Team:
@@ -70,13 +72,10 @@ class Team:
 class PrivateTeam(Team):
     """The same ranks on a gloo group of their own, so that another thread may use `group`."""
 
-    # Ranks make these in the same order, so a count tells each one's keys in the store apart.
-    _made: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
-
     def __init__(self, group: Any) -> None:
         super().__init__(group)
         if group is not None:
-            self._number = self._made[group] = self._made.get(group, 0) + 1
+            self._number = _private_teams[group] = _private_teams.get(group, 0) + 1
 
     @cached_property
     def _gloo(self) -> Any:

@@ -122,9 +122,7 @@ def export(
         say(f"warning: {len(damaged)} damaged entries are left out")
     listed = {cache.path(name) for item in cache.items() for name in item.files}
     if loose := set(cache.library.glob("*/*.o")) - listed:
-        say(
-            f"warning: {len(loose)} of b12x's binaries are left out, since no warmup built them ahead"
-        )
+        say(f"warning: {len(loose)} of b12x's binaries are left out: no warmup built them ahead")
     with replacing(path) as draft:
         write_bundle(draft, cache, items)
     count, size, targets = (
