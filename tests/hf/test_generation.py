@@ -125,7 +125,7 @@ def test_pages_hold_what_each_row_wrote_whatever_is_shared_or_dropped(seed):
             values = (number + 1 + np.arange(new.size).reshape(new.shape)) * new
             number += new.size
             slots = sequences.extend(pool, new)
-            pool.tensors[0][0].view(-1)[slots] = torch.tensor(values[new]).float()
+            pool.layers[0].k.view(-1)[slots] = torch.tensor(values[new]).float()
             rows[:] = [row + more for row, more in zip(rows, values.tolist(), strict=True)]
         elif action == "select":
             chosen = generator.choices(range(len(rows)), k=generator.randint(1, 4))
@@ -139,7 +139,7 @@ def test_pages_hold_what_each_row_wrote_whatever_is_shared_or_dropped(seed):
         for sequences, rows in batches:
             for table, row in zip(sequences.tables, rows, strict=True):
                 wanted = [value for value in row if value]
-                assert pool.tensors[0][0][table].flatten()[: len(wanted)].tolist() == wanted
+                assert pool.layers[0].k[table].flatten()[: len(wanted)].tolist() == wanted
     del sequences, batches
     assert pool.used == 0
 
@@ -215,10 +215,22 @@ def test_graphs_are_captured_again_only_if_an_address_has_moved(replays):
 def test_a_move_frees_the_pages_and_kept_experts_rule_out_graphs(replays):
     model = pair()[0]
     gp.warm_up(model, max_seq_len=16)
-    pool = weakref.ref(model.model.forward.pool)
+    pool = weakref.ref(model.model.forward.pool.layers[0].k)
     model.half()
     assert pool() is None
     with pytest.warns(RuntimeWarning, match="tanh"):
         model, replays[:] = gp.hf.convert(tiny("mixtral", hidden_act="tanh")), []
     gp.warm_up(model)
     assert replays == []
+
+
+def test_compiled_blocks_share_their_graphs_whatever_the_depth():
+    def graphs_for(depth):
+        torch.compiler.reset()
+        stock, batch, made = tiny("llama", num_hidden_layers=depth), padded(5, 3), []
+        model = gp.hf.convert(copy.deepcopy(stock), page_size=4)
+        gp.blocks.regionally_compile(model, backend=lambda graph, _: made.append(graph) or graph)
+        assert torch.equal(*(m.generate(**batch, max_new_tokens=9) for m in (model, stock)))
+        return len(made)
+
+    assert graphs_for(1) == graphs_for(4) <= 4

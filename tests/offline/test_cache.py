@@ -129,7 +129,10 @@ def warm_unprivileged(folder, **options):
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
 
 
-def test_an_imported_cache_serves_read_only_under_another_home(folder, glowplug, tmp_path):
+def test_an_imported_cache_serves_read_only_under_another_home(
+    folder, glowplug, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("B12X_COMPILE_CACHE_DIR")
     bundle, moved = tmp_path / "bundle.zip", tmp_path / "home" / "elsewhere"
     assert glowplug("cache", "export", bundle, "--cache-dir", folder)[0] == 0
     assert glowplug("cache", "import", bundle, "--cache-dir", moved, "--strict")[0] == 0

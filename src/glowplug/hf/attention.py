@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from glowplug.hf.pages import PagePool, Sequences
+from glowplug.hf.pages import Sequences
 from glowplug.layers import PagedAttention
 
 NAME = "glowplug"
@@ -24,7 +24,6 @@ class Step:
     tokens: where the tokens lie among the padding, if there is any.
     """
 
-    pool: PagePool
     slots: Tensor
     seq_lens: Tensor
     cu_seqlens_q: Tensor
@@ -35,7 +34,6 @@ class Step:
     @classmethod
     def of(
         cls,
-        pool: PagePool,
         data: Tensor,
         count: int,
         rows: int,
@@ -45,7 +43,7 @@ class Step:
         """View what `describe` returns, for `count` tokens in `rows` sequences."""
         ends = list(accumulate((count, rows, rows + 1)))
         slots, lengths, starts, table = data.tensor_split(ends)
-        return cls(pool, slots, lengths, starts, table.view(rows, -1), longest, tokens)
+        return cls(slots, lengths, starts, table.view(rows, -1), longest, tokens)
 
 
 def describe(
@@ -84,7 +82,8 @@ def attend(
     q, k, v = (t.transpose(1, 2).flatten(0, 1).to(layer.dtype) for t in (query, key, value))
     if step.tokens is not None:
         q, k, v = q[step.tokens], k[step.tokens], v[step.tokens]
-    caches = step.pool.tensors[module.layer_idx]  # type: ignore[index]
+    pages: Any = layer.pages
+    caches = pages.k, pages.v
     layer.write(k, v, *caches, step.slots)
     out = layer(q, *caches, step.page_table, step.seq_lens, step.cu_seqlens_q, step.max_query_len)
     if step.tokens is not None:

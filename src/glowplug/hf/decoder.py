@@ -68,6 +68,8 @@ class PagedDecoder:
             if self._pool is None or (self._pool.specs, self._pool.device) != (specs, device):
                 limit = self._cache_tokens and ceil_div(self._cache_tokens, specs[0].page_size)
                 self._pool = PagePool(specs, device, limit)
+                for layer, pages in zip(self._layers, self._pool.layers, strict=True):
+                    vars(layer)["pages"] = pages
             self._suits_graphs = graphs.can_capture(self._decoder, device)
             self._has_experts = any(isinstance(m, MoE) for m in self._decoder.modules())
             self._bindings = Layer.bindings
@@ -189,13 +191,12 @@ class PagedDecoder:
             and self._replays(arguments, sequences)
         ):
             return self._capture().run(ids, positions, sequences, slots)
-        if not pool.tensors:
-            pool.reserve(1)
+        pool.reserve(1)
         counts, tokens = new.sum(1), None
         if not filled.all():
             tokens = torch.from_numpy(np.flatnonzero(filled)).to(pool.device)
         data = describe(sequences, slots, counts).to(pool.device)
-        return Step.of(pool, data, len(slots), len(new), int(counts.max()), tokens)
+        return Step.of(data, len(slots), len(new), int(counts.max()), tokens)
 
     def _replays(self, arguments: dict[str, Any], sequences: Sequences) -> bool:
         config = self._decoder.config

@@ -101,7 +101,7 @@ class DecodeGraphs:
             for size in sorted(sizes, reverse=True):
                 ids, positions = torch.zeros(2, size, 1, dtype=torch.long, device=pool.device)
                 data = describe(Sequences(), nothing, nothing, size, self._width).to(pool.device)
-                step = Step.of(pool, data, size, size, 1)
+                step = Step.of(data, size, size, 1)
                 self._graphs[size] = _Graph(
                     ids, positions, data, *record(partial(decode, ids, positions, step))
                 )

@@ -17,6 +17,16 @@ class OutOfPagesError(RuntimeError):
     """The KV cache has no room for a step. The cache is as it was before that step."""
 
 
+class LayerPages:
+    """One layer's keys and values. The layer holds this, so that compiled blocks need no index."""
+
+    k: Tensor
+    v: Tensor
+
+    def __getstate__(self) -> None:
+        """A copy of a model makes a pool of its own."""
+
+
 class PagePool:
     """A page has the same number in every layer. Without a `limit`, the pool grows as needed.
 
@@ -28,7 +38,7 @@ class PagePool:
     ) -> None:
         self.specs, self.device, self.limit = tuple(specs), device, limit
         self.page_size = specs[0].page_size
-        self.tensors: list[tuple[Tensor, Tensor]] = []
+        self.layers = [LayerPages() for _ in specs]
         self.stamp = object()
         self._holders: list[int] = []
         self._free: list[int] = []
@@ -51,12 +61,14 @@ class PagePool:
             return
         self.stamp = object()
         with torch.inference_mode(False):
-            for index, spec in enumerate(self.specs):
+            for layer, spec in zip(self.layers, self.specs, strict=True):
                 shape = pages, self.page_size, spec.num_kv_heads, spec.head_dim
                 k, v = (torch.empty(shape, dtype=spec.kv_dtype, device=self.device) for _ in "kv")
                 if old:
-                    k[:old], v[:old] = (tensor[:old] for tensor in self.tensors[index])
-                self.tensors[index : index + 1] = [(k, v)]
+                    k[:old], v[:old] = layer.k[:old], layer.v[:old]
+                for tensor in k, v:
+                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+                layer.k, layer.v = k, v
         with self._lock:
             self._holders += [0] * (pages - old)
             self._free[:0] = reversed(range(old, pages))
@@ -101,7 +113,7 @@ class PagePool:
         return self._holders[page]
 
     def copy(self, source: int, destination: int) -> None:
-        for tensor in (tensor for pair in self.tensors for tensor in pair):
+        for tensor in (tensor for layer in self.layers for tensor in (layer.k, layer.v)):
             tensor[destination] = tensor[source]
 
 
