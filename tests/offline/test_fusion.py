@@ -58,13 +58,13 @@ def test_machine_code(target, recipe, kind, dtype):
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_widest_rows_stay_in_registers(target, recipe, kind):
     wide = kind == "silu_mul" and recipe != "nvfp4/quantized"
-    check(target, kind, spec_for(recipe, 32768 if wide else 16384, BF16))
+    check(target, kind, spec_for(recipe, 28672 if wide else 16384, BF16))
 
 
 def test_wider_rows_are_refused():
-    spec = spec_for("fp8_channel/quantized", 32776, BF16)
+    spec = spec_for("fp8_channel/quantized", 28680, BF16)
     reason = KINDS["silu_mul"].why_not(spec, gp.select(spec, "sm90").plan)
-    assert reason == "the kernel holds rows of up to 32768 values; these have 32776"
+    assert reason == "the kernel holds rows of up to 28672 values; these have 28680"
 
 
 def meta_linear(form, k=256, **options):

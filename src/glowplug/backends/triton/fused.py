@@ -170,7 +170,7 @@ class RmsNormQuantizer(FusedQuantizer):
 
 
 class SiluMulQuantizer(FusedQuantizer):
-    kernel, widest = SILU_MUL_QUANTIZE, 32768
+    kernel, widest = SILU_MUL_QUANTIZE, 28672
 
     def _input_pointers(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         return {"gate_ptr": dtype, "up_ptr": dtype}
