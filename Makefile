@@ -36,7 +36,8 @@ test-b12x: $(B12X_VENV)/.installed
 	export GLOWPLUG_TEST_CACHE_DIR="$${GLOWPLUG_TEST_CACHE_DIR:-$$cache}" && \
 	$(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x --dry-run && \
 	TRITON_INTERPRET=1 $(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x --dry-run && \
-	$(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x/test_offline.py tests/bench/test_b12x_peer.py
+	$(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x/test_offline.py tests/b12x/test_fusion.py \
+		tests/bench/test_b12x_peer.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

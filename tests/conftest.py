@@ -7,6 +7,7 @@ import torch
 from glowplug.cli import run
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+_DRY_RUN_VALUES = ["test_values.py", "test_fusion.py"]
 
 
 def pytest_addoption(parser):
@@ -33,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         # A dry run cannot be undone, and an interpreting process cannot compile.
         if config.getoption("--dry-run"):
-            if item.path.name != ("test_values.py" if INTERPRETING else "test_compiles.py"):
+            if item.path.name not in (_DRY_RUN_VALUES if INTERPRETING else ["test_compiles.py"]):
                 return False
         elif INTERPRETING and item.path.parent.name != "kernels":
             return False

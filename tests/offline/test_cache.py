@@ -184,3 +184,15 @@ def test_where_the_cache_is(monkeypatch, tmp_path):
     assert cache_folder() == tmp_path / "set"
     monkeypatch.delenv("GLOWPLUG_CACHE_DIR")
     assert cache_folder() == tmp_path / "glowplug"
+
+
+def test_a_race_in_pythons_parser_costs_only_another_try(start, tmp_path, monkeypatch):
+    real, errors = triton.compile, [SystemError("AST constructor recursion depth mismatch")]
+
+    def racing(*arguments):
+        if errors:
+            raise RuntimeError("at 1:1") from errors.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(triton, "compile", racing)
+    assert (start(tmp_path, jobs=1), errors) == ([2, 0], [])

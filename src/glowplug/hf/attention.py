@@ -1,6 +1,5 @@
 """Paged attention behind transformers' `AttentionInterface`."""
 
-import math
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -96,7 +95,7 @@ def _check_options(layer: PagedAttention, options: dict[str, Any]) -> None:
     spec = layer.spec
     wanted = {"scaling": spec.softmax_scale, "sliding_window": spec.window, "softcap": spec.softcap}
     for name, own in (*wanted.items(), ("dropout", 0)):
-        if (given := options.get(name)) and not math.isclose(given, own or 0, rel_tol=1e-6):
+        if (given := options.get(name)) and abs(given - (own or 0)) > 1e-6 * given:
             raise ValueError(f"attention is called with {name}={given}, but was made for {own}")
 
 

@@ -5,8 +5,11 @@ import json
 import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from traceback import format_exception
 from typing import Any
 
 from glowplug.counting import count
@@ -41,6 +44,7 @@ class Build:
         return self.kernel.metadata.shared
 
 
+_RETRIES = 4
 _builds: dict[tuple[int, Binary], Build] = {}
 _locks: dict[tuple[int, Binary], threading.Lock] = {}
 _setup_lock = threading.Lock()
@@ -84,7 +88,8 @@ def build(binary: Binary, target: Target, folder: Path | None = None, wait: bool
     key = target.arch, binary
     with _locks.setdefault(key, threading.Lock()):
         if (result := _builds.get(key)) is None:
-            result = _obtain(binary, target, folder or cache_folder(*warming[-1:]), wait)
+            place = folder or cache_folder(*warming[-1:])
+            result = _retried(partial(_obtain, binary, target, place, wait))
         else:
             result = replace(result, compiled=False, seconds=0.0)
             if folder is not None and Entry(folder, result.key).read() is None:
@@ -96,6 +101,17 @@ def build(binary: Binary, target: Target, folder: Path | None = None, wait: bool
             )
         _builds[key] = result
         return result
+
+
+def _retried(attempt: Callable[[], Build]) -> Build:
+    """Some releases of Python 3.11 and 3.12 fail now and then when two threads parse at once."""
+    for _ in range(_RETRIES):
+        try:
+            return attempt()
+        except Exception as error:
+            if "AST constructor recursion depth mismatch" not in "".join(format_exception(error)):
+                raise
+    return attempt()
 
 
 @dataclass(frozen=True)
