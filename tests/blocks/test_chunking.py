@@ -2,7 +2,7 @@ import copy
 import inspect
 import pickle
 import random
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass, field
 
 import pytest
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from glowplug.blocks import chunk_mbs_forward, chunk_modules
+from glowplug.blocks import chunk_mbs_forward, chunk_modules, regionally_compile
 from tests.blocks.support import Model
 
 Pair = namedtuple("Pair", ["first", "second"])
@@ -33,6 +33,7 @@ CONTAINERS = [
     (lambda v: {"k": v, "n": 3}, lambda c: c["k"]),
     (lambda v: OrderedDict(k=v), lambda c: c["k"]),
     (lambda v: Table(k=v), lambda c: c["k"]),
+    (lambda v: UserDict(k=v), lambda c: c["k"]),
     (lambda v: Pair(v, None), lambda c: c.first),
     (Box, lambda c: c.value),
 ]
@@ -173,3 +174,52 @@ def test_a_bad_pattern_changes_nothing(patterns, names, message):
     with pytest.raises(ValueError, match=message):
         chunk_modules(model, patterns, chunk_kwarg_names=names)
     assert batch_sizes(model, model.blocks[0].mlp) == [5]
+
+
+def test_a_container_with_nothing_to_slice_is_not_copied():
+    def function(x, log):
+        log["sizes"].append(len(x))
+        return x
+
+    log = {"sizes": [], "scale": torch.ones(1)}
+    chunk_mbs_forward(2)(function)(torch.ones(3), log)
+    assert log["sizes"] == [2, 1]
+
+
+def test_a_parameter_named_cls_is_not_always_a_class():
+    class Head(nn.Module):
+        def forward(self, cls, table):
+            return cls @ table + len(cls)
+
+        @classmethod
+        @chunk_mbs_forward(2, chunk_arg_indexs=0)
+        def count(cls, x):
+            return x + len(x)
+
+    x = torch.randn(4, 4)
+    assert_close(chunk_modules(Head(), "", 2, chunk_kwarg_names="cls")(x, x), x @ x + 2)
+    assert_close(chunk_mbs_forward(2, 0, [-2])(Head().forward)(x, x), x @ x + 2)
+    assert_close(chunk_mbs_forward(2)(lambda cls, x: cls + x)(x, x), x + x)
+    assert_close(Head.count(x), x + 2)
+
+
+def test_a_decorated_bound_forward_follows_a_copy_and_slices_outside_the_graph(backend):
+    model, x = Model().requires_grad_(False), torch.randn(4, 8)
+    for block in model.blocks:
+        block.forward = chunk_mbs_forward(2, chunk_arg_indexs=0)(block.forward)
+    other = copy.deepcopy(model)
+    for parameter in other.blocks.parameters():
+        parameter.zero_()
+    assert_close(other(x), x * model.scale)
+    expected = model(x)
+    assert_close(regionally_compile(model, backend=backend)(x), expected)
+    model(torch.randn(6, 8))
+    assert (len(backend.graphs), backend.runs) == (1, 15)
+
+
+def test_a_forward_that_was_put_back_is_chunked_again():
+    model = chunk_modules(Model(), "blocks.*", 1)
+    del model.blocks[0].forward
+    model.blocks[1].forward = type(model.blocks[1]).forward.__get__(model.blocks[1])
+    chunk_modules(model, "blocks.*", 3)
+    assert [batch_sizes(model, block.mlp) for block in model.blocks] == [[3, 2]] * 3

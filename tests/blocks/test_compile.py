@@ -278,3 +278,24 @@ def test_bad_input_changes_nothing(options, error, message):
     with pytest.raises(error, match=message):
         regionally_compile(model, **options)
     assert vars(model.blocks[0]).keys() == vars(Block()).keys()
+
+
+def test_examples_that_were_given_with_a_wrapper_are_found_without_it(backend):
+    wrapper = checkpoint_wrapper(model := Model())
+    regionally_compile(wrapper, example_inputs=torch.randn(2, 8), backend=backend)
+    gp.warm_up(model)
+    assert len(backend.graphs) == 1
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_hook_within_one_block_is_not_lost_to_the_graph_of_the_others(backend, late):
+    model, x = Model(), torch.randn(2, 8)
+    plain, before = copy.deepcopy(model), model(x)
+    regionally_compile(model, backend=backend)
+    if late:
+        model(x)
+    plain.blocks[1].mlp.register_forward_hook(lambda module, args, y: -y)
+    with model.blocks[1].mlp.register_forward_hook(lambda module, args, y: -y):
+        assert_close(model(x), plain(x))
+    assert_close(model(x), before)
+    assert len(backend.graphs) == 2

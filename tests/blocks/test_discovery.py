@@ -107,3 +107,11 @@ def test_bad_input_changes_nothing():
         get_blocks_from_dit("model")
     with pytest.raises(ValueError, match="Parts names none in _repeated_blocks"):
         get_blocks_from_dit(Parts())
+
+
+def test_an_empty_list_does_not_hide_the_old_spelling_beside_it():
+    class Both(Model):
+        _layerwise_offload_blocks_attrs, _layerwise_offload_blocks_attr = (), "blocks.1"
+
+    with pytest.warns(DeprecationWarning, match="deprecated"):
+        assert get_blocks_attr_names(Both()) == ["blocks.1"]

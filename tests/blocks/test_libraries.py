@@ -1,5 +1,7 @@
 """The tools on models of transformers and diffusers."""
 
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -20,12 +22,14 @@ COMPILERS = ["counting", pytest.param("inductor", marks=pytest.mark.full)]
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_llama(backend, compiler):
     model, batch = tiny("llama", num_hidden_layers=3), padded(5, 3)
-    expected = model(**batch, use_cache=False, output_hidden_states=True)
+    expected = copy.deepcopy(model)(**batch, use_cache=False, output_hidden_states=True)
     assert get_blocks_attr_names(model) == ["model.layers"]
     regionally_compile(model, backend=backend if compiler == "counting" else compiler)
+    assert_close(model(**batch, use_cache=False).logits, expected.logits, atol=1e-4, rtol=1e-4)
+    assert (len(backend.graphs), backend.runs) == ((1, 3) if compiler == "counting" else (0, 0))
+    # This puts hooks within the blocks, at which torch 2.11 breaks the graph.
     actual = model(**batch, use_cache=False, output_hidden_states=True)
     assert_close(dict(actual), dict(expected), atol=1e-4, rtol=1e-4)
-    assert (len(backend.graphs), backend.runs) == ((1, 3) if compiler == "counting" else (0, 0))
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)

@@ -338,3 +338,43 @@ def test_running_out_of_memory_for_the_slots_undoes_everything(monkeypatch):
     with gp.offline("sm90"), pytest.raises(torch.OutOfMemoryError):
         offload_blocks(model, "meta")
     assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_a_parameter_that_a_call_writes_to_keeps_its_new_value(compiler):
+    class Counting(Block):
+        def forward(self, x):
+            self.mlp.bias += 1
+            return super().forward(x)
+
+    model, x = Model(3, Counting), torch.randn(2, 8)
+    plain = copy.deepcopy(model)
+    offload_blocks(model, "cpu")
+    if compiler:
+        regionally_compile(model, backend=compiler)
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_close(model(x), plain(x))
+    assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_gradients_stay_on_the_host_with_their_weights():
+    model = Model()
+    model(torch.randn(2, 8)).sum().backward()
+    offload_blocks(model, "meta")
+    assert all(parameter.grad.is_cpu for parameter in model.blocks.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_may_lie_beside_the_blocks_and_is_refused_as_one():
+    model, x = Model(), torch.randn(3, 8)
+    model.heads, expected = nn.ModuleList([Block(), torch.jit.script(nn.Linear(8, 8))]), model(x)
+    for tool in (
+        lambda: chunk_modules(model, "heads.*"),
+        lambda: offload_blocks(model, "cpu", block_attrs="heads"),
+        lambda: regionally_compile(model, block_attrs="heads"),
+    ):
+        with pytest.raises(TypeError, match="TorchScript"):
+            tool()
+        assert "forward" not in vars(model.heads[0])
+    assert_close(offload_blocks(chunk_modules(model, "blocks.*"), "cpu")(x), expected)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial, wraps
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 from torch import nn
@@ -34,18 +35,26 @@ def chunk_mbs_forward(
                 f"chunk_mbs_forward takes a function, got {type(function).__name__}; "
                 "chunk_modules takes modules"
             )
-        slicer = Slicer(slicing, function, getattr(function, "__qualname__", "the function"))
-
-        @wraps(function)
-        def chunked(*args: Any, **kwargs: Any) -> Any:
-            if slicer.is_method and args:
-                return slicer(partial(function, args[0]), args[1:], kwargs)
-            return slicer(function, args, kwargs)
-
-        vars(chunked)[CHUNKED] = Chunked(chunked, function, slicer)
-        return cast(F, chunked)
+        label = getattr(function, "__qualname__", "the function")
+        if isinstance(function, MethodType):
+            # A deep copy of the owner binds a method to the copy, which it cannot do for a closure.
+            slicer = Slicer(slicing, function, label, bound=True)
+            return cast(F, MethodType(_chunked(function.__func__, slicer, True), function.__self__))
+        slicer = Slicer(slicing, function, label)
+        return cast(F, _chunked(function, slicer, slicer.is_method))
 
     return decorate
+
+
+def _chunked(function: Callable[..., Any], slicer: Slicer, is_method: bool) -> Callable[..., Any]:
+    @wraps(function)
+    def chunked(*args: Any, **kwargs: Any) -> Any:
+        if is_method and args:
+            return slicer(partial(function, args[0]), args[1:], kwargs)
+        return slicer(function, args, kwargs)
+
+    vars(chunked)[CHUNKED] = Chunked(chunked, function, slicer)
+    return chunked
 
 
 def _matches(module: nn.Module, path: str, pattern: str) -> Iterator[nn.Module]:
@@ -80,7 +89,9 @@ def chunk_modules(
                 "forward method"
             )
         found |= {module: Forward.of(module) for module in matches}
-    slicers = [Slicer(slicing, f, f"{type(m).__name__}.forward") for m, f in found.items()]
+    slicers = [
+        Slicer(slicing, f, f"{type(m).__name__}.forward", bound=True) for m, f in found.items()
+    ]
     for forward, slicer in zip(found.values(), slicers, strict=True):
         forward.slicer = slicer
         forward.install()

@@ -18,6 +18,8 @@ _SHOWN = 4
 # torch counts graphs per function, so blocks that each need their own, as for an index into a KV
 # cache, would use up its limits together. `_on_compile` counts per block instead.
 _LIFTED: dict[str, Any] = {"recompile_limit": MAX_COUNT, "accumulated_recompile_limit": MAX_COUNT}
+# Without these guards, a block with a hook on one of its modules takes the others' graph.
+_GUARDED: dict[str, Any] = {"skip_nnmodule_hook_guards": False}
 
 
 @dataclass
@@ -105,6 +107,7 @@ class Compiler:
             settings = {"fail_on_recompile_limit_hit": True, "suppress_errors": False}
         elif is_frozen():
             settings = {**settings, "suppress_errors": False}
+        settings = settings | _GUARDED
         call, outer = _Call(forward, (args, kwargs), config.recompile_limit), _current.call
         _current.call = call
         # `config.patch` defines a class each time, which costs more than a small block's graph.

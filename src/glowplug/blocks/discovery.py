@@ -45,8 +45,13 @@ def children(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module
             yield f"{path}.{name}" if path else name, unwrap(child)
 
 
+def _class_forward(module: nn.Module) -> Any:
+    """That of a TorchScript module cannot be read from its class."""
+    return getattr(type(module), "forward", None)
+
+
 def has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return _class_forward(module) is not nn.Module.forward or "forward" in vars(module)
 
 
 def check_names(what: str, value: Any) -> list[str]:
@@ -60,6 +65,7 @@ def check_names(what: str, value: Any) -> list[str]:
 def _declaration(model: nn.Module, *attributes: str) -> _Declaration | None:
     """The instance overrides its class, and a class its bases, whichever spelling each uses."""
     for owner in (model, *type(model).__mro__):
+        declared = False
         for attribute in (each for each in attributes if each in vars(owner)):
             if (value := getattr(model, attribute)) is None:
                 continue
@@ -72,8 +78,11 @@ def _declaration(model: nn.Module, *attributes: str) -> _Declaration | None:
                     DeprecationWarning,
                     stacklevel=_own_frames() + 1,
                 )
-            names = check_names(place, value)
-            return _Declaration(attribute, names, place) if names else None
+            if names := check_names(place, value):
+                return _Declaration(attribute, names, place)
+            declared = True
+        if declared:
+            break
     return None
 
 
@@ -87,8 +96,8 @@ def _own_frames() -> int:
 
 def _is_container(module: nn.Module) -> bool:
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        return type(module).forward is nn.Module.forward
-    return type(module).forward is nn.Sequential.forward
+        return _class_forward(module) is nn.Module.forward
+    return _class_forward(module) is nn.Sequential.forward
 
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:

@@ -49,7 +49,7 @@ class Examples:
     @staticmethod
     def _host(model: nn.Module) -> nn.Module:
         """A module offers one unit, and the model may have its own. `warm_up` asks them all."""
-        for module in model.modules():
+        for module in unwrap(model).modules():
             if isinstance(getattr(module, _PROVIDER, None), Examples | None):
                 return module
         raise ValueError(f"every module has a {_PROVIDER}, so none can offer the example inputs")

@@ -37,6 +37,16 @@ def _own_function(module: nn.Module) -> tuple[Callable[..., Any], Slicer | None]
     return function, None
 
 
+def _instance_slicer(module: nn.Module) -> Slicer | None:
+    """Recognise `module.forward = chunk_mbs_forward(...)(module.forward)`."""
+    method = vars(module).get("forward")
+    note = getattr(method, CHUNKED, None)
+    if note is None or not inspect.ismethod(method) or method.__self__ is not module:
+        return None
+    plain = note.wrapper is method.__func__ and note.function is type(module).forward
+    return note.slicer if plain else None
+
+
 def _holders(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
     """Yield the places where the class's `forward` is kept, bound to `module`.
 
@@ -74,11 +84,14 @@ class Forward:
     """
 
     def __init__(self, module: nn.Module) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            raise TypeError("a TorchScript module cannot be compiled, offloaded or chunked")
         # Weak, so that a deleted model frees its memory at once.
         self._owner = weakref.ref(module)
         # What the user has put in the place of the class's `forward`, if that is not a hook.
-        self.replaced = None if any(_holders(module)) else vars(module).get("forward")
-        self.slicer = _own_function(module)[1] if self.replaced is None else None
+        slicer = _instance_slicer(module)
+        self.replaced = None if slicer or any(_holders(module)) else vars(module).get("forward")
+        self.slicer = (slicer or _own_function(module)[1]) if self.replaced is None else None
         self.compiler: Compiler | None = None
         self.streamer: Streamer | None = None
         self.compiled: Callable[..., Any] | None = None
@@ -95,9 +108,13 @@ class Forward:
 
     def install(self) -> None:
         module = self.module
+        holders = list(_holders(module))
         if self.installed(module) is self:
-            return
-        for table, name in list(_holders(module)) or [(vars(module), "forward")]:
+            if "forward" in vars(module) and not holders:
+                return
+            # The class's `forward` has been put back since.
+            self.replaced = self.compiled = None
+        for table, name in holders or [(vars(module), "forward")]:
             table[name] = self.method
         vars(module)[_ATTRIBUTE] = self
 

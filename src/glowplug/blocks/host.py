@@ -62,6 +62,8 @@ def settle(weights: list[Weight], pin: bool) -> list[Weight]:
                         new = nn.Parameter(new, old.requires_grad)
                     elif isinstance(old, nn.Parameter):
                         old.data, new = new, old
+                        if old.grad is not None:
+                            old.grad = old.grad.cpu()
                 moved[id(old)] = new
             table[name] = moved[id(old)]
     return [weight._replace(tensor=moved[id(weight.tensor)]) for weight in weights]

@@ -73,6 +73,8 @@ def _check_model(model: nn.Module, blocks: list[nn.Module], device: torch.device
         if tensor.is_meta and tensor.numel():
             raise ValueError(f"{name} is on the meta device; load the model on the CPU first")
     for block in blocks:
+        if any(isinstance(module, torch.jit.ScriptModule) for module in block.modules()):
+            raise TypeError("a block that is or holds a TorchScript module cannot be offloaded")
         for path, _, _, tensor in host.weights_of(block):
             if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
                 raise TypeError(
@@ -134,7 +136,8 @@ def offload_blocks(
                 forward.streamer = streamer
                 forward.install()
             streamer.prepare()
-            staying = {id(w.tensor) for pair in pairs for w in host.weights_of(*pair)}
+            weights = [w.tensor for pair in pairs for w in host.weights_of(*pair)]
+            staying = {id(tensor) for weight in weights for tensor in (weight, weight.grad)}
             root._apply(lambda tensor: tensor if id(tensor) in staying else tensor.to(place))
     except BaseException:
         restore_blocks(root)

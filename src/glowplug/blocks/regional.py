@@ -42,8 +42,8 @@ def regionally_compile(
             if streamed and not affected.isdisjoint(module.modules()):
                 raise ValueError(f"offloaded blocks cannot be compiled with {reason}")
     for forward in forwards:
-        forward.compiler, forward.compiled = compiler, compiled[forward.function]
         forward.install()
+        forward.compiler, forward.compiled = compiler, compiled.get(forward.function)
     if examples is not None:
         examples.install(model)
     return model

@@ -35,20 +35,29 @@ class Slicing:
             raise ValueError("chunk_arg_indexs and chunk_kwarg_names name no argument")
 
 
+def _is_owner(first_parameter: str, function: Callable[..., Any]) -> bool:
+    """Outside a class, `cls` is an ordinary name, as for a class token."""
+    scope = getattr(function, "__qualname__", "").rpartition(".")[0]
+    in_class = bool(scope) and not scope.endswith(">")
+    return first_parameter == "self" or (first_parameter == "cls" and in_class)
+
+
 class Slicer:
     """A `Slicing` of one function's parameters.
 
     Dynamo traces the calls where they lie within a compiled block, so they keep to plain Python.
     """
 
-    def __init__(self, slicing: Slicing, function: Callable[..., Any], label: str) -> None:
+    def __init__(
+        self, slicing: Slicing, function: Callable[..., Any], label: str, bound: bool = False
+    ) -> None:
         self._slicing, self._label = slicing, label
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except ValueError:
             # Most of torch's own functions have no signature.
             parameters = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
-        self.is_method = bool(parameters) and parameters[0].name in ("self", "cls")
+        self.is_method = not bound and bool(parameters) and _is_owner(parameters[0].name, function)
         parameters = parameters[self.is_method :]
         self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         count = len(self._positional)
@@ -111,6 +120,8 @@ class Slicer:
         batch = self._batch_size(declared)
         if batch <= size:
             return function(*args, **kwargs)
+        # Slicing copies containers, which would lose what the function writes to them.
+        declared = {k: v for k, v in declared.items() if any(map(self._has_batch, tensors_in(v)))}
         outputs = []
         # Counting chunks lets one graph serve all batch sizes that have the same count.
         lengths = [size for _ in range((batch - 1) // size)]
@@ -125,11 +136,11 @@ class Slicer:
             )
         return map_leaves(partial(self._join, lengths, (args, kwargs)), *outputs)
 
+    def _has_batch(self, leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.ndim > 0 and leaf.shape[self._slicing.dim] != 1
+
     def _cut(self, start: int, length: int, leaf: Any) -> Any:
-        dim = self._slicing.dim
-        if isinstance(leaf, Tensor) and leaf.ndim and leaf.shape[dim] != 1:
-            return leaf.narrow(dim, start, length)
-        return leaf
+        return leaf.narrow(self._slicing.dim, start, length) if self._has_batch(leaf) else leaf
 
     def _join(self, lengths: list[int], inputs: Any, *leaves: Any) -> Any:
         first, dim, label = leaves[0], self._slicing.dim, self._label

@@ -15,13 +15,17 @@ from glowplug.blocks.trees import map_leaves, tensors_in
 
 @dataclass
 class _Block:
-    """tensors: the host's, which `views` mirror in the block's slot. places: their identities."""
+    """tensors: the host's, which `views` mirror in the block's slot. places: their identities.
+
+    versions: those of `views` when the block's last call began.
+    """
 
     module: Callable[[], nn.Module | None]
     resident: frozenset[str]
     tensors: list[Tensor] = field(default_factory=list)
     places: list[tuple[Any, ...]] | None = None
     views: list[Tensor] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -147,6 +151,7 @@ class Streamer:
         slot.filled.wait(stream)
         if slot.memory.is_cuda:
             slot.memory.record_stream(stream)
+        block.versions = [view._version for view in block.views]
         views = dict(zip(map(id, block.tensors), block.views, strict=True))
         for weight in weights:
             view = views[id(weight.tensor)]
@@ -155,12 +160,21 @@ class Streamer:
             swapped.append((weight, view))
             weight.table[weight.name] = view
 
+    @staticmethod
+    def _keep_writes(block: _Block) -> None:
+        """Copy back the weights that the call has changed in place."""
+        for view, tensor, version in zip(block.views, block.tensors, block.versions, strict=True):
+            if view._version != version and not view.is_meta:
+                with torch.no_grad():
+                    tensor.copy_(view)
+
     @torch.compiler.disable
     def _leave(self, index: int, swapped: list[tuple[host.Weight, Tensor]]) -> None:
         for weight, view in swapped:
             if weight.table.get(weight.name) is view:
                 weight.table[weight.name] = weight.tensor
         if swapped:
+            self._keep_writes(self._blocks[index])
             slot = self._slots[index % self._count]
             slot.drained.record(self._api.current_stream(self._device))
             # The caller may write to the host's copy next. This block's work is queued by now, so

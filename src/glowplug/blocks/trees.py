@@ -1,6 +1,7 @@
 """torch's pytrees, extended to the dataclasses, dicts and lists that nobody has registered."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -13,7 +14,7 @@ def _parts(leaf: Any) -> Any:
     """Return the contents of such a container as a plain one, or None for a true leaf."""
     if isinstance(leaf, (Tensor, nn.Module, type)):
         return None
-    if isinstance(leaf, dict):
+    if isinstance(leaf, (dict, UserDict)):
         return dict(leaf)
     if isinstance(leaf, list):
         return list(leaf)
@@ -26,7 +27,7 @@ def _with_parts(container: Any, parts: Any) -> Any:
     """A copy skips `__init__`, which may take other arguments or change the values."""
     new = copy.copy(container)
     for key, part in enumerate(parts) if isinstance(parts, list) else parts.items():
-        if isinstance(new, (dict, list)):
+        if isinstance(new, (dict, UserDict, list)):
             new[key] = part
         else:
             object.__setattr__(new, str(key), part)

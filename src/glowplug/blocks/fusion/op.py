@@ -136,6 +136,9 @@ def _fused_like(inputs: list[Tensor], buffers: list[Tensor], key: str) -> list[T
 def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.wanted = [(list(x.shape), x.dtype) if x.requires_grad else None for x in inputs[0]]
     ctx.buffers = len(inputs[1])
+    # The sum does not depend on the norm's weight, and its terms need no gradient.
+    if "residual" in _parse(inputs[2]).inputs:
+        ctx.mark_non_differentiable(output[-1])
 
 
 def _refuse_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:

@@ -161,6 +161,13 @@ def _why_unsafe(site: _Site) -> str | None:
     return None
 
 
+def _aliases(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        if cast_input(user) is node and example(user).dtype == example(node).dtype:
+            yield user
+            yield from _aliases(user)
+
+
 def _terms(total: Node, site: _Site) -> list[Node] | None:
     """Return the terms of `total`, if it is a sum that the fused op can give in its place."""
     terms, value, first = call(total, "add", "input", "other"), example(total), site.linears[0]
@@ -176,7 +183,14 @@ def _terms(total: Node, site: _Site) -> list[Node] | None:
         user < first and user not in inside and not reads_only_metadata(user, total)
         for user in total.users
     )
-    fits = all(alike) and value.is_contiguous() and not any(early)
+    # A cast that changes nothing returns the sum itself. Its users would be left with the old one.
+    aliased = (
+        user not in inside and not reads_only_metadata(user, alias)
+        for alias in _aliases(total)
+        if alias in inside
+        for user in alias.users
+    )
+    fits = all(alike) and value.is_contiguous() and not any(early) and not any(aliased)
     return terms if fits and _first_effect(total, first) is None else None
 
 
