@@ -27,7 +27,7 @@ test-full: $(VENV)/.installed
 
 # Only what depends on the version of Triton.
 test-kernels: $(VENV)/.installed
-	$(PYTEST) tests/offline --ignore-glob '*/test_tune.py' --ignore-glob '*/test_instruments.py'
+	$(PYTEST) $(patsubst %,tests/offline/test_%.py,machine_code warmup launch freeze fusion cache)
 	TRITON_INTERPRET=1 $(PYTEST) tests/kernels -k 'every_ or features'
 
 # A dry run needs a process of its own, and a second one for values. They share their binaries.

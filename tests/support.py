@@ -139,15 +139,26 @@ class Batch:
 
 @contextmanager
 def triton_compiles():
-    """List what passes through `triton.compile`, by Triton's own listener: (name, cache hit)."""
-    from triton import knobs
+    """List every kernel that Triton compiles or loads, as (name, cache hit).
 
-    events, previous = [], knobs.compilation.listener
+    Its listener hears `triton.compile`. A hit in our own cache only constructs the kernel.
+    """
+    from triton import knobs
+    from triton.compiler import CompiledKernel, compile
+
+    events, previous, construct = [], knobs.compilation.listener, CompiledKernel.__init__
+
+    def constructed(kernel, src, *rest):
+        if sys._getframe(1).f_code is not compile.__code__:
+            events.append((src.name, True))
+        construct(kernel, src, *rest)
+
     knobs.compilation.listener = lambda src, cache_hit, **_: events.append((src.name, cache_hit))
+    CompiledKernel.__init__ = constructed
     try:
         yield events
     finally:
-        knobs.compilation.listener = previous
+        knobs.compilation.listener, CompiledKernel.__init__ = previous, construct
 
 
 def python(*arguments, check=True, **environment):

@@ -83,7 +83,7 @@ def test_users_text_stays_text(glowplug, tmp_path):
         ("inspect --max-tokens 0", "max_tokens must be between 1"),
         ("inspect --vllm missing", "not an unpacked vLLM wheel"),
         ("check --dtype int8", "dtype must be one of"),
-        ("bench gem", "the suites are attention, gemm, launch, moe, warmup"),
+        ("bench gem", "the suites are attention, gemm, generate, launch, moe, reload, warmup"),
         ("bench gemm --tp 2", "tp applies to a MODEL"),
         ("bench --budget 0", "budget must be positive"),
         ("bench --budget nan", "budget must be positive"),
