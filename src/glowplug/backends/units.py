@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from glowplug.checks import MAX_COUNT, check_count
 from glowplug.errors import TrialError
@@ -94,8 +95,12 @@ def b12x_warmup_token_counts(
 ) -> tuple[int, ...]:
     """Return 1, each positive capture size and a positive `max_tokens`, sorted, without repeats."""
     largest = check_count("max_tokens", max_tokens, -MAX_COUNT)
-    counts = {1, largest, *_check_sizes(cudagraph_capture_sizes)}
-    return tuple(sorted(count for count in counts if count > 0))
+    return _token_counts(largest, _check_sizes(cudagraph_capture_sizes))
+
+
+@lru_cache(maxsize=16)
+def _token_counts(largest: int, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(count for count in {1, largest, *sizes} if count > 0))
 
 
 @dataclass(frozen=True)
@@ -115,9 +120,7 @@ class Limits:
 
     @property
     def token_counts(self) -> tuple[int, ...]:
-        return b12x_warmup_token_counts(
-            max_tokens=self.max_tokens, cudagraph_capture_sizes=self.cudagraph_capture_sizes
-        )
+        return _token_counts(self.max_tokens, self.cudagraph_capture_sizes)
 
     @property
     def tokens(self) -> int:

@@ -25,6 +25,7 @@ class TritonPlan(Plan, Generic[S]):
         self.spec = spec
         self.runtime = runtime
         self.table = table
+        self._last_unit: tuple[Limits, B12xWarmupUnit] | None = None
 
     @abstractmethod
     def binaries(self, limits: Limits) -> list[Binary]:
@@ -35,6 +36,13 @@ class TritonPlan(Plan, Generic[S]):
         """Return a bound on the temporary memory of one call within `limits`, on aligned inputs."""
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
+        # Every layer that shares this plan asks in turn.
+        last = self._last_unit
+        if last is None or last[0] != limits:
+            last = self._last_unit = limits, self._new_unit(limits)
+        return last[1]
+
+    def _new_unit(self, limits: Limits) -> B12xWarmupUnit:
         binaries = tuple(dict.fromkeys(self.binaries(limits)))
         load = LoadBinaries(
             self.runtime,
