@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from operator import index
 from types import SimpleNamespace
 from typing import Any
 
@@ -53,9 +54,31 @@ def _by_element_type(lookup: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda kind: remembered(tl.uint64 if kind.scalar.is_ptr() else kind.scalar)
 
 
+def _reuse_shapes() -> None:
+    """Triton works out a type and a shape afresh for every value, which takes half of the time."""
+    make_type, make_tensor = tl.block_type.__init__, tl.tensor.__init__
+    types: dict[tuple[Any, ...], dict[str, Any]] = {}
+    sizes: dict[str, dict[str, Any]] = {}
+
+    def block_type(self: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *map(index, shape))) not in types:
+            make_type(self, element_ty, shape)
+            types[key] = vars(self).copy()
+        vars(self).update(types[key], element_ty=element_ty)
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in sizes:
+            make_tensor(self, handle, type)
+            sizes[type.name] = {"shape": self.shape, "numel": self.numel}
+        vars(self).update(sizes[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
+
+
 @cache
 def _install() -> None:
     numerics.install()
+    _reuse_shapes()
     builder = InterpreterBuilder
     builder.create_masked_load = _within_arguments(builder.create_masked_load, mask_at=1)
     builder.create_masked_store = _within_arguments(builder.create_masked_store, mask_at=2)
