@@ -25,10 +25,11 @@ test-full: $(VENV)/.installed
 	$(PYTEST) --full
 	TRITON_INTERPRET=1 $(PYTEST) --full
 
-# Only what depends on the version of Triton.
+# Only what depends on the version of Triton, with each format, dtype and target once.
 test-kernels: $(VENV)/.installed
-	$(PYTEST) $(patsubst %,tests/offline/test_%.py,machine_code warmup launch freeze fusion cache)
-	TRITON_INTERPRET=1 $(PYTEST) tests/kernels -k 'every_ or features'
+	$(PYTEST) -m 'not pair' -k 'not scratch and not kill and not limits' \
+		$(patsubst %,tests/offline/test_%.py,machine_code warmup launch freeze fusion cache)
+	TRITON_INTERPRET=1 $(PYTEST) -m 'not pair' -k 'every_ or features' tests/kernels
 
 # A dry run needs a process of its own, and a second one for values. They share their binaries.
 test-b12x: $(B12X_VENV)/.installed
@@ -51,9 +52,16 @@ vllm:
 gpu-check:
 	PYTHON="$(PYTHON)" sh scripts/gpu-check "$(OUT)"
 
-$(VENV)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet $(PINS) --editable '.[dev]'
+%/.installed: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet $(PINS) --editable '.[dev]'
+	touch $@
+
+# The oldest supported Triton. Where torch is a CUDA build it pins its own, so replace it after.
+.venv-triton36/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0 --editable '.[test]'
+	$(@D)/bin/pip install --quiet --no-deps triton==3.6.0
 	touch $@
 
 SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'

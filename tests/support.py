@@ -25,20 +25,28 @@ TARGETS = ("sm89", "sm90", "sm100", "sm120", "sm121")
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 
-def pairwise(*axes, quick=lambda *case: True):
-    """Every combination, with all but a greedy cover of the `quick` ones' pairs marked `full`."""
-    cases = list(itertools.product(*axes))
-    pairs = {
-        case: set(itertools.combinations(enumerate(case), 2)) for case in cases if quick(*case)
-    }
-    uncovered, cover = set().union(*pairs.values()), []
+def _cover(cases, size):
+    """Greedily pick cases until every `size` values that occur together do so in one of them."""
+    groups = {case: set(itertools.combinations(enumerate(case), size)) for case in cases}
+    uncovered, cover = set().union(*groups.values()), []
     while uncovered:
-        cover.append(max(pairs, key=lambda case: len(pairs[case] & uncovered)))
-        uncovered -= pairs[cover[-1]]
+        cover.append(max(groups, key=lambda case: len(groups[case] & uncovered)))
+        uncovered -= groups[cover[-1]]
+    return cover
+
+
+def pairwise(*axes, quick=lambda *case: True):
+    """Every combination, with all but a cover of the `quick` ones' pairs marked `full`.
+
+    Of that cover, the cases that are not needed to see each value once are marked `pair`.
+    """
+    cases = list(itertools.product(*axes))
+    pairs = _cover([case for case in cases if quick(*case)], 2)
+    marks = dict.fromkeys(pairs, pytest.mark.pair) | dict.fromkeys(_cover(pairs, 1), ())
     return [
         pytest.param(
             *case,
-            marks=() if case in cover else pytest.mark.full,
+            marks=marks.get(case, pytest.mark.full),
             id="-".join(str(value).removeprefix("torch.") for value in case),
         )
         for case in cases

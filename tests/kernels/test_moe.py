@@ -53,8 +53,10 @@ def test_few_routes_skip_the_sort(device, launched, tokens, sorts, dtype):
     assert len(launched) == 3 + sorts
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 9, 260])
-@pytest.mark.parametrize("expert", [0, 7])
+@pytest.mark.parametrize(
+    ("tokens", "expert"),
+    pairwise((1, 2, 3, 8, 9, 260), (0, 7), quick=lambda *case: case != (260, 0)),
+)
 def test_all_tokens_on_one_expert(device, tokens, expert):
     weights = experts("nvfp4", 8, 64, 32)
     ids = torch.full((tokens, 16), expert)

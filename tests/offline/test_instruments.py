@@ -47,10 +47,14 @@ def test_an_eager_linear_takes_under_half_the_host_time_of_vllms_launcher(glowpl
     assert [(goal["at_least"], goal["met"]) for goal in report["goals"]] == [(2, True)]
 
 
-def test_the_warmup_suite_and_its_budget(glowplug, tmp_path):
+@pytest.mark.parametrize(
+    "peer",
+    [(), pytest.param(("--vllm", VLLM), marks=[needs_vllm, pytest.mark.full])],
+    ids=["alone", "vllm"],
+)
+def test_the_warmup_suite_and_its_budget(glowplug, tmp_path, peer):
     (tmp_path / "tiny.toml").write_text(PROFILE)
     (tmp_path / "suite.toml").write_text(WARMUP.format(json.dumps(str(tmp_path / "tiny.toml"))))
-    peer = ["--vllm", VLLM] if VLLM.is_dir() else []
     status, out, _ = glowplug("bench", tmp_path / "suite.toml", "--json", *peer)
     cold, cached = json.loads(out)["results"]
     assert status == 0

@@ -12,6 +12,7 @@ from tests.support import BF16, FORMATS, FP16, TARGETS, pairwise
 
 SHARED_LIMIT = {"sm89": 101376, "sm90": 232448, "sm100": 232448, "sm120": 101376, "sm121": 101376}
 WEIGHT_BYTES = dict.fromkeys(FORMATS, 1) | {"bf16": 2, "nvfp4": 0.5, "mxfp4": 0.5}
+OPS, ACTIVATIONS = ("gemm", "moe"), ("a16", "quantized")
 
 
 @cache
@@ -87,28 +88,27 @@ def check(specs, target):
     assert not found, "\n".join(found)
 
 
-def weighted_specs(k=4096, **options):
-    return [
-        spec
-        for activations in ("a16", "quantized")
-        for spec in (
-            gp.GemmSpec(4096, k, activations=activations, **options),
-            gp.MoeSpec(128, k, 768, 8, activations=activations, **options),
-        )
-    ]
+def weighted_spec(op, k=4096, **options):
+    if op == "gemm":
+        return gp.GemmSpec(4096, k, **options)
+    return gp.MoeSpec(128, k, 768, 8, **options)
 
 
-def quick(target, form, dtype):
+def quick(target, form, dtype, _, activations):
     """Every format on the two main targets, and one on each of the others."""
+    # The block-scaled path must be among them.
+    if (target, form, activations) == ("sm120", "nvfp4", "a16"):
+        return False
     others = {"sm89": "nvfp4", "sm100": "fp8_block", "sm121": "mxfp8"}
     return others.get(target, form) == form and (dtype == BF16) == (target in ("sm90", "sm120"))
 
 
 @pytest.mark.parametrize(
-    ("target", "form", "dtype"), pairwise(TARGETS, FORMATS, (BF16, FP16), quick=quick)
+    ("target", "form", "dtype", "op", "activations"),
+    pairwise(TARGETS, FORMATS, (BF16, FP16), OPS, ACTIVATIONS, quick=quick),
 )
-def test_gemm_and_moe(target, form, dtype):
-    check(weighted_specs(format=form, dtype=dtype), target)
+def test_gemm_and_moe(target, form, dtype, op, activations):
+    check([weighted_spec(op, format=form, dtype=dtype, activations=activations)], target)
 
 
 @pytest.mark.full
@@ -129,7 +129,12 @@ def test_gemm_and_moe(target, form, dtype):
     ids=lambda options: "-".join(map(str, options.values())),
 )
 def test_gemm_and_moe_with_ragged_k_row_scales_and_stored_scales(options, target, dtype):
-    check(weighted_specs(dtype=dtype, **options), target)
+    specs = [
+        weighted_spec(op, dtype=dtype, activations=activations, **options)
+        for op in OPS
+        for activations in ACTIVATIONS
+    ]
+    check(specs, target)
 
 
 @pytest.mark.parametrize(
