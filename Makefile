@@ -29,7 +29,8 @@ test-full: $(VENV)/.installed
 test-kernels: $(VENV)/.installed
 	$(PYTEST) -m 'not pair' -k 'not scratch and not kill and not limits' \
 		$(patsubst %,tests/offline/test_%.py,machine_code warmup launch freeze fusion cache)
-	TRITON_INTERPRET=1 $(PYTEST) -m 'not pair' -k 'every_ or features' tests/kernels
+	TRITON_INTERPRET=1 $(PYTEST) -m 'not pair' tests/kernels \
+		-k '(every_ or features) and not (a16 or static)'
 
 # A dry run needs a process of its own, and a second one for values. They share their binaries.
 test-b12x: $(B12X_VENV)/.installed
@@ -37,8 +38,8 @@ test-b12x: $(B12X_VENV)/.installed
 	export GLOWPLUG_TEST_CACHE_DIR="$${GLOWPLUG_TEST_CACHE_DIR:-$$cache}" && \
 	$(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x --dry-run && \
 	TRITON_INTERPRET=1 $(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x --dry-run && \
-	$(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x/test_offline.py tests/b12x/test_fusion.py \
-		tests/bench/test_b12x_peer.py
+	$(B12X_VENV)/bin/python $(PYTEST_ARGS) --dist loadfile tests/b12x/test_offline.py \
+		tests/b12x/test_fusion.py tests/bench/test_b12x_peer.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -42,6 +43,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+def pytest_collection_finish():
+    # Or every full collection would walk all of torch and transformers.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,10 +29,15 @@ BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 def _cover(cases, size):
     """Greedily pick cases until every `size` values that occur together do so in one of them."""
     groups = {case: set(itertools.combinations(enumerate(case), size)) for case in cases}
-    uncovered, cover = set().union(*groups.values()), []
+    uncovered, cover, used = set().union(*groups.values()), [], Counter()
+
+    def worth(case):
+        return len(groups[case] & uncovered), -sum(used[group] for group in groups[case])
+
     while uncovered:
-        cover.append(max(groups, key=lambda case: len(groups[case] & uncovered)))
+        cover.append(max(groups, key=worth))
         uncovered -= groups[cover[-1]]
+        used.update(groups[cover[-1]])
     return cover
 
 

@@ -80,7 +80,10 @@ def test_no_moe_compiles_after_warmup(record, name, most):
     assert_built_for_sm120(record)
 
 
-@pytest.mark.parametrize(("name", "max_seqs"), [("plain", 70), ("features", 4)])
+@pytest.mark.parametrize(
+    ("name", "max_seqs"),
+    [("plain", 8), ("features", 4), pytest.param("plain", 70, marks=pytest.mark.full)],
+)
 def test_no_attention_compiles_after_warmup(record, name, max_seqs):
     layer = layers.attention(**layers.ATTENTIONS[name])
     gp.warm_up(layer, max_tokens=MAX_TOKENS, max_seqs=max_seqs, max_seq_len=2000)

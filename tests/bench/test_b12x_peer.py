@@ -10,14 +10,15 @@ from tests.support import FP16
 
 FP8, NVFP4 = {"format": "fp8_block"}, {"format": "nvfp4", "calibrated": True}
 
+# Shapes of `tests/b12x`, so that its binaries serve here too.
 TAKEN = {
     "fp8": ("b12x", Case(GemmSpec(256, 384, **FP8), 3)),
     "nvfp4": ("b12x", Case(GemmSpec(200, 256, **NVFP4, dtype=FP16), 130)),
     "a16": ("b12x a16", Case(GemmSpec(200, 160, format="nvfp4"), 5)),
     "decode": ("b12x", Case(AttentionSpec(8, 2, 128), 1, 3, 200)),
     "extend": ("b12x", Case(AttentionSpec(8, 2, 128, page_size=128), 70, 2, 200)),
-    "moe few": ("b12x", Case(MoeSpec(4, 256, 128, 2, **NVFP4), 2)),
-    "moe many": ("b12x", Case(MoeSpec(4, 256, 192, 2, **NVFP4), 33)),
+    "moe few": ("b12x", Case(MoeSpec(8, 256, 192, 4, **NVFP4), 2)),
+    "moe many": ("b12x", Case(MoeSpec(8, 256, 192, 4, **NVFP4), 33)),
 }
 REFUSED = {
     "bf16": ("b12x", Case(GemmSpec(128, 128), 1), "no kernel for bf16"),

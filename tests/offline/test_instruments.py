@@ -29,7 +29,8 @@ def test_inspect(glowplug):
 
 
 @needs_vllm
-@pytest.mark.parametrize("target", ["sm90", pytest.param("sm120", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm90", "sm120"])
 def test_attention_loops_cost_less_than_vllms(glowplug, target):
     report = json.loads(glowplug("inspect", "--target", target, "--vllm", VLLM, "--json")[1])
     ours, theirs = (

@@ -137,6 +137,15 @@ def test_gemm_and_moe_with_ragged_k_row_scales_and_stored_scales(options, target
     check(specs, target)
 
 
+# Each head size once, and the largest on the target with the least shared memory.
+QUICK_ATTENTION = {
+    ("sm90", 64, 16, FP16),
+    ("sm90", 128, 64, BF16),
+    ("sm120", 96, 16, BF16),
+    ("sm120", 256, 64, FP16),
+}
+
+
 @pytest.mark.parametrize(
     ("target", "head_dim", "page_size", "dtype"),
     pairwise(
@@ -144,9 +153,7 @@ def test_gemm_and_moe_with_ragged_k_row_scales_and_stored_scales(options, target
         (64, 96, 128, 256),
         (16, 32, 64, 256),
         (BF16, FP16),
-        quick=lambda target, _, page_size, __: (
-            target in ("sm90", "sm120") and page_size in (16, 64)
-        ),
+        quick=lambda *case: case in QUICK_ATTENTION,
     ),
 )
 def test_attention(target, head_dim, page_size, dtype):
@@ -197,7 +204,7 @@ def test_attention_group_sizes(target, head_dim, group):
     check([gp.AttentionSpec(2 * group, 2, head_dim, page_size=128)], target)
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(FP16, marks=pytest.mark.full)], ids=str)
 @pytest.mark.parametrize(
     ("form", "limit"), [(form, 7 if "fp4" in form else 5) for form in FORMATS[1:]]
 )
