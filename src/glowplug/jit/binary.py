@@ -43,15 +43,16 @@ class Kernel:
     def binary(self, **arguments: Any) -> "Binary":
         """Describe one build, given a dtype for each pointer and a value for each constexpr.
 
-        `warps` is required and `stages` optional. A pointer that this build never reads is None,
-        here and in launches. Equal descriptions give the same object.
+        `warps` is required; `stages` and `all_registers` are optional. A pointer that this build
+        never reads is None, here and in launches. Equal descriptions give the same object.
         """
         warps, stages = arguments.pop("warps"), arguments.pop("stages", 1)
+        all_registers = arguments.pop("all_registers", False)
         pointers = tuple((n, arguments.pop(n)) for n in self.parameters if n.endswith("_ptr"))
         constants = tuple((n, arguments.pop(n)) for n in self.parameters if n.isupper())
         assert not arguments, f"unknown arguments {list(arguments)}"
-        key = pointers, constants, warps, stages
-        new = Binary(self, dict(pointers), dict(constants), warps, stages)
+        key = pointers, constants, warps, stages, all_registers
+        new = Binary(self, dict(pointers), dict(constants), warps, stages, all_registers)
         return self._binaries.setdefault(key, new)
 
 
@@ -64,6 +65,8 @@ class Binary:
     constants: Mapping[str, Any]
     warps: int
     stages: int
+    # Left to itself, the assembler may spill in a loop to fit one more program on an SM.
+    all_registers: bool = False
 
     @cached_property
     def name(self) -> str:

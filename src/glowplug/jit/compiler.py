@@ -45,6 +45,7 @@ class Build:
 
 
 _RETRIES = 4
+_THREAD_REGISTERS, _SM_REGISTERS = 255, 65536
 _builds: dict[tuple[int, Binary], Build] = {}
 _locks: dict[tuple[int, Binary], threading.Lock] = {}
 _setup_lock = threading.Lock()
@@ -137,6 +138,8 @@ def recipe_for(binary: Binary, target: Target) -> Recipe:
     source = ASTSource(binary.kernel.function, binary.signature, binary.constexprs, hints)
     options: dict[str, Any] = {"num_warps": binary.warps, "num_stages": binary.stages}
     options["enable_fp_fusion"] = True
+    if binary.all_registers:
+        options["maxnreg"] = min(_THREAD_REGISTERS, _SM_REGISTERS // (32 * binary.warps))
     if target.arch == 121 and triton_version() < (3, 8):
         # These releases do not know that SM121 has SM120's FP8 and FP4 tensor cores. The option
         # steers only the lowering: the assembler still builds for the target.

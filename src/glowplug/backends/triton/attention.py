@@ -146,6 +146,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             BLOCK_D=self._block_d,
             warps=variant.warps,
             stages=variant.stages,
+            all_registers=partial is None and self._block_d > 128,
         )
 
     def binaries(self, limits: Limits) -> list[Binary]:

@@ -106,6 +106,8 @@ class WeightedPlan(TritonPlan[W]):
     def product(self, variant: Variant, activations: Activations, k: int) -> dict[str, Any]:
         """Return the part of a binary's description that `kernels.tiles.multiply` needs."""
         form = get_format(self.spec.format)
+        # Quantized activations are padded to whole tiles, as the weights are.
+        ragged = activations.mode == "a16" and k % variant.block_k != 0
         return {
             **activations.pointers,
             "w_ptr": form.value_dtypes[0] if form.quantized else self.spec.dtype,
@@ -115,8 +117,7 @@ class WeightedPlan(TritonPlan[W]):
             "FORMAT": "fp8_channel" if form.name == "fp8_tensor" else form.name,
             "WGMMA_ORDER": self.layout.wgmma_order,
             "ROW_SCALES": self.layout.row_scales,
-            # Quantized activations are padded to whole tiles, as the weights are.
-            "RAGGED_K": activations.mode == "a16" and k % variant.block_k != 0,
+            "RAGGED_K": ragged,
             "BLOCK_M": variant.block_m,
             "BLOCK_N": variant.block_n,
             "BLOCK_K": variant.block_k,
@@ -124,6 +125,8 @@ class WeightedPlan(TritonPlan[W]):
             "STAGES": variant.stages,
             "warps": variant.warps,
             "stages": variant.stages,
+            # The mask takes a few more than the tiles were chosen for.
+            "all_registers": ragged,
         }
 
     def route(self, span: Span, first: int, last: int, *extras: str) -> Route:
