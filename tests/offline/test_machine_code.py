@@ -40,6 +40,7 @@ def faults(binary, target):
         yield f"{code.spill_bytes} bytes spilled, {code.loop_spills} accesses in the loop"
     if any(opcode.startswith("F2F") and ".RZ" in opcode for opcode in code.opcodes):
         yield "a conversion truncates, which the interpreter would not show"
+    yield from code.hazards[:1]
     if "BLOCK_M" not in constants:
         return
     if not code.main_loop:

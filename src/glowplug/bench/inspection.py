@@ -34,6 +34,7 @@ def _describe(name: str, kernel: Any, work: _Work | None) -> dict[str, Any]:
         "shared_bytes": kernel.metadata.shared,
         "mma": list(code.mma),
         "load_bytes": max(code.load_bytes, default=None),
+        "wgmma_hazards": list(code.hazards),
         "loop": None,
     }
     if work is not None and code.steady_loop:

@@ -61,7 +61,10 @@ def inspect(
         print(printable(f"{specs.name} on {runtime.target}"), end="\n\n")
         header = "binary", "registers", "spill bytes", "shared bytes", "MMA", "load bytes"
         print_table((*header, "main loop"), map(_row, ours + theirs))
-    return 0
+    unsafe = [binary for binary in ours if binary["wgmma_hazards"]]
+    for binary in unsafe:
+        say(f"error: {binary['name']} can give wrong results: {binary['wgmma_hazards'][0]}")
+    return 1 if unsafe else 0
 
 
 def _row(binary: dict[str, Any]) -> list[object]:
@@ -70,5 +73,8 @@ def _row(binary: dict[str, Any]) -> list[object]:
     if loop:
         cost = [f"{loop['instructions']} instructions", f"{loop['cost']} per {loop['per']}"]
         cost += ["not pipelined"] * (not loop["pipelined"]) + ["spills"] * bool(loop["spills"])
-    facts = (binary[key] for key in ("registers", "spill_bytes", "shared_bytes", "mma"))
-    return [[kernel, details.removesuffix("]")], *facts, binary["load_bytes"] or "", cost]
+    mma = list(binary["mma"])
+    if hazards := binary["wgmma_hazards"]:
+        mma.append(f"UNSAFE: {len(hazards)} operands overwritten in flight")
+    facts = (binary[key] for key in ("registers", "spill_bytes", "shared_bytes"))
+    return [[kernel, details.removesuffix("]")], *facts, mma, binary["load_bytes"] or "", cost]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+from glowplug.jit.hazards import wgmma_hazards
+from glowplug.jit.instructions import parse_listing
+
 # The second byte of the ELF header's flags.
 _ELF_ARCH_AT = 49
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)(.*?);")
 
 
 def _is_mma(opcode: str) -> bool:
@@ -21,6 +23,7 @@ class MachineCode:
     """`opcodes` covers the whole kernel; `loops` has those of each loop with a matrix product.
 
     `drains` counts the places in those loops that wait for every `wgmma` in flight.
+    `hazards` describes each write to an operand of a `wgmma` in flight, which may spoil its result.
     """
 
     registers: int
@@ -28,6 +31,7 @@ class MachineCode:
     opcodes: tuple[str, ...]
     loops: tuple[tuple[str, ...], ...]
     drains: int
+    hazards: tuple[str, ...]
 
     @property
     def main_loop(self) -> tuple[str, ...]:
@@ -100,16 +104,15 @@ def disassemble(cubin: bytes) -> MachineCode:
     usage = re.search(r"REG:(\d+) STACK:(\d+)", listing)
     if usage is None:
         raise RuntimeError("cuobjdump reported no resource usage")
-    code = [(int(at, 16), opcode, rest) for at, opcode, rest in _INSTRUCTION.findall(listing)]
-    last_exit = max(at for at, opcode, _ in code if opcode == "EXIT")
+    code = parse_listing(listing)
+    last_exit = max(each.address for each in code if each.opcode == "EXIT")
     loops, drains = [], 0
-    for end, opcode, rest in code:
-        jump = re.search(r"0x([0-9a-f]+)", rest) if opcode.startswith("BRA") else None
+    for jump in code:
         # Slow paths sit after the last exit and jump back into the code without being loops.
-        if jump and (start := int(jump[1], 16)) < end < last_exit:
-            body = [(name, operands) for at, name, operands in code if start <= at <= end]
-            if any(_is_mma(name) for name, _ in body):
-                loops.append(tuple(name for name, _ in body))
-                drains += sum("gsb0, 0x0" in operands for _, operands in body)
-    opcodes = tuple(opcode for _, opcode, _ in code)
-    return MachineCode(int(usage[1]), int(usage[2]), opcodes, tuple(loops), drains)
+        if jump.name == "BRA" and jump.target < jump.address < last_exit:
+            body = [each for each in code if jump.target <= each.address <= jump.address]
+            if any(_is_mma(each.opcode) for each in body):
+                loops.append(tuple(each.opcode for each in body))
+                drains += sum(each.operands == ("gsb0", "0x0") for each in body)
+    opcodes, hazards = tuple(each.opcode for each in code), tuple(wgmma_hazards(code))
+    return MachineCode(int(usage[1]), int(usage[2]), opcodes, tuple(loops), drains, hazards)

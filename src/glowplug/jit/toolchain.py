@@ -5,10 +5,13 @@ differs between the wheels of one release, although they build the same binaries
 """
 
 import hashlib
+import re
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+_FIRST_SOUND_PTXAS = 13, 3
 
 
 def digest_of_sources(files: Iterable[Path]) -> str:
@@ -44,6 +47,19 @@ def _assembler(arch: int) -> str:
     return "; ".join(
         line for line in lines if not line.startswith(("ptxas:", "Copyright", "Built on"))
     )
+
+
+def reuses_wgmma_registers(arch: int) -> bool:
+    """Whether the assembler for `arch` may overwrite an operand of a `wgmma` that still runs.
+
+    ptxas before 13.3 does so when a product with its left operand in registers runs on into a
+    loop's next step, and the sums come out wrong (triton-lang/triton#11781). Only the assembler
+    decides, and not the driver, so a cache that was built with no GPU suits every server.
+    """
+    if arch != 90:
+        return False
+    release = re.search(r"release (\d+)\.(\d+)", _assembler(arch))
+    return release is None or (int(release[1]), int(release[2])) < _FIRST_SOUND_PTXAS
 
 
 def toolchain(arch: int) -> dict[str, str]:

@@ -58,6 +58,8 @@ class FitTrial:
             return "needs too much shared memory"
         except Exception as error:
             return f"does not compile: {reason(error)}"
+        if code.hazards:
+            return "overwrites an operand of a running wgmma"
         if code.loop_spills or code.spill_bytes > MAX_SPILL_BYTES:
             return "spills"
         return None if code.mma or "BLOCK_M" not in binary.constants else "uses no tensor cores"
