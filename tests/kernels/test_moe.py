@@ -8,6 +8,7 @@ from tests.kernels.cases import WEIGHTED, declared, parse
 from tests.support import (
     BF16,
     FORMATS,
+    FP16,
     assert_rows_close,
     experts,
     is_quantized,
@@ -134,6 +135,34 @@ def test_the_two_gelus_are_told_apart(device, act_fn):
     x, route = torch.linspace(-4, -2, 64).half()[None], torch.zeros(1, 1, device=device)
     expected = F.gelu(x.float(), approximate="tanh" if act_fn == "gelu_tanh" else "none")
     assert_rows_close(layer(x.to(device), route.int(), route + 1), expected, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("form", "activations", "tokens"), pairwise(FORMATS, ("a16", "quantized"), (1, 40))
+)
+def test_float16_need_hold_only_the_result(device, form, activations, tokens):
+    """The activation is 512 * 512. The routes give 81920 and -77824, which float16 cannot hold."""
+    identity = torch.eye(64, dtype=FP16)[None]
+    weights = [gp.quantize(identity * size, form) for size in (512, 512, 1 / 64)]
+    x, ids = torch.ones(tokens, 64, dtype=FP16), torch.zeros(tokens, 2, dtype=torch.int32)
+    scores = torch.tensor([20.0, -19.0]).repeat(tokens, 1)
+    expected = torch.full((tokens, 64), 4096.0)
+    for backend in "triton", "torch":
+        options = {"top_k": 2, "dtype": FP16, "activations": activations, "backend": backend}
+        layer = gp.MoE(*(w.to(device) for w in weights), **options)
+        assert_rows_close(layer(x.to(device), ids.to(device), scores.to(device)), expected)
+    quantized = activations == "quantized" and form != "bf16"
+    assert_rows_close(reference(x, *weights, ids, scores, quantized=quantized), expected)
+
+
+@pytest.mark.parametrize("size", [2.0**-12, 1.0, 2.0**12])
+def test_float16_experts_keep_their_precision_at_any_size(device, size):
+    gate, up, down = (w.dequantize() for w in experts("bf16", 2, 64, 1100, dtype=FP16))
+    dense = gate, up * size, down / size**0.5
+    weights = [gp.quantize(part.half(), "bf16") for part in dense]
+    x, (ids, scores) = uneven(3, 64, dtype=FP16), routing(3, 2, 2)
+    y = moe(weights, device, dtype=FP16)(x.to(device), ids.to(device), scores.to(device))
+    assert_rows_close(y, reference(x, *weights, ids, scores), 1e-3)
 
 
 @pytest.mark.parametrize("tokens", [3, 70])

@@ -95,7 +95,7 @@ def reference(
         # The last query sees every key. One that would see none keeps its zeros.
         stop = starts[seq + 1]
         start = max(starts[seq], stop - length)
-        if start == stop:
+        if start >= stop:
             continue
         first_query = length - (stop - start)
         position = torch.arange(

@@ -70,6 +70,14 @@ class MoeSpec(WeightedSpec):
         return f"moe {shape} top-{self.top_k} {self.format}{activation}"
 
 
+def activation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of the activation between the two products of quantized experts.
+
+    The product of gate and up can pass float16's largest value where the layer's result does not.
+    """
+    return torch.bfloat16 if dtype == torch.float16 else dtype
+
+
 def activate(act_fn: str, gate: Tensor | None, up: Tensor, swiglu_limit: float = 7.0) -> Tensor:
     if act_fn == "swigluoai":
         assert gate is not None
@@ -104,7 +112,7 @@ def reference(
     """x: [num_tokens, hidden_size] -> the same in float32. Reads the ids on the host.
 
     `quantized` rounds the input of each product to the format. The activation passes through the
-    dtype of `x` on its way there, as it does between the layers of an unfused model.
+    dtype that `activation_dtype` names on its way there, as between the layers of an unfused model.
     """
     if up.input_scale is not None:
         # A token is quantized once for all of its experts, so they share the largest scale.
@@ -120,7 +128,9 @@ def reference(
         product = partial(_product, expert=expert, quantized=quantized)
         gated = None if gate is None else product(x[tokens], gate, gate_bias)
         hidden = activate(act_fn, gated, product(x[tokens], up, up_bias), swiglu_limit)
-        y = product(hidden.to(x.dtype) if quantized else hidden, down, down_bias)
+        if quantized:
+            hidden = hidden.to(activation_dtype(x.dtype))
+        y = product(hidden, down, down_bias)
         out.index_add_(0, tokens, y * topk_weights[tokens, choices, None])
     return out
 

@@ -229,7 +229,7 @@ class B12xAttention(B12xPlan[AttentionSpec]):
         if page_table.stride(1) != 1:
             page_table = page_table.contiguous()
         lens, starts = seq_lens.contiguous(), cu_seqlens_q.contiguous()
-        max_keys = pages * spec.page_size
+        num_pages, max_keys = k_cache.shape[0], pages * spec.page_size
         window = min(spec.window or max_keys, max_keys)
         scales = {
             f"{c}_descale": buffers[f"{c}_scale"].expand(bucket.seqs)
@@ -250,7 +250,7 @@ class B12xAttention(B12xPlan[AttentionSpec]):
                     self._enter[decode], (bucket.seqs, spec.num_kv_heads, 1),
                     page_table, lens, starts, q if decode else None, v_cache,
                     table, new_lens, new_starts, new_q,
-                    first, tokens, seqs, max_keys, window, bucket.pages, page_step,
+                    first, tokens, seqs, num_pages, max_keys, window, bucket.pages, page_step,
                     page_table.stride(0), *(q.stride()[:2] if decode else (0, 0)),
                 )  # fmt: skip
                 if self.offline:

@@ -60,8 +60,10 @@ class TorchAttention(TorchPlan[AttentionSpec]):
         grouped = q.unflatten(1, (spec.num_kv_heads, -1))
         # Offsets past a sequence's own queries land in a spare last row.
         out = q.new_zeros(num_tokens + 1, *q.shape[1:])
-        for seq, length in enumerate(seq_lens):
-            start, stop = cu_seqlens_q[seq], cu_seqlens_q[seq + 1]
+        # Metadata is never read on the host, so it is clamped and not checked.
+        starts = cu_seqlens_q.clamp(0, num_tokens)
+        for seq, length in enumerate(seq_lens.clamp(0, len(key))):
+            start, stop = starts[seq], starts[seq + 1]
             pages = page_table[seq].clamp(0, len(k_cache) - 1)
             window = min(spec.window or len(key), len(key))
             stored = (key < length) & (key > length - (stop - start) - window)

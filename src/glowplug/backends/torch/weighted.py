@@ -12,7 +12,7 @@ from glowplug.backends.units import Limits
 from glowplug.formats import get_format, quantize
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec, MoeSpec
-from glowplug.ops.moe import activate
+from glowplug.ops.moe import activate, activation_dtype
 from glowplug.ops.spec import WeightedSpec
 
 W = TypeVar("W", bound=WeightedSpec)
@@ -107,9 +107,8 @@ class TorchMoe(_Weighted[MoeSpec]):
         hidden = activate(spec.act_fn, gate, product(x, "up"), spec.swiglu_limit)
         if self.spec.always_quantizes:
             scale = buffers.get("down_input_scale")
-            hidden = self._round(
-                hidden.to(self.spec.dtype), scale if scale is None else scale[expert]
-            )
+            hidden = hidden.to(activation_dtype(spec.dtype))
+            hidden = self._round(hidden, scale if scale is None else scale[expert])
         return product(hidden, "down")
 
     def rehearse(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:

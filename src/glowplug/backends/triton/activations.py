@@ -5,7 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glowplug.backends.triton.kernels.quantize import QUANTIZE_FP8, QUANTIZE_MX, QUANTIZE_ROWS
+from glowplug.backends.triton.kernels.quantize import (
+    QUANTIZE_FP8,
+    QUANTIZE_MX,
+    QUANTIZE_ROWS,
+    SCALE_ROWS,
+)
 from glowplug.backends.triton.layout import TILE
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8, ceil_div, round_up
@@ -40,6 +45,34 @@ class Activations:
 
     def scratch_bytes(self, rows: int, k: int) -> int:
         return 0
+
+
+class ScaledFloat16(Activations):
+    """Takes float32 rows of any size, and gives float16 rows with a scale each."""
+
+    def __init__(self, spec: WeightedSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
+        self.pointers["row_scale_ptr"] = torch.float32
+        self.binaries = (
+            SCALE_ROWS.binary(
+                x_ptr=torch.float32,
+                out_ptr=torch.float16,
+                row_scale_ptr=torch.float32,
+                BLOCK=1024,
+                warps=4,
+            ),
+        )
+
+    def prepare(
+        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = (None, 0, 0)
+    ) -> Operand:
+        rows, k = x.shape
+        values, row_scales = x.new_empty((rows, k), dtype=torch.float16), x.new_empty((rows,))
+        self.runtime.launch(self.binaries[0], (rows, 1, 1), x, values, row_scales, k, x.stride(0))
+        return values, None, row_scales
+
+    def scratch_bytes(self, rows: int, k: int) -> int:
+        return rows * (2 * k + 4)
 
 
 class Fp8Activations(Activations):

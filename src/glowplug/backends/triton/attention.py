@@ -61,7 +61,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             for variants in (lists["decode"], lists["prefill"])
         )
         # These instructions take 64 rows or more, and keys and values from shared memory.
-        self._has_tall_mma = runtime.target.arch in (90, 100)
+        self._has_tall_mma = runtime.target.arch in (90, 100, 103, 110)
         if spec.fp8_cache and self._block_d > 128 and not self._has_tall_mma:
             # Widening the cache takes the registers that a taller tile would need.
             self._tall = replace(self._tall, block_m=32, block_n=32, warps=4)
@@ -219,7 +219,8 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         shared = (
             page_table, seq_lens.contiguous(), starts,
             buffers.get("k_scale"), buffers.get("v_scale"), buffers.get("sinks"),
-            tokens, seqs, heads, max_keys, decode_rows, window, self._scale, spec.softcap or 0.0,
+            tokens, seqs, heads, k_cache.shape[0], max_keys, decode_rows, window,
+            self._scale, spec.softcap or 0.0,
             *q.stride()[:2], *cache_strides, page_table.stride(0),
         )  # fmt: skip
         if has_prefill:

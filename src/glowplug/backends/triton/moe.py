@@ -8,17 +8,24 @@ import torch
 from torch import Tensor
 
 from glowplug.backends.protocol import Buffers, Refusal, Route
-from glowplug.backends.triton.activations import Activations, Fp8Activations, Operand
+from glowplug.backends.triton.activations import (
+    Activations,
+    Fp8Activations,
+    Operand,
+    ScaledFloat16,
+)
 from glowplug.backends.triton.base import VECTOR, aligned, index_words
 from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, MAP_ROUTES, SORT_ROUTES, SUM_ROUTES
 from glowplug.backends.triton.layout import TILE
 from glowplug.backends.triton.tables import Table
 from glowplug.backends.triton.weighted import Span, WeightedPlan
 from glowplug.backends.units import Limits
+from glowplug.formats import get_format
 from glowplug.formats.base import FP8, ceil_div, round_up
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
+from glowplug.ops.moe import activation_dtype
 
 # Up to this many routes, each program finds its own rows and the sort is not launched.
 UNSORTED_ROUTES = 128
@@ -66,13 +73,18 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         named = spec.global_experts or spec.num_experts
         super().__init__(spec, runtime, table, lambda size: size * named // spec.top_k)
         self._width = round_up(spec.intermediate_size, TILE)
+        # The dtype of both products' results, for which float16 has too little range. Quantized
+        # weights can be decoded to bfloat16. Float16 weights need rows that are scaled to fit.
+        self._result_dtype = activation_dtype(spec.dtype)
+        if spec.dtype == torch.float16 and not get_format(spec.format).quantized:
+            self._result_dtype = torch.float32
         self._steps = [self._step(span) for span in self.spans]
         self._ends = [span.last for span in self.spans]
         self._sort = SORT_ROUTES.binary(
             ids_ptr=torch.int32, order_ptr=torch.int32, tiles_ptr=torch.int32, BLOCK=4096, warps=16
         )
         self._sum = SUM_ROUTES.binary(
-            routed_ptr=spec.dtype,
+            routed_ptr=self._result_dtype,
             ids_ptr=torch.int32,
             out_ptr=spec.dtype,
             TOP_K=spec.top_k,
@@ -83,7 +95,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
 
     def _step(self, span: Span) -> _Step:
         spec, variant = self.spec, span.variant
-        inputs, hidden = self.activations(span), self.activations(span, by_expert=True)
+        inputs, hidden = self.activations(span), self._hidden_activations(span)
         fused = isinstance(hidden, Fp8Activations) and variant.block_n == TILE
         unsorted = UNSORTED_ROUTES if variant.block_m == 16 else 0
         shared = {
@@ -92,7 +104,6 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             "order_ptr": torch.int32,
             "tiles_ptr": torch.int32,
             "UNSORTED_ROUTES": unsorted,
-            "BFLOAT16": spec.dtype == torch.bfloat16,
         }
         first = self.product(variant, inputs, spec.hidden_size)
         second = first | shared if spec.gated else {}
@@ -104,7 +115,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             up_global_ptr=second.get("global_ptr"),
             up_bias_ptr=second.get("bias_ptr"),
             ACT_FN=spec.act_fn,
-            out_ptr=FP8 if fused else spec.dtype,
+            out_ptr=FP8 if fused else self._result_dtype,
             out_scale_ptr=torch.float32 if fused else None,
             route_weight_ptr=None,
         )
@@ -114,10 +125,15 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             **dict.fromkeys(("up_ptr", "up_scale_ptr", "up_global_ptr", "up_bias_ptr")),
             out_scale_ptr=None,
             ACT_FN=False,
-            out_ptr=spec.dtype,
+            out_ptr=self._result_dtype,
             route_weight_ptr=torch.float32,
         )
         return _Step(span, inputs, hidden, gate_up, down, unsorted, fused)
+
+    def _hidden_activations(self, span: Span) -> Activations:
+        if self._result_dtype == torch.float32:
+            return ScaledFloat16(self.spec, self.runtime)
+        return self.activations(span, self._result_dtype, by_expert=True)
 
     def _routes(self, step: _Step) -> Iterator[Route]:
         span = step.span
@@ -150,7 +166,8 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             size = 4 * (2 * routes + 3 * self._sorted_tiles(step, routes))
             size += step.inputs.scratch_bytes(tokens, spec.hidden_size)
             size += step.hidden.scratch_bytes(routes, self._width)
-            size += 2 * routes * (spec.hidden_size + (0 if step.fused_quantizer else self._width))
+            results = spec.hidden_size + (0 if step.fused_quantizer else self._width)
+            size += self._result_dtype.itemsize * routes * results
             most = max(most, size)
         return most
 
@@ -180,7 +197,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         if step.fused_quantizer:
             hidden = *Fp8Activations.allocate(x, routes, width), None
         else:
-            hidden = x.new_empty((routes, width)), None, None
+            hidden = x.new_empty((routes, width), dtype=self._result_dtype), None, None
         # An ungated layer has no gate buffers, so all of its second weight is None.
         first, second = ("gate", "up") if spec.gated else ("up", "gate")
         launch(
@@ -194,7 +211,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             scale = buffers.get("down_input_scale")
             hidden = step.hidden.prepare(hidden[0], scale, (ids, stride_ids, experts))
 
-        routed = x.new_empty((routes, size))
+        routed = x.new_empty((routes, size), dtype=self._result_dtype)
         column_tiles = ceil_div(size, (variant.down or variant).block_n)
         launch(
             step.down, (num_tiles * column_tiles, 1, 1), *hidden,

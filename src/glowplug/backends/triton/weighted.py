@@ -1,7 +1,7 @@
 """The choices that GEMM and MoE share: layout, activations and variant for each token count."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from glowplug.checks import MAX_COUNT
 from glowplug.formats import get_format
 from glowplug.jit import compiler
 from glowplug.jit.runtime import Runtime
+from glowplug.jit.toolchain import reuses_wgmma_registers
 from glowplug.ops.spec import WeightedSpec
 
 W = TypeVar("W", bound=WeightedSpec)
@@ -69,9 +70,9 @@ class WeightedPlan(TritonPlan[W]):
         arch, version = self.runtime.target.arch, compiler.triton_version()
         if "quantized" not in self.section.lists:
             return f"SM{arch} has no {self.spec.format} tensor cores"
-        # On SM100, old releases fail where gate and up share the activations' scales.
+        # On SM100 and its kin, old releases fail where gate and up share the activations' scales.
         block_scaled = native_product(self.spec.format).startswith("block-scaled")
-        if (arch, self.spec.op) == (100, "moe") and block_scaled and version < (3, 8):
+        if arch in (100, 103, 110) and self.spec.op == "moe" and block_scaled and version < (3, 8):
             return f"Triton {version[0]}.{version[1]} cannot build its block-scaled MMA on SM{arch}"
         return None
 
@@ -92,11 +93,15 @@ class WeightedPlan(TritonPlan[W]):
                     yield Span(first, last, variant, quantized=first > last_16_bit)
                     first = last + 1
 
-    def activations(self, span: Span, by_expert: bool = False) -> Activations:
+    def activations(
+        self, span: Span, dtype: torch.dtype | None = None, by_expert: bool = False
+    ) -> Activations:
+        """`dtype` is that of the rows to prepare, if it is not the layer's."""
+        spec = self.spec if dtype is None else replace(self.spec, dtype=dtype)
         if not span.quantized:
-            return Activations(self.spec, self.runtime)
+            return Activations(spec, self.runtime)
         return quantizer(
-            self.spec,
+            spec,
             self.runtime,
             native=self.native,
             wgmma_order=self.layout.wgmma_order,
@@ -108,6 +113,9 @@ class WeightedPlan(TritonPlan[W]):
         form = get_format(self.spec.format)
         # Quantized activations are padded to whole tiles, as the weights are.
         ragged = activations.mode == "a16" and k % variant.block_k != 0
+        # `wgmma` takes its left operand from registers when that holds decoded weights.
+        decodes = form.quantized and activations.pointers["x_ptr"].itemsize == 2
+        waits = decodes and variant.swap and reuses_wgmma_registers(self.runtime.target.arch)
         return {
             **activations.pointers,
             "w_ptr": form.value_dtypes[0] if form.quantized else self.spec.dtype,
@@ -123,6 +131,7 @@ class WeightedPlan(TritonPlan[W]):
             "BLOCK_K": variant.block_k,
             "SWAP": variant.swap,
             "STAGES": variant.stages,
+            "WAIT_EACH_STEP": waits,
             "warps": variant.warps,
             "stages": variant.stages,
             # The mask takes a few more than the tiles were chosen for.

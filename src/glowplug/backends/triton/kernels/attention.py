@@ -9,7 +9,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from glowplug.backends.triton.kernels.indices import load_indices
+from glowplug.backends.triton.kernels.indices import (
+    clamp_count,
+    clamp_page,
+    find_sequence,
+    largest_offset,
+    load_indices,
+    token_range,
+)
 from glowplug.backends.triton.kernels.quantize import saturating_divide, to_e4m3
 from glowplug.jit.binary import Kernel
 
@@ -115,6 +122,7 @@ def _attend(
     window: tl.tensor,
     scale: tl.tensor,
     tanh_scale: tl.tensor,
+    num_pages: tl.tensor,
     stride_page: tl.tensor,
     stride_slot: tl.tensor,
     HEAD_DIM: tl.constexpr,
@@ -143,12 +151,12 @@ def _attend(
             stored &= keys >= first_key
         if PAGE_SIZE % BLOCK_N == 0:
             TILES: tl.constexpr = PAGE_SIZE // BLOCK_N
+            page = clamp_page(tl.load(table_ptr + tile // TILES), num_pages)
             # Page offsets pass 2**31 in a large cache, so widen before multiplying.
-            base = tl.load(table_ptr + tile // TILES).to(tl.int64) * stride_page
-            base += tile % TILES * BLOCK_N * stride_slot
+            base = page.to(tl.int64) * stride_page + tile % TILES * BLOCK_N * stride_slot
             at = base + (lanes[:, None] * stride_slot + dims)
         else:
-            page = tl.load(table_ptr + keys // PAGE_SIZE, stored, other=0)
+            page = clamp_page(tl.load(table_ptr + keys // PAGE_SIZE, stored, other=0), num_pages)
             at = (page.to(tl.int64) * stride_page + keys % PAGE_SIZE * stride_slot)[:, None] + dims
         mask = dims < HEAD_DIM
         if MASKED:
@@ -189,6 +197,7 @@ def attention(
     num_tokens: tl.int32,
     num_seqs: tl.int32,
     num_kv_heads: tl.int32,
+    num_pages: tl.int32,
     max_keys: tl.int32,
     decode_rows: tl.int32,
     window: tl.int32,
@@ -226,22 +235,18 @@ def attention(
     width = num_kv_heads * (GROUP * HEAD_DIM)
     if item == items:
         if (kv_head == 0) & (split == 0):
-            _zero_padding(out_ptr, 0, tl.minimum(tl.load(starts_ptr), num_tokens), width)
-            _zero_padding(out_ptr, tl.load(starts_ptr + num_seqs), num_tokens, width)
+            _zero_padding(out_ptr, 0, clamp_count(tl.load(starts_ptr), num_tokens), width)
+            end_token = largest_offset(starts_ptr, num_seqs, num_tokens)
+            _zero_padding(out_ptr, end_token, num_tokens, width)
         return
     if DECODE:
         seq = item
     else:
         item = items - 1 - item  # Late rows see the most keys, so start them first.
-        seq, after = 0, num_seqs
-        while after - seq > 1:
-            middle = (seq + after) // 2
-            found = tl.load(starts_ptr + middle) * GROUP // BLOCK_M + middle <= item
-            seq, after = tl.where(found, middle, seq), tl.where(found, after, middle)
-    first_token = tl.load(starts_ptr + seq)
-    queries = tl.load(starts_ptr + seq + 1) - first_token
-    num_keys = tl.minimum(tl.load(lens_ptr + seq), max_keys)
-    num_rows = tl.minimum(queries, num_tokens - first_token) * GROUP
+        seq = find_sequence(starts_ptr, item, num_seqs, num_tokens, GROUP, BLOCK_M)
+    first_token, queries = token_range(starts_ptr, seq, num_tokens)
+    num_keys = clamp_count(tl.load(lens_ptr + seq), max_keys)
+    num_rows = queries * GROUP
     if DECODE:
         first_row = 0
     else:
@@ -305,7 +310,8 @@ def attention(
         if gap_size > 0:
             acc, total, peak = _attend(
                 acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, gap_start, gap_size, 0, 0,
-                first_key, num_keys, window, scales, tanh_scale, stride_page, stride_slot,
+                first_key, num_keys, window, scales, tanh_scale,
+                num_pages, stride_page, stride_slot,
                 HEAD_DIM, PAGE_SIZE, BLOCK_N, False, SOFTCAP, SHARE_FP8, False,
             )  # fmt: skip
     num_tiles = end_tile - first_tile - gap_size
@@ -315,7 +321,7 @@ def attention(
         acc, total, peak = _attend(
             acc, total, peak, q, positions, k_ptr, v_ptr, table_ptr, first_tile, num_tiles,
             gap_start, gap_size, first_key, num_keys, window, scales, tanh_scale,
-            stride_page, stride_slot,
+            num_pages, stride_page, stride_slot,
             HEAD_DIM, PAGE_SIZE, BLOCK_N, WINDOWED, SOFTCAP, SHARE_FP8, True,
         )  # fmt: skip
 
@@ -350,8 +356,8 @@ def merge_splits(
     """Weigh decode's splits by their log-sum-exp. Grid: (num_seqs * num_kv_heads, decode_rows)."""
     kv_head, seq = tl.program_id(0) % num_kv_heads, tl.program_id(0) // num_kv_heads
     row, decode_rows = tl.program_id(1), tl.num_programs(1)
-    first_token = tl.load(starts_ptr + seq)
-    num_rows = (tl.minimum(tl.load(starts_ptr + seq + 1), num_tokens) - first_token) * GROUP
+    first_token, queries = token_range(starts_ptr, seq, num_tokens)
+    num_rows = queries * GROUP
     if (row >= num_rows) | (num_rows > decode_rows):
         return
     split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)

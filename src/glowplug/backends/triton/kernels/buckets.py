@@ -3,14 +3,24 @@
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.indices import (
+    clamp_count,
+    clamp_page,
+    find_sequence,
+    largest_offset,
+    token_range,
+)
 from glowplug.jit.binary import Kernel
 
 BLOCK = tl.constexpr(1024)
 
 
 @triton.jit
-def _start(starts_ptr: tl.tensor, seq: tl.tensor, seqs: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.load(starts_ptr + tl.minimum(seq, seqs)), tokens)
+def _load_pages(
+    ptrs: tl.tensor, mask: tl.tensor, num_pages: tl.tensor, page_step: tl.tensor
+) -> tl.tensor:
+    """Return entries of the page table as b12x numbers them, all within the cache."""
+    return clamp_page(tl.load(ptrs, mask, other=0), num_pages).to(tl.int32) * page_step
 
 
 @triton.jit
@@ -27,6 +37,7 @@ def enter_bucket(
     first_seq: tl.int32,
     num_tokens: tl.int32,
     num_seqs: tl.int32,
+    num_pages: tl.int32,
     max_keys: tl.int32,
     window: tl.int32,
     new_width: tl.int32,
@@ -44,12 +55,14 @@ def enter_bucket(
     """
     seq, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     source = first_seq + seq
-    start = _start(starts_ptr, source, num_seqs, num_tokens)
-    end = _start(starts_ptr, source + 1, num_seqs, num_tokens)
-    length = tl.minimum(tl.maximum(tl.load(lens_ptr + source, end > start, other=0), 0), max_keys)
+    # b12x trusts its offsets never to fall, so each is raised to the largest before it.
+    start = largest_offset(starts_ptr, tl.minimum(source, num_seqs), num_tokens)
+    end = tl.load(starts_ptr + source + 1, source < num_seqs, other=0)
+    end = tl.maximum(clamp_count(end, num_tokens), start)
+    length = clamp_count(tl.load(lens_ptr + source, end > start, other=0), max_keys)
     pages = tl.cdiv(length, PAGE_SIZE)
     table_ptr += source * stride_table
-    last_page = tl.load(table_ptr + pages - 1, pages > 0, other=0) * page_step
+    last_page = _load_pages(table_ptr + pages - 1, pages > 0, num_pages, page_step)
     lanes = tl.arange(0, BLOCK)
     if kv_head == 0:
         first_page = tl.maximum(length - (end - start) + 1 - window, 0) // PAGE_SIZE
@@ -57,7 +70,9 @@ def enter_bucket(
         for first in range(0, new_width, BLOCK):
             at = first + lanes
             seen = (at >= first_page) & (at < pages)
-            page = tl.where(seen, tl.load(table_ptr + at, seen, other=0) * page_step, last_page)
+            page = tl.where(
+                seen, _load_pages(table_ptr + at, seen, num_pages, page_step), last_page
+            )
             tl.store(new_table_ptr + seq.to(tl.int64) * new_width + at, page, at < new_width)
         if q_ptr is None:
             tl.store(new_lens_ptr + seq, length)
@@ -104,12 +119,9 @@ def leave_bucket(
 ) -> None:
     """Zero the tokens that see no key. Decode's others take their sequence's row. Grid: tokens."""
     token = tl.program_id(0)
-    seq, after = 0, num_seqs
-    while after - seq > 1:
-        middle = (seq + after) // 2
-        found = tl.load(starts_ptr + middle) <= token
-        seq, after = tl.where(found, middle, seq), tl.where(found, after, middle)
-    start, end = tl.load(starts_ptr + seq), tl.load(starts_ptr + seq + 1)
+    seq = find_sequence(starts_ptr, token, num_seqs, tl.num_programs(0), None, None)
+    start, count = token_range(starts_ptr, seq, tl.num_programs(0))
+    end = start + count
     length = tl.minimum(tl.load(lens_ptr + seq), max_keys)
     live = (start <= token) & (token < end) & (length >= end - token)
     out_ptr += token.to(tl.int64) * width

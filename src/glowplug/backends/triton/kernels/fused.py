@@ -82,6 +82,8 @@ def _store_mx(
     peak = _peak_bits(groups)
     # The largest values are 1.5 * 2**2 and 1.75 * 2**8. A larger fraction carries over.
     exponent = ((peak + (0x3FFFFF if FP4 else 0x1FFFFF)) >> 23) - (2 if FP4 else 8)
+    # Under a larger scale, the largest code would overflow float32. Values saturate instead.
+    exponent = tl.minimum(exponent, 252 if FP4 else 246)
     exponent = tl.where(peak < 0x7F800000, tl.maximum(exponent, 0), 255)
     groups *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, :, None]
     if FP4:

@@ -32,6 +32,7 @@ def gemm(
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
     STAGES: tl.constexpr,
+    WAIT_EACH_STEP: tl.constexpr,
 ) -> None:
     """out: [num_tokens, n]. Grid: (output tiles, splits of K).
 
@@ -47,7 +48,7 @@ def gemm(
         x_ptr, x_scale_ptr, row_scale_ptr, w_ptr, scale_ptr, global_ptr, None, None, None,
         rows, live, num_tokens, stride_x, tile_n * BLOCK_N, k,
         steps * split // splits, steps * (split + 1) // splits,
-        FORMAT, WGMMA_ORDER, ROW_SCALES, RAGGED_K, BLOCK_N, BLOCK_K, SWAP, STAGES,
+        FORMAT, WGMMA_ORDER, ROW_SCALES, RAGGED_K, BLOCK_N, BLOCK_K, SWAP, STAGES, WAIT_EACH_STEP,
     )  # fmt: skip
     columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     bias = tl.load(bias_ptr + columns, mask=(columns < bias_size) & (split == 0), other=0.0)

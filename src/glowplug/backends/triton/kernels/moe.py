@@ -153,8 +153,8 @@ def expert_gemm(
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
     STAGES: tl.constexpr,
+    WAIT_EACH_STEP: tl.constexpr,
     UNSORTED_ROUTES: tl.constexpr,
-    BFLOAT16: tl.constexpr,
 ) -> None:
     """out: [num_routes, n], from row `route // routes_per_row` of `x`. Grid: (tiles * n tiles,).
 
@@ -179,7 +179,7 @@ def expert_gemm(
         up_ptr, up_scale_ptr, up_global_ptr,
         routes // routes_per_row, live, num_routes // routes_per_row, stride_x,
         expert * (tl.cdiv(n, 128) * 128) + tile_n * BLOCK_N, k, 0, tl.cdiv(k, BLOCK_K),
-        FORMAT, WGMMA_ORDER, ROW_SCALES, RAGGED_K, BLOCK_N, BLOCK_K, SWAP, STAGES,
+        FORMAT, WGMMA_ORDER, ROW_SCALES, RAGGED_K, BLOCK_N, BLOCK_K, SWAP, STAGES, WAIT_EACH_STEP,
     )  # fmt: skip
     columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     if bias_ptr is not None:
@@ -200,7 +200,7 @@ def expert_gemm(
         tl.store(out_ptr + at, acc.to(out_ptr.dtype.element_ty), live[:, None] & (columns < n))
     else:
         # Round as the unfused path does, so that a token's result does not depend on the variant.
-        acc = acc.to(tl.bfloat16 if BFLOAT16 else tl.float16).to(tl.float32)
+        acc = acc.to(tl.bfloat16).to(tl.float32)
         scale_ptrs = out_scale_ptr + tile_n * num_routes + routes
         store_fp8_tile(acc, out_ptr, scale_ptrs, routes, live, tile_n, n, WGMMA_ORDER)
 

@@ -266,6 +266,8 @@ def quantize_mx(
     peak = _peak_bits(x)
     # The largest values are 1.5 * 2**2 and 1.75 * 2**8. A larger fraction carries over.
     exponent = ((peak + (0x3FFFFF if FP4 else 0x1FFFFF)) >> 23) - (2 if FP4 else 8)
+    # Under a larger scale, the largest code would overflow float32. Values saturate instead.
+    exponent = tl.minimum(exponent, 252 if FP4 else 246)
     exponent = tl.where(peak < 0x7F800000, tl.maximum(exponent, 0), 255)
     x *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, :, None]
     if FP4:
@@ -286,7 +288,37 @@ def quantize_mx(
         _store_block_scales(scales, scale_ptr, rows, live, num_rows, first, width, 32, PLAIN)
 
 
+@triton.jit
+def scale_rows(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    k: tl.int32,
+    stride_x: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Narrow float32 rows to float16 under `row_scale`, a power of two. Grid: (rows,).
+
+    The scale puts a row's largest value between 2**14 and 2**15, unless that is under 2**-63.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    x_ptr += row * stride_x
+    peak = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, k, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        x = tl.load(x_ptr + columns, columns < k, other=0.0)
+        peak = tl.maximum(peak, x.to(tl.int32, bitcast=True) & 0x7F800000)
+    exponent = tl.maximum(tl.max(peak) >> 23, 64) - 14
+    tl.store(row_scale_ptr + row, (exponent << 23).to(tl.float32, bitcast=True))
+    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    for first in range(0, k, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        x = tl.load(x_ptr + columns, columns < k, other=0.0)
+        tl.store(out_ptr + row * k + columns, (x * inverse).to(tl.float16), columns < k)
+
+
 _MULTIPLES = {"k": 8, "stride_x": 8}
 QUANTIZE_FP8 = Kernel(quantize_fp8, _MULTIPLES)
 QUANTIZE_ROWS = Kernel(quantize_rows, _MULTIPLES, unaligned=("ids_ptr",))
 QUANTIZE_MX = Kernel(quantize_mx, _MULTIPLES)
+SCALE_ROWS = Kernel(scale_rows, _MULTIPLES)

@@ -74,6 +74,14 @@ def _dot(x: tl.tensor, w: tl.tensor, acc: tl.tensor, SWAP: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def _wait_for(acc: tl.tensor) -> tl.tensor:
+    """Triton waits for a product before any use of its result. The assembler removes the copy."""
+    return tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [acc], tl.float32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
 def _along_rows(values: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
     """Shape one value per token to broadcast over the accumulator."""
     if SWAP:
@@ -220,13 +228,15 @@ def multiply(
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
     STAGES: tl.constexpr,
+    WAIT_EACH_STEP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return float32 `x[rows] @ w[first_row : first_row + BLOCK_N].T` over a range of K steps.
 
     The second result is the same for `w2`, if given. Rows that are not `live` count as zero.
     With 8-bit elements, `x` is as `quantize.py` writes it and the tensor cores take the packed
     operands. SWAP makes the weights the left operand, which alone may come from registers in
-    `wgmma` and whose side of the instruction is too tall for a few tokens.
+    `wgmma` and whose side of the instruction is too tall for a few tokens. WAIT_EACH_STEP
+    lets no product run on into the next step: see `jit.toolchain.reuses_wgmma_registers`.
     """
     BLOCK_M: tl.constexpr = rows.shape[0]
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
@@ -269,6 +279,10 @@ def multiply(
                 acc2, x, x_scales, w2_ptr, scale2_ptr, first_row, k_tiles, step,
                 FORMAT, NATIVE, WGMMA_ORDER, ROW_SCALES, BLOCK_N, BLOCK_K, SWAP,
             )  # fmt: skip
+        if WAIT_EACH_STEP:
+            acc = _wait_for(acc)
+            if w2_ptr is not None:
+                acc2 = _wait_for(acc2)
     return (
         _finish(acc, row_scale_ptr, global_ptr, rows, live, first_row, FORMAT, DTYPE, SWAP),
         _finish(acc2, row_scale_ptr, global2_ptr, rows, live, first_row, FORMAT, DTYPE, SWAP),
