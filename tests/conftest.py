@@ -14,9 +14,21 @@ _DRY_RUN_VALUES = ["test_values.py", "test_fusion.py"]
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every combination, not a subset")
     parser.addoption("--dry-run", action="store_true", help="run b12x with no GPU, and only that")
+    parser.addoption(
+        "--simulate", action="store_true", help="run the kernel tests on their PTX, and only those"
+    )
+    parser.addoption(
+        "--target", action="append", default=[], help="with --simulate, only this architecture"
+    )
 
 
 def pytest_configure(config):
+    if config.getoption("--simulate"):
+        from tests.simulator import plugin
+
+        config.pluginmanager.register(plugin, "simulator")
+    elif config.getoption("--target"):
+        raise pytest.UsageError("--target needs --simulate")
     os.environ.pop("GLOWPLUG_TABLES", None)
     # Only `tests/b12x` turns it on, so that the rest pass whether or not b12x is installed.
     os.environ["GLOWPLUG_B12X"] = "0"
@@ -33,6 +45,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
+        if config.getoption("--simulate"):
+            return config.pluginmanager.get_plugin("simulator").is_simulated(item)
         # A dry run cannot be undone, and an interpreting process cannot compile.
         if config.getoption("--dry-run"):
             if item.path.name not in (_DRY_RUN_VALUES if INTERPRETING else ["test_compiles.py"]):

@@ -1,5 +1,6 @@
-"""These tests run the shipped kernels: on a GPU if there is one, or else in the interpreter."""
+"""These tests run the shipped kernels: in the interpreter, in the PTX simulator, or on a GPU."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import glowplug as gp
 from glowplug.jit.runtime import Runtime
 from tests.conftest import INTERPRETING
+from tests.simulator.runtime import simulating, simulator_for
 
 
 @pytest.fixture
@@ -18,16 +20,25 @@ def target():
 
 
 @pytest.fixture
-def device(target):
-    if INTERPRETING:
-        from glowplug.testing import use_interpreter
+def device(request, target):
+    def small_gpu():
+        """With few SMs, shapes that are small enough for a CPU reach every variant."""
+        return replace(gp.Target.parse(target), sm_count=8)
 
-        # With few SMs, shapes that are small enough to interpret reach every variant.
-        use_interpreter(replace(gp.Target.parse(target), sm_count=8))
-    elif not torch.cuda.is_available():
-        pytest.skip("needs a GPU or TRITON_INTERPRET=1, which `make test` sets for a second run")
-    with _PoisonedMemory():
-        yield torch.device("cpu" if INTERPRETING else "cuda")
+    with ExitStack() as stack:
+        name = "cpu"
+        if request.config.getoption("--simulate"):
+            stack.enter_context(simulating(simulator_for(small_gpu())))
+        elif INTERPRETING:
+            from glowplug.testing import use_interpreter
+
+            use_interpreter(small_gpu())
+        elif torch.cuda.is_available():
+            name = "cuda"
+        else:
+            pytest.skip("needs a GPU, --simulate or TRITON_INTERPRET=1")
+        stack.enter_context(_PoisonedMemory())
+        yield torch.device(name)
 
 
 class _PoisonedMemory(TorchDispatchMode):

@@ -3,7 +3,7 @@ import torch
 
 import glowplug as gp
 from glowplug.ops.attention import reference
-from tests.kernels.cases import VALUE_TARGETS, declared
+from tests.kernels.cases import VALUE_TARGETS, declared, marked, on_default_target
 from tests.support import BF16, FP8, FP16, Batch, assert_rows_close, pairwise
 
 
@@ -34,9 +34,26 @@ def check_write(layer, slots, pages=3):
     assert torch.equal(both, expected)
 
 
+# The tables choose by head size. So each size and dtype needs only one of the page sizes.
+PAGE_SIZE_OF_VARIANT = {
+    (64, BF16): 64,
+    (64, FP16): 16,
+    (96, BF16): 32,
+    (96, FP16): 128,
+    (128, BF16): 16,
+    (128, FP16): 256,
+    (256, BF16): 64,
+    (256, FP16): 32,
+}
+
+
 @pytest.mark.parametrize(
     ("target", "head_dim", "page_size", "dtype"),
-    pairwise(VALUE_TARGETS, (64, 96, 128, 256), (16, 32, 64, 128, 256), (BF16, FP16)),
+    marked(
+        pairwise(VALUE_TARGETS, (64, 96, 128, 256), (16, 32, 64, 128, 256), (BF16, FP16)),
+        variants=lambda _, size, page_size, dtype: page_size == PAGE_SIZE_OF_VARIANT[size, dtype],
+        simulated=[("sm90", 128, 16, BF16), ("sm120", 64, 64, BF16)],
+    ),
 )
 def test_every_variant_matches_the_reference(device, launched, head_dim, page_size, dtype):
     layer = attention(device, 6, 2, head_dim, page_size=page_size, dtype=dtype)
@@ -144,14 +161,46 @@ FEATURES = {
 FEATURES["all"] = {key: value for feature in FEATURES.values() for key, value in feature.items()}
 
 
+# Each feature alone, and then all together in both dtypes.
+FEATURE_VARIANTS = [
+    ("fp8", 64, BF16),
+    ("window", 16, BF16),
+    ("softcap", 64, FP16),
+    ("sinks", 64, BF16),
+    ("all", 16, BF16),
+    ("all", 64, FP16),
+]
+
+
 @pytest.mark.parametrize(
-    ("feature", "page_size", "dtype"), pairwise(FEATURES, (16, 64), (BF16, FP16))
+    ("target", "feature", "page_size", "dtype"),
+    marked(
+        pairwise(VALUE_TARGETS, FEATURES, (16, 64), (BF16, FP16), quick=on_default_target),
+        variants=lambda _, *case: case in FEATURE_VARIANTS,
+        simulated=[("sm120", "all", 16, BF16)],
+    ),
 )
 def test_features(device, feature, page_size, dtype):
     layer = attention(device, page_size=page_size, dtype=dtype, **FEATURES[feature])
     check(layer, [(1, 1), (1, 0), (1, 700)])
     check(layer, [(2, 600)], width=700 // page_size)
     check(layer, [(200, 330), (1, 600), (5, 15), (30, 10)])
+
+
+@pytest.mark.parametrize(
+    ("target", "head_dim"), marked(pairwise(VALUE_TARGETS, (128, 256), quick=lambda *_: False))
+)
+def test_every_variant_with_an_fp8_cache(device, launched, head_dim):
+    layer = attention(device, 6, 2, head_dim, **FEATURES["fp8"])
+    check(layer, [(1, 17), (1, 700)])
+    check(layer, [(70, 263), (1, 90), (6, 6)])
+    check(layer, [(8, 600), (3, 3)])
+    k, v = torch.randn(2, 1, 2, head_dim, dtype=BF16, device=device)
+    caches = torch.zeros(2, 1, 64, 2, head_dim, device=device).to(FP8)
+    layer.write(k, v, *caches, torch.tensor([5], device=device))
+    assert_rows_close(caches[0, 0, 5].float() * 0.6, k[0].float(), 2**-4)
+    assert_rows_close(caches[1, 0, 5].float() * 3.0, v[0].float(), 2**-4)
+    assert set(launched) == declared(layer)
 
 
 @pytest.mark.parametrize("window", [1, 2, 63, 64, 65, 600, 2**31 - 1])

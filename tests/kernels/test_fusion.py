@@ -11,7 +11,7 @@ from glowplug.backends.triton.fused import RmsNormQuantizer, SiluMulQuantizer
 from glowplug.blocks.fusion.op import fused_key, fused_linear
 from glowplug.jit.runtime import runtime_for
 from glowplug.ops.gemm import reference
-from tests.kernels.cases import VALUE_TARGETS, parse
+from tests.kernels.cases import VALUE_TARGETS, marked, parse
 from tests.support import (
     BF16,
     FP16,
@@ -166,14 +166,20 @@ def test_operands_are_those_of_the_plain_quantizers(device, recipe, layout, kind
 
 @pytest.mark.parametrize(
     ("target", "recipe", "kind", "dtype"),
-    pairwise(
-        VALUE_TARGETS,
-        RECIPES,
-        KINDS,
-        (BF16, FP16),
-        quick=lambda target, _, kind, dtype: (
-            target in ("sm120", "gpu") and (kind, dtype) == ("rms_norm", BF16)
+    marked(
+        pairwise(
+            VALUE_TARGETS,
+            RECIPES,
+            KINDS,
+            (BF16, FP16),
+            quick=lambda target, _, kind, dtype: (
+                target in ("sm120", "gpu") and (kind, dtype) == ("rms_norm", BF16)
+            ),
         ),
+        simulated=[
+            ("sm120", "nvfp4/quantized", "rms_norm", BF16),
+            ("sm90", "fp8_block/quantized", "silu_mul", FP16),
+        ],
     ),
 )
 def test_one_launch_feeds_every_layer(device, launched, recipe, kind, dtype):

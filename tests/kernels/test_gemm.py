@@ -5,7 +5,13 @@ import torch
 
 import glowplug as gp
 from glowplug.ops.gemm import reference
-from tests.kernels.cases import WEIGHTED, declared, parse
+from tests.kernels.cases import (
+    declared,
+    parse,
+    pipeline_cases,
+    skip_if_interpreting,
+    weighted_cases,
+)
 from tests.support import (
     BF16,
     FORMATS,
@@ -31,7 +37,17 @@ def check(layer, w, x, bias=None):
     assert_rows_close(layer(x.to(layer.device)), expected)
 
 
-@pytest.mark.parametrize(("target", "recipe", "dtype"), WEIGHTED)
+@pytest.mark.parametrize(
+    ("target", "recipe", "dtype"),
+    weighted_cases(
+        simulated=[
+            ("sm120", "nvfp4/quantized", BF16),
+            ("sm90", "fp8_block/quantized", FP16),
+            ("sm89", "mxfp4/quantized", FP16),
+            ("sm121", "mxfp8/quantized", BF16),
+        ]
+    ),
+)
 def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     form, activations, calibrated = parse(recipe)
     # Neither size is a whole number of tiles, and K is long enough to split.
@@ -41,6 +57,18 @@ def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     for tokens in edge_counts(layer):
         check(layer, w, uneven(tokens, 608, dtype=dtype), bias)
     assert set(launched) == declared(layer)
+
+
+@pytest.mark.parametrize(("target", "recipe"), pipeline_cases(simulated=[("sm90", "nvfp4/a16")]))
+def test_pipelines_reuse_their_buffers(device, recipe):
+    """K is whole tiles, as in most models, and has more steps than any variant has stages."""
+    skip_if_interpreting()
+    form, activations, _ = parse(recipe)
+    # So many column tiles fill a small GPU, and K is not split.
+    w = weight(form, 1088, 896)
+    layer = linear(w, device, activations=activations)
+    for route in layer.selection.routes:
+        check(layer, w, uneven(route.min_tokens, 896, dtype=BF16))
 
 
 @pytest.mark.parametrize("form", FORMATS)

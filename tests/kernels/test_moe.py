@@ -4,7 +4,16 @@ import torch.nn.functional as F
 
 import glowplug as gp
 from glowplug.ops.moe import reference
-from tests.kernels.cases import WEIGHTED, declared, parse
+from tests.kernels.cases import (
+    VALUE_TARGETS,
+    declared,
+    marked,
+    on_default_target,
+    parse,
+    pipeline_cases,
+    skip_if_interpreting,
+    weighted_cases,
+)
 from tests.support import (
     BF16,
     FORMATS,
@@ -16,6 +25,8 @@ from tests.support import (
     routing,
     uneven,
 )
+
+ACT_FNS = ("silu", "gelu", "gelu_tanh", "relu2", "swigluoai")
 
 
 def moe(weights, device, top_k=2, **options):
@@ -34,7 +45,12 @@ def check(layer, weights, ids, scores, **options):
     return y
 
 
-@pytest.mark.parametrize(("target", "recipe", "dtype"), WEIGHTED)
+@pytest.mark.parametrize(
+    ("target", "recipe", "dtype"),
+    weighted_cases(
+        simulated=[("sm120", "nvfp4/static", BF16), ("sm90", "fp8_block/quantized", BF16)]
+    ),
+)
 def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     form, activations, calibrated = parse(recipe)
     weights = experts(form, 2, 160, 160, dtype=dtype, calibrated=calibrated)
@@ -43,6 +59,18 @@ def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     for tokens in {route.min_tokens for route in layer.selection.routes}:
         check(layer, weights, *routing(tokens + (tokens == 1), 2, 6))
     assert set(launched) == declared(layer)
+
+
+@pytest.mark.parametrize(("target", "recipe"), pipeline_cases(simulated=[]))
+def test_pipelines_reuse_their_buffers(device, recipe):
+    """Both products have whole tiles along K, and more steps than any variant has stages."""
+    skip_if_interpreting()
+    form, activations, _ = parse(recipe)
+    weights = experts(form, 1, 768, 768)
+    layer = moe(weights, device, top_k=2, activations=activations)
+    for tokens in {route.min_tokens for route in layer.selection.routes}:
+        ids = torch.zeros(tokens, 2, dtype=torch.int32)
+        check(layer, weights, ids, torch.rand(tokens, 2) + 0.1)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
@@ -112,8 +140,12 @@ def test_strided_inputs_and_repeat_runs_give_the_same_bits(device):
 
 
 @pytest.mark.parametrize(
-    ("act_fn", "recipe"),
-    pairwise(("silu", "gelu", "gelu_tanh", "relu2", "swigluoai"), ("mxfp4/auto", "fp8_block/auto")),
+    ("target", "act_fn", "recipe"),
+    marked(
+        pairwise(VALUE_TARGETS, ACT_FNS, ("mxfp4/auto", "fp8_block/auto"), quick=on_default_target),
+        # The epilogue is the same for every format. gpt-oss has this activation in MXFP4.
+        variants=lambda _, act_fn, recipe: (act_fn == "swigluoai") == (recipe == "mxfp4/auto"),
+    ),
 )
 def test_activations_and_biases(device, act_fn, recipe):
     weights = experts(parse(recipe)[0], 3, 96, 160)
@@ -165,7 +197,14 @@ def test_float16_experts_keep_their_precision_at_any_size(device, size):
     assert_rows_close(y, reference(x, *weights, ids, scores), 1e-3)
 
 
-@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize(
+    ("target", "tokens"),
+    marked(
+        pairwise(VALUE_TARGETS, (3, 70), quick=on_default_target),
+        variants=lambda _, tokens: tokens == 3,
+        simulated=[("sm120", 3)],
+    ),
+)
 def test_ranks_with_expert_maps_add_up_to_the_whole(device, tokens):
     weights = experts("fp8_tensor", 5, 64, 32)
     x, (ids, scores) = uneven(tokens, 64, dtype=BF16), routing(tokens, 5, 2, torch.int64)

@@ -1,0 +1,124 @@
+"""Check that the kernels write every element of a result.
+
+Scratch may stay partly unwritten: split-K partials do, and so do the rows of routes that name no
+expert. So the check is on what the plans and the quantizers return, and on nothing else.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from glowplug.backends.triton.attention import TritonAttention
+from glowplug.backends.triton.fused import RmsNormQuantizer, SiluMulQuantizer
+from glowplug.backends.triton.gemm import TritonGemm
+from glowplug.backends.triton.moe import TritonMoe
+from tests.simulator.errors import UnwrittenOutput
+from tests.simulator.global_memory import span_bytes
+from tests.simulator.shared_memory import POISON
+
+
+class _Allocations(TorchFunctionMode):
+    """Notes the tensors that one call allocates, and which of their bytes kernels have written."""
+
+    def __init__(self, caller: str) -> None:
+        super().__init__()
+        self._caller = caller
+        # By the address of the storage. Holding the tensor keeps that address from being reused.
+        self._written: dict[int, tuple[torch.Tensor, np.ndarray]] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None):
+        if function is torch.Tensor.clone:
+            # A plan cuts the padding off a result with a copy, whose bytes would all look written.
+            self.check(args[0])
+        result = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.new_empty and result.device.type == "cpu":
+            result.view(-1).view(torch.uint8).fill_(POISON)
+            self._written[result.data_ptr()] = result, np.zeros(result.nbytes, bool)
+        return result
+
+    def written(self, tensor: torch.Tensor) -> np.ndarray | None:
+        """Return a flag for each byte of `tensor`'s span, if this call allocated its storage."""
+        entry = self._written.get(tensor.untyped_storage().data_ptr())
+        if entry is None:
+            return None
+        start = tensor.storage_offset() * tensor.itemsize
+        return entry[1][start : start + span_bytes(tensor)]
+
+    def check(self, tensor: torch.Tensor) -> None:
+        flags = self.written(tensor)
+        if flags is None or flags.all():
+            return
+        whole_elements = torch.from_numpy(flags.reshape(-1, tensor.itemsize).all(axis=1))
+        missing = (~whole_elements.as_strided(tensor.shape, tensor.stride())).nonzero()
+        if len(missing):
+            raise UnwrittenOutput(
+                f"no kernel wrote {len(missing)} of the {tensor.numel()} elements of a result of "
+                f"{self._caller}; the first is at {missing[0].tolist()} in {list(tensor.shape)}"
+            )
+
+
+_current: ContextVar[_Allocations | None] = ContextVar("allocations", default=None)
+
+
+def written_flags(tensor: torch.Tensor) -> np.ndarray | None:
+    """Return the flags in which a launch must note its stores to `tensor`, if there are any."""
+    allocations = _current.get()
+    return None if allocations is None else allocations.written(tensor)
+
+
+def _the_result(result: torch.Tensor) -> list[torch.Tensor]:
+    return [result]
+
+
+def _values_and_sum(result: tuple) -> list[torch.Tensor]:
+    """Of a fused quantizer's results, the scales are left out: their padding is never written."""
+    operands, total = result
+    values = [operand[0] for operand in operands]
+    return values if total is None else [*values, total]
+
+
+# The classes whose `run` is checked, and how to find the outputs in what it returns.
+_OUTPUTS = {
+    TritonGemm: _the_result,
+    TritonMoe: _the_result,
+    TritonAttention: _the_result,
+    RmsNormQuantizer: _values_and_sum,
+    SiluMulQuantizer: _values_and_sum,
+}
+
+
+def _checked(run: Callable, outputs_of: Callable, runtime: Any) -> Callable:
+    @wraps(run)
+    def checked_run(launcher: Any, *args: Any, **kwargs: Any) -> Any:
+        if launcher.runtime is not runtime:
+            return run(launcher, *args, **kwargs)
+        allocations = _Allocations(run.__qualname__)
+        token = _current.set(allocations)
+        try:
+            with allocations:
+                result = run(launcher, *args, **kwargs)
+        finally:
+            _current.reset(token)
+        for output in outputs_of(result):
+            allocations.check(output)
+        return result
+
+    return checked_run
+
+
+@contextmanager
+def checking_outputs(runtime: Any) -> Iterator[None]:
+    """Raise `UnwrittenOutput` from any call on `runtime` that returns an unwritten element."""
+    with ExitStack() as stack:
+        for owner, outputs_of in _OUTPUTS.items():
+            stack.enter_context(
+                patch.object(owner, "run", _checked(owner.run, outputs_of, runtime))
+            )
+        yield
