@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import glowplug as gp
 from glowplug.backends.triton.layout import TiledLayout
-from glowplug.formats import quantizer
+from glowplug.formats import get_format, quantizer
 from tests.support import FORMATS, SHARED, needs_shared, uneven, weight
 
 FP8 = torch.float8_e4m3fn
@@ -135,6 +135,25 @@ def test_an_mx_scale_is_the_smallest_that_clips_nothing(form, largest):
     assert ends.dequantize()[:, 0].tolist() == [largest * 2.0**-127, largest * 2.0**73]
     with pytest.raises(ValueError, match="scales must be finite"):
         gp.Linear(replace(ones, scales=ones.scales | 255))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_largest_values_of_a_dtype_stay_finite(form, dtype):
+    peaks = torch.linspace(0.7, 1, 31, dtype=torch.float64) * torch.finfo(dtype).max
+    dense = (peaks[:, None] * torch.tensor([1, -1] * 16)).to(dtype)
+    weights = gp.quantize(dense, form).dequantize().to(dtype)
+    activations = get_format(form).round_activations(dense.float(), None)
+    # Clipping costs at most one step of the format: from 8 to 6 in FP4, and 512 to 448 in FP8.
+    tolerance = 0.25 if "fp4" in form else 0.125
+    for rounded in weights, activations:
+        torch.testing.assert_close(rounded.double(), dense.double(), rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("form", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_clipping_does_not_hide_activations_that_are_not_finite(form, value):
+    assert get_format(form).round_activations(torch.full((1, 32), value), None).isnan().all()
 
 
 def test_fp8_scales_by_matrix_or_by_row():

@@ -1,5 +1,7 @@
 """The MX formats: E4M3 or E2M1 values, and a power of two for each 32 of them."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -27,17 +29,26 @@ class Mxfp8(Format):
     largest = FP8_MAX
 
     def _to_values(self, scaled: Tensor) -> Tensor:
-        return scaled.to(FP8)
+        return scaled.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
     def _from_values(self, values: Tensor) -> Tensor:
         return values.float()
 
+    def _largest_scale(self, dtype: torch.dtype) -> int:
+        """Return the largest scale byte under which every code is finite in `dtype`."""
+        return math.floor(math.log2(torch.finfo(dtype).max / self.largest)) + 127
+
     def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each scale is the smallest under which nothing is clipped."""
+        """Each scale is the smallest under which nothing is clipped.
+
+        The exception is values near the largest of `dense.dtype`. Those are clipped, since they
+        could otherwise round up to infinity.
+        """
         groups = dense.float().unflatten(-1, (-1, GROUP))
         amax = groups.abs().amax(-1)
         fraction, exponent = torch.frexp(amax.double() / self.largest)
-        scales = torch.where(amax > 0, exponent - (fraction == 0.5).int() + 127, 0).clamp_min(0)
+        scales = torch.where(amax > 0, exponent - (fraction == 0.5).int() + 127, 0)
+        scales = scales.clamp(0, self._largest_scale(dense.dtype))
         scales = scales.masked_fill(~amax.isfinite(), NAN_SCALE).to(torch.uint8)
         scaled = groups * powers_of_two(254 - scales.clamp_max(254))[..., None]
         return self._to_values(scaled.flatten(-2)), scales
