@@ -69,7 +69,10 @@ def freeze(on_miss: str = "raise") -> Iterator[Freeze]:
     """Make any Triton or b12x compile of this process, in any thread, raise `LateCompileError`.
 
     With `on_miss="warn"` the compile goes ahead after a warning. Reading a binary from the disk
-    cache counts too, since it stalls the call. When nested, the innermost `on_miss` holds.
+    cache counts too, since it stalls the call.
+
+    A thread or asyncio task follows the innermost `freeze` that it holds itself. One that holds
+    none raises if any of the others would.
     """
     with guard.enforcing(state := Freeze(check_choice("on_miss", on_miss, ("raise", "warn")))):
         yield state

@@ -1,5 +1,8 @@
+import asyncio
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -53,6 +56,55 @@ def test_warn_compiles_once_and_the_innermost_mode_holds(cold_call):
 def test_freeze_is_process_wide(cold_call):
     with gp.freeze(), ThreadPoolExecutor(1) as pool, pytest.raises(gp.LateCompileError):
         pool.submit(cold_call).result()
+
+
+@contextmanager
+def frozen_in_another_thread(on_miss):
+    entered, finished = threading.Event(), threading.Event()
+
+    def hold():
+        with gp.freeze(on_miss):
+            entered.set()
+            finished.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(hold)
+        try:
+            assert entered.wait(60)
+            yield
+        finally:
+            finished.set()
+
+
+def test_another_thread_cannot_weaken_a_freeze(cold_call):
+    with gp.freeze(), frozen_in_another_thread("warn"), ThreadPoolExecutor(1) as bystander:
+        with pytest.raises(gp.LateCompileError):
+            cold_call()
+        with pytest.raises(gp.LateCompileError):
+            bystander.submit(cold_call).result()
+
+
+def test_a_thread_that_asked_for_warnings_gets_them(cold_call):
+    with gp.freeze("warn"), frozen_in_another_thread("raise"), pytest.warns(LateCompileWarning):
+        cold_call()
+
+
+def test_another_task_cannot_weaken_a_freeze(cold_call):
+    async def lenient():
+        with gp.freeze("warn"):
+            await asyncio.Event().wait()
+
+    async def strict():
+        with gp.freeze():
+            other = asyncio.create_task(lenient())
+            await asyncio.sleep(0)
+            try:
+                cold_call()
+            finally:
+                other.cancel()
+
+    with pytest.raises(gp.LateCompileError):
+        asyncio.run(strict())
 
 
 def test_warm_up_inside_freeze_is_late_too():

@@ -1,12 +1,13 @@
 """What `freeze` does: turn a compile into an error or a warning."""
 
+import asyncio
 import inspect
 import os
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,12 +21,22 @@ from glowplug.jit.isolation import is_our_compile
 _LIBRARIES = ("glowplug", "b12x", "torch", "triton", "contextlib")
 
 
+def _current_holder() -> object:
+    """Return the running asyncio task, or else this thread. Only its own freezes can nest."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:
+        task = None
+    return task or threading.current_thread()
+
+
 @dataclass(eq=False)
 class Freeze:
     """One active `freeze`. `misses` describes each late compile that it has seen."""
 
     on_miss: str
     misses: list[str] = field(default_factory=list)
+    _holder: object = field(default_factory=_current_holder, init=False, repr=False)
 
     def note(self, message: str, frames: list[FrameType]) -> None:
         """`frames` are the callers, from the innermost out."""
@@ -140,9 +151,18 @@ def report_miss(kernel: str, call: str) -> None:
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     for state in active:
         state.note(message, frames)
-    if active[-1].on_miss == "raise":
+    if _should_raise(active):
         raise LateCompileError(f"{message}; warm it up before freeze")
     warnings.warn(message, LateCompileWarning, stacklevel=depth)
+
+
+def _should_raise(active: Sequence[Freeze]) -> bool:
+    """A thread or task follows its own innermost freeze, or else the strictest of the others'."""
+    innermost = {state._holder: state for state in active}
+    own = innermost.get(_current_holder())
+    if own is not None:
+        return own.on_miss == "raise"
+    return any(state.on_miss == "raise" for state in innermost.values())
 
 
 def _caller() -> tuple[int, str]:
