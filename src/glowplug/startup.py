@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,7 +23,7 @@ from glowplug.models import ModelSpecs, read_model
 from glowplug.ops import Spec
 from glowplug.selection import check_backend, select_on, warn_if_slow
 from glowplug.target import Target
-from glowplug.team import PrivateTeam, Team
+from glowplug.team import PrivateTeam, Team, devices_of
 from glowplug.threads import start_thread
 from glowplug.warmup import WarmupRegistry, WarmupReport
 from glowplug.warmup.background import WarmupHandle
@@ -210,7 +210,8 @@ def warm_up(
 
     Raises `WarmupError` after all other units have finished if one fails.
     """
-    with (team := Team(group)).together():
+    team = Team(group, _devices_to_warm(model, device))
+    with team.together():
         request, run = _prepare(
             model, team, max_tokens=max_tokens, cudagraph_capture_sizes=cudagraph_capture_sizes,
             max_seqs=max_seqs, max_seq_len=max_seq_len, target=target, device=device,
@@ -268,6 +269,18 @@ def _check_gpu(device: torch.device | str | int | None) -> torch.device | None:
     if gpu.type != "cuda" or (gpu.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device must be one of {torch.cuda.device_count()} GPUs, got {gpu}")
     return torch.device("cuda", torch.cuda.current_device() if gpu.index is None else gpu.index)
+
+
+def _devices_to_warm(model: Any, device: torch.device | str | int | None) -> Iterator[torch.device]:
+    """Yield the `device` argument, or else the devices of the modules in `model`."""
+    # A rank with a bad argument still has to reach the others, to tell them of it.
+    with suppress(TypeError, ValueError):
+        if (gpu := _check_gpu(device)) is not None:
+            yield gpu
+            return
+    for item in model if isinstance(model, list | tuple) else [model]:
+        if isinstance(item, torch.nn.Module):
+            yield from devices_of(item)
 
 
 def _current(gpu: torch.device | None) -> AbstractContextManager[Any]:

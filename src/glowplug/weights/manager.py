@@ -14,7 +14,7 @@ from glowplug.checks import check_count, check_device, check_flag
 from glowplug.errors import ReloadError
 from glowplug.files import check_table
 from glowplug.layers.base import Layer
-from glowplug.team import Team
+from glowplug.team import Team, devices_of
 from glowplug.weights.job import Job
 from glowplug.weights.names import FUSED, Directory
 from glowplug.weights.ranks import Broadcast
@@ -82,10 +82,10 @@ class WeightManager:
         self._fused = {**FUSED, **{name: _strings(f"fused[{name!r}]", p) for name, p in more}}
         self._rename = rename or getattr(model, "glowplug_rename", str)
         self._ignore = _strings("ignore", ignore)
-        self._team = Team(group)
+        self._group, team = group, Team(group)
         if shard is not None and (not isinstance(shard, Sequence) or len(shard) != 2):
             raise TypeError(f"shard must be (index, count), got {shard!r:.60}")
-        index, count = shard or (self._team.rank, self._team.size)
+        index, count = shard or (team.rank, team.size)
         count = check_count("the count of shards", count)
         self._shard = Shard(check_count("the shard's index", index, 0, count - 1), count)
         self._history = _histories.setdefault(model, _History())
@@ -127,7 +127,9 @@ class WeightManager:
     def _run(
         self, source: Any, terms: Terms, replace: bool, backup: bool, src: int
     ) -> ReloadReport:
-        start, team, opened = time.perf_counter(), self._team, None
+        start, opened = time.perf_counter(), None
+        devices = devices_of(self.model) if terms.device is None else [terms.device]
+        team = Team(self._group, devices)
         with self._history.lock, torch.inference_mode(False), torch.no_grad():
             with team.together():
                 for name, flag in (
@@ -151,7 +153,7 @@ class WeightManager:
             job = Job(directory, shared, team, terms, replace)
             job.match(self._rename, self._ignore)
             job.validate()
-            self._write(job, backup)
+            self._write(job, team, backup)
             self._set_fault(None)
             inside = set(self.model.modules())
             for model, history in list(_histories.items()):
@@ -159,7 +161,7 @@ class WeightManager:
             job.report.version, job.report.seconds = self.version, time.perf_counter() - start
         return job.report
 
-    def _write(self, job: Job, backup: bool) -> None:
+    def _write(self, job: Job, team: Team, backup: bool) -> None:
         # A later reload may leave these out, so they must not stay mixed.
         named = self.model.named_buffers()
         scales = [
@@ -168,7 +170,7 @@ class WeightManager:
         try:
             self._synchronize()
             job.write(backup)
-            with self._team.together():
+            with team.together():
                 self._synchronize()
         except BaseException as error:
             if not job.started:
