@@ -54,6 +54,10 @@ def test_routes_cover_every_token_count_once():
         (gp.GemmSpec(64, 64), "sm90", "cuBLAS"),
         (gp.GemmSpec(64, 64, format="nvfp4", dtype=torch.float32), "sm90", "the dtype is float32"),
         (gp.GemmSpec(64, 64, format="nvfp4"), gp.Target("A100", 80, 108, 166912), "A100 is SM80"),
+        (gp.GemmSpec(64, 64, format="nvfp4"), "sm86", "the block scales of nvfp4 in FP8"),
+        (gp.MoeSpec(4, 64, 64, 2, format="mxfp8"), "sm87", "the weights of mxfp8 in FP8"),
+        (gp.AttentionSpec(4, 4, 64, kv_dtype="fp8"), "sm80", "SM89 or newer to read a KV cache"),
+        (gp.AttentionSpec(4, 4, 64), gp.Target("T4", 75, 40, 65536), "T4 is SM75"),
         (gp.AttentionSpec(4, 4, 512), "sm120", "at most 256; it is 512"),
         (gp.AttentionSpec(4, 4, 64, page_size=512), "sm120", "they are 512"),
         (gp.AttentionSpec(4, 4, 64, kv_dtype=torch.float32), "sm120", "it is float32"),
@@ -75,6 +79,33 @@ def test_a_slow_fallback_warns_once_with_the_reason():
         gp.warm_up(spec, target="sm90")
     with warnings.catch_warnings(action="error"):
         gp.warm_up(spec, target="sm90")
+
+
+@pytest.mark.parametrize(
+    ("spec", "target", "reason"),
+    [
+        (gp.AttentionSpec(6, 6, 512), "sm90", "at most 256"),
+        (gp.AttentionSpec(6, 6, 64, kv_dtype="fp8"), "sm86", "KV cache in FP8"),
+        (gp.MoeSpec(6, 100, 64, 2), "sm90", "multiple of 8"),
+    ],
+)
+def test_attention_and_unquantized_experts_warn_too(spec, target, reason):
+    with pytest.warns(gp.FallbackWarning, match=reason):
+        gp.warm_up(spec, target=target, dry_run=True)
+
+
+def test_a_layer_warns_again_for_another_reason():
+    layer = gp.PagedAttention(10, 10, 512, kv_dtype="fp8", device="meta")
+    for target, reason in ("sm90", "at most 256"), ("sm80", "KV cache in FP8"):
+        with pytest.warns(gp.FallbackWarning, match=reason):
+            gp.warm_up(layer, target=target, dry_run=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_cublas_and_a_pinned_torch_are_no_fallback():
+    cublas = gp.warm_up(gp.GemmSpec(48, 80), target="sm90")
+    pinned = gp.warm_up(gp.AttentionSpec(12, 12, 512), target="sm90", backend="torch")
+    assert (cublas.binaries, pinned.binaries) == (0, 0)
 
 
 def test_targets():

@@ -6,7 +6,7 @@ from types import ModuleType
 from glowplug.backends.b12x import has_b12x
 from glowplug.backends.units import B12xWarmupUnit, b12x_warmup_token_counts
 from glowplug.counting import counters
-from glowplug.errors import LateCompileError, ReloadError
+from glowplug.errors import FallbackWarning, LateCompileError, ReloadError
 from glowplug.formats import QuantizedWeight, quantize
 from glowplug.jit.runtime import offline
 from glowplug.layers import Linear, MoE, PagedAttention
@@ -23,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AttentionSpec",
     "B12xWarmupUnit",
+    "FallbackWarning",
     "GemmSpec",
     "LateCompileError",
     "Linear",

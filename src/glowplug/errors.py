@@ -10,7 +10,7 @@ class LateCompileWarning(RuntimeWarning):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A back end failed its check, or a quantized op runs on a GPU through the slow `torch`."""
+    """A back end failed its check, or an op runs on a GPU through the slow `torch` back end."""
 
 
 class NoBackendError(ValueError):

@@ -14,7 +14,6 @@ from glowplug.errors import FallbackWarning, NoBackendError, TrialError
 from glowplug.formats import get_format
 from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
 from glowplug.ops import GemmSpec, Spec
-from glowplug.ops.spec import WeightedSpec
 from glowplug.target import Target
 
 
@@ -113,26 +112,29 @@ def _select(spec: Spec, runtime: Runtime | None, backend: str, tables: str) -> S
 def _refuse_unless_pinned(spec: Spec, runtime: Runtime) -> None:
     if runtime.device.type == "cpu":
         raise Refusal('the interpreter is for tests, and runs only with backend="triton"')
-    if isinstance(spec, GemmSpec) and not get_format(spec.format).quantized:
+    if _is_for_cublas(spec):
         raise Refusal("unquantized GEMM goes to cuBLAS, which needs no compiling")
+
+
+def _is_for_cublas(spec: Spec) -> bool:
+    return isinstance(spec, GemmSpec) and not get_format(spec.format).quantized
 
 
 def _reasons(rejected: Mapping[str, str]) -> str:
     return "; ".join(f"{name}: {reason}" for name, reason in rejected.items())
 
 
-_warned: set[Spec] = set()
+_warned: set[tuple[Spec, str]] = set()
 
 
 def warn_if_slow(selection: Selection, on_gpu: bool) -> None:
-    """Warn, once per spec, if a quantized op fell back to the torch back end on a GPU."""
-    spec = selection.spec
-    quantized = isinstance(spec, WeightedSpec) and get_format(spec.format).quantized
-    fell_back = selection.backend == "torch" and selection.rejected
-    if on_gpu and quantized and fell_back and spec not in _warned:
-        _warned.add(spec)
-        warnings.warn(
-            f"{spec} runs on the slow torch back end. {_reasons(selection.rejected)}",
-            FallbackWarning,
-            stacklevel=2,
-        )
+    """Warn, once per spec and reason, if an op fell back to the torch back end on a GPU.
+
+    Unquantized GEMM goes there by choice, since torch runs it on cuBLAS.
+    """
+    spec, reasons = selection.spec, _reasons(selection.rejected)
+    fell_back = selection.backend == "torch" and selection.rejected and not _is_for_cublas(spec)
+    if on_gpu and fell_back and (spec, reasons) not in _warned:
+        _warned.add((spec, reasons))
+        message = f"{spec} runs on the slow torch back end. {reasons}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)

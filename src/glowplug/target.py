@@ -9,15 +9,33 @@ import torch
 from glowplug.checks import check_choice
 
 # Opt-in shared memory per block in bytes, from NVIDIA's compute capability tables.
-_SHARED_BYTES = {89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376, 121: 101_376}
+_SHARED_BYTES = {
+    80: 166_912,
+    86: 101_376,
+    87: 166_912,
+    89: 101_376,
+    90: 232_448,
+    100: 232_448,
+    103: 232_448,
+    110: 232_448,
+    120: 101_376,
+    121: 101_376,
+}
 
 # Name -> (architecture, SM count). An architecture's name stands for its commonest card.
 _NAMED = {
     "sm89": (89, 128),
     "sm90": (90, 132),
     "sm100": (100, 148),
+    "sm103": (103, 148),
+    "sm110": (110, 20),
     "sm120": (120, 170),
     "sm121": (121, 48),
+    "sm80": (80, 108),
+    "sm86": (86, 82),
+    "sm87": (87, 16),
+    "a100": (80, 108),
+    "rtx3090": (86, 82),
     "rtx4090": (89, 128),
     "l40s": (89, 142),
     "h100": (90, 132),

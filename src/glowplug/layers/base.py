@@ -56,7 +56,9 @@ class LayerWarmupProvider:
             buffers = None if layer._weights_on_host else layer._buffers
             return layer.selection.warmup_unit(limits, buffers)
         runtime = meta or runtime_for(layer.device)
-        return select_on(layer.spec, runtime, layer._requested).warmup_unit(limits)
+        selection = select_on(layer.spec, runtime, layer._requested)
+        warn_if_slow(selection, on_gpu=runtime is not None)
+        return selection.warmup_unit(limits)
 
 
 class Layer(torch.nn.Module, Generic[S]):
@@ -119,7 +121,7 @@ class Layer(torch.nn.Module, Generic[S]):
         self._adopt(selection.plan)
         _bound.add(self)
         self._key = layer_key(self.spec, self._requested, list(self._buffers))
-        warn_if_slow(selection, self._device.type == "cuda")
+        warn_if_slow(selection, on_gpu=self._device.type not in ("cpu", "meta"))
         # What the meta device stands for changes with `offline`, so those layers ask each time.
         self._plan = None if self._device.type == "meta" else selection.plan
         return selection.plan

@@ -1,14 +1,25 @@
 """Our own Triton kernels. Triton itself is imported only once a spec gets past the refusals."""
 
 import importlib
+import re
 
 import torch
 
 from glowplug.backends.protocol import Plan, Refusal
 from glowplug.backends.triton.tables import Table, architectures, load_table
 from glowplug.checks import dtype_name
+from glowplug.formats import get_format
+from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime
-from glowplug.ops import Spec
+from glowplug.jit.toolchain import toolchain
+from glowplug.ops import AttentionSpec, Spec
+from glowplug.ops.spec import WeightedSpec
+from glowplug.target import Target
+
+# Triton rejects the FP8 E4M3 type on older architectures, even for a plain load.
+_FIRST_FP8_ARCH = 89
+# The first CUDA release whose ptxas knows an architecture, where Triton may bring an older one.
+_FIRST_PTXAS = {103: (12, 9), 110: (13, 0)}
 
 
 def plan(spec: Spec, runtime: Runtime | None, table: Table | None = None) -> Plan:
@@ -24,6 +35,41 @@ def plan(spec: Spec, runtime: Runtime | None, table: Table | None = None) -> Pla
         raise Refusal(f"Triton's kernels need one of {names}; {target} is SM{target.arch}")
     if spec.dtype not in (torch.bfloat16, torch.float16):
         raise Refusal(f"Triton needs bfloat16 or float16; the dtype is {dtype_name(spec.dtype)}")
+    _refuse_missing_fp8(spec, target)
+    _refuse_old_assembler(target)
     module = importlib.import_module(f"{__name__}.{spec.op}")
     kind = getattr(module, f"Triton{spec.op.capitalize()}")
     return kind(spec, runtime, table or load_table(target.arch))
+
+
+def _refuse_missing_fp8(spec: Spec, target: Target) -> None:
+    if target.arch < _FIRST_FP8_ARCH and (part := _fp8_part(spec)):
+        raise Refusal(
+            f"Triton needs SM{_FIRST_FP8_ARCH} or newer to read {part} in FP8 E4M3; "
+            f"{target} is SM{target.arch}"
+        )
+
+
+def _fp8_part(spec: Spec) -> str | None:
+    """Name what `spec` stores in FP8, if anything."""
+    if isinstance(spec, AttentionSpec) and spec.fp8_cache:
+        return "a KV cache"
+    if isinstance(spec, WeightedSpec):
+        form = get_format(spec.format)
+        if FP8 in form.value_dtypes:
+            return f"the weights of {form.name}"
+        if form.scale_dtype == FP8:
+            return f"the block scales of {form.name}"
+    return None
+
+
+def _refuse_old_assembler(target: Target) -> None:
+    if (needed := _FIRST_PTXAS.get(target.arch)) is None:
+        return
+    tools = toolchain(target.arch)
+    release = re.search(r"release (\d+)\.(\d+)", tools["ptxas"])
+    if release and (int(release[1]), int(release[2])) < needed:
+        raise Refusal(
+            f"SM{target.arch} needs ptxas {needed[0]}.{needed[1]} or newer; Triton "
+            f"{tools['triton']} uses ptxas {release[1]}.{release[2]}, so upgrade Triton"
+        )
