@@ -1,10 +1,12 @@
-"""How many compile workers this process's container has room for."""
+"""The cores and memory that this process may use, and how many compile workers fit in them."""
 
 import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+import torch
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # Compiling releases the GIL, except in Triton's front end, which more threads would queue on.
@@ -50,6 +52,19 @@ def spare_bytes() -> float:
                 limit, *words = _words(folder, name, "memory.stat")
                 spare.append(int(limit) - int(words[words.index(held) + 1]))
     return min(spare)
+
+
+def spare_gpu_bytes(device: torch.device) -> int:
+    """Return the memory that new tensors on a CUDA device can take.
+
+    An integrated GPU, as in DGX Spark or Jetson, shares the host's memory. CUDA counts the page
+    cache as used there, although Linux gives it up on demand, and reading a checkpoint fills it.
+    """
+    if torch.cuda.get_device_properties(device).is_integrated:
+        host_bytes = spare_bytes()
+        if math.isfinite(host_bytes):
+            return max(0, int(host_bytes))
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def default_jobs(bytes_each: int = THREAD_BYTES) -> int:

@@ -15,6 +15,7 @@ from glowplug.hf.attention import NAME
 from glowplug.hf.decoder import MoveWatcher, PagedDecoder
 from glowplug.hf.layers import ConversionReport, Planner, Swap, decoder_of
 from glowplug.hf.names import Renamer
+from glowplug.hf.rotary import broadcast_rotary_products
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers import MoE, PagedAttention
 from glowplug.layers.base import Layer
@@ -45,6 +46,7 @@ def finish(model: Any, report: ConversionReport, cache_tokens: int | None) -> No
     for module in model.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(config, copies)
+    broadcast_rotary_products(model)
     decoder = decoder_of(model)
     for module in decoder.modules():
         if isinstance(getattr(module, "moe", None), MoE):

@@ -4,7 +4,6 @@ import threading
 import weakref
 from collections.abc import Iterable
 from inspect import signature
-from itertools import product
 from typing import Any, Self
 
 import numpy as np
@@ -113,7 +112,6 @@ class PagedDecoder:
         def prepare() -> None:
             with self._lock:
                 pool = self.pool
-                _rehearse_rotary(self._decoder, pool.specs[0].dtype, pool.device)
                 if not (sizes and self._suits_graphs):
                     return
                 pool.make_room(ceil_div(limits.max_seq_len, pool.page_size))
@@ -222,17 +220,6 @@ class MoveWatcher(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         _ = self._runner.pool
         return self
-
-
-@torch.no_grad()
-def _rehearse_rotary(decoder: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Older transformers take an outer product there, for which newer torch compiles by size."""
-    rotary = getattr(decoder, "rotary_emb", None)
-    if rotary is None or list(signature(rotary.forward).parameters) != ["x", "position_ids"]:
-        return
-    x = torch.empty(0, dtype=dtype, device=device)
-    for rows, count in product((1, 2, 16), (1, 2, 3, 5, 9, 16, 17, 32, 33, 64, 65, 128)):
-        rotary(x, torch.zeros(rows, count, dtype=torch.long, device=device))
 
 
 def _new_tokens(mask: Any, sequences: Sequences, rows: int, count: int) -> NDArray[np.bool_]:

@@ -1,6 +1,7 @@
 """Decode steps as CUDA graphs, one for each capture size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,16 +35,36 @@ class CudaRecorder:
     def __call__(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Return what replays `run`, and the output that it writes to."""
         with torch.cuda.device(self._device):
-            # cuBLAS sets up its workspace for each stream at the first call.
+            # A first run does the setup that cannot be captured, such as making cuBLAS's handle.
             torch.cuda.synchronize()
             with torch.cuda.stream(self._stream):
                 run()
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(
-                graph, self._pool, self._stream, capture_error_mode="thread_local"
+            with (
+                _fresh_cublas_workspaces(),
+                torch.cuda.graph(
+                    graph, self._pool, self._stream, capture_error_mode="thread_local"
+                ),
             ):
                 output = run()
         return graph.replay, output
+
+
+@contextmanager
+def _fresh_cublas_workspaces() -> Iterator[None]:
+    """Make a capture allocate its cuBLAS workspace in the graph's own memory pool.
+
+    torch caches a workspace for each stream, and frees it even if a graph still points to it:
+    when Inductor records a graph and, in newer releases, when another graph of that stream is
+    destroyed. Memory in the graph's pool stays reserved for as long as the graph lives. Clearing
+    the cache again afterwards keeps later work on the stream out of that pool. Inductor protects
+    its own graphs in the same way.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def can_capture(decoder: nn.Module, device: torch.device) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from glowplug.formats.base import ceil_div
 from glowplug.ops import AttentionSpec
+from glowplug.resources import spare_gpu_bytes
 
 
 class OutOfPagesError(RuntimeError):
@@ -98,7 +99,7 @@ class PagePool:
     def make_room(self, wanted: int, needed: int = 1) -> None:
         """Grow to `wanted` pages, but beyond `needed` take at most half of the free memory."""
         if self.device.type == "cuda":
-            spare = torch.cuda.mem_get_info(self.device)[0] // 2 // self.page_bytes
+            spare = spare_gpu_bytes(self.device) // 2 // self.page_bytes
             wanted = min(wanted, len(self._holders) + spare)
         self.reserve(max(wanted, needed))
 
