@@ -4,6 +4,8 @@ VENV ?= .venv
 PINS ?=
 # The folder that gpu-check writes its log and its benchmark results to.
 OUT ?= build/gpu-check
+# The seconds after which each stage of gpu-check is stopped, if not its own default.
+LIMIT ?=
 # b12x goes into an environment of its own, on top of the first.
 B12X ?= b12x==1.5.1
 B12X_VENV ?= .venv-b12x
@@ -50,8 +52,15 @@ lint: $(VENV)/.installed
 vllm:
 	PYTHON="$(PYTHON)" sh scripts/fetch-vllm build/vllm
 
+GPU_CHECK = PYTHON="$(PYTHON)" sh scripts/gpu-check "$(OUT)"
+GPU_CHECK_STAGES = gpu-check-values gpu-check-speed gpu-check-end-to-end
+.PHONY: $(GPU_CHECK_STAGES)
+
 gpu-check:
-	PYTHON="$(PYTHON)" sh scripts/gpu-check "$(OUT)"
+	$(GPU_CHECK) $(if $(LIMIT),--limit $(LIMIT))
+
+$(GPU_CHECK_STAGES): gpu-check-%:
+	$(GPU_CHECK) $* $(if $(LIMIT),--limit $(LIMIT))
 
 %/.installed: pyproject.toml
 	$(PYTHON) -m venv $*

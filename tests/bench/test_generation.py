@@ -14,7 +14,7 @@ import glowplug as gp
 from glowplug.bench import generation
 from glowplug.bench.generation import COMPILED, EAGER, FASTER
 from glowplug.bench.suites import find_suite
-from glowplug.bench.timing import Budget, Timing
+from glowplug.bench.timing import Timing
 from glowplug.models import read_model
 from tests.hf.support import transformers
 from tests.hf.test_generation import replays  # noqa: F401
@@ -102,9 +102,7 @@ def test_the_goal_is_judged_against_the_faster_peer(bench, monkeypatch, compiled
 
 def test_every_decode_step_replays_the_graph_that_warmup_captured(suite, replays):  # noqa: F811
     cases = find_suite(str(suite)).generations
-    _, result = next(
-        generation.measure_generations(cases, torch.device("cpu"), "auto", Budget(None))
-    )
+    result = generation.measure_generation(cases[0], torch.device("cpu"), "auto")
     assert result.failure is None
     assert replays == ["capture"] + [1] * (3 + 4 * (4 + TINY["new_tokens"]))
 
@@ -180,7 +178,7 @@ def test_a_model_that_decodes_wrongly_is_not_timed(bench, monkeypatch):
 
 def test_it_says_why_it_does_not_run_without_a_gpu(glowplug):
     status, out, _ = glowplug("bench", "generate")
-    assert status == 0
+    assert status == 1
     assert "generate did not run in full: it times decoding on an NVIDIA GPU" in out
     assert "not measured" in out
 
@@ -190,7 +188,7 @@ def test_it_says_why_it_does_not_run_without_time_or_transformers(bench, monkeyp
     monkeypatch.delitem(sys.modules, "glowplug.hf")
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, report, _ = bench()
-    assert (status, report["results"]) == (0, [])
+    assert (status, report["results"]) == (1, [])
     assert "pip install 'glowplug[hf]'" in report["skipped"][0]["reason"]
 
 

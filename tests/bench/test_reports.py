@@ -109,6 +109,13 @@ def test_a_goal_against_an_unknown_peer_is_refused(glowplug, tmp_path):
 def test_without_a_gpu_kernel_suites_say_why_they_did_not_run(glowplug):
     status, out, _ = glowplug("bench", "gemm", "qwen3-30b-a3b-fp8", "--json")
     report = json.loads(out)
-    assert (status, report["device"], report["results"], report["goals"]) == (0, None, [], [])
+    assert (status, report["device"], report["results"], report["goals"]) == (1, None, [], [])
     assert [each["suite"] for each in report["skipped"]] == ["gemm", "qwen3-30b-a3b-fp8"]
     assert "NVIDIA GPU" in report["skipped"][0]["reason"]
+
+
+def test_without_a_gpu_the_default_run_passes_and_lists_what_it_left_out(glowplug):
+    status, out, _ = glowplug("bench", "--json", "--budget", 1e-9)
+    reasons = {each["suite"]: each["reason"] for each in json.loads(out)["skipped"]}
+    assert status == 0
+    assert "NVIDIA GPU" in reasons["gemm"]

@@ -12,7 +12,7 @@ import torch
 
 import glowplug as gp
 from glowplug.backends.triton.tables import built_in_table
-from glowplug.bench import machine, runner, selfcheck
+from glowplug.bench import kernels, machine, measurer, runner, selfcheck, workers
 from glowplug.bench.cases import Case
 from glowplug.bench.peers import torch as torch_peers
 from glowplug.bench.peers.base import Call, Peer
@@ -48,7 +48,13 @@ at_least = 1e-9
 
 
 @pytest.fixture
-def rig(device, monkeypatch):
+def in_this_process(monkeypatch):
+    """On a GPU the work would go to a worker process, which a test's patches do not reach."""
+    monkeypatch.setattr(workers, "needs_own_process", lambda device: False)
+
+
+@pytest.fixture
+def rig(device, monkeypatch, in_this_process):
     real = machine.find_rig() if device.type == "cuda" else None
 
     def timer(call):
@@ -62,7 +68,9 @@ def rig(device, monkeypatch):
     monkeypatch.setattr(machine, "find_rig", lambda: rig)
     small = partial(machine.measure_ceilings, copy_bytes=2**22, side=128)
     monkeypatch.setattr(machine, "measure_ceilings", small)
-    monkeypatch.setattr(runner, "warm_up", lambda *arguments, **options: None)
+    # Only the binaries that the cases launch are compiled.
+    monkeypatch.setattr(measurer, "precompile", lambda *arguments, **options: None)
+    monkeypatch.setattr(measurer, "warm_up", lambda *arguments, **options: None)
     return rig
 
 
@@ -138,17 +146,17 @@ def test_wrong_answers_are_never_timed(bench, monkeypatch):
 
 @pytest.mark.parametrize("how", ["budget ran out", "interrupted"])
 def test_a_run_that_is_cut_short_has_done_its_goals_first(bench, monkeypatch, how):
-    measure = runner.KernelBench.measure
+    measure, measured = kernels.KernelBench.measure, []
 
     def measure_one(self, case):
-        if hasattr(self, "done"):
+        if measured:
             raise KeyboardInterrupt
-        self.done = measure(self, case)
+        measured.append(case)
+        yield from measure(self, case)
         if how != "interrupted":
-            self._budget._end = 0
-        return self.done
+            monkeypatch.setattr(runner.Budget, "left", 0)
 
-    monkeypatch.setattr(runner.KernelBench, "measure", measure_one)
+    monkeypatch.setattr(kernels.KernelBench, "measure", measure_one)
     _, report, text = bench()
     assert [result["size"] for result in report["results"]] == ["2x1@100"]
     assert f"{how} with 8 of 9 cases left" in text
@@ -163,7 +171,7 @@ def test_check_passes_on_every_back_end(device, capsys):
     assert {result["backend"] for result in report["results"]} == {"b12x", "triton", "torch"}
 
 
-@pytest.mark.usefixtures("wrong_gemm")
+@pytest.mark.usefixtures("wrong_gemm", "in_this_process")
 def test_check_names_what_is_wrong(device, capsys, monkeypatch):
     specs = gp.GemmSpec(64, 64), gp.AttentionSpec(1, 1, 16), gp.AttentionSpec(1, 1, 512)
     monkeypatch.setattr(selfcheck, "specs_to_check", lambda dtype: specs)

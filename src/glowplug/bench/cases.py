@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from glowplug.checks import check_count
-from glowplug.ops import AttentionSpec, Spec
+from glowplug.ops import SPECS, AttentionSpec, Spec
 
 # What `str(spec)` does not show, and so is added to a name where it is not the default.
 _DETAILS = (
@@ -52,6 +52,15 @@ class Case:
     @property
     def facts(self) -> dict[str, Any]:
         return vars(self) | self.spec.to_dict()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the case as JSON values, which `from_dict` takes back."""
+        return {"op": self.spec.op, **vars(self), "spec": self.spec.to_dict()}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Case":
+        spec = SPECS[values["op"]](**values["spec"])
+        return cls(spec, values["tokens"], values["seqs"], values["context"], values["model"])
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,7 @@ import gc
 import json
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,9 +12,11 @@ from torch import Tensor
 
 from glowplug.bench.cases import Generation, Workload
 from glowplug.bench.peers.base import Unavailable
-from glowplug.bench.results import Result, reason
+from glowplug.bench.results import NOT_REACHED, Result, reason
 from glowplug.bench.startup import run_child
 from glowplug.bench.timing import Budget, Timing
+from glowplug.bench.watcher import watching
+from glowplug.jit.runtime import runtime_for
 from glowplug.startup import warm_up
 from glowplug.traffic import freeze
 
@@ -49,30 +49,21 @@ def why_not(on_gpu: bool) -> str | None:
     return None
 
 
-def measure_generations(
-    cases: Sequence[Generation], device: torch.device, backend: str, budget: Budget
-) -> Iterator[tuple[Generation, Result]]:
-    """A workload's results gain their peers after they are yielded, so an interrupt keeps them."""
-    for workload, group in groupby(cases, lambda case: case.workload):
-        results = []
-        for case in group:
-            if budget.spent:
-                break
-            result = Result("generate", case.layer, workload.size, facts=case.facts)
-            result.peers = dict.fromkeys(PEERS, "the run ended before its turn")
-            try:
-                _measure(result, case, device, backend)
-            except Exception as error:
-                result.failure = reason(error)
-            _free_memory()
-            results.append(result)
-            yield case, result
-        if any(result.timing for result in results):
-            for name, peer in _peers(workload, device, budget):
-                for result in results:
-                    result.peers[name] = peer
-                    if isinstance(peer, Timing):
-                        result.notes[name] = _NOTES[name]
+def blank_result(case: Generation) -> Result:
+    return Result("generate", case.layer, case.workload.size, facts=case.facts)
+
+
+def measure_generation(case: Generation, device: torch.device, backend: str) -> Result:
+    """Time Glowplug alone. `time_peer` and `add_peer` complete the result."""
+    result = blank_result(case)
+    try:
+        # Each binary's first launch comes before the timed steps, which replay a graph.
+        with watching(runtime_for(device), first_only=True):
+            _measure(result, case, device, backend)
+    except Exception as error:
+        result.failure = reason(error)
+    _free_memory()
+    return result
 
 
 def tokens_per_second(timing: Timing, batch: int) -> float:
@@ -167,31 +158,34 @@ def _time_steps(model: Any, workload: Workload, **options: Any) -> Timing:
     return Timing.of([clock.step_us for clock in clocks[1:]])
 
 
-def _peers(
-    workload: Workload, device: torch.device, budget: Budget
-) -> Iterator[tuple[str, Timing | str]]:
-    def eager() -> Timing:
-        return _time_steps(_random_model(workload, device), workload, disable_compile=True)
+def time_peer(name: str, workload: Workload, device: torch.device, budget: Budget) -> Timing | str:
+    """Return the step time of `EAGER` or `COMPILED`, or the reason for none."""
+    peer: Timing | str
+    try:
+        if name == EAGER:
+            peer = _time_steps(_random_model(workload, device), workload, disable_compile=True)
+        else:
+            # In a process of its own, so that the budget can stop the compiler.
+            request = {"workload": asdict(workload), "device": str(device)}
+            peer = Timing(**run_child(_CHILD, request, budget))
+    except subprocess.TimeoutExpired:
+        peer = "the time budget ran out"
+    except Exception as error:
+        peer = reason(error)
+    _free_memory()
+    return peer
 
-    def compiled() -> Timing:
-        # In a process of its own, so that the budget can stop the compiler.
-        request = {"workload": asdict(workload), "device": str(device)}
-        return Timing(**run_child(_CHILD, request, budget))
 
-    timings = []
-    for name, measure in (EAGER, eager), (COMPILED, compiled):
-        peer: Timing | str = "the time budget ran out"
-        try:
-            if not budget.spent:
-                timings.append(peer := measure())
-        except subprocess.TimeoutExpired:
-            pass
-        except Exception as error:
-            peer = reason(error)
-        _free_memory()
-        yield name, peer
-    both = len(timings) == 2
-    yield FASTER, min(timings, key=lambda t: t.time_us) if both else "it needs both of the others"
+def add_peer(result: Result, name: str, peer: Timing | str) -> None:
+    """Enter `EAGER` or `COMPILED`, and `FASTER` once both have had their turn."""
+    result.peers[name] = peer
+    both = [result.peers[EAGER], result.peers[COMPILED]]
+    timings = [each for each in both if isinstance(each, Timing)]
+    if len(timings) == len(both):
+        result.peers[FASTER] = min(timings, key=lambda timing: timing.time_us)
+    elif NOT_REACHED not in both:
+        result.peers[FASTER] = "it needs both of the others"
+    result.notes = {n: _NOTES[n] for n, each in result.peers.items() if isinstance(each, Timing)}
 
 
 def time_compiled(request_json: str) -> None:

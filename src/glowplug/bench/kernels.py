@@ -1,17 +1,19 @@
 """Device time of one case: ours and each peer's, each checked before it is timed."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from glowplug.backends.protocol import Route
+from glowplug.bench import faults
 from glowplug.bench.cases import Case
 from glowplug.bench.machine import Ceilings, Rig
 from glowplug.bench.peers.base import Call, Peer, Unavailable
 from glowplug.bench.problems import Operands, Problem, make_problem
-from glowplug.bench.results import Result, reason
+from glowplug.bench.results import NOT_REACHED, Result, reason
 from glowplug.bench.timing import Budget
+from glowplug.bench.watcher import watching
 from glowplug.layers.base import Layer
 
 
@@ -38,7 +40,7 @@ def each_peer(
         if peer.op != problem.spec.op:
             continue
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with faults.running(peer.name), warnings.catch_warnings(action="ignore"):
                 if peer.op != "gemm" and (extra := problem.extra_features()):
                     raise Unavailable(f"it is not timed with {extra}")
                 call = peer.prepare(problem)
@@ -60,31 +62,40 @@ class KernelBench:
         self._budget = budget
         self._operands = Operands(rig.device)
 
-    def measure(self, case: Case) -> Result:
+    def measure(self, case: Case) -> Iterator[Result]:
+        """Yield the result once our own time is known, and again after each peer."""
         result, timer = Result.of("device", case), self._rig.timer
         try:
             problem = make_problem(case, self._operands)
             layer = problem.layer(self._backend)
             call = our_call(problem, layer)
-            result.facts |= {"backend": layer.backend, "error": check_answer(problem, call)}
-            result.timing = timer(call.run)
+            with watching(self._rig.runtime) as watcher:
+                result.facts |= {"backend": layer.backend, "error": check_answer(problem, call)}
+            # Timed launches cannot wait for each other, so a fault there is blamed on them all.
+            timed = " and ".join(watcher.launched) or "the layer"
+            with faults.running(f"the timing of {timed}", watcher.launched):
+                result.timing = timer(call.run)
         except Exception as error:
             result.failure = reason(error)
-            return result
+            yield result
+            return
         route = layer.selection.route_for(case.tokens)
         result.facts |= self._shares(problem, route, result.timing.time_us)
         del layer, call
+        peers = [peer for peer in self._peers if peer.op == case.spec.op]
+        result.peers = {peer.name: NOT_REACHED for peer in peers}
+        yield result
 
         def time_peer(name: str, call: Call) -> None:
             check_answer(problem, call)
             result.peers[name] = timer(call.run)
 
-        for peer in self._peers:
-            if not self._budget.spent:
-                each_peer(result, problem, [peer], time_peer)
-            elif peer.op == case.spec.op:
+        for peer in peers:
+            if self._budget.spent:
                 result.peers[peer.name] = "the time budget ran out"
-        return result
+            else:
+                each_peer(result, problem, [peer], time_peer)
+            yield result
 
     def _shares(self, problem: Problem, route: Route, time_us: float) -> dict[str, Any]:
         """A case's limit is the ceiling that it comes closer to."""

@@ -8,20 +8,26 @@ from glowplug.bench.peers.base import Call, Peer
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import Result, reason
 from glowplug.bench.timing import Run, time_on_host
+from glowplug.bench.watcher import watching
+from glowplug.jit.runtime import runtime_for
 from glowplug.jit.stub import stubbed_launches
 from glowplug.target import Target
 
 
+def blank_result(case: Case, stubbed: bool) -> Result:
+    return Result.of("launch", case, f"{case.size}, {'stubbed' if stubbed else 'launched'}")
+
+
 def measure_stubbed(case: Case, target: Target, peers: list[Peer]) -> Result:
     """Run everything up to Triton's C launcher, on CPU tensors. The peers must be Triton's too."""
-    result = Result.of("launch", case, f"{case.size}, stubbed")
+    result = blank_result(case, stubbed=True)
     with stubbed_launches(target):
         _measure(result, case, torch.device("cpu"), peers, lambda: None)
     return result
 
 
 def measure_real(case: Case, device: torch.device, peers: list[Peer]) -> Result:
-    result = Result.of("launch", case, f"{case.size}, launched")
+    result = blank_result(case, stubbed=False)
     _measure(result, case, device, peers, torch.cuda.synchronize)
     return result
 
@@ -32,7 +38,8 @@ def _measure(
     runs: dict[str, Run] = {}
 
     def add(name: str, call: Call) -> None:
-        call.run()
+        with watching(runtime_for(device)):
+            call.run()
         runs[name] = call.run
 
     try:

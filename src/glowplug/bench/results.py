@@ -10,6 +10,8 @@ from glowplug.bench.timing import Timing
 
 VERSION = 1
 _MAX_REASON = 300
+# What a result says of a peer until that has been timed.
+NOT_REACHED = "the run ended before its turn"
 
 
 def reason(error: BaseException) -> str:
@@ -41,8 +43,18 @@ class Result:
 
     @classmethod
     def of(cls, measure: str, case: Case, size: str | None = None) -> "Result":
-        facts = {"op": case.spec.op, **vars(case), "spec": case.spec.to_dict()}
-        return cls(measure, case.layer, size or case.size, facts=facts)
+        return cls(measure, case.layer, size or case.size, facts=case.to_dict())
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Result":
+        """Undo `asdict`, which is how a result leaves a worker process."""
+        timing = fields["timing"] and Timing(**fields["timing"])
+        peers = {name: cls.peer_from_fields(peer) for name, peer in fields["peers"].items()}
+        return cls(**fields | {"timing": timing, "peers": peers})
+
+    @staticmethod
+    def peer_from_fields(peer: dict[str, float] | str) -> Timing | str:
+        return peer if isinstance(peer, str) else Timing(**peer)
 
     @property
     def id(self) -> str:

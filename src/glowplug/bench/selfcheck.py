@@ -1,16 +1,26 @@
-"""Compare every usable back end with the float32 references, on this machine."""
+"""Compare every usable back end with the float32 references, on this machine.
 
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+On a GPU the cases run in a worker process, so one that breaks CUDA fails alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
 from glowplug.backends import BACKENDS
+from glowplug.backends.units import Limits
+from glowplug.bench import faults, races
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import check_answer, our_call
+from glowplug.bench.precompile import precompile
 from glowplug.bench.problems import AttentionProblem, Operands, make_problem
 from glowplug.bench.results import reason
+from glowplug.bench.watcher import watching
+from glowplug.bench.workers import Worker, WorkerLost, start_worker
+from glowplug.checks import check_dtype, dtype_name
 from glowplug.errors import NoBackendError
 from glowplug.formats import FORMATS
 from glowplug.formats.base import FP8
@@ -21,10 +31,17 @@ from glowplug.selection import Selection, select_on
 from glowplug.startup import warm_up
 from glowplug.warmup import WarmupError
 
+Json = dict[str, Any]
+_SIMPLEST_FIRST = ("gemm", "attention", "moe")
+
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is "passed", "failed" or "skipped". The last two have a `reason`."""
+    """`status` is "passed", "failed" or "skipped". The last two have a `reason`.
+
+    variants: the binaries that a fault or a race is blamed on.
+    repeats: how many more times the case's kernels ran, to look for a race.
+    """
 
     backend: str
     layer: str
@@ -32,6 +49,8 @@ class Outcome:
     status: str
     error: float | None = None
     reason: str | None = None
+    variants: Sequence[str] = ()
+    repeats: int = 0
 
 
 def specs_to_check(dtype: torch.dtype) -> Iterator[Spec]:
@@ -66,14 +85,6 @@ def _cases(selection: Selection) -> list[Case]:
     return [Case(spec, n) for n in sorted({3, *(route.min_tokens for route in selection.routes)})]
 
 
-def _check(case: Case, backend: str, operands: Operands) -> float:
-    problem = make_problem(case, operands)
-    layer = problem.layer(backend)
-    if isinstance(problem, AttentionProblem) and isinstance(layer, PagedAttention):
-        _check_write(problem, layer)
-    return check_answer(problem, our_call(problem, layer))
-
-
 def _check_write(problem: AttentionProblem, layer: PagedAttention) -> None:
     """Copy the caches through the layer, in reverse order."""
     originals, scales = (problem.k_cache, problem.v_cache), dict(layer.named_buffers())
@@ -87,32 +98,105 @@ def _check_write(problem: AttentionProblem, layer: PagedAttention) -> None:
         raise RuntimeError("the cache write stored wrong values")
 
 
+class Checker:
+    """The work on the device, one case a call. `self_check` calls it through a worker."""
+
+    def __init__(self, device: str, dtype: str, progress: bool) -> None:
+        self._operands = Operands(torch.device(device))
+        self._runtime = runtime_for(self._operands.device)
+        self._on_gpu = self._runtime is not None and self._runtime.on_gpu
+        self._dtype = check_dtype("dtype", dtype)
+        self._progress = progress
+        self._warmed: set[tuple[str, Spec]] = set()
+
+    def list_cases(self, backend: str) -> Json:
+        """Return the `cases`, simplest first, and an outcome for each layer that is `refused`."""
+        cases, refused = [], []
+        specs = sorted(specs_to_check(self._dtype), key=lambda s: _SIMPLEST_FIRST.index(s.op))
+        for spec in specs:
+            try:
+                cases += _cases(select_on(spec, self._runtime, backend))
+            except NoBackendError as error:
+                why = error.rejected[backend]
+                refused.append(asdict(Outcome(backend, str(spec), "any", "skipped", reason=why)))
+        return {"cases": [case.to_dict() for case in cases], "refused": refused}
+
+    def compile(self, backend: str, cases: list[Json], limits: Json) -> None:
+        if self._runtime is not None and self._on_gpu:
+            specs = [Case.from_dict(case).spec for case in cases]
+            precompile(specs, self._runtime, backend, Limits(**limits), self._progress)
+
+    def check(self, backend: str, case: Json, limits: Json) -> Json:
+        chosen = Case.from_dict(case)
+        names = backend, chosen.layer, chosen.size
+        try:
+            self._warm_up(backend, chosen.spec, limits)
+            error, repeats = self._compare(backend, chosen)
+        except Exception as failure:
+            variants = [failure.variant] if isinstance(failure, races.RaceError) else []
+            return asdict(Outcome(*names, "failed", reason=reason(failure), variants=variants))
+        return asdict(Outcome(*names, "passed", error, repeats=repeats))
+
+    def _warm_up(self, backend: str, spec: Spec, limits: Json) -> None:
+        """This launches b12x's trial of each bucket. What fails there does so again in the case."""
+        if self._on_gpu and (backend, spec) not in self._warmed:
+            self._warmed.add((backend, spec))
+            with faults.running("the layer's warmup"), suppress(WarmupError):
+                warm_up([spec], **limits, backend=backend, progress=False)
+
+    def _compare(self, backend: str, case: Case) -> tuple[float, int]:
+        """Return the worst relative error, and how often the kernels were repeated."""
+        # The interpreter runs one program at a time, and so cannot race.
+        repeats = races.REPEATS if self._on_gpu else 0
+        problem = make_problem(case, self._operands)
+        layer = problem.layer(backend)
+        with watching(self._runtime, repeats) as watcher:
+            if isinstance(problem, AttentionProblem) and isinstance(layer, PagedAttention):
+                _check_write(problem, layer)
+            call = our_call(problem, layer)
+            error = check_answer(problem, call)
+            if call.tolerance is None:
+                return error, repeats if watcher.repeated else 0
+            # A plan has a tolerance of its own because it sums with atomics, as b12x's do. Its
+            # bits may vary, so each repeat is held to the reference instead.
+            return max([error, *(check_answer(problem, call) for _ in range(repeats))]), repeats
+
+
 def self_check(
     device: torch.device, dtype: torch.dtype, backend: str = "auto", progress: bool = False
 ) -> Iterator[Outcome]:
     """Check `backend`, or all of them. One that refuses a layer skips it, with its reason."""
-    runtime, operands = runtime_for(device), Operands(device)
-    for name in BACKENDS if backend == "auto" else (backend,):
-        selections = []
-        for spec in specs_to_check(dtype):
-            try:
-                selections.append(select_on(spec, runtime, name))
-            except NoBackendError as error:
-                yield Outcome(name, str(spec), "any", "skipped", reason=error.rejected[name])
-        cases = [case for selection in selections for case in _cases(selection)]
-        if cases and device.type == "cuda":
-            # This compiles in parallel, and checks b12x's buckets. What fails does so again below.
-            with suppress(WarmupError):
-                warm_up(
-                    [each.spec for each in selections],
-                    max_tokens=max(case.tokens * case.seqs for case in cases),
-                    max_seqs=max(case.seqs for case in cases),
-                    max_seq_len=max(case.context for case in cases) or None,
-                    backend=name,
-                    progress=progress,
-                )
-        for case in cases:
-            try:
-                yield Outcome(name, case.layer, case.size, "passed", _check(case, name, operands))
-            except Exception as error:
-                yield Outcome(name, case.layer, case.size, "failed", reason=reason(error))
+    settings = {"device": str(device), "dtype": dtype_name(dtype), "progress": progress}
+    with closing(start_worker(device, Checker, settings)) as worker:
+        # The least preferred back end is the simplest.
+        for name in BACKENDS[::-1] if backend == "auto" else (backend,):
+            yield from _check_backend(worker, name)
+
+
+def _check_backend(worker: Worker, backend: str) -> Iterator[Outcome]:
+    try:
+        listing = worker.call("list_cases", backend=backend)
+    except WorkerLost as loss:
+        yield Outcome(backend, "any", "any", "failed", reason=str(loss))
+        return
+    for fields in listing["refused"]:
+        yield Outcome(**fields)
+    cases = [Case.from_dict(fields) for fields in listing["cases"]]
+    if not cases:
+        return
+    limits = {
+        "max_tokens": max(case.tokens * case.seqs for case in cases),
+        "max_seqs": max(case.seqs for case in cases),
+        "max_seq_len": max(case.context for case in cases) or Limits().max_seq_len,
+    }
+    # This only saves time. A compiler that crashes does so again in the case that needs it.
+    with suppress(WorkerLost):
+        worker.call("compile", backend=backend, cases=listing["cases"], limits=limits)
+    for case in cases:
+        try:
+            fields = worker.call("check", backend=backend, case=case.to_dict(), limits=limits)
+        except WorkerLost as loss:
+            names = backend, case.layer, case.size
+            yield Outcome(*names, "failed", reason=str(loss), variants=loss.variants)
+        else:
+            yield Outcome(**fields)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -62,10 +63,18 @@ class GraphTimer:
     """
 
     def __init__(self, device: torch.device) -> None:
-        size = max(_MIN_FLUSH_BYTES, 3 * torch.cuda.get_device_properties(device).L2_cache_size)
-        self._filler = torch.rand(size // 4, device=device)
-        self._stream = torch.cuda.Stream()
+        self._device = device
         self._flush_graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+    # These two wait for their first use, so that a process that times nothing holds no GPU memory.
+    @cached_property
+    def _filler(self) -> torch.Tensor:
+        l2_bytes = torch.cuda.get_device_properties(self._device).L2_cache_size
+        return torch.rand(max(_MIN_FLUSH_BYTES, 3 * l2_bytes) // 4, device=self._device)
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
 
     def _flush(self) -> None:
         # Read, since written lines would be paid for by the call that evicts them.

@@ -1,7 +1,6 @@
 """`glowplug bench`."""
 
 import os
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -26,7 +25,9 @@ def bench(
             "MODEL. Default: all.",
         ),
     ] = None,
-    output: Annotated[str | None, Option(help="Write the JSON to this file.")] = None,
+    output: Annotated[
+        str | None, Option(help="Write the JSON to this file, as results arrive.")
+    ] = None,
     plot: Annotated[str | None, Option(help="Write a PNG plot to this file.")] = None,
     compare: Annotated[str | None, Option(help="Flag regressions against this JSON.")] = None,
     budget: options.Seconds = None,
@@ -42,6 +43,7 @@ def bench(
     from glowplug.bench.peers import all_peers
     from glowplug.bench.peers.vllm_source import find_package
     from glowplug.bench.plot import require_matplotlib, save_plot
+    from glowplug.bench.result_file import ResultFile
     from glowplug.bench.runner import Runner
     from glowplug.bench.timing import Budget
     from glowplug.cli.bench_table import one_line, print_report
@@ -72,15 +74,22 @@ def bench(
         for goal in suite.goals:
             check_choice("`against` of a goal", goal.against, rivals)
 
-    runner = Runner(rig, card, clock, backend, package, lambda result: say(one_line(result)))
+    file = ResultFile(json_path)
+    runner = Runner(
+        rig,
+        card,
+        clock,
+        backend,
+        package,
+        on_result=lambda result: say(one_line(result)),
+        on_progress=lambda report_so_far: file.update(lambda: report_so_far().to_dict()),
+    )
     report = runner.run(chosen)
     if old is not None:
         report.comparison = comparing.compare(report, old)
     # Files first: a closed pipe must not cost the results. Nor must a full disk.
     try:
-        if json_path is not None:
-            with replacing(json_path) as draft:
-                draft.write_text(dumps(report.to_dict(), indent=1) + "\n")
+        file.write(report.to_dict())
         if png_path is not None:
             with replacing(png_path) as draft:
                 save_plot(report, draft)
@@ -89,8 +98,13 @@ def bench(
             print_json(report.to_dict())
         else:
             print_report(report)
+    # The default is every suite that this machine can run, but a suite that was named must run.
+    impossible = [suite for suite in chosen if names and runner.obstacle(suite)]
+    for suite in impossible:
+        say(f"error: {suite.name} cannot run: {report.skipped[suite.name]}")
     comparison = report.comparison
     if comparison is not None and not comparison["compared"]:
         say(f"error: nothing was compared: {compare} shares no case with this run")
         return 1
-    return 1 if report.failed or (comparison and comparison["regressions"]) else 0
+    regressed = comparison is not None and comparison["regressions"]
+    return 1 if report.failed or regressed or impossible else 0

@@ -17,6 +17,7 @@ from glowplug.target import Target
 
 Grid = tuple[int, int, int]
 Launcher = Callable[[Grid, tuple[Any, ...]], None]
+Watcher = Callable[[Binary, Launcher, Grid, tuple[Any, ...]], None]
 
 
 class Runtime:
@@ -25,6 +26,8 @@ class Runtime:
     # Whether launches need cubins, and whether they reach a GPU.
     compiles = True
     on_gpu = False
+    # If set, it is handed each loaded launch to carry out. Checks use it to find faults and races.
+    watcher: Watcher | None = None
 
     def __init__(self, target: Target, device: torch.device) -> None:
         self.target = target
@@ -44,7 +47,10 @@ class Runtime:
             if not self.is_ready(binary):
                 report_miss(binary.name, binary.describe_call(arguments))
             launcher = self.load(binary)
-        launcher(grid, arguments)
+        if self.watcher is None:
+            launcher(grid, arguments)
+        else:
+            self.watcher(binary, launcher, grid, arguments)
 
     def is_ready(self, binary: Binary) -> bool:
         """Whether a launch would need no compile, no disk and no module load."""
