@@ -95,6 +95,19 @@ def extreme(blocks: Blocks, op: Opcode, d: str, *sources: str) -> None:
     _write(blocks, op, d, result)
 
 
+@instruction("(min|max)(.NaN)?.xorsign.abs.f32")
+def extreme_magnitude(blocks: Blocks, op: Opcode, d: str, *sources: str) -> None:
+    """Pick one of two magnitudes. The result is negative if exactly one of the sources is."""
+    a, b = (_read(blocks, op, name, "f32") for name in sources)
+    if op.name == "max":
+        pick = np.maximum if "NaN" in op.parts else np.fmax
+    else:
+        pick = np.minimum if "NaN" in op.parts else np.fmin
+    # Multiplying by 1 makes a NaN quiet, as in `extreme`.
+    magnitude = pick(np.abs(a) * 1, np.abs(b) * 1)
+    _write(blocks, op, d, np.where(np.signbit(a) != np.signbit(b), -magnitude, magnitude))
+
+
 @instruction(f"setp.((eq|ne|lt|le|gt|ge)u?|num|nan)(.{ONE}|.ftz.f32)")
 def compare(blocks: Blocks, op: Opcode, p: str, *sources: str) -> None:
     """With a NaN, only `nan` and the tests that end in "u" hold."""
