@@ -108,9 +108,9 @@ def extreme_magnitude(blocks: Blocks, op: Opcode, d: str, *sources: str) -> None
     _write(blocks, op, d, np.where(np.signbit(a) != np.signbit(b), -magnitude, magnitude))
 
 
-@instruction(f"setp.((eq|ne|lt|le|gt|ge)u?|num|nan)(.{ONE}|.ftz.f32)")
-def compare(blocks: Blocks, op: Opcode, p: str, *sources: str) -> None:
-    """With a NaN, only `nan` and the tests that end in "u" hold."""
+@instruction(f"setp.((eq|ne|lt|le|gt|ge)u?|num|nan)(.{ONE}|.b?f16x2|.ftz.f32)")
+def compare(blocks: Blocks, op: Opcode, p: str | tuple[str, str], *sources: str) -> None:
+    """With a NaN, only `nan` and the tests that end in "u" hold. Pairs give lower|upper."""
     a, b = (_read(blocks, op, name, op.types[0]) for name in sources)
     test, unordered = op.parts[1], np.isnan(a) | np.isnan(b)
     if test in ("nan", "num"):
@@ -118,7 +118,12 @@ def compare(blocks: Blocks, op: Opcode, p: str, *sources: str) -> None:
     else:
         holds = getattr(operator, test[:2])(a, b)
         result = holds | unordered if test.endswith("u") else holds & ~unordered
-    blocks.write(p, result)
+    if op.types[0].endswith("x2"):
+        lower, upper = p
+        blocks.write(lower, result[:, 0::2].copy())
+        blocks.write(upper, result[:, 1::2].copy())
+    else:
+        blocks.write(p, result)
 
 
 @instruction(
