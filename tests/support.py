@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import glowplug as gp
 from glowplug.ops import attention
@@ -149,6 +150,16 @@ class Batch:
 
     def on(self, device):
         return [tensor.to(device) for tensor in vars(self).values()]
+
+
+class PoisonedMemory(TorchDispatchMode):
+    """Fill all scratch and outputs with bits that read as NaN, or as -1."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.ops.aten.new_empty.default:
+            result.view(-1).view(torch.uint8).fill_(255)
+        return result
 
 
 @contextmanager

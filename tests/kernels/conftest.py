@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import glowplug as gp
 from glowplug.jit.runtime import Runtime
 from tests.conftest import INTERPRETING
 from tests.simulator.runtime import simulating, simulator_for
+from tests.support import PoisonedMemory
 
 
 @pytest.fixture
@@ -37,18 +37,8 @@ def device(request, target):
             name = "cuda"
         else:
             pytest.skip("needs a GPU, --simulate or TRITON_INTERPRET=1")
-        stack.enter_context(_PoisonedMemory())
+        stack.enter_context(PoisonedMemory())
         yield torch.device(name)
-
-
-class _PoisonedMemory(TorchDispatchMode):
-    """Fill all scratch and outputs with bits that read as NaN, or as -1."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function is torch.ops.aten.new_empty.default:
-            result.view(-1).view(torch.uint8).fill_(255)
-        return result
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@
     instructions/  what each opcode does
     floats         bfloat16, FP8, FP4 and their scales
     coverage       which binaries ran, and how many of their instructions
+    comparing      runs the launches of a GPU here too, and compares the results
     job            `python -m tests.simulator`: a whole model, from loading to reloading
 
 To add an instruction, write a function under `@instruction(pattern)` from its page in the PTX ISA.
