@@ -92,7 +92,9 @@ def test_check_names_each_fault_and_goes_on(glowplug, monkeypatch):
     assert (status, report["passed"], report["failed"], report["stopped"]) == (1, 2, 5, None)
     for fault in STICKY, CRASH, HANG:
         assert_blames_the_gemm(fault, results[fault]["reason"], results[fault]["variants"])
-    assert f"other bits in out_ptr of {results[RACE]['variants'][0]}" in results[RACE]["reason"]
+    # A layer without a bias passes its output in the bias's place too.
+    blame = f"other bits in bias_ptr, out_ptr of {results[RACE]['variants'][0]}"
+    assert blame in results[RACE]["reason"]
     assert results[SLOW_COMPILE]["status"] == results[HEALTHY]["status"] == "passed"
     assert results[HEALTHY]["repeats"] == 2
     assert results[BAD_WARMUP]["reason"] == f"{ILLEGAL_ACCESS}, in the layer's warmup"
@@ -194,7 +196,7 @@ def test_the_test_runner_names_each_fault_and_goes_on(stage, tmp_path, faults):
     for fault, failure in zip(faults, lost, strict=True):
         assert failure["test"] == f"test_faults.py::test_gemm[{fault}]"
         assert_blames_the_gemm(fault, failure["reason"], failure["variants"])
-    assert "other bits in out_ptr of gemm[" in race["reason"]
+    assert "other bits in bias_ptr, out_ptr of gemm[" in race["reason"]
     assert tests["properties"][f"test_faults.py::test_gemm[{HEALTHY}]"] == {"outputs": HEALTHY}
     assert str(tmp_path) not in text
 
