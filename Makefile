@@ -6,6 +6,10 @@ PINS ?=
 OUT ?= build/gpu-check
 # The seconds after which each stage of gpu-check is stopped, if not its own default.
 LIMIT ?=
+# What simulate runs, if not its own defaults: a hub name or a folder, a format and an architecture.
+MODEL ?=
+QUANTIZE ?=
+TARGET ?=
 # b12x goes into an environment of its own, on top of the first.
 B12X ?= b12x==1.5.1
 B12X_VENV ?= .venv-b12x
@@ -13,26 +17,30 @@ B12X_VENV ?= .venv-b12x
 PYTEST_ARGS = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST = $(VENV)/bin/python $(PYTEST_ARGS)
 
-.PHONY: run test test-full test-kernels test-b12x lint vllm gpu-check
+.PHONY: run test test-full test-kernels test-b12x simulate lint vllm gpu-check
 
 run: $(VENV)/.installed
 	$(VENV)/bin/glowplug warmup qwen3-30b-a3b-fp8
 
-# An interpreting process cannot compile, so each test target runs pytest twice.
+# The kernel tests run twice more, each time in a process of their own: on Triton's interpreter,
+# which cannot compile, and on their compiled PTX.
 test: $(VENV)/.installed
 	$(PYTEST)
 	TRITON_INTERPRET=1 $(PYTEST)
+	$(PYTEST) --simulate
 
 test-full: $(VENV)/.installed
 	$(PYTEST) --full
 	TRITON_INTERPRET=1 $(PYTEST) --full
+	$(PYTEST) --simulate --full
 
 # Only what depends on the version of Triton, with each format, dtype and target once.
 test-kernels: $(VENV)/.installed
 	$(PYTEST) -m 'not pair' -k 'not scratch and not kill and not limits' \
-		$(patsubst %,tests/offline/test_%.py,machine_code warmup launch freeze fusion cache)
+		$(patsubst %,tests/offline/test_%.py,machine_code hazards warmup launch freeze fusion cache)
 	TRITON_INTERPRET=1 $(PYTEST) -m 'not pair' tests/kernels \
 		-k '(every_ or features) and not (a16 or static)'
+	$(PYTEST) --simulate
 
 # A dry run needs a process of its own, and a second one for values. They share their binaries.
 test-b12x: $(B12X_VENV)/.installed
@@ -42,6 +50,10 @@ test-b12x: $(B12X_VENV)/.installed
 	TRITON_INTERPRET=1 $(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x --dry-run && \
 	$(B12X_VENV)/bin/python $(PYTEST_ARGS) --dist loadfile tests/b12x/test_offline.py \
 		tests/b12x/test_fusion.py tests/bench/test_b12x_peer.py
+
+simulate: $(VENV)/.installed
+	@$(VENV)/bin/python -m tests.simulator $(if $(MODEL),--model "$(MODEL)") \
+		$(if $(QUANTIZE),--quantize "$(QUANTIZE)") $(if $(TARGET),--target "$(TARGET)")
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
