@@ -13,6 +13,8 @@
     coverage       which binaries ran, and how many of their instructions
     comparing      runs the launches of a GPU here too, and compares the results
     job            `python -m tests.simulator`: a whole model, from loading to reloading
+    checkpoints    the weights that the job loads
+    lockstep       how the job compares a model with the torch back end
 
 To add an instruction, write a function under `@instruction(pattern)` from its page in the PTX ISA.
 

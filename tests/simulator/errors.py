@@ -35,3 +35,7 @@ class MissingFence(KernelFault):
 
 class UnwrittenOutput(KernelFault):
     """A result has an element that no kernel wrote."""
+
+
+class JobFailed(SimulatorError):
+    """A whole model ran without a fault, and one of the job's checks did not hold."""
