@@ -1,6 +1,6 @@
 """What a benchmark run measured, and its JSON form. `docs/benchmarking.md` lists the keys."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -50,7 +50,7 @@ class Result:
         """Undo `asdict`, which is how a result leaves a worker process."""
         timing = fields["timing"] and Timing(**fields["timing"])
         peers = {name: cls.peer_from_fields(peer) for name, peer in fields["peers"].items()}
-        return cls(**fields | {"timing": timing, "peers": peers})
+        return replace(cls(**fields), timing=timing, peers=peers)
 
     @staticmethod
     def peer_from_fields(peer: dict[str, float] | str) -> Timing | str:
