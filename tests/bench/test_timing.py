@@ -66,7 +66,7 @@ def gpu(monkeypatch):
     gpu = SimulatedGpu()
     fakes = {
         "get_device_properties": lambda device: SimpleNamespace(L2_cache_size=1024),
-        "Stream": object,
+        "Stream": lambda device: object(),
         "stream": nullcontext,
         "synchronize": gpu.synchronize,
         "Event": gpu.event,
