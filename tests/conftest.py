@@ -15,7 +15,9 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every combination, not a subset")
     parser.addoption("--dry-run", action="store_true", help="run b12x with no GPU, and only that")
     parser.addoption(
-        "--simulate", action="store_true", help="run the kernel tests on their PTX, and only those"
+        "--simulate",
+        action="store_true",
+        help="run only the kernel tests, on their PTX, and the simulator's own tests",
     )
     parser.addoption(
         "--target", action="append", default=[], help="with --simulate, only this architecture"
@@ -47,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if config.getoption("--simulate"):
             return config.pluginmanager.get_plugin("simulator").is_simulated(item)
+        if item.path.parent.name == "simulator":
+            return False
         # A dry run cannot be undone, and an interpreting process cannot compile.
         if config.getoption("--dry-run"):
             if item.path.name not in (_DRY_RUN_VALUES if INTERPRETING else ["test_compiles.py"]):

@@ -15,6 +15,9 @@
     job            `python -m tests.simulator`: a whole model, from loading to reloading
     checkpoints    the weights that the job loads
     lockstep       how the job compares a model with the torch back end
+    planting       plants faults in PTX, for the simulator's own tests
+
+Those tests are the `test_*.py` files here. They run only with `pytest --simulate`.
 
 To add an instruction, write a function under `@instruction(pattern)` from its page in the PTX ISA.
 

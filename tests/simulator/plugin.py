@@ -24,7 +24,7 @@ def pytest_configure(config):
 
 
 def is_simulated(item: pytest.Item) -> bool:
-    if item.path.parent.name != "kernels" or item.path.name in _NOT_SIMULATED:
+    if item.path.parent.name not in ("kernels", "simulator") or item.path.name in _NOT_SIMULATED:
         return False
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     target = parameters.get("target", "sm120")
