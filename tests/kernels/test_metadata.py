@@ -12,6 +12,8 @@ import glowplug as gp
 from glowplug.backends.triton.kernels.buckets import ENTER_BUCKET, LEAVE_BUCKET
 from glowplug.jit.runtime import runtime_for
 from glowplug.ops import moe
+from tests.kernels.cases import marked
+from tests.simulator.outputs import allowing_unwritten_outputs
 from tests.support import BF16, Batch, assert_rows_close, experts, pairwise, uneven
 
 SEEDS = range(6)
@@ -40,9 +42,13 @@ def test_offsets_may_be_padded_as_engines_pad_them(device, backend, sequences, f
     assert torch.equal(batch.expected(layer), expected)
 
 
-def seeded(*axes):
-    """Add a seed to every combination. `make test` takes the first two seeds."""
-    return pairwise(*axes, SEEDS, quick=lambda *case: case[-1] < 2)
+def seeded(*axes, simulated):
+    """Add a seed to every combination. `make test` takes the first two seeds.
+
+    simulated: the cases of the simulator's quick subset, with their seeds.
+    """
+    cases = pairwise(*axes, SEEDS, quick=lambda *case: case[-1] < 2)
+    return marked(cases, variants=lambda *_: False, simulated=simulated)
 
 
 def spoil(tensor, generator, limit, share=0.4):
@@ -75,7 +81,12 @@ def random_batch(spec, generator, longest):
 
 @pytest.mark.parametrize(
     ("backend", "longest", "layout", "seed"),
-    seeded(("triton", "torch"), (1, 12, 70), ("large pages", "small pages and a window")),
+    seeded(
+        ("triton", "torch"),
+        (1, 12, 70),
+        ("large pages", "small pages and a window"),
+        simulated=[("triton", 1, "large pages", 0), ("triton", 70, "large pages", 0)],
+    ),
 )
 def test_attention_stays_within_its_tensors(device, backend, longest, layout, seed):
     options = {"page_size": 64} if layout == "large pages" else {"page_size": 16, "window": 50}
@@ -86,16 +97,19 @@ def test_attention_stays_within_its_tensors(device, backend, longest, layout, se
     spoil_batch(batch, generator)
     assert_rows_close(layer(*batch.on(device), max_query_len=longest)[:longest], expected)
 
-    # Sequences may now overlap or pass `max_query_len`, so no value is defined.
+    # Sequences may now overlap or pass `max_query_len`, so no value is defined, and a row may
+    # belong to no program.
     spoil(batch.cu_seqlens_q, generator, len(batch.q))
     inputs = batch.on(device)
     before = [tensor.clone() for tensor in inputs]
-    layer(*inputs, max_query_len=longest)
+    with allowing_unwritten_outputs():
+        layer(*inputs, max_query_len=longest)
     torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
-    ("backend", "dtype", "seed"), seeded(("triton", "torch"), (torch.int32, torch.int64))
+    ("backend", "dtype", "seed"),
+    seeded(("triton", "torch"), (torch.int32, torch.int64), simulated=[("triton", torch.int64, 0)]),
 )
 def test_a_write_reaches_only_slots_of_the_cache(device, backend, dtype, seed):
     layer = gp.PagedAttention(2, 1, 64, page_size=16, device=device, backend=backend)
@@ -112,7 +126,13 @@ def test_a_write_reaches_only_slots_of_the_cache(device, backend, dtype, seed):
 
 @pytest.mark.parametrize(
     ("backend", "tokens", "dtype", "expert_map", "seed"),
-    seeded(("triton", "torch"), (2, 70), (torch.int32, torch.int64), (None, (2, -1, 0, -1, 1))),
+    seeded(
+        ("triton", "torch"),
+        (2, 70),
+        (torch.int32, torch.int64),
+        (None, (2, -1, 0, -1, 1)),
+        simulated=[("triton", 70, torch.int64, (2, -1, 0, -1, 1), 0)],
+    ),
 )
 def test_moe_skips_every_id_that_names_no_expert(device, backend, tokens, dtype, expert_map, seed):
     # With stored input scales, the quantizer looks up experts too.
@@ -130,7 +150,7 @@ def test_moe_skips_every_id_that_names_no_expert(device, backend, tokens, dtype,
     assert_rows_close(y, expected, 0.15)
 
 
-@pytest.mark.parametrize(("longest", "seed"), seeded((1, 30)))
+@pytest.mark.parametrize(("longest", "seed"), seeded((1, 30), simulated=[(1, 0)]))
 def test_b12x_is_given_only_sound_metadata(device, longest, seed):
     spec, generator = gp.AttentionSpec(2, 1, 64), random.Random(f"{longest} {seed}")
     batch = random_batch(spec, generator, longest)

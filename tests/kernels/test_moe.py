@@ -187,7 +187,9 @@ def test_float16_need_hold_only_the_result(device, form, activations, tokens):
     assert_rows_close(reference(x, *weights, ids, scores, quantized=quantized), expected)
 
 
-@pytest.mark.parametrize("size", [2.0**-12, 1.0, 2.0**12])
+@pytest.mark.parametrize(
+    "size", [2.0**-12, 1.0, pytest.param(2.0**12, marks=pytest.mark.simulated)]
+)
 def test_float16_experts_keep_their_precision_at_any_size(device, size):
     gate, up, down = (w.dequantize() for w in experts("bf16", 2, 64, 1100, dtype=FP16))
     dense = gate, up * size, down / size**0.5

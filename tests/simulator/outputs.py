@@ -65,6 +65,17 @@ class _Allocations(TorchFunctionMode):
 
 
 _current: ContextVar[_Allocations | None] = ContextVar("allocations", default=None)
+_allows_unwritten: ContextVar[bool] = ContextVar("allows_unwritten", default=False)
+
+
+@contextmanager
+def allowing_unwritten_outputs() -> Iterator[None]:
+    """Turn this check off, and no other, for calls whose inputs define no result."""
+    token = _allows_unwritten.set(True)
+    try:
+        yield
+    finally:
+        _allows_unwritten.reset(token)
 
 
 def written_flags(tensor: torch.Tensor) -> np.ndarray | None:
@@ -97,7 +108,7 @@ _OUTPUTS = {
 def _checked(run: Callable, outputs_of: Callable, runtime: Any) -> Callable:
     @wraps(run)
     def checked_run(launcher: Any, *args: Any, **kwargs: Any) -> Any:
-        if launcher.runtime is not runtime:
+        if launcher.runtime is not runtime or _allows_unwritten.get():
             return run(launcher, *args, **kwargs)
         allocations = _Allocations(run.__qualname__)
         token = _current.set(allocations)
