@@ -32,6 +32,8 @@ _TINY_CONFIGS = {
 }
 # The tensors of a decoder's blocks have the block's number in their names.
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
+# This changes a matrix by about a fifth of its size.
+_FLIPPED_SHARE = 0.01
 
 
 def write_tiny(kind: str, folder: Path) -> None:
@@ -42,16 +44,19 @@ def write_tiny(kind: str, folder: Path) -> None:
 
 
 def write_other_weights(source: Path, folder: Path) -> None:
-    """Copy a checkpoint, with the columns of every matrix in its blocks rotated by one place.
+    """Copy a checkpoint, with the signs flipped in a few of the weights of each of its matrices.
 
-    That works on packed codes and on their scales too, so the checkpoint may have any format.
+    A sign is the top bit of a byte in every format, packed or not. The model stays near a trained
+    one, as after a step of training. With scrambled weights it would amplify rounding errors until
+    no two correct back ends agreed.
     """
-    files = Files(source)
+    files, generator = Files(source), torch.Generator().manual_seed(0)
     tensors = files.read(files.names)
     for name, tensor in tensors.items():
-        if tensor.ndim > 1 and _IN_A_BLOCK.search(name):
-            # As bytes, since torch cannot roll FP8.
-            tensors[name] = tensor.view(torch.uint8).roll(tensor.itemsize, -1).view(tensor.dtype)
+        if tensor.ndim > 1 and _IN_A_BLOCK.search(name) and "scale" not in name:
+            tensors[name] = changed = tensor.clone()
+            top_bytes = changed.view(-1).view(torch.uint8)[tensor.itemsize - 1 :: tensor.itemsize]
+            top_bytes[torch.rand(len(top_bytes), generator=generator) < _FLIPPED_SHARE] ^= 0x80
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors")
     for config in source.glob("*config.json"):

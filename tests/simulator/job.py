@@ -15,7 +15,7 @@ from glowplug.hf.hub import find_folder
 from glowplug.hf.text import load_tokenizer
 from tests.simulator.checkpoints import write_other_weights
 from tests.simulator.errors import JobFailed
-from tests.simulator.lockstep import MODEL_TOLERANCE, Lockstep, row_error
+from tests.simulator.lockstep import Lockstep, row_error
 from tests.simulator.runtime import SimulatedRuntime, simulating
 
 PROMPT = "The planets of the solar system, in order from the Sun, are Mercury, Venus, Earth,"
@@ -72,7 +72,7 @@ def run_job(job: Job, runtime: SimulatedRuntime, say: Callable[[str], None]) -> 
             second = _generate(job, model, other_weights, tokenizer, runtime, say)
 
     change = row_error(second.prompt_logits, first.prompt_logits)
-    if change <= MODEL_TOLERANCE:
+    if change <= first.logit_error + second.logit_error:
         raise JobFailed(f"the reload moved the logits by only {change:.3g}, as rounding might")
     say(f"the reload moved the prompt's logits by {change:.2f}")
     return Result(

@@ -9,6 +9,7 @@ there, in FP4 by a quarter of their logits. So the twin takes the simulated mode
 also its inputs to quantizers, once it has checked that its own are close to them.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -24,12 +25,10 @@ from tests.simulator.errors import JobFailed
 from tests.simulator.runtime import SimulatedRuntime
 
 # Every error is that of the worst row, relative to the row's size.
-# For layers, these are the tolerances of the kernel tests. In a quantized MoE, one hidden value
-# that rounds the other way moves its row by a step of the 4- or 8-bit format.
+# These are the tolerances of the kernel tests. In a quantized MoE, one hidden value that
+# rounds the other way moves its row by a step of the 4- or 8-bit format.
 LAYER_TOLERANCE = 0.01
 QUANTIZED_MOE_TOLERANCE = 0.15
-# For values that hold the rounding errors of all the layers before them.
-MODEL_TOLERANCE = 0.05
 
 Inputs = tuple[Any, ...]
 
@@ -53,6 +52,10 @@ class Lockstep:
         self._layers = {
             name: module for name, module in simulated.named_modules() if isinstance(module, Layer)
         }
+        # For values that hold the rounding errors of all layers, which add up as a random walk
+        # does. This is 0.04 for a tiny model. It is 0.15 for SmolLM2-135M, in which the torch back
+        # end is itself up to 0.09 from float32.
+        self._model_tolerance = math.hypot(*map(_tolerance, self._layers.values()))
         # By the name of the simulated layer, for the present step.
         self._launches: dict[str, int] = {}
         self._inputs: dict[str, Inputs] = {}
@@ -72,7 +75,7 @@ class Lockstep:
 
         with self._guiding_twin():
             expected = self._twin(batch, **self._twin_cache).logits[0]
-        error = _checked_error("the logits", logits, expected, MODEL_TOLERANCE)
+        error = _checked_error("the logits", logits, expected, self._model_tolerance)
         self.logit_error = max(self.logit_error, error)
         return logits, error
 
@@ -90,11 +93,8 @@ class Lockstep:
     def _after_layer(self, name: str, layer: Layer, inputs: Inputs, output: Tensor) -> None:
         self._launches[name] += self._runtime.launches - self._launches_before_layer
         self._inputs[name] = inputs
-        tolerance = LAYER_TOLERANCE
-        if isinstance(layer, gp.MoE) and layer.spec.always_quantizes:
-            tolerance = QUANTIZED_MOE_TOLERANCE
         expected = self._twin.get_submodule(name)(*inputs)
-        error = _checked_error(f"the output of {name}", output, expected, tolerance)
+        error = _checked_error(f"the output of {name}", output, expected, _tolerance(layer))
         self.layer_error = max(self.layer_error, error)
 
     @contextmanager
@@ -113,8 +113,13 @@ class Lockstep:
         own_x = own_inputs[0]
         if not layer.spec.always_quantizes:
             return own_x, *routes
-        _checked_error(f"the input of {name}", simulated_x, own_x, MODEL_TOLERANCE)
+        _checked_error(f"the input of {name}", simulated_x, own_x, self._model_tolerance)
         return simulated_x, *routes
+
+
+def _tolerance(layer: Layer) -> float:
+    is_quantized_moe = isinstance(layer, gp.MoE) and layer.spec.always_quantizes
+    return QUANTIZED_MOE_TOLERANCE if is_quantized_moe else LAYER_TOLERANCE
 
 
 def _new_cache(model: nn.Module) -> dict[str, Any]:
@@ -128,6 +133,6 @@ def _checked_error(subject: str, actual: Tensor, expected: Tensor, tolerance: fl
     if error > tolerance:
         raise JobFailed(
             f"the error in {subject} is {error:.3g} against the torch back end, "
-            f"and the tolerance is {tolerance}"
+            f"and the tolerance is {tolerance:.3g}"
         )
     return error
