@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 from glowplug.formats.registry import FORMATS
 from glowplug.target import Target
 from tests.simulator.errors import SimulatorError
@@ -125,4 +127,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    # Most of the time goes to numpy. Torch's idle threads would spin, and take its core.
+    torch.set_num_threads(1)
     sys.exit(main())
