@@ -8,6 +8,7 @@ from glowplug.target import Target
 from tests.simulator.coverage import COVERAGE
 from tests.simulator.runtime import ARCHITECTURES
 
+_FOLDERS = ("kernels", "simulator")
 # These check the tools around the kernels. They compile much, and launch nothing new.
 _NOT_SIMULATED = ("test_fusion_counts.py", "test_instruments.py")
 
@@ -23,8 +24,16 @@ def pytest_configure(config):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_ignore_collect(collection_path):
+    """Do not even import the other tests. Some need packages that the kernels do not."""
+    is_test_file = collection_path.match("test_*.py")
+    if is_test_file and collection_path.parent.name not in _FOLDERS:
+        return True
+    return None
+
+
 def is_simulated(item: pytest.Item) -> bool:
-    if item.path.parent.name not in ("kernels", "simulator") or item.path.name in _NOT_SIMULATED:
+    if item.path.parent.name not in _FOLDERS or item.path.name in _NOT_SIMULATED:
         return False
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     target = parameters.get("target", "sm120")
