@@ -47,7 +47,6 @@ def test_it_generates_from_graphs_with_no_late_compile(form, monkeypatch, record
     reference = with_rounded_weights(stock, form)
     # Seven projections and the attention of each block.
     assert sum(isinstance(module, Layer) for module in model.modules()) >= 8 * 30
-    gp.warm_up(model, max_tokens=256, cudagraph_capture_sizes=[1, 4], max_seq_len=1024)
 
     replayed, replay = [], torch.cuda.CUDAGraph.replay
 
@@ -55,7 +54,9 @@ def test_it_generates_from_graphs_with_no_late_compile(form, monkeypatch, record
         replayed.append(graph)
         replay(graph)
 
+    # Before the warmup, which keeps the bound `replay` of each graph that it captures.
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted_replay)
+    gp.warm_up(model, max_tokens=256, cudagraph_capture_sizes=[1, 4], max_seq_len=1024)
     worst_error = 0.0
     # Three rows are padded to the graph for four.
     for batch in 1, 3:
