@@ -1,5 +1,6 @@
 """The timers, on a simulated GPU whose true times are known."""
 
+import gc
 import inspect
 import random
 import time
@@ -56,6 +57,7 @@ class SimulatedGpu:
 
     @contextmanager
     def capture(self, graph, stream):
+        assert not gc.isenabled(), "collecting another graph would end the capture"
         self.capturing = graph.works
         yield
         self.capturing = None

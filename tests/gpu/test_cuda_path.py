@@ -67,6 +67,25 @@ def test_a_graph_survives_torch_freeing_its_cublas_workspaces(recorder):
     assert (output.float().cpu() - expected).norm() < 0.02 * expected.norm()
 
 
+def test_a_dropped_graph_is_not_collected_during_a_capture(recorder):
+    x = torch.ones(8, device="cuda")
+    held = [recorder(lambda: x + 1)]
+
+    def run():
+        if torch.cuda.is_current_stream_capturing():
+            # Leave the first graph in a cycle, and allocate enough to start a collection.
+            cycle = [held.pop()]
+            cycle.append(cycle)
+            del cycle
+            _ = [[] for _ in range(10 * gc.get_threshold()[0])]
+        return x * 2
+
+    replay, output = recorder(run)
+    replay()
+    assert output.tolist() == [2] * 8
+    assert gc.isenabled()
+
+
 def during_capture(recorder, work):
     """Run `work` in another thread while a graph is being captured, and return its future."""
     x, futures = torch.ones(8, device="cuda"), []

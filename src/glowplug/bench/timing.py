@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from glowplug.capture import garbage_collection_paused
 from glowplug.checks import check_positive
 
 Run = Callable[[], object]
@@ -102,7 +103,7 @@ class GraphTimer:
 
     def _capture(self, run: Run, calls: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream):
+        with garbage_collection_paused(), torch.cuda.graph(graph, stream=self._stream):
             for _ in range(calls):
                 run()
         return graph

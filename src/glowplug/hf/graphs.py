@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from glowplug.capture import garbage_collection_paused
 from glowplug.formats.base import ceil_div
 from glowplug.hf.attention import Step, describe
 from glowplug.hf.pages import PagePool, Sequences
@@ -41,6 +42,7 @@ class CudaRecorder:
                 run()
             graph = torch.cuda.CUDAGraph()
             with (
+                garbage_collection_paused(),
                 _fresh_cublas_workspaces(),
                 torch.cuda.graph(
                     graph, self._pool, self._stream, capture_error_mode="thread_local"
