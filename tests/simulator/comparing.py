@@ -24,6 +24,8 @@ _TWICE_ROUNDED_KERNELS = ("attention", "rms_norm_quantize", "silu_mul_quantize")
 # Both come from the number formats, and were not fitted to measurements.
 _FLOAT32_NOISE = 2.0**-12
 _NARROW_NOISE = 2.0**-7
+# A split with no keys has a log-sum-exp of -1e30, which must not count as the largest value.
+_LARGEST_ORDINARY_VALUE = 1e29
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -112,14 +114,15 @@ def _compare(
     distance = (found - expected).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
     distance[same] = 0
     sizes = torch.maximum(found.abs(), expected.abs()).nan_to_num(nan=0, posinf=0)
-    too_far = distance > _allowed_distance(binary, before.dtype, sizes)
-    error = distance.max() / sizes.max() if distance.any() else 0
+    largest = torch.where(sizes > _LARGEST_ORDINARY_VALUE, 0, sizes).max()
+    too_far = distance > _allowed_distance(binary, before.dtype, sizes, largest)
+    error = distance.max() / largest if distance.any() else 0
     return Comparison(
         binary.name, name, len(found), int(has_equal_bits.sum()), int(too_far.sum()), float(error)
     )
 
 
-def _allowed_distance(binary: Binary, dtype: torch.dtype, sizes: Tensor) -> Tensor:
+def _allowed_distance(binary: Binary, dtype: torch.dtype, sizes: Tensor, largest: Tensor) -> Tensor:
     """Return, for each element, one step of its dtype plus the noise of the kernel's arithmetic."""
     kernel = binary.name.partition("[")[0]
     if kernel in _EXACT_KERNELS or not dtype.is_floating_point:
@@ -128,4 +131,4 @@ def _allowed_distance(binary: Binary, dtype: torch.dtype, sizes: Tensor) -> Tens
     multiplies_fp8 = binary.pointers.get("x_ptr") == torch.float8_e4m3fn
     is_narrow = multiplies_fp8 or kernel in _TWICE_ROUNDED_KERNELS
     noise = _NARROW_NOISE if is_narrow else _FLOAT32_NOISE
-    return torch.finfo(dtype).eps * sizes + noise * sizes.max()
+    return torch.finfo(dtype).eps * sizes + noise * largest

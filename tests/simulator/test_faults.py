@@ -11,7 +11,7 @@ from tests.simulator import errors
 from tests.simulator.comparing import comparing
 from tests.simulator.planting import SWAPPED_MMA_OPERANDS, Fault
 from tests.simulator.runtime import SimulatedRuntime, simulating
-from tests.support import BF16, PoisonedMemory, assert_rows_close, uneven, weight
+from tests.support import BF16, Batch, PoisonedMemory, assert_rows_close, uneven, weight
 
 pytestmark = pytest.mark.simulated
 
@@ -121,3 +121,15 @@ def test_the_comparison_with_a_gpu_notices_a_difference(fault, agrees):
     assert output.elements == actual.numel()
     assert (output.too_far == 0) == agrees
     assert (output.equal_bits == output.elements) == agrees
+
+
+def test_a_split_with_no_keys_hides_no_difference_in_the_others():
+    # Only the log-sum-exp is stored one word at a time. Adding 1 leaves an empty split's as it is.
+    word_store = r"@%p\d+ st\.global\.b32 \[[^\]]*\], \{ (%r\d+)"
+    fault = Fault("attention", word_store, r"add.f32 \1, \1, 0f3F800000; \g<0>")
+    gpu = SimulatedRuntime(gp.Target.parse("sm120"), edit=fault)
+    with standing_in(gpu, "cpu"), PoisonedMemory(), comparing(gpu) as comparisons:
+        layer = gp.PagedAttention(4, 2, 64, backend="triton")
+        layer(*Batch.make(layer.spec, [(1, 17)], width=8).on("cpu"), max_query_len=1)
+    [lse] = [each for each in comparisons if each.argument == "lse_ptr"]
+    assert lse.too_far == lse.equal_bits == lse.elements / 2
