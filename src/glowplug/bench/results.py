@@ -48,7 +48,7 @@ class Result:
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Result":
         """Undo `asdict`, which is how a result leaves a worker process."""
-        timing = fields["timing"] and Timing(**fields["timing"])
+        timing = None if fields["timing"] is None else Timing(**fields["timing"])
         peers = {name: cls.peer_from_fields(peer) for name, peer in fields["peers"].items()}
         return replace(cls(**fields), timing=timing, peers=peers)
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from glowplug.bench.selfcheck import Outcome
 
 VERSION = 1
+# The shell's exit status for Ctrl-C.
 _INTERRUPTED = 130
 
 

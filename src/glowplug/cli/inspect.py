@@ -72,7 +72,10 @@ def _row(binary: dict[str, Any]) -> list[object]:
     cost, loop = [], binary["loop"]
     if loop:
         cost = [f"{loop['instructions']} instructions", f"{loop['cost']} per {loop['per']}"]
-        cost += ["not pipelined"] * (not loop["pipelined"]) + ["spills"] * bool(loop["spills"])
+        if not loop["pipelined"]:
+            cost.append("not pipelined")
+        if loop["spills"]:
+            cost.append("spills")
     mma = list(binary["mma"])
     if hazards := binary["wgmma_hazards"]:
         mma.append(f"UNSAFE: {len(hazards)} operands overwritten in flight")

@@ -52,6 +52,7 @@ def _successors(code: Sequence[Instruction]) -> list[list[int]]:
         elif each.name == "RET":
             following += after_calls
         jumps = each.name in ("BRA", "CALL", "RET", "EXIT")
+        # A jump may also take its condition as an operand, before its target.
         conditional = bool(each.guard) or len(each.operands) > 1
         if (conditional or not jumps) and index + 1 < len(code):
             following.append(index + 1)

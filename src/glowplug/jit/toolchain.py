@@ -49,6 +49,12 @@ def _assembler(arch: int) -> str:
     )
 
 
+def ptxas_release(arch: int) -> tuple[int, int] | None:
+    """Return the major and minor release of the assembler for `arch`, if it names one."""
+    found = re.search(r"release (\d+)\.(\d+)", _assembler(arch))
+    return None if found is None else (int(found[1]), int(found[2]))
+
+
 def reuses_wgmma_registers(arch: int) -> bool:
     """Whether the assembler for `arch` may overwrite an operand of a `wgmma` that still runs.
 
@@ -58,8 +64,8 @@ def reuses_wgmma_registers(arch: int) -> bool:
     """
     if arch != 90:
         return False
-    release = re.search(r"release (\d+)\.(\d+)", _assembler(arch))
-    return release is None or (int(release[1]), int(release[2])) < _FIRST_SOUND_PTXAS
+    release = ptxas_release(arch)
+    return release is None or release < _FIRST_SOUND_PTXAS
 
 
 def toolchain(arch: int) -> dict[str, str]:

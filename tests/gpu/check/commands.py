@@ -44,7 +44,7 @@ class Command:
 
     def summary(self):
         report = self._report()
-        return report and self._summarize(report)
+        return None if report is None else self._summarize(report)
 
     def problems(self):
         """Return what keeps the run from being a pass."""

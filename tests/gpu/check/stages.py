@@ -18,7 +18,7 @@ TIMER_TESTS = "tests/gpu/test_timer.py"
 SIMULATOR_TESTS = "tests/gpu/test_simulator.py"
 # The values stage runs the command itself.
 _CHECK_TEST = "tests/kernels/test_instruments.py::test_check_passes_on_every_back_end"
-# From the simplest kernel to the hardest, and then to whole models. None stands for all others.
+# From the simplest kernel to the hardest, and then to whole models. All others come last.
 _FILE_ORDER = (
     "test_gemm.py",
     "test_fusion.py",
@@ -30,7 +30,6 @@ _FILE_ORDER = (
     "test_instruments.py",
     "test_fusion_counts.py",
     "test_hf.py",
-    None,
 )
 # The host memory of a test worker, its GPU memory, and what the largest test needs beside that.
 _WORKER_HOST_BYTES = 3 * 2**30
@@ -44,8 +43,7 @@ _IMPORT_SECONDS = 5
 
 def values(record, scratch):
     """`glowplug check`, and beside it every kernel test, with launches repeated to find races."""
-    paths = ["tests/kernels", *filter(lambda path: Path(path).exists(), [SIMULATOR_TESTS])]
-    arguments = ["--full", *paths, "--deselect", _CHECK_TEST]
+    arguments = ["--full", "tests/kernels", SIMULATOR_TESTS, "--deselect", _CHECK_TEST]
     check = record.add("check", CheckCommand(["check"], scratch / "check.json", record.log))
     try:
         _run_tests(record, arguments, record.deadline(), _pool_size(), repeats=races.REPEATS)
@@ -81,7 +79,7 @@ def _pool_size():
 
 def simplest_first(test):
     name = Path(test.partition("::")[0]).name
-    return _FILE_ORDER.index(name if name in _FILE_ORDER else None)
+    return _FILE_ORDER.index(name) if name in _FILE_ORDER else len(_FILE_ORDER)
 
 
 def _run_tests(record, arguments, deadline, size, **watch):

@@ -1,7 +1,6 @@
 """Our own Triton kernels. Triton itself is imported only once a spec gets past the refusals."""
 
 import importlib
-import re
 
 import torch
 
@@ -11,7 +10,7 @@ from glowplug.checks import dtype_name
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime
-from glowplug.jit.toolchain import toolchain
+from glowplug.jit.toolchain import ptxas_release, toolchain
 from glowplug.ops import AttentionSpec, Spec
 from glowplug.ops.spec import WeightedSpec
 from glowplug.target import Target
@@ -66,10 +65,10 @@ def _fp8_part(spec: Spec) -> str | None:
 def _refuse_old_assembler(target: Target) -> None:
     if (needed := _FIRST_PTXAS.get(target.arch)) is None:
         return
-    tools = toolchain(target.arch)
-    release = re.search(r"release (\d+)\.(\d+)", tools["ptxas"])
-    if release and (int(release[1]), int(release[2])) < needed:
+    release = ptxas_release(target.arch)
+    if release is not None and release < needed:
+        version = toolchain(target.arch)["triton"]
         raise Refusal(
             f"SM{target.arch} needs ptxas {needed[0]}.{needed[1]} or newer; Triton "
-            f"{tools['triton']} uses ptxas {release[1]}.{release[2]}, so upgrade Triton"
+            f"{version} uses ptxas {release[0]}.{release[1]}, so upgrade Triton"
         )
