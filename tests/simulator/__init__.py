@@ -24,6 +24,7 @@ To add an instruction, write a function under `@instruction(pattern)` from its p
 What the simulator cannot show:
 - Speed, or anything that the assembler does: it runs PTX, not machine code.
 - A GPU's rounding in tensor-core sums and in approximate instructions. It is more exact than both.
-- Races between blocks, between the lanes of one warp, or through global memory.
+- Races between blocks, between the lanes of one warp, or through global memory. Nor a `cp.async`
+  that races with another write to the same bytes.
 - SM100's `tcgen05`, TMA, mbarriers, atomics and clusters. All of these raise `Unsupported`.
 """

@@ -1,7 +1,8 @@
 """Check that the kernels write every element of a result.
 
 Scratch may stay partly unwritten: split-K partials do, and so do the rows of routes that name no
-expert. So the check is on what the plans and the quantizers return, and on nothing else.
+expert. So the check is on what the plans and the quantizers return, and on nothing else. It
+follows the tensors that they allocate with `new_empty`.
 """
 
 from collections.abc import Callable, Iterator
