@@ -28,6 +28,14 @@ def hazards_of(*lines):
     return list(wgmma_hazards(parse_listing(listing)))
 
 
+@pytest.mark.parametrize("hints", ["", "  ?trans6", "   &req={0,1} &wr=0x2   ?WAIT15_END_GROUP"])
+def test_scheduling_hints_are_no_operands(hints):
+    listing = f"/*0610*/ @!P0 BRA P1, 0x19d0{hints} ;\n/*0620*/ EXIT{hints};"
+    branch, end = parse_listing(listing)
+    assert (branch.guard, branch.operands, branch.target) == ("@!P0", ("P1", "0x19d0"), 0x19D0)
+    assert (end.opcode, end.operands) == ("EXIT", ("",))
+
+
 @pytest.mark.parametrize(
     ("lines", "finding"),
     [

@@ -4,7 +4,16 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:(@!?\w+)\s+)?([A-Z][\w.]*)\s*(.*?)\s*;")
+_LINE = re.compile(
+    r"""
+    /\*([0-9a-f]{4,})\*/ \s+    # the address
+    (?:(@!?\w+) \s+)?           # the guard
+    ([A-Z][\w.]*) \s*           # the opcode
+    ([^&?;\n]*?) \s*            # the operands
+    (?:[&?][^;\n]*)? ;          # scheduling hints that some releases add, such as &req={1} ?trans5
+    """,
+    re.VERBOSE,
+)
 # These may name a predicate result before their register result.
 _PREDICATE_FIRST = {"LOP3", "SHFL", "ATOM", "ATOMG", "MATCH"}
 # These begin with a register that they only read.
