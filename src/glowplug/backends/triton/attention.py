@@ -62,9 +62,12 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         )
         # These instructions take 64 rows or more, and keys and values from shared memory.
         self._has_tall_mma = runtime.target.arch in (90, 100, 103, 110)
-        if spec.fp8_cache and self._block_d > 128 and not self._has_tall_mma:
+        if spec.fp8_cache and self._block_d > 128:
             # Widening the cache takes the registers that a taller tile would need.
-            self._tall = replace(self._tall, block_m=32, block_n=32, warps=4)
+            if not self._has_tall_mma:
+                self._tall = replace(self._tall, block_m=32, block_n=32, warps=4)
+            elif runtime.target.arch != 90:
+                self._tall = replace(self._tall, block_m=min(self._tall.block_m, 64))
         rows = max(decode.block_m, min(_power_of_two(spec.group_size), _MAX_DECODE_ROWS))
         # Sequences with at most this many new tokens take the decode kernel.
         self._decode_len = rows // spec.group_size
