@@ -67,6 +67,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             if not self._has_tall_mma:
                 self._tall = replace(self._tall, block_m=32, block_n=32, warps=4)
             elif runtime.target.arch != 90:
+                # SM100 and its kin spill above 64 rows. Hopper holds the full tile.
                 self._tall = replace(self._tall, block_m=min(self._tall.block_m, 64))
         rows = max(decode.block_m, min(_power_of_two(spec.group_size), _MAX_DECODE_ROWS))
         # Sequences with at most this many new tokens take the decode kernel.
