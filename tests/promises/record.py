@@ -1,19 +1,35 @@
 """Write down what a release promises, in `tests/promises/releases/<commit>/`.
 
 Check the release out into a folder of its own, and run this from the root of the present checkout,
-in an environment with the `dev` extra. It needs no GPU and no network.
+in an environment with the extras `dev` and `b12x`. It needs no GPU and no network.
 
     git worktree add ../release COMMIT
     PYTHONPATH=../release/src python -m tests.promises.record
 
 Commit the new folder, which the tests find by themselves. Before recording a new release, add what
-is new in it to `EXPORTING_MODULES` and `SINGLE_NAMES` here, and to `objects.OBJECTS`.
+is new in it: names here, returned objects to `objects.py`, JSON to `fields.py`, layers to
+`layers.py`, other files to `inputs/`, `writers.py` and `readers.py`, and a check of each new
+variable to `test_programs.py`.
 
-    names.json     public functions and classes, with their signatures and members
-    objects.json   the attributes of what those return
-    commands.json  commands and their flags
+What programs rely on:
+
+    names.json           public functions and classes, with their signatures and members
+    objects.json         the attributes of what those return
+    commands.json        commands and their flags
+    fields.json          the fields of each command's JSON, and of each report's
+    targets.json         the names of architectures and cards
+    variables.json       the environment variables
+
+What users store, and what a test must find in it:
+
+    profiles/, tables/, suites/, result.json, cache/, bundle.zip
+    contents.json        what the release itself read from those
+    state_dicts/, save_pretrained/
+    weights.json         checksums of the weights that were saved there
+    outputs.safetensors  what those layers and models computed
 """
 
+import dataclasses
 import importlib
 import inspect
 import json
@@ -22,12 +38,17 @@ import pkgutil
 import re
 import shutil
 import subprocess
+import sys
+import zipfile
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
+import torch
+
 import glowplug
-from tests.promises import flags, names
+from tests.promises import fields, flags, names, readers, writers
 from tests.promises.objects import OBJECTS
 from tests.promises.support import RELEASES_FOLDER, plain_machine
 
@@ -91,6 +112,39 @@ def returned_objects() -> dict[str, Any]:
     return described
 
 
+def documented_targets() -> dict[str, Any]:
+    """Describe each word in backquotes that the release takes as a target."""
+    targets = {}
+    for word in sorted(set(re.findall(r"`([\w-]+)`", documentation()))):
+        with suppress(ValueError):
+            targets[word] = dataclasses.asdict(glowplug.Target.parse(word))
+    return targets
+
+
+def variables() -> list[str]:
+    sources = "\n".join(file.read_text() for file in CHECKOUT.glob("src/**/*.py"))
+    return sorted(set(re.findall(r"\bGLOWPLUG_[A-Z0-9_]+", sources)))
+
+
+def json_fields(folder: Path) -> dict[str, Any]:
+    described = {}
+    for name, make in fields.OUTPUTS.items():
+        with TemporaryDirectory() as scratch:
+            described[name] = fields.describe_fields(make(folder, Path(scratch)))
+    return described
+
+
+def check_for_local_paths(folder: Path) -> None:
+    """Refuse a recording that tells where it was made."""
+    contents = {str(file): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    with zipfile.ZipFile(folder / "bundle.zip") as bundle:
+        contents |= {name: bundle.read(name) for name in bundle.namelist()}
+    for place in CHECKOUT, Path.cwd(), sys.prefix, f"{gettempdir()}/":
+        for name, data in contents.items():
+            if os.fsencode(place) in data:
+                raise ValueError(f"{name} holds the path {place}")
+
+
 def write_json(path: Path, data: Any) -> None:
     path.write_text(_format_json(data) + "\n")
 
@@ -112,6 +166,16 @@ def record(folder: Path) -> None:
     write_json(folder / "names.json", public_names())
     write_json(folder / "objects.json", returned_objects())
     write_json(folder / "commands.json", flags.describe_commands())
+    write_json(folder / "targets.json", documented_targets())
+    write_json(folder / "variables.json", variables())
+
+    torch.manual_seed(0)
+    write_json(folder / "weights.json", writers.write_weights(folder))
+    writers.write_files(folder)
+    contents = {name: read(folder) for name, read in readers.READERS.items()}
+    write_json(folder / "contents.json", contents)
+    write_json(folder / "fields.json", json_fields(folder))
+    check_for_local_paths(folder)
 
 
 def main() -> None:

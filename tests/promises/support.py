@@ -18,6 +18,10 @@ import torch
 RELEASES_FOLDER = Path(__file__).with_name("releases")
 RELEASES = sorted(folder for folder in RELEASES_FOLDER.glob("*") if folder.is_dir())
 
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+# Recorded entries whose keys start with these.
+_NEED_TRANSFORMERS = ("glowplug.hf", "generate", "save_pretrained")
 needs_transformers = pytest.mark.skipif(
     find_spec("transformers") is None, reason="transformers is not installed"
 )
@@ -27,17 +31,23 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_text())
 
 
-def recorded_cases(file_name: str) -> list[Any]:
-    """Return the test parameters (release's folder, key, value) for each entry of a JSON file."""
+def recorded_cases(file_name: str, prefix: str = "") -> list[Any]:
+    """Return the test parameters (release's folder, key, value) for each entry of a JSON file.
+
+    prefix: only the entries whose keys start with this.
+    """
     cases = []
     for release in RELEASES:
         for key, value in read_json(release / file_name).items():
+            if not key.startswith(prefix):
+                continue
             marks = [needs_transformers] if key.startswith(_NEED_TRANSFORMERS) else []
             cases.append(pytest.param(release, key, value, id=f"{release.name}-{key}", marks=marks))
     return cases
 
 
-_NEED_TRANSFORMERS = ("glowplug.hf", "generate", "save_pretrained")
+def assert_no_breaks(breaks: list[str]) -> None:
+    assert not breaks, "\n".join(breaks)
 
 
 @contextmanager

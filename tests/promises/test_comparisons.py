@@ -6,7 +6,7 @@ from typing import Annotated
 import pytest
 import typer
 
-from tests.promises import flags, names
+from tests.promises import fields, flags, names, readers
 
 
 def breaks_between(old, new):
@@ -151,3 +151,32 @@ def test_a_command_may_grow():
     ): ...
 
     assert flag_breaks_between(released_command, grown) == []
+
+
+RELEASED_JSON = {"count": 1, "error": None, "layers": [{"n": 2}], "versions": {"torch": "2"}}
+
+
+def field_breaks(changes):
+    old, new = map(fields.describe_fields, (RELEASED_JSON, RELEASED_JSON | changes))
+    return fields.find_breaks(old, new)
+
+
+def test_a_lost_or_retyped_field_is_found():
+    assert field_breaks({"layers": [{"rows": 2}]}) == ["layers[].n is gone"]
+    assert field_breaks({"count": "1"}) == ["count was number and is text"]
+    assert field_breaks({"count": None}) == ["count was number and is null"]
+
+
+def test_json_may_gain_fields():
+    grown = {"new": 1, "error": "text", "layers": [{"n": 0.5, "k": 3}], "versions": {"other": "1"}}
+    assert field_breaks(grown) == []
+
+
+def test_stored_contents_may_gain_keys_and_nothing_else():
+    def differences(changes):
+        return readers.find_differences("it", RELEASED_JSON, RELEASED_JSON | changes)
+
+    assert differences({"new": 1, "layers": [{"n": 2, "k": 3}]}) == []
+    assert differences({"layers": [{"n": 3}]}) == ["it.layers[0].n was 2 and is 3"]
+    assert differences({"layers": []}) == ["it.layers was [{'n': 2}] and is []"]
+    assert differences({"versions": {}}) == ["it.versions.torch is gone"]

@@ -1,17 +1,23 @@
 """The first promise: a program or script written against a release keeps working."""
 
+import dataclasses
 import importlib
+import shutil
 
 import pytest
 
 import glowplug as gp
-from tests.promises import flags, names
+from glowplug.backends import b12x
+from tests.promises import fields, flags, names, readers
 from tests.promises.objects import OBJECTS
-from tests.promises.support import needs_transformers, recorded_cases
-
-
-def assert_no_breaks(breaks):
-    assert not breaks, "\n".join(breaks)
+from tests.promises.support import (
+    assert_no_breaks,
+    command_json,
+    each_release,
+    needs_transformers,
+    read_json,
+    recorded_cases,
+)
 
 
 @pytest.mark.parametrize(("release", "path", "recorded"), recorded_cases("names.json"))
@@ -53,3 +59,49 @@ def commands():
 @pytest.mark.parametrize(("release", "command", "recorded"), recorded_cases("commands.json"))
 def test_a_command_keeps_its_flags(release, command, recorded, commands):
     assert_no_breaks(flags.find_breaks(command, recorded, commands.get(command)))
+
+
+@pytest.mark.parametrize(("release", "name", "recorded"), recorded_cases("fields.json"))
+def test_json_keeps_its_fields(release, name, recorded, tmp_path):
+    output = fields.OUTPUTS[name](release, tmp_path)
+    assert_no_breaks(fields.find_breaks(recorded, fields.describe_fields(output)))
+
+
+@pytest.mark.parametrize(("release", "name", "recorded"), recorded_cases("targets.json"))
+def test_a_target_keeps_its_name(release, name, recorded):
+    target = dataclasses.asdict(gp.Target.parse(name))
+    assert_no_breaks(readers.find_differences(name, recorded, target))
+
+
+def check_b12x_variable(release, monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOWPLUG_B12X", "0")
+    assert b12x.probe("sm120").state == "turned off"
+
+
+def check_cache_variable(release, monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOWPLUG_CACHE_DIR", str(tmp_path / "chosen"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert command_json("cache", "info")["folder"] == str(tmp_path / "chosen")
+    assert command_json("cache", "info", "--cache-dir", tmp_path)["folder"] == str(tmp_path)
+    monkeypatch.delenv("GLOWPLUG_CACHE_DIR")
+    assert command_json("cache", "info")["folder"] == str(tmp_path / "glowplug")
+
+
+def check_tables_variable(release, monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOWPLUG_TABLES", shutil.copy(release / "tables/sm121.toml", tmp_path))
+    explained = command_json("explain", release / "profiles/one_gemm.toml", "--target=sm121")
+    assert explained["measured_on"]["gemm.fp8_block"] == "a made-up card"
+
+
+VARIABLE_CHECKS = {
+    "GLOWPLUG_B12X": check_b12x_variable,
+    "GLOWPLUG_CACHE_DIR": check_cache_variable,
+    "GLOWPLUG_TABLES": check_tables_variable,
+}
+
+
+@each_release
+def test_each_variable_keeps_its_effect(release, tmp_path):
+    for name in read_json(release / "variables.json"):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            VARIABLE_CHECKS[name](release, monkeypatch, tmp_path)
