@@ -36,20 +36,17 @@ test-full: $(VENV)/.installed
 
 # Only what depends on the version of Triton, with each format, dtype and target once.
 test-kernels: $(VENV)/.installed
-	$(PYTEST) -m 'not pair' -k 'not scratch and not kill and not limits' \
-		$(patsubst %,tests/offline/test_%.py,machine_code hazards warmup launch freeze fusion cache)
-	TRITON_INTERPRET=1 $(PYTEST) -m 'not pair' tests/kernels \
-		-k '(every_ or features) and not (a16 or static)'
+	$(PYTEST) -m 'triton_version and not pair'
+	TRITON_INTERPRET=1 $(PYTEST) -m 'triton_version and not pair'
 	$(PYTEST) --simulate
 
 # A dry run needs a process of its own, and a second one for values. They share their binaries.
 test-b12x: $(B12X_VENV)/.installed
 	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
 	export GLOWPLUG_TEST_CACHE_DIR="$${GLOWPLUG_TEST_CACHE_DIR:-$$cache}" && \
-	$(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x --dry-run && \
-	TRITON_INTERPRET=1 $(B12X_VENV)/bin/python $(PYTEST_ARGS) tests/b12x --dry-run && \
-	$(B12X_VENV)/bin/python $(PYTEST_ARGS) --dist loadfile tests/b12x/test_offline.py \
-		tests/b12x/test_fusion.py tests/bench/test_b12x_peer.py
+	$(B12X_VENV)/bin/python $(PYTEST_ARGS) --dry-run && \
+	TRITON_INTERPRET=1 $(B12X_VENV)/bin/python $(PYTEST_ARGS) --dry-run && \
+	$(B12X_VENV)/bin/python $(PYTEST_ARGS) --dist loadfile -m b12x
 
 simulate: $(VENV)/.installed
 	@$(VENV)/bin/python -m tests.simulator $(if $(MODEL),--model "$(MODEL)") \
@@ -59,6 +56,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
 # The tests and gpu-check compare with vLLM's kernels once they are here.
 vllm:

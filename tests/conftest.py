@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from glowplug.cli import run
-
-INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-_DRY_RUN_VALUES = ["test_values.py", "test_fusion.py"]
+from tests.devices import device, launched, target  # noqa: F401
+from tests.support import INTERPRETING
 
 
 def pytest_addoption(parser):
@@ -32,7 +31,7 @@ def pytest_configure(config):
     elif config.getoption("--target"):
         raise pytest.UsageError("--target needs --simulate")
     os.environ.pop("GLOWPLUG_TABLES", None)
-    # Only `tests/b12x` turns it on, so that the rest pass whether or not b12x is installed.
+    # Only the tests of b12x turn it on, so that the rest pass whether or not it is installed.
     os.environ["GLOWPLUG_B12X"] = "0"
     # Never the user's own cache. Workers inherit the folder, and so share what they compile.
     if "PYTEST_XDIST_WORKER" in os.environ:
@@ -45,22 +44,32 @@ def pytest_configure(config):
     os.environ["B12X_COMPILE_CACHE_DIR"] = os.path.join(os.environ["GLOWPLUG_CACHE_DIR"], "b12x")
 
 
-def pytest_collection_modifyitems(config, items):
-    def wanted(item):
-        if config.getoption("--simulate"):
-            return config.pluginmanager.get_plugin("simulator").is_simulated(item)
-        if item.path.parent.name == "simulator":
-            return False
-        # A dry run cannot be undone, and an interpreting process cannot compile.
-        if config.getoption("--dry-run"):
-            if item.path.name not in (_DRY_RUN_VALUES if INTERPRETING else ["test_compiles.py"]):
-                return False
-        elif INTERPRETING and item.path.parent.name != "kernels":
-            return False
-        return config.getoption("--full") or not item.get_closest_marker("full")
+def _suits_this_process(item):
+    """Whether a test's markers fit the mode of this run. The markers are in `pyproject.toml`."""
+    config, has_marker = item.config, item.get_closest_marker
+    if config.getoption("--simulate"):
+        return config.pluginmanager.get_plugin("simulator").is_simulated(item)
+    if has_marker("simulator") or (has_marker("full") and not config.getoption("--full")):
+        return False
+    # A dry run cannot be undone, and an interpreting process cannot compile.
+    if config.getoption("--dry-run"):
+        return bool(has_marker("dry_run_values" if INTERPRETING else "dry_run_compiles"))
+    if INTERPRETING:
+        return bool(has_marker("kernel"))
+    return True
 
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _suits_this_process(item)])
+    items[:] = filter(_suits_this_process, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+        # Earlier graphs and tensors would spoil a capture or a count if freed during this test.
+        gc.collect()
 
 
 def pytest_collection_finish():

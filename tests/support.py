@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import glowplug as gp
 from glowplug.ops import attention
 
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data folder is absent")

@@ -3,22 +3,24 @@
 import importlib
 from types import ModuleType
 
+from glowplug._util.counters import counters
+from glowplug._util.version import __version__ as __version__
 from glowplug.backends.b12x import has_b12x
-from glowplug.backends.units import B12xWarmupUnit, b12x_warmup_token_counts
-from glowplug.counting import counters
+from glowplug.backends.units import WarmupUnit
 from glowplug.errors import FallbackWarning, LateCompileError, ReloadError
 from glowplug.formats import QuantizedWeight, quantize
 from glowplug.jit.runtime import offline
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec
+from glowplug.ops.limits import b12x_warmup_token_counts
 from glowplug.selection import select
-from glowplug.startup import start_warm_up, warm_up
 from glowplug.target import Target
-from glowplug.traffic import freeze
 from glowplug.warmup import WarmupError, WarmupRegistry
+from glowplug.warmup.api import start_warm_up, warm_up
+from glowplug.warmup.freeze import freeze
 from glowplug.weights import WeightManager, reuse_packed_weight_storage
 
-__version__ = "0.1.0"
+B12xWarmupUnit = WarmupUnit
 
 __all__ = [
     "AttentionSpec",
@@ -35,6 +37,7 @@ __all__ = [
     "Target",
     "WarmupError",
     "WarmupRegistry",
+    "WarmupUnit",
     "WeightManager",
     "b12x_warmup_token_counts",
     "counters",

@@ -1,20 +1,24 @@
 """Pick a back end for a spec, and keep the reason for every one that was passed over."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from typing import Any
 
+from glowplug._util.checks import check_choice
 from glowplug.backends import BACKENDS, get_backend
-from glowplug.backends.protocol import Buffers, Plan, Refusal, Route
+from glowplug.backends.base import Buffers, Plan, Refusal, Route
 from glowplug.backends.triton.tables import chosen_tables
-from glowplug.backends.units import B12xWarmupUnit, Limits, LoadBuckets
-from glowplug.checks import check_choice
+from glowplug.backends.units import LoadBuckets, WarmupUnit
 from glowplug.errors import FallbackWarning, NoBackendError, TrialError
 from glowplug.formats import get_format
 from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
 from glowplug.ops import GemmSpec, Spec
+from glowplug.ops.limits import Limits
 from glowplug.target import Target
+
+BackendChoice = str | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,15 @@ class Selection:
         """Why a faster path of the chosen back end is not taken."""
         return self.plan.notes
 
-    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
+    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         """The plan's unit. If that fails its check, the back end is withdrawn for this spec."""
         unit = self.plan.warmup_unit(limits, buffers)
         if not isinstance(unit.compile, LoadBuckets):
             return unit
         load = replace(unit.compile, recover=partial(self._recover, limits))
-        return B12xWarmupUnit(unit.name, (unit.key, self._requested), load)
+        return WarmupUnit(unit.name, (unit.key, self._requested), load)
 
-    def _recover(self, limits: Limits, error: TrialError) -> B12xWarmupUnit:
+    def _recover(self, limits: Limits, error: TrialError) -> WarmupUnit:
         if error.in_use:
             # Another back end would repack the weights, and free what graphs point to.
             raise error
@@ -71,7 +75,7 @@ _withdrawn: dict[tuple[str, Spec, Runtime | None], str] = {}
 withdrawal_listeners: list[Callable[[Spec], None]] = []
 
 
-def check_backend(name: str) -> str:
+def check_backend_choice(name: BackendChoice) -> Any:
     return check_choice("backend", name, ("auto", *BACKENDS))
 
 
@@ -83,7 +87,7 @@ def select(spec: Spec, target: str | Target | None = None, backend: str = "auto"
     if not isinstance(spec, Spec):
         raise TypeError(f"expected a GemmSpec, AttentionSpec or MoeSpec, got {type(spec).__name__}")
     runtime = default_runtime() if target is None else offline_runtime(Target.parse(target))
-    return select_on(spec, runtime, check_backend(backend))
+    return select_on(spec, runtime, check_backend_choice(backend))
 
 
 def select_on(spec: Spec, runtime: Runtime | None, backend: str) -> Selection:

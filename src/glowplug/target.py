@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from glowplug.checks import check_choice
+from glowplug._util.checks import check_choice
 
 # Opt-in shared memory per block in bytes, from NVIDIA's compute capability tables.
 _SHARED_BYTES = {

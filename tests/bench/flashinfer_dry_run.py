@@ -15,7 +15,7 @@ from glowplug.bench.peers.flashinfer import PEERS
 from glowplug.formats import get_format
 from glowplug.ops import attention
 from glowplug.target import Target
-from tests.b12x.references import follow, nvfp4_matrix
+from tests.backends.b12x.references import follow, nvfp4_matrix
 from tests.bench.b12x_flashinfer_support import find, rehearse
 from tests.bench.test_flashinfer_peer import NAME, REFUSED, TAKEN
 

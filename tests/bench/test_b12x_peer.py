@@ -8,9 +8,11 @@ from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec
 from tests.bench.b12x_flashinfer_support import assert_ran, dry_run, find, refusal
 from tests.support import FP16
 
+pytestmark = pytest.mark.b12x
+
 FP8, NVFP4 = {"format": "fp8_block"}, {"format": "nvfp4", "calibrated": True}
 
-# Shapes of `tests/b12x`, so that its binaries serve here too.
+# Shapes of `tests/backends/b12x`, so that its binaries serve here too.
 TAKEN = {
     "fp8": ("b12x", Case(GemmSpec(256, 384, **FP8), 3)),
     "nvfp4": ("b12x", Case(GemmSpec(200, 256, **NVFP4, dtype=FP16), 130)),

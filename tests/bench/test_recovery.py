@@ -25,8 +25,8 @@ from tests.bench.faulty_gpu import (
     STICKY,
     WAITS,
 )
-from tests.gpu.check.pool import Pool
-from tests.gpu.check.record import Record
+from tests.gpu_check.pool import Pool
+from tests.gpu_check.record import Record
 from tests.support import ROOT
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
@@ -205,7 +205,7 @@ def test_tests_that_the_time_limit_leaves_unrun_are_no_pass(stage, tmp_path, mon
     record, pool = stage([HEALTHY, WAITS, RACE])
     # The time is up as soon as the second test is under way.
     clock = SimpleNamespace(monotonic=lambda: (tmp_path / "pids").exists(), sleep=time.sleep)
-    monkeypatch.setattr("tests.gpu.check.pool.time", clock)
+    monkeypatch.setattr("tests.gpu_check.pool.time", clock)
     pool.run(deadline=1, on_result=record.note_test)
     assert_processes_end(tmp_path / "pids")
     assert not record.finish()

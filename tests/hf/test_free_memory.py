@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import glowplug as gp
-from glowplug import resources
+from glowplug._util import resources
 
 pages = pytest.importorskip("glowplug.hf.pages", exc_type=ImportError)
 

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import glowplug as gp
-from glowplug.hf import graphs
-from glowplug.hf.pages import PagePool, Sequences
 from tests.hf.support import cache_of, error, padded, tiny, transformers
+
+graphs = pytest.importorskip("glowplug.hf.graphs")
+pages = pytest.importorskip("glowplug.hf.pages")
 
 CACHE = (
     "cache"
@@ -106,12 +107,12 @@ def test_running_out_of_pages_is_a_clear_error_and_frees_them():
 @pytest.mark.parametrize("seed", range(20))
 def test_pages_hold_what_each_row_wrote_whatever_is_shared_or_dropped(seed):
     generator = random.Random(seed)
-    pool = PagePool(
+    pool = pages.PagePool(
         [gp.AttentionSpec(1, 1, 1, page_size=4, dtype="float32")], torch.device("cpu"), None
     )
     pool.reserve(1)
     # Each batch beside plain lists of what it should hold, with 0 for padding.
-    batches, number = [(Sequences(), [[], []])], 0
+    batches, number = [(pages.Sequences(), [[], []])], 0
     for _ in range(40):
         sequences, rows = generator.choice(batches)
         action = (

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from glowplug.weights.sources import Files
+from glowplug.checkpoints.sources import Files
 
 _SIZES = {
     "vocab_size": 256,

@@ -5,9 +5,9 @@ import uuid
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from glowplug.cache.entries import cache_folder
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
-from glowplug.jit.cache import cache_folder
 from glowplug.jit.toolchain import backend_for
 from glowplug.target import Target
 

@@ -8,10 +8,6 @@ from glowplug.target import Target
 from tests.simulator.coverage import COVERAGE
 from tests.simulator.runtime import ARCHITECTURES
 
-_FOLDERS = ("kernels", "simulator")
-# These check the tools around the kernels. They compile much, and launch nothing new.
-_NOT_SIMULATED = ("test_fusion_counts.py", "test_instruments.py")
-
 
 def pytest_configure(config):
     if os.environ.get("TRITON_INTERPRET") == "1":
@@ -24,23 +20,16 @@ def pytest_configure(config):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def pytest_ignore_collect(collection_path):
-    """Do not even import the other tests. Some need packages that the kernels do not."""
-    is_test_file = collection_path.match("test_*.py")
-    if is_test_file and collection_path.parent.name not in _FOLDERS:
-        return True
-    return None
-
-
 def is_simulated(item: pytest.Item) -> bool:
-    if item.path.parent.name not in _FOLDERS or item.path.name in _NOT_SIMULATED:
+    has_marker = item.get_closest_marker
+    if not (has_marker("kernel") or has_marker("simulator")) or has_marker("not_simulated"):
         return False
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     target = parameters.get("target", "sm120")
     chosen = item.config.getoption("--target")
     if Target.parse(target).arch not in ARCHITECTURES or (chosen and target not in chosen):
         return False
-    return item.config.getoption("--full") or item.get_closest_marker("simulated") is not None
+    return item.config.getoption("--full") or has_marker("simulated") is not None
 
 
 def pytest_sessionfinish(session):

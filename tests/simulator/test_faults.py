@@ -13,7 +13,7 @@ from tests.simulator.planting import SWAPPED_MMA_OPERANDS, Fault
 from tests.simulator.runtime import SimulatedRuntime, simulating
 from tests.support import BF16, Batch, PoisonedMemory, assert_rows_close, uneven, weight
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulator, pytest.mark.simulated]
 
 _STORE_ADDRESS = r"(st\.global\S+\s+\[\s*%rd\d+)[^\]]*\]"
 # By name: the target, the fault, the error, and what its message must say.

@@ -10,7 +10,7 @@ from tests.simulator.execution import Kernel
 from tests.simulator.global_memory import GlobalMemory
 from tests.support import BF16, FP8, FP16
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulator, pytest.mark.simulated]
 
 THREADS = 256
 # Each thread loads the words %a and %b, runs the body, and stores the word %d.

@@ -13,6 +13,8 @@ from tests.simulator import __main__ as command
 from tests.simulator.planting import SWAPPED_MMA_OPERANDS, Fault
 from tests.simulator.runtime import SimulatedRuntime
 
+pytestmark = pytest.mark.simulator
+
 
 @pytest.fixture
 def simulate(monkeypatch, capsys):

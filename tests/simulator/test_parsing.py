@@ -3,7 +3,7 @@ import pytest
 from tests.simulator.errors import Unsupported
 from tests.simulator.parsing import Address, parse
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulator, pytest.mark.simulated]
 
 PTX = """
 .version 8.7

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import glowplug as gp
-from glowplug.weights import sources
+from glowplug.checkpoints import sources
 from tests.support import BF16, ROOT, SHARED, assert_rows_close, uneven
 from tests.weights.support import Checkpoint, Model, contents, differing, export
 

@@ -3,10 +3,14 @@
 import importlib
 from typing import cast
 
-from glowplug.backends.protocol import Backend
+from glowplug.backends.base import Backend
 
 # In order of preference.
 BACKENDS = ("b12x", "triton", "torch")
+
+
+def backend_names() -> tuple[str, ...]:
+    return BACKENDS
 
 
 def get_backend(name: str) -> Backend:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from glowplug.checks import check_count
+from glowplug._util.checks import check_count
 from glowplug.ops import SPECS, AttentionSpec, Spec
 
 # What `str(spec)` does not show, and so is added to a name where it is not the default.

@@ -4,10 +4,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from glowplug._util.checks import check_positive
+from glowplug._util.files import check_table, check_version, read_mapping
 from glowplug.bench.results import VERSION, Report
 from glowplug.bench.timing import Timing
-from glowplug.checks import check_positive
-from glowplug.files import check_table, check_version, read_mapping
 
 # A result must be this much slower, and clear of both runs' spreads. A host's clock is noisier.
 _MARGINS = {"device": 1.05, "generate": 1.15, "reload": 1.15, "launch": 1.15, "warmup": 1.15}

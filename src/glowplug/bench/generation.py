@@ -17,8 +17,8 @@ from glowplug.bench.startup import run_child
 from glowplug.bench.timing import Budget, Timing
 from glowplug.bench.watcher import watching
 from glowplug.jit.runtime import runtime_for
-from glowplug.startup import warm_up
-from glowplug.traffic import freeze
+from glowplug.warmup.api import warm_up
+from glowplug.warmup.freeze import freeze
 
 EAGER, COMPILED, FASTER = "transformers eager", "transformers compiled", "faster transformers"
 PEERS = EAGER, COMPILED, FASTER

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from glowplug._util.checks import check_flag, check_positive
+from glowplug._util.files import check_table
 from glowplug.bench.cases import Case, Generation
 from glowplug.bench.results import Result
-from glowplug.checks import check_flag, check_positive
-from glowplug.files import check_table
 
 
 @dataclass(frozen=True)

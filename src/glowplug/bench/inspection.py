@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from glowplug._util.resources import default_jobs
 from glowplug.bench.cases import sample_cases
 from glowplug.bench.peers import vllm
 from glowplug.bench.peers.base import Unavailable
@@ -18,7 +19,6 @@ from glowplug.jit.binary import Binary
 from glowplug.jit.sass import disassemble
 from glowplug.jit.stub import stubbed_launches
 from glowplug.ops import Spec
-from glowplug.resources import default_jobs
 from glowplug.target import Target
 
 # A tile's rows, and what one turn of its main loop covers: a count and the name of its unit.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from glowplug.backends.protocol import Route
+from glowplug.backends.base import Route
 from glowplug.bench import faults
 from glowplug.bench.cases import Case
 from glowplug.bench.machine import Ceilings, Rig

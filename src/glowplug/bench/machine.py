@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-import glowplug
+from glowplug._util.version import __version__
 from glowplug.bench.problems import Operands
 from glowplug.bench.timing import GraphTimer, Timer
 from glowplug.formats import FORMATS
@@ -93,7 +93,7 @@ def describe_host() -> dict[str, Any]:
 
 def versions() -> dict[str, str | None]:
     found = {
-        "glowplug": glowplug.__version__,
+        "glowplug": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,

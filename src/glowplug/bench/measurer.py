@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from glowplug.backends.units import Limits
 from glowplug.bench import faults, generation, launch, machine
 from glowplug.bench.cases import Case, Generation, Workload
 from glowplug.bench.kernels import KernelBench
@@ -21,9 +20,10 @@ from glowplug.bench.startup import measure_start
 from glowplug.bench.suites import Start
 from glowplug.bench.timing import Budget, Timing
 from glowplug.ops import Spec
-from glowplug.startup import warm_up
+from glowplug.ops.limits import Limits
 from glowplug.target import Target
 from glowplug.warmup import WarmupError
+from glowplug.warmup.api import warm_up
 
 Json = dict[str, Any]
 

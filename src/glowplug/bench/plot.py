@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from glowplug._util.text import printable
 from glowplug.bench.results import Report, Result
 from glowplug.bench.timing import Timing
-from glowplug.text import printable
 
 _COLUMNS = 4
 MAX_PANELS = 120

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from glowplug.backends.units import Limits
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.limits import Limits
+from glowplug.parallel.ranks import RankGroup
 from glowplug.selection import select_on
-from glowplug.team import Team
 from glowplug.warmup import WarmupError, WarmupRegistry
 from glowplug.warmup.run import Run
 from glowplug.warmup.scheduler import run_units
@@ -25,7 +25,7 @@ def precompile(
     for spec in dict.fromkeys(specs):
         with suppress(NoBackendError, ValueError):
             units.add(select_on(spec, runtime, backend).warmup_unit(limits))
-    run = Run.of(jobs=None, cache_dir=None, progress=progress, team=Team(None))
+    run = Run.of(jobs=None, cache_dir=None, progress=progress, team=RankGroup(None))
     run.builds_only = True
     with suppress(WarmupError):
         run_units(units.counted(), run)

@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from glowplug.backends.protocol import Layout
+from glowplug.backends.base import Layout
 from glowplug.bench.cases import Case
 from glowplug.bench.results import Result, reason
 from glowplug.bench.timing import Run, Timing

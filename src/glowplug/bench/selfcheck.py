@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from glowplug.backends import BACKENDS
-from glowplug.backends.units import Limits
+from glowplug._util.checks import check_dtype, dtype_name
+from glowplug.backends import backend_names
 from glowplug.bench import faults, races
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import check_answer, our_call
@@ -20,16 +20,16 @@ from glowplug.bench.problems import AttentionProblem, Operands, make_problem
 from glowplug.bench.results import reason
 from glowplug.bench.watcher import watching
 from glowplug.bench.workers import Worker, WorkerLost, start_worker
-from glowplug.checks import check_dtype, dtype_name
 from glowplug.errors import NoBackendError
 from glowplug.formats import FORMATS
 from glowplug.formats.base import FP8
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers import PagedAttention
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
+from glowplug.ops.limits import Limits
 from glowplug.selection import Selection, select_on
-from glowplug.startup import warm_up
 from glowplug.warmup import WarmupError
+from glowplug.warmup.api import warm_up
 
 Json = dict[str, Any]
 _SIMPLEST_FIRST = ("gemm", "attention", "moe")
@@ -169,7 +169,7 @@ def self_check(
     settings = {"device": str(device), "dtype": dtype_name(dtype), "progress": progress}
     with closing(start_worker(device, Checker, settings)) as worker:
         # The least preferred back end is the simplest.
-        for name in BACKENDS[::-1] if backend == "auto" else (backend,):
+        for name in backend_names()[::-1] if backend == "auto" else (backend,):
             yield from _check_backend(worker, name)
 
 

@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import nn
 
-import glowplug
 from glowplug.bench.cases import sample_cases
 from glowplug.bench.peers import vllm
 from glowplug.bench.peers.base import Unavailable
@@ -30,6 +29,7 @@ from glowplug.jit.stub import stubbed_launches
 from glowplug.models import read_model
 from glowplug.ops import GemmSpec
 from glowplug.target import Target
+from glowplug.warmup.api import warm_up
 
 _CACHED_RUNS = 3
 # The clock starts once torch is imported, which a server pays for in any case.
@@ -50,7 +50,7 @@ def run_child(
     program: str, request: dict[str, Any], budget: Budget, cache: str | None = None
 ) -> dict[str, Any]:
     """Return the JSON on the last line of a new process, which is killed when the budget ends."""
-    paths = [str(Path(glowplug.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if cache is not None:
         variables |= {
@@ -80,7 +80,7 @@ def time_warm_up(imports: float, target: str | None, **fields: Any) -> dict[str,
             model.extend(copy.copy(layer) for _ in range(group.count * start.copies))
     sizes = range(8, 8 * (start.capture_sizes or 0) + 1, 8)
     began = time.perf_counter()
-    report = glowplug.warm_up(
+    report = warm_up(
         model, target=target, jobs=start.jobs, cudagraph_capture_sizes=sizes or None,
         **({} if start.copies else start.settings),
     )  # fmt: skip

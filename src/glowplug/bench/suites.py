@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from glowplug._util.checks import check_choice, check_count
+from glowplug._util.files import check_table, check_version, data_folder, read_mapping
 from glowplug.bench.cases import Case, Generation, Workload, sample_cases
 from glowplug.bench.goals import Goal
-from glowplug.checks import check_choice, check_count
-from glowplug.files import check_table, check_version, data_folder, read_mapping
+from glowplug.checkpoints.schemes import Quantization
 from glowplug.formats import FORMATS
-from glowplug.formats.schemes import Quantization
 from glowplug.models import Settings, UnknownModelError, read_model
 from glowplug.models.config import read_config
 from glowplug.ops import SPECS, Spec

@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from glowplug.capture import garbage_collection_paused
-from glowplug.checks import check_positive
+from glowplug._util.checks import check_positive
+from glowplug._util.graph_capture import garbage_collection_paused
 
 Run = Callable[[], object]
 

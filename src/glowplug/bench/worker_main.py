@@ -17,11 +17,11 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
+from glowplug._util.text import printable
 from glowplug.bench import faults
 from glowplug.bench.results import reason
 from glowplug.bench.workers import LocalWorker
 from glowplug.jit.isolation import abandon_compiles
-from glowplug.text import printable
 
 
 class _Connection:

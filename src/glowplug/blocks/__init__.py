@@ -6,9 +6,9 @@ from glowplug.blocks.discovery import (
     get_blocks_from_dit,
     set_blocks_attr_names,
 )
-from glowplug.blocks.fusion import Fusion, FusionReport
 from glowplug.blocks.offload import offload_blocks, restore_blocks
 from glowplug.blocks.regional import regionally_compile
+from glowplug.fusion import Fusion, FusionReport
 
 __all__ = [
     "Fusion",

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch._dynamo
 
+from glowplug._util.checks import MAX_COUNT, dtype_name
 from glowplug.blocks.forward import Forward
 from glowplug.blocks.trees import tensors_in
-from glowplug.checks import MAX_COUNT, dtype_name
 from glowplug.jit.guard import is_frozen, report_miss
 
 _SHOWN = 4

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from glowplug.backends.units import AfterKernels, B12xWarmupUnit
+from glowplug.backends.units import AfterKernels, WarmupUnit
 from glowplug.blocks.discovery import unwrap
 
 _PROVIDER = "b12x_warmup_provider"
@@ -59,7 +59,7 @@ class Examples:
 
     def get_b12x_warmup_unit(
         self, layer: nn.Module, token_counts: Iterable[int], output_dtype: Any
-    ) -> B12xWarmupUnit | None:
+    ) -> WarmupUnit | None:
         if (model := self._owner()) is None:
             return None
         examples, counts = self._examples, tuple(sorted(token_counts))
@@ -72,4 +72,4 @@ class Examples:
                 model(*args, **kwargs)
 
         name = f"compiled blocks of {type(unwrap(model)).__name__}"
-        return B12xWarmupUnit(name, (self, counts), AfterKernels(run))
+        return WarmupUnit(name, (self, counts), AfterKernels(run))

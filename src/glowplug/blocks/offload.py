@@ -7,11 +7,11 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
+from glowplug._util.checks import check_count, check_device, check_flag
 from glowplug.blocks import host
 from glowplug.blocks.discovery import Names, get_blocks_from_dit, unwrap
 from glowplug.blocks.forward import Forward
 from glowplug.blocks.streaming import Streamer
-from glowplug.checks import check_count, check_device, check_flag
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.base import Layer
 from glowplug.layers.weighted import WeightedLayer

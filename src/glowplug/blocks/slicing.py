@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glowplug._util.checks import MAX_COUNT, check_count
 from glowplug.blocks.discovery import Names, check_names
 from glowplug.blocks.trees import map_leaves, tensors_in
-from glowplug.checks import MAX_COUNT, check_count
 
 # An argument's position or keyword.
 Key = int | str

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import IO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
+from glowplug._util.files import check_table, check_version
+from glowplug.cache.entries import mark_used
 from glowplug.cache.items import Cache, Item
-from glowplug.files import check_table, check_version
-from glowplug.jit.cache import mark_used
 
 VERSION = 1
 MANIFEST = "manifest.json"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from glowplug.backends.b12x.cache import RECEIPTS, library_folder, toolchain
-from glowplug.jit.cache import LAYOUT, RECORD, Entry, digest, read_record, seal
+from glowplug.cache.entries import LAYOUT, RECORD, Entry, digest, read_record, seal
 from glowplug.jit.compiler import described_toolchain
 
 _KEY = "[0-9a-f]{64}"

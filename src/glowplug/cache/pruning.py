@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from glowplug.cache.entries import LAYOUT, LOCKS
 from glowplug.cache.items import Cache
-from glowplug.jit.cache import LAYOUT, LOCKS
 
 # A younger draft or lock may belong to a process that is still running.
 _LEFTOVER_SECONDS = 3600

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from glowplug.checks import check_choice
+from glowplug._util.checks import check_choice
+from glowplug._util.files import check_output, replacing
 from glowplug.cli import options
 from glowplug.cli.output import print_json, say
-from glowplug.files import check_output, replacing
-from glowplug.selection import check_backend
+from glowplug.selection import check_backend_choice
 from glowplug.target import Target
 
 
@@ -50,7 +50,7 @@ def bench(
 
     # All input is checked first, so that a typo costs no run.
     clock, package = Budget(budget), find_package(vllm)
-    check_backend(backend)
+    check_backend_choice(backend)
     options.use_tables(tables)
     json_path, png_path = (None if name is None else check_output(name) for name in (output, plot))
     if png_path is not None:

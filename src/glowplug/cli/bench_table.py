@@ -4,11 +4,11 @@ from collections import Counter
 from itertools import groupby
 from typing import Any
 
+from glowplug._util.text import printable
 from glowplug.bench.generation import tokens_per_second
 from glowplug.bench.results import Report, Result
 from glowplug.bench.timing import Timing
 from glowplug.cli.output import print_machine, print_table
-from glowplug.text import printable
 
 
 def duration(time_us: float) -> str:

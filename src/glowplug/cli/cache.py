@@ -8,15 +8,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
+from glowplug._util.files import check_output, replacing
+from glowplug._util.text import printable
 from glowplug.cache import pruning
 from glowplug.cache.bundle import open_bundle, write_bundle
+from glowplug.cache.entries import cache_folder, remove
 from glowplug.cache.items import Cache, Item, count_binaries, describe, differences
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
-from glowplug.files import check_output, replacing
-from glowplug.jit.cache import cache_folder, remove
 from glowplug.target import Target
-from glowplug.text import printable
 
 VERSION = 1
 app = Typer(help="Look after the cache of binaries, and move it.", rich_markup_mode=None)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 from typer import Option
 
-from glowplug.checks import check_dtype
+from glowplug._util.checks import check_dtype
+from glowplug._util.files import check_output
+from glowplug._util.text import printable
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_machine, print_table, say
-from glowplug.files import check_output
 from glowplug.jit import compiler
-from glowplug.selection import check_backend
+from glowplug.selection import check_backend_choice
 from glowplug.target import Target
-from glowplug.text import printable
 
 if TYPE_CHECKING:
     from glowplug.bench.selfcheck import Outcome
@@ -42,7 +42,7 @@ def check(
 
     start, gpu = time.perf_counter(), Target.detect()
     precision = check_dtype("dtype", dtype or "bfloat16")
-    check_backend(backend)
+    check_backend_choice(backend)
     options.use_tables(tables)
     file = ResultFile(None if output is None else check_output(output))
     if compiler.interpreting():

@@ -3,15 +3,15 @@
 from dataclasses import asdict
 from typing import Any
 
-from glowplug.backends.protocol import Route
+from glowplug._util.text import printable
+from glowplug.backends.base import Route
 from glowplug.backends.triton.tables import architectures, load_table
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime
 from glowplug.models import LayerGroup, read_model
-from glowplug.selection import check_backend, select_on
-from glowplug.text import printable
+from glowplug.selection import check_backend_choice, select_on
 
 VERSION = 1
 
@@ -26,7 +26,7 @@ def explain(
     json: options.Json = False,
 ) -> None:
     """Show each layer's back end, and why not the others."""
-    check_backend(backend)
+    check_backend_choice(backend)
     options.use_tables(tables)
     specs = read_model(model, **settings)
     runtime = options.choose_runtime(target)

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import torch
 from typer import Argument, Option
 
-from glowplug.checks import check_count, check_device, check_positive
+from glowplug._util.checks import check_count, check_device, check_positive
+from glowplug._util.text import printable
 from glowplug.cli import options
 from glowplug.cli.output import print_json, say
-from glowplug.startup import warm_up
-from glowplug.text import printable
-from glowplug.traffic import freeze
 from glowplug.warmup import WarmupError
+from glowplug.warmup.api import warm_up
+from glowplug.warmup.freeze import freeze
 
 VERSION = 1
 _MAX_NEW_TOKENS = 2**20

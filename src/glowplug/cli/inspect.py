@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from glowplug.backends.units import B12xWarmupUnit, LoadBinaries
+from glowplug._util.text import printable
+from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
 from glowplug.models import DEFAULT_PROFILE, read_model
-from glowplug.selection import check_backend, select_on
-from glowplug.text import printable
+from glowplug.selection import check_backend_choice, select_on
 from glowplug.warmup import WarmupError, WarmupRegistry
 
 VERSION = 1
@@ -37,13 +37,13 @@ def inspect(
     package = None if vllm is None else find_package(vllm)
     specs = read_model(model, **settings)
     limits = specs.limits if max_tokens is None else replace(specs.limits, max_tokens=max_tokens)
-    check_backend(backend)
+    check_backend_choice(backend)
     runtime = options.choose_runtime(target)
     plans = (select_on(group.spec, runtime, backend).plan for group in specs.layers)
     loads = (plan.warmup_unit(limits).compile for plan in plans)
     # Only Triton's: b12x's binaries are not ours to take apart.
     binaries = [b for load in loads if isinstance(load, LoadBinaries) for b in load.binaries]
-    unit = B12xWarmupUnit(specs.name, None, LoadBinaries(runtime, tuple(binaries), 0))
+    unit = WarmupUnit(specs.name, None, LoadBinaries(runtime, tuple(binaries), 0))
     try:
         WarmupRegistry([unit]).run(jobs=jobs, cache_dir=cache_dir)
     except WarmupError as error:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from glowplug.backends.triton import tables
 from glowplug.cli.output import say
 from glowplug.jit.runtime import Runtime
-from glowplug.startup import DEFAULT_TARGET, runtime_to_build_for
+from glowplug.warmup.api import DEFAULT_TARGET, runtime_to_build_for
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A profile name, a folder, a config file or a hub id.")

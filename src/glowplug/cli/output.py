@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from glowplug.text import printable
+from glowplug._util.text import printable
 
 
 def say(message: str) -> None:

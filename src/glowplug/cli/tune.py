@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from glowplug._util.checks import check_choice, check_count
+from glowplug._util.files import check_output, replacing
+from glowplug._util.resources import default_jobs
 from glowplug.backends.triton import tables as variant_tables
-from glowplug.checks import check_choice, check_count
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
-from glowplug.files import check_output, replacing
 from glowplug.formats import FORMATS
 from glowplug.ops import Spec
 from glowplug.ops.spec import WeightedSpec
-from glowplug.resources import default_jobs
 from glowplug.target import Target
 
 if TYPE_CHECKING:

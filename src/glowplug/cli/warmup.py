@@ -7,9 +7,9 @@ from typer import Option
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
 from glowplug.models import DEFAULT_PROFILE, read_model
-from glowplug.startup import DEFAULT_TARGET, warm_up
 from glowplug.target import Target
 from glowplug.warmup import WarmupError, WarmupReport
+from glowplug.warmup.api import DEFAULT_TARGET, warm_up
 
 
 @options.with_settings

@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from glowplug.checks import FLOAT_DTYPES
+from glowplug._util.checks import FLOAT_DTYPES
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0

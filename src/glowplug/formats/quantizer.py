@@ -8,7 +8,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from glowplug.checks import FLOAT_DTYPES, check_tensor
+from glowplug._util.checks import FLOAT_DTYPES, check_tensor
 from glowplug.formats.base import ceil_div
 from glowplug.formats.registry import get_format
 from glowplug.formats.weight import QuantizedWeight, check_matrix

@@ -1,6 +1,6 @@
 """The formats that exist."""
 
-from glowplug.checks import check_choice
+from glowplug._util.checks import check_choice
 from glowplug.formats.base import Format
 from glowplug.formats.fp4 import Nvfp4
 from glowplug.formats.fp8 import Fp8Block, Fp8Channel, Fp8Tensor

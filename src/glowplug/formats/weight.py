@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from glowplug.checks import check_flag, check_tensor, dtype_name
+from glowplug._util.checks import check_flag, check_tensor, dtype_name
 from glowplug.formats.base import ceil_div
-from glowplug.formats.checkpoint import read_weight, scale_range
 from glowplug.formats.registry import get_format
-from glowplug.formats.schemes import Quantization
+from glowplug.formats.scales import scale_range
+
+if TYPE_CHECKING:
+    from glowplug.checkpoints.schemes import Quantization
 
 TENSOR_FIELDS = ("values", "scales", "global_scale", "input_scale")
 
@@ -164,13 +166,15 @@ class QuantizedWeight:
         cls,
         tensors: Mapping[str, Tensor],
         prefix: str,
-        quantization_config: Mapping[str, Any] | Quantization | None = None,
+        quantization_config: "Mapping[str, Any] | Quantization | None" = None,
     ) -> "QuantizedWeight":
         """Read the module named `prefix`. Its values are shared with `tensors`, not requantized.
 
         quantization_config: that of `config.json`, or all of `hf_quant_config.json`. Without it,
             the tensors tell the format.
         """
+        from glowplug.checkpoints.tensors import read_weight
+
         return cls(**read_weight(tensors, prefix, quantization_config))
 
     @classmethod

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from glowplug.checks import check_count, check_device
+from glowplug._util.checks import check_count, check_device
+from glowplug.checkpoints.schemes import Quantization
 from glowplug.errors import UnsupportedWarning
-from glowplug.formats.schemes import Quantization
 from glowplug.hf import experts  # noqa: F401
 from glowplug.hf.attention import NAME
 from glowplug.hf.decoder import MoveWatcher, PagedDecoder
@@ -21,7 +21,7 @@ from glowplug.layers import MoE, PagedAttention
 from glowplug.layers.base import Layer
 from glowplug.models.config import read_config
 from glowplug.models.shapes import Settings
-from glowplug.selection import check_backend, select_on
+from glowplug.selection import check_backend_choice, select_on
 from glowplug.weights import WeightManager
 
 M = TypeVar("M", bound=PreTrainedModel)
@@ -96,7 +96,7 @@ def convert(
     settings = Settings(model.dtype, kv_dtype, page_size, activations, quantize=quantize)  # type: ignore[arg-type]
     config = model.config.to_dict() | {"architectures": None}
     shapes = read_config(type(model).__name__, config, Quantization())
-    planner = Planner(model, shapes, settings, check_backend(backend))
+    planner = Planner(model, shapes, settings, check_backend_choice(backend))
     swaps = planner.swaps()
     devices = [place or next(swap.module.parameters()).device for swap in swaps]
     check_backends(swaps, devices, backend)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from glowplug.backends.units import AfterKernels, B12xWarmupUnit, Limits
+from glowplug.backends.units import AfterKernels, WarmupUnit
 from glowplug.errors import ReloadError
 from glowplug.formats.base import ceil_div
 from glowplug.hf import graphs
@@ -20,6 +20,7 @@ from glowplug.hf.cache import PagedCache, sequences_of
 from glowplug.hf.pages import PagePool, Sequences
 from glowplug.layers import MoE, PagedAttention
 from glowplug.layers.base import Layer
+from glowplug.ops.limits import Limits
 
 DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8)
 # transformers renamed the argument.
@@ -98,12 +99,12 @@ class PagedDecoder:
 
     def get_b12x_warmup_unit(
         self, layer: nn.Module, token_counts: Iterable[int], output_dtype: Any
-    ) -> B12xWarmupUnit | None:
+    ) -> WarmupUnit | None:
         return self.get_unit_within(layer, Limits(max(token_counts, default=1)))
 
     def get_unit_within(
         self, layer: nn.Module, limits: Limits, meta: Any = None
-    ) -> B12xWarmupUnit | None:
+    ) -> WarmupUnit | None:
         if not graphs.CudaRecorder.suits(self.pool.device):
             return None
         usual = (n for n in DEFAULT_CAPTURE_SIZES if n <= min(limits.max_seqs, limits.tokens))
@@ -124,7 +125,7 @@ class PagedDecoder:
                     raise
 
         key = self, sizes, limits.max_seq_len
-        return B12xWarmupUnit("decode steps", key, AfterKernels(prepare))
+        return WarmupUnit("decode steps", key, AfterKernels(prepare))
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
         decoder = self._decoder

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from glowplug.capture import garbage_collection_paused
+from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.formats.base import ceil_div
 from glowplug.hf.attention import Step, describe
 from glowplug.hf.pages import PagePool, Sequences

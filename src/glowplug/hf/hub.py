@@ -4,9 +4,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from glowplug.files import check_table, read_mapping
+from glowplug._util.files import check_table, read_mapping
+from glowplug.checkpoints.sources import MAX_INDEX_BYTES
 from glowplug.models.resolve import download_config, is_hub_id
-from glowplug.weights.sources import MAX_INDEX_BYTES
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 

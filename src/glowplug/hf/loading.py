@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
+from glowplug._util.files import find_file, read_mapping
+from glowplug.checkpoints.sources import Files
+from glowplug.checkpoints.tensors import FIELD_OF_SUFFIX
 from glowplug.errors import UnknownNamesError
-from glowplug.files import find_file, read_mapping
-from glowplug.formats.checkpoint import FIELD_OF_SUFFIX
 from glowplug.hf.conversion import check_backends, check_cache_tokens, convert, find_device, finish
 from glowplug.hf.hub import download_weights, find_folder
 from glowplug.hf.layers import Planner
 from glowplug.hf.names import Renamer
 from glowplug.models.resolve import read_folder
 from glowplug.models.specs import to_specs
-from glowplug.selection import check_backend
-from glowplug.startup import head_starts, start_building
+from glowplug.selection import check_backend_choice
+from glowplug.warmup.api import head_starts, start_building
 from glowplug.weights import WeightManager
-from glowplug.weights.sources import Files
 
 
 def load(
@@ -45,7 +45,7 @@ def load(
     The model's `glowplug_report` lists the modules that were left as they are.
     """
     place = find_device(device)
-    check_backend(backend)
+    check_backend_choice(backend)
     check_cache_tokens(cache_tokens)
     folder, repo = find_folder(model)
     shapes, quantization = read_folder(repo or folder.name, folder)

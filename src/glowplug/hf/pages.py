@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from glowplug._util.resources import spare_gpu_bytes
 from glowplug.formats.base import ceil_div
 from glowplug.ops import AttentionSpec
-from glowplug.resources import spare_gpu_bytes
 
 
 class OutOfPagesError(RuntimeError):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from glowplug.checks import dtype_name
+from glowplug._util.checks import dtype_name
 
 POINTER_ALIGNMENT = 16
 _TRITON_TYPES = {

@@ -12,9 +12,9 @@ from pathlib import Path
 from traceback import format_exception
 from typing import Any
 
-from glowplug.counting import count
+from glowplug._util.counters import count
+from glowplug.cache.entries import Entry, cache_folder, mark_used, warn_unwritable
 from glowplug.jit.binary import Binary
-from glowplug.jit.cache import Entry, cache_folder, mark_used, warn_unwritable
 from glowplug.jit.isolation import scratch_folder, uncached
 from glowplug.jit.toolchain import backend_for, kernel_sources, toolchain
 from glowplug.target import Target

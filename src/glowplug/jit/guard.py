@@ -5,18 +5,18 @@ import inspect
 import os
 import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
-from glowplug.counting import count
+from glowplug._util.counters import count
 from glowplug.errors import LateCompileError, LateCompileWarning
 from glowplug.jit.isolation import is_our_compile
+from glowplug.ops import Spec
+from glowplug.ops.limits import Limits, widest
 
 _LIBRARIES = ("glowplug", "b12x", "torch", "triton", "contextlib")
 
@@ -38,9 +38,20 @@ class Freeze:
     misses: list[str] = field(default_factory=list)
     _holder: object = field(default_factory=_current_holder, init=False, repr=False)
 
-    def note(self, message: str, frames: list[FrameType]) -> None:
-        """`frames` are the callers, from the innermost out."""
-        self.misses.append(message)
+    # By spec, the least limits that cover the layers' calls that compiled late.
+    _calls: dict[Spec, Limits] = field(default_factory=dict, repr=False)
+
+
+class _ThreadState(threading.local):
+    misses = 0
+
+
+this_thread = _ThreadState()
+
+
+def record_late_call(spec: Spec, limits: Limits) -> None:
+    for state in tuple(_active):
+        state._calls[spec] = widest([limits, state._calls.get(spec, limits)])
 
 
 class _Hook:
@@ -148,9 +159,9 @@ def report_miss(kernel: str, call: str) -> None:
     depth, place = _caller()
     message = f"late compile of {kernel} for the call with {call} at {place}"
     count("late_compiles")
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    this_thread.misses += 1
     for state in active:
-        state.note(message, frames)
+        state.misses.append(message)
     if _should_raise(active):
         raise LateCompileError(f"{message}; warm it up before freeze")
     warnings.warn(message, LateCompileWarning, stacklevel=depth)

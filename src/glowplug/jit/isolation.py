@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from glowplug.jit.cache import warn_unwritable
+from glowplug.cache.entries import warn_unwritable
 
 _scratch_folders: set[str] = set()
 

@@ -8,9 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from glowplug.checks import FLOAT_DTYPES, check_count, check_device, check_positive, check_tensor
+from glowplug._util.checks import (
+    FLOAT_DTYPES,
+    check_count,
+    check_device,
+    check_positive,
+    check_tensor,
+)
 from glowplug.errors import ReloadError
 from glowplug.layers import custom_ops
+from glowplug.layers.calls import run_plan, write_cache
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.ops import AttentionSpec
 
@@ -146,7 +153,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             return
         plan = self._plan or self._bind()
         if k.shape[0] and k_cache.shape[0]:
-            plan.write(self._buffers, k, v, k_cache, v_cache, slots)
+            write_cache(plan, self._buffers, k, v, k_cache, v_cache, slots)
 
     def forward(
         self,
@@ -183,5 +190,5 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         if not (tokens and page_table.numel() and k_cache.shape[0]):
             return q.new_zeros(q.shape)
         if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:
-            return custom_ops.InferenceOnly.apply(plan.run, self._buffers, *inputs, longest)
-        return plan.run(self._buffers, *inputs, longest)
+            return custom_ops.InferenceOnly.apply(run_plan, plan, self._buffers, *inputs, longest)
+        return run_plan(plan, self._buffers, *inputs, longest)

@@ -8,16 +8,17 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Plan
-from glowplug.backends.units import B12xWarmupUnit, Limits
-from glowplug.checks import dtype_name
+from glowplug._util.checks import dtype_name
+from glowplug.backends.base import Plan
+from glowplug.backends.units import WarmupUnit
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime, default_runtime, runtime_for
 from glowplug.layers.custom_ops import layer_key
 from glowplug.ops import Spec
+from glowplug.ops.limits import Limits
 from glowplug.selection import (
     Selection,
-    check_backend,
+    check_backend_choice,
     select_on,
     warn_if_slow,
     withdrawal_listeners,
@@ -43,13 +44,13 @@ class LayerWarmupProvider:
 
     def get_b12x_warmup_unit(
         self, layer: "Layer", token_counts: Iterable[int], output_dtype: torch.dtype | None
-    ) -> B12xWarmupUnit:
+    ) -> WarmupUnit:
         """`output_dtype` is not needed: a layer always returns its own dtype."""
         return self.get_unit_within(layer, Limits(1, tuple(token_counts)))
 
     def get_unit_within(
         self, layer: "Layer", limits: Limits, meta: Runtime | None = None
-    ) -> B12xWarmupUnit:
+    ) -> WarmupUnit:
         """What `WarmupRegistry.collect` asks instead, since token counts are not all the limits."""
         if layer.device.type != "meta":
             layer._bind()
@@ -71,7 +72,7 @@ class Layer(torch.nn.Module, Generic[S]):
     def __init__(self, spec: S, backend: str, device: torch.device) -> None:
         super().__init__()
         self.spec = spec
-        self._requested = check_backend(backend)
+        self._requested = check_backend_choice(backend)
         self._device = device
         self._plan: Any = None
         self._key = ""

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glowplug.checks import check_count
+from glowplug._util.checks import check_count
 from glowplug.jit.runtime import runtime_for
+from glowplug.layers.calls import run_plan, write_cache
 from glowplug.ops import SPECS, Spec
-from glowplug.selection import select_on
+from glowplug.selection import check_backend_choice, select_on
 
 _NO_BACKWARD = "Glowplug layers are for inference: they have no backward pass"
 
@@ -27,7 +28,7 @@ def layer_key(spec: Spec, backend: str, buffer_names: list[str]) -> str:
 @cache
 def parse_key(key: str) -> tuple[Any, str, list[str]]:
     op, fields, backend, buffer_names = json.loads(key)
-    return SPECS[op](**fields), backend, buffer_names
+    return SPECS[op](**fields), check_backend_choice(backend), buffer_names
 
 
 def _resolve(
@@ -41,13 +42,13 @@ def _resolve(
 @torch.library.custom_op("glowplug::linear", mutates_args=())
 def linear(x: Tensor, buffers: list[Tensor], key: str) -> Tensor:
     plan, named = _resolve(key, x.device, buffers)
-    return plan.run(named, x).contiguous() if len(x) else _linear_like(x, buffers, key)
+    return run_plan(plan, named, x).contiguous() if len(x) else _linear_like(x, buffers, key)
 
 
 @torch.library.custom_op("glowplug::moe", mutates_args=())
 def moe(x: Tensor, ids: Tensor, weights: Tensor, buffers: list[Tensor], key: str) -> Tensor:
     plan, named = _resolve(key, x.device, buffers)
-    return plan.run(named, x, ids, weights).contiguous() if len(x) else _like_first(x)
+    return run_plan(plan, named, x, ids, weights).contiguous() if len(x) else _like_first(x)
 
 
 @torch.library.custom_op("glowplug::attention", mutates_args=())
@@ -66,7 +67,9 @@ def attention(
     if not (len(q) and page_table.numel() and len(k_cache)):
         return q.new_zeros(q.shape)
     plan, named = _resolve(key, q.device, buffers)
-    return plan.run(named, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len)
+    return run_plan(
+        plan, named, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
+    )
 
 
 @torch.library.custom_op("glowplug::write_kv", mutates_args=("k_cache", "v_cache"))
@@ -81,7 +84,7 @@ def write_kv(
 ) -> None:
     if len(k) and len(k_cache):
         plan, named = _resolve(key, k.device, buffers)
-        plan.write(named, k, v, k_cache, v_cache, slots)
+        write_cache(plan, named, k, v, k_cache, v_cache, slots)
 
 
 def _linear_like(x: Tensor, buffers: list[Tensor], key: str) -> Tensor:

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from glowplug.checks import FLOAT_DTYPES, check_tensor
+from glowplug._util.checks import FLOAT_DTYPES, check_tensor
 from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
+from glowplug.layers.calls import run_plan
 from glowplug.layers.weighted import WeightedLayer, as_weight, checked, weight_facts
 from glowplug.ops import GemmSpec
 
@@ -47,7 +48,7 @@ class Linear(WeightedLayer[GemmSpec]):
             if 0 in shape:
                 y = rows.new_empty((0, spec.n))
             elif x.requires_grad:
-                y = custom_ops.InferenceOnly.apply(plan.run, self._buffers, rows)
+                y = custom_ops.InferenceOnly.apply(run_plan, plan, self._buffers, rows)
             else:
-                y = plan.run(self._buffers, rows)
+                y = run_plan(plan, self._buffers, rows)
         return y if len(shape) == 2 else y.view(*shape[:-1], spec.n)

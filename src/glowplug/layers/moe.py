@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from glowplug.checks import FLOAT_DTYPES, check_count, check_tensor
+from glowplug._util.checks import FLOAT_DTYPES, check_count, check_tensor
 from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
+from glowplug.layers.calls import run_plan
 from glowplug.layers.weighted import WeightedLayer, as_weight, checked, weight_facts
 from glowplug.ops import MoeSpec
 
@@ -139,6 +140,6 @@ class MoE(WeightedLayer[MoeSpec]):
             return x.new_empty(x.shape)
         if x.requires_grad or topk_weights.requires_grad:
             return custom_ops.InferenceOnly.apply(
-                plan.run, self._buffers, x, topk_ids, topk_weights
+                run_plan, plan, self._buffers, x, topk_ids, topk_weights
             )
-        return plan.run(self._buffers, x, topk_ids, topk_weights)
+        return run_plan(plan, self._buffers, x, topk_ids, topk_weights)

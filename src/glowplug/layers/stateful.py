@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glowplug.checks import FLOAT_DTYPES, dtype_name
+from glowplug._util.checks import FLOAT_DTYPES, dtype_name
 from glowplug.errors import ReloadError
 from glowplug.layers.base import Layer, S
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Layout, Plan
+from glowplug.backends.base import Layout, Plan
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.stateful import StatefulLayer

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from glowplug.checks import MAX_COUNT, check_count, check_flag, check_positive
+from glowplug._util.checks import MAX_COUNT, check_count, check_flag, check_positive
 from glowplug.models.shapes import MAX_LAYERS, MAX_SIZE, Shape
 
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_."

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from glowplug.checks import check_count
-from glowplug.files import check_table
-from glowplug.formats.schemes import UNQUANTIZED, Quantization, Scheme
+from glowplug._util.checks import check_count
+from glowplug._util.files import check_table
+from glowplug.checkpoints.schemes import UNQUANTIZED, Quantization, Scheme
 from glowplug.models.block import Block, Config, Layer, Spelling
 from glowplug.models.families import FAMILIES, Family
 from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Settings, Shape

@@ -1,6 +1,6 @@
 """The model families whose structure is known, by `model_type`.
 
-`tests/test_configs.py` holds each one to the modules that transformers builds for it.
+`tests/models/test_configs.py` holds each one to the modules that transformers builds for it.
 """
 
 from collections.abc import Callable, Mapping

@@ -6,11 +6,11 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from glowplug.backends.units import Limits
-from glowplug.checks import check_choice, check_count, check_flag
-from glowplug.files import check_table, check_version, data_folder, read_mapping, replacing
+from glowplug._util.checks import check_choice, check_count, check_flag
+from glowplug._util.files import check_table, check_version, data_folder, read_mapping, replacing
 from glowplug.models.shapes import MAX_LAYERS, MAX_SIZE, ModelShapes, Settings, Shape, lower
 from glowplug.ops import SPECS, Spec
+from glowplug.ops.limits import Limits
 
 VERSION = 1
 _GEMM_HINTS = ("shard", "kv_heads", "fuse")

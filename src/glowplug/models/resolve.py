@@ -9,9 +9,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from glowplug.files import check_table, find_file, read_mapping
-from glowplug.formats.producers import read_quantization
-from glowplug.formats.schemes import Quantization
+from glowplug._util.files import check_table, find_file, read_mapping
+from glowplug.checkpoints.producers import read_quantization
+from glowplug.checkpoints.schemes import Quantization
 from glowplug.models.config import quantization_section, read_config
 from glowplug.models.profiles import built_in_profiles, read_profile
 from glowplug.models.shapes import ModelShapes, Settings

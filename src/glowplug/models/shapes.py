@@ -5,9 +5,15 @@ from typing import Any
 
 import torch
 
-from glowplug.backends.units import Limits
-from glowplug.checks import check_cache_dtype, check_choice, check_count, check_dtype, check_flag
+from glowplug._util.checks import (
+    check_cache_dtype,
+    check_choice,
+    check_count,
+    check_dtype,
+    check_flag,
+)
 from glowplug.formats import get_format
+from glowplug.ops.limits import Limits
 from glowplug.ops.spec import ACTIVATIONS
 
 MAX_LAYERS = 1024

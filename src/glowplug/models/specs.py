@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from glowplug.backends.units import Limits
 from glowplug.formats import get_format
 from glowplug.formats.base import ceil_div
 from glowplug.models.shapes import ModelShapes, Settings, Shape, lower
 from glowplug.ops import SPECS, GemmSpec, Spec
+from glowplug.ops.limits import Limits
 
 
 @dataclass(frozen=True)

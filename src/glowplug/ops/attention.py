@@ -1,11 +1,20 @@
 """Causal attention over a paged KV cache."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from glowplug.checks import check_cache_dtype, check_count, check_dtype, check_flag, check_positive
+from glowplug._util.checks import (
+    MAX_COUNT,
+    check_cache_dtype,
+    check_count,
+    check_dtype,
+    check_flag,
+    check_positive,
+)
+from glowplug.ops.limits import Limits
 from glowplug.ops.spec import Spec
 
 
@@ -63,6 +72,12 @@ class AttentionSpec(Spec):
     @property
     def softmax_scale(self) -> float:
         return self.head_dim**-0.5 if self.scale is None else self.scale
+
+    def limits_of_call(self, *inputs: Any) -> Limits:
+        q, _, _, page_table, *_ = inputs
+        num_seqs, num_pages = page_table.shape
+        longest = min(num_pages * self.page_size, MAX_COUNT)
+        return Limits(max_tokens=len(q), max_seqs=num_seqs, max_seq_len=longest)
 
     def __str__(self) -> str:
         extras: dict[str, object] = {" fp8": self.fp8_cache, f" window-{self.window}": self.window}

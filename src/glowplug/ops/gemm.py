@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from glowplug.checks import check_count
+from glowplug._util.checks import check_count
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.ops.spec import WeightedSpec
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glowplug.checks import check_choice, check_count, check_flag, check_positive
+from glowplug._util.checks import check_choice, check_count, check_flag, check_positive
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.ops import gemm
 from glowplug.ops.spec import WeightedSpec

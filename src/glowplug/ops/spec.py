@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from glowplug.checks import check_choice, check_dtype, check_flag, dtype_name
+from glowplug._util.checks import check_choice, check_dtype, check_flag, dtype_name
 from glowplug.formats import get_format
+from glowplug.ops.limits import Limits
 
 ACTIVATIONS = ("auto", "a16", "quantized")
 
@@ -24,6 +25,10 @@ class Spec:
         """Validate fields, and keep them in their normal form so that equal specs hash alike."""
         for name in names:
             object.__setattr__(self, name, check(name, getattr(self, name)))
+
+    def limits_of_call(self, *inputs: Any) -> Limits:
+        """Return the least limits that cover a call. Its first input has a row for each token."""
+        return Limits(max_tokens=len(inputs[0]), max_seqs=1, max_seq_len=1)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON values, which the constructor takes back."""

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 from typing import Any
 
+from glowplug._util.threads import start_thread
 from glowplug.jit import compiler
 from glowplug.jit.guard import excused
-from glowplug.threads import start_thread
 from glowplug.warmup.report import WarmupReport
 from glowplug.warmup.run import Run
 

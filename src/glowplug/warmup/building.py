@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
+from glowplug._util.counters import count
+from glowplug._util.resources import default_jobs
+from glowplug._util.threads import in_parallel
 from glowplug.backends.b12x import pool
-from glowplug.backends.units import B12xWarmupUnit, LoadBinaries, LoadBuckets
+from glowplug.backends.units import LoadBinaries, LoadBuckets, WarmupUnit
 from glowplug.cache.items import Cache
-from glowplug.counting import count
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
 from glowplug.jit.guard import report_miss
 from glowplug.jit.runtime import Runtime
-from glowplug.resources import default_jobs
-from glowplug.threads import in_parallel
 from glowplug.warmup.report import UnitReport
 from glowplug.warmup.run import Run
 
-Task = tuple[B12xWarmupUnit, UnitReport]
+Task = tuple[WarmupUnit, UnitReport]
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from glowplug.text import printable
+from glowplug._util.text import printable
 
 Advance = Callable[[str], None]
 

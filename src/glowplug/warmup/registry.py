@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from glowplug.backends.units import B12xWarmupUnit, Limits
+from glowplug.backends.units import WarmupUnit
 from glowplug.jit.runtime import Runtime
-from glowplug.team import Team
+from glowplug.ops.limits import Limits
+from glowplug.parallel.ranks import RankGroup
 from glowplug.warmup.report import WarmupReport
 from glowplug.warmup.run import Run
 from glowplug.warmup.scheduler import run_units
@@ -20,7 +21,7 @@ class WarmupRegistry:
     """Warmup units in the order they came, one per key."""
 
     def __init__(self, units: Iterable[Any] = ()) -> None:
-        self._units: dict[Hashable, B12xWarmupUnit] = {}
+        self._units: dict[Hashable, WarmupUnit] = {}
         self._counts: Counter[Hashable] = Counter()
         for unit in units:
             self.add(unit)
@@ -38,7 +39,7 @@ class WarmupRegistry:
         except TypeError as error:
             raise TypeError(f"the key of the warmup unit {unit.name} is not hashable") from error
         if is_new:
-            self._units[unit.key] = B12xWarmupUnit(str(unit.name), unit.key, unit.compile)
+            self._units[unit.key] = WarmupUnit(str(unit.name), unit.key, unit.compile)
         self._counts[unit.key] += count
         return is_new
 
@@ -75,13 +76,13 @@ class WarmupRegistry:
         progress: bool | None = None,
     ) -> WarmupReport:
         """Run every unit. The options are those of `warm_up`."""
-        return run_units(self.counted(), Run.of(jobs, cache_dir, progress, Team(None)))
+        return run_units(self.counted(), Run.of(jobs, cache_dir, progress, RankGroup(None)))
 
-    def counted(self) -> list[tuple[B12xWarmupUnit, int]]:
+    def counted(self) -> list[tuple[WarmupUnit, int]]:
         """Return each unit with the number of layers that it stands for."""
         return [(unit, self._counts[unit.key]) for unit in self]
 
-    def __iter__(self) -> Iterator[B12xWarmupUnit]:
+    def __iter__(self) -> Iterator[WarmupUnit]:
         return iter(list(self._units.values()))
 
     def __len__(self) -> int:
@@ -98,9 +99,9 @@ def _output_dtype(*modules: torch.nn.Module) -> torch.dtype:
     )
 
 
-def _failing(name: str, error: Exception) -> B12xWarmupUnit:
+def _failing(name: str, error: Exception) -> WarmupUnit:
     def fail() -> None:
         raise error
 
     # Equal layers fail alike, and are reported once.
-    return B12xWarmupUnit(name, (_failing, repr(error)), fail)
+    return WarmupUnit(name, (_failing, repr(error)), fail)

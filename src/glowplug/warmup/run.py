@@ -7,10 +7,10 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from glowplug.checks import check_count
-from glowplug.jit.cache import cache_folder
+from glowplug._util.checks import check_count
+from glowplug.cache.entries import cache_folder
 from glowplug.jit.guard import is_frozen
-from glowplug.team import Team
+from glowplug.parallel.ranks import RankGroup
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Run:
     folder: Path
     progress: bool | None
     frozen: bool
-    team: Team
+    team: RankGroup
     builds_only: bool = False
     cancelled: threading.Event = field(default_factory=threading.Event)
     done: int = 0
@@ -39,7 +39,7 @@ class Run:
         jobs: int | None,
         cache_dir: str | os.PathLike[str] | None,
         progress: bool | None,
-        team: Team,
+        team: RankGroup,
     ) -> "Run":
         if jobs is not None:
             check_count("jobs", jobs, maximum=1024)

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from glowplug.backends.b12x.cache import b12x_folder, library_folder
-from glowplug.backends.units import AfterKernels, B12xWarmupUnit, LoadBinaries, LoadBuckets
+from glowplug.backends.units import AfterKernels, LoadBinaries, LoadBuckets, WarmupUnit
+from glowplug.cache.entries import LAYOUT, writable
 from glowplug.cache.items import Cache, describe, differences
 from glowplug.jit import compiler
-from glowplug.jit.cache import LAYOUT, writable
 from glowplug.warmup.building import Task, Work
 from glowplug.warmup.progress import progress_bar
 from glowplug.warmup.report import UnitReport, WarmupError, WarmupReport
 from glowplug.warmup.run import Run
 from glowplug.warmup.sharing import share
 
-Counted = Sequence[tuple[B12xWarmupUnit, int]]
+Counted = Sequence[tuple[WarmupUnit, int]]
 
 
 def _begin(units: Counted) -> tuple[list[Task], WarmupReport]:
@@ -100,7 +100,7 @@ def _run_all(tasks: list[Task], run: Run) -> list[Task]:
     return others
 
 
-def _run(unit: B12xWarmupUnit, report: UnitReport) -> B12xWarmupUnit | None:
+def _run(unit: WarmupUnit, report: UnitReport) -> WarmupUnit | None:
     start, other = time.perf_counter(), None
     try:
         if isinstance(unit.compile, LoadBuckets):

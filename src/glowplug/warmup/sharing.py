@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 
+from glowplug._util.counters import count
 from glowplug.backends.b12x.cache import receipt_name
 from glowplug.backends.b12x.pool import Job
 from glowplug.cache.bundle import open_bundle, write_bundle
+from glowplug.cache.entries import LAYOUT, RECORD, warn_unwritable
 from glowplug.cache.items import Cache, count_binaries
-from glowplug.counting import count
 from glowplug.jit import compiler
-from glowplug.jit.cache import LAYOUT, RECORD, warn_unwritable
 from glowplug.warmup.building import Wanted, Work
 from glowplug.warmup.run import Run
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from glowplug.backends.protocol import Layout
+from glowplug.backends.base import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.base import ceil_div
 from glowplug.formats.quantizer import empty_weight, encode_weight

@@ -9,18 +9,18 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from glowplug.checkpoints.producers import read_quantization
+from glowplug.checkpoints.sources import Source
 from glowplug.errors import UnknownNamesError
 from glowplug.formats import get_format
-from glowplug.formats.producers import read_quantization
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.weighted import WeightedLayer
-from glowplug.team import Team
+from glowplug.parallel.ranks import RankGroup
 from glowplug.weights.assembly import WeightedUpdate
 from glowplug.weights.names import STATE, Directory, Route, Slot, join
 from glowplug.weights.pieces import Piece, expert_ids, linear_pieces, moe_pieces, state_pieces
 from glowplug.weights.report import ReloadReport
-from glowplug.weights.sources import Source
 from glowplug.weights.stored import Stored
 from glowplug.weights.updates import AttentionUpdate, TensorUpdate, Terms, Update, back_up
 
@@ -36,7 +36,7 @@ class Job:
     """started: a write may have happened, on this rank or another."""
 
     def __init__(
-        self, directory: Directory, source: Source, team: Team, terms: Terms, replace: bool
+        self, directory: Directory, source: Source, team: RankGroup, terms: Terms, replace: bool
     ) -> None:
         self._directory, self._source, self._team = directory, source, team
         self._terms, self._replace = terms, replace

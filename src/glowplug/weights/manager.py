@@ -10,17 +10,17 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from glowplug.checks import check_count, check_device, check_flag
+from glowplug._util.checks import check_count, check_device, check_flag
+from glowplug._util.files import check_table
+from glowplug.checkpoints.sources import Source, open_source
 from glowplug.errors import ReloadError
-from glowplug.files import check_table
 from glowplug.layers.base import Layer
-from glowplug.team import Team, devices_of
+from glowplug.parallel.ranks import RankGroup, devices_of
 from glowplug.weights.job import Job
 from glowplug.weights.names import FUSED, Directory
 from glowplug.weights.ranks import Broadcast
 from glowplug.weights.report import ReloadReport
 from glowplug.weights.shards import Shard
-from glowplug.weights.sources import Source, open_source
 from glowplug.weights.updates import Terms
 
 
@@ -82,7 +82,7 @@ class WeightManager:
         self._fused = {**FUSED, **{name: _strings(f"fused[{name!r}]", p) for name, p in more}}
         self._rename = rename or getattr(model, "glowplug_rename", str)
         self._ignore = _strings("ignore", ignore)
-        self._group, team = group, Team(group)
+        self._group, team = group, RankGroup(group)
         if shard is not None and (not isinstance(shard, Sequence) or len(shard) != 2):
             raise TypeError(f"shard must be (index, count), got {shard!r:.60}")
         index, count = shard or (team.rank, team.size)
@@ -129,7 +129,7 @@ class WeightManager:
     ) -> ReloadReport:
         start, opened = time.perf_counter(), None
         devices = devices_of(self.model) if terms.device is None else [terms.device]
-        team = Team(self._group, devices)
+        team = RankGroup(self._group, devices)
         with self._history.lock, torch.inference_mode(False), torch.no_grad():
             with team.together():
                 for name, flag in (
@@ -161,7 +161,7 @@ class WeightManager:
             job.report.version, job.report.seconds = self.version, time.perf_counter() - start
         return job.report
 
-    def _write(self, job: Job, team: Team, backup: bool) -> None:
+    def _write(self, job: Job, team: RankGroup, backup: bool) -> None:
         # A later reload may leave these out, so they must not stay mixed.
         named = self.model.named_buffers()
         scales = [

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from glowplug.formats.checkpoint import SUFFIXES
+from glowplug.checkpoints.tensors import SUFFIXES
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.stateful import StatefulLayer
 

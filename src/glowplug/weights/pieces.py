@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Layout
+from glowplug.backends.base import Layout
 from glowplug.layers import Linear, MoE
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.weights.names import STATE, Slot

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from glowplug.checks import dtype_name
+from glowplug._util.checks import dtype_name
+from glowplug.checkpoints.sources import Source
 from glowplug.formats.base import round_up
-from glowplug.team import Team
-from glowplug.weights.sources import Source
+from glowplug.parallel.ranks import RankGroup
 from glowplug.weights.stored import FLOATS
 
 _ALIGNMENT = 16
@@ -22,7 +22,7 @@ class Broadcast:
 
     in_memory = False
 
-    def __init__(self, team: Team, sender: int, source: Source | None) -> None:
+    def __init__(self, team: RankGroup, sender: int, source: Source | None) -> None:
         self._team, self._sender, self._source = team, sender, source
         own = None if source is None else [source.names, source.config]
         self.names, self.config = team.gather(own)[sender]

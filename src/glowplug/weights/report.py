@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from glowplug.text import printable
+from glowplug._util.text import printable
 
 
 @dataclass

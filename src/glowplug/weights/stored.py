@@ -7,11 +7,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from glowplug.checks import FLOAT_DTYPES, dtype_name
+from glowplug._util.checks import FLOAT_DTYPES, dtype_name
+from glowplug.checkpoints.schemes import Quantization, Scheme
+from glowplug.checkpoints.tensors import FIELD_OF_SUFFIX, read_weight
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.base import FP8, ceil_div
-from glowplug.formats.checkpoint import FIELD_OF_SUFFIX, read_weight
-from glowplug.formats.schemes import Quantization, Scheme
 from glowplug.ops.spec import WeightedSpec
 
 FLOATS = (*FLOAT_DTYPES.values(), torch.float64)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from glowplug.checks import dtype_name
+from glowplug._util.checks import dtype_name
 from glowplug.layers import PagedAttention
 from glowplug.layers.stateful import STATE_VERSION, StatefulLayer
 from glowplug.weights.names import STATE, Slot, Target, join

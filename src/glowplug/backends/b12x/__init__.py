@@ -15,7 +15,7 @@ from glowplug.backends.b12x.library import (
     probe,
 )
 from glowplug.backends.b12x.limits import check_limits
-from glowplug.backends.protocol import Plan, Refusal
+from glowplug.backends.base import Plan, Refusal
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 

@@ -9,16 +9,16 @@ from torch import Tensor
 from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
 from glowplug.backends.b12x.library import get_b12x_paged_attention
 from glowplug.backends.b12x.trials import AttentionTrial, Trial
-from glowplug.backends.protocol import Buffers, Route
+from glowplug.backends.base import Buffers, Route
 from glowplug.backends.triton.attention import TritonAttention
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.kernels.buckets import ENTER_BUCKET, LEAVE_BUCKET
 from glowplug.backends.triton.tables import load_table
-from glowplug.backends.units import Limits
 from glowplug.formats.base import ceil_div
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec
+from glowplug.ops.limits import Limits
 
 # Padding costs prefill only idle programs, so its buckets grow by four, and decode's by two.
 _FEWEST_PREFILL_TOKENS = 128

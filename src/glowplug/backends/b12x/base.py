@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Buffers, Plan
-from glowplug.backends.units import B12xWarmupUnit, Limits, LoadBuckets
+from glowplug.backends.base import Buffers, Plan
+from glowplug.backends.units import LoadBuckets, WarmupUnit
 from glowplug.errors import LateCompileError, TrialError
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.guard import report_miss
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.limits import Limits
 
 if TYPE_CHECKING:
     from glowplug.backends.b12x.trials import Trial
@@ -96,7 +97,7 @@ class B12xPlan(Plan, Generic[S]):
         """b12x launches on the current GPU, wherever the tensors are."""
         return nullcontext() if self.offline else torch.cuda.device(self.runtime.device)
 
-    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
+    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         buckets, binaries = tuple(self.buckets(limits)), tuple(dict.fromkeys(self.helpers(limits)))
         load = LoadBuckets(
             self.runtime,
@@ -107,9 +108,7 @@ class B12xPlan(Plan, Generic[S]):
             partial(self._warm_up, buckets),
             decode=tuple(self.helpers(Limits(1))),
         )
-        return B12xWarmupUnit(
-            f"b12x {self.spec}", (self.spec, self.runtime, binaries, buckets), load
-        )
+        return WarmupUnit(f"b12x {self.spec}", (self.spec, self.runtime, binaries, buckets), load)
 
     def _warm_up(self, buckets: tuple[Bucket, ...]) -> None:
         cold = [bucket for bucket in buckets if bucket not in self._warm]

@@ -16,8 +16,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from glowplug.files import replacing
-from glowplug.jit.cache import digest, mark_used, read_record, seal, writable
+from glowplug._util.files import replacing
+from glowplug.cache.entries import digest, mark_used, read_record, seal, writable
 from glowplug.jit.toolchain import digest_of_sources
 
 VARIABLE = "B12X_COMPILE_CACHE_DIR"

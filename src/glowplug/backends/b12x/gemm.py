@@ -5,21 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glowplug._util.checks import MAX_COUNT
 from glowplug.backends.b12x import template
 from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
 from glowplug.backends.b12x.layout import SwizzledLayout
 from glowplug.backends.b12x.library import get_b12x_blockscaled
 from glowplug.backends.b12x.limits import DECODED_FORMATS
 from glowplug.backends.b12x.trials import GemmTrial, Trial
-from glowplug.backends.protocol import Buffers, Route
+from glowplug.backends.base import Buffers, Route
 from glowplug.backends.triton.activations import Activations, Operand, quantizer
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.weighted import native_product
-from glowplug.backends.units import Limits
-from glowplug.checks import MAX_COUNT
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec
+from glowplug.ops.limits import Limits
 
 # b12x's own choice of how many tokens are faster with 16-bit activations.
 _MAX_16_BIT_TOKENS = 8

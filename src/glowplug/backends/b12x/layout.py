@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glowplug.backends.protocol import Fields, Layout
+from glowplug.backends.base import Fields, Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.base import positive
 

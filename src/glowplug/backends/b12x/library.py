@@ -9,8 +9,8 @@ from enum import StrEnum
 from functools import cache
 from types import ModuleType
 
+from glowplug._util.text import printable
 from glowplug.target import Target
-from glowplug.text import printable
 
 ARCHITECTURES = (120, 121)
 SWITCH = "GLOWPLUG_B12X"

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from glowplug.backends.protocol import Refusal
-from glowplug.checks import dtype_name
+from glowplug._util.checks import dtype_name
+from glowplug.backends.base import Refusal
 from glowplug.formats import get_format
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
 from glowplug.ops.spec import WeightedSpec

@@ -16,12 +16,12 @@ from glowplug.backends.b12x.layout import ExpertLayout
 from glowplug.backends.b12x.library import get_b12x_fused_moe
 from glowplug.backends.b12x.limits import ACT_FNS
 from glowplug.backends.b12x.trials import MoeTrial, Trial
-from glowplug.backends.protocol import Buffers, Route
+from glowplug.backends.base import Buffers, Route
 from glowplug.backends.triton.moe import MAP_BINARY, local_ids
-from glowplug.backends.units import Limits
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
+from glowplug.ops.limits import Limits
 
 # Up to here b12x picks its kernel by the exact token count.
 _EXACT_TOKENS = 8

@@ -17,11 +17,11 @@ from queue import Empty, SimpleQueue
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
+from glowplug._util.threads import in_parallel
 from glowplug.backends.b12x.cache import VARIABLE, read_receipt, write_receipt
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec, Spec
 from glowplug.target import Target
-from glowplug.threads import in_parallel
 
 MAX_WORKERS = 8
 # Each worker holds torch and CUTLASS.

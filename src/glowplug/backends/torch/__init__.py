@@ -1,6 +1,6 @@
 """Plain PyTorch. It runs anywhere and, like the kernels, never reads a device value on the host."""
 
-from glowplug.backends.protocol import Plan
+from glowplug.backends.base import Plan
 from glowplug.backends.torch.attention import TorchAttention
 from glowplug.backends.torch.weighted import TorchGemm, TorchMoe
 from glowplug.jit.runtime import Runtime

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Buffers, Route
+from glowplug.backends.base import Buffers, Route
 from glowplug.backends.torch.base import TorchPlan, without_autocast
-from glowplug.backends.units import Limits
 from glowplug.formats.base import FP8_MAX
 from glowplug.ops import AttentionSpec
+from glowplug.ops.limits import Limits
 
 # Queries are taken in chunks whose scores hold about this many values.
 _CHUNK_SCORES = 2**25

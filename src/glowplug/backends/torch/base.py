@@ -8,10 +8,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Buffers, Plan
-from glowplug.backends.units import B12xWarmupUnit, Limits
+from glowplug.backends.base import Buffers, Plan
+from glowplug.backends.units import WarmupUnit
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.limits import Limits
 
 S = TypeVar("S", bound=Spec)
 
@@ -35,9 +36,9 @@ class TorchPlan(Plan, Generic[S]):
         self.spec = spec
         self.runtime = runtime
 
-    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
+    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         key = "torch", self.spec, self.runtime, limits.token_counts
-        return B12xWarmupUnit(f"torch {self.spec}", key, partial(self._load, limits, buffers))
+        return WarmupUnit(f"torch {self.spec}", key, partial(self._load, limits, buffers))
 
     def _load(self, limits: Limits, buffers: Buffers | None) -> None:
         # Nothing compiles, but CUDA loads each of torch's and cuBLAS's kernels at its first use.

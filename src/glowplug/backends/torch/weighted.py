@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glowplug.backends.protocol import Buffers, Route
+from glowplug.backends.base import Buffers, Route
 from glowplug.backends.torch.base import TorchPlan, without_autocast
-from glowplug.backends.units import Limits
 from glowplug.formats import get_format, quantize
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec, MoeSpec
+from glowplug.ops.limits import Limits
 from glowplug.ops.moe import activate, activation_dtype
 from glowplug.ops.spec import WeightedSpec
 

@@ -4,9 +4,9 @@ import importlib
 
 import torch
 
-from glowplug.backends.protocol import Plan, Refusal
+from glowplug._util.checks import dtype_name
+from glowplug.backends.base import Plan, Refusal
 from glowplug.backends.triton.tables import Table, architectures, load_table
-from glowplug.checks import dtype_name
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime

@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Buffers, Refusal, Route
+from glowplug._util.checks import MAX_COUNT, dtype_name
+from glowplug.backends.base import Buffers, Refusal, Route
 from glowplug.backends.triton.base import VECTOR, TritonPlan, aligned, index_words, is_aligned
 from glowplug.backends.triton.kernels.attention import ATTENTION, MERGE_SPLITS, WRITE_KV
 from glowplug.backends.triton.tables import Table, Variant
-from glowplug.backends.units import Limits
-from glowplug.checks import MAX_COUNT, dtype_name
 from glowplug.formats.base import ceil_div
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec
+from glowplug.ops.limits import Limits
 
 MAX_HEAD_DIM = 256
 MAX_PAGE_SIZE = 256

@@ -6,13 +6,14 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Buffers, Plan
+from glowplug.backends.base import Buffers, Plan
 from glowplug.backends.triton.tables import Table
-from glowplug.backends.units import B12xWarmupUnit, Limits, LoadBinaries
+from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.formats.base import round_up
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.limits import Limits
 
 S = TypeVar("S", bound=Spec)
 
@@ -25,7 +26,7 @@ class TritonPlan(Plan, Generic[S]):
         self.spec = spec
         self.runtime = runtime
         self.table = table
-        self._last_unit: tuple[Limits, B12xWarmupUnit] | None = None
+        self._last_unit: tuple[Limits, WarmupUnit] | None = None
 
     @abstractmethod
     def binaries(self, limits: Limits) -> list[Binary]:
@@ -35,14 +36,14 @@ class TritonPlan(Plan, Generic[S]):
     def scratch_bytes(self, limits: Limits) -> int:
         """Return a bound on the temporary memory of one call within `limits`, on aligned inputs."""
 
-    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> B12xWarmupUnit:
+    def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         # Every layer that shares this plan asks in turn.
         last = self._last_unit
         if last is None or last[0] != limits:
             last = self._last_unit = limits, self._new_unit(limits)
         return last[1]
 
-    def _new_unit(self, limits: Limits) -> B12xWarmupUnit:
+    def _new_unit(self, limits: Limits) -> WarmupUnit:
         binaries = tuple(dict.fromkeys(self.binaries(limits)))
         load = LoadBinaries(
             self.runtime,
@@ -50,7 +51,7 @@ class TritonPlan(Plan, Generic[S]):
             self.scratch_bytes(limits),
             decode=tuple(self.binaries(Limits(1))),
         )
-        return B12xWarmupUnit(f"triton {self.spec}", (self.spec, self.runtime, binaries), load)
+        return WarmupUnit(f"triton {self.spec}", (self.spec, self.runtime, binaries), load)
 
 
 def is_aligned(tensor: Tensor) -> bool:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Buffers
+from glowplug.backends.base import Buffers
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR, aligned
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
 from glowplug.backends.triton.tables import Table
 from glowplug.backends.triton.weighted import Span, WeightedPlan
-from glowplug.backends.units import Limits
 from glowplug.formats.base import ceil_div, round_up
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec
+from glowplug.ops.limits import Limits
 
 MAX_SPLITS = 16
 # An unmeasured default: a split of fewer columns would spend its time filling the pipeline.

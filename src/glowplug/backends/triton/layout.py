@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glowplug.backends.protocol import Layout
+from glowplug.backends.base import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.mx import powers_of_two
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from glowplug.backends.protocol import Buffers, Refusal, Route
+from glowplug.backends.base import Buffers, Refusal, Route
 from glowplug.backends.triton.activations import (
     Activations,
     Fp8Activations,
@@ -19,12 +19,12 @@ from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, MAP_ROUTES, SORT_R
 from glowplug.backends.triton.layout import TILE
 from glowplug.backends.triton.tables import Table
 from glowplug.backends.triton.weighted import Span, WeightedPlan
-from glowplug.backends.units import Limits
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8, ceil_div, round_up
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
+from glowplug.ops.limits import Limits
 from glowplug.ops.moe import activation_dtype
 
 # Up to this many routes, each program finds its own rows and the sort is not launched.

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from glowplug.checks import check_choice, check_count, check_flag
-from glowplug.files import check_table, check_version, data_folder, read_mapping
+from glowplug._util.checks import check_choice, check_count, check_flag
+from glowplug._util.files import check_table, check_version, data_folder, read_mapping
 from glowplug.formats import FORMATS
 
 VERSION = 1

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from glowplug.backends.protocol import Refusal, Route
+from glowplug._util.checks import MAX_COUNT
+from glowplug.backends.base import Refusal, Route
 from glowplug.backends.triton.activations import Activations, quantizer
 from glowplug.backends.triton.base import TritonPlan
 from glowplug.backends.triton.layout import TILE, TiledLayout
 from glowplug.backends.triton.tables import Table, Variant
-from glowplug.checks import MAX_COUNT
 from glowplug.formats import get_format
 from glowplug.jit import compiler
 from glowplug.jit.runtime import Runtime

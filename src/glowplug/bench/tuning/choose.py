@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from glowplug._util.checks import MAX_COUNT
 from glowplug.backends.triton.tables import Variant
-from glowplug.checks import MAX_COUNT
 
 MAX_VARIANTS = 4
 # One more variant is one more binary to warm, so it must save this much, summed over its sizes.

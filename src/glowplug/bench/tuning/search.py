@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from glowplug.backends import triton
-from glowplug.backends.protocol import Refusal
+from glowplug.backends.base import Refusal
 from glowplug.backends.triton.base import TritonPlan
 from glowplug.backends.triton.tables import Section, Table, Variant
 from glowplug.bench.cases import Case

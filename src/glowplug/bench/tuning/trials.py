@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from glowplug.backends.triton.base import TritonPlan
-from glowplug.backends.units import Limits
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import check_answer
 from glowplug.bench.machine import Rig
@@ -18,6 +17,7 @@ from glowplug.bench.timing import Budget
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
 from glowplug.jit.sass import disassemble
+from glowplug.ops.limits import Limits
 from glowplug.target import Target
 
 MAX_SPILL_BYTES = 128

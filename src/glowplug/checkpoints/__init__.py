@@ -1,0 +1,1 @@
+"""Quantized checkpoints: their configs, their producers' tensor names, and their files."""

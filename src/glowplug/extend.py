@@ -1,0 +1,1 @@
+"""What a third party needs to add a back end or a kernel."""

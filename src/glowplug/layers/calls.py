@@ -1,0 +1,29 @@
+"""Call a plan, and tell `freeze` the spec and the sizes of a call that compiled late."""
+
+from typing import Any
+
+from torch import Tensor
+
+from glowplug.backends.base import Buffers
+from glowplug.jit.guard import record_late_call, this_thread
+from glowplug.ops.limits import Limits
+
+
+def run_plan(plan: Any, buffers: Buffers, *inputs: Any) -> Tensor:
+    """Return `plan.run(buffers, *inputs)`."""
+    earlier_misses = this_thread.misses
+    try:
+        return plan.run(buffers, *inputs)
+    finally:
+        if this_thread.misses != earlier_misses:
+            record_late_call(plan.spec, plan.spec.limits_of_call(*inputs))
+
+
+def write_cache(plan: Any, buffers: Buffers, k: Tensor, *others: Tensor) -> None:
+    """Call an attention plan's `write`."""
+    earlier_misses = this_thread.misses
+    try:
+        plan.write(buffers, k, *others)
+    finally:
+        if this_thread.misses != earlier_misses:
+            record_late_call(plan.spec, Limits(max_tokens=len(k), max_seqs=1, max_seq_len=1))

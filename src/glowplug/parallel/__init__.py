@@ -1,0 +1,1 @@
+"""Process groups: ranks that exchange data and fail together."""

@@ -1,0 +1,124 @@
+"""Ranks that act and fail together. They exchange JSON and bytes, never pickles."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cached_property
+from itertools import chain
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_KINDS: dict[str, type[Exception]] = {"TypeError": TypeError, "ValueError": ValueError}
+# By group. Ranks make them in the same order, so the count tells their keys in the store apart.
+_private_teams: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
+
+
+class RankGroup:
+    """The ranks of a process group. Without one, it is this process alone.
+
+    devices: where this rank's work is, which tells its GPU if the group needs one.
+    """
+
+    def __init__(self, group: Any, devices: Iterable[torch.device] = ()) -> None:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                f"group must be a process group that this rank is in, got {group!r:.60}"
+            )
+        self.group: Any = group
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
+        self._devices = devices
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where the tensors that ranks exchange must be.
+
+        It is chosen once, since NCCL would wait for a new communicator if one rank changed GPU.
+        """
+        # `get_backend` says "undefined" if none was named. This gives, say, "cpu:gloo,cuda:nccl".
+        pairs = dist.get_backend_config(self.group).split(",")
+        backends = dict(pair.split(":") for pair in pairs)
+        if "cuda" in backends and ("cpu" not in backends or backends["cuda"] == "nccl"):
+            return self._own_gpu()
+        return torch.device("cpu" if "cpu" in backends else next(iter(backends)))
+
+    def _own_gpu(self) -> torch.device:
+        """Return the GPU that the group is bound to, else the one in use, else the current one."""
+        if self.group.bound_device_id is not None:
+            return self.group.bound_device_id
+        current = torch.device("cuda", torch.cuda.current_device())
+        gpus = [device for device in self._devices if device.type == "cuda"]
+        return gpus[0] if gpus and current not in gpus else current
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value."""
+        if self.size == 1:
+            return [value]
+        texts = self.gather_bytes(b"" if value is None else json.dumps(value).encode())
+        return [json.loads(text) if text else None for text in texts]
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
+        if not any(sizes):
+            return [b""] * self.size
+        own = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
+        padded = zip(self._all_gather(own), sizes, strict=True)
+        return [tensor[:size].cpu().numpy().tobytes() for tensor, size in padded]
+
+    def _all_gather(self, tensor: Tensor) -> list[Tensor]:
+        tensor = tensor.to(self.device)
+        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(gathered, tensor, self.group)
+        return gathered
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise on every rank if the block, which must not communicate, raises on any."""
+        try:
+            yield
+        except BaseException as error:
+            kind = next((k.__name__ for k in _KINDS.values() if isinstance(error, k)), "")
+            self.gather([kind, str(error) if kind else repr(error)])
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                raise _KINDS.get(failure[0], RuntimeError)(f"rank {rank}: {failure[1]}")
+
+
+class BackgroundRankGroup(RankGroup):
+    """The same ranks on a gloo group of their own, so that another thread may use `group`."""
+
+    def __init__(self, group: Any) -> None:
+        super().__init__(group)
+        if group is not None:
+            self._number = _private_teams[group] = _private_teams.get(group, 0) + 1
+
+    @cached_property
+    def _gloo(self) -> Any:
+        store = dist.PrefixStore(f"glowplug/{self._number}", self.group.get_group_store())
+        return dist.ProcessGroupGloo(store, self.rank, self.size, _timeout_of(self.group))
+
+    def _all_gather(self, tensor: Tensor) -> list[Tensor]:
+        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
+        self._gloo.allgather([gathered], [tensor]).wait()
+        return gathered
+
+
+def _timeout_of(group: Any) -> timedelta:
+    """Return the timeout that `group` was made with. torch has no public way to read it."""
+    for device in group._device_types:
+        options = getattr(group._get_backend(device), "options", None)
+        if options is not None:
+            return options._timeout
+    return dist.default_pg_timeout
+
+
+def devices_of(module: torch.nn.Module) -> Iterator[torch.device]:
+    """Yield the device of each parameter and buffer."""
+    for tensor in chain(module.parameters(), module.buffers()):
+        yield tensor.device

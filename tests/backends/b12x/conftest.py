@@ -1,0 +1,63 @@
+from functools import cache
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import glowplug as gp
+from glowplug import selection
+from glowplug.backends import b12x
+from glowplug.backends.b12x import dry_run
+from glowplug.jit import runtime
+from tests.backends.b12x import references
+from tests.support import INTERPRETING
+
+TARGET = gp.Target.parse("rtx5090")
+needs_b12x = pytest.mark.skipif(find_spec("b12x") is None, reason="`make test-b12x` installs b12x")
+
+
+@pytest.fixture(autouse=True)
+def _b12x_turned_on(monkeypatch):
+    """Each test also starts with nothing warm and nothing withdrawn."""
+    monkeypatch.delenv("GLOWPLUG_B12X")
+    selection._select.cache_clear()
+    yield
+    b12x.adapter.cache_clear()
+    selection._select.cache_clear()
+    selection._withdrawn.clear()
+
+
+@cache
+def _enter():
+    record = dry_run.enter(TARGET)
+    if INTERPRETING:
+        from glowplug.testing.interpreter import InterpreterRuntime, interpreter_runtime
+
+        class GivesValues(InterpreterRuntime):
+            executes = True
+
+        interpreter_runtime(TARGET)
+        references.fill_outputs()
+        stand_in = GivesValues(TARGET, dry_run.GPU)
+        runtime._cuda_runtime = lambda index: stand_in
+    return record
+
+
+@pytest.fixture
+def record(request, monkeypatch):
+    """Be in a dry run. With the interpreter, it gives values, and warmup checks them."""
+    if not request.config.getoption("--dry-run"):
+        pytest.skip("needs a process of its own, which `make test-b12x` starts")
+    # This process compiles as a worker does. `test_offline` covers those.
+    monkeypatch.setattr("glowplug.backends.b12x.pool.build", lambda *_: ())
+
+    def poisoned(tensor, *size, **options):
+        result = new_empty(tensor, *size, **options)
+        result.view(-1).view(torch.uint8).fill_(255 if result.is_floating_point() else 0)
+        return result
+
+    record = _enter()
+    new_empty = torch.Tensor.new_empty
+    if INTERPRETING:
+        monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    return record

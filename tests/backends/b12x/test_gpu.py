@@ -1,0 +1,59 @@
+"""b12x's kernels on a real SM120 or SM121: values, CUDA graphs and reloads."""
+
+import pytest
+import torch
+
+import glowplug as gp
+from glowplug import selection
+from glowplug.backends.b12x import probe
+from tests.backends.b12x import layers
+from tests.support import Batch, assert_rows_close, routing, uneven
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _needs_b12x(monkeypatch):
+    monkeypatch.delenv("GLOWPLUG_B12X")
+    if reason := probe(gp.Target.detect()).reason:
+        pytest.skip(reason)
+    selection._select.cache_clear()
+    yield
+    selection._select.cache_clear()
+
+
+def replays_what_is_loaded(make, inputs):
+    """Warmup has compared the values with the references. This adds graphs and reloads."""
+    layer, other = make().cuda(), make().cuda()
+    gp.warm_up(layer, max_tokens=16, max_seqs=2, max_seq_len=1024)
+    inputs = [each.cuda() if isinstance(each, torch.Tensor) else each for each in inputs]
+    graph = torch.cuda.CUDAGraph()
+    with gp.freeze():
+        with torch.cuda.graph(graph):
+            output = layer(*inputs)
+        layer.load_state_dict(other.state_dict())
+        graph.replay()
+        assert_rows_close(output, other(*inputs).float(), 3e-2)
+
+
+@pytest.mark.parametrize("tokens", [1, 11])
+@pytest.mark.parametrize("name", ["fp8", "nvfp4", "mxfp8"])
+def test_gemm(name, tokens):
+    x = uneven(tokens, layers.LINEARS[name][2], dtype=torch.bfloat16)
+    replays_what_is_loaded(lambda: layers.linear(name)[0], [x])
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_moe(tokens):
+    x = uneven(tokens, layers.HIDDEN, dtype=torch.bfloat16)
+    routes = routing(tokens, layers.EXPERTS, layers.TOP_K)
+    replays_what_is_loaded(lambda: layers.moe("nvfp4")[0], [x, *routes])
+
+
+@pytest.mark.parametrize("new", [1, 9])
+def test_attention(new):
+    def make():
+        return layers.attention(kv_dtype="fp8", v_scale=1 + torch.rand(()))
+
+    batch = Batch.make(make().spec, [(new, 700), (1, 17)])
+    replays_what_is_loaded(make, [*batch.on("cpu"), new])

@@ -1,0 +1,91 @@
+"""Offsets past 2**31. On the CPU, pages that are never touched cost no memory."""
+
+import os
+
+import pytest
+import torch
+from filelock import FileLock
+
+import glowplug as gp
+from glowplug.backends.triton.kernels.moe import SUM_ROUTES
+from glowplug.jit.runtime import runtime_for
+from tests.support import BF16, Batch, experts, uneven, weight
+
+pytestmark = pytest.mark.kernel
+
+
+@pytest.fixture(autouse=True)
+def _one_at_a_time():
+    """Each of these takes up to 16 GB of a GPU."""
+    with FileLock(os.path.join(os.environ["GLOWPLUG_CACHE_DIR"], "large.lock")):
+        yield
+        torch.cuda.empty_cache()
+
+
+def spread(tensor, stride):
+    """A copy whose first dimension has the given stride."""
+    strides = (stride, *tensor.stride()[1:])
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor)
+
+
+def test_cache_pages(device):
+    layer = gp.PagedAttention(4, 2, 64, page_size=16, device=device, backend="triton")
+    q, k_cache, v_cache, *metadata = Batch.make(layer.spec, [(1, 40), (20, 30)]).on(device)
+    both = spread(torch.stack([k_cache, v_cache], 1), 2**30)
+    new = torch.randn(2, 2, 64, dtype=BF16, device=device)
+    slots = metadata[0][:, 0] * 16 + 1
+    results = []
+    for caches in (k_cache, v_cache), both.unbind(1):
+        layer.write(new, -new, *caches, slots)
+        results.append(layer(q, *caches, *metadata, max_query_len=20))
+    assert torch.equal(*results)
+
+
+def test_input_rows(device):
+    x = uneven(3, 128, dtype=BF16).to(device)
+    for form, activations in ("nvfp4", "a16"), ("nvfp4", "quantized"), ("fp8_block", "quantized"):
+        layer = gp.Linear(
+            weight(form, 64, 128).to(device), backend="triton", activations=activations
+        )
+        assert torch.equal(layer(spread(x, 2**30 + 8)), layer(x))
+
+
+def test_experts(device):
+    small = gp.MoE(
+        *(w.to(device) for w in experts("fp8_block", 1, 128, 128)), top_k=1, backend="triton"
+    )
+    count = 2**31 // 128**2 + 2
+    spec = gp.MoeSpec(count, 128, 128, 1, format="fp8_block")
+    plan = gp.selection.select_on(spec, runtime_for(device), "triton").plan
+    buffers = {}
+    for name, buffer in small.named_buffers():
+        buffers[name] = torch.empty(count, *buffer.shape[1:], dtype=buffer.dtype, device=device)
+        buffers[name][-1] = buffer[0]
+    x, scores = uneven(2, 128, dtype=BF16).to(device), torch.ones(2, 1, device=device)
+    ids = torch.zeros(2, 1, dtype=torch.int32, device=device)
+    assert torch.equal(plan.run(buffers, x, ids + count - 1, scores), small(x, ids, scores))
+
+
+def test_routed_rows(device):
+    n, runtime = 2**30, runtime_for(device)
+    routed = torch.empty(4, n, dtype=BF16, device=device)
+    out = torch.empty(4, n, dtype=BF16, device=device)
+    routed[:, :64] = torch.randn(4, 64)
+    ids = torch.zeros(4, dtype=torch.int32, device=device)
+    pointers = {"routed_ptr": BF16, "ids_ptr": torch.int32, "out_ptr": BF16}
+    binary = SUM_ROUTES.binary(**pointers, TOP_K=1, BLOCK=64, warps=1)
+    runtime.launch(binary, (4, 1, 1), routed, ids, out, n, 1, 1)
+    assert torch.equal(out[:, :64], routed[:, :64])
+
+
+def test_output_rows(device):
+    layer = gp.Linear(weight("nvfp4", 128, 128).to(device), backend="triton")
+    binary = layer.selection.plan._steps[0].binary
+    x, n = uneven(4, 128, dtype=BF16).to(device), 2**30 - 128
+    out = torch.empty(4, n, dtype=BF16, device=device)
+    weights = layer.weight_values, layer.weight_scales, layer.weight_global_scale
+    # Only the first column tile is launched, so the weight need not be as wide as the output.
+    arguments = x, None, None, *weights, out, out, torch.empty(4, device=device), 4, n, 128, 128, 0
+    runtime_for(device).launch(binary, (1, 1, 1), *arguments)
+    assert torch.equal(out[:, :128], layer(x))

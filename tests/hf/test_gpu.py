@@ -1,0 +1,33 @@
+"""Decode steps as real CUDA graphs."""
+
+import copy
+
+import pytest
+import torch
+
+import glowplug as gp
+from tests.hf.support import FAMILIES, error, padded, tiny
+
+pytestmark = pytest.mark.gpu
+
+
+def logits(model, batch):
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    # The same tokens whatever the logits, so that a near tie cannot split two runs.
+    return torch.stack(model.generate(**batch, **options, sequence_bias=[[[5], 1e4]]).logits).cpu()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_graphs_give_eager_results_before_and_after_a_reload(family, monkeypatch):
+    model = gp.hf.convert(tiny(family).bfloat16(), quantize="fp8_channel", device="cuda")
+    eager, replays, replay = copy.deepcopy(model), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or replay(g))
+    gp.warm_up(model, max_tokens=64, cudagraph_capture_sizes=[1, 4], max_seq_len=1024)
+    with gp.freeze():
+        for lengths in (9,), (9, 2, 5), (9,):
+            batch = {name: tensor.cuda() for name, tensor in padded(*lengths).items()}
+            assert error(logits(model, batch), logits(eager, batch)) < 2e-2
+            weights = tiny(family).state_dict()
+            for each in model, eager:
+                gp.WeightManager(each).reload(weights)
+    assert (len(replays), len(set(replays))) == (9, 2)
