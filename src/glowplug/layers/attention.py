@@ -114,7 +114,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         self._rebind()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self._device.type == "meta" and not self._packed_names:
+        if self._device.type == "meta" and not self.packed_names:
             # No state dict holds anything of this layer, so only a move can take it off the meta
             # device. There is nothing to copy.
             with suppress(NotImplementedError):
@@ -138,8 +138,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
 
         A slot of -1, or any other outside the cache, is skipped.
         """
-        if self._fault is not None:
-            raise ReloadError(self._fault)
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
         spec, device = self.spec, self._device
         heads = spec.num_kv_heads, spec.head_dim
         check_tensor("k", k, ("tokens", *heads), (spec.dtype,), device)
@@ -149,7 +149,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         if k.requires_grad or v.requires_grad:
             k, v = k.detach(), v.detach()
         if torch.compiler.is_compiling():
-            custom_ops.write_kv(k, v, k_cache, v_cache, slots, list(self.buffers()), self._key)
+            custom_ops.write_kv(k, v, k_cache, v_cache, slots, list(self.buffers()), self.op_key)
             return
         plan = self._plan or self._bind()
         if k.shape[0] and k_cache.shape[0]:
@@ -172,8 +172,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         pass 1 for a decode batch to spare it the prefill launch. Tokens that see no key, or
         belong to no sequence, get zeros. A sequence over the bound gets undefined values.
         """
-        if self._fault is not None:
-            raise ReloadError(self._fault)
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
         spec, device, index = self.spec, self._device, (torch.int32,)
         check_tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), device)
         self._check_caches(k_cache, v_cache)
@@ -184,7 +184,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         longest = tokens if max_query_len is None else max_query_len
         inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
         if torch.compiler.is_compiling():
-            return custom_ops.attention(*inputs, longest, list(self.buffers()), self._key)
+            return custom_ops.attention(*inputs, longest, list(self.buffers()), self.op_key)
         longest = check_count("max_query_len", longest, minimum=min(tokens, 1))
         plan = self._plan or self._bind()
         if not (tokens and page_table.numel() and k_cache.shape[0]):

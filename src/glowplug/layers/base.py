@@ -57,7 +57,7 @@ class LayerWarmupProvider:
             buffers = None if layer._weights_on_host else layer._buffers
             return layer.selection.warmup_unit(limits, buffers)
         runtime = meta or runtime_for(layer.device)
-        selection = select_on(layer.spec, runtime, layer._requested)
+        selection = select_on(layer.spec, runtime, layer.requested_backend)
         warn_if_slow(selection, on_gpu=runtime is not None)
         return selection.warmup_unit(limits)
 
@@ -65,6 +65,7 @@ class LayerWarmupProvider:
 class Layer(torch.nn.Module, Generic[S]):
     b12x_warmup_provider = LayerWarmupProvider()
     # Rises whenever any layer may have got new buffers, so that holders of graphs know to look.
+    rebind_count = 0
     bindings = 0
     # Set by `offload_blocks`: between calls the buffers are in host memory, packed for `device`.
     _weights_on_host = False
@@ -72,16 +73,44 @@ class Layer(torch.nn.Module, Generic[S]):
     def __init__(self, spec: S, backend: str, device: torch.device) -> None:
         super().__init__()
         self.spec = spec
-        self._requested = check_backend_choice(backend)
+        self.requested_backend = check_backend_choice(backend)
         self._device = device
         self._plan: Any = None
-        self._key = ""
+        self.op_key = ""
         # Why the layer refuses to run, after a reload that failed midway.
-        self._fault: str | None = None
+        self.reload_error: str | None = None
 
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @property
+    def weights_on_host(self) -> bool:
+        """Whether the buffers stay in host memory between calls. See `start_offloading`."""
+        return self._weights_on_host
+
+    def start_offloading(self, device: torch.device) -> None:
+        """Select and pack for `device`, while the buffers stay in host memory."""
+        self._weights_on_host = True
+        self._device = device
+        self._rebind()
+
+    def stop_offloading(self) -> None:
+        """Become an ordinary layer on the CPU again. Follow this with `.to(device)`."""
+        if self._weights_on_host:
+            del self._weights_on_host
+            self._device = torch.device("cpu")
+
+    def get_plan(self) -> Any:
+        """Return the plan for the layer's device. Selecting one may repack the buffers."""
+        plan = self._plan
+        return self._bind() if plan is None else plan
+
+    # Former names, for the packages that still use them.
+    _requested = property(lambda self: self.requested_backend)
+    _key = property(lambda self: self.op_key)
+    _fault = property(lambda self: self.reload_error)
+    _packed_names = property(lambda self: self.packed_names)
 
     @property
     def _home(self) -> torch.device:
@@ -99,7 +128,7 @@ class Layer(torch.nn.Module, Generic[S]):
     @property
     def selection(self) -> Selection:
         """The choice of back end for the layer's present device."""
-        return select_on(self.spec, runtime_for(self._device), self._requested)
+        return select_on(self.spec, runtime_for(self._device), self.requested_backend)
 
     @property
     def backend(self) -> str:
@@ -110,7 +139,7 @@ class Layer(torch.nn.Module, Generic[S]):
         device = self._runs_on(device)
         runtime = runtime_for(device)
         try:
-            return select_on(spec, runtime, self._requested)
+            return select_on(spec, runtime, self.requested_backend)
         except NoBackendError:
             if runtime is None and (device.type == "meta" or default_runtime() is not None):
                 return None
@@ -121,7 +150,7 @@ class Layer(torch.nn.Module, Generic[S]):
         selection = self.selection
         self._adopt(selection.plan)
         _bound.add(self)
-        self._key = layer_key(self.spec, self._requested, list(self._buffers))
+        self.op_key = layer_key(self.spec, self.requested_backend, list(self._buffers))
         warn_if_slow(selection, on_gpu=self._device.type not in ("cpu", "meta"))
         # What the meta device stands for changes with `offline`, so those layers ask each time.
         self._plan = None if self._device.type == "meta" else selection.plan
@@ -130,11 +159,12 @@ class Layer(torch.nn.Module, Generic[S]):
     def _rebind(self) -> None:
         """Bind after a move. If a pinned back end refuses the new place, the next call says so."""
         self._plan = None
-        Layer.bindings += 1
+        Layer.rebind_count += 1
+        Layer.bindings = Layer.rebind_count
         try:
             self._bind()
         except NoBackendError:
-            self._key = layer_key(self.spec, self._requested, list(self._buffers))
+            self.op_key = layer_key(self.spec, self.requested_backend, list(self._buffers))
 
     def _adopt(self, plan: Plan) -> None:
         """Bring the buffers into the form that `plan` reads."""
@@ -175,4 +205,4 @@ class Layer(torch.nn.Module, Generic[S]):
         self._rebind()
 
     def extra_repr(self) -> str:
-        return f"{self.spec}, {dtype_name(self.dtype)}, backend={self._requested}"
+        return f"{self.spec}, {dtype_name(self.dtype)}, backend={self.requested_backend}"

@@ -34,15 +34,15 @@ class Linear(WeightedLayer[GemmSpec]):
         self.out_features, self.in_features, self.parts = n, k, weight.parts
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._fault is not None:
-            raise ReloadError(self._fault)
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
         spec = self.spec
         shape = x.shape if isinstance(x, Tensor) else ()
         if not shape or shape[-1] != spec.k or x.dtype != spec.dtype or x.device != self._device:
             check_tensor("x", x, (*shape[:-1], spec.k), (spec.dtype,), self._device)
         rows = x if len(shape) == 2 else x.reshape(-1, spec.k)
         if torch.compiler.is_compiling():
-            y = custom_ops.linear(rows, list(self.buffers()), self._key)
+            y = custom_ops.linear(rows, list(self.buffers()), self.op_key)
         else:
             plan = self._plan or self._bind()
             if 0 in shape:

@@ -126,15 +126,15 @@ class MoE(WeightedLayer[MoeSpec]):
 
         An id of -1, or any other that names no expert, adds nothing. A repeated id counts twice.
         """
-        if self._fault is not None:
-            raise ReloadError(self._fault)
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
         spec, device = self.spec, self._device
         check_tensor("x", x, ("tokens", spec.hidden_size), (spec.dtype,), device)
         routes = x.shape[0], spec.top_k
         check_tensor("topk_ids", topk_ids, routes, (torch.int32, torch.int64), device)
         check_tensor("topk_weights", topk_weights, routes, (torch.float32,), device)
         if torch.compiler.is_compiling():
-            return custom_ops.moe(x, topk_ids, topk_weights, list(self.buffers()), self._key)
+            return custom_ops.moe(x, topk_ids, topk_weights, list(self.buffers()), self.op_key)
         plan = self._plan or self._bind()
         if x.shape[0] == 0:
             return x.new_empty(x.shape)

@@ -16,7 +16,7 @@ _VERSION_KEY = "glowplug_version"
 
 
 class StatefulLayer(Layer[S]):
-    _packed_names: tuple[str, ...] = ()
+    packed_names: tuple[str, ...] = ()
 
     def _state(self, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
         """Return what the state dict holds, given the layer's own buffers."""
@@ -31,33 +31,33 @@ class StatefulLayer(Layer[S]):
         raise NotImplementedError
 
     def _replace_buffers(self, buffers: Mapping[str, Tensor]) -> None:
-        for name in self._packed_names:
+        for name in self.packed_names:
             del self._buffers[name]
         self._buffers.update(buffers)
-        self._packed_names = tuple(buffers)
+        self.packed_names = tuple(buffers)
 
     def _overwrite(self, buffers: Mapping[str, Tensor]) -> None:
         with torch.inference_mode():
             for name, new in buffers.items():
                 self.get_buffer(name).copy_(new)
 
-    def _packed(self) -> dict[str, Tensor]:
+    def packed_tensors(self) -> dict[str, Tensor]:
         """Return the layer's own buffers, without any that a user has added."""
-        return {name: self.get_buffer(name) for name in self._packed_names}
+        return {name: self.get_buffer(name) for name in self.packed_names}
 
     @contextmanager
     def _packed_buffers_hidden(self) -> Iterator[None]:
         """Leave to torch only the hooks, and the state that a user has added."""
-        self._non_persistent_buffers_set.update(self._packed_names)
+        self._non_persistent_buffers_set.update(self.packed_names)
         try:
             yield
         finally:
-            self._non_persistent_buffers_set.difference_update(self._packed_names)
+            self._non_persistent_buffers_set.difference_update(self.packed_names)
 
     def _convert(self, fn: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         follows_dtype = self._follows_dtype()
         converted = {}
-        for name, buffer in self._packed().items():
+        for name, buffer in self.packed_tensors().items():
             if name in follows_dtype:
                 # Flat, so that no memory format can reorder the tiles.
                 moved = fn(flat := buffer.reshape(-1))
@@ -76,12 +76,12 @@ class StatefulLayer(Layer[S]):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        if self._fault is not None:
-            raise ReloadError(self._fault)
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
         with self._packed_buffers_hidden():
             super()._save_to_state_dict(destination, prefix, keep_vars)
-        state = self._state(self._packed())
-        live = {id(buffer.untyped_storage()) for buffer in self._packed().values()}
+        state = self._state(self.packed_tensors())
+        live = {id(buffer.untyped_storage()) for buffer in self.packed_tensors().values()}
         views = {name: t for name, t in state.items() if id(t.untyped_storage()) in live}
         if len(views) < len(state):
             # Else a later load would change the saved scales, but not the saved values.
@@ -131,7 +131,7 @@ class StatefulLayer(Layer[S]):
             error_msgs.append(f"{prefix or self.spec} was left unchanged: {error}")
 
     def _expected_state(self) -> dict[str, Tensor]:
-        return self._state({name: t.to("meta") for name, t in self._packed().items()})
+        return self._state({name: t.to("meta") for name, t in self.packed_tensors().items()})
 
     def _check_state(
         self, given: Mapping[str, Any], expected: Mapping[str, Tensor], assign: bool

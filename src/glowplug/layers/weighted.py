@@ -192,7 +192,7 @@ class WeightedLayer(StatefulLayer[W]):
             return self.spec
         spec = replace(self.spec, mixed_scales=True)
         if assign and (runtime := runtime_for(device)):
-            select_on(spec, runtime, self._requested)
+            select_on(spec, runtime, self.requested_backend)
         elif not assign and (reason := self._why_not(spec)):
             raise ValueError(
                 f"{reason}. assign=True moves the layer to another back end, and graphs must then "
@@ -204,5 +204,5 @@ class WeightedLayer(StatefulLayer[W]):
         """Return why `spec` would need other buffers. Raise if a pinned back end refuses it."""
         if (runtime := runtime_for(self._device)) is None:
             return None
-        selection = select_on(spec, runtime, self._requested)
+        selection = select_on(spec, runtime, self.requested_backend)
         return None if selection.plan.layout == self._layout else selection.rejected[self.backend]

@@ -231,7 +231,9 @@ class WeightManager:
     def _fault(self) -> str | None:
         hooks = self.model._forward_pre_hooks.values()
         faults = [hook.message for hook in hooks if isinstance(hook, _Refusal)]
-        faults += [m._fault for m in self.model.modules() if isinstance(m, Layer) and m._fault]
+        faults += [
+            m.reload_error for m in self.model.modules() if isinstance(m, Layer) and m.reload_error
+        ]
         return faults[0] if faults else None
 
     def _set_fault(self, message: str | None) -> None:
@@ -239,7 +241,7 @@ class WeightManager:
             hooks = module._forward_pre_hooks
             for key in [key for key, hook in hooks.items() if isinstance(hook, _Refusal)]:
                 del hooks[key]
-            if isinstance(module, Layer) and module._fault != message:
-                module._fault = message
+            if isinstance(module, Layer) and module.reload_error != message:
+                module.reload_error = message
         if message is not None:
             self.model.register_forward_pre_hook(_Refusal(message))

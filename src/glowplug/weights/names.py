@@ -76,7 +76,7 @@ class Directory:
         self._products: dict[str, tuple[str, Slot] | None] = {}
         self._transient: set[str] = set()
         for name, module in model.named_modules(remove_duplicate=False):
-            key, own = _key(name), getattr(module, "_packed_names", ())
+            key, own = _key(name), getattr(module, "packed_names", ())
             for leaf, tensor in (*module._parameters.items(), *module._buffers.items()):
                 empty = fills_meta and tensor is not None and tensor.is_meta and tensor.numel()
                 if leaf in module._non_persistent_buffers_set and not empty:

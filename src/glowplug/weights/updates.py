@@ -91,7 +91,7 @@ class AttentionUpdate(Update):
         self, path: str, layer: PagedAttention, given: Mapping[Slot, Stored], terms: Terms
     ) -> None:
         super().__init__(layer, terms)
-        self._layer, own = layer, layer._packed()
+        self._layer, own = layer, layer.packed_tensors()
         self._state: dict[str, Tensor] = {}
         for (part, _), stored in given.items():
             name, tensor = stored.prefix, stored.tensors[""]
@@ -118,7 +118,7 @@ class AttentionUpdate(Update):
 
     def write(self) -> None:
         if self.creates:
-            state = {name: self._state.get(name, 1.0) for name in self._layer._packed_names}
+            state = {name: self._state.get(name, 1.0) for name in self._layer.packed_names}
             self._layer._load(state, self.device, assign=True)
         else:
             self._layer._overwrite(self._state)
@@ -127,7 +127,7 @@ class AttentionUpdate(Update):
 def back_up(target: Target) -> Callable[[], None]:
     """Copy a target's values to the host, and return what puts them back."""
     layer = target if isinstance(target, StatefulLayer) else None
-    tensors = [target] if isinstance(target, Tensor) else list(target._packed().values())
+    tensors = [target] if isinstance(target, Tensor) else list(target.packed_tensors().values())
     copies = [(t, t.detach().to("cpu", copy=True)) for t in tensors if not t.is_meta]
     attributes = {} if layer is None else {**vars(layer), "_buffers": dict(layer._buffers)}
 
