@@ -1,61 +1,132 @@
-"""What a format must define, and the unquantized one."""
+"""The format codec contract: all that the rest of Glowplug knows about a weight format.
 
+A weight of shape `[..., N, K]` is stored as up to four tensors:
+
+- `values`: one code per weight, or several packed into a byte.
+- `scales`: one for each block of weights.
+- `global_scale`: a float32 factor for each row, on top of any block scales.
+- `input_scale`: a calibrated float32 scale for the layer's activations.
+
+To add a format:
+
+1. Subclass `Format` in a file of this package.
+2. Add one line to `registry.py`.
+3. Write its tile loader in `backends/triton`, and its sections in the tables under `kernels/`.
+
+Other code asks the codec for a property. It does not compare format names.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from glowplug._util.checks import FLOAT_DTYPES
+from glowplug._util.integers import ceil_div as ceil_div
+from glowplug._util.integers import round_up as round_up
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+
+# The dtypes under which checkpoints store two 4-bit codes in a byte.
+PACKED_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+# The dtypes under which checkpoints store a power of two as its exponent (E8M0).
+EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+# The dtypes under which checkpoints store a scale that is used as a float32.
+FLOAT_SCALE_DTYPES = (*FLOAT_DTYPES.values(), torch.float8_e8m0fnu)
 
 # Values, block scales and global scale.
 Encoded = tuple[Tensor, Tensor | None, Tensor | None]
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+@dataclass(frozen=True)
+class DeclaredWeights:
+    """What a compressed-tensors config says about the weights of a group of modules.
+
+    Attributes:
+        type: "float" or "int".
+        num_bits: The bits of one weight.
+        strategy: What shares a scale: "tensor", "channel", "block", "group" or "tensor_group".
+        group_size: The weights of a row that share a scale, for the last two strategies.
+        block: The rows and columns that share a scale, as a list, for the strategy "block".
+        scale_dtype: The name of the scales' dtype in lower case, or "" if none is given.
+    """
+
+    type: str
+    num_bits: object
+    strategy: str
+    group_size: object
+    block: object
+    scale_dtype: str
+
+    def is_float(self, num_bits: int) -> bool:
+        return self.type == "float" and self.num_bits == num_bits
 
 
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
+class Format(ABC):
+    """The codec of one weight format. It has no state, and the registry holds one instance."""
 
+    # The name that users pass and that specs hold, in lower case.
+    name: ClassVar[str]
+    # The branch of the Triton kernels that loads and decodes a tile of weights. Two formats have
+    # the same tile loader only if the kernels see no difference between them.
+    tile_loader: ClassVar[str]
+    # False only for the format that keeps weights as they are.
+    quantized: ClassVar[bool] = True
 
-def divide(values: Tensor, number: float) -> Tensor:
-    """On CUDA, torch would multiply by a number's reciprocal, and round unlike the kernels."""
-    return values / values.new_full((), number)
+    # Values
 
-
-def positive(scale: Tensor) -> Tensor:
-    return scale.clamp_min(torch.finfo(torch.float32).tiny)
-
-
-class Format:
-    """The arithmetic of one format. As it stands, this is `bf16`: values kept as they are."""
-
-    name: ClassVar[str] = "bf16"
-    quantized: ClassVar[bool] = False
-    value_dtypes: ClassVar[tuple[torch.dtype, ...]] = tuple(FLOAT_DTYPES.values())
+    # The dtypes that `values` may have. A quantized format has exactly one.
+    value_dtypes: ClassVar[tuple[torch.dtype, ...]]
+    # How many weights are packed into one element of `values`, along K.
     weights_per_value: ClassVar[int] = 1
+    # K must be a multiple of this.
     k_multiple: ClassVar[int] = 1
+
+    # Scales
+
+    # The dtype of `scales`, or None if the format has no block scales.
     scale_dtype: ClassVar[torch.dtype | None] = None
-    # Weights that share a scale, as (rows, columns).
+    # The weights that share a block scale, as (rows, columns).
     block: ClassVar[tuple[int, int]] = (1, 1)
     # Block scales are powers of two, stored as their exponent plus 127.
     exponent_scales: ClassVar[bool] = False
-    # The format has a float32 scale per row of weights, and may have one for activations.
+    # The format has a `global_scale`, and may have an `input_scale`.
     has_global_scale: ClassVar[bool] = False
-    # That scale is the same for all rows of a matrix, unless parts were joined.
+    # The global scale is the same for all rows of a matrix, unless several matrices were joined.
     shares_global_scale: ClassVar[bool] = False
-    # The magnitude that a global scale maps the largest value to.
+    # The largest magnitude that the format can hold under a scale of one.
     largest: ClassVar[float] = 1.0
-    # `activations="auto"` quantizes only if the checkpoint has an input scale.
+    # `activations="auto"` quantizes activations only if the checkpoint has an input scale.
     needs_calibration: ClassVar[bool] = False
 
-    def check_k(self, k: int) -> None:
-        if k % self.k_multiple:
-            raise ValueError(f"{self.name} needs K to be a multiple of {self.k_multiple}, got {k}")
+    # Checkpoints
+
+    # The dtypes under which checkpoints store the values. They are viewed, never converted.
+    checkpoint_value_dtypes: ClassVar[tuple[torch.dtype, ...]]
+    # The dtypes under which checkpoints store the block scales.
+    checkpoint_scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = ()
+    # Exporters give each of q, k and v, or of gate and up, a global scale of its own.
+    exported_with_mixed_scales: ClassVar[bool] = False
+    # ModelOpt's `quant_algo` for this format: with quantized activations, and with 16-bit ones.
+    modelopt_algorithm: ClassVar[str | None] = None
+    modelopt_weight_only_algorithm: ClassVar[str | None] = None
+
+    # Quantizing and dequantizing
+
+    @abstractmethod
+    def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Quantize `dense: [..., N, K]`, and return its values and block scales.
+
+        `global_scale` broadcasts to `[..., N]`. It is None if the format has none.
+        """
+
+    @abstractmethod
+    def decode(self, values: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> Tensor:
+        """Dequantize to float32 `[..., N, K]`."""
 
     def global_scale(self, amax: Tensor) -> Tensor | None:
         """Return the global scale for values whose largest magnitude is `amax`."""
@@ -63,19 +134,70 @@ class Format:
             return None
         return positive(divide(amax.float(), self.largest))
 
-    def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Return the values and block scales of `dense: [..., N, K]`."""
-        return dense.clone(), None
-
-    def decode(self, values: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> Tensor:
-        """Return float32 `[..., N, K]`."""
-        return values.to(torch.float32, copy=True)
-
     def encode_activations(self, x: Tensor, input_scale: Tensor | None) -> Encoded:
-        """Quantize `x: [rows, K]`, each row apart from the others."""
-        scale = self.global_scale(x.abs().amax(-1)) if input_scale is None else input_scale
-        return *self.encode(x, scale), scale
+        """Quantize `x: [rows, K]`. Without a calibrated `input_scale`, each row gets its own."""
+        global_scale = input_scale
+        if global_scale is None:
+            global_scale = self.global_scale(x.abs().amax(-1))
+        values, scales = self.encode(x, global_scale)
+        return values, scales, global_scale
 
     def round_activations(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
-        """Return float32 `x: [rows, K]` as the format's activation quantizer leaves it."""
+        """Quantize `x: [rows, K]` and dequantize it again, to float32."""
         return self.decode(*self.encode_activations(x, input_scale))
+
+    # Shapes
+
+    def check_k(self, k: int) -> None:
+        """Raise `ValueError` unless a weight may have `k` columns."""
+        if k % self.k_multiple:
+            raise ValueError(f"{self.name} needs K to be a multiple of {self.k_multiple}, got {k}")
+
+    def values_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape of `values` for a weight of `shape`."""
+        return (*shape[:-1], shape[-1] // self.weights_per_value)
+
+    def weight_shape(self, values_shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape of the weight that `values` of this shape hold."""
+        return (*values_shape[:-1], values_shape[-1] * self.weights_per_value)
+
+    def scales_shape(self, shape: Sequence[int], *, row_scales: bool = False) -> tuple[int, ...]:
+        """Return the shape of `scales` for a weight of `shape`.
+
+        With `row_scales`, every row has scales of its own, even if a block spans several rows.
+        """
+        *experts, n, k = shape
+        block_rows, block_columns = self.block
+        rows = n if row_scales else ceil_div(n, block_rows)
+        return (*experts, rows, ceil_div(k, block_columns))
+
+    # Checkpoints
+
+    def matches_config(self, declared: DeclaredWeights) -> bool:
+        """Whether a compressed-tensors config that says this means this format."""
+        return False
+
+    def matches_tensors(self, values: Tensor, scale: Tensor) -> bool:
+        """Whether a checkpoint's values and scale look like this format, by dtype and shape.
+
+        This is asked where no config names the format. Of several formats that match, the last
+        in the registry is taken. The reader checks the tensors in full afterwards.
+        """
+        return False
+
+    def can_hold(self, other: "Format") -> bool:
+        """Whether a weight in `other` is also a valid weight in this format, as it stands."""
+        return other.name == self.name
+
+
+def divide(values: Tensor, number: float) -> Tensor:
+    """Return `values / number`, rounded as the kernels round it.
+
+    Given a Python number on CUDA, torch would multiply by its reciprocal instead.
+    """
+    return values / values.new_full((), number)
+
+
+def positive(scale: Tensor) -> Tensor:
+    """Raise a scale of zero to the least normal float32, so that it can be divided by."""
+    return scale.clamp_min(torch.finfo(torch.float32).tiny)

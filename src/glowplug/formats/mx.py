@@ -1,57 +1,77 @@
-"""The MX formats: E4M3 or E2M1 values, and a power of two for each 32 of them."""
+"""The MX formats: E4M3 or E2M1 values, and a power of two (E8M0) for each 32 of them."""
 
 import math
+from abc import abstractmethod
 
 import torch
 from torch import Tensor
 
-from glowplug.formats.base import FP8, FP8_MAX, Format
+from glowplug._util.integers import ceil_div
+from glowplug.formats.base import (
+    EXPONENT_DTYPES,
+    FP8,
+    FP8_MAX,
+    PACKED_DTYPES,
+    DeclaredWeights,
+    Format,
+)
 from glowplug.formats.fp4 import FP4_MAX, from_e2m1, pack_nibbles, to_e2m1, unpack_nibbles
 
 GROUP = 32
+# A scale byte `b` stands for `2 ** (b - EXPONENT_BIAS)`, except that `NAN_SCALE` is NaN.
+EXPONENT_BIAS = 127
 NAN_SCALE = 255
+_LARGEST_SCALE = 254
+
+_FLOAT32_MANTISSA_BITS = 23
+# The byte 0 stands for 2 ** -127, which float32 holds as this subnormal.
+_BITS_OF_SMALLEST_SCALE = 1 << (_FLOAT32_MANTISSA_BITS - 1)
 
 
 def powers_of_two(scales: Tensor) -> Tensor:
-    """Return float32 `2 ** (scales - 127)`. The byte 0 is a subnormal, and 255 is NaN."""
-    bits = (scales.int() << 23).clamp_min(1 << 22)
+    """Return the float32 value of each scale byte."""
+    bits = (scales.int() << _FLOAT32_MANTISSA_BITS).clamp_min(_BITS_OF_SMALLEST_SCALE)
     return bits.view(torch.float32).masked_fill(scales == NAN_SCALE, torch.nan)
 
 
-class Mxfp8(Format):
-    name = "mxfp8"
-    quantized = True
-    value_dtypes = (FP8,)
+class _Mx(Format):
+    """The scales, which both MX formats choose and apply in the same way."""
+
     k_multiple = GROUP
     scale_dtype = torch.uint8
     block = (1, GROUP)
     exponent_scales = True
-    largest = FP8_MAX
+    checkpoint_scale_dtypes = EXPONENT_DTYPES
 
+    @abstractmethod
     def _to_values(self, scaled: Tensor) -> Tensor:
-        return scaled.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+        """Round float32 numbers that were divided by their scales."""
 
+    @abstractmethod
     def _from_values(self, values: Tensor) -> Tensor:
-        return values.float()
-
-    def _largest_scale(self, dtype: torch.dtype) -> int:
-        """Return the largest scale byte under which every code is finite in `dtype`."""
-        return math.floor(math.log2(torch.finfo(dtype).max / self.largest)) + 127
+        """Return the float32 numbers that are to be multiplied by their scales."""
 
     def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each scale is the smallest under which nothing is clipped.
-
-        The exception is values near the largest of `dense.dtype`. Those are clipped, since they
-        could otherwise round up to infinity.
-        """
         groups = dense.float().unflatten(-1, (-1, GROUP))
-        amax = groups.abs().amax(-1)
-        fraction, exponent = torch.frexp(amax.double() / self.largest)
-        scales = torch.where(amax > 0, exponent - (fraction == 0.5).int() + 127, 0)
-        scales = scales.clamp(0, self._largest_scale(dense.dtype))
-        scales = scales.masked_fill(~amax.isfinite(), NAN_SCALE).to(torch.uint8)
-        scaled = groups * powers_of_two(254 - scales.clamp_max(254))[..., None]
+        scales = self._choose_scales(groups.abs().amax(-1), dense.dtype)
+        # To invert a power of two, mirror its byte around the bias.
+        reciprocals = powers_of_two(2 * EXPONENT_BIAS - scales.clamp_max(_LARGEST_SCALE))
+        scaled = groups * reciprocals[..., None]
         return self._to_values(scaled.flatten(-2)), scales
+
+    def _choose_scales(self, amax: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return for each group the smallest scale byte under which nothing is clipped.
+
+        The exception is values near the largest of `dtype`. Those are clipped, since they could
+        otherwise round up to infinity.
+        """
+        # `frexp` gives a fraction in [0.5, 1), so an exact power of two needs one step less.
+        fraction, exponent = torch.frexp(amax.double() / self.largest)
+        exponent = torch.where(fraction == 0.5, exponent - 1, exponent)
+        scales = torch.where(amax > 0, exponent + EXPONENT_BIAS, 0)
+        largest_exponent = math.floor(math.log2(torch.finfo(dtype).max / self.largest))
+        scales = scales.clamp(0, largest_exponent + EXPONENT_BIAS)
+        return scales.masked_fill(~amax.isfinite(), NAN_SCALE).to(torch.uint8)
 
     def decode(self, values: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> Tensor:
         assert scales is not None
@@ -59,15 +79,55 @@ class Mxfp8(Format):
         return (groups * powers_of_two(scales)[..., None]).flatten(-2)
 
 
-class Mxfp4(Mxfp8):
+def _declares_mx_scales(declared: DeclaredWeights) -> bool:
+    """Groups of 32 are MX only if their scales are exponents, which is the default."""
+    dtype = declared.scale_dtype
+    has_exponents = not dtype or "uint8" in dtype or "e8m0" in dtype
+    return declared.strategy == "group" and declared.group_size == GROUP and has_exponents
+
+
+class Mxfp8(_Mx):
+    name = "mxfp8"
+    tile_loader = "mxfp8"
+    value_dtypes = (FP8,)
+    largest = FP8_MAX
+    checkpoint_value_dtypes = (FP8,)
+    modelopt_algorithm = "MXFP8"
+
+    def _to_values(self, scaled: Tensor) -> Tensor:
+        return scaled.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+    def _from_values(self, values: Tensor) -> Tensor:
+        return values.float()
+
+    def matches_config(self, declared: DeclaredWeights) -> bool:
+        return declared.is_float(8) and _declares_mx_scales(declared)
+
+    def matches_tensors(self, values: Tensor, scale: Tensor) -> bool:
+        if values.dtype != FP8 or scale.dtype not in EXPONENT_DTYPES:
+            return False
+        return scale.shape == (*values.shape[:-1], ceil_div(values.shape[-1], GROUP))
+
+
+class Mxfp4(_Mx):
     name = "mxfp4"
+    tile_loader = "mxfp4"
     value_dtypes = (torch.uint8,)
     weights_per_value = 2
     largest = FP4_MAX
     needs_calibration = True
+    checkpoint_value_dtypes = PACKED_DTYPES
+    modelopt_algorithm = "MXFP4"
+    modelopt_weight_only_algorithm = "W4A16_MXFP4"
 
     def _to_values(self, scaled: Tensor) -> Tensor:
         return pack_nibbles(to_e2m1(scaled))
 
     def _from_values(self, values: Tensor) -> Tensor:
         return from_e2m1(unpack_nibbles(values))
+
+    def matches_config(self, declared: DeclaredWeights) -> bool:
+        return declared.is_float(4) and _declares_mx_scales(declared)
+
+    def matches_tensors(self, values: Tensor, scale: Tensor) -> bool:
+        return values.dtype in PACKED_DTYPES and scale.dtype in EXPONENT_DTYPES

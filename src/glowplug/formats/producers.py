@@ -1,6 +1,14 @@
-"""Keeps `read_quantization` importable from here. It lives in `glowplug.checkpoints.producers`."""
+"""Keeps `read_quantization` importable from here. It lives in `glowplug.checkpoints.producers`.
 
-from typing import Any
+The import is lazy because `checkpoints` imports `formats`.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from glowplug.checkpoints.producers import read_quantization
+
+__all__ = ["read_quantization"]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,66 +9,17 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import FLOAT_DTYPES, check_tensor
-from glowplug.formats.base import ceil_div
+from glowplug._util.integers import ceil_div
+from glowplug.formats.base import Format
 from glowplug.formats.registry import get_format
 from glowplug.formats.weight import QuantizedWeight, check_matrix
 
-# `quantize` takes a weight in this many pieces, within these sizes, to bound its temporaries.
-_CHUNKS, _CHUNK_WEIGHTS = 32, (2**17, 2**24)
+# A weight is quantized in about this many chunks, which bounds the float32 temporaries.
+_CHUNKS = 32
+# The fewest and the most weights in a chunk.
+_CHUNK_WEIGHTS = (2**17, 2**24)
 
-
-def empty_weight(
-    format: str,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    row_scales: bool = False,
-) -> QuantizedWeight:
-    """`dtype` is that of unquantized values."""
-    form, (*lead, n, k) = get_format(format), shape
-    form.check_k(k)
-    dtype = form.value_dtypes[0] if form.quantized else dtype
-    values = torch.empty((*lead, n, k // form.weights_per_value), dtype=dtype, device=device)
-    grid = *lead, n if row_scales else ceil_div(n, form.block[0]), ceil_div(k, form.block[1])
-    scales = torch.empty(grid, dtype=form.scale_dtype, device=device) if form.scale_dtype else None
-    outer = torch.empty((*lead, n), dtype=torch.float32, device=device)
-    return QuantizedWeight(format, values, scales, outer if form.has_global_scale else None)
-
-
-def _row_peaks(dense: Tensor) -> Tensor:
-    return torch.maximum(dense.amax(-1), -dense.amin(-1)).float()
-
-
-def encode_weight(dense: Tensor, format: str, global_scale: Tensor | None) -> QuantizedWeight:
-    """Quantize under a `global_scale` that expands to `[..., N]`, or else under each row's own."""
-    form = get_format(format)
-    weight = empty_weight(format, dense.shape, dense.dtype, dense.device)
-    if dense.is_meta:
-        return weight
-    if (outer := weight.global_scale) is not None:
-        own = form.global_scale(_row_peaks(dense)) if global_scale is None else global_scale
-        outer.copy_(torch.as_tensor(own))
-    size = min(max(dense.numel() // _CHUNKS, _CHUNK_WEIGHTS[0]), _CHUNK_WEIGHTS[1])
-    for piece, scale_piece in _chunks(dense.shape, size, form.block[0]):
-        values, scales = form.encode(dense[piece], None if outer is None else outer[piece])
-        weight.values[piece] = values
-        if weight.scales is not None and scales is not None:
-            weight.scales[scale_piece] = scales
-    return weight
-
-
-def _chunks(shape: torch.Size, size: int, height: int) -> Iterator[tuple[Any, Any]]:
-    """Yield indices of about `size` weights and of their scales: experts, or blocks of rows."""
-    *lead, n, k = shape
-    if lead and n * k <= size:
-        step = size // (n * k)
-        yield from ((slice(e, e + step),) * 2 for e in range(0, lead[0], step))
-        return
-    step = max(1, size // (height * k))
-    for expert in product(*map(range, lead)):
-        for block in range(0, ceil_div(n, height), step):
-            rows = slice(block * height, (block + step) * height)
-            yield (*expert, rows), (*expert, slice(block, block + step))
+_Index = tuple[int | slice, ...]
 
 
 @overload
@@ -91,28 +42,127 @@ def quantize(
     input_scale: Any = None,
     weight_only: bool = False,
 ) -> QuantizedWeight | list[QuantizedWeight]:
-    """Quantize `[N, K]` or `[E, N, K]` by rounding to nearest.
+    """Quantize a weight, or a list of weights, by rounding to nearest.
 
-    In `nvfp4` and `fp8_tensor`, the tensors of a list share one global scale per expert.
-    `input_scale` is the calibrated activation scale: the largest input magnitude divided by 2688
-    for `nvfp4`, or by 448 for `fp8_tensor` and `fp8_channel`.
+    In `nvfp4` and `fp8_tensor`, the weights of a list share one global scale per expert. Pass
+    weights as a list if they are to run as one product, such as q, k and v, or gate and up.
+
+    Args:
+        dense: A `[N, K]` weight or `[E, N, K]` experts, in bfloat16, float16 or float32. A list or
+            tuple of them must be on one device and have the same number of experts.
+        format: `bf16`, `fp8_tensor`, `fp8_channel`, `fp8_block`, `mxfp8`, `mxfp4` or `nvfp4`.
+            `bf16` copies the weight as it is.
+        input_scale: The calibrated activation scale, as a number or a float32 tensor with one
+            entry per matrix. It is the largest input magnitude divided by 2688 for `nvfp4`, or by
+            448 for `fp8_tensor` and `fp8_channel`. The other formats take none.
+        weight_only: Ask layers to keep activations in 16 bits.
+
+    Returns:
+        A `QuantizedWeight` on the device of `dense`, or a list of them if a list was given.
+
+    Raises:
+        TypeError: A weight is not a tensor of one of the three dtypes.
+        ValueError: The format is unknown, a shape does not suit it, or a weight is not finite.
     """
-    form = get_format(format)
-    parts: list[Any] = list(dense) if isinstance(dense, list | tuple) else [dense]
+    codec = get_format(format)
+    is_list = isinstance(dense, list | tuple)
+    parts: list[Any] = list(dense) if is_list else [dense]
+    _check_parts(parts, codec)
+
+    row_maxima = [_row_maxima(part) for part in parts]
+    matrix_maximum = torch.cat(row_maxima, -1).amax(-1, keepdim=True)
+    if not matrix_maximum.is_meta and not matrix_maximum.isfinite().all():
+        raise ValueError("the weight holds NaN or infinity")
+
+    weights = []
+    for part, maxima in zip(parts, row_maxima, strict=True):
+        if codec.shares_global_scale:
+            maxima = matrix_maximum.expand_as(maxima)
+        weight = encode_weight(part.detach(), format, codec.global_scale(maxima))
+        weights.append(replace(weight, input_scale=input_scale, weight_only=weight_only))
+    return weights if is_list else weights[0]
+
+
+def _check_parts(parts: list[Any], codec: Format) -> None:
     if not parts:
         raise ValueError("quantize needs at least one weight")
+    first = parts[0]
     for part in parts:
         check_matrix("the weight", part, tuple(FLOAT_DTYPES.values()))
-        form.check_k(part.shape[-1])
-        shared = (*parts[0].shape[:-2], "N", "K")
-        check_tensor("each weight of the list", part, shared, (part.dtype,), parts[0].device)
-    row_peaks = [_row_peaks(part) for part in parts]
-    peak = torch.cat(row_peaks, -1).amax(-1, keepdim=True)
-    if not peak.is_meta and not peak.isfinite().all():
-        raise ValueError("the weight holds NaN or infinity")
-    weights = []
-    for part, peaks in zip(parts, row_peaks, strict=True):
-        scale = form.global_scale(peak.expand_as(peaks) if form.shares_global_scale else peaks)
-        weight = encode_weight(part.detach(), format, scale)
-        weights.append(replace(weight, input_scale=input_scale, weight_only=weight_only))
-    return weights if isinstance(dense, list | tuple) else weights[0]
+        codec.check_k(part.shape[-1])
+        shape = (*first.shape[:-2], "N", "K")
+        check_tensor("each weight of the list", part, shape, (part.dtype,), first.device)
+
+
+def empty_weight(
+    format: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    row_scales: bool = False,
+) -> QuantizedWeight:
+    """Allocate an uninitialized weight. `dtype` applies only if the format is not quantized."""
+    codec = get_format(format)
+    codec.check_k(shape[-1])
+    value_dtype = codec.value_dtypes[0] if codec.quantized else dtype
+    values = torch.empty(codec.values_shape(shape), dtype=value_dtype, device=device)
+    scales = None
+    if codec.scale_dtype is not None:
+        scales_shape = codec.scales_shape(shape, row_scales=row_scales)
+        scales = torch.empty(scales_shape, dtype=codec.scale_dtype, device=device)
+    global_scale = None
+    if codec.has_global_scale:
+        global_scale = torch.empty(tuple(shape[:-1]), dtype=torch.float32, device=device)
+    return QuantizedWeight(format, values, scales, global_scale)
+
+
+def encode_weight(dense: Tensor, format: str, global_scale: Tensor | None) -> QuantizedWeight:
+    """Quantize `dense` chunk by chunk, without checking it.
+
+    `global_scale` expands to `[..., N]`. If it is None, each row gets a global scale of its own.
+    """
+    codec = get_format(format)
+    weight = empty_weight(format, dense.shape, dense.dtype, dense.device)
+    if dense.is_meta:
+        return weight
+    if weight.global_scale is not None:
+        if global_scale is None:
+            global_scale = codec.global_scale(_row_maxima(dense))
+        weight.global_scale.copy_(torch.as_tensor(global_scale))
+
+    for index, scales_index in _chunks(dense.shape, block_rows=codec.block[0]):
+        chunk_scale = None if weight.global_scale is None else weight.global_scale[index]
+        values, scales = codec.encode(dense[index], chunk_scale)
+        weight.values[index] = values
+        if weight.scales is not None and scales is not None:
+            weight.scales[scales_index] = scales
+    return weight
+
+
+def _row_maxima(dense: Tensor) -> Tensor:
+    """Return each row's largest magnitude, without the copy that `abs` would make."""
+    return torch.maximum(dense.amax(-1), -dense.amin(-1)).float()
+
+
+def _chunks(shape: torch.Size, block_rows: int) -> Iterator[tuple[_Index, _Index]]:
+    """Yield the index of each chunk of a weight, with the index of the chunk's block scales.
+
+    A chunk is several whole experts if they are small, and otherwise rows of one matrix.
+    """
+    *experts, n, k = shape
+    fewest, most = _CHUNK_WEIGHTS
+    chunk_weights = min(max(shape.numel() // _CHUNKS, fewest), most)
+
+    if experts and n * k <= chunk_weights:
+        experts_per_chunk = chunk_weights // (n * k)
+        for first in range(0, experts[0], experts_per_chunk):
+            index = (slice(first, first + experts_per_chunk),)
+            yield index, index
+        return
+
+    blocks_per_chunk = max(1, chunk_weights // (block_rows * k))
+    for expert in product(*(range(count) for count in experts)):
+        for first in range(0, ceil_div(n, block_rows), blocks_per_chunk):
+            stop = first + blocks_per_chunk
+            rows = slice(first * block_rows, stop * block_rows)
+            yield (*expert, rows), (*expert, slice(first, stop))

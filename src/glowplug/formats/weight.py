@@ -1,6 +1,5 @@
 """A weight in the layout that checkpoints use."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -9,9 +8,10 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import check_flag, check_tensor, dtype_name
-from glowplug.formats.base import ceil_div
+from glowplug._util.integers import ceil_div
+from glowplug.formats.base import Format
 from glowplug.formats.registry import get_format
-from glowplug.formats.scales import scale_range
+from glowplug.formats.scales import is_valid_range, scale_range
 
 if TYPE_CHECKING:
     from glowplug.checkpoints.schemes import Quantization
@@ -21,15 +21,27 @@ TENSOR_FIELDS = ("values", "scales", "global_scale", "input_scale")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedWeight:
-    """A `[N, K]` weight, or `[E, N, K]` for experts.
+    """A `[N, K]` weight, or `[E, N, K]` for experts, in the layout that checkpoints use.
 
-    values: the weights in row-major order. FP4 holds two to a byte, the even one in the low bits.
-    scales: one per block. `fp8_block` also takes one per row and 128 columns. MX scales are bytes.
-    global_scale: `[..., N]`, for `nvfp4`, `fp8_tensor` and `fp8_channel`. One per matrix is
-        accepted and expanded.
-    input_scale: for the same formats, the calibrated scale of activations, one per matrix.
-    weight_only: the checkpoint asks for 16-bit activations.
-    parts: the rows of each weight that `cat` joined, so that a reload can replace one of them.
+    Get one from `quantize` or `from_checkpoint`, or build it from tensors that you have. The
+    constructor checks dtypes, shapes and devices. `check_scales` checks the values of the scales.
+
+    Attributes:
+        format: `bf16`, `fp8_tensor`, `fp8_channel`, `fp8_block`, `mxfp8`, `mxfp4` or `nvfp4`.
+        values: The weights in row-major order. FP4 holds two to a byte, the even one in the low
+            bits.
+        scales: One per block, for the formats that have blocks. `fp8_block` also takes one per row
+            and 128 columns. MX scales are bytes.
+        global_scale: Float32 `[..., N]`, for `nvfp4`, `fp8_tensor` and `fp8_channel`. A number, or
+            one scale per matrix, is accepted and expanded.
+        input_scale: For the same formats, the calibrated scale of activations, one per matrix.
+        weight_only: The checkpoint asks for 16-bit activations.
+        parts: The rows of each weight that `cat` joined, so that a reload can replace one of them.
+
+    Raises:
+        TypeError: A tensor is missing or has the wrong dtype.
+        ValueError: The format is unknown, or a tensor has the wrong shape or device, or is one
+            that the format does not have.
     """
 
     format: str
@@ -41,32 +53,44 @@ class QuantizedWeight:
     parts: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        form = get_format(self.format)
-        object.__setattr__(self, "format", form.name)
-        if form.exponent_scales and getattr(self.scales, "dtype", None) == torch.float8_e8m0fnu:
-            object.__setattr__(self, "scales", self.tensors()["scales"].view(torch.uint8))
-        check_matrix("values", self.values, form.value_dtypes)
+        codec = get_format(self.format)
+        object.__setattr__(self, "format", codec.name)
+        check_matrix("values", self.values, codec.value_dtypes)
         check_flag("weight_only", self.weight_only)
-        *lead, n, k = self.shape
-        form.check_k(k)
-        if sum(self.parts) != n:
+        shape = codec.weight_shape(self.values.shape)
+        codec.check_k(shape[-1])
+        # `parts` no longer applies once rows have been picked from a joined weight.
+        if sum(self.parts) != shape[-2]:
             object.__setattr__(self, "parts", ())
-        if form.scale_dtype is not None:
-            per_row = isinstance(self.scales, Tensor) and self.scales.shape[-2:-1] == (n,)
-            grid = (*lead, n if per_row else ceil_div(n, form.block[0]), ceil_div(k, form.block[1]))
-            check_tensor("scales", self.scales, grid, (form.scale_dtype,), self.device)
-        elif self.scales is not None:
-            hint = "; its scale is global_scale" * form.has_global_scale
-            raise ValueError(f"{self.format} has no scales per block{hint}")
-        if form.has_global_scale:
-            self._expand("global_scale", (*lead, n))
-            if self.input_scale is not None:
-                self._expand("input_scale", tuple(lead))
-        elif self.global_scale is not None or self.input_scale is not None:
-            raise ValueError(f"{self.format} takes no global_scale or input_scale")
+        self._init_block_scales(codec, shape)
+        self._init_global_scales(codec, shape)
 
-    def _expand(self, name: str, shape: tuple[int, ...]) -> None:
-        """Bring a number, or one scale per matrix, to `shape`."""
+    def _init_block_scales(self, codec: Format, shape: tuple[int, ...]) -> None:
+        scales = self.scales
+        if codec.scale_dtype is None:
+            if scales is not None:
+                hint = "; its scale is global_scale" if codec.has_global_scale else ""
+                raise ValueError(f"{self.format} has no scales per block{hint}")
+            return
+        row_scales = False
+        if isinstance(scales, Tensor):
+            if codec.exponent_scales and scales.dtype == torch.float8_e8m0fnu:
+                object.__setattr__(self, "scales", scales.view(torch.uint8))
+            row_scales = scales.ndim >= 2 and scales.shape[-2] == shape[-2]
+        expected = codec.scales_shape(shape, row_scales=row_scales)
+        check_tensor("scales", self.scales, expected, (codec.scale_dtype,), self.device)
+
+    def _init_global_scales(self, codec: Format, shape: tuple[int, ...]) -> None:
+        if not codec.has_global_scale:
+            if self.global_scale is not None or self.input_scale is not None:
+                raise ValueError(f"{self.format} takes no global_scale or input_scale")
+            return
+        self._expand_scale("global_scale", shape[:-1])
+        if self.input_scale is not None:
+            self._expand_scale("input_scale", shape[:-2])
+
+    def _expand_scale(self, name: str, shape: tuple[int, ...]) -> None:
+        """Bring the field `name` to `shape`, if it is a number or has one scale per matrix."""
         scale = getattr(self, name)
         if isinstance(scale, int | float):
             scale = torch.full(shape, scale, dtype=torch.float32, device=self.device)
@@ -81,84 +105,128 @@ class QuantizedWeight:
     @property
     def shape(self) -> torch.Size:
         """The shape of the dequantized weight."""
-        *lead, width = self.values.shape
-        return torch.Size((*lead, width * get_format(self.format).weights_per_value))
+        return torch.Size(get_format(self.format).weight_shape(self.values.shape))
 
     @property
     def device(self) -> torch.device:
+        """The device of all the tensors."""
         return self.values.device
 
     @property
     def row_scales(self) -> bool:
         """Whether a format with blocks of several rows has a scale for every row instead."""
-        rows = get_format(self.format).block[0]
-        return self.scales is not None and self.scales.shape[-2] != ceil_div(self.shape[-2], rows)
+        if self.scales is None:
+            return False
+        block_rows = get_format(self.format).block[0]
+        return self.scales.shape[-2] != ceil_div(self.values.shape[-2], block_rows)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensor fields that are present, by name."""
-        return {name: t for name in TENSOR_FIELDS if (t := getattr(self, name)) is not None}
+        present = {}
+        for name in TENSOR_FIELDS:
+            tensor = getattr(self, name)
+            if tensor is not None:
+                present[name] = tensor
+        return present
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
-        """Return this weight with `change` applied to each tensor."""
-        changed: dict[str, Any] = {name: change(t) for name, t in self.tensors().items()}
+        """Return this weight with `change` applied to each of its tensors."""
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors().items()}
         return replace(self, **changed)
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
+        """Return this weight on `device`. Tensors that are there already are not copied."""
         return self.map(lambda tensor: tensor.to(torch.device(device)))
 
     def __getitem__(self, experts: int | slice | Tensor) -> "QuantizedWeight":
-        """Pick experts from an `[E, N, K]` weight."""
+        """Pick experts from an `[E, N, K]` weight. An integer gives a `[N, K]` weight.
+
+        Raises:
+            TypeError: The weight is a single matrix.
+        """
         if self.values.ndim != 3:
             raise TypeError(f"only stacked experts can be indexed, not {self}")
         return self.map(lambda tensor: tensor[experts])
 
     def rows(self, rows: slice) -> "QuantizedWeight":
-        """Pick outputs, such as every other one of an interleaved gate and up."""
+        """Pick outputs, such as every other one of an interleaved gate and up.
+
+        The values are a view. If the slice does not follow the blocks of scales, the result has a
+        scale for every row.
+
+        Raises:
+            TypeError: `rows` is not a slice.
+        """
         if not isinstance(rows, slice):
             raise TypeError(f"rows takes a slice, got {type(rows).__name__}")
-        (start, stop, step), source = rows.indices(self.shape[-2]), self
-        height, scale_rows = get_format(self.format).block[0], rows
-        if self.row_scales or step != 1 or start % height:
-            source = self.with_row_scales()
+        start, stop, step = rows.indices(self.shape[-2])
+        block_rows = get_format(self.format).block[0]
+        follows_blocks = not self.row_scales and step == 1 and start % block_rows == 0
+        if follows_blocks:
+            scales = self.scales
+            scale_rows = slice(start // block_rows, ceil_div(stop, block_rows))
         else:
-            scale_rows = slice(start // height, ceil_div(stop, height))
-        picks = {"values": (..., rows, slice(None)), "scales": (..., scale_rows, slice(None))}
-        picks["global_scale"] = (..., rows)  # type: ignore[assignment]
-        changed: dict[str, Any] = {n: t[picks.get(n, ...)] for n, t in source.tensors().items()}
-        return replace(self, **changed)
+            scales = self.with_row_scales().scales
+            scale_rows = rows
+        return replace(
+            self,
+            values=self.values[..., rows, :],
+            scales=None if scales is None else scales[..., scale_rows, :],
+            global_scale=None if self.global_scale is None else self.global_scale[..., rows],
+        )
 
     def columns(self, columns: slice) -> "QuantizedWeight":
-        """Pick a run of inputs that starts and ends with a block of scales."""
+        """Pick a contiguous range of inputs, as a view.
+
+        Raises:
+            TypeError: `columns` is not a slice.
+            ValueError: The slice has a step, or starts or ends inside a block of scales.
+        """
         if not isinstance(columns, slice):
             raise TypeError(f"columns takes a slice, got {type(columns).__name__}")
-        form, k = get_format(self.format), self.shape[-1]
-        (start, stop, step), width, packed = (
-            columns.indices(k),
-            form.block[1],
-            form.weights_per_value,
-        )
-        if step != 1 or start % width or (stop % width and stop != k):
-            raise ValueError(f"columns {start} to {stop} cut {form.name}'s blocks of {width}")
+        codec = get_format(self.format)
+        k = self.shape[-1]
+        start, stop, step = columns.indices(k)
+        block_columns = codec.block[1]
+        starts_a_block = start % block_columns == 0
+        ends_a_block = stop % block_columns == 0 or stop == k
+        if step != 1 or not starts_a_block or not ends_a_block:
+            raise ValueError(
+                f"columns {start} to {stop} cut {codec.name}'s blocks of {block_columns}"
+            )
+        packing = codec.weights_per_value
+        values = self.values[..., start // packing : stop // packing]
         scales = self.scales
         if scales is not None:
-            scales = scales[..., start // width : ceil_div(stop, width)]
-        return replace(
-            self, values=self.values[..., start // packed : stop // packed], scales=scales
-        )
+            scales = scales[..., start // block_columns : ceil_div(stop, block_columns)]
+        return replace(self, values=values, scales=scales)
+
+    def with_row_scales(self) -> "QuantizedWeight":
+        """Return the same weight with each block's scale repeated for each of the block's rows."""
+        n = self.values.shape[-2]
+        if self.scales is None or self.scales.shape[-2] == n:
+            return self
+        block_rows = get_format(self.format).block[0]
+        repeated = self.scales.repeat_interleave(block_rows, -2)
+        return replace(self, scales=repeated[..., :n, :].contiguous())
 
     def dequantize(self) -> Tensor:
-        """Return the float32 weight."""
+        """Return the weight as a new float32 tensor."""
         return get_format(self.format).decode(self.values, self.scales, self.global_scale)
 
     def check_scales(self) -> None:
-        """Refuse negative or non-finite scales. This reads them, so it waits for the device."""
+        """Check the values of the scales. This reads them, so it waits for the device.
+
+        Raises:
+            ValueError: A scale is negative or not finite, or all input scales are zero.
+        """
         for name, scale in self.tensors().items():
             if name == "values" or scale.is_meta:
                 continue
             low, high = scale_range(scale)
-            if not 0 <= low <= high < math.inf:
+            if not is_valid_range(low, high):
                 raise ValueError(f"{name} must be finite and not negative, got {low} to {high}")
-            if name == "input_scale" and not high:
+            if name == "input_scale" and high == 0:
                 raise ValueError("input_scale must be above zero; leave it out if there is none")
 
     @classmethod
@@ -168,51 +236,66 @@ class QuantizedWeight:
         prefix: str,
         quantization_config: "Mapping[str, Any] | Quantization | None" = None,
     ) -> "QuantizedWeight":
-        """Read the module named `prefix`. Its values are shared with `tensors`, not requantized.
+        """Read one module's weight from a checkpoint's tensors.
 
-        quantization_config: that of `config.json`, or all of `hf_quant_config.json`. Without it,
-            the tensors tell the format.
+        The values are shared with `tensors`, and never requantized. If the config promises an input
+        scale that is missing or zero, this warns and returns an uncalibrated weight.
+
+        Args:
+            tensors: Any mapping of the checkpoint's names to tensors.
+            prefix: The module's name, such as `model.layers.0.mlp.up_proj`.
+            quantization_config: The `quantization_config` of `config.json`, all of
+                `hf_quant_config.json`, or what `read_quantization` made of either. Without it, the
+                tensors tell the format.
+
+        Raises:
+            TypeError: `tensors` is not a mapping of tensors, or `prefix` is not a string.
+            ValueError: A tensor is missing, malformed or in an unsupported format, or the config
+                is malformed. The message names the tensor or the field.
         """
+        # Imported here because `checkpoints` imports this package.
         from glowplug.checkpoints.tensors import read_weight
 
         return cls(**read_weight(tensors, prefix, quantization_config))
 
     @classmethod
     def cat(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        """Join weights along N. Each keeps its own scales; the largest input scale serves all."""
-        first = _check_alike("cat", parts, lambda part: (*part.shape[:-2], "N", part.shape[-1]))
-        rows = get_format(first.format).block[0]
-        if any(p.row_scales for p in parts) or any(p.shape[-2] % rows for p in parts[:-1]):
+        """Join weights along N, such as q, k and v, without requantizing them.
+
+        Each part keeps its own scales. The largest input scale serves all parts.
+
+        Raises:
+            TypeError: `parts` is not a list of `QuantizedWeight`.
+            ValueError: The list is empty, or the parts differ in more than N.
+        """
+        _check_joinable("cat", parts, any_n=True)
+        block_rows = get_format(parts[0].format).block[0]
+        ends_inside_a_block = any(part.shape[-2] % block_rows for part in parts[:-1])
+        if ends_inside_a_block or any(part.row_scales for part in parts):
             parts = [part.with_row_scales() for part in parts]
-        joins: dict[str, Callable[[list[Tensor]], Tensor]] = {
-            "values": lambda tensors: torch.cat(tensors, -2),
-            "scales": lambda tensors: torch.cat(tensors, -2),
-            "global_scale": lambda tensors: torch.cat(tensors, -1),
-            "input_scale": lambda tensors: torch.stack(tensors).amax(0),
-        }
-        joined = _join(parts, lambda name, tensors: joins[name](tensors))
+        joined = _join(parts, _cat_field)
         return replace(joined, parts=tuple(part.shape[-2] for part in parts))
 
     @classmethod
     def stack(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        """Stack `[N, K]` weights into experts, `[E, N, K]`."""
-        _check_alike("stack", parts, lambda part: tuple(part.shape))
+        """Stack `[N, K]` weights into `[E, N, K]` experts, without requantizing them.
+
+        Raises:
+            TypeError: `parts` is not a list of `QuantizedWeight`.
+            ValueError: The list is empty, or the parts differ in format, shape or device, or only
+                some have an input scale.
+        """
+        _check_joinable("stack", parts, any_n=False)
         if any(part.row_scales for part in parts):
             parts = [part.with_row_scales() for part in parts]
-        return _join(parts, lambda _, tensors: torch.stack(tensors))
-
-    def with_row_scales(self) -> "QuantizedWeight":
-        """Return the same weight with each block's scale repeated for its rows."""
-        if self.scales is None or self.scales.shape[-2] == self.shape[-2]:
-            return self
-        repeated = self.scales.repeat_interleave(get_format(self.format).block[0], -2)
-        return replace(self, scales=repeated[..., : self.shape[-2], :].contiguous())
+        return _join(parts, lambda name, tensors: torch.stack(tensors))
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.format}, {list(self.shape)}, device={self.device})"
 
 
 def check_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
+    """Check that `value` is a non-empty `[N, K]` or `[E, N, K]` tensor in one of `dtypes`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.ndim not in (2, 3) or value.numel() == 0:
@@ -220,38 +303,45 @@ def check_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None
     check_tensor(name, value, tuple(value.shape), dtypes, value.device)
 
 
-def _check_alike(
-    action: str, parts: Sequence[QuantizedWeight], shape: Callable[[QuantizedWeight], tuple]
-) -> QuantizedWeight:
+def _check_joinable(action: str, parts: Sequence[QuantizedWeight], *, any_n: bool) -> None:
+    """Check that all parts are like the first. With `any_n`, their numbers of rows may differ."""
     if not isinstance(parts, Sequence) or not all(isinstance(p, QuantizedWeight) for p in parts):
         raise TypeError(f"{action} takes a list of QuantizedWeight")
     if not parts:
         raise ValueError(f"{action} needs at least one weight")
 
-    def facts(part: QuantizedWeight) -> dict[str, Any]:
+    def describe(part: QuantizedWeight) -> dict[str, object]:
+        *experts, n, k = part.shape
         return {
             "format": part.format,
             "dtype": dtype_name(part.values.dtype),
-            "shape": shape(part),
+            "shape": (*experts, "N" if any_n else n, k),
             "device": part.device,
             "has an input scale": part.input_scale is not None,
         }
 
-    wanted = facts(parts[0])
+    first = describe(parts[0])
     for index, part in enumerate(parts):
-        for name, fact in facts(part).items():
-            if fact != wanted[name]:
+        for name, value in describe(part).items():
+            if value != first[name]:
                 raise ValueError(
-                    f"cannot {action}: {name} is {fact} for part {index}, {wanted[name]} for part 0"
+                    f"cannot {action}: {name} is {value} for part {index}, {first[name]} for part 0"
                 )
-    return parts[0]
+
+
+def _cat_field(name: str, tensors: list[Tensor]) -> Tensor:
+    if name == "input_scale":
+        return torch.stack(tensors).amax(0)
+    row_dimension = -1 if name == "global_scale" else -2
+    return torch.cat(tensors, row_dimension)
 
 
 def _join(
-    parts: Sequence[QuantizedWeight], join: Callable[[str, list[Tensor]], Tensor]
+    parts: Sequence[QuantizedWeight], join_field: Callable[[str, list[Tensor]], Tensor]
 ) -> QuantizedWeight:
-    first = parts[0]
-    tensors: dict[str, Any] = {
-        name: join(name, [getattr(p, name) for p in parts]) for name in first.tensors()
-    }
-    return QuantizedWeight(first.format, weight_only=any(p.weight_only for p in parts), **tensors)
+    """Build one weight, by calling `join_field` with each field's name and the parts' tensors."""
+    fields: dict[str, Any] = {}
+    for name in parts[0].tensors():
+        fields[name] = join_field(name, [getattr(part, name) for part in parts])
+    weight_only = any(part.weight_only for part in parts)
+    return QuantizedWeight(parts[0].format, weight_only=weight_only, **fields)
