@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from glowplug.checkpoints.patterns import Names, from_wildcard
+from glowplug.checkpoints import patterns
+from glowplug.checkpoints.patterns import PatternList, from_wildcard
 
 ATOMS = (
     "a",
@@ -57,7 +58,7 @@ def test_regexes_match_as_pythons_do():
             for index, name in enumerate(names)
             if re.match(regexes[number], name)
         }
-        assert Names(names).first_match(regexes) == expected, regexes
+        assert PatternList(regexes).first_matches(names) == expected, regexes
         matches += len(expected)
     assert 3000 < matches < 15000
 
@@ -75,7 +76,7 @@ def test_many_names_match_as_a_few_do():
             for index, name in enumerate(names)
             if re.match(regexes[number], name, re.ASCII)
         }
-        assert Names(names).first_match(regexes) == expected, regexes
+        assert PatternList(regexes).first_matches(names) == expected, regexes
         matches += len(expected)
     assert matches > 3000
 
@@ -86,7 +87,7 @@ def test_wildcards_match_as_the_shells_do():
         parts = ["a", "b", ".", "*", "?", "[ab]", "[!a]", "[0-9]", "+"]
         names, pattern = random_names(generator), "".join(generator.choices(parts, k=3))
         expected = {i: 0 for i, name in enumerate(names) if fnmatch.fnmatchcase(name, pattern)}
-        assert Names(names).first_match([from_wildcard(pattern) + "$"]) == expected, pattern
+        assert PatternList([from_wildcard(pattern) + "$"]).first_matches(names) == expected, pattern
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_wildcards_match_as_the_shells_do():
 )
 def test_what_makes_backtracking_explode_is_quick(regex):
     start = time.process_time()
-    assert Names(["a" * 60] * 100).first_match([regex]) == {}
+    assert PatternList([regex]).first_matches(["a" * 60] * 100) == {}
     assert time.process_time() - start < 1
 
 
@@ -112,4 +113,64 @@ def test_what_makes_backtracking_explode_is_quick(regex):
 )
 def test_unusable_regexes_are_refused(regex, message):
     with pytest.raises(ValueError, match=message):
-        Names(["a" * 60]).first_match([regex])
+        PatternList([regex]).first_matches(["a" * 60])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "regex",
+    [
+        "a{e}",
+        "(?:ab){e<=1}",
+        "a{1,2}{i}",
+        "a{}",
+        "a{,2}b",
+        "[[:alpha:]]",
+        r"[\[:alpha:]]",
+        "[]{]e",
+        "[a--b]",
+        "[a||b]",
+        "(?#[)a{e}]?",
+        r"\N{LATIN SMALL LETTER A}b",
+        "(?x) a {1, 2}",
+        "(?i)AB",
+        "(?u)a",
+    ],
+)
+def test_syntax_that_the_regex_package_adds_keeps_pythons_meaning(regex):
+    names = ["a", "b", "ab", "aab", "a{e}", "ab{e<=1}", "a{}", "a]", ":]", "{e", "|", "a{1,2}"]
+    names += ["ax", "a{i}", "bbbbbbbbbb"]
+    try:
+        expected = {index: 0 for index, name in enumerate(names) if re.match(regex, name)}
+    except re.error:
+        with pytest.raises(ValueError, match="cannot use the pattern"):
+            PatternList([regex]).first_matches(names)
+    else:
+        assert PatternList([regex]).first_matches(names) == expected
+
+
+@pytest.mark.parametrize(
+    "regex", ["(.|.)*(.*)+[!?]", "((a{9999}){9999})?", "(" * 40 + "a" + ")+" * 40]
+)
+def test_a_regex_that_would_blow_up_is_refused_by_name(regex, monkeypatch):
+    monkeypatch.setattr(patterns, "MAX_SECONDS_PER_MATCH", 0.05)
+    start = time.process_time()
+    with pytest.raises(ValueError, match=f"{re.escape(regex[:20])}.*too long to match"):
+        PatternList(["b", regex]).first_matches(["a" * 60] * 100)
+    assert time.process_time() - start < 1
+
+
+def test_the_time_for_a_whole_list_is_bounded(monkeypatch):
+    monkeypatch.setattr(patterns, "MAX_SECONDS_PER_LIST", 0.1)
+    regexes = [f"(.|.)*[!?]{{{count}}}" for count in range(1, 9)] * 100
+    start = time.process_time()
+    with pytest.raises(ValueError, match=r"too long to match; stopped at '\(\.\|"):
+        PatternList(regexes).first_matches(["a" * 10] * 10_000)
+    assert time.process_time() - start < 1
+
+
+def test_the_memory_for_a_whole_list_is_bounded(monkeypatch):
+    monkeypatch.setattr(patterns, "MAX_NODES_PER_LIST", 10_000)
+    regexes = [f"(b{{{count}}})?[!?]" for count in range(1000, 2000)]
+    with pytest.raises(ValueError, match=r"too large in all; stopped at '\(b"):
+        PatternList(regexes).first_matches(["a"])

@@ -303,7 +303,7 @@ def changed(producer, **changes):
         (changed("modelopt", weight_scale_2=-torch.ones(())), None, "scale_2: .*not negative"),
         (changed("modelopt", pre_quant_scale=torch.ones(64)), None, "w.pre_quant_scale: .*AWQ"),
         (changed("modelopt"), {"quant_algo": "NVFP4", "group_size": 32}, "w.weight: .*of 16"),
-        (changed("modelopt"), {"quant_algo": "NVFP4", "ignore": 3}, "w: ignore must be a list"),
+        (changed("modelopt"), {"quant_algo": "NVFP4", "ignore": 3}, "w: ignore: Expected `arr"),
         ({"w.qweight": torch.ones(2, 2).int()}, {"quant_method": "gptq"}, "w.qweight: .*GPTQ"),
         ({"w.weight": torch.ones(2, 2).to(FP8)}, BLOCKS, "lacks .*w.weight_scale_inv"),
         ({"w.weight": torch.ones(2)}, None, r"w.weight: must be \[N, K\]"),

@@ -1,1 +1,5 @@
-"""Quantized checkpoints: their configs, their producers' tensor names, and their files."""
+"""Quantized checkpoints: their configs, their producers' tensor names, and their files.
+
+`producers/` reads a quantization config into a `Quantization` (`schemes.py`), which gives each
+module a `Scheme`. `tensors.py` then reads a module's tensors according to its scheme.
+"""

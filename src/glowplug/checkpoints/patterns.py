@@ -1,238 +1,257 @@
-"""Match module names against a config's regexes, in time that no regex can blow up.
+"""Match module names against the regexes of a config, in bounded time and memory.
 
-`re` backtracks, and cannot be interrupted. Here all names lie in one text, a set of positions in it
-is one integer, and each part of a regex maps the set where it may end to the set where it may
-start. A step therefore costs the same whatever the regex, and the steps are counted. A regex
-whose plain text rules out most names is run on the rest alone.
+Configs are downloaded, and a regex can take exponential time. `re` cannot be interrupted, so the
+`regex` package does the matching, with a timeout. The syntax is still that of `re`, whose parser
+checks each pattern first.
+
+A large model has 100,000 module names, and a config may have thousands of patterns. So a pattern
+is tried only on the names that contain its literal text.
 """
 
 import re
+import time
 import warnings
-from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
-from itertools import accumulate
+from dataclasses import dataclass
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import regex
 
 MAX_REGEX_LENGTH = 4096
-# Steps times bits: a few seconds. On a short text, Python's overhead is the cost of a step.
-_MAX_WORK = 2**36
-_MIN_STEP = 2**16
-# What Python spends on a name, in the same unit.
-_PER_NAME = 2**11
-# A text of their own pays off for no more than one name in this many.
-_FEW = 32
-_SEPARATOR = "\n"
-_ONE_CHARACTER = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
-_CLASSES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
-_CLASSES |= {f"NOT_{name}": text.upper() for name, text in _CLASSES.items()}
+# CPU seconds for one pattern on one name, and for all the patterns of a list on all names.
+MAX_SECONDS_PER_MATCH = 1.0
+MAX_SECONDS_PER_LIST = 10.0
+# The timeout does not cover compiling, and `regex` compiles `x{n}` to n copies of `x`. These limit
+# the nodes of one compiled pattern and of a whole list. A node takes about 300 bytes.
+MAX_NODES_PER_PATTERN = 2**16
+MAX_NODES_PER_LIST = 2**19
 
-# A kind, then its arguments. A tree is a sequence of these.
-Node = tuple[Any, ...]
+# What `re`'s parser returns: a sequence of (operator, arguments).
+_ParseTree = Any
+_LEAF_OPERATORS = ("LITERAL", "NOT_LITERAL", "ANY", "IN", "AT", "FAILURE")
+
+_WILDCARD_TOKEN = re.compile(r"\[[^\[\]]+\]|.", re.DOTALL)
+_REGEX_TOKEN = re.compile(
+    r"""
+      (?P<escape> \\N\{[^}]*\} | \\. )
+    | (?P<comment> \(\?\#[^)]*\) )
+    | (?P<set> \[ \^? \]? (?: \\. | [^\]\\] )* \] )
+    | (?P<literal_brace> \{ (?! [0-9]+\} | [0-9]*,[0-9]*\} ) )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
-def from_wildcard(pattern: str) -> str:
+def from_wildcard(wildcard: str) -> str:
     """Return the regex for a shell wildcard."""
+    parts = []
+    for token in _WILDCARD_TOKEN.findall(wildcard):
+        if token == "*":
+            parts.append(".*")
+        elif token == "?":
+            parts.append(".")
+        elif len(token) == 1:
+            parts.append(re.escape(token))
+        elif token.startswith("[!"):
+            parts.append("[^" + token.removeprefix("[!"))
+        else:
+            parts.append(token)
+    return "".join(parts)
 
-    def translate(part: str) -> str:
-        if len(part) > 1:
-            return "[^" + part[2:] if part[1] == "!" else part
-        return {"*": ".*", "?": "."}.get(part, re.escape(part))
 
-    return "".join(map(translate, re.findall(r"\[[^\[\]]+\]|.", pattern, re.DOTALL)))
+@dataclass(frozen=True)
+class Pattern:
+    """A valid regex, and what its syntax tells before it is compiled.
+
+    Attributes:
+        literals: Pieces of text that every match contains.
+        min_length: The length of the shortest match.
+        nodes: About how large it is once compiled.
+    """
+
+    text: str
+    literals: tuple[str, ...]
+    min_length: int
+    nodes: int
 
 
-@lru_cache(maxsize=4096)
-def parse(regex: str) -> tuple[Node, ...]:
-    """Raises `ValueError` for a regex that is invalid, or that only backtracking can match."""
+def parse(text: str) -> Pattern:
+    """Check a regex. One that is invalid or unsupported raises `ValueError`."""
     try:
-        if len(regex) > MAX_REGEX_LENGTH:
+        if len(text) > MAX_REGEX_LENGTH:
             raise ValueError(f"it is longer than {MAX_REGEX_LENGTH} characters")
+        # The parser warns of sets whose meaning a later Python may change.
         with warnings.catch_warnings(action="ignore"):
-            tree = _parser.parse(regex)
-        return _convert(tree, tree.state.flags)
+            tree = _parser.parse(text)
+        nodes = _count_nodes(tree)
+        min_length, _ = tree.getwidth()
     except (re.error, ValueError, OverflowError, RecursionError) as error:
-        raise ValueError(f"cannot use the pattern {regex!r:.60}: {error}") from error
+        raise _unusable(text, error) from error
+    return Pattern(text, _required_literals(tree), min_length, nodes)
 
 
-def _convert(tree: Any, flags: int) -> tuple[Node, ...]:
-    nodes: list[Node] = []
-    for op, value in tree:
-        if op.name in _ONE_CHARACTER:
-            nodes.append(("character", _table(_spell(op.name, value), flags & re.IGNORECASE)))
-        elif op.name == "SUBPATTERN":
-            nodes += _convert(value[3], (flags | value[1]) & ~value[2])
-        elif op.name == "BRANCH":
-            nodes.append(("either", [_convert(branch, flags) for branch in value[1]]))
-        elif op.name in ("MAX_REPEAT", "MIN_REPEAT"):
-            nodes.append(("repeat", _convert(value[2], flags), value[0], value[1]))
-        elif op.name in ("ASSERT", "ASSERT_NOT"):
-            shortest, longest = value[1].getwidth() if value[0] < 0 else (0, 0)
-            if not shortest == longest <= MAX_REGEX_LENGTH:
+def _unusable(text: str, cause: object) -> ValueError:
+    return ValueError(f"cannot use the pattern {text!r:.60}: {cause}")
+
+
+def _count_nodes(tree: _ParseTree) -> int:
+    """Return the size of a regex with its repeats written out, and refuse unsupported syntax."""
+    nodes = 1
+    for operator, arguments in tree:
+        if operator.name in _LEAF_OPERATORS:
+            nodes += 1
+        elif operator.name == "SUBPATTERN":
+            nodes += _count_nodes(arguments[-1])
+        elif operator.name == "BRANCH":
+            _, branches = arguments
+            nodes += sum(_count_nodes(branch) for branch in branches)
+        elif operator.name in ("MAX_REPEAT", "MIN_REPEAT"):
+            min_count, _, body = arguments
+            # A copy for each required repeat, and one for the optional ones.
+            nodes += (min_count + 1) * _count_nodes(body)
+        elif operator.name in ("ASSERT", "ASSERT_NOT"):
+            direction, body = arguments
+            shortest, longest = body.getwidth()
+            if direction < 0 and not shortest == longest <= MAX_REGEX_LENGTH:
                 raise ValueError("a look-behind needs a short, fixed width")
-            nodes.append(("look", _convert(value[1], flags), longest, op.name == "ASSERT"))
-        elif op.name == "AT":
-            nodes.append(("at", value.name))
-        elif op.name == "FAILURE":
-            nodes.append(("either", []))
+            nodes += _count_nodes(body)
         else:
             raise ValueError("back references and atomic groups are not supported")
-    return tuple(nodes)
+    return nodes
 
 
-def _spell(kind: str, value: Any) -> str:
-    """Return a regex for a node that takes one character."""
-    if kind == "IN":
-        return "[" + "".join(_spell(op.name, item) for op, item in value) + "]"
-    if kind == "RANGE":
-        return "-".join(re.escape(chr(end)) for end in value)
-    if kind == "CATEGORY":
-        return _CLASSES[value.name.removeprefix("CATEGORY_")]
-    if kind in ("ANY", "NEGATE"):
-        return "." if kind == "ANY" else "^"
-    return ("{}" if kind == "LITERAL" else "[^{}]").format(re.escape(chr(value)))
+def _required_literals(tree: _ParseTree) -> tuple[str, ...]:
+    """Return the runs of plain characters that lie outside of any group, set or repeat."""
+    if tree.state.flags & re.IGNORECASE:
+        return ()
+    runs = [""]
+    for operator, arguments in tree:
+        if operator.name == "LITERAL":
+            runs[-1] += chr(arguments)
+        else:
+            runs.append("")
+    return tuple(run for run in runs if run)
 
 
-@lru_cache(maxsize=1024)
-def _table(regex: str, flags: int) -> bytes:
-    """For `bytes.translate`: "1" for each character that the regex takes, else "0"."""
-    takes = re.compile(regex, flags).match
-    return bytes(b"01"[chr(c) != _SEPARATOR and bool(takes(chr(c)))] for c in range(256))
+def _escape_extensions(text: str) -> str:
+    """Escape what is plain text to `re` but syntax to `regex`, as in `a{e}` and `[[:alpha:]]`."""
+
+    def escape(token: re.Match[str]) -> str:
+        if token.lastgroup == "literal_brace":
+            return r"\{"
+        if token.lastgroup == "set":
+            return token[0][0] + token[0][1:].replace("[:", r"[\:")
+        return token[0]
+
+    return _REGEX_TOKEN.sub(escape, text)
 
 
-@lru_cache(maxsize=4096)
-def _literals(regex: str) -> tuple[bytes, ...]:
-    """Return runs of text that every match holds. The first, which may be empty, starts it."""
-    runs = [bytearray()]
-    for kind, value, *_ in parse(regex):
-        if kind == "character" and value.count(b"1") == 1:
-            runs[-1].append(value.index(b"1"))
-        elif kind not in ("at", "look"):
-            runs.append(bytearray())
-    return tuple(map(bytes, runs))
+class _NameIndex:
+    """Finds the names that a pattern might match, without a scan of all names.
 
-
-class Names:
-    """Module names, each ended by a separator. The text's first character is the highest bit."""
+    Names such as `model.layers.7.mlp.experts.3.up_proj` are many, but the parts between their dots
+    are few, so it is the parts that are searched.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
-        self._text = "".join(name + _SEPARATOR for name in names).encode("ascii", "replace")
-        self._masks: dict[bytes, int] = {}
-        self._holders: dict[bytes, list[int]] = {}
-        self._work = 0
-        self._all = (1 << len(self._text)) - 1
+        self._names = names
+        self._names_with_part: defaultdict[str, list[int]] = defaultdict(list)
+        for index, name in enumerate(names):
+            for part in name.split("."):
+                self._names_with_part[part].append(index)
 
-    def first_match(self, regexes: Iterable[str]) -> dict[int, int]:
-        """Map each name's index to that of the first regex to match from the name's start."""
-        found: dict[int, int] = {}
-        if not (regexes := list(regexes)):
-            return found
-        offsets = accumulate((len(name) + 1 for name in self.names), initial=0)
-        index_at = {offset: index for index, offset in enumerate(offsets)}
-        unmatched = self._anchor("AT_BEGINNING")
-        for number, regex in enumerate(regexes):
-            self._spend(regex, len(regex) * _MIN_STEP)
-            if (few := self._candidates(regex)) is not None:
-                for index in self._among(few, regex):
-                    found.setdefault(index, number)
-            elif hits := self._before(parse(regex), self._all, regex) & unmatched:
-                unmatched ^= hits
-                self._spend(regex, 32 * len(self._text))
-                for hit in re.finditer("1", f"{hits:0{len(self._text)}b}"):
-                    found.setdefault(index_at.get(hit.start(), 0), number)
-        return found
+    def candidates(self, pattern: Pattern) -> list[int]:
+        """Return the indices of the names that are long enough and have the pattern's literals."""
+        names = self._names
+        indices = self._with_rarest_word(pattern.literals)
+        for literal in pattern.literals:
+            indices = [index for index in indices if literal in names[index]]
+        return [index for index in indices if len(names[index]) >= pattern.min_length]
 
-    @cached_property
-    def _sorted(self) -> list[tuple[bytes, int]]:
-        return sorted((name.encode("ascii", "replace"), i) for i, name in enumerate(self.names))
+    def _with_rarest_word(self, literals: Sequence[str]) -> Iterable[int]:
+        """Split the literals at their dots, and return the names that have the rarest piece."""
+        if not literals:
+            return range(len(self._names))
+        rarest: list[list[int]] | None = None
+        for word in set(".".join(literals).split(".")):
+            groups = [group for part, group in self._names_with_part.items() if word in part]
+            if not groups:
+                return ()
+            if rarest is None or _total_length(groups) < _total_length(rarest):
+                rarest = groups
+        assert rarest is not None
+        return set().union(*rarest)
 
-    def _candidates(self, regex: str) -> list[int] | None:
-        """Return the indices of the names that can match, if they are few among many."""
-        if len(self._text) <= _MIN_STEP:
-            return None
-        runs, few = _literals(regex), len(self.names) // _FEW
-        start, stop = (bisect_left(self._sorted, (runs[0] + end,)) for end in (b"", b"\xff"))
-        if stop - start <= few:
-            return [index for _, index in self._sorted[start:stop]]
-        # Words, unlike whole runs, recur from one block's patterns to the next. Numbers do not.
-        for word in (word for run in reversed(runs) for word in re.findall(rb"[A-Za-z_]+", run)):
-            if word not in self._holders:
-                self._spend(regex, len(self.names) * _PER_NAME)
-                self._holders[word] = [index for name, index in self._sorted if word in name]
-            if len(self._holders[word]) <= few:
-                return self._holders[word]
-        return None
 
-    def _among(self, indices: list[int], regex: str) -> list[int]:
-        if not indices:
-            return []
-        some = Names([self.names[index] for index in indices])
-        some._work = self._work + 4 * len(indices) * _PER_NAME
-        hits = some.first_match([regex])
-        self._work = some._work
-        return [indices[hit] for hit in hits]
+def _total_length(groups: list[list[int]]) -> int:
+    return sum(len(group) for group in groups)
 
-    def _spend(self, regex: str, work: int) -> None:
-        self._work += work
-        if self._work > _MAX_WORK:
-            raise ValueError(f"the patterns take too long to match; stopped at {regex!r:.60}")
 
-    def _mask(self, table: bytes) -> int:
-        if table not in self._masks:
-            self._work += 64 * len(self._text)
-            self._masks[table] = int(b"0" + self._text.translate(table), 2)
-        return self._masks[table]
+class PatternList:
+    """Regexes in order of priority. Each is parsed and compiled once, when it is first needed."""
 
-    def _anchor(self, kind: str) -> int:
-        if "BOUNDARY" in kind:
-            word = self._mask(_table(r"\w", 0))
-            return word ^ word >> 1 ^ (self._all if "NON" in kind else 0)
-        inside = self._mask(_table(".", 0))
-        return self._all ^ (inside if "END" in kind else inside >> 1)
+    def __init__(self, regexes: Iterable[str]) -> None:
+        self._regexes = list(regexes)
+        self._parsed: dict[str, Pattern] = {}
+        self._compiled: dict[str, regex.Pattern[str]] = {}
+        self._compiled_nodes = 0
 
-    def _before(self, tree: Sequence[Node], ends: int, regex: str) -> int:
-        """Return the positions from which `tree` can match up to one of `ends`."""
-        step = max(len(self._text), _MIN_STEP)
-        self._spend(regex, step)
-        for kind, value, *more in reversed(tree):
-            if not ends:
-                break
-            self._spend(regex, step)
-            if kind == "character":
-                ends = ends << 1 & self._mask(value)
-            elif kind == "at":
-                ends &= self._anchor(value)
-            elif kind == "look":
-                holds = self._before(value, self._all, regex) >> more[0]
-                ends &= holds if more[1] else self._all ^ holds
-            elif kind == "either":
-                starts = 0
-                for branch in value:
-                    starts |= self._before(branch, ends, regex)
-                ends = starts
-            else:
-                ends = self._repeat(value, more[0], more[1], ends, regex)
-        return ends
+    def first_matches(self, names: Sequence[str]) -> dict[int, int]:
+        """Map each name's index to that of the first regex that matches from the name's start.
 
-    def _repeat(self, tree: Sequence[Node], least: int, most: int, ends: int, regex: str) -> int:
-        for _ in range(least):
-            previous, ends = ends, self._before(tree, ends, regex)
-            if ends == previous:
-                break
-        if most == _parser.MAXREPEAT and len(tree) == 1 and tree[0][0] == "character":
-            # `run` marks where `length` such characters follow, so the reach doubles at each step.
-            run, length = self._mask(tree[0][1]), 1
-            while run:
-                self._spend(regex, 2 * max(len(self._text), _MIN_STEP))
-                ends |= ends << length & run
-                run, length = run & run << length, 2 * length
-            return ends
-        fresh = ends
-        for _ in range(most - least):
-            fresh = (self._before(tree, fresh, regex) | ends) ^ ends
-            if not fresh:
-                break
-            ends |= fresh
-        return ends
+        A name that no regex matches is left out. A regex that is invalid, or that exceeds a limit,
+        raises a `ValueError` that quotes it.
+        """
+        matches: dict[int, int] = {}
+        if not self._regexes:
+            return matches
+        deadline = time.thread_time() + MAX_SECONDS_PER_LIST
+        # `re` and `regex` agree on character classes and letter case only within ASCII.
+        names = [name.encode("ascii", "replace").decode() for name in names]
+        name_index = _NameIndex(names)
+        for number, text in enumerate(self._regexes):
+            _check_deadline(deadline, text)
+            if text not in self._parsed:
+                self._parsed[text] = parse(text)
+            pattern = self._parsed[text]
+            for index in name_index.candidates(pattern):
+                if index in matches:
+                    continue
+                _check_deadline(deadline, text)
+                if self._matches(pattern, names[index]):
+                    matches[index] = number
+        return matches
+
+    def _matches(self, pattern: Pattern, name: str) -> bool:
+        if pattern.text not in self._compiled:
+            self._compiled[pattern.text] = self._compile(pattern)
+        compiled = self._compiled[pattern.text]
+        try:
+            # The timeout counts the CPU time of all threads, so do not hand them the GIL meanwhile.
+            match = compiled.match(name, concurrent=False, timeout=MAX_SECONDS_PER_MATCH)
+        except (TimeoutError, MemoryError) as error:
+            raise _unusable(pattern.text, f"it takes too long to match {name!r:.80}") from error
+        return match is not None
+
+    def _compile(self, pattern: Pattern) -> "regex.Pattern[str]":
+        import regex
+
+        if pattern.nodes > MAX_NODES_PER_PATTERN:
+            raise _unusable(pattern.text, "its repeat counts make it too long to match")
+        if self._compiled_nodes + pattern.nodes > MAX_NODES_PER_LIST:
+            raise ValueError(f"the patterns are too large in all; stopped at {pattern.text!r:.60}")
+        try:
+            text = _escape_extensions(pattern.text)
+            compiled = regex.compile(text, regex.VERSION0, cache_pattern=False)
+        except (regex.error, ValueError, RecursionError) as error:
+            raise _unusable(pattern.text, error) from error
+        self._compiled_nodes += pattern.nodes
+        return compiled
+
+
+def _check_deadline(deadline: float, text: str) -> None:
+    if time.thread_time() > deadline:
+        raise ValueError(f"the patterns take too long to match; stopped at {text!r:.60}")

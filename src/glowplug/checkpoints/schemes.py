@@ -1,21 +1,25 @@
-"""Which format a checkpoint gives each module. `producers.py` reads that from its config."""
+"""Which format a checkpoint gives each module. `producers/` reads that from its config."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 
-from glowplug.checkpoints.patterns import Names
+from glowplug.checkpoints.patterns import PatternList
 
 
 @dataclass(frozen=True)
 class Scheme:
     """How one module is stored.
 
-    calibrated: it has a static input scale.
-    weight_only: its activations are not to be rounded to the format.
-    assumed: the config leaves the format open, and this is the producer's default.
-    refusal: why Glowplug cannot read it.
-    rotated: the refusal holds even if the tensors are not quantized.
+    Attributes:
+        format: The format of its weight.
+        calibrated: It has a static input scale.
+        weight_only: Its activations are not to be rounded to the format.
+        assumed: The config leaves the format open, and this is the producer's default.
+        refusal: Why Glowplug cannot read it, if it cannot.
+        rotated: The model's weights are rotated, so the refusal holds even if this module's
+            tensors are not quantized.
     """
 
     format: str = "bf16"
@@ -29,32 +33,24 @@ class Scheme:
 UNQUANTIZED = Scheme()
 
 
-def _parents(module: str) -> Iterator[str]:
-    while module := module.rpartition(".")[0]:
-        yield module
-
-
-def _endings(module: str) -> Iterator[str]:
-    while module := module.partition(".")[2]:
-        yield module
-
-
-def _experts(module: str) -> str:
-    """All the experts of a layer go by the name of their container."""
-    head, found, _ = module.partition(".experts.")
-    return head + ".experts" if found else module
-
-
 @dataclass
 class Quantization:
-    """A module takes the first that applies of: ignored, `named`, `rules` and `default`.
+    """A quantization config, in a form that is the same for all producers.
 
-    ignored: module names. With `loose`, a parent's full name and the last parts of a module's
-        name count too, but not the last parts of a parent's.
-    ignored_regexes, rules: these match from the start of a name.
-    fp8_cache: the checkpoint was calibrated for an FP8 KV cache.
-    cache_refusal: it asks for another kind of cache.
-    written: the names and patterns as the config has them.
+    A module takes the first that applies of: being ignored, `named`, `rules` and `default`. The
+    regexes are compiled by the first call of `schemes`, and must not change after it.
+
+    Attributes:
+        default: The scheme of a module that nothing else applies to.
+        named: Schemes by a module's full name. `<parent>.experts` stands for all experts in it.
+        rules: Schemes by a regex, which matches from the start of a name. The first match wins.
+        ignored: The names of modules that are not quantized.
+        ignored_regexes: Regexes for more of those, which match from the start of a name.
+        loose: An entry of `ignored` may also be a parent's full name, or the last parts of a
+            module's name. It is never the last parts of a parent's name.
+        fp8_cache: The checkpoint was calibrated for an FP8 KV cache.
+        cache_refusal: Why the KV cache that it asks for is not supported, if it is not.
+        written: All names and patterns, as the config has them.
     """
 
     default: Scheme = UNQUANTIZED
@@ -69,30 +65,60 @@ class Quantization:
 
     def used(self) -> set[Scheme]:
         """Return every scheme but the unquantized one that some module may have."""
-        return {self.default, *self.named.values(), *self.rules.values()} - {UNQUANTIZED}
+        return set(self._all_schemes()) - {UNQUANTIZED}
 
     def schemes(self, modules: Sequence[str]) -> list[Scheme]:
-        given = chain([self.default], self.named.values(), self.rules.values())
-        if all(scheme == UNQUANTIZED for scheme in given):
+        """Return the scheme of each module, given by its full name."""
+        if all(scheme == UNQUANTIZED for scheme in self._all_schemes()):
             return [UNQUANTIZED] * len(modules)
-        names = Names(modules)
-        ignored = names.first_match(self.ignored_regexes)
-        matched, rules = names.first_match(self.rules), list(self.rules.values())
+        ignored_by_regex = self._ignored_patterns.first_matches(modules)
+        rule_of_module = self._rule_patterns.first_matches(modules)
+        rule_schemes = list(self.rules.values())
         schemes = []
         for index, module in enumerate(modules):
-            if index in ignored or self._ignores(module):
+            named = self.named.get(module) or self.named.get(_experts_container(module))
+            if index in ignored_by_regex or self._ignores_by_name(module):
                 schemes.append(UNQUANTIZED)
-            elif named := self.named.get(module) or self.named.get(_experts(module)):
+            elif named is not None:
                 schemes.append(named)
+            elif index in rule_of_module:
+                schemes.append(rule_schemes[rule_of_module[index]])
             else:
-                schemes.append(rules[matched[index]] if index in matched else self.default)
+                schemes.append(self.default)
         return schemes
 
-    def _ignores(self, module: str) -> bool:
+    def _all_schemes(self) -> Iterator[Scheme]:
+        return chain([self.default], self.named.values(), self.rules.values())
+
+    @cached_property
+    def _ignored_patterns(self) -> PatternList:
+        return PatternList(self.ignored_regexes)
+
+    @cached_property
+    def _rule_patterns(self) -> PatternList:
+        return PatternList(self.rules)
+
+    def _ignores_by_name(self, module: str) -> bool:
         if module in self.ignored:
             return True
-        if not self.loose:
-            return _experts(module) in self.ignored
-        return not (
-            self.ignored.isdisjoint(_parents(module)) and self.ignored.isdisjoint(_endings(module))
-        )
+        if self.loose:
+            return not self.ignored.isdisjoint(chain(_parents(module), _endings(module)))
+        return _experts_container(module) in self.ignored
+
+
+def _parents(module: str) -> Iterator[str]:
+    """For `a.b.c`, yield `a.b` and `a`."""
+    while module := module.rpartition(".")[0]:
+        yield module
+
+
+def _endings(module: str) -> Iterator[str]:
+    """For `a.b.c`, yield `b.c` and `c`."""
+    while module := module.partition(".")[2]:
+        yield module
+
+
+def _experts_container(module: str) -> str:
+    """For `mlp.experts.3.up_proj`, return `mlp.experts`. Other names are returned as they are."""
+    parent, separator, _ = module.partition(".experts.")
+    return f"{parent}.experts" if separator else module
