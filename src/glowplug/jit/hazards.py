@@ -8,79 +8,102 @@ A finding shows that nothing orders the write after the product, not that a GPU 
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from glowplug.jit.instructions import Instruction, registers
 
+_DIRECT_JUMPS = {"BRA", "CALL", "RET", "EXIT"}
 _INDIRECT_JUMPS = {"BRX", "BRXU", "JMP", "JMX", "JMXU"}
 _LEFT_OPERAND_REGISTERS = 4
 # No wait leaves more groups than this pending, so counting can stop here.
-_MOST_GROUPS = 64
+_MAX_GROUPS = 64
 
 
 def wgmma_hazards(code: Sequence[Instruction]) -> Iterator[str]:
     """Describe the first write to each operand of each `wgmma` in flight."""
-    products = [index for index, each in enumerate(code) if each.is_wgmma]
-    successors = _successors(code) if products else []
-    for start in products:
-        product = code[start]
-        watched = {
-            "left operand": registers(product.operands[1], _LEFT_OPERAND_REGISTERS),
-            "accumulator": product.writes,
-        }
-        for later in _before_the_wait(code, successors, start):
-            for role, held in list(watched.items()):
-                # The hardware orders products that add to the same accumulator.
-                chained = role == "accumulator" and later.is_wgmma and later.writes == held
-                overwritten = held & later.writes
-                if overwritten and not chained:
-                    del watched[role]
-                    yield f"{later} writes R{min(overwritten)}, in the {role} of {product}"
+    if not any(instruction.is_wgmma for instruction in code):
+        return
+    successors = _successors(code)
+    for index, instruction in enumerate(code):
+        if instruction.is_wgmma:
+            yield from _hazards_of(instruction, _before_the_wait(code, successors, index))
+
+
+def _hazards_of(product: Instruction, while_in_flight: Iterable[Instruction]) -> Iterator[str]:
+    registers_by_role = {
+        "left operand": registers(product.operands[1], _LEFT_OPERAND_REGISTERS),
+        "accumulator": product.writes,
+    }
+    for later in while_in_flight:
+        for role, in_use in list(registers_by_role.items()):
+            # The hardware orders products that add to the same accumulator.
+            is_chained = role == "accumulator" and later.is_wgmma and later.writes == in_use
+            overwritten = in_use & later.writes
+            if overwritten and not is_chained:
+                del registers_by_role[role]
+                yield f"{later} writes R{min(overwritten)}, in the {role} of {product}"
 
 
 def _successors(code: Sequence[Instruction]) -> list[list[int]]:
     """Return, for each instruction, the indices of those that can run next."""
-    index_at = {each.address: index for index, each in enumerate(code)}
-    after_calls = [index + 1 for index, each in enumerate(code) if each.name == "CALL"]
+    index_of_address = {instruction.address: index for index, instruction in enumerate(code)}
+    # A return is taken to go back to any call.
+    return_indices = [index + 1 for index, each in enumerate(code) if each.name == "CALL"]
     successors = []
-    for index, each in enumerate(code):
-        if each.name in _INDIRECT_JUMPS:
-            raise NotImplementedError(f"cannot follow the indirect jump {each}")
+    for index, instruction in enumerate(code):
+        if instruction.name in _INDIRECT_JUMPS:
+            raise NotImplementedError(f"cannot follow the indirect jump {instruction}")
         following = []
-        if each.name in ("BRA", "CALL"):
-            following.append(index_at[each.target])
-        elif each.name == "RET":
-            following += after_calls
-        jumps = each.name in ("BRA", "CALL", "RET", "EXIT")
-        # A jump may also take its condition as an operand, before its target.
-        conditional = bool(each.guard) or len(each.operands) > 1
-        if (conditional or not jumps) and index + 1 < len(code):
+        if instruction.name in ("BRA", "CALL"):
+            following.append(index_of_address[instruction.target])
+        elif instruction.name == "RET":
+            following += return_indices
+        if _may_fall_through(instruction) and index + 1 < len(code):
             following.append(index + 1)
         successors.append(following)
     return successors
+
+
+def _may_fall_through(instruction: Instruction) -> bool:
+    if instruction.name not in _DIRECT_JUMPS:
+        return True
+    # A jump's condition is its guard, or an operand before its target.
+    return bool(instruction.guard) or len(instruction.operands) > 1
 
 
 def _closes_group(instruction: Instruction) -> bool:
     return instruction.is_wgmma and "gsb0" in instruction.operands
 
 
+def _waits_for_product(instruction: Instruction, groups_closed: int) -> bool:
+    """Whether this surely waits for a product, if so many groups have closed from its own on."""
+    if instruction.opcode != "WARPGROUP.DEPBAR.LE" or instruction.guard:
+        return False
+    groups_left_running = int(instruction.operands[1], 16)
+    return groups_closed > groups_left_running
+
+
 def _before_the_wait(
-    code: Sequence[Instruction], successors: Sequence[Sequence[int]], start: int
+    code: Sequence[Instruction], successors: Sequence[Sequence[int]], product_index: int
 ) -> Iterator[Instruction]:
-    """Yield what can run, nearest first, while the product at `start` has not been waited for."""
-    # With each place goes the number of groups closed on the way there, the product's own included.
-    queue = deque((index, int(_closes_group(code[start]))) for index in successors[start])
+    """Yield what can run, nearest first, while a product has not been waited for.
+
+    This is a breadth-first search. A state is an instruction's index and the number of groups that
+    were closed on the way there, the product's own included.
+    """
+    groups_closed = 1 if _closes_group(code[product_index]) else 0
+    queue = deque((index, groups_closed) for index in successors[product_index])
     seen = set()
     while queue:
-        index, closed = queue.popleft()
-        if (index, closed) in seen:
+        state = queue.popleft()
+        if state in seen:
             continue
-        seen.add((index, closed))
-        each = code[index]
-        waits = each.opcode == "WARPGROUP.DEPBAR.LE" and not each.guard
-        if waits and closed > int(each.operands[1], 16):
+        seen.add(state)
+        index, groups_closed = state
+        instruction = code[index]
+        if _waits_for_product(instruction, groups_closed):
             continue
-        yield each
-        if _closes_group(each) and not each.guard:
-            closed = min(closed + 1, _MOST_GROUPS)
-        queue.extend((following, closed) for following in successors[index])
+        yield instruction
+        if _closes_group(instruction) and not instruction.guard:
+            groups_closed = min(groups_closed + 1, _MAX_GROUPS)
+        queue.extend((following, groups_closed) for following in successors[index])

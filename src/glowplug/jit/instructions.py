@@ -1,8 +1,10 @@
-"""One line of machine code, as `cuobjdump --dump-sass` prints it."""
+"""One line of machine code (SASS), as `cuobjdump --dump-sass` prints it."""
 
 import re
 from dataclasses import dataclass
 from functools import cached_property
+
+WARP_SIZE = 32
 
 _LINE = re.compile(
     r"""
@@ -14,21 +16,33 @@ _LINE = re.compile(
     """,
     re.VERBOSE,
 )
+_REGISTER = re.compile(r"R(\d+)(\.reuse)?")
+# PT is the predicate that is always true.
+_NEVER = "@!PT"
 # These may name a predicate result before their register result.
 _PREDICATE_FIRST = {"LOP3", "SHFL", "ATOM", "ATOMG", "MATCH"}
 # These begin with a register that they only read.
 _NO_RESULT = {"BAR", "WARPSYNC", "NANOSLEEP", "RET"}
+_WARP_MMA = {"HMMA", "IMMA", "QMMA"}
+_FLOAT64_ARITHMETIC = {"DADD", "DMUL", "DFMA"}
 
 
 def registers(operand: str, count: int) -> frozenset[int]:
     """Return the numbers of `count` registers from `operand`, or none if it is no register."""
-    first = re.fullmatch(r"R(\d+)(\.reuse)?", operand)
-    return frozenset(range(int(first[1]), int(first[1]) + count) if first else ())
+    match = _REGISTER.fullmatch(operand)
+    if match is None:
+        return frozenset()
+    first = int(match[1])
+    return frozenset(range(first, first + count))
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """`guard` is the predicate under which it runs, such as `@!P0`, or empty."""
+    """An instruction, such as `@!P0 LDG.E.128 R4, desc[UR4][R2.64]`.
+
+    guard: the predicate under which it runs, here `@!P0`. It is empty if there is none.
+    opcode: its name and its flags, here `LDG.E.128`.
+    """
 
     address: int
     guard: str
@@ -46,6 +60,7 @@ class Instruction:
 
     @property
     def is_wgmma(self) -> bool:
+        """Whether it is one of Hopper's asynchronous matrix products, such as HGMMA or QGMMA."""
         return self.name.endswith("GMMA")
 
     @property
@@ -56,34 +71,47 @@ class Instruction:
     @cached_property
     def writes(self) -> frozenset[int]:
         """The registers that it sets, by the conventions of SM90."""
-        never_runs = self.guard == "@!PT"
-        if never_runs or self.name in _NO_RESULT:
+        if self.guard == _NEVER or self.name in _NO_RESULT:
             return frozenset()
-        after_predicate = self.name in _PREDICATE_FIRST and self.operands[0].startswith("P")
-        return registers(self.operands[1 if after_predicate else 0], self._result_width())
+        result = self.operands[0]
+        if self.name in _PREDICATE_FIRST and result.startswith("P"):
+            result = self.operands[1]
+        return registers(result, self._result_width())
 
     def _result_width(self) -> int:
-        """Return how many registers the result takes."""
+        """Return how many 32-bit registers the result takes."""
         flags = self.opcode.split(".")[1:]
         if self.is_wgmma:
-            # As in HGMMA.64x16x16.F32: 128 threads share 64 rows of sums.
-            columns = int(flags[0].split("x")[1])
-            return columns // 4 if flags[1] == "F16" else columns // 2
-        if self.name in ("HMMA", "IMMA", "QMMA"):
-            return 2 if flags[1] == "F16" else 4
+            # As in HGMMA.64x16x16.F32. 128 threads share 64 rows, so each holds half a row of sums.
+            shape, sum_type = flags[:2]
+            sums_per_thread = int(shape.split("x")[1]) // 2
+            return sums_per_thread // 2 if sum_type == "F16" else sums_per_thread
+        if self.name in _WARP_MMA:
+            # As in HMMA.16816.F32. Each thread holds 4 sums.
+            sum_type = flags[1]
+            return 2 if sum_type == "F16" else 4
         if self.name == "LDSM":
+            # The last flag counts the matrices to load, unless there is one. Each fills a register.
             return int(flags[-1]) if flags[-1] in ("2", "4") else 1
-        if self.name == "CS2R":
-            return 1 if "32" in flags else 2
         if "128" in flags:
             return 4
-        if self.name in ("DADD", "DMUL", "DFMA") or self.opcode.startswith("F2F.F64"):
-            return 2
-        wide_flags = {"F2I": {"S64", "U64"}, "I2F": {"F64"}}.get(self.name, {"64", "WIDE"})
-        return 2 if wide_flags.intersection(flags) else 1
+        return 2 if self._has_64_bit_result(flags) else 1
+
+    def _has_64_bit_result(self, flags: list[str]) -> bool:
+        if self.name == "CS2R":
+            return "32" not in flags
+        if self.name in _FLOAT64_ARITHMETIC or self.opcode.startswith("F2F.F64"):
+            return True
+        # A conversion's flags give the type of its source too.
+        if self.name == "F2I":
+            return "S64" in flags or "U64" in flags
+        if self.name == "I2F":
+            return "F64" in flags
+        return "64" in flags or "WIDE" in flags
 
 
 def parse_listing(listing: str) -> list[Instruction]:
+    """Return the instructions in cuobjdump's output. Other lines are ignored."""
     return [
         Instruction(int(address, 16), guard, opcode, tuple(re.split(r",\s*", operands)))
         for address, guard, opcode, operands in _LINE.findall(listing)
