@@ -212,6 +212,6 @@ def test_the_tuners_candidates_compute_the_right_values(rig, case):
                 times.append(trial(sized, plan))
         # Every form that the search would go on to try can be planned.
         for _, sample in space.cases():
-            for spec in space.other_forms(sample):
+            for spec in space.related_specs(sample.spec):
                 assert space.plan(spec, replace(near, up_to=None), table, rig.runtime).routes
     assert len(times) >= 2

@@ -7,6 +7,7 @@ import torch
 
 from glowplug.backends.triton.kernels.gemm import SUM_SPLITS
 from glowplug.bench import faults, races
+from glowplug.bench.messages import AsyncLaunch
 from glowplug.bench.watcher import LaunchWatcher
 
 BINARY = SUM_SPLITS.binary(
@@ -55,4 +56,4 @@ def test_a_launch_that_is_not_waited_for_is_named_as_a_suspect(monkeypatch, capt
     for _ in range(3):
         watcher(BINARY, lambda *_: None, (1, 1, 1), ())
     assert waits == ([] if capturing else [0, 1])
-    assert messages[len(waits) :] == [{"unwaited": BINARY.name}]
+    assert messages[len(waits) :] == [AsyncLaunch(BINARY.name)]

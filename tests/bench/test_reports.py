@@ -1,10 +1,11 @@
 """Goals, regressions and the stored form of results."""
 
 import json
+import math
 
 import pytest
 
-from glowplug.bench.compare import compare, read_baseline
+from glowplug.bench.compare import compare_with_baseline, read_baseline
 from glowplug.bench.goals import Goal
 from glowplug.bench.results import Report, Result
 from glowplug.bench.timing import Timing
@@ -20,6 +21,7 @@ VERSION_1 = {
         {"id": "device: a: 3", "time_us": None},
     ],
 }
+TIMED = VERSION_1["results"][0]
 
 
 def exactly(time_us):
@@ -46,21 +48,26 @@ def baseline(tmp_path):
 def test_a_regression_must_clear_the_margin_and_the_spread(baseline, size, time_us, regressed):
     results = [result(size, time_us), result(3, 900), result(4, 900)]
     report = Report("sm90", {"name": "card"}, {"cpu": "chip"}, {}, results=results)
-    outcome = compare(report, baseline())
-    assert (outcome["compared"], len(outcome["regressions"])) == (1, regressed)
-    assert outcome["same_machine"]
+    outcome = compare_with_baseline(report, baseline())
+    assert (outcome.compared, len(outcome.regressions)) == (1, regressed)
+    assert outcome.same_machine
     report.device = None
-    assert not compare(report, baseline())["same_machine"]
+    assert not compare_with_baseline(report, baseline()).same_machine
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"version": 2}, "version 2"),
-        ({"results": None}, "no list of results"),
-        ({"results": [3]}, "a result must be a table"),
-        ({"results": [{"time_us": 1}]}, "a result lacks"),
-        ({"results": [{"id": "a", "time_us": "slow"}]}, "time_us must be a number"),
+        ({"results": None}, "Expected `array`, got `null`.*results"),
+        ({"results": [3]}, r"Expected `object`, got `int`.*results\[0\]"),
+        ({"results": [{"time_us": 1}]}, r"results\[0\].*missing required field `id`"),
+        ({"results": [{"id": "a", "time_us": "slow"}]}, "Expected `float`, got `str`.*time_us"),
+        ({"results": [TIMED | {"time_us": 0}]}, "time_us"),
+        ({"results": [TIMED | {"time_us": math.nan}]}, "time_us"),
+        ({"results": [TIMED | {"time_us": math.inf}]}, "time_us"),
+        ({"results": [TIMED | {"low_us": 10**400}]}, "low_us"),
+        ({"device": "card"}, "device"),
     ],
 )
 def test_a_bad_baseline_names_the_file_and_the_cause(baseline, change, message):

@@ -6,7 +6,10 @@ import zipfile
 import huggingface_hub.errors
 import pytest
 
+from glowplug._util.version import __version__
+from glowplug.backends import backend_names
 from glowplug.jit import compiler
+from glowplug.selection import Selection
 from tests.models.test_models import LLAMA
 from tests.support import ROOT, python
 
@@ -157,3 +160,22 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     )
     environment = {"PYTHONPATH": str(tmp_path / "site"), "GLOWPLUG_CACHE_DIR": str(tmp_path / "c")}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
+
+
+def test_version(glowplug):
+    assert glowplug("--version") == (0, f"glowplug {__version__}\n", "")
+
+
+def test_help_lists_the_back_ends(glowplug):
+    status, out, _ = glowplug("explain", "--help")
+    assert status == 0
+    assert f"({', '.join(backend_names())})" in " ".join(out.split())
+
+
+def test_explain_takes_a_plan_without_routes(glowplug, monkeypatch):
+    monkeypatch.setattr(Selection, "routes", ())
+    command = "explain", "llama-3.1-8b", "--target", "h100"
+    status, out, _ = glowplug(*command, "--json")
+    assert status == 0
+    assert all(layer["routes"] == [] for layer in json.loads(out)["layers"])
+    assert glowplug(*command)[0] == 0

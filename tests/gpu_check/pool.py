@@ -43,7 +43,7 @@ class Pool:
     def run(self, deadline, on_result):
         """Return when all tests have run, or at `deadline` on the monotonic clock."""
         workers = [
-            WorkerProcess(run_session, self._settings, _ENVIRONMENT, self._log)
+            WorkerProcess(run_session, self._settings, environment=_ENVIRONMENT, log=self._log)
             for _ in range(self._size)
         ]
         threads = [threading.Thread(target=self._feed, args=(worker,)) for worker in workers]

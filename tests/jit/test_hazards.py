@@ -115,7 +115,7 @@ def unsafe_plan(monkeypatch):
 def test_without_the_wait_the_assembler_makes_the_fault(unsafe_plan, tmp_path):
     trial = FitTrial(SM90, tmp_path, 1, Budget(None))
     plans = unsafe_plan, plan_for(unsafe_plan.spec)
-    assert trial.faults(plans) == ["overwrites an operand of a running wgmma", None]
+    assert trial.why_unfit(plans) == ["overwrites an operand of a running wgmma", None]
     # So a cache or a bundle that holds the one cannot supply the other.
     unsafe, safe = (compiler.recipe_for(plan.binaries(Limits(1))[0], SM90) for plan in plans)
     assert unsafe.key != safe.key

@@ -2,108 +2,188 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from glowplug._util.resources import default_jobs
 from glowplug.bench.cases import sample_cases
 from glowplug.bench.peers import vllm
-from glowplug.bench.peers.base import Unavailable
+from glowplug.bench.peers.base import Peer, Unavailable
 from glowplug.bench.peers.vllm_source import VllmSource
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import reason
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
-from glowplug.jit.sass import disassemble
+from glowplug.jit.instructions import WARP_SIZE
+from glowplug.jit.sass import MachineCode, disassemble
 from glowplug.jit.stub import stubbed_launches
 from glowplug.ops import Spec
 from glowplug.target import Target
 
-# A tile's rows, and what one turn of its main loop covers: a count and the name of its unit.
-_Work = tuple[int, int, str]
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+
+# vLLM chooses its tiles by the size of a call. These span decode and prefill.
+_VLLM_TOKEN_COUNTS = (1, 32, 512, 4096)
+# How the constexprs begin that tell one of vLLM's binaries from another.
+_VLLM_SHOWN_CONSTANTS = ("BLOCK_M", "BLOCK_SIZE_", "TILE", "IS_3D", "SWAP", "MUL")
 
 
-def _describe(name: str, kernel: Any, work: _Work | None) -> dict[str, Any]:
-    code, warps = disassemble(kernel.asm["cubin"]), kernel.metadata.num_warps
-    facts = {
-        "name": name,
-        "registers": code.registers,
-        "spill_bytes": code.spill_bytes,
-        "shared_bytes": kernel.metadata.shared,
-        "mma": list(code.mma),
-        "load_bytes": max(code.load_bytes, default=None),
-        "wgmma_hazards": list(code.hazards),
-        "loop": None,
-    }
-    if work is not None and code.steady_loop:
-        rows, count, unit = work
-        facts["loop"] = {
-            "instructions": len(code.steady_loop),
-            "rows": rows,
-            "cost": round(len(code.steady_loop) * 32 * warps / count, 2),
-            "per": unit,
-            "loads": {str(width): n for width, n in code.loop_load_bytes.items()},
-            "pipelined": code.pipelined,
-            "spills": code.loop_spills,
-        }
-    return facts
+@dataclass(frozen=True)
+class LoopFacts:
+    """A binary's main loop.
+
+    rows: the height of its tile.
+    cost: the instructions that all threads together run for one `per`, a "weight" or a "score".
+    loads: the number of global loads, by their bytes per thread.
+    spills: the number of accesses to local memory.
+    """
+
+    instructions: int
+    rows: int
+    cost: float
+    per: str
+    loads: dict[str, int]
+    pipelined: bool
+    spills: int
 
 
-def _our_work(binary: Binary) -> _Work | None:
-    sizes = binary.constants
-    if "BLOCK_K" in sizes:
-        matrices = 2 if binary.pointers.get("up_ptr") else 1
-        return sizes["BLOCK_M"], matrices * sizes["BLOCK_N"] * sizes["BLOCK_K"], "weight"
-    if "BLOCK_M" in sizes:
-        return sizes["BLOCK_M"], sizes["BLOCK_M"] * sizes["BLOCK_N"], "score"
-    return None
+@dataclass(frozen=True)
+class BinaryFacts:
+    """One entry in the JSON of `glowplug inspect`.
+
+    load_bytes: the bytes per thread of the widest global load.
+    loop: None unless the kernel loops over tiles of a GEMM or of attention.
+    """
+
+    name: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    mma: list[str]
+    load_bytes: int | None
+    wgmma_hazards: list[str]
+    loop: LoopFacts | None
 
 
-def _vllm_work(sizes: Mapping[str, Any]) -> _Work | None:
-    if "BLOCK_SIZE_K" in sizes:
-        return sizes["BLOCK_SIZE_M"], sizes["BLOCK_SIZE_N"] * sizes["BLOCK_SIZE_K"], "weight"
-    if "BLOCK_M" in sizes:
-        return sizes["BLOCK_M"], sizes["BLOCK_M"] * sizes["TILE_SIZE"], "score"
-    return None
+@dataclass(frozen=True)
+class _Tile:
+    """The work of one iteration of a main loop: `elements` weights or attention scores."""
+
+    rows: int
+    elements: int
+    element_name: str
 
 
 def inspect_binaries(
     binaries: Iterable[Binary], target: Target, jobs: int | None = None
-) -> list[dict[str, Any]]:
+) -> list[BinaryFacts]:
     """Compile whatever is not yet built, and describe each binary."""
 
-    def inspect(binary: Binary) -> dict[str, Any]:
-        return _describe(binary.name, compiler.build(binary, target).kernel, _our_work(binary))
+    def inspect(binary: Binary) -> BinaryFacts:
+        kernel = compiler.build(binary, target).kernel
+        return _describe(binary.name, kernel, _our_tile(binary))
 
     with ThreadPoolExecutor(jobs or default_jobs()) as pool:
         return list(pool.map(inspect, binaries))
 
 
-def inspect_vllm(specs: Iterable[Spec], target: Target, package: Path) -> list[dict[str, Any]]:
-    """Describe the binaries that vLLM builds for `specs` in decode and in prefill."""
-    peers = {peer.op: peer for peer in vllm.peers(VllmSource(package, target))}
-    operands = Operands(torch.device("meta"))
+def inspect_vllm(specs: Iterable[Spec], target: Target, package: Path) -> list[BinaryFacts]:
+    """Describe the binaries that vLLM builds for `specs`. Ops that it lacks are left out."""
+    peer_by_op = {peer.op: peer for peer in vllm.peers(VllmSource(package, target))}
     with stubbed_launches(target) as stub:
-        for case in (case for spec in specs for case in sample_cases(spec, (1, 32, 512, 4096))):
-            try:
-                peers[case.spec.op].prepare(make_problem(case, operands)).run()
-            except Unavailable:
-                continue
-            except Exception as error:
-                raise ValueError(f"cannot build the vLLM at {package}: {reason(error)}") from error
+        for spec in specs:
+            if spec.op in peer_by_op:
+                _compile_vllm(peer_by_op[spec.op], spec, package)
         kernels = stub.loaded_kernels()
-    described = {}
+
+    facts_by_name = {}
     for kernel in kernels:
-        names = kernel.src.fn.arg_names
-        sizes = {names[path[0]]: value for path, value in kernel.src.constants.items()}
-        shown = [
-            name.lower() if value is True else f"{name.lower()}={value}"
-            for name, value in sizes.items()
-            if value and name.startswith(("BLOCK_M", "BLOCK_SIZE_", "TILE", "IS_3D", "SWAP", "MUL"))
-        ]
-        launch = f"stages={kernel.metadata.num_stages}, warps={kernel.metadata.num_warps}"
-        name = f"vLLM {kernel.name}[{', '.join([*shown, launch])}]"
-        described[name] = _describe(name, kernel, _vllm_work(sizes))
-    return [described[name] for name in sorted(described)]
+        constants = _constants_of(kernel)
+        name = _vllm_binary_name(kernel, constants)
+        facts_by_name[name] = _describe(name, kernel, _vllm_tile(constants))
+    return [facts_by_name[name] for name in sorted(facts_by_name)]
+
+
+def _describe(name: str, kernel: "CompiledKernel", tile: _Tile | None) -> BinaryFacts:
+    code = disassemble(kernel.asm["cubin"])
+    loop = None
+    if tile is not None and code.steady_loop:
+        loop = _describe_loop(code, tile, threads=WARP_SIZE * kernel.metadata.num_warps)
+    return BinaryFacts(
+        name=name,
+        registers=code.registers,
+        spill_bytes=code.spill_bytes,
+        shared_bytes=kernel.metadata.shared,
+        mma=list(code.mma),
+        load_bytes=max(code.load_bytes, default=None),
+        wgmma_hazards=list(code.hazards),
+        loop=loop,
+    )
+
+
+def _describe_loop(code: MachineCode, tile: _Tile, threads: int) -> LoopFacts:
+    instructions = len(code.steady_loop)
+    return LoopFacts(
+        instructions=instructions,
+        rows=tile.rows,
+        cost=round(instructions * threads / tile.elements, 2),
+        per=tile.element_name,
+        loads={str(width): count for width, count in code.loop_load_bytes.items()},
+        pipelined=code.pipelined,
+        spills=code.loop_spills,
+    )
+
+
+def _our_tile(binary: Binary) -> _Tile | None:
+    """Read the tile from a binary's constexprs. A third party's kernel may have any, or none."""
+    constants = binary.constants
+    if "BLOCK_M" not in constants or "BLOCK_N" not in constants:
+        return None
+    rows, columns = constants["BLOCK_M"], constants["BLOCK_N"]
+    if "BLOCK_K" not in constants:
+        return _Tile(rows, rows * columns, "score")
+    # MoE's first product reads a tile of the gate matrix and one of the up matrix.
+    matrices = 2 if binary.pointers.get("up_ptr") else 1
+    return _Tile(rows, matrices * columns * constants["BLOCK_K"], "weight")
+
+
+def _vllm_tile(constants: Mapping[str, Any]) -> _Tile | None:
+    if "BLOCK_SIZE_K" in constants:
+        weights = constants["BLOCK_SIZE_N"] * constants["BLOCK_SIZE_K"]
+        return _Tile(constants["BLOCK_SIZE_M"], weights, "weight")
+    if "BLOCK_M" in constants:
+        scores = constants["BLOCK_M"] * constants["TILE_SIZE"]
+        return _Tile(constants["BLOCK_M"], scores, "score")
+    return None
+
+
+def _compile_vllm(peer: Peer, spec: Spec, package: Path) -> None:
+    """Call vLLM's launcher at several sizes. With launches stubbed, that only compiles."""
+    operands = Operands(torch.device("meta"))
+    for case in sample_cases(spec, _VLLM_TOKEN_COUNTS):
+        try:
+            peer.prepare(make_problem(case, operands)).run()
+        except Unavailable:
+            continue
+        except Exception as error:
+            raise ValueError(f"cannot build the vLLM at {package}: {reason(error)}") from error
+
+
+def _constants_of(kernel: "CompiledKernel") -> dict[str, Any]:
+    """Return the constexprs by name. Triton keys each by a tuple that starts with its position."""
+    names = kernel.src.fn.arg_names
+    return {names[path[0]]: value for path, value in kernel.src.constants.items()}
+
+
+def _vllm_binary_name(kernel: "CompiledKernel", constants: Mapping[str, Any]) -> str:
+    details = []
+    for name, value in constants.items():
+        if value and name.startswith(_VLLM_SHOWN_CONSTANTS):
+            details.append(name.lower() if value is True else f"{name.lower()}={value}")
+    details.append(f"stages={kernel.metadata.num_stages}")
+    details.append(f"warps={kernel.metadata.num_warps}")
+    return f"vLLM {kernel.name}[{', '.join(details)}]"

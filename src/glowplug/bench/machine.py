@@ -5,24 +5,28 @@ import platform
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from glowplug._util.version import __version__
 from glowplug.bench.problems import Operands
-from glowplug.bench.timing import GraphTimer, Timer
+from glowplug.bench.timing import US_PER_SECOND, GraphTimer, Run, Timer
 from glowplug.formats import FORMATS
 from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.target import Target
 
+# The packages whose versions a report gives, where they are installed.
 _PACKAGES = ("triton", "b12x", "flashinfer-python", "vllm", "transformers")
+_FIRST_ARCH_WITH_FP4 = 100
+_NVFP4_WEIGHTS_PER_SCALE = 16
 
 
 @dataclass(frozen=True)
 class Rig:
-    """A device that runs kernels, and the clock for it."""
+    """A device to benchmark on, with its runtime and its timer."""
 
     device: torch.device
     runtime: Runtime
@@ -45,39 +49,68 @@ def find_rig() -> Rig | None:
 
 @dataclass(frozen=True)
 class Ceilings:
-    """Bytes read and written per second by a copy, and torch's FLOP/s in each format it has."""
+    """The most that a card was seen to do. A result is reported as a share of one of them.
+
+    bandwidth: the bytes that a copy reads and writes per second.
+    matmul: by format, the FLOP/s of torch's own product. A format that torch lacks is missing.
+    """
 
     bandwidth: float
     matmul: dict[str, float]
 
 
 def measure_ceilings(rig: Rig, copy_bytes: int = 2**30, side: int = 8192) -> Ceilings:
+    """Time a copy of `copy_bytes`, and products of square matrices with `side` rows."""
     operands = Operands(rig.device)
-    source = operands.normal(copy_bytes // 4)
-    copy = torch.empty_like(source)
-    bandwidth = 2e6 * copy_bytes / rig.timer(lambda: copy.copy_(source)).time_us
+    return Ceilings(
+        bandwidth=_measure_bandwidth(rig, operands, copy_bytes),
+        matmul=_measure_matmul_rates(rig, operands, side),
+    )
 
-    a, b = (operands.normal(side, side, dtype=torch.bfloat16) for _ in "ab")
-    a8, b8, one = a.to(FP8), b.to(FP8), a.new_ones((), dtype=torch.float32)
-    products = {
-        "bf16": lambda: a @ b.T,
-        "fp8_block": lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype),
-    }
-    if rig.target.arch >= 100:
-        a4, b4 = (t[: side // 2].view(torch.float4_e2m1fn_x2).view(side, -1) for t in (a8, b8))
-        scales = a.new_ones(side * side // 16).to(FP8)
-        products["nvfp4"] = lambda: torch._scaled_mm(a4, b4.T, scales, scales, out_dtype=a.dtype)
+
+def _measure_bandwidth(rig: Rig, operands: Operands, copy_bytes: int) -> float:
+    source = operands.normal(copy_bytes // torch.float32.itemsize)
+    destination = torch.empty_like(source)
+    timing = rig.timer(lambda: destination.copy_(source))
+    # Each byte is read once and written once.
+    return 2 * copy_bytes * US_PER_SECOND / timing.time_us
+
+
+def _measure_matmul_rates(rig: Rig, operands: Operands, side: int) -> dict[str, float]:
+    flops = 2 * side**3
     rates = {}
-    for name, product in products.items():
-        # Where torch lacks a product, results in that format get no share of a matmul rate.
+    for name, product in _torch_products(operands, side, rig.target.arch).items():
+        # Not every build of torch has every product.
         with suppress(RuntimeError, ValueError):
-            rates[name] = 2e6 * side**3 / rig.timer(product).time_us
+            rates[name] = flops * US_PER_SECOND / rig.timer(product).time_us
     # Formats of one width run at one rate.
-    for form in FORMATS.values():
-        timed = "nvfp4" if form.weights_per_value == 2 else "fp8_block"
-        if form.quantized and timed in rates:
-            rates[form.name] = rates[timed]
-    return Ceilings(bandwidth, rates)
+    for weight_format in FORMATS.values():
+        is_4_bit = weight_format.weights_per_value == 2
+        timed_format = "nvfp4" if is_4_bit else "fp8_block"
+        if weight_format.quantized and timed_format in rates:
+            rates[weight_format.name] = rates[timed_format]
+    return rates
+
+
+def _torch_products(operands: Operands, side: int, arch: int) -> dict[str, Run]:
+    """Return a product of 16-bit, of 8-bit and, if the card has one, of 4-bit matrices."""
+    a = operands.normal(side, side, dtype=torch.bfloat16)
+    b = operands.normal(side, side, dtype=torch.bfloat16)
+    a_fp8, b_fp8 = a.to(FP8), b.to(FP8)
+    one = a.new_ones((), dtype=torch.float32)
+    products: dict[str, Run] = {
+        "bf16": lambda: a @ b.T,
+        "fp8_block": lambda: torch._scaled_mm(a_fp8, b_fp8.T, one, one, out_dtype=a.dtype),
+    }
+    if arch >= _FIRST_ARCH_WITH_FP4:
+        # Any bits will do, so half of an FP8 matrix's bytes serve as a whole FP4 matrix.
+        a_fp4 = a_fp8[: side // 2].view(torch.float4_e2m1fn_x2).view(side, -1)
+        b_fp4 = b_fp8[: side // 2].view(torch.float4_e2m1fn_x2).view(side, -1)
+        scales = a.new_ones(side * side // _NVFP4_WEIGHTS_PER_SCALE).to(FP8)
+        products["nvfp4"] = lambda: torch._scaled_mm(
+            a_fp4, b_fp4.T, scales, scales, out_dtype=a.dtype
+        )
+    return products
 
 
 def describe_device(target: Target | None) -> dict[str, Any] | None:
@@ -85,10 +118,7 @@ def describe_device(target: Target | None) -> dict[str, Any] | None:
 
 
 def describe_host() -> dict[str, Any]:
-    cpu = platform.machine()
-    with suppress(OSError, StopIteration), open("/proc/cpuinfo", errors="replace") as lines:
-        cpu = next(line for line in lines if line.startswith("model name")).partition(":")[2]
-    return {"cpu": cpu.strip(), "cores": len(os.sched_getaffinity(0)), "system": platform.system()}
+    return {"cpu": _cpu_name(), "cores": len(os.sched_getaffinity(0)), "system": platform.system()}
 
 
 def versions() -> dict[str, str | None]:
@@ -101,7 +131,30 @@ def versions() -> dict[str, str | None]:
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
-    with suppress(OSError, StopIteration), open("/proc/driver/nvidia/version") as file:
-        words = file.readline().split()
-        found["driver"] = next(word for word in words if word.replace(".", "").isdecimal())
+    driver = _driver_version()
+    if driver is not None:
+        found["driver"] = driver
     return found
+
+
+def _cpu_name() -> str:
+    for line in _read_if_present("/proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _driver_version() -> str | None:
+    """Find the number in a line like `NVRM version: NVIDIA UNIX x86_64 Kernel Module 580.65.06`."""
+    first_line = _read_if_present("/proc/driver/nvidia/version").partition("\n")[0]
+    for word in first_line.split():
+        if word.replace(".", "").isdecimal():
+            return word
+    return None
+
+
+def _read_if_present(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""

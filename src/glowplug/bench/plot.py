@@ -2,15 +2,32 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from glowplug._util.text import printable
 from glowplug.bench.results import Report, Result
-from glowplug.bench.timing import Timing
+from glowplug.bench.timing import US_PER_SECOND, Timing
+from glowplug.formats.base import ceil_div
 
-_COLUMNS = 4
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 MAX_PANELS = 120
+_MAX_COLUMNS = 4
 _OURS = "Glowplug"
+# In inches.
+_PANEL_WIDTH = 4.4
+_PANEL_HEIGHT = 3.2
+_TITLE_HEIGHT = 0.4
+_MIN_WIDTH = 6
+# More labels than this on an axis are slanted, so that they do not overlap.
+_MAX_LEVEL_LABELS = 4
+_SLANT_DEGREES = 35
+# The bars of one size together take this share of the distance to the next size.
+_BAR_GROUP_WIDTH = 0.8
+
+# One library's timings in a panel, by the position of their size on the x axis.
+_Series = dict[int, Timing]
 
 
 def require_matplotlib() -> None:
@@ -24,59 +41,97 @@ def save_plot(report: Report, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    panels: dict[tuple[str, str], list[Result]] = {}
-    for result in report.results:
-        if result.timing:
-            panels.setdefault((result.measure, result.layer), []).append(result)
-    shown = list(panels.items())[:MAX_PANELS]
-    columns = min(_COLUMNS, len(shown)) or 1
-    rows = -(-len(shown) // columns) or 1
-    names = dict.fromkeys([_OURS, *(name for r in report.results for name in r.peers)])
-    colors = {name: f"C{index}" for index, name in enumerate(names)}
+    panels = _panels(report)[:MAX_PANELS]
+    columns = max(1, min(len(panels), _MAX_COLUMNS))
+    rows = max(1, ceil_div(len(panels), columns))
+    width = max(_PANEL_WIDTH * columns, _MIN_WIDTH)
+    height = _PANEL_HEIGHT * rows + _TITLE_HEIGHT
+    colors = _colors(report)
+    # Names come from users' files, so a dollar sign must not start a formula.
     with rc_context({"text.parse_math": False, "font.size": 8}):
-        figure = Figure(figsize=(max(4.4 * columns, 6), 3.2 * rows + 0.4), layout="constrained")
-        machine = (report.device or {}).get("name") or f"No GPU: host time on {report.host['cpu']}"
-        figure.suptitle(printable(machine) + " (lower is better)")
-        for index, ((measure, layer), results) in enumerate(shown):
-            axes = figure.add_subplot(rows, columns, index + 1)
-            axes.set_title(printable(f"{measure}: {layer}"))
-            (_lines if measure == "device" else _bars)(axes, results, colors)
-            labels = [result.size for result in results]
-            axes.set_xticks(range(len(results)), labels, rotation=35 * (len(labels) > 4))
-            axes.legend(frameon=False)
+        figure = Figure(figsize=(width, height), layout="constrained")
+        figure.suptitle(_title(report))
+        for number, results in enumerate(panels, start=1):
+            _draw_panel(figure.add_subplot(rows, columns, number), results, colors)
         figure.savefig(path, format="png", dpi=100)
 
 
-def _series(results: Sequence[Result]) -> dict[str, list[tuple[int, Timing]]]:
-    series: dict[str, list[tuple[int, Timing]]] = {}
-    for place, result in enumerate(results):
+def _panels(report: Report) -> list[list[Result]]:
+    """Group the results that have a time by what was measured, and on which layer."""
+    panels: dict[tuple[str, str], list[Result]] = {}
+    for result in report.results:
+        if result.timing is not None:
+            panels.setdefault((result.measure, result.layer), []).append(result)
+    return list(panels.values())
+
+
+def _colors(report: Report) -> dict[str, str]:
+    """Give each library one of matplotlib's default colours, the same in every panel."""
+    colors = {_OURS: "C0"}
+    for result in report.results:
+        for name in result.peers:
+            colors.setdefault(name, f"C{len(colors)}")
+    return colors
+
+
+def _title(report: Report) -> str:
+    if report.device is None:
+        machine = f"No GPU: host time on {report.host['cpu']}"
+    else:
+        machine = report.device["name"]
+    return printable(f"{machine} (lower is better)")
+
+
+def _draw_panel(axes: "Axes", results: Sequence[Result], colors: dict[str, str]) -> None:
+    first = results[0]
+    axes.set_title(printable(f"{first.measure}: {first.layer}"))
+    if first.measure == "device":
+        _draw_lines(axes, results, colors)
+    else:
+        _draw_bars(axes, results, colors)
+    labels = [result.size for result in results]
+    rotation = _SLANT_DEGREES if len(labels) > _MAX_LEVEL_LABELS else 0
+    axes.set_xticks(range(len(labels)), labels, rotation=rotation)
+    axes.legend(frameon=False)
+
+
+def _series_by_library(results: Sequence[Result]) -> dict[str, _Series]:
+    series: dict[str, _Series] = {}
+    for position, result in enumerate(results):
         for name, timing in {_OURS: result.timing, **result.peers}.items():
             if isinstance(timing, Timing):
-                series.setdefault(name, []).append((place, timing))
+                series.setdefault(name, {})[position] = timing
     return series
 
 
-def _lines(axes: Any, results: Sequence[Result], colors: dict[str, str]) -> None:
-    for name, points in _series(results).items():
-        places = [place for place, _ in points]
-        axes.plot(places, [t.time_us for _, t in points], ".-", color=colors[name], label=name)
-        low, high = zip(*((t.low_us, t.high_us) for _, t in points), strict=True)
-        axes.fill_between(places, low, high, color=colors[name], alpha=0.2, linewidth=0)
-    floors = [r.timing.time_us * r.facts["share"] for r in results if r.timing]
-    axes.plot(floors, "--", color="gray", label="the card's limit")
+def _draw_lines(axes: "Axes", results: Sequence[Result], colors: dict[str, str]) -> None:
+    """Draw each median in a band of its spread, above the least time that the card allows."""
+    for name, series in _series_by_library(results).items():
+        positions = list(series)
+        medians = [timing.time_us for timing in series.values()]
+        lows = [timing.low_us for timing in series.values()]
+        highs = [timing.high_us for timing in series.values()]
+        axes.plot(positions, medians, ".-", color=colors[name], label=name)
+        axes.fill_between(positions, lows, highs, color=colors[name], alpha=0.2, linewidth=0)
+    limits_us = [each.timing.time_us * each.facts["share"] for each in results if each.timing]
+    axes.plot(limits_us, "--", color="gray", label="the card's limit")
     axes.set(yscale="log", ylabel="µs")
-    # The default labels of a log axis are math text.
+    # The default labels of a log axis are formulas, which are turned off.
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter("")
 
 
-def _bars(axes: Any, results: Sequence[Result], colors: dict[str, str]) -> None:
-    unit, scale = ("s", 1e-6) if results[0].measure == "warmup" else ("µs", 1)
-    series = _series(results)
-    width = 0.8 / len(series)
-    for index, (name, points) in enumerate(series.items()):
-        places = [place + (index + 0.5) * width - 0.4 for place, _ in points]
-        heights = [timing.time_us * scale for _, timing in points]
-        axes.bar_label(axes.bar(places, heights, width, color=colors[name], label=name), fmt="%.1f")
+def _draw_bars(axes: "Axes", results: Sequence[Result], colors: dict[str, str]) -> None:
+    unit, us_per_unit = ("s", US_PER_SECOND) if results[0].measure == "warmup" else ("µs", 1)
+    series_by_library = _series_by_library(results)
+    bar_width = _BAR_GROUP_WIDTH / len(series_by_library)
+    for index, (name, series) in enumerate(series_by_library.items()):
+        # From the middle of the group to the middle of this library's bar.
+        offset = (index + 0.5) * bar_width - _BAR_GROUP_WIDTH / 2
+        centres = [position + offset for position in series]
+        heights = [timing.time_us / us_per_unit for timing in series.values()]
+        bars = axes.bar(centres, heights, bar_width, color=colors[name], label=name)
+        axes.bar_label(bars, fmt="%.1f")
     axes.set(ylabel=unit)
+    # Leave room for the legend.
     axes.margins(y=0.3)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 # Launches after the first.
 REPEATS = 32
-# The comparison holds several copies of a launch's tensors.
+# A launch with larger tensors is not repeated, since the comparison holds several copies of them.
 MAX_BYTES = 2**27
 
 
@@ -21,7 +21,9 @@ class RaceError(RuntimeError):
 
 
 def can_repeat(tensors: Mapping[str, Tensor]) -> bool:
-    return 0 < sum(map(_extent_bytes, tensors.values())) <= MAX_BYTES
+    """Whether a launch has tensors to compare, and they are small enough."""
+    total_bytes = sum(_extent_bytes(tensor) for tensor in tensors.values())
+    return 0 < total_bytes <= MAX_BYTES
 
 
 def require_same_bits(
@@ -30,35 +32,42 @@ def require_same_bits(
     """Call `launch` 1 + `repeats` times, and leave `tensors` as one call would.
 
     What a launch has written is put back before the next, so a kernel may work in place. Bytes are
-    compared, so NaN equals itself.
+    compared, so NaN equals itself. Any difference raises `RaceError`.
     """
     # A caller's dispatch mode should see only the caller's own operations.
     with _disable_current_modes():
-        memory = [_as_bytes(tensor) for tensor in tensors.values()]
-        sizes = [len(each) for each in memory]
-        before = torch.cat(memory)
+        # Snapshots join all tensors in one, so that a comparison takes few launches of its own.
+        views = [_as_bytes(tensor) for tensor in tensors.values()]
+        sizes = [len(view) for view in views]
+        before = torch.cat(views)
         launch()
-        expected = torch.cat(memory)
+        expected = torch.cat(views)
+
         was_written = _any_in_each(before != expected, sizes)
-        differs = torch.zeros_like(expected, dtype=torch.bool)
-        originals = before.split(sizes)
+        to_restore = []
+        for view, original, written in zip(views, before.split(sizes), was_written, strict=True):
+            if written:
+                to_restore.append((view, original))
+
+        byte_differs = torch.zeros_like(expected, dtype=torch.bool)
         for _ in range(repeats):
-            for current, original, written in zip(memory, originals, was_written, strict=True):
-                if written:
-                    current.copy_(original)
+            for view, original in to_restore:
+                view.copy_(original)
             launch()
-            differs |= torch.cat(memory) != expected
-        verdicts = zip(tensors, _any_in_each(differs, sizes), strict=True)
-    if unsteady := [name for name, varies in verdicts if varies]:
-        raise RaceError(variant, unsteady)
+            byte_differs |= torch.cat(views) != expected
+        tensor_differs = _any_in_each(byte_differs, sizes)
+
+    differing = [name for name, differs in zip(tensors, tensor_differs, strict=True) if differs]
+    if differing:
+        raise RaceError(variant, differing)
 
 
 def _extent_bytes(tensor: Tensor) -> int:
     """Return the distance from a tensor's first byte to the end of its last element."""
-    if not tensor.numel():
+    if tensor.numel() == 0:
         return 0
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last_element = sum((size - 1) * stride for size, stride in steps)
+    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+    last_element = sum((size - 1) * stride for size, stride in dimensions)
     return (last_element + 1) * tensor.itemsize
 
 
@@ -66,7 +75,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     """Return a flat view of a tensor's memory, with any gaps between its rows."""
     view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     offset = int(tensor.storage_offset()) * tensor.itemsize
-    return view.set_(tensor.untyped_storage(), offset, (_extent_bytes(tensor),), (1,))
+    return view.set_(tensor.untyped_storage(), offset, size=(_extent_bytes(tensor),), stride=(1,))
 
 
 def _any_in_each(flags: Tensor, sizes: list[int]) -> list[bool]:

@@ -16,18 +16,20 @@ _PAUSE_FACTOR = 20
 
 
 class ResultFile:
-    """With no `path`, nothing is written."""
+    """The file at `path`, which always holds a whole report. With no path, nothing is written."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._paused_until = 0.0
 
     def write(self, report: dict[str, Any]) -> None:
+        """Replace the file now. This raises `OSError` if it cannot."""
         if self._path is not None:
             with replacing(self._path) as draft:
                 draft.write_text(json.dumps(report, indent=1) + "\n")
 
     def update(self, report_so_far: Callable[[], dict[str, Any]]) -> None:
+        """Replace the file, unless writes are slow and the last one was recent."""
         start = time.monotonic()
         if self._path is None or start < self._paused_until:
             return

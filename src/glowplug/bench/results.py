@@ -1,6 +1,6 @@
 """What a benchmark run measured, and its JSON form. `docs/benchmarking.md` lists the keys."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,10 +8,12 @@ from glowplug.bench.cases import Case
 from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.timing import Timing
 
+# Of the JSON's format.
 VERSION = 1
-_MAX_REASON = 300
 # What a result says of a peer until that has been timed.
 NOT_REACHED = "the run ended before its turn"
+_MAX_REASON_CHARS = 300
+_ELLIPSIS = "..."
 
 
 def reason(error: BaseException) -> str:
@@ -19,13 +21,17 @@ def reason(error: BaseException) -> str:
     text = " ".join(str(error).split())
     if not isinstance(error, Unavailable):
         text = f"{type(error).__name__}: {text}"
-    return text if len(text) <= _MAX_REASON else text[: _MAX_REASON - 3] + "..."
+    if len(text) > _MAX_REASON_CHARS:
+        text = text[: _MAX_REASON_CHARS - len(_ELLIPSIS)] + _ELLIPSIS
+    return text
 
 
 @dataclass
 class Result:
-    """One case, with its suite's `measure`. Without `timing`, see `failure`.
+    """The time of one case, beside the times of its peers: other libraries doing the same work.
 
+    measure: what the case's suite measures, such as "device" or "launch".
+    timing: None if the case failed, and then `failure` says why.
     peers: by name, a timing or the reason for none.
     notes: by peer, how its timed work differs from ours.
     facts: whatever else describes the case, such as its spec and its share of a ceiling.
@@ -43,67 +49,101 @@ class Result:
 
     @classmethod
     def of(cls, measure: str, case: Case, size: str | None = None) -> "Result":
+        """Return a result for `case` that has no times yet."""
         return cls(measure, case.layer, size or case.size, facts=case.to_dict())
-
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> "Result":
-        """Undo `asdict`, which is how a result leaves a worker process."""
-        timing = None if fields["timing"] is None else Timing(**fields["timing"])
-        peers = {name: cls.peer_from_fields(peer) for name, peer in fields["peers"].items()}
-        return replace(cls(**fields), timing=timing, peers=peers)
-
-    @staticmethod
-    def peer_from_fields(peer: dict[str, float] | str) -> Timing | str:
-        return peer if isinstance(peer, str) else Timing(**peer)
 
     @property
     def id(self) -> str:
+        """The name by which `--compare` finds this case in another run."""
         return f"{self.measure}: {self.layer}: {self.size}"
 
     def figure(self, against: str) -> float | None:
-        """Return how many times faster than a peer this is, or its share of "bandwidth"."""
+        """Return the speedup over a peer, or for "bandwidth" the share of the card's bandwidth."""
         if against == "bandwidth":
             return self.facts.get("bandwidth_share")
         peer = self.peers.get(against)
-        return (
-            peer.time_us / self.timing.time_us if self.timing and isinstance(peer, Timing) else None
-        )
+        if self.timing is None or not isinstance(peer, Timing):
+            return None
+        return peer.time_us / self.timing.time_us
 
     def to_dict(self) -> dict[str, Any]:
-        peers = {
-            name: {"missing": peer}
-            if isinstance(peer, str)
-            else {**asdict(peer), "ratio": self.figure(name), "note": self.notes.get(name)}
-            for name, peer in self.peers.items()
+        timing = {"time_us": None} if self.timing is None else asdict(self.timing)
+        return {
+            "id": self.id,
+            "suite": self.suite,
+            "layer": self.layer,
+            "size": self.size,
+            **timing,
+            "failure": self.failure,
+            **self.facts,
+            "peers": {name: self._peer_to_dict(name) for name in self.peers},
         }
-        names = {"id": self.id, "suite": self.suite, "layer": self.layer, "size": self.size}
-        timing = asdict(self.timing) if self.timing else {"time_us": None}
-        return {**names, **timing, "failure": self.failure, **self.facts, "peers": peers}
+
+    def _peer_to_dict(self, name: str) -> dict[str, Any]:
+        peer = self.peers[name]
+        if isinstance(peer, str):
+            return {"missing": peer}
+        return {**asdict(peer), "ratio": self.figure(name), "note": self.notes.get(name)}
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A case that has become slower. `new_us` is None if it now fails."""
+
+    id: str
+    old_us: float
+    new_us: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A run against an earlier one. `compared` counts the cases that both have."""
+
+    baseline_machine: str
+    same_machine: bool
+    compared: int
+    regressions: list[Regression]
+
+
+def utc_timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 @dataclass
 class Report:
-    """`skipped` maps a suite to what of it was not run, and why."""
+    """A whole run of `glowplug bench`.
+
+    skipped: by suite, what of it was not run, and why.
+    error: why the run ended early, unless that was the time budget or Ctrl-C.
+    """
 
     target: str
     device: dict[str, Any] | None
     host: dict[str, Any]
     versions: dict[str, str | None]
-    date: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    date: str = field(default_factory=utc_timestamp)
     results: list[Result] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     goals: list[dict[str, Any]] = field(default_factory=list)
-    comparison: dict[str, Any] | None = None
+    comparison: Comparison | None = None
     error: str | None = None
 
     @property
-    def failed(self) -> int:
-        return bool(self.error) + sum(result.failure is not None for result in self.results)
+    def failed(self) -> bool:
+        """Whether the run, or any case of it, failed."""
+        return self.error is not None or any(each.failure is not None for each in self.results)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "version": VERSION,
-            **vars(self),
+            "target": self.target,
+            "device": self.device,
+            "host": self.host,
+            "versions": self.versions,
+            "date": self.date,
             "results": [result.to_dict() for result in self.results],
             "skipped": [{"suite": suite, "reason": why} for suite, why in self.skipped.items()],
+            "goals": self.goals,
+            "comparison": None if self.comparison is None else asdict(self.comparison),
+            "error": self.error,
         }

@@ -13,14 +13,22 @@ import torch
 from glowplug._util.checks import check_positive
 from glowplug._util.graph_capture import garbage_collection_paused
 
+# The work to time. Its result is ignored.
 Run = Callable[[], object]
 
-_SAMPLES = 15
-# A graph repeats its call until a replay takes about this long, to drown the events' resolution.
+US_PER_MS = 1000
+US_PER_SECOND = 1_000_000
+OUT_OF_TIME = "the time budget ran out"
+
+_DEVICE_SAMPLES = 15
+# A graph repeats its call until a replay takes about this long, far above the events' resolution.
 _REPLAY_US = 2000
-_MAX_CALLS = 20
+_MAX_CALLS_PER_GRAPH = 20
+# A flush reads this many times the size of the L2 cache, and at least this many bytes.
+_FLUSH_L2_MULTIPLE = 3
 _MIN_FLUSH_BYTES = 2**28
-_HOST_CALLS = 200
+_HOST_SAMPLES = 45
+_HOST_CALLS_PER_SAMPLE = 200
 
 
 @dataclass(frozen=True)
@@ -33,22 +41,28 @@ class Timing:
 
     @classmethod
     def of(cls, samples_us: Sequence[float]) -> "Timing":
-        median, low, high = (round(float(t), 3) for t in np.percentile(samples_us, (50, 10, 90)))
+        def percentile(rank: int) -> float:
+            return round(float(np.percentile(samples_us, rank)), 3)
+
+        median = percentile(50)
         if median <= 0:
             raise RuntimeError("the call is too short for the clock")
-        return cls(median, low, high)
+        return cls(time_us=median, low_us=percentile(10), high_us=percentile(90))
 
 
 Timer = Callable[[Run], Timing]
 
 
 class Budget:
+    """A time limit that starts now. With `seconds` of None, it is never spent."""
+
     def __init__(self, seconds: float | None) -> None:
         allowed = math.inf if seconds is None else check_positive("the budget", seconds)
         self._end = time.monotonic() + allowed
 
     @property
     def left(self) -> float:
+        """The seconds that remain."""
         return self._end - time.monotonic()
 
     @property
@@ -57,49 +71,52 @@ class Budget:
 
 
 class GraphTimer:
-    """Times a call on the current GPU by replaying it in a CUDA graph, with a cold L2.
+    """Times a call on the current GPU by replaying it in a CUDA graph, with a cold L2 cache.
 
-    One graph alternates a flush and the call, and another holds only the flushes. Their difference
-    is free of launch and event overhead, which for a decode kernel is as large as the kernel.
+    One graph alternates a flush of the cache and the call, and another holds only the flushes.
+    Their difference is free of launch and event overhead, which for a decode kernel is as large as
+    the kernel.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        # By the number of flushes in each.
         self._flush_graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     # These two wait for their first use, so that a process that times nothing holds no GPU memory.
     @cached_property
     def _filler(self) -> torch.Tensor:
         l2_bytes = torch.cuda.get_device_properties(self._device).L2_cache_size
-        return torch.rand(max(_MIN_FLUSH_BYTES, 3 * l2_bytes) // 4, device=self._device)
+        flush_bytes = max(_MIN_FLUSH_BYTES, _FLUSH_L2_MULTIPLE * l2_bytes)
+        return torch.rand(flush_bytes // torch.float32.itemsize, device=self._device)
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self._device)
 
     def _flush(self) -> None:
-        # Read, since written lines would be paid for by the call that evicts them.
+        # Only read. Written cache lines would be paid for by the timed call, as it evicts them.
         self._filler.sum()
 
     def __call__(self, run: Run) -> Timing:
-        def step() -> None:
+        def flush_and_run() -> None:
             self._flush()
             run()
 
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            step()
-            with _no_host_reads():
-                rehearsal = _enqueue(step)
-            torch.cuda.synchronize()
-            calls = max(1, min(_MAX_CALLS, int(_REPLAY_US / rehearsal())))
+            calls = _calls_per_graph(flush_and_run)
             if calls not in self._flush_graphs:
                 self._flush_graphs[calls] = self._capture(self._flush, calls)
-            both, flushes = self._capture(step, calls), self._flush_graphs[calls]
-            # Nothing waits in between, so the host stays ahead after the first pair.
-            pairs = [(_enqueue(both.replay), _enqueue(flushes.replay)) for _ in range(_SAMPLES + 1)]
+            flush_graph = self._flush_graphs[calls]
+            full_graph = self._capture(flush_and_run, calls)
+            # The host never waits in this loop, so after the first pair it is ahead of the GPU.
+            pairs = []
+            for _ in range(1 + _DEVICE_SAMPLES):
+                pairs.append((_Interval(full_graph.replay), _Interval(flush_graph.replay)))
             torch.cuda.synchronize()
-        return Timing.of([(total() - idle()) / calls for total, idle in pairs[1:]])
+        samples_us = [(full.time_us() - flushes.time_us()) / calls for full, flushes in pairs[1:]]
+        return Timing.of(samples_us)
 
     def _capture(self, run: Run, calls: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
@@ -109,17 +126,33 @@ class GraphTimer:
         return graph
 
 
-def _enqueue(run: Run) -> Callable[[], float]:
-    """Put `run` between two events. The result gives its microseconds once it has finished."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
+class _Interval:
+    """Enqueues `run` on the GPU between two events."""
+
+    def __init__(self, run: Run) -> None:
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end = torch.cuda.Event(enable_timing=True)
+        self._start.record()
+        run()
+        self._end.record()
+
+    def time_us(self) -> float:
+        """Return the time between the events. The GPU must have passed both."""
+        return US_PER_MS * self._start.elapsed_time(self._end)
+
+
+def _calls_per_graph(run: Run) -> int:
+    """Run eagerly, once to warm up and once to see how many calls fill a replay."""
     run()
-    end.record()
-    return lambda: 1000 * start.elapsed_time(end)
+    with _host_reads_forbidden():
+        interval = _Interval(run)
+    torch.cuda.synchronize()
+    calls = int(_REPLAY_US / interval.time_us())
+    return max(1, min(calls, _MAX_CALLS_PER_GRAPH))
 
 
 @contextmanager
-def _no_host_reads() -> Iterator[None]:
+def _host_reads_forbidden() -> Iterator[None]:
     """Raise on a call that no graph can hold. A failed capture would spoil the ones after it."""
     previous = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
@@ -132,14 +165,16 @@ def _no_host_reads() -> Iterator[None]:
 def time_on_host(runs: Sequence[Run], drain: Run = lambda: None) -> list[Timing]:
     """Time how long calls keep the host busy. They take turns, so that noise hits all alike.
 
-    `drain` runs between batches, off the clock, so that a GPU's queue never fills.
+    `drain` runs before each sample and is not timed, so that a GPU's queue never fills.
     """
-    samples: list[list[float]] = [[] for _ in runs]
-    for _ in range(3 * _SAMPLES + 1):
-        for run, times in zip(runs, samples, strict=True):
+    samples_of_each: list[list[float]] = [[] for _ in runs]
+    for _ in range(1 + _HOST_SAMPLES):
+        for run, samples_us in zip(runs, samples_of_each, strict=True):
             drain()
             start = time.perf_counter()
-            for _ in range(_HOST_CALLS):
+            for _ in range(_HOST_CALLS_PER_SAMPLE):
                 run()
-            times.append((time.perf_counter() - start) * 1e6 / _HOST_CALLS)
-    return [Timing.of(times[1:]) for times in samples]
+            seconds = time.perf_counter() - start
+            samples_us.append(seconds * US_PER_SECOND / _HOST_CALLS_PER_SAMPLE)
+    # The first sample only warms up.
+    return [Timing.of(samples_us[1:]) for samples_us in samples_of_each]

@@ -13,43 +13,47 @@ from glowplug.jit.runtime import Grid, Launcher, Runtime
 
 
 class LaunchWatcher:
-    """Waits for each launch to finish, except during graph capture.
+    """Makes a runtime's launches, and waits for each to finish, except during graph capture.
 
     repeats: the first launch of a binary on each grid is repeated this often, to look for a race.
     first_only: wait only for each binary's first launch, and leave the others asynchronous.
-    launched, repeated: the names of those binaries, in order.
+    launched: the names of the binaries that were launched, in order.
+    repeated: the names of those that were also repeated.
     """
 
     def __init__(self, repeats: int = 0, first_only: bool = False) -> None:
         self._repeats = repeats
         self._first_only = first_only
         self._repeated_grids: set[tuple[Binary, Grid]] = set()
-        self._unwaited: set[Binary] = set()
+        self._launched_async: set[Binary] = set()
         self.launched: list[str] = []
         self.repeated: list[str] = []
 
     def __call__(
         self, binary: Binary, launcher: Launcher, grid: Grid, arguments: tuple[Any, ...]
     ) -> None:
-        is_first = binary.name not in self.launched
-        if is_first:
+        is_first_launch = binary.name not in self.launched
+        if is_first_launch:
             self.launched.append(binary.name)
-        if (is_first or not self._first_only) and faults.can_synchronize():
-            with faults.running(binary.name, [binary.name]):
+
+        should_wait = is_first_launch or not self._first_only
+        if should_wait and faults.can_synchronize():
+            with faults.running(binary.name, variants=[binary.name]):
                 self._launch_or_repeat(binary, launcher, grid, arguments)
-            return
-        if binary not in self._unwaited:
-            self._unwaited.add(binary)
-            faults.note_unwaited(binary.name)
-        launcher(grid, arguments)
+        else:
+            if binary not in self._launched_async:
+                self._launched_async.add(binary)
+                faults.note_async_launch(binary.name)
+            launcher(grid, arguments)
 
     def _launch_or_repeat(
         self, binary: Binary, launcher: Launcher, grid: Grid, arguments: tuple[Any, ...]
     ) -> None:
-        named = zip(binary.signature, arguments, strict=False)
-        tensors = {name: value for name, value in named if isinstance(value, Tensor)}
-        is_new = (binary, grid) not in self._repeated_grids
-        if not (self._repeats and is_new and races.can_repeat(tensors)):
+        named_arguments = zip(binary.signature, arguments, strict=False)
+        tensors = {name: value for name, value in named_arguments if isinstance(value, Tensor)}
+        is_new_grid = (binary, grid) not in self._repeated_grids
+        should_repeat = self._repeats > 0 and is_new_grid and races.can_repeat(tensors)
+        if not should_repeat:
             launcher(grid, arguments)
             return
         self._repeated_grids.add((binary, grid))
@@ -63,13 +67,17 @@ class LaunchWatcher:
 def watching(
     runtime: Runtime | None, repeats: int = 0, first_only: bool = False
 ) -> Iterator[LaunchWatcher]:
-    """Send the block's launches on `runtime` through a new `LaunchWatcher`."""
+    """Send the block's launches on `runtime` through a new `LaunchWatcher`.
+
+    With no runtime there are no launches, and the watcher stays empty.
+    """
     watcher = LaunchWatcher(repeats, first_only)
     if runtime is None:
         yield watcher
         return
-    outer, runtime.watcher = runtime.watcher, watcher
+    outer_watcher = runtime.watcher
+    runtime.watcher = watcher
     try:
         yield watcher
     finally:
-        runtime.watcher = outer
+        runtime.watcher = outer_watcher

@@ -2,10 +2,11 @@
 
 A service is an object whose methods take JSON values, and return or yield them. The caller keeps
 the list of cases and their results, so a lost process costs only the call that it was running.
-`worker_main.py` is the other side.
+`worker_main.py` is the other side, and `messages.py` has the protocol.
 """
 
 import json
+import logging
 import os
 import signal
 import socket
@@ -14,14 +15,30 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 import torch
 
+from glowplug.bench.messages import (
+    AsyncLaunch,
+    Done,
+    Fault,
+    Message,
+    Request,
+    Running,
+    Value,
+    decode,
+    encode,
+)
+
+logger = logging.getLogger(__name__)
+
 PROGRAM = "from glowplug.bench.worker_main import main; main()"
-# For a process to put the terminal back after Ctrl-C, and for the driver to let go of a killed one.
-_TIDY_SECONDS = 2
+# For an interrupted process to remove its progress bar from the terminal.
+_INTERRUPT_SECONDS = 2
+# For the driver to let go of a process that has ended.
 _EXIT_SECONDS = 10
+_STDERR = 2
 
 
 class WorkerError(RuntimeError):
@@ -41,12 +58,15 @@ class WorkerLost(Exception):
 
 
 class Worker(ABC):
+    """Calls the methods of a service, in this process or in another."""
+
     @abstractmethod
     def stream(self, method: str, /, **arguments: Any) -> Iterator[Any]:
         """Yield what a method of the service yields. It must be read to its end."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the worker's process, if it has one."""
 
     def call(self, method: str, /, **arguments: Any) -> Any:
         """Return what a method of the service returns."""
@@ -59,7 +79,7 @@ def needs_own_process(device: torch.device) -> bool:
 
 
 def start_worker(
-    device: torch.device, service: Callable[..., Any], settings: Mapping[str, Any]
+    device: torch.device, service: Callable[..., object], settings: Mapping[str, Any]
 ) -> Worker:
     """Return a worker for `service(**settings)`. Work on the CPU stays in this process."""
     if needs_own_process(device):
@@ -68,7 +88,9 @@ def start_worker(
 
 
 class LocalWorker(Worker):
-    def __init__(self, service: Any) -> None:
+    """A service in this process."""
+
+    def __init__(self, service: object) -> None:
         self._service = service
 
     def stream(self, method: str, /, **arguments: Any) -> Iterator[Any]:
@@ -80,113 +102,139 @@ class LocalWorker(Worker):
 
 
 class WorkerProcess(Worker):
-    """A call raises `WorkerLost` if the process ends. The next call starts a new one."""
+    """A service in a process of its own.
+
+    A call raises `WorkerLost` if the process ends. The next call starts a new one.
+
+    service: a class or a function that the process can import by its name.
+    environment: variables for the process, on top of this one's.
+    log: the file, or its descriptor, for whatever the process prints.
+    """
 
     def __init__(
         self,
-        service: Callable[..., Any],
+        service: Callable[..., object],
         settings: Mapping[str, Any],
+        *,
         environment: Mapping[str, str] | None = None,
-        log: int = 2,
+        log: IO[str] | int = _STDERR,
     ) -> None:
-        """`log` is the file descriptor for whatever the process prints."""
-        self._arguments = f"{service.__module__}:{service.__name__}", json.dumps(settings)
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        self._environment = {**os.environ, **(environment or {}), "PYTHONPATH": path}
+        self._service_name = f"{service.__module__}:{service.__name__}"
+        self._settings_json = json.dumps(settings)
+        self._environment = dict(os.environ)
+        if environment is not None:
+            self._environment.update(environment)
+        # The process must find the same modules as this one.
+        self._environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         self._log = log
         self._start()
 
     def _start(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            # In a group of its own, so that its compilers can be ended with it.
+        self._socket, worker_socket = socket.socketpair()
+        with worker_socket:
+            descriptor = worker_socket.fileno()
+            arguments = [str(descriptor), self._service_name, self._settings_json]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", PROGRAM, str(theirs.fileno()), *self._arguments],
+                # -P keeps the current folder off the module path.
+                [sys.executable, "-P", "-c", PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 env=self._environment,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[descriptor],
+                # A group of its own, so that its compilers can be ended with it.
                 process_group=0,
             )
-        self._lines = self._socket.makefile("rb")
-        self._is_ready = self._is_busy = False
+        self._reader = self._socket.makefile("rb")
+        self._is_ready = False
+        self._is_busy = False
+        logger.debug("Started the worker process %d for %s", self._process.pid, self._service_name)
+
+    @property
+    def _is_closed(self) -> bool:
+        return self._reader.closed
 
     def stream(self, method: str, /, **arguments: Any) -> Iterator[Any]:
-        if self._lines.closed:
+        if self._is_closed:
             self._start()
         if not self._is_ready:
-            try:
-                list(self._answers())
-            except WorkerLost as loss:
-                raise WorkerError(f"the worker process did not start: {loss}") from None
-            self._is_ready = True
+            self._wait_until_ready()
         self._is_busy = True
-        request = json.dumps({"method": method, "arguments": arguments})
         # If the process has ended, reading finds that out.
         with suppress(ConnectionError):
-            self._socket.sendall(request.encode() + b"\n")
-        yield from self._answers()
+            self._socket.sendall(encode(Request(method, arguments)))
+        yield from self._receive_values()
 
-    def _answers(self) -> Iterator[Any]:
+    def _wait_until_ready(self) -> None:
+        try:
+            # A new worker says that it is ready with an answer that has no values.
+            list(self._receive_values())
+        except WorkerLost as loss:
+            raise WorkerError(f"the worker process did not start: {loss}") from None
+        self._is_ready = True
+
+    def _receive_values(self) -> Iterator[Any]:
         """Yield the values of one call, and keep track of what a fault would be blamed on."""
-        fault, running, variants, unwaited = None, None, [], []
-        while fault is None and (message := self._read()) is not None:
-            if "value" in message:
-                yield message["value"]
-            elif "running" in message:
-                running, variants = message["running"], message["variants"]
-            elif "unwaited" in message:
-                unwaited.append(message["unwaited"])
-            elif "fault" in message:
-                fault = message["fault"]
-            else:
-                self._is_busy = False
-                if message["error"] is not None:
-                    raise WorkerError(message["error"])
-                return
-        self._is_busy = False
-        if fault is None:
-            self._wait(_EXIT_SECONDS)
-            fault = _describe_exit(self._process.returncode)
-        self.close()
-        raise WorkerLost(fault, running, variants if running else list(dict.fromkeys(unwaited)))
+        work = Running()
+        async_launches: list[str] = []
+        while True:
+            match self._read_message():
+                case Value(value=value):
+                    yield value
+                case Running() as new_work:
+                    work = new_work
+                case AsyncLaunch(variant=variant):
+                    async_launches.append(variant)
+                case Done(error=error):
+                    self._is_busy = False
+                    if error is not None:
+                        raise WorkerError(error)
+                    return
+                case Fault(description=fault):
+                    self._is_busy = False
+                    self.close()
+                    suspects = work.variants if work.name else list(dict.fromkeys(async_launches))
+                    logger.info("Lost the worker process %d: %s", self._process.pid, fault)
+                    raise WorkerLost(fault, work.name, suspects)
 
-    def _read(self) -> dict[str, Any] | None:
-        """Return the next message, or None if the process has ended."""
+    def _read_message(self) -> Message:
+        """Return the next message. A process that ends without a word gives a `Fault` too."""
         with suppress(ConnectionError):
-            if (line := self._lines.readline()).endswith(b"\n"):
-                return json.loads(line)
-        return None
+            line = self._reader.readline()
+            if line.endswith(b"\n"):
+                return decode(line)
+        self._wait_for_exit(_EXIT_SECONDS)
+        return Fault(_describe_exit(self._process.returncode))
 
     def kill(self) -> None:
         """End the process and its children at once. Another thread may be inside a call."""
-        if not self._lines.closed:
-            self._signal(signal.SIGKILL)
+        if not self._is_closed:
+            self._signal_group(signal.SIGKILL)
 
     def close(self) -> None:
-        if self._lines.closed:
+        if self._is_closed:
             return
         try:
             if self._is_busy:
-                self._signal(signal.SIGINT)
-                self._wait(_TIDY_SECONDS)
+                self._signal_group(signal.SIGINT)
+                self._wait_for_exit(_INTERRUPT_SECONDS)
         finally:
             self.kill()
-            self._wait(_EXIT_SECONDS)
-            self._lines.close()
+            self._wait_for_exit(_EXIT_SECONDS)
+            self._reader.close()
             self._socket.close()
 
-    def _signal(self, number: int) -> None:
+    def _signal_group(self, number: signal.Signals) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
 
-    def _wait(self, seconds: float) -> None:
+    def _wait_for_exit(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
 
 
 def _describe_exit(status: int | None) -> str:
+    # `subprocess` reports death by a signal as the negative of its number.
     if status is not None and status < 0:
         return f"crash: the process got signal {-status} ({signal.strsignal(-status)})"
     return f"crash: the process ended with status {status}"

@@ -1,14 +1,19 @@
-"""The `glowplug` command. Data goes to stdout; progress and messages go to stderr."""
+"""The `glowplug` command. Data goes to stdout; progress and messages go to stderr.
+
+Each subcommand has a file of its own. They import `glowplug.bench` and transformers only when they
+run, so that the other commands start quickly.
+"""
 
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
-from glowplug.cli import cache
+from glowplug._util.version import __version__
+from glowplug.cli import cache, status
 from glowplug.cli.bench import bench
 from glowplug.cli.check import check
 from glowplug.cli.explain import explain
@@ -30,38 +35,64 @@ for command in (warmup, explain, inspect, check, bench, tune, generate):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 
-_INTERRUPTED = 130
+
+def _print_version_and_exit(requested: bool) -> None:
+    if requested:
+        print(f"glowplug {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_flags(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version_and_exit, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Declare the flags that come before a subcommand."""
+
+
+def _show_warning(message: Warning | str, *location: object, **keywords: object) -> None:
+    """Print a warning without the file and line, which mean nothing to a command's user."""
+    say(f"warning: {message}")
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Return the exit status: 0, 1 for a failed job, or 2 for bad input."""
+    """Run a command line in this process, and return its exit status. See `status.py`."""
+    if not arguments:
+        arguments = ["--help"]
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            return app(list(arguments) or ["--help"], "glowplug", standalone_mode=False) or 0
+            warnings.showwarning = _show_warning
+            returned = app(list(arguments), "glowplug", standalone_mode=False)
     except (TypeError, ValueError) as error:
         say(f"error: {error}")
-        return 2
+        return status.BAD_INPUT
     except OSError as error:
         say(f"error: {error}")
-        return 1
+        return status.FAILED
     except Exception as error:
         # Usage errors come from Click, or from the private copy of it in newer Typers.
         if not hasattr(error, "format_message"):
             raise
         say(f"error: {error.format_message()}")
-        return 2
+        return status.BAD_INPUT
+    return status.OK if returned is None else returned
 
 
 def main() -> NoReturn:
+    """Run the process's command line, and exit."""
     try:
-        status = run(sys.argv[1:])
+        exit_status = run(sys.argv[1:])
     except KeyboardInterrupt:
-        status = _INTERRUPTED
-    if status == _INTERRUPTED:
-        # A compile cannot be stopped, and may take seconds more. The finished ones are stored.
+        exit_status = status.INTERRUPTED
+    if exit_status == status.INTERRUPTED:
+        # A normal exit would wait for running compiles, which cannot be stopped and may take
+        # seconds more. The finished ones are already in the cache.
         say("Interrupted.")
         sys.stdout.flush()
         abandon_compiles()
-        os._exit(status)
-    sys.exit(status)
+        os._exit(exit_status)
+    sys.exit(exit_status)

@@ -1,17 +1,23 @@
 """`glowplug bench`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from glowplug._util.checks import check_choice
 from glowplug._util.files import check_output, replacing
-from glowplug.cli import options
+from glowplug.cli import options, status
 from glowplug.cli.output import print_json, say
 from glowplug.selection import check_backend_choice
 from glowplug.target import Target
+
+if TYPE_CHECKING:
+    from glowplug.bench.machine import Rig
+    from glowplug.bench.results import Report
+    from glowplug.bench.suites import Suite
 
 
 @options.with_settings
@@ -25,86 +31,108 @@ def bench(
             "MODEL. Default: all.",
         ),
     ] = None,
-    output: Annotated[
-        str | None, Option(help="Write the JSON to this file, as results arrive.")
-    ] = None,
+    output: options.JsonOutput = None,
     plot: Annotated[str | None, Option(help="Write a PNG plot to this file.")] = None,
     compare: Annotated[str | None, Option(help="Flag regressions against this JSON.")] = None,
     budget: options.Seconds = None,
     vllm: options.Vllm = None,
     target: options.Target = None,
-    backend: options.Backend = "auto",
+    backend: options.SingleBackend = "auto",
     tables: options.Tables = None,
     json: options.Json = False,
 ) -> int:
     """Time kernels, generation, launches, reloads and warmup beside other libraries."""
-    from glowplug.bench import compare as comparing
-    from glowplug.bench import generation, machine, suites
-    from glowplug.bench.peers import all_peers
+    from glowplug.bench import machine
+    from glowplug.bench.compare import compare_with_baseline, read_baseline
     from glowplug.bench.peers.vllm_source import find_package
     from glowplug.bench.plot import require_matplotlib, save_plot
     from glowplug.bench.result_file import ResultFile
     from glowplug.bench.runner import Runner
     from glowplug.bench.timing import Budget
-    from glowplug.cli.bench_table import one_line, print_report
+    from glowplug.cli.bench_table import print_report, progress_line
 
     # All input is checked first, so that a typo costs no run.
-    clock, package = Budget(budget), find_package(vllm)
+    time_budget = Budget(budget)
+    vllm_package = find_package(vllm)
     check_backend_choice(backend)
     options.use_tables(tables)
-    json_path, png_path = (None if name is None else check_output(name) for name in (output, plot))
-    if png_path is not None:
+    result_file = ResultFile(None if output is None else check_output(output))
+    plot_path = None
+    if plot is not None:
+        plot_path = check_output(plot)
         require_matplotlib()
-    old = None if compare is None else comparing.read_baseline(Path(os.path.expanduser(compare)))
-    chosen = [
-        suites.find_suite(name, **settings)
-        for name in dict.fromkeys(names or suites.built_in_suites())
-    ]
+    baseline = None if compare is None else read_baseline(Path(os.path.expanduser(compare)))
+    suites = _find_suites(names, settings)
     rig = machine.find_rig()
-    if rig is None:
-        card = options.choose_runtime(target).target
-    elif Target.parse(target or rig.target).arch == rig.target.arch:
-        card = rig.target
-    else:
-        raise ValueError(f"bench runs on this {rig.target}, which is no {target}")
+    card = _choose_card(rig, target)
+    _check_goals(suites, card, vllm_package)
 
-    ceilings_and_peers = dict.fromkeys(["bandwidth", *(p.name for p in all_peers(card, package))])
-    for suite in chosen:
-        rivals = generation.PEERS if suite.measure == "generate" else ceilings_and_peers
-        for goal in suite.goals:
-            check_choice("`against` of a goal", goal.against, rivals)
-
-    file = ResultFile(json_path)
     runner = Runner(
-        rig,
-        card,
-        clock,
-        backend,
-        package,
-        on_result=lambda result: say(one_line(result)),
-        on_progress=lambda report_so_far: file.update(lambda: report_so_far().to_dict()),
+        rig=rig,
+        target=card,
+        budget=time_budget,
+        backend=backend,
+        vllm_package=vllm_package,
+        result_file=result_file,
+        on_result=lambda result: say(progress_line(result)),
     )
-    report = runner.run(chosen)
-    if old is not None:
-        report.comparison = comparing.compare(report, old)
-    # Files first: a closed pipe must not cost the results. Nor must a full disk.
+    report = runner.run(suites)
+    if baseline is not None:
+        report.comparison = compare_with_baseline(report, baseline)
+
+    # Write the files first, so that they survive a closed pipe. Print even if the disk is full.
     try:
-        file.write(report.to_dict())
-        if png_path is not None:
-            with replacing(png_path) as draft:
+        result_file.write(report.to_dict())
+        if plot_path is not None:
+            with replacing(plot_path) as draft:
                 save_plot(report, draft)
     finally:
         if json:
             print_json(report.to_dict())
         else:
             print_report(report)
-    # The default is every suite that this machine can run, but a suite that was named must run.
-    impossible = [suite for suite in chosen if names and runner.obstacle(suite)]
+
+    # By default the suites that this machine cannot run are skipped. One that was named must run.
+    impossible = [suite for suite in suites if runner.why_impossible(suite)] if names else []
+    return _exit_status(report, impossible, baseline_name=compare)
+
+
+def _find_suites(names: Sequence[str] | None, settings: options.Settings) -> list["Suite"]:
+    from glowplug.bench.suites import built_in_suites, find_suite
+
+    distinct_names = dict.fromkeys(names or built_in_suites())
+    return [find_suite(name, **settings) for name in distinct_names]
+
+
+def _choose_card(rig: "Rig | None", target: str | None) -> Target:
+    """Return this machine's GPU. Without one, `--target` says what to compile for."""
+    if rig is None:
+        return options.choose_runtime(target).target
+    if target and Target.parse(target).arch != rig.target.arch:
+        raise ValueError(f"bench runs on this {rig.target}, which is no {target}")
+    return rig.target
+
+
+def _check_goals(suites: Sequence["Suite"], card: Target, vllm_package: Path | None) -> None:
+    """Refuse a goal that is set against an unknown peer, since it could never be measured."""
+    from glowplug.bench import generation
+    from glowplug.bench.peers import all_peers
+
+    peer_names = [peer.name for peer in all_peers(card, vllm_package)]
+    kernel_choices = dict.fromkeys(["bandwidth", *peer_names])
+    for suite in suites:
+        choices = generation.PEERS if suite.measure == "generate" else kernel_choices
+        for goal in suite.goals:
+            check_choice("`against` of a goal", goal.against, choices)
+
+
+def _exit_status(report: "Report", impossible: Sequence["Suite"], baseline_name: str | None) -> int:
     for suite in impossible:
         say(f"error: {suite.name} cannot run: {report.skipped[suite.name]}")
-    comparison = report.comparison
-    if comparison is not None and not comparison["compared"]:
-        say(f"error: nothing was compared: {compare} shares no case with this run")
-        return 1
-    regressed = comparison is not None and comparison["regressions"]
-    return 1 if report.failed or regressed or impossible else 0
+    if report.comparison is not None:
+        if report.comparison.compared == 0:
+            say(f"error: nothing was compared: {baseline_name} shares no case with this run")
+            return status.FAILED
+        if report.comparison.regressions:
+            return status.FAILED
+    return status.FAILED if report.failed or impossible else status.OK

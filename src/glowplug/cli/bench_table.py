@@ -1,105 +1,153 @@
-"""A benchmark run as text."""
+"""The report of `glowplug bench` as text."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from glowplug._util.text import printable
 from glowplug.bench.generation import tokens_per_second
-from glowplug.bench.results import Report, Result
-from glowplug.bench.timing import Timing
-from glowplug.cli.output import print_machine, print_table
+from glowplug.bench.results import Comparison, Report, Result
+from glowplug.bench.timing import US_PER_MS, US_PER_SECOND, Timing
+from glowplug.cli.output import print_line, print_machine, print_table
+
+# The column that follows the times, by what a suite measures. `_extra_cell` fills it.
+_EXTRA_COLUMNS = {"device": "limit", "reload": "extra memory", "generate": "tokens/s"}
+_VERDICTS = {True: "yes", False: "NO", None: "unknown"}
 
 
-def duration(time_us: float) -> str:
-    if time_us >= 1e6:
-        return f"{time_us / 1e6:.2f} s"
-    return f"{time_us / 1e3:.2f} ms" if time_us >= 1e3 else f"{time_us:.1f} us"
+def format_duration(time_us: float) -> str:
+    if time_us >= US_PER_SECOND:
+        return f"{time_us / US_PER_SECOND:.2f} s"
+    if time_us >= US_PER_MS:
+        return f"{time_us / US_PER_MS:.2f} ms"
+    return f"{time_us:.1f} us"
 
 
-def one_line(result: Result) -> str:
-    outcome = duration(result.timing.time_us) if result.timing else f"failed: {result.failure}"
-    return f"{result.id}: {outcome}"
+def progress_line(result: Result) -> str:
+    if result.timing is None:
+        return f"{result.id}: failed: {result.failure}"
+    return f"{result.id}: {format_duration(result.timing.time_us)}"
 
 
 def print_report(report: Report) -> None:
-    print_machine(vars(report))
+    print_machine(report.device, report.host, report.versions)
     if report.device is None:
         print(f"Compiled for {report.target}. These are times on the host; nothing was launched.")
     elif "bandwidth" in report.device:
-        rates = (f"{form} {rate / 1e12:.0f}" for form, rate in report.device["matmul"].items())
-        print(f"Copy: {report.device['bandwidth'] / 1e9:.0f} GB/s. TFLOP/s: {', '.join(rates)}")
-    for (suite, _), group in groupby(report.results, _table_of):
-        print("\n" + printable(suite))
-        _print_results(list(group))
+        _print_ceilings(report.device["bandwidth"], report.device["matmul"])
+
+    for (suite, _), group in groupby(report.results, _table_key):
+        results = list(group)
+        print()
+        print_line(suite)
+        _print_results(results)
+        _print_footnotes(results)
     if report.goals:
         print()
-        print_table(("goal", "against", "target", "measured", "met"), map(_goal_row, report.goals))
+        header = ("goal", "against", "target", "measured", "met")
+        print_table(header, [_goal_row(goal) for goal in report.goals])
     if report.skipped:
         print()
-    for suite, why in report.skipped.items():
-        print(printable(f"{suite} did not run in full: {why}"))
+        for suite, why in report.skipped.items():
+            print_line(f"{suite} did not run in full: {why}")
     if report.comparison is not None:
         _print_comparison(report.comparison)
 
 
-def _table_of(result: Result) -> tuple[str, str | None]:
-    """Each op has its own peers, and so its own table."""
-    return result.suite, result.facts.get("op") if result.measure == "device" else None
+def _print_ceilings(bytes_per_second: float, flops_by_format: dict[str, float]) -> None:
+    teraflops = [f"{name} {flops / 1e12:.0f}" for name, flops in flops_by_format.items()]
+    print(f"Copy: {bytes_per_second / 1e9:.0f} GB/s. TFLOP/s: {', '.join(teraflops)}")
 
 
-def _print_results(results: list[Result]) -> None:
-    timed = (n for r in results for n, peer in r.peers.items() if isinstance(peer, Timing))
-    peers, on_device = list(dict.fromkeys(timed)), results[0].measure == "device"
-    reloads, rows = results[0].measure == "reload", []
-    generates = results[0].measure == "generate"
+def _table_key(result: Result) -> tuple[str, str | None]:
+    """Each suite gets a table. Kernel times get one for each op, since their peers differ."""
+    op = result.facts.get("op") if result.measure == "device" else None
+    return result.suite, op
+
+
+def _print_results(results: Sequence[Result]) -> None:
+    measure = results[0].measure
+    peers = _timed_peers(results)
+    header = ["model" if measure == "generate" else "layer", "size", "median", "spread"]
+    if measure in _EXTRA_COLUMNS:
+        header.append(_EXTRA_COLUMNS[measure])
+    header += [f"speed vs {name}" for name in peers]
+    print_table(header, [_result_row(result, peers) for result in results])
+
+
+def _timed_peers(results: Sequence[Result]) -> list[str]:
+    """Return the names of the peers that have a time for at least one case."""
+    names = []
     for result in results:
-        timing, facts = result.timing, result.facts
-        if timing is None:
-            rows.append([result.layer, result.size, f"FAILED: {result.failure}"])
-            continue
-        spread = (timing.high_us - timing.low_us) / timing.time_us
-        row = [result.layer, result.size, duration(timing.time_us), f"{spread:.0%}"]
-        if on_device:
-            row.append(f"{facts['share']:.0%} of {facts['limit']}")
-        if reloads:
-            row.append(f"{facts['extra_bytes'] / facts['layer_bytes']:.2f} layers")
-        if generates:
-            row.append(f"{facts['tokens_per_second']:.1f}")
-        rows.append(row + [_peer_cell(result, name) for name in peers])
-    header = ["model" if generates else "layer", "size", "median", "spread"]
-    header += ["limit"] * on_device + ["extra memory"] * reloads + ["tokens/s"] * generates
-    print_table(header + [f"speed vs {name}" for name in peers], rows)
-    for name, note in dict.fromkeys(pair for result in results for pair in result.notes.items()):
-        print(printable(f"  {name}: {note}"))
-    missing = Counter(pair for r in results for pair in r.peers.items() if isinstance(pair[1], str))
-    for (name, why), count in missing.items():
-        print(printable(f"  {name} is missing from {count} of {len(results)}: {why}"))
+        for name, peer in result.peers.items():
+            if isinstance(peer, Timing) and name not in names:
+                names.append(name)
+    return names
+
+
+def _result_row(result: Result, peers: Sequence[str]) -> list[str]:
+    timing = result.timing
+    if timing is None:
+        return [result.layer, result.size, f"FAILED: {result.failure}"]
+    spread = (timing.high_us - timing.low_us) / timing.time_us
+    row = [result.layer, result.size, format_duration(timing.time_us), f"{spread:.0%}"]
+    if result.measure in _EXTRA_COLUMNS:
+        row.append(_extra_cell(result))
+    row += [_peer_cell(result, name) for name in peers]
+    return row
+
+
+def _extra_cell(result: Result) -> str:
+    facts = result.facts
+    if result.measure == "device":
+        return f"{facts['share']:.0%} of {facts['limit']}"
+    if result.measure == "reload":
+        return f"{facts['extra_bytes'] / facts['layer_bytes']:.2f} layers"
+    return f"{facts['tokens_per_second']:.1f}"
 
 
 def _peer_cell(result: Result, name: str) -> str:
-    peer, ratio = result.peers.get(name), result.figure(name)
-    if not ratio or not isinstance(peer, Timing):
+    peer = result.peers.get(name)
+    speedup = result.figure(name)
+    if not speedup or not isinstance(peer, Timing):
         return "-"
     if result.measure == "generate":
-        return f"{ratio:.2f}x of {tokens_per_second(peer, result.facts['batch']):.1f}"
-    return f"{ratio:.2f}x"
+        return f"{speedup:.2f}x of {tokens_per_second(peer, result.facts['batch']):.1f}"
+    return f"{speedup:.2f}x"
+
+
+def _print_footnotes(results: Sequence[Result]) -> None:
+    """Say how each peer's work differs from ours, and why a peer lacks some times."""
+    notes: list[tuple[str, str]] = []
+    missing: Counter[tuple[str, str]] = Counter()
+    for result in results:
+        notes += result.notes.items()
+        for name, peer in result.peers.items():
+            if isinstance(peer, str):
+                missing[name, peer] += 1
+    for name, note in dict.fromkeys(notes):
+        print_line(f"  {name}: {note}")
+    for (name, why), count in missing.items():
+        print_line(f"  {name} is missing from {count} of {len(results)}: {why}")
 
 
 def _goal_row(goal: dict[str, Any]) -> list[str]:
-    show = "{:.0%}".format if goal["against"] == "bandwidth" else "{:.2f}x".format
+    def show(figure: float) -> str:
+        return f"{figure:.0%}" if goal["against"] == "bandwidth" else f"{figure:.2f}x"
+
     measured = "not measured" if goal["measured"] is None else show(goal["measured"])
-    if 0 < goal["cases"][0] < goal["cases"][1]:
-        measured += " in {} of {} cases".format(*goal["cases"])
-    verdict = {True: "yes", False: "NO", None: "unknown"}[goal["met"]]
-    return [goal["name"], goal["against"], show(goal["at_least"]), measured, verdict]
+    cases_measured, cases_in_all = goal["cases"]
+    if 0 < cases_measured < cases_in_all:
+        measured += f" in {cases_measured} of {cases_in_all} cases"
+    return [goal["name"], goal["against"], show(goal["at_least"]), measured, _VERDICTS[goal["met"]]]
 
 
-def _print_comparison(comparison: dict[str, Any]) -> None:
-    regressions = comparison["regressions"]
-    print(f"\nRegressions: {len(regressions)} in {comparison['compared']} shared cases")
-    if not comparison["same_machine"]:
-        print(printable(f"The baseline is from another machine: {comparison['baseline_machine']}"))
-    for each in regressions:
-        now = duration(each["new_us"]) if each["new_us"] else "a failure"
-        print(printable(f"  {each['id']}: {duration(each['old_us'])} -> {now}"))
+def _print_comparison(comparison: Comparison) -> None:
+    print()
+    print(f"Regressions: {len(comparison.regressions)} in {comparison.compared} shared cases")
+    if not comparison.same_machine:
+        print_line(f"The baseline is from another machine: {comparison.baseline_machine}")
+    for regression in comparison.regressions:
+        before = format_duration(regression.old_us)
+        now = "a failure" if regression.new_us is None else format_duration(regression.new_us)
+        print_line(f"  {regression.id}: {before} -> {now}")

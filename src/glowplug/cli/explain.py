@@ -1,18 +1,18 @@
 """`glowplug explain`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from glowplug._util.text import printable
 from glowplug.backends.base import Route
 from glowplug.backends.triton.tables import architectures, load_table
 from glowplug.cli import options
-from glowplug.cli.output import print_json, print_table
+from glowplug.cli.output import print_json, print_line, print_table
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime
 from glowplug.models import LayerGroup, read_model
-from glowplug.selection import check_backend_choice, select_on
+from glowplug.selection import BackendChoice, select_on
 
+# Of the JSON's format.
 VERSION = 1
 
 
@@ -26,60 +26,96 @@ def explain(
     json: options.Json = False,
 ) -> None:
     """Show each layer's back end, and why not the others."""
-    check_backend_choice(backend)
+    backend_choice = options.parse_backend(backend)
     options.use_tables(tables)
     specs = read_model(model, **settings)
     runtime = options.choose_runtime(target)
-    layers = [_describe(group, runtime, backend) for group in specs.layers]
-    measured_on = _measured_on(runtime.target.arch)
+    explanations = [_explain(group, runtime, backend_choice) for group in specs.layers]
+    measured_on = _where_variants_were_measured(runtime.target.arch)
+
     if json:
         unsupported = [{"name": name, "reason": why} for name, why in specs.unsupported.items()]
-        head: dict[str, Any] = {
-            "version": VERSION,
-            "model": specs.name,
-            "target": runtime.target.name,
-        }
-        head["measured_on"] = measured_on
-        print_json({**head, "layers": layers, "unsupported": unsupported})
-        return
-    print(printable(f"{specs.name} on {runtime.target}"), end="\n\n")
-    rows = [
-        (
-            [str(group.spec), ", ".join(group.names)],
-            group.count,
-            layer["backend"] or "none",
-            [
-                *(str(Route(**route)) for route in layer["routes"]),
-                *layer["notes"],
-                *(f"not {name}: {reason}" for name, reason in layer["rejected"].items()),
-            ],
+        print_json(
+            {
+                "version": VERSION,
+                "model": specs.name,
+                "target": runtime.target.name,
+                "measured_on": measured_on,
+                "layers": [explanation.to_dict() for explanation in explanations],
+                "unsupported": unsupported,
+            }
         )
-        for group, layer in zip(specs.layers, layers, strict=True)
-    ]
-    if rows:
-        print_table(("layer", "count", "back end", "by token count"), rows)
-    if rows and measured_on:
-        sources = dict.fromkeys(source or "unmeasured defaults" for source in measured_on.values())
-        print("\n" + printable(f"Triton's variants: {'; '.join(sources)}"))
+        return
+
+    print_line(f"{specs.name} on {runtime.target}")
+    print()
+    if explanations:
+        header = ("layer", "count", "back end", "by token count")
+        print_table(header, [explanation.to_row() for explanation in explanations])
+        _print_variant_sources(measured_on)
     for name, reason in specs.unsupported.items():
-        print(printable(f"unsupported: {name}: {reason}"))
+        print_line(f"unsupported: {name}: {reason}")
 
 
-def _measured_on(arch: int) -> dict[str, str | None]:
-    sections = load_table(arch).sections if arch in architectures() else {}
-    return {name: section.measured_on for name, section in sections.items()}
+@dataclass(frozen=True)
+class _Explanation:
+    """What selection made of a group of equal layers.
+
+    backend: None if every back end refused.
+    rejected: the reason of each back end that refused.
+    routes: empty if the plan does not say what runs at which token counts.
+    """
+
+    group: LayerGroup
+    backend: str | None
+    rejected: dict[str, str]
+    routes: tuple[Route, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "op": self.group.spec.op,
+            "names": self.group.names,
+            "spec": self.group.spec.to_dict(),
+            "count": self.group.count,
+            "backend": self.backend,
+            "rejected": self.rejected,
+            "routes": [asdict(route) for route in self.routes],
+            "notes": self.notes,
+        }
+
+    def to_row(self) -> list[object]:
+        layer = [str(self.group.spec), ", ".join(self.group.names)]
+        details = [str(route) for route in self.routes]
+        details += self.notes
+        details += [f"not {name}: {reason}" for name, reason in self.rejected.items()]
+        return [layer, self.group.count, self.backend or "none", details]
 
 
-def _describe(group: LayerGroup, runtime: Runtime, backend: str) -> dict[str, Any]:
-    spec = group.spec
-    layer = {"op": spec.op, "names": group.names, "spec": spec.to_dict(), "count": group.count}
+def _explain(group: LayerGroup, runtime: Runtime, backend: BackendChoice) -> _Explanation:
     try:
-        selection = select_on(spec, runtime, backend)
+        selection = select_on(group.spec, runtime, backend)  # type: ignore[arg-type]
     except NoBackendError as error:
-        return layer | {"backend": None, "rejected": error.rejected, "routes": [], "notes": []}
-    return layer | {
-        "backend": selection.backend,
-        "rejected": selection.rejected,
-        "routes": [asdict(route) for route in selection.routes],
-        "notes": selection.notes,
-    }
+        return _Explanation(group, backend=None, rejected=error.rejected)
+    return _Explanation(
+        group,
+        backend=selection.backend,
+        rejected=selection.rejected,
+        routes=selection.routes,
+        notes=selection.notes,
+    )
+
+
+def _where_variants_were_measured(arch: int) -> dict[str, str | None]:
+    """Return the `measured_on` of each section of the variant table. None marks a guess."""
+    if arch not in architectures():
+        return {}
+    return {name: section.measured_on for name, section in load_table(arch).sections.items()}
+
+
+def _print_variant_sources(measured_on: dict[str, str | None]) -> None:
+    if not measured_on:
+        return
+    sources = [source or "unmeasured defaults" for source in measured_on.values()]
+    print()
+    print_line(f"Triton's variants: {'; '.join(dict.fromkeys(sources))}")

@@ -3,29 +3,32 @@
 import sys
 import time
 import unicodedata
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, TextIO
 
 import torch
 from typer import Argument, Option
 
 from glowplug._util.checks import check_count, check_device, check_positive
 from glowplug._util.text import printable
-from glowplug.cli import options
+from glowplug.cli import options, status
 from glowplug.cli.output import print_json, say
-from glowplug.warmup import WarmupError
+from glowplug.warmup import WarmupError, WarmupReport
 from glowplug.warmup.api import warm_up
 from glowplug.warmup.freeze import freeze
 
+# Of the JSON's format.
 VERSION = 1
 _MAX_NEW_TOKENS = 2**20
+_MAX_SEED = 2**63 - 1
 # Logits divided by far less would overflow.
 _MIN_TEMPERATURE = 1e-6
-
-
-def _harmless(char: str) -> str:
-    """Spell out what could act on a terminal, but keep the spaces and joiners that scripts need."""
-    kept = char in "\n\t\u200c\u200d" or unicodedata.category(char) == "Zs"
-    return char if kept else printable(char)
+# The default of `glowplug warmup`, so that the two commands share their binaries.
+_MIN_WARM_SEQ_LEN = 32768
+# Python calls these unprintable, but text needs them. The last two are the zero-width non-joiner
+# and joiner, which Persian, Indic scripts and emoji use.
+_HARMLESS_CONTROLS = "\n\t\u200c\u200d"
+_SPACE_CATEGORY = "Zs"
 
 
 def generate(
@@ -47,76 +50,128 @@ def generate(
 ) -> int:
     """Load a model, warm it up and stream its text."""
     check_count("--max-new-tokens", max_new_tokens, maximum=_MAX_NEW_TOKENS)
-    sampling = {"temperature": check_positive("--temperature", temperature)} if temperature else {}
-    if 0 < temperature < _MIN_TEMPERATURE:
-        raise ValueError(f"--temperature must be at least {_MIN_TEMPERATURE}, or 0 for greedy")
+    sampling = _sampling_options(temperature)
     if seed is not None:
-        check_count("--seed", seed, 0, 2**63 - 1)
+        check_count("--seed", seed, minimum=0, maximum=_MAX_SEED)
     if device is not None and check_device(device).type == "meta":
         raise ValueError("the meta device has no values to generate from")
+    backend_choice = options.parse_backend(backend)
     options.use_tables(tables)
     try:
         from glowplug import hf
         from glowplug.hf.text import TokenClock, encode, load_tokenizer
     except ImportError as error:
         say(f"error: {error}")
-        return 1
+        return status.FAILED
+
     tokenizer = load_tokenizer(model)
-    ids, start = encode(tokenizer, prompt, chat), time.perf_counter()
+    prompt_ids = encode(tokenizer, prompt, chat)
+    prompt_tokens = prompt_ids.shape[1]
+    start = time.perf_counter()
     network: Any = hf.load(
-        model, quantize=quantize, device=device, dtype=dtype, kv_dtype=kv_dtype, backend=backend,
+        model,
+        quantize=quantize,
+        device=device,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        backend=backend_choice,  # type: ignore[arg-type]
         activations=activations,
-    )  # fmt: skip
-    load_seconds, length = time.perf_counter() - start, ids.shape[1]
-    if (largest := int(ids.max())) >= network.get_input_embeddings().num_embeddings:
-        raise ValueError(f"the tokenizer gives the token {largest}, which the model lacks")
+    )
+    load_seconds = time.perf_counter() - start
+    _check_vocabulary(prompt_ids, vocab_size=network.get_input_embeddings().num_embeddings)
+
+    # With --json, stdout holds nothing but the JSON.
     stream = sys.stderr if json else sys.stdout
-
-    def show(text: str) -> None:
-        print("".join(map(_harmless, text)), end="", file=stream, flush=True)
-
     try:
-        # Sizes are rounded up, so that runs share their binaries.
-        report = warm_up(
-            network,
-            max_tokens=1 << (length - 1).bit_length(),
-            cudagraph_capture_sizes=[1],
-            max_seqs=1,
-            max_seq_len=max(32768, 1 << (length + max_new_tokens - 1).bit_length()),
-            cache_dir=cache_dir,
-        )
+        warmup_report = _warm_up(network, prompt_tokens, max_new_tokens, cache_dir)
         if seed is not None:
             torch.manual_seed(seed)
-        ids, clock = ids.to(network.device), TokenClock(tokenizer, show)
+        prompt_ids = prompt_ids.to(network.device)
+        clock = TokenClock(tokenizer, partial(_print_generated_text, stream))
         with freeze(on_miss="warn") as frozen:
-            output = network.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens,
-                do_sample=bool(sampling), num_beams=1, num_return_sequences=1, streamer=clock,
+            output_ids = network.generate(
+                prompt_ids,
+                attention_mask=torch.ones_like(prompt_ids),
+                max_new_tokens=max_new_tokens,
+                num_beams=1,
+                num_return_sequences=1,
+                streamer=clock,
                 **sampling,
-            )  # fmt: skip
+            )
     except (WarmupError, hf.OutOfPagesError, torch.OutOfMemoryError) as error:
         say(f"error: {error}")
-        return 1
+        return status.FAILED
     print(file=stream)
-    first, rate = clock.first_token_seconds, clock.tokens_per_second
+
+    new_ids = output_ids[0, prompt_tokens:]
+    summary = {
+        "version": VERSION,
+        "text": tokenizer.decode(new_ids, skip_special_tokens=True),
+        "device": str(network.device),
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": len(new_ids),
+        "load_seconds": load_seconds,
+        "warmup_seconds": warmup_report.seconds,
+        "first_token_seconds": clock.first_token_seconds,
+        "tokens_per_second": clock.tokens_per_second,
+        "late_compiles": len(frozen.misses),
+    }
+    _say_summary(summary)
+    if json:
+        print_json(summary)
+    return status.OK
+
+
+def _sampling_options(temperature: float) -> dict[str, Any]:
+    """Check `--temperature`, and return the arguments of transformers' `generate` for it."""
+    if temperature == 0:
+        return {"do_sample": False}
+    check_positive("--temperature", temperature)
+    if temperature < _MIN_TEMPERATURE:
+        raise ValueError(f"--temperature must be at least {_MIN_TEMPERATURE}, or 0 for greedy")
+    return {"do_sample": True, "temperature": temperature}
+
+
+def _check_vocabulary(prompt_ids: torch.Tensor, vocab_size: int) -> None:
+    largest_id = int(prompt_ids.max())
+    if largest_id >= vocab_size:
+        raise ValueError(f"the tokenizer gives the token {largest_id}, which the model lacks")
+
+
+def _warm_up(
+    network: torch.nn.Module, prompt_tokens: int, max_new_tokens: int, cache_dir: str | None
+) -> WarmupReport:
+    """Warm up for one sequence. Sizes are rounded up, so that runs share their binaries."""
+    seq_len = _next_power_of_2(prompt_tokens + max_new_tokens)
+    return warm_up(
+        network,
+        max_tokens=_next_power_of_2(prompt_tokens),
+        cudagraph_capture_sizes=[1],
+        max_seqs=1,
+        max_seq_len=max(_MIN_WARM_SEQ_LEN, seq_len),
+        cache_dir=cache_dir,
+    )
+
+
+def _next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _print_generated_text(stream: TextIO, text: str) -> None:
+    """Print a model's text, with the characters that could act on a terminal spelled out."""
+    pieces = []
+    for char in text:
+        is_harmless = char in _HARMLESS_CONTROLS or unicodedata.category(char) == _SPACE_CATEGORY
+        pieces.append(char if is_harmless else printable(char))
+    print("".join(pieces), end="", file=stream, flush=True)
+
+
+def _say_summary(summary: dict[str, Any]) -> None:
+    rate = summary["tokens_per_second"]
     pace = f"{rate:.1f} tokens/s" if rate else "no more tokens"
     say(
-        f"On {network.device}: load {load_seconds:.1f} s, warmup {report.seconds:.1f} s, "
-        f"first token {first:.2f} s, then {pace}, {len(frozen.misses)} late compiles"
+        f"On {summary['device']}: load {summary['load_seconds']:.1f} s, "
+        f"warmup {summary['warmup_seconds']:.1f} s, "
+        f"first token {summary['first_token_seconds']:.2f} s, then {pace}, "
+        f"{summary['late_compiles']} late compiles"
     )
-    if json:
-        print_json(
-            {
-                "version": VERSION,
-                "text": tokenizer.decode(output[0, length:], skip_special_tokens=True),
-                "device": str(network.device),
-                "prompt_tokens": length,
-                "new_tokens": output.shape[1] - length,
-                "load_seconds": load_seconds,
-                "warmup_seconds": report.seconds,
-                "first_token_seconds": first,
-                "tokens_per_second": rate,
-                "late_compiles": len(frozen.misses),
-            }
-        )
-    return 0

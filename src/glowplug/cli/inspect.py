@@ -1,19 +1,28 @@
 """`glowplug inspect`."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from glowplug._util.text import printable
 from glowplug.backends.units import LoadBinaries, WarmupUnit
-from glowplug.cli import options
-from glowplug.cli.output import print_json, print_table, say
+from glowplug.cli import options, status
+from glowplug.cli.output import print_json, print_line, print_table, say
+from glowplug.jit.binary import Binary
+from glowplug.jit.runtime import Runtime
 from glowplug.models import DEFAULT_PROFILE, read_model
-from glowplug.selection import check_backend_choice, select_on
+from glowplug.ops import Spec
+from glowplug.ops.limits import Limits
+from glowplug.selection import BackendChoice, select_on
 from glowplug.warmup import WarmupError, WarmupRegistry
 
+if TYPE_CHECKING:
+    from glowplug.bench.inspection import BinaryFacts, LoopFacts
+
+# Of the JSON's format.
 VERSION = 1
+_HEADER = ("binary", "registers", "spill bytes", "shared bytes", "MMA", "load bytes", "main loop")
 
 
 @options.with_settings
@@ -34,50 +43,84 @@ def inspect(
     from glowplug.bench.peers.vllm_source import find_package
 
     options.use_tables(tables)
-    package = None if vllm is None else find_package(vllm)
-    specs = read_model(model, **settings)
-    limits = specs.limits if max_tokens is None else replace(specs.limits, max_tokens=max_tokens)
-    check_backend_choice(backend)
+    vllm_package = None if vllm is None else find_package(vllm)
+    model_specs = read_model(model, **settings)
+    specs = [group.spec for group in model_specs.layers]
+    limits = model_specs.limits
+    if max_tokens is not None:
+        limits = replace(limits, max_tokens=max_tokens)
+    backend_choice = options.parse_backend(backend)
     runtime = options.choose_runtime(target)
-    plans = (select_on(group.spec, runtime, backend).plan for group in specs.layers)
-    loads = (plan.warmup_unit(limits).compile for plan in plans)
-    # Only Triton's: b12x's binaries are not ours to take apart.
-    binaries = [b for load in loads if isinstance(load, LoadBinaries) for b in load.binaries]
-    unit = WarmupUnit(specs.name, None, LoadBinaries(runtime, tuple(binaries), 0))
+
+    binaries = _triton_binaries(specs, runtime, backend_choice, limits)
+    # Warmup builds them in parallel, and reports every one that fails.
+    load = LoadBinaries(runtime, tuple(binaries), scratch_bytes=0)
+    unit = WarmupUnit(model_specs.name, key=None, compile=load)
     try:
         WarmupRegistry([unit]).run(jobs=jobs, cache_dir=cache_dir)
     except WarmupError as error:
         say(f"error: {error}")
-        return 1
-    ours, theirs = inspect_binaries(dict.fromkeys(binaries), runtime.target, jobs), []
-    if package is not None:
-        theirs = inspect_vllm([group.spec for group in specs.layers], runtime.target, package)
-    for name, reason in specs.unsupported.items():
+        return status.FAILED
+
+    ours = inspect_binaries(binaries, runtime.target, jobs)
+    vllms = [] if vllm_package is None else inspect_vllm(specs, runtime.target, vllm_package)
+    for name, reason in model_specs.unsupported.items():
         say(f"unsupported: {name}: {reason}")
     if json:
-        head = {"version": VERSION, "model": specs.name, "target": runtime.target.name}
-        print_json({**head, "binaries": ours, "vllm": theirs})
+        print_json(
+            {
+                "version": VERSION,
+                "model": model_specs.name,
+                "target": runtime.target.name,
+                "binaries": [asdict(binary) for binary in ours],
+                "vllm": [asdict(binary) for binary in vllms],
+            }
+        )
     else:
-        print(printable(f"{specs.name} on {runtime.target}"), end="\n\n")
-        header = "binary", "registers", "spill bytes", "shared bytes", "MMA", "load bytes"
-        print_table((*header, "main loop"), map(_row, ours + theirs))
-    unsafe = [binary for binary in ours if binary["wgmma_hazards"]]
+        print_line(f"{model_specs.name} on {runtime.target}")
+        print()
+        print_table(_HEADER, [_row(binary) for binary in ours + vllms])
+
+    unsafe = [binary for binary in ours if binary.wgmma_hazards]
     for binary in unsafe:
-        say(f"error: {binary['name']} can give wrong results: {binary['wgmma_hazards'][0]}")
-    return 1 if unsafe else 0
+        say(f"error: {binary.name} can give wrong results: {binary.wgmma_hazards[0]}")
+    return status.FAILED if unsafe else status.OK
 
 
-def _row(binary: dict[str, Any]) -> list[object]:
-    kernel, _, details = binary["name"].partition("[")
-    cost, loop = [], binary["loop"]
-    if loop:
-        cost = [f"{loop['instructions']} instructions", f"{loop['cost']} per {loop['per']}"]
-        if not loop["pipelined"]:
-            cost.append("not pipelined")
-        if loop["spills"]:
-            cost.append("spills")
-    mma = list(binary["mma"])
-    if hazards := binary["wgmma_hazards"]:
-        mma.append(f"UNSAFE: {len(hazards)} operands overwritten in flight")
-    facts = (binary[key] for key in ("registers", "spill_bytes", "shared_bytes"))
-    return [[kernel, details.removesuffix("]")], *facts, mma, binary["load_bytes"] or "", cost]
+def _triton_binaries(
+    specs: Iterable[Spec], runtime: Runtime, backend: BackendChoice, limits: Limits
+) -> list[Binary]:
+    """Return each Triton binary of these layers once. What other compilers build is left out."""
+    binaries: list[Binary] = []
+    for spec in specs:
+        plan = select_on(spec, runtime, backend).plan  # type: ignore[arg-type]
+        unit = plan.warmup_unit(limits)
+        if isinstance(unit.compile, LoadBinaries):
+            binaries += unit.compile.binaries
+    return list(dict.fromkeys(binaries))
+
+
+def _row(binary: "BinaryFacts") -> list[object]:
+    # A name reads `kernel[details]`.
+    kernel, _, details = binary.name.partition("[")
+    mma = list(binary.mma)
+    if binary.wgmma_hazards:
+        mma.append(f"UNSAFE: {len(binary.wgmma_hazards)} operands overwritten in flight")
+    return [
+        [kernel, details.removesuffix("]")],
+        binary.registers,
+        binary.spill_bytes,
+        binary.shared_bytes,
+        mma,
+        "" if binary.load_bytes is None else binary.load_bytes,
+        [] if binary.loop is None else _loop_cell(binary.loop),
+    ]
+
+
+def _loop_cell(loop: "LoopFacts") -> list[str]:
+    lines = [f"{loop.instructions} instructions", f"{loop.cost} per {loop.per}"]
+    if not loop.pipelined:
+        lines.append("not pipelined")
+    if loop.spills:
+        lines.append("spills")
+    return lines

@@ -8,10 +8,16 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from glowplug.backends import backend_names
 from glowplug.backends.triton import tables
 from glowplug.cli.output import say
 from glowplug.jit.runtime import Runtime
+from glowplug.selection import BackendChoice, check_backend_choice
 from glowplug.warmup.api import DEFAULT_TARGET, runtime_to_build_for
+
+_BACKEND_NAMES = ", ".join(backend_names())
+# More digits than a 64-bit integer has.
+_TOO_MANY_DIGITS = 20
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A profile name, a folder, a config file or a hub id.")
@@ -20,7 +26,16 @@ Target = Annotated[
     str | None,
     Option(help="An architecture or card, such as sm120 or h100. Default: this GPU, else sm120."),
 ]
-Backend = Annotated[str, Option(help="auto, b12x, triton or torch.")]
+# For commands that choose a back end for each layer. Read it with `parse_backend`.
+Backend = Annotated[
+    str,
+    Option(
+        help=f"auto, a back end ({_BACKEND_NAMES}), or several in order of preference, "
+        "separated by commas."
+    ),
+]
+# For commands that test or time a back end.
+SingleBackend = Annotated[str, Option(help=f"auto, or a back end ({_BACKEND_NAMES}).")]
 MaxTokens = Annotated[int | None, Option(help="Tokens in one call. Default: 8192.")]
 CacheDir = Annotated[str | None, Option(help="Default: GLOWPLUG_CACHE_DIR.")]
 Dtype = Annotated[str | None, Option(help="bfloat16 (default) or float16.")]
@@ -32,11 +47,12 @@ Vllm = Annotated[str | None, Option(help="A folder that holds vLLM's unpacked wh
 Jobs = Annotated[int | None, Option(help="Compiler threads. Default: as many as fit.")]
 Seconds = Annotated[float | None, Option(help="Start no new work after this many seconds.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+JsonOutput = Annotated[str | None, Option(help="Write the JSON to this file, as results arrive.")]
 
 
-# The fields of `models.Settings`, and their flags. None keeps a profile's own value.
+# Values for the fields of `models.Settings`. None keeps a profile's own value.
 Settings = Mapping[str, Any]
-_SETTINGS = {
+_SETTING_FLAGS = {
     "tp": Annotated[int | None, Option(help="Tensor-parallel ranks. Default: 1.")],
     "expert_parallel": Annotated[
         bool | None,
@@ -64,40 +80,61 @@ _SETTINGS = {
 
 
 def with_settings(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a command a flag for each setting, and pass it them as its first argument."""
+    """Add a flag for each model setting to a command, which gets them as its first argument.
+
+    Typer makes flags from a function's parameters and cannot share a group of them between
+    commands. So the wrapper shows Typer the command's other parameters, and then the settings.
+    """
 
     @wraps(command)
     def run(**arguments: Any) -> Any:
-        return command({name: arguments.pop(name) for name in _SETTINGS}, **arguments)
+        settings = {name: arguments.pop(name) for name in _SETTING_FLAGS}
+        return command(settings, **arguments)
 
-    _, *own = signature(command).parameters.values()
-    flags = (
+    own_parameters = list(signature(command).parameters.values())[1:]
+    setting_parameters = [
         Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in _SETTINGS.items()
-    )
-    # Typer reads the flags from these two.
-    vars(run)["__signature__"] = Signature([*own, *flags])
-    run.__annotations__ = {**command.__annotations__, **_SETTINGS}
+        for name, annotation in _SETTING_FLAGS.items()
+    ]
+    run.__signature__ = Signature(own_parameters + setting_parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {**command.__annotations__, **_SETTING_FLAGS}
     return run
 
 
-def use_tables(place: str | None) -> None:
-    """Point this process and its children to `place`, and refuse a bad table at once."""
-    if place is not None:
-        os.environ[tables.TABLES_VARIABLE] = place
-    for arch in tables.architectures() if tables.chosen_tables() else ():
-        tables.load_table(arch)
+def use_tables(path: str | None) -> None:
+    """Make this process and its children use the variant tables at `path`, if it is given.
+
+    The user's tables are read now, so that a bad one is refused before any work starts.
+    """
+    if path is not None:
+        os.environ[tables.TABLES_VARIABLE] = path
+    if tables.chosen_tables():
+        for arch in tables.architectures():
+            tables.load_table(arch)
 
 
 def choose_runtime(target: str | None) -> Runtime:
+    """Return the runtime for `--target`, else for this GPU, else for the default target."""
     runtime = runtime_to_build_for(target)
     if target is None and not runtime.on_gpu:
         say(f"No GPU found and no --target given, so the target is {DEFAULT_TARGET}.")
     return runtime
 
 
+def parse_backend(text: str) -> BackendChoice:
+    """Read `--backend`: "auto", one name, or an order of preference such as "mine,triton"."""
+    if "," not in text:
+        return check_backend_choice(text)
+    names = [name.strip() for name in text.split(",")]
+    return check_backend_choice(names)
+
+
 def parse_counts(option: str, text: str) -> list[int]:
-    words = text.replace(",", " ").split()
-    if not all(word.isdecimal() and len(word) < 20 and int(word) > 0 for word in words):
-        raise ValueError(f"{option} takes positive integers, such as 1,2,4; got {text!r:.60}")
-    return [int(word) for word in words]
+    """Read the value of `option`: positive integers, separated by commas or spaces."""
+    counts = []
+    for word in text.replace(",", " ").split():
+        is_number = word.isdecimal() and len(word) < _TOO_MANY_DIGITS
+        if not is_number or int(word) == 0:
+            raise ValueError(f"{option} takes positive integers, such as 1,2,4; got {text!r:.60}")
+        counts.append(int(word))
+    return counts

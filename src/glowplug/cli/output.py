@@ -1,4 +1,4 @@
-"""Messages, tables and JSON."""
+"""Messages, tables and JSON. Text goes through `printable`, since it may come from any file."""
 
 import json
 import sys
@@ -7,12 +7,21 @@ from typing import Any
 
 from glowplug._util.text import printable
 
+# The width of a table that goes to a file or a pipe. On a terminal, it is the terminal's.
+_PIPED_TABLE_WIDTH = 200
+
 
 def say(message: str) -> None:
+    """Print a line of progress or an error to stderr."""
     print(printable(message), file=sys.stderr)
 
 
-def print_json(data: Any) -> None:
+def print_line(text: str) -> None:
+    """Print a line of a report to stdout."""
+    print(printable(text))
+
+
+def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 
 
@@ -27,15 +36,25 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for name in header:
         table.add_column(name, overflow="fold")
     for row in rows:
-        cells = (cell if isinstance(cell, list) else [cell] for cell in row)
-        table.add_row(*(Text("\n".join(map(printable, lines))) for lines in cells))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+        # In a `Text`, rich does not take square brackets for markup.
+        table.add_row(*(Text(_cell_text(cell)) for cell in row))
+    width = None if sys.stdout.isatty() else _PIPED_TABLE_WIDTH
+    Console(width=width).print(table)
 
 
-def print_machine(report: Mapping[str, Any]) -> None:
-    """Print the `device`, `host` and `versions` of a report."""
-    device, host = report["device"], report["host"]
-    gpu = "{name}, SM{arch}, {sm_count} SMs".format(**device) if device else "none"
-    print(printable(f"GPU: {gpu}"))
-    print(printable("Host: {cpu}, {cores} cores, {system}".format(**host)))
-    print(printable(", ".join(f"{k} {v}" for k, v in report["versions"].items() if v)))
+def _cell_text(cell: object) -> str:
+    lines = cell if isinstance(cell, list) else [cell]
+    return "\n".join(printable(line) for line in lines)
+
+
+def print_machine(
+    device: Mapping[str, Any] | None, host: Mapping[str, Any], versions: Mapping[str, str | None]
+) -> None:
+    """Print what a report was measured on, as `bench/machine.py` describes it."""
+    if device:
+        print_line(f"GPU: {device['name']}, SM{device['arch']}, {device['sm_count']} SMs")
+    else:
+        print_line("GPU: none")
+    print_line(f"Host: {host['cpu']}, {host['cores']} cores, {host['system']}")
+    known = [f"{name} {version}" for name, version in versions.items() if version]
+    print_line(", ".join(known))

@@ -1,9 +1,8 @@
 """`glowplug tune`."""
 
-import os
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,21 +11,29 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from glowplug._util.checks import check_choice, check_count
-from glowplug._util.files import check_output, replacing
+from glowplug._util.files import check_output
 from glowplug._util.resources import default_jobs
-from glowplug.backends.triton import tables as variant_tables
-from glowplug.cli import options
+from glowplug.backends.triton.tables import TABLES_VARIABLE, Table, architectures
+from glowplug.cli import options, status
 from glowplug.cli.output import print_json, print_table, say
 from glowplug.formats import FORMATS
+from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 from glowplug.ops.spec import WeightedSpec
 from glowplug.target import Target
 
 if TYPE_CHECKING:
+    from glowplug.bench.tuning.output_table import OutputTable
     from glowplug.bench.tuning.search import Tuner
     from glowplug.bench.tuning.space import Space
 
+# Of the JSON's format.
 VERSION = 1
+_DEFAULT_SUITES = ("gemm", "attention", "moe")
+_MAX_ROUNDS = 100
+_MAX_JOBS = 1024
+# The table counts reasons that begin alike as one.
+_SHOWN_REASON_CHARS = 40
 
 
 @options.with_settings
@@ -55,137 +62,177 @@ def tune(
     """Time candidate variants on this GPU, and write a table of the fastest."""
     from glowplug.bench import machine
     from glowplug.bench.timing import Budget
-    from glowplug.bench.tuning.search import Tuner, spaces_of
+    from glowplug.bench.tuning.output_table import OutputTable
+    from glowplug.bench.tuning.search import Tuner
     from glowplug.bench.tuning.trials import FitTrial, SpeedTrial
 
-    clock = Budget(budget)
-    check_count("rounds", rounds, maximum=100)
-    jobs = default_jobs() if jobs is None else check_count("jobs", jobs, maximum=1024)
+    time_budget = Budget(budget)
+    check_count("rounds", rounds, maximum=_MAX_ROUNDS)
+    jobs = default_jobs() if jobs is None else check_count("jobs", jobs, maximum=_MAX_JOBS)
     options.use_tables(tables)
-    specs = _specs(name, **settings)
-    asked = None if target is None else Target.parse(target)
+    specs = _find_specs(name, settings)
+    requested_arch = None if target is None else Target.parse(target).arch
     rig = None if dry_run else machine.find_rig()
     if rig is None and not dry_run:
         say("error: tune times kernels on an NVIDIA GPU, and torch finds none; try --dry-run")
-        return 1
+        return status.FAILED
     runtime = options.choose_runtime(target) if rig is None else rig.runtime
     card = runtime.target
-    if (asked or card).arch != card.arch:
+    if requested_arch is not None and requested_arch != card.arch:
         raise ValueError(f"tune runs on this {card}, which is no {target}")
-    if card.arch not in variant_tables.architectures():
+    if card.arch not in architectures():
         raise ValueError(f"Triton's kernels do not run on {card}, which is SM{card.arch}")
-    path = check_output(output or f"sm{card.arch}.toml")
-    own = _own_sections(path, card.arch)
-    table = variant_tables.completed(own, str(path))
-    sections = [spaces_of(each, specs, table, runtime) for each in _sections(table, only)]
-    if not any(sections):
-        raise ValueError("nothing to tune: no layer runs on Triton with the chosen sections")
+    output_table = OutputTable(check_output(output or f"sm{card.arch}.toml"), card.arch)
+    table = output_table.completed()
+    sections = _sections_to_tune(specs, table, runtime, only)
 
     versions = machine.versions()
-    measured_on = f"{card.name}, Triton {versions.get('triton')}, {date.today()}"
-    measured_on += f", shapes of {Path(name).name if name else 'the built-in suites'}"
+    shapes = Path(name).name if name else "the built-in suites"
+    measured_on = (
+        f"{card.name}, Triton {versions.get('triton')}, {date.today()}, shapes of {shapes}"
+    )
     # Hundreds of losing binaries have no place in the user's cache.
     with TemporaryDirectory(prefix="glowplug-") as folder:
-        fit = FitTrial(card, Path(folder), jobs, clock)
-        tuner = Tuner(table, runtime, fit, SpeedTrial(rig) if rig else None, clock)
+        tuner = Tuner(
+            table=table,
+            runtime=runtime,
+            fit=FitTrial(card, Path(folder), jobs, time_budget),
+            speed=None if rig is None else SpeedTrial(rig),
+            budget=time_budget,
+        )
+        outcome = _run_steps(
+            tuner, sections * rounds, measured_on, save_to=None if dry_run else output_table
+        )
 
-        def save(name: str) -> None:
-            nonlocal own
-            own = own.with_section(name, tuner.table.sections[name])
-            if rig is not None:
-                with replacing(path) as draft:
-                    draft.write_text(own.to_toml(), encoding="utf-8")
-
-        results, unfinished = _run(tuner, list(filter(None, sections)) * rounds, measured_on, save)
-    written = str(path) if rig and results else None
+    results = list(outcome.results.values())
+    written_path = str(output_table.path) if results and not dry_run else None
     if json:
-        device = machine.describe_device(card if rig else None)
-        head = {"version": VERSION, "target": card.name, "device": device, "versions": versions}
-        print_json({**head, "results": results, "unfinished": unfinished, "table": written})
+        print_json(
+            {
+                "version": VERSION,
+                "target": card.name,
+                "device": machine.describe_device(None if dry_run else card),
+                "versions": versions,
+                "results": results,
+                "unfinished": outcome.unfinished,
+                "table": written_path,
+            }
+        )
     elif results:
-        print_table(("list", "candidates", "dropped", "speedup", "variants"), map(_row, results))
-    for section, why in unfinished.items():
+        header = ("list", "candidates", "dropped", "speedup", "variants")
+        print_table(header, [_row(result) for result in results])
+    for section, why in outcome.unfinished.items():
         say(f"{section} is unfinished: {why}")
-    if written:
-        say(f"Wrote {written}. Use it with --tables or {variant_tables.TABLES_VARIABLE}.")
+    if written_path is not None:
+        say(f"Wrote {written_path}. Use it with --tables or {TABLES_VARIABLE}.")
     elif dry_run:
         say("Nothing was timed, and no table was written.")
-    return 0 if results and not any(why.startswith("failed") for why in unfinished.values()) else 1
+    return status.OK if results and not outcome.any_failed else status.FAILED
 
 
-def _specs(name: str | None, **settings: Any) -> list[Spec]:
-    """Return the layers of a suite or MODEL, or else every suite's shapes in every format."""
+def _find_specs(name: str | None, settings: options.Settings) -> list[Spec]:
+    """Return the layers of a suite or MODEL, or else the built-in suites' in every format."""
     from glowplug.bench.suites import find_suite
 
-    names = ["gemm", "attention", "moe"] if name is None else [name]
-    specs = [case.spec for each in names for case in find_suite(each, **settings).cases]
+    specs: list[Spec] = []
+    for suite_name in _DEFAULT_SUITES if name is None else [name]:
+        specs += [case.spec for case in find_suite(suite_name, **settings).cases]
     if name is None:
-        specs += [
-            replace(
-                spec,
-                format=form.name,
-                calibrated=form.shares_global_scale,
-                row_scales=False,
-                mixed_scales=False,
-            )
-            for spec in dict.fromkeys(specs)
-            if isinstance(spec, WeightedSpec)
-            for form in FORMATS.values()
-        ]
+        for spec in dict.fromkeys(specs):
+            if isinstance(spec, WeightedSpec):
+                specs += _in_every_format(spec)
     return list(dict.fromkeys(specs))
 
 
-def _own_sections(path: Path, arch: int) -> variant_tables.Table:
-    """Return what the output keeps: its present sections, and the user's that are in force."""
-    if path.suffix.lower() != ".toml":
-        raise ValueError(f"a table's name must end in .toml, got {path}")
-    built_in, in_force = variant_tables.built_in_table(arch), variant_tables.load_table(arch)
-    own = {name: s for name, s in in_force.sections.items() if s != built_in.sections[name]}
-    if os.path.exists(path):
-        existing = variant_tables.read_table(path)
-        if existing.arch != arch:
-            raise ValueError(f"{path} is a table for SM{existing.arch}, not for SM{arch}")
-        own |= existing.sections
-    elif in_force is not built_in:
-        folder = Path(os.path.expanduser(variant_tables.chosen_tables())).resolve()
-        if folder == path.resolve().parent:
-            raise ValueError(f"{folder} already has a table for SM{arch}; name that as --output")
-    return variant_tables.Table(arch, own)
+def _in_every_format(spec: WeightedSpec) -> list[Spec]:
+    return [
+        replace(
+            spec,
+            format=weight_format.name,
+            calibrated=weight_format.shares_global_scale,
+            row_scales=False,
+            mixed_scales=False,
+        )
+        for weight_format in FORMATS.values()
+    ]
 
 
-def _sections(table: variant_tables.Table, only: list[str] | None) -> list[str]:
-    known = dict.fromkeys(["gemm", "moe", *table.sections])
-    wanted = tuple(check_choice("section", name.lower(), known) for name in only or known)
-    return [name for name in table.sections if {name, name.partition(".")[0]} & set(wanted)]
+def _sections_to_tune(
+    specs: Sequence[Spec], table: Table, runtime: Runtime, only: Sequence[str] | None
+) -> list[list["Space"]]:
+    """Return the search spaces of each section that `--only` allows and some layer runs on."""
+    from glowplug.bench.tuning.search import spaces_of
+    from glowplug.bench.tuning.space import SPACES
+
+    names = _matching_sections(table, only)
+    for op in dict.fromkeys(spec.op for spec in specs):
+        if op not in SPACES:
+            say(f"Skipping the {op} layers: the tuner has no search space for that op.")
+    sections = []
+    for name in names:
+        spaces = spaces_of(name, specs, table, runtime)
+        if spaces:
+            sections.append(spaces)
+    if not sections:
+        raise ValueError("nothing to tune: no layer runs on Triton with the chosen sections")
+    return sections
 
 
-def _run(
-    tuner: "Tuner", steps: "list[list[Space]]", measured_on: str, save: Callable[[str], None]
-) -> tuple[list[dict[str, Any]], dict[str, str]]:
+def _matching_sections(table: Table, only: Sequence[str] | None) -> list[str]:
+    """Each of `only` names a section, such as gemm.nvfp4, or an op and so all of its sections."""
+    if not only:
+        return list(table.sections)
+    op_of_section = {name: name.partition(".")[0] for name in table.sections}
+    choices = dict.fromkeys([*op_of_section.values(), *table.sections])
+    wanted = {check_choice("section", name.lower(), choices) for name in only}
+    return [name for name, op in op_of_section.items() if name in wanted or op in wanted]
+
+
+@dataclass
+class _Outcome:
+    """What the steps of a run came to.
+
+    results: each list's `Search.to_dict`, as of its last finished step.
+    unfinished: by section, why it did not get all of its rounds.
+    """
+
+    results: dict["Space", dict[str, Any]] = field(default_factory=dict)
+    unfinished: dict[str, str] = field(default_factory=dict)
+    any_failed: bool = False
+
+
+def _run_steps(
+    tuner: "Tuner", steps: list[list["Space"]], measured_on: str, save_to: "OutputTable | None"
+) -> _Outcome:
     """Each step is one round of one section. It is saved, so that stopping early loses only one."""
+    from glowplug.bench.timing import OUT_OF_TIME
     from glowplug.bench.tuning.trials import OutOfTime
 
-    results: dict[Space, dict[str, Any]] = {}
-    unfinished: dict[str, str] = {}
+    outcome = _Outcome()
     for index, spaces in enumerate(steps):
-        name = spaces[0].section
-        if name in unfinished:
+        section = spaces[0].section
+        if section in outcome.unfinished:
             continue
-        say(f"[{index + 1}/{len(steps)}] {name}")
+        say(f"[{index + 1}/{len(steps)}] {section}")
         try:
-            results |= {each.space: each.to_dict() for each in tuner.tune(spaces, measured_on)}
+            searches = tuner.tune(spaces, measured_on)
         except OutOfTime:
-            left = {later[0].section: "the time budget ran out" for later in steps[index:]}
-            unfinished = left | unfinished
+            for later_spaces in steps[index:]:
+                outcome.unfinished.setdefault(later_spaces[0].section, OUT_OF_TIME)
+            break
         except RuntimeError as error:
-            unfinished[name] = f"failed: {error}"
-        else:
-            save(name)
-    return list(results.values()), unfinished
+            outcome.unfinished[section] = f"failed: {error}"
+            outcome.any_failed = True
+            continue
+        for search in searches:
+            outcome.results[search.space] = search.to_dict()
+        if save_to is not None:
+            save_to.save_section(section, tuner.table.sections[section])
+    return outcome
 
 
 def _row(result: dict[str, Any]) -> list[object]:
-    reasons = Counter(each["reason"][:40] for each in result["dropped"])
-    speedup = f"{result['speedup']:.2f}x" if result["speedup"] else "not timed"
+    reasons = Counter(each["reason"][:_SHOWN_REASON_CHARS] for each in result["dropped"])
     dropped = [f"{count}: {reason}" for reason, count in reasons.items()]
+    speedup = "not timed" if result["speedup"] is None else f"{result['speedup']:.2f}x"
     return [result["list"], result["candidates"], dropped, speedup, result["variants"]]

@@ -1,56 +1,91 @@
-"""From timings to a short list of variants. A cost is the mean logarithm of times."""
+"""From timings to a short list of variants.
+
+A cost is the mean logarithm of a variant's times at one size. Differences of costs are thus ratios
+of times, and a small case counts as much as a large one.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from glowplug._util.checks import MAX_COUNT
 from glowplug.backends.triton.tables import Variant
 
 MAX_VARIANTS = 4
 # One more variant is one more binary to warm, so it must save this much, summed over its sizes.
-_WORTH_A_BINARY = math.log(1.05)
+_COST_OF_A_BINARY = math.log(1.05)
 # A change must beat what it replaces by more than the noise of a timing.
-_NOISE = math.log(1.02)
+_COST_OF_A_CHANGE = math.log(1.02)
 
 # By size, the cost of each variant that works there.
 Costs = Mapping[int, Mapping[Variant, float]]
 
 
+class _Choice(NamedTuple):
+    """Variants that cover the smallest sizes, and their total cost."""
+
+    cost: float
+    variants: tuple[Variant, ...]
+
+
 def variant_at(variants: Sequence[Variant], size: int) -> Variant:
-    """Return the variant that takes `size`, without its range."""
-    return replace(next(v for v in variants if v.up_to is None or size <= v.up_to), up_to=None)
+    """Return the variant of a list that serves `size`, without its `up_to`."""
+    for variant in variants:
+        if variant.up_to is None or size <= variant.up_to:
+            return replace(variant, up_to=None)
+    raise AssertionError("the last variant of a list has no upper end")
 
 
 def choose(costs: Costs, current: Sequence[Variant]) -> tuple[Variant, ...]:
-    """Cut the sizes into runs with one variant each, at the least total cost."""
+    """Cut the sizes into ranges with one variant each, at the least total cost.
+
+    This is dynamic programming: the best choice for the first `end` sizes is the best for some
+    fewer, followed by one variant for the rest.
+    """
     sizes = sorted(costs)
-
-    def run_cost(variant: Variant, run: Sequence[int]) -> float:
-        return _WORTH_A_BINARY + sum(
-            costs[size].get(variant, math.inf) + _NOISE * (variant != variant_at(current, size))
-            for size in run
-        )
-
-    # By (sizes covered, variants used): the least cost, and the list that has it.
-    best: dict[tuple[int, int], tuple[float, tuple[Variant, ...]]] = {(0, 0): (0.0, ())}
+    # By the number of sizes covered and the number of variants used.
+    best = {(0, 0): _Choice(0.0, ())}
     for end in range(1, len(sizes) + 1):
         up_to = sizes[end - 1] if end < len(sizes) else None
-        for (start, used), (before, chosen) in list(best.items()):
-            for variant in costs[sizes[start]] if used < MAX_VARIANTS else ():
-                total = before + run_cost(variant, sizes[start:end])
-                if total < best.get((end, used + 1), (math.inf,))[0]:
-                    best[end, used + 1] = total, (*chosen, replace(variant, up_to=up_to))
-    complete = [entry for (covered, _), entry in best.items() if covered == len(sizes)]
+        for (start, used), prefix in list(best.items()):
+            if used == MAX_VARIANTS:
+                continue
+            for variant in costs[sizes[start]]:
+                cost = prefix.cost + _cost_of_range(variant, sizes[start:end], costs, current)
+                rival = best.get((end, used + 1))
+                cost_to_beat = math.inf if rival is None else rival.cost
+                if cost < cost_to_beat:
+                    variants = (*prefix.variants, replace(variant, up_to=up_to))
+                    best[end, used + 1] = _Choice(cost, variants)
+
+    complete = [choice for (covered, _), choice in best.items() if covered == len(sizes)]
     if not complete:
         raise RuntimeError(f"no {MAX_VARIANTS} working variants cover the sizes {sizes}")
-    return min(complete, key=lambda entry: entry[0])[1]
+    return min(complete, key=lambda choice: choice.cost).variants
+
+
+def _cost_of_range(
+    variant: Variant, sizes: Sequence[int], costs: Costs, current: Sequence[Variant]
+) -> float:
+    """Return the cost of serving `sizes` with one variant. It is infinite if that fails at any."""
+    total = _COST_OF_A_BINARY
+    for size in sizes:
+        total += costs[size].get(variant, math.inf)
+        if variant != variant_at(current, size):
+            total += _COST_OF_A_CHANGE
+    return total
 
 
 def crossover(a16: Mapping[int, float], quantized: Mapping[int, float]) -> int:
-    """Return the size above which to quantize activations. A tie keeps them, being more exact."""
+    """Return the size above which to quantize activations, given each way's cost by size."""
 
-    def total(limit: int) -> float:
-        return sum(a16[size] if size <= limit else quantized[size] + _NOISE for size in a16)
+    def total_cost(limit: int) -> float:
+        total = 0.0
+        for size in a16:
+            total += a16[size] if size <= limit else quantized[size] + _COST_OF_A_CHANGE
+        return total
 
-    return min([MAX_COUNT, *sorted(a16)[-2::-1], 0], key=total)
+    # From never quantizing to always. In a tie `min` takes the first, which is the more exact.
+    all_but_largest_size = sorted(a16, reverse=True)[1:]
+    return min([MAX_COUNT, *all_but_largest_size, 0], key=total_cost)

@@ -1,8 +1,9 @@
-"""What the tuner tries: which variants, on which cases."""
+"""What the tuner tries for each op: which variants, on which cases."""
 
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -11,92 +12,65 @@ from glowplug.backends.triton.base import TritonPlan
 from glowplug.backends.triton.tables import CHOICES, Section, Table, Variant
 from glowplug.bench.cases import Case
 from glowplug.formats import get_format
+from glowplug.jit.instructions import WARP_SIZE
 from glowplug.jit.runtime import Runtime
-from glowplug.ops import AttentionSpec, MoeSpec, Spec
+from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
 from glowplug.ops.spec import WeightedSpec
 
-# In the table's own units: tokens, routes per expert, head size.
+S = TypeVar("S", bound=Spec)
+# The keys of a variant that may be changed, and the values that each may take, in order.
+_Keys = Mapping[str, tuple[int, ...]]
+
+# The sizes to time, in the units of a table's `up_to`: tokens, routes per expert, head size.
 _SIZES = {
     "gemm": (1, 16, 32, 64, 128, 256, 1024, 4096),
     "moe": (1, 4, 12, 24, 48, 96, 256),
     "attention": (64, 128, 256),
 }
 # Sequences, new tokens and context.
-_BATCHES = {
+_ATTENTION_BATCHES = {
     "decode": ((1, 1, 32768), (8, 1, 1024), (32, 1, 4096)),
     "prefill": ((1, 512, 512), (1, 4096, 4096)),
 }
-_MAX_SHAPES = 3
+# Query heads per KV head, and tokens per page: two extremes that a winner must also fit.
+_ATTENTION_EXTREMES = ((32, 16), (4, 256))
+_MAX_ATTENTION_LAYERS = 3
+_DTYPES = (torch.bfloat16, torch.float16)
+# An inner dimension that is no multiple of any tile's, so that loads need a mask.
+_RAGGED_K = 2912
 # A larger accumulator is sure to spill, and slow to compile.
 _MAX_SUMS_PER_THREAD = 128
 
 
 def section_name(spec: Spec) -> str:
+    """Return the section of a variant table that holds this layer's variants."""
     return f"{spec.op}.{spec.format}" if isinstance(spec, WeightedSpec) else spec.op
 
 
-def _spread(specs: Iterable[Spec]) -> list[Spec]:
-    """Keep a small, a middling and a large layer."""
-
-    def weights(spec: Any) -> int:
-        return spec.n * spec.k if spec.op == "gemm" else spec.hidden_size * spec.intermediate_size
-
-    ordered = sorted(dict.fromkeys(specs), key=weights)
-    places = (i * (len(ordered) - 1) // (_MAX_SHAPES - 1) for i in range(_MAX_SHAPES))
-    return [ordered[place] for place in dict.fromkeys(places)]
-
-
 @dataclass(frozen=True)
-class Space:
-    """One list of a table, such as `a16` of `gemm.nvfp4`, and the layers that stand for it."""
+class Space(ABC, Generic[S]):
+    """The search space for one list of a table, such as `a16` of `gemm.nvfp4`.
+
+    kind: the list's name within its section.
+    specs: the layers to choose cases from.
+    """
+
+    op: ClassVar[str]
 
     section: str
     kind: str
-    specs: tuple[Spec, ...]
-
-    @property
-    def op(self) -> str:
-        return self.section.partition(".")[0]
+    specs: tuple[S, ...]
 
     def __str__(self) -> str:
         return f"{self.section}.{self.kind}"
 
-    def cases(self) -> list[tuple[int, Case]]:
-        """Return each case with its size, a layer at a time."""
-        if self.op == "attention":
-            return list(self._attention_cases())
-        found, weighted = [], (spec for spec in self.specs if isinstance(spec, WeightedSpec))
-        for spec in _spread(replace(spec, activations=self.kind) for spec in weighted):
-            if isinstance(spec, MoeSpec):
-                found.append((1, Case(spec, 1)))
-            for size in _SIZES[self.op]:
-                tokens = (
-                    size * spec.num_experts // spec.top_k if isinstance(spec, MoeSpec) else size
-                )
-                found.append((size, Case(spec, max(tokens, 1))))
-        return found
+    @abstractmethod
+    def cases(self) -> Iterator[tuple[int, Case]]:
+        """Yield the cases to time, a layer at a time, each after its size in the table's units."""
 
-    def _attention_cases(self) -> Iterator[tuple[int, Case]]:
-        given = [spec for spec in self.specs if isinstance(spec, AttentionSpec)]
-        for size in _SIZES["attention"]:
-            # The table must serve every head size, so the missing ones borrow a layer.
-            fitting = [spec for spec in given if size // 2 < spec.head_dim <= size]
-            for spec in fitting[:_MAX_SHAPES] or [replace(given[0], head_dim=size)]:
-                for seqs, tokens, context in _BATCHES[self.kind]:
-                    yield size, Case(spec, tokens, seqs, context)
-
-    def other_forms(self, case: Case) -> Iterator[Spec]:
-        """Yield layers for which a variant of `case` becomes other binaries, which must fit too."""
-        spec: Any = case.spec
-        for dtype in (torch.bfloat16, torch.float16):
-            if self.op == "attention":
-                dim = max(64, 1 << (spec.head_dim - 1).bit_length())
-                for group, page_size in (32, 16), (4, 256):
-                    yield AttentionSpec(group, 1, dim, page_size=page_size, dtype=dtype)
-                continue
-            yield replace(spec, dtype=dtype)
-            form, k = get_format(spec.format), "k" if self.op == "gemm" else "hidden_size"
-            yield replace(spec, dtype=dtype, row_scales=form.block[0] > 1, **{k: 2912})
+    @abstractmethod
+    def related_specs(self, spec: S) -> Iterator[S]:
+        """Yield layers for which the same variant becomes other binaries, which must fit too."""
 
     def plan(self, spec: Spec, variant: Variant, table: Table, runtime: Runtime) -> TritonPlan:
         """Return a plan that runs `variant` at every size."""
@@ -106,39 +80,153 @@ class Space:
         return plan
 
     def suits(self, variant: Variant, size: int) -> bool:
-        """Whether the tile's height is near enough to `size` to be worth timing there."""
-        if self.op == "attention":
-            return True
-        return min(size // 4, 64) <= variant.block_m <= max(16, 4 * size)
+        """Whether the tile's height is near enough to `size` to be worth timing there.
+
+        That is within a factor of 4. But no tile is under 16 rows, and 64 suit any large size.
+        """
+        shortest = min(size // 4, 64)
+        tallest = max(size * 4, 16)
+        return shortest <= variant.block_m <= tallest
 
     def neighbours(self, variant: Variant) -> list[Variant]:
         """Return the variants that differ from this one by one step of one key."""
+        distinct = dict.fromkeys(self._steps_from(variant))
+        return [neighbour for neighbour in distinct if self._accumulators_fit(neighbour)]
+
+    def _steps_from(self, variant: Variant) -> Iterator[Variant]:
+        keys = dict(CHOICES[self.op])
+        if not variant.split_k:
+            # It only decides the number of splits.
+            keys.pop("programs_per_sm", None)
+        return _single_steps(variant, keys)
+
+    def _accumulators_fit(self, variant: Variant) -> bool:
+        return _fits_in_registers(variant, matrices=1)
+
+
+class GemmSpace(Space[GemmSpec]):
+    op = "gemm"
+
+    def cases(self) -> Iterator[tuple[int, Case]]:
+        specs = [replace(spec, activations=self.kind) for spec in self.specs]
+        for spec in _small_middle_and_large(specs, lambda spec: spec.n * spec.k):
+            for tokens in _SIZES[self.op]:
+                yield tokens, Case(spec, tokens)
+
+    def related_specs(self, spec: GemmSpec) -> Iterator[GemmSpec]:
+        for dtype in _DTYPES:
+            yield replace(spec, dtype=dtype)
+            yield replace(spec, dtype=dtype, k=_RAGGED_K, row_scales=_may_have_row_scales(spec))
+
+
+class MoeSpace(Space[MoeSpec]):
+    """A variant tiles the gate and up products. Its `down`, if it has one, tiles the last."""
+
+    op = "moe"
+
+    def cases(self) -> Iterator[tuple[int, Case]]:
+        def weights_per_matrix(spec: MoeSpec) -> int:
+            return spec.hidden_size * spec.intermediate_size
+
+        specs = [replace(spec, activations=self.kind) for spec in self.specs]
+        for spec in _small_middle_and_large(specs, weights_per_matrix):
+            # One token gives less than a route per expert, and counts as the smallest size.
+            yield 1, Case(spec, 1)
+            for routes_per_expert in _SIZES[self.op]:
+                tokens = max(1, routes_per_expert * spec.num_experts // spec.top_k)
+                yield routes_per_expert, Case(spec, tokens)
+
+    def related_specs(self, spec: MoeSpec) -> Iterator[MoeSpec]:
+        row_scales = _may_have_row_scales(spec)
+        for dtype in _DTYPES:
+            yield replace(spec, dtype=dtype)
+            yield replace(spec, dtype=dtype, hidden_size=_RAGGED_K, row_scales=row_scales)
+
+    def _steps_from(self, variant: Variant) -> Iterator[Variant]:
+        # Both products run on the same tiles of routes, so they share `block_m`.
+        keys = dict(CHOICES[self.op])
+        for step in _single_steps(variant, keys):
+            down = None if variant.down is None else replace(variant.down, block_m=step.block_m)
+            yield _with_down(step, down)
+        del keys["block_m"]
+        for down in _single_steps(variant.down or variant, keys):
+            yield _with_down(variant, down)
+
+    def _accumulators_fit(self, variant: Variant) -> bool:
+        gate_and_up_fit = _fits_in_registers(variant, matrices=2)
+        return gate_and_up_fit and _fits_in_registers(variant.down or variant, matrices=1)
+
+
+class AttentionSpace(Space[AttentionSpec]):
+    op = "attention"
+
+    def cases(self) -> Iterator[tuple[int, Case]]:
+        for head_size in _SIZES[self.op]:
+            specs = [spec for spec in self.specs if head_size // 2 < spec.head_dim <= head_size]
+            if not specs:
+                # The table must serve every head size, so a missing one borrows a layer.
+                specs = [replace(self.specs[0], head_dim=head_size)]
+            for spec in specs[:_MAX_ATTENTION_LAYERS]:
+                for seqs, tokens, context in _ATTENTION_BATCHES[self.kind]:
+                    yield head_size, Case(spec, tokens=tokens, seqs=seqs, context=context)
+
+    def related_specs(self, spec: AttentionSpec) -> Iterator[AttentionSpec]:
+        # The largest head that shares this one's variant.
+        head_dim = max(64, 1 << (spec.head_dim - 1).bit_length())
+        for dtype in _DTYPES:
+            for num_heads, page_size in _ATTENTION_EXTREMES:
+                yield AttentionSpec(
+                    num_heads, num_kv_heads=1, head_dim=head_dim, page_size=page_size, dtype=dtype
+                )
+
+    def suits(self, variant: Variant, size: int) -> bool:
+        # A head size says nothing about the tile's height.
+        return True
+
+    def _steps_from(self, variant: Variant) -> Iterator[Variant]:
         keys = dict(CHOICES[self.op])
         if self.kind == "decode":
-            del keys["block_m"]  # The number of heads decides it.
-        elif not variant.split_k:
-            keys.pop("programs_per_sm", None)
-        found = []
-        for near in _steps(variant, keys):
-            down = variant.down and replace(variant.down, block_m=near.block_m)
-            found.append(replace(near, down=down))
-        if self.op == "moe":
+            # The number of heads decides it.
             del keys["block_m"]
-            found += [replace(variant, down=d) for d in _steps(variant.down or variant, keys)]
-        found = [replace(v, down=None) if v.down == replace(v, down=None) else v for v in found]
-        return [near for near in dict.fromkeys(found) if self._holds_its_sums(near)]
-
-    def _holds_its_sums(self, variant: Variant) -> bool:
-        tiles = [(variant, 2 if self.op == "moe" else 1), (variant.down or variant, 1)]
-        return all(
-            matrices * tile.block_m * tile.block_n <= _MAX_SUMS_PER_THREAD * 32 * tile.warps
-            for tile, matrices in tiles
-        )
+        else:
+            # Only decode splits the keys between programs.
+            del keys["programs_per_sm"]
+        return _single_steps(variant, keys)
 
 
-def _steps(variant: Variant, keys: dict[str, tuple[int, ...]]) -> Iterator[Variant]:
-    for key, choices in keys.items():
-        at = choices.index(getattr(variant, key))
-        for value in (*choices[max(at - 1, 0) : at], *choices[at + 1 : at + 2]):
-            change: dict[str, Any] = {key: value}
-            yield replace(variant, **change)
+# By op. The tuner skips an op that is not here, and says so.
+SPACES: dict[str, type[Space[Any]]] = {
+    space.op: space for space in (GemmSpace, MoeSpace, AttentionSpace)
+}
+
+
+def _small_middle_and_large(specs: Iterable[S], size_of: Callable[[S], int]) -> Sequence[S]:
+    ordered = sorted(dict.fromkeys(specs), key=size_of)
+    middle = (len(ordered) - 1) // 2
+    return list(dict.fromkeys([ordered[0], ordered[middle], ordered[-1]]))
+
+
+def _may_have_row_scales(spec: WeightedSpec) -> bool:
+    rows_per_scale = get_format(spec.format).block[0]
+    return rows_per_scale > 1
+
+
+def _single_steps(variant: Variant, keys: _Keys) -> Iterator[Variant]:
+    """Yield `variant` with each key in turn set to its previous value, and to its next."""
+    for key, values in keys.items():
+        position = values.index(getattr(variant, key))
+        for next_to_it in (position - 1, position + 1):
+            if 0 <= next_to_it < len(values):
+                change: dict[str, Any] = {key: values[next_to_it]}
+                yield replace(variant, **change)
+
+
+def _with_down(variant: Variant, down: Variant | None) -> Variant:
+    """Set `down`, unless it says the same as the variant itself."""
+    without_down = replace(variant, down=None)
+    return without_down if down == without_down else replace(variant, down=down)
+
+
+def _fits_in_registers(tile: Variant, matrices: int) -> bool:
+    sums = matrices * tile.block_m * tile.block_n
+    return sums <= _MAX_SUMS_PER_THREAD * WARP_SIZE * tile.warps

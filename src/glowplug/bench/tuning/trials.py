@@ -1,10 +1,11 @@
-"""The two trials of a candidate: does it fit, and how fast is it."""
+"""The two trials of a candidate variant: does it fit the card, and how fast is it."""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+from torch import Tensor
 
 from glowplug.backends.triton.base import TritonPlan
 from glowplug.bench.cases import Case
@@ -21,11 +22,11 @@ from glowplug.ops.limits import Limits
 from glowplug.target import Target
 
 MAX_SPILL_BYTES = 128
-_ANY_SIZE = Limits(2**30)
+_ANY_SIZE = Limits(max_tokens=2**30)
 
 
 class OutOfTime(Exception):
-    pass
+    """The time budget ran out in the middle of a round."""
 
 
 class FitTrial:
@@ -36,20 +37,32 @@ class FitTrial:
         self._folder = folder
         self._jobs = jobs
         self._budget = budget
-        self._faults: dict[Binary, str | None] = {}
+        # For each binary that has been examined: why it is unfit, or None.
+        self._verdicts: dict[Binary, str | None] = {}
 
-    def faults(self, plans: Iterable[TritonPlan]) -> list[str | None]:
+    def why_unfit(self, plans: Iterable[TritonPlan]) -> list[str | None]:
         """Return, for each plan, why it is not fit to run, or None."""
-        needs = [plan.binaries(_ANY_SIZE) for plan in plans]
-        new = list(dict.fromkeys(b for some in needs for b in some if b not in self._faults))
+        binaries_of_each = [plan.binaries(_ANY_SIZE) for plan in plans]
+        self._examine_all(binary for binaries in binaries_of_each for binary in binaries)
+        return [self._first_objection(binaries) for binaries in binaries_of_each]
+
+    def _examine_all(self, binaries: Iterable[Binary]) -> None:
+        new = [binary for binary in dict.fromkeys(binaries) if binary not in self._verdicts]
         pool = ThreadPoolExecutor(self._jobs, thread_name_prefix="glowplug-compile")
         try:
-            self._faults.update(zip(new, pool.map(self._fault, new), strict=True))
+            for binary, verdict in zip(new, pool.map(self._examine, new), strict=True):
+                self._verdicts[binary] = verdict
         finally:
+            # After Ctrl-C or `OutOfTime`, do not wait for the compiles that have not begun.
             pool.shutdown(cancel_futures=True)
-        return [next(filter(None, map(self._faults.get, some)), None) for some in needs]
 
-    def _fault(self, binary: Binary) -> str | None:
+    def _first_objection(self, binaries: Iterable[Binary]) -> str | None:
+        for binary in binaries:
+            if self._verdicts[binary] is not None:
+                return self._verdicts[binary]
+        return None
+
+    def _examine(self, binary: Binary) -> str | None:
         if self._budget.spent:
             raise OutOfTime
         try:
@@ -62,7 +75,10 @@ class FitTrial:
             return "overwrites an operand of a running wgmma"
         if code.loop_spills or code.spill_bytes > MAX_SPILL_BYTES:
             return "spills"
-        return None if code.mma or "BLOCK_M" not in binary.constants else "uses no tensor cores"
+        multiplies_matrices = "BLOCK_M" in binary.constants
+        if multiplies_matrices and not code.mma:
+            return "uses no tensor cores"
+        return None
 
 
 class SpeedTrial:
@@ -71,15 +87,23 @@ class SpeedTrial:
     def __init__(self, rig: Rig) -> None:
         self._timer = rig.timer
         self._operands = Operands(rig.device)
+        # The last case's inputs and packed weights. No variant changes the layout of a weight, so
+        # all candidates share them.
         self._problem: Problem | None = None
-        self._buffers: dict[str, Any] = {}
+        self._buffers: dict[str, Tensor] = {}
 
     def __call__(self, case: Case, plan: TritonPlan) -> float:
+        problem = self._prepare(case)
+        run = partial(plan.run, self._buffers, *problem.inputs)
+        quantizes_activations = plan.routes[0].activations == "quantized"
+        check_answer(problem, Call(run, quantized=quantizes_activations))
+        return self._timer(run).time_us
+
+    def _prepare(self, case: Case) -> Problem:
         if self._problem is None or self._problem.case != case:
+            # Free the last case's inputs before making the next.
             self._problem = None
             problem = make_problem(case, self._operands)
-            # No variant changes the layout, so one packing serves them all.
-            self._problem, self._buffers = problem, dict(problem.layer("triton").named_buffers())
-        run = partial(plan.run, self._buffers, *self._problem.inputs)
-        check_answer(self._problem, Call(run, quantized=plan.routes[0].activations == "quantized"))
-        return self._timer(run).time_us
+            self._buffers = dict(problem.layer("triton").named_buffers())
+            self._problem = problem
+        return self._problem
