@@ -13,7 +13,6 @@ import torch
 from glowplug.backends.b12x.dry_run import CPU, GPU
 from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.problems import Operands, make_problem
-from glowplug.formats import QuantizedWeight
 from glowplug.target import Target
 from tests.support import python
 
@@ -34,9 +33,9 @@ def pretend(monkeypatch, target):
 
 
 def _contents(problem):
-    held = vars(problem).items()
-    tensors = [v for name, v in held if isinstance(v, torch.Tensor) and not name.startswith("_")]
-    tensors += [t for _, v in held if isinstance(v, QuantizedWeight) for t in v.tensors().values()]
+    tensors = [each for each in problem.inputs if isinstance(each, torch.Tensor)]
+    for weight in problem.weights.values():
+        tensors += weight.tensors().values()
     return [tensor.flatten().view(torch.uint8).clone() for tensor in tensors]
 
 

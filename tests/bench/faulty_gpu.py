@@ -62,7 +62,7 @@ class FaultyGpu:
     def peer(self, problem):
         if problem.spec.n == BAD_PEER:
             self.state = STICKY
-        return Call(lambda: problem.x.float() @ problem.weight.dequantize().T)
+        return Call(lambda: problem.inputs.x.float() @ problem.weights["weight"].dequantize().T)
 
 
 def wait_with_a_child():

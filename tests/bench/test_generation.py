@@ -198,7 +198,7 @@ def test_it_says_why_it_does_not_run_without_time_or_transformers(bench, monkeyp
         ('"fp8_block"', '"int4"', "unknown format 'int4'"),
         ('"fp8_block"', '"nvfp4"', "two cases have the same"),
         ("new_tokens = 3", "new_tokens = 0", "new_tokens must be between 1"),
-        ("new_tokens = 3", "steps = 3", "unknown key 'steps'"),
+        ("new_tokens = 3", "steps = 3", "unknown field `steps`"),
         ('model_type = "llama"', "", "config lacks model_type"),
         ("hidden_size = 64", 'hidden_size = "x"', "hidden_size"),
         ("rms_norm_eps = 1e-5", 'attn_implementation = "x"', "may not set implementation"),

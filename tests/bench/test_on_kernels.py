@@ -136,7 +136,7 @@ def test_vllms_kernels_give_the_right_answers(bench):
 
 @pytest.mark.usefixtures("wrong_gemm")
 def test_wrong_answers_are_never_timed(bench, monkeypatch):
-    liar = Peer("liar", "attention", lambda problem: Call(lambda: problem.q))
+    liar = Peer("liar", "attention", lambda problem: Call(lambda: problem.inputs.q))
     monkeypatch.setattr(torch_peers, "PEERS", [liar])
     status, report, text = bench()
     gemm, _, attention, *_ = report["results"]

@@ -1,30 +1,20 @@
-"""One thing to measure: a layer and the size of a call."""
+"""The things that a benchmark measures: a call of a layer, or the decoding of a model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from glowplug._util.checks import check_count
-from glowplug.ops import SPECS, AttentionSpec, Spec
-
-# What `str(spec)` does not show, and so is added to a name where it is not the default.
-_DETAILS = (
-    "dtype",
-    "activations",
-    "calibrated",
-    "weight_only",
-    "row_scales",
-    "mixed_scales",
-    "bias",
-    "page_size",
-    "scale",
-)
-MAX_TOKENS = 2**20
+from glowplug.ops import OPS, Spec
+from glowplug.ops.samples import MAX_SAMPLE_TOKENS, CallSize
 
 
 @dataclass(frozen=True)
 class Case:
-    """For attention, each of `seqs` sequences has `tokens` new ones and `context` keys in all."""
+    """A layer and the size of one call. `CallSize` explains `tokens`, `seqs` and `context`.
+
+    `model` names the model that the layer comes from, for reports and goals.
+    """
 
     spec: Spec
     tokens: int
@@ -33,24 +23,31 @@ class Case:
     model: str = ""
 
     def __post_init__(self) -> None:
-        check_count("tokens", self.tokens, maximum=MAX_TOKENS)
-        check_count("seqs", self.seqs, maximum=MAX_TOKENS)
-        if isinstance(self.spec, AttentionSpec):
-            check_count("context", self.context, self.tokens, MAX_TOKENS)
+        check_count("tokens", self.tokens, maximum=MAX_SAMPLE_TOKENS)
+        check_count("seqs", self.seqs, maximum=MAX_SAMPLE_TOKENS)
+        OPS[self.spec.op].check_size(self.call_size)
+
+    @classmethod
+    def of(cls, spec: Spec, size: CallSize, model: str = "") -> "Case":
+        return cls(spec, tokens=size.tokens, seqs=size.seqs, context=size.context, model=model)
+
+    @property
+    def call_size(self) -> CallSize:
+        return CallSize(tokens=self.tokens, seqs=self.seqs, context=self.context)
 
     @property
     def layer(self) -> str:
-        spec, shown = self.spec, self.spec.to_dict()
-        changed = [f.name for f in fields(spec) if getattr(spec, f.name) != f.default]
-        details = (n if shown[n] is True else f"{n}={shown[n]}" for n in changed if n in _DETAILS)
-        return " ".join([str(spec), *details])
+        """The layer's name in a report."""
+        return self.spec.full_name
 
     @property
     def size(self) -> str:
-        return f"{self.seqs}x{self.tokens}@{self.context}" if self.context else str(self.tokens)
+        """The call's name in a report."""
+        return str(self.call_size)
 
     @property
     def facts(self) -> dict[str, Any]:
+        """The values that a goal's `where` is matched against."""
         return vars(self) | self.spec.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
@@ -59,8 +56,19 @@ class Case:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Case":
-        spec = SPECS[values["op"]](**values["spec"])
-        return cls(spec, values["tokens"], values["seqs"], values["context"], values["model"])
+        return cls(
+            spec=OPS[values["op"]].spec_type(**values["spec"]),
+            tokens=values["tokens"],
+            seqs=values["seqs"],
+            context=values["context"],
+            model=values["model"],
+        )
+
+
+def sample_cases(spec: Spec, token_counts: Iterable[int], model: str = "") -> list[Case]:
+    """Return, for each token count, the call that a server is likely to make."""
+    op = OPS[spec.op]
+    return [Case.of(spec, op.typical_size(tokens), model) for tokens in token_counts]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,13 +82,13 @@ class Workload:
     new_tokens: int = 64
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, str):
-            raise TypeError("model must be text")
-        for name in "batch", "prompt_tokens", "new_tokens":
-            check_count(name, getattr(self, name), maximum=MAX_TOKENS)
+        check_count("batch", self.batch, maximum=MAX_SAMPLE_TOKENS)
+        check_count("prompt_tokens", self.prompt_tokens, maximum=MAX_SAMPLE_TOKENS)
+        check_count("new_tokens", self.new_tokens, maximum=MAX_SAMPLE_TOKENS)
 
     @property
     def size(self) -> str:
+        """The workload's sizes, as a report names them."""
         return f"batch {self.batch}, {self.prompt_tokens}+{self.new_tokens}"
 
 
@@ -93,20 +101,10 @@ class Generation:
 
     @property
     def layer(self) -> str:
+        """What a report shows in place of a layer's name."""
         return f"{self.workload.model} {self.format}"
 
     @property
     def facts(self) -> dict[str, Any]:
+        """The values that a goal's `where` is matched against."""
         return {**vars(self.workload), "format": self.format}
-
-
-def sample_cases(spec: Spec, token_counts: Iterable[int], model: str = "") -> list[Case]:
-    """Return a case for each token count. For attention, up to 256 tokens are a decode batch."""
-    if not isinstance(spec, AttentionSpec):
-        return [Case(spec, tokens, model=model) for tokens in token_counts]
-    return [
-        Case(spec, 1, tokens, 4096, model)
-        if tokens <= 256
-        else Case(spec, tokens, 1, tokens, model)
-        for tokens in token_counts
-    ]

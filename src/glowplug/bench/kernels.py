@@ -1,7 +1,7 @@
-"""Device time of one case: ours and each peer's, each checked before it is timed."""
+"""The device time of one case: ours and each peer's, each checked before it is timed."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,49 +9,63 @@ from glowplug.backends.base import Route
 from glowplug.bench import faults
 from glowplug.bench.cases import Case
 from glowplug.bench.machine import Ceilings, Rig
-from glowplug.bench.peers.base import Call, Peer, Unavailable
+from glowplug.bench.peers.base import Call, Peer, Unavailable, need_plain_op, peers_of_op
 from glowplug.bench.problems import Operands, Problem, make_problem
 from glowplug.bench.results import NOT_REACHED, Result, reason
-from glowplug.bench.timing import Budget
+from glowplug.bench.timing import Budget, Timing
 from glowplug.bench.watcher import watching
 from glowplug.layers.base import Layer
+from glowplug.ops.spec import WeightedSpec
 
 
 def our_call(problem: Problem, layer: Layer) -> Call:
-    route = layer.selection.route_for(problem.case.tokens)
-    quantized, tolerance = route.activations == "quantized", layer.selection.plan.tolerance
-    return Call(partial(layer, *problem.inputs), quantized=quantized, tolerance=tolerance)
+    """Return the call of one of our layers on the problem's inputs."""
+    return Call(
+        run=partial(layer, *problem.inputs),
+        quantized=_route_taken(problem, layer).activations == "quantized",
+        tolerance=layer.selection.plan.tolerance,
+    )
+
+
+def _route_taken(problem: Problem, layer: Layer) -> Route:
+    """A plan that lists no routes is taken to quantize activations only if the spec demands it."""
+    if layer.selection.plan.routes:
+        return layer.selection.route_for(problem.case.tokens)
+    quantizes = isinstance(problem.spec, WeightedSpec) and problem.spec.always_quantizes
+    activations = "quantized" if quantizes else "a16"
+    return Route(min_tokens=1, max_tokens=None, activations=activations, method="not stated")
 
 
 def check_answer(problem: Problem, call: Call) -> float:
-    """Return the call's relative error, or raise `Unavailable` if that is too large."""
-    error = problem.error(call.finish(call.run()), call.quantized)
+    """Run the call and return its relative error, or raise `Unavailable` if that is too large."""
+    output = call.finish(call.run())
+    error = problem.error(output, call.quantized)
     allowed = call.tolerance or problem.tolerance(call.quantized)
+    # Written so that an error of NaN fails too.
     if not error <= allowed:
         raise Unavailable(f"wrong answer: relative error {error:.3g}, where {allowed} is allowed")
     return error
 
 
-def each_peer(
-    result: Result, problem: Problem, peers: Iterable[Peer], use: Callable[[str, Call], None]
+def run_peer(
+    peer: Peer, problem: Problem, result: Result, use: Callable[[str, Call], None]
 ) -> None:
-    """Hand `use` the call of each peer of the problem's op. A failure becomes its reason."""
-    for peer in peers:
-        if peer.op != problem.spec.op:
-            continue
-        try:
-            with faults.running(peer.name), warnings.catch_warnings(action="ignore"):
-                if peer.op != "gemm" and (extra := problem.extra_features()):
-                    raise Unavailable(f"it is not timed with {extra}")
-                call = peer.prepare(problem)
-                use(peer.name, call)
-            if call.note:
-                result.notes[peer.name] = call.note
-        except Exception as error:
-            result.peers[peer.name] = reason(error)
+    """Hand `use` the peer's name and call. If either step fails, `result` gets the reason."""
+    try:
+        with faults.running(peer.name), warnings.catch_warnings(action="ignore"):
+            need_plain_op(problem)
+            call = peer.prepare(problem)
+            use(peer.name, call)
+    except Exception as error:
+        result.peers[peer.name] = reason(error)
+        return
+    if call.note:
+        result.notes[peer.name] = call.note
 
 
 class KernelBench:
+    """Measures the cases of the suites whose `measure` is "device"."""
+
     def __init__(
         self, rig: Rig, ceilings: Ceilings, peers: list[Peer], backend: str, budget: Budget
     ) -> None:
@@ -64,50 +78,60 @@ class KernelBench:
 
     def measure(self, case: Case) -> Iterator[Result]:
         """Yield the result once our own time is known, and again after each peer."""
-        result, timer = Result.of("device", case), self._rig.timer
+        result = Result.of("device", case)
         try:
             problem = make_problem(case, self._operands)
-            layer = problem.layer(self._backend)
-            call = our_call(problem, layer)
-            with watching(self._rig.runtime) as watcher:
-                result.facts |= {"backend": layer.backend, "error": check_answer(problem, call)}
-            # Timed launches cannot wait for each other, so a fault there is blamed on them all.
-            timed = " and ".join(watcher.launched) or "the layer"
-            with faults.running(f"the timing of {timed}", watcher.launched):
-                result.timing = timer(call.run)
+            self._time_our_layer(problem, result)
         except Exception as error:
             result.failure = reason(error)
             yield result
             return
-        route = layer.selection.route_for(case.tokens)
-        result.facts |= self._shares(problem, route, result.timing.time_us)
-        del layer, call
-        peers = [peer for peer in self._peers if peer.op == case.spec.op]
+        peers = peers_of_op(self._peers, case.spec.op)
         result.peers = {peer.name: NOT_REACHED for peer in peers}
         yield result
-
-        def time_peer(name: str, call: Call) -> None:
-            check_answer(problem, call)
-            result.peers[name] = timer(call.run)
-
         for peer in peers:
-            if self._budget.spent:
-                result.peers[peer.name] = "the time budget ran out"
-            else:
-                each_peer(result, problem, [peer], time_peer)
+            self._time_peer(peer, problem, result)
             yield result
 
-    def _shares(self, problem: Problem, route: Route, time_us: float) -> dict[str, Any]:
-        """A case's limit is the ceiling that it comes closer to."""
-        rate = self._ceilings.matmul.get(route.product)
-        bandwidth_share = 1e6 * problem.bytes / time_us / self._ceilings.bandwidth
-        matmul_share = rate and 1e6 * problem.flops / time_us / rate
+    def _time_our_layer(self, problem: Problem, result: Result) -> None:
+        layer = problem.layer(self._backend)
+        call = our_call(problem, layer)
+        with watching(self._rig.runtime) as watcher:
+            result.facts |= {"backend": layer.backend, "error": check_answer(problem, call)}
+        # Timed launches cannot wait for each other, so a fault there is blamed on them all.
+        launched = " and ".join(watcher.launched) if watcher.launched else "the layer"
+        with faults.running(f"the timing of {launched}", watcher.launched):
+            result.timing = self._rig.timer(call.run)
+        route = _route_taken(problem, layer)
+        result.facts |= self._shares_of_ceilings(problem, route, result.timing)
+
+    def _time_peer(self, peer: Peer, problem: Problem, result: Result) -> None:
+        def check_and_time(name: str, call: Call) -> None:
+            check_answer(problem, call)
+            result.peers[name] = self._rig.timer(call.run)
+
+        if self._budget.spent:
+            result.peers[peer.name] = "the time budget ran out"
+        else:
+            run_peer(peer, problem, result, check_and_time)
+
+    def _shares_of_ceilings(self, problem: Problem, route: Route, timing: Timing) -> dict[str, Any]:
+        """Compare a time with the GPU's bandwidth and matmul rate. The nearer one is the limit."""
+        bytes_per_second = 1e6 * problem.bytes / timing.time_us
+        flops_per_second = 1e6 * problem.flops / timing.time_us
+        bandwidth_share = bytes_per_second / self._ceilings.bandwidth
+        matmul_rate = self._ceilings.matmul.get(route.product)
+        matmul_share = None if matmul_rate is None else flops_per_second / matmul_rate
+        if matmul_share is not None and matmul_share > bandwidth_share:
+            limit, share = "matmul", matmul_share
+        else:
+            limit, share = "bandwidth", bandwidth_share
         return {
             "activations": route.activations,
             "bytes": problem.bytes,
             "flops": problem.flops,
             "bandwidth_share": bandwidth_share,
             "matmul_share": matmul_share,
-            "share": max(bandwidth_share, matmul_share or 0),
-            "limit": "matmul" if (matmul_share or 0) > bandwidth_share else "bandwidth",
+            "share": share,
+            "limit": limit,
         }

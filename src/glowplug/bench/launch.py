@@ -1,10 +1,10 @@
-"""Host time of an eager call: what a server pays for each layer that is not in a CUDA graph."""
+"""The host time of an eager call: what a server pays for each layer outside a CUDA graph."""
 
 import torch
 
 from glowplug.bench.cases import Case
-from glowplug.bench.kernels import each_peer, our_call
-from glowplug.bench.peers.base import Call, Peer
+from glowplug.bench.kernels import our_call, run_peer
+from glowplug.bench.peers.base import Call, Peer, peers_of_op
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import Result, reason
 from glowplug.bench.timing import Run, time_on_host
@@ -15,38 +15,49 @@ from glowplug.target import Target
 
 
 def blank_result(case: Case, stubbed: bool) -> Result:
-    return Result.of("launch", case, f"{case.size}, {'stubbed' if stubbed else 'launched'}")
+    """Return the case's result with nothing measured yet."""
+    how = "stubbed" if stubbed else "launched"
+    return Result.of("launch", case, f"{case.size}, {how}")
 
 
 def measure_stubbed(case: Case, target: Target, peers: list[Peer]) -> Result:
-    """Run everything up to Triton's C launcher, on CPU tensors. The peers must be Triton's too."""
+    """Time everything up to Triton's C launcher, on CPU tensors. The peers must be Triton's too."""
     result = blank_result(case, stubbed=True)
     with stubbed_launches(target):
-        _measure(result, case, torch.device("cpu"), peers, lambda: None)
+        _measure(result, case, torch.device("cpu"), peers, wait_for_device=lambda: None)
     return result
 
 
 def measure_real(case: Case, device: torch.device, peers: list[Peer]) -> Result:
+    """Time real launches on a GPU."""
     result = blank_result(case, stubbed=False)
-    _measure(result, case, device, peers, torch.cuda.synchronize)
+    _measure(result, case, device, peers, wait_for_device=torch.cuda.synchronize)
     return result
 
 
 def _measure(
-    result: Result, case: Case, device: torch.device, peers: list[Peer], drain: Run
+    result: Result, case: Case, device: torch.device, peers: list[Peer], wait_for_device: Run
 ) -> None:
-    runs: dict[str, Run] = {}
+    """Fill in `result`. Our layer and the peers take turns, so that noise hits them alike."""
+    peer_runs: dict[str, Run] = {}
 
-    def add(name: str, call: Call) -> None:
+    def run_once(call: Call) -> None:
+        """The first call compiles, and shows any fault before the timing starts."""
         with watching(runtime_for(device)):
             call.run()
-        runs[name] = call.run
+
+    def add_peer(name: str, call: Call) -> None:
+        run_once(call)
+        peer_runs[name] = call.run
 
     try:
         problem = make_problem(case, Operands(device))
-        add("", our_call(problem, problem.layer("triton")))
-        each_peer(result, problem, peers, add)
-        result.timing, *timings = time_on_host(list(runs.values()), drain)
-        result.peers |= dict(zip(list(runs)[1:], timings, strict=True))
+        ours = our_call(problem, problem.layer("triton"))
+        run_once(ours)
+        for peer in peers_of_op(peers, case.spec.op):
+            run_peer(peer, problem, result, add_peer)
+        timings = time_on_host([ours.run, *peer_runs.values()], wait_for_device)
+        result.timing = timings[0]
+        result.peers |= dict(zip(peer_runs, timings[1:], strict=True))
     except Exception as error:
         result.failure = reason(error)

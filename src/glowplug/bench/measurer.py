@@ -16,9 +16,9 @@ from glowplug.bench.peers import all_peers, vllm
 from glowplug.bench.peers.vllm_source import VllmSource
 from glowplug.bench.precompile import precompile
 from glowplug.bench.reload import measure_reloads
-from glowplug.bench.startup import measure_start
 from glowplug.bench.suites import Start
 from glowplug.bench.timing import Budget, Timing
+from glowplug.bench.warmup_time import measure_start
 from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 from glowplug.target import Target
@@ -26,12 +26,26 @@ from glowplug.warmup import WarmupError
 from glowplug.warmup.api import warm_up
 
 Json = dict[str, Any]
+# A budget must be positive, so one whose deadline has passed gets this.
+_SPENT_BUDGET_SECONDS = 1e-9
+
+
+def _budget_until(deadline: float | None) -> Budget:
+    if deadline is None:
+        return Budget(None)
+    return Budget(max(deadline - time.monotonic(), _SPENT_BUDGET_SECONDS))
 
 
 class Measurer:
-    """Cases arrive as `Case.to_dict` gives them, and results leave as `asdict` does.
+    """Has a method for each kind of measurement. All of them take and return JSON values.
 
-    deadline: the end of the budget on the monotonic clock, which all processes share.
+    Cases arrive as `Case.to_dict` gives them, and results leave as `dataclasses.asdict` does.
+
+    Args:
+        target: The fields of the `Target` that measurements without a GPU compile for.
+        backend: The back end of our layers, or "auto".
+        vllm_package: The folder of vLLM's package, if there is one.
+        deadline: The end of the budget on the monotonic clock, which all processes share.
     """
 
     def __init__(
@@ -41,53 +55,75 @@ class Measurer:
         self._device = torch.device("cpu") if self._rig is None else self._rig.device
         self._target = Target(**target)
         self._backend = backend
-        self._vllm = None if vllm_package is None else Path(vllm_package)
-        self._budget = Budget(None if deadline is None else max(deadline - time.monotonic(), 1e-9))
-        self._bench: KernelBench | None = None
+        self._vllm_package = None if vllm_package is None else Path(vllm_package)
+        self._budget = _budget_until(deadline)
+        self._kernel_bench: KernelBench | None = None
         self._warmed: set[Spec] = set()
 
     def compile(self, cases: list[Json], max_tokens: int) -> None:
+        """Build the binaries of all the cases in parallel."""
         assert self._rig is not None
         specs = [Case.from_dict(case).spec for case in cases]
         precompile(specs, self._rig.runtime, self._backend, Limits(max_tokens), progress=None)
 
     def ceilings(self) -> Json:
+        """Measure the GPU's bandwidth and matmul rates."""
         assert self._rig is not None
         return asdict(machine.measure_ceilings(self._rig))
 
     def kernel(self, case: Json, ceilings: Json, max_tokens: int) -> Iterator[Json]:
-        """Yield the result once our time is known, and again after each peer."""
+        """Measure device time. Yield the result once ours is known, and again after each peer."""
         assert self._rig is not None
-        if self._bench is None:
-            peers, rates = all_peers(self._rig.target, self._vllm), machine.Ceilings(**ceilings)
-            self._bench = KernelBench(self._rig, rates, peers, self._backend, self._budget)
-        chosen = Case.from_dict(case)
-        if chosen.spec not in self._warmed:
-            self._warmed.add(chosen.spec)
-            # A back end that fails its trial gives way to the next here, as it would in a server.
-            with faults.running("the layer's warmup"), suppress(WarmupError, ValueError):
-                warm_up([chosen.spec], max_tokens=max_tokens, backend=self._backend, progress=False)
-        return map(asdict, self._bench.measure(chosen))
+        if self._kernel_bench is None:
+            self._kernel_bench = KernelBench(
+                rig=self._rig,
+                ceilings=machine.Ceilings(**ceilings),
+                peers=all_peers(self._rig.target, self._vllm_package),
+                backend=self._backend,
+                budget=self._budget,
+            )
+        parsed_case = Case.from_dict(case)
+        self._warm_up_once(parsed_case.spec, max_tokens)
+        return map(asdict, self._kernel_bench.measure(parsed_case))
+
+    def _warm_up_once(self, spec: Spec, max_tokens: int) -> None:
+        """A back end that fails its check at warmup gives way to the next, as in a server."""
+        if spec in self._warmed:
+            return
+        self._warmed.add(spec)
+        # What fails in the warmup fails again in the case, which reports it.
+        with faults.running("the layer's warmup"), suppress(WarmupError, ValueError):
+            warm_up([spec], max_tokens=max_tokens, backend=self._backend, progress=False)
 
     def launch(self, case: Json, stubbed: bool) -> Json:
+        """Measure the host time of a call, with Triton's launcher stubbed or real."""
         # Loaded afresh, since Triton would keep a stubbed kernel for the next caller.
-        peers = vllm.peers(VllmSource(self._vllm, self._target))
+        peers = vllm.peers(VllmSource(self._vllm_package, self._target))
         if stubbed:
             return asdict(launch.measure_stubbed(Case.from_dict(case), self._target, peers))
         return asdict(launch.measure_real(Case.from_dict(case), self._device, peers))
 
     def reload(self, case: Json) -> Iterator[Json]:
+        """Measure reloads of a model's weights."""
         return map(asdict, measure_reloads(Case.from_dict(case), self._device, self._target))
 
     def start(self, start: Json) -> Iterator[Json]:
-        on_gpu = self._rig is not None
-        results = measure_start(Start(**start), self._target, on_gpu, self._vllm, self._budget)
+        """Measure a warmup, cold and cached."""
+        results = measure_start(
+            Start(**start),
+            target=self._target,
+            on_gpu=self._rig is not None,
+            vllm_package=self._vllm_package,
+            budget=self._budget,
+        )
         return map(asdict, results)
 
     def generate(self, workload: Json, form: str) -> Json:
-        case = Generation(Workload(**workload), form)
+        """Measure the decode steps of a model whose weights have the format `form`."""
+        case = Generation(Workload(**workload), format=form)
         return asdict(generation.measure_generation(case, self._device, self._backend))
 
     def generation_peer(self, name: str, workload: Json) -> Json | str:
+        """Return the step time of stock transformers, or the reason that there is none."""
         peer = generation.time_peer(name, Workload(**workload), self._device, self._budget)
         return asdict(peer) if isinstance(peer, Timing) else peer

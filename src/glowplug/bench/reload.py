@@ -1,8 +1,9 @@
 """The time and extra memory of `WeightManager.reload`, beside a plain copy of the same bytes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import MISSING, fields
 from itertools import accumulate
 
 import torch
@@ -14,112 +15,143 @@ from glowplug.bench.results import Result, reason
 from glowplug.bench.timing import Run, Timing
 from glowplug.formats import QuantizedWeight, get_format, quantize
 from glowplug.jit.stub import stubbed_launches
-from glowplug.layers import Linear, MoE
-from glowplug.ops import GemmSpec, MoeSpec
+from glowplug.layers import LAYERS
+from glowplug.layers.base import Layer
+from glowplug.ops import OPS
+from glowplug.ops.samples import RandomTensors
+from glowplug.ops.spec import WeightedSpec
 from glowplug.target import Target
 from glowplug.weights import WeightManager
 
+# A layer's weights by role.
+Weights = dict[str, QuantizedWeight]
+
 PEER = "copy_"
-_SAMPLES, _SECONDS = 15, 2.0
+# The timing stops after this many samples or this many seconds, whichever comes first.
+_SAMPLES = 15
+_SECONDS = 2.0
+# The back end of the layers, and what the checkpoint holds. Each pair does more work than the one
+# before: torch only copies, Triton also repacks, and dense weights must first be quantized.
+_SCENARIOS = (("torch", "quantized"), ("triton", "quantized"), ("triton", "dense"))
 
 
 def measure_reloads(case: Case, device: torch.device, target: Target) -> Iterator[Result]:
-    """`case.tokens` counts the model's layers. The torch back end stands for no repacking."""
-    spec = case.spec
-    assert isinstance(spec, GemmSpec | MoeSpec)
-    dense = _random_weights(spec, device)
-    first = quantize([w for role, w in dense.items() if role != "down"], spec.format)
-    packed = dict(zip(dense, first, strict=False))
-    if "down" in dense:
-        packed["down"] = quantize(dense["down"], spec.format)
-    sources = {"quantized": packed, "dense": {r: quantize(w, "bf16") for r, w in dense.items()}}
-    for backend, kind in ("torch", "quantized"), ("triton", "quantized"), ("triton", "dense"):
-        result = Result.of("reload", case, f"{case.tokens} layers, {kind}, {backend}")
+    """Yield a result for each scenario. The model has `case.tokens` equal layers."""
+    assert isinstance(case.spec, WeightedSpec)
+    spec, num_layers, random = _plain_spec(case.spec), case.tokens, RandomTensors(device)
+    dense, quantized = _random_weights(spec, random)
+    checkpoints = {"dense": _checkpoint(dense), "quantized": _checkpoint(quantized)}
+    arguments = OPS[spec.op].layer_arguments(spec, quantized, random)
+    for backend, source in _SCENARIOS:
+        result = Result.of("reload", case, f"{num_layers} layers, {source}, {backend}")
         try:
+            # Without a GPU, Triton's layers exist only while launches are stubbed.
             with stubbed_launches(target) if device.type == "cpu" else nullcontext():
-                layers = [_layer(spec, packed, backend) for _ in range(case.tokens)]
-                _measure(result, layers, _checkpoint(sources[kind]), device)
+                layers = [LAYERS[spec.op](**arguments, backend=backend) for _ in range(num_layers)]
+                _measure(result, layers, checkpoints[source], device)
         except Exception as error:
             result.failure = reason(error)
         yield result
 
 
-def _random_weights(spec: GemmSpec | MoeSpec, device: torch.device) -> dict[str, Tensor]:
-    shapes: dict[str, tuple[int, ...]]
-    if isinstance(spec, GemmSpec):
-        shapes = {"weight": (spec.n, spec.k)}
-    else:
-        up = spec.num_experts, spec.intermediate_size, spec.hidden_size
-        shapes = {"gate": up, "up": up, "down": (up[0], up[2], up[1])}
-    return {role: torch.randn(s, device=device).to(spec.dtype) for role, s in shapes.items()}
+def _plain_spec(spec: WeightedSpec) -> WeightedSpec:
+    """Keep only the sizes, the format and the dtype: the checkpoint has nothing but weights."""
+    sizes = {
+        each.name: getattr(spec, each.name) for each in fields(spec) if each.default is MISSING
+    }
+    return type(spec)(**sizes, format=spec.format, dtype=spec.dtype)
 
 
-def _layer(
-    spec: GemmSpec | MoeSpec, weights: dict[str, QuantizedWeight], backend: str
-) -> Linear | MoE:
-    if isinstance(spec, GemmSpec):
-        return Linear(weights["weight"], dtype=spec.dtype, backend=backend)
-    gate, up, down = weights.values()
-    return MoE(gate, up, down, top_k=spec.top_k, dtype=spec.dtype, backend=backend)
+def _random_weights(spec: WeightedSpec, random: RandomTensors) -> tuple[Weights, Weights]:
+    """Return a layer's weights twice: dense, and in the spec's format."""
+    dense: Weights = {}
+    quantized: Weights = {}
+    for group in OPS[spec.op].weight_groups(spec):
+        tensors = [random.normal(*group.shape).to(spec.dtype) for _ in group.roles]
+        dense.update(zip(group.roles, quantize(tensors, "bf16"), strict=True))
+        quantized.update(zip(group.roles, quantize(tensors, spec.format), strict=True))
+    return dense, quantized
 
 
-def _checkpoint(weights: dict[str, QuantizedWeight]) -> dict[str, Tensor]:
-    """One layer under ModelOpt's names, with its experts one by one."""
-    modules = (
-        {"": weights["weight"]}
-        if "weight" in weights
-        else {
-            f"{expert}.{role}_proj.": weight[expert]
-            for role, weight in weights.items()
-            for expert in range(weight.shape[0])
-        }
-    )
+def _checkpoint(weights: Weights) -> dict[str, Tensor]:
+    """Return one layer's tensors under ModelOpt's names, which list experts one by one."""
     tensors: dict[str, Tensor] = {}
-    for prefix, weight in modules.items():
-        outer = weight.global_scale
-        if outer is not None and get_format(weight.format).shares_global_scale:
-            outer = outer[0]
-        scales = [scale for scale in (weight.scales, outer) if scale is not None]
-        names = (prefix + name for name in ("weight", "weight_scale", "weight_scale_2"))
-        tensors |= dict(zip(names, [weight.values, *scales], strict=False))
+    for role, weight in weights.items():
+        has_experts = len(weight.shape) == 3
+        if has_experts:
+            for expert in range(weight.shape[0]):
+                tensors |= _matrix_tensors(f"{expert}.{role}_proj.", weight[expert])
+        else:
+            tensors |= _matrix_tensors("", weight)
+    return tensors
+
+
+def _matrix_tensors(prefix: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    tensors = {f"{prefix}weight": weight.values}
+    if weight.scales is not None:
+        tensors[f"{prefix}weight_scale"] = weight.scales
+    if weight.global_scale is not None:
+        name = "weight_scale" if weight.scales is None else "weight_scale_2"
+        # We keep a global scale for each row. A checkpoint stores a shared one only once.
+        is_shared = get_format(weight.format).shares_global_scale
+        tensors[prefix + name] = weight.global_scale[0] if is_shared else weight.global_scale
     return tensors
 
 
 def _measure(
-    result: Result, layers: list[Linear | MoE], one: dict[str, Tensor], device: torch.device
+    result: Result, layers: list[Layer], one_layer: Mapping[str, Tensor], device: torch.device
 ) -> None:
-    manager, expected = WeightManager(nn.ModuleList(layers)), layers[0].state_dict()
-    expected = {name: tensor.clone() for name, tensor in expected.items()}
-    source = {f"{i}.{name}": t for i in range(len(layers)) for name, t in one.items()}
-    copies = [(torch.zeros_like(tensor), tensor) for tensor in source.values()]
-    for buffer in manager.model.buffers():
-        buffer.view(-1).view(torch.uint8).zero_()
+    """Reload every layer from the tensors of `one_layer`, check them, and fill in `result`."""
+    model = nn.ModuleList(layers)
+    manager = WeightManager(model)
+    checkpoint = {
+        f"{index}.{name}": tensor
+        for index in range(len(layers))
+        for name, tensor in one_layer.items()
+    }
+    copies = [(torch.zeros_like(tensor), tensor) for tensor in checkpoint.values()]
 
-    def copy() -> None:
-        for destination, tensor in copies:
-            destination.copy_(tensor)
+    def reload() -> None:
+        manager.reload(checkpoint)
 
-    extra = peak_extra_bytes(lambda: manager.reload(source), device)
+    def plain_copy() -> None:
+        for destination, source in copies:
+            destination.copy_(source)
+
+    expected = {name: tensor.clone() for name, tensor in layers[0].state_dict().items()}
+    for buffer in model.buffers():
+        _as_bytes(buffer).zero_()
+    extra_bytes = peak_extra_bytes(reload, device)
     for name, tensor in layers[-1].state_dict().items():
-        if not torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (tensor, expected[name]))):
+        if not torch.equal(_as_bytes(tensor), _as_bytes(expected[name])):
             raise RuntimeError(f"the reloaded {name} is not that of a new layer")
-    result.timing, result.peers[PEER] = _time([lambda: manager.reload(source), copy], device)
-    size = sum(buffer.nbytes for buffer in layers[0].buffers())
-    repacks = layers[0].selection.plan.layout != Layout()
-    result.facts |= {"extra_bytes": extra, "layer_bytes": size, "repacks": repacks}
+
+    result.timing, result.peers[PEER] = _time_in_turns([reload, plain_copy], device)
+    result.facts |= {
+        "extra_bytes": extra_bytes,
+        "layer_bytes": sum(buffer.nbytes for buffer in layers[0].buffers()),
+        "repacks": layers[0].selection.plan.layout != Layout(),
+    }
 
 
-def _time(runs: list[Run], device: torch.device) -> list[Timing]:
-    samples: list[list[float]] = [[] for _ in runs]
-    end = time.perf_counter() + _SECONDS
-    while len(samples[0]) < _SAMPLES and time.perf_counter() < end:
-        for run, times in zip(runs, samples, strict=True):
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def _time_in_turns(runs: list[Run], device: torch.device) -> list[Timing]:
+    """Time each run on the wall clock. They take turns, so that noise hits them alike."""
+    times_us: list[list[float]] = [[] for _ in runs]
+    deadline = time.perf_counter() + _SECONDS
+    for _ in range(_SAMPLES):
+        for run, times in zip(runs, times_us, strict=True):
             start = time.perf_counter()
             run()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             times.append((time.perf_counter() - start) * 1e6)
-    return [Timing.of(times) for times in samples]
+        if time.perf_counter() >= deadline:
+            break
+    return [Timing.of(times) for times in times_us]
 
 
 def peak_extra_bytes(run: Run, device: torch.device) -> int:
@@ -129,9 +161,10 @@ def peak_extra_bytes(run: Run, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
+    # The CPU allocator keeps no statistics, so add up the profiler's events. A free is negative.
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=False) as profile:
         run()
     assert profile.kineto_results is not None
-    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
-    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(accumulate(sizes, initial=0))
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))

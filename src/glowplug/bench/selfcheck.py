@@ -1,6 +1,7 @@
-"""Compare every usable back end with the float32 references, on this machine.
+"""`glowplug check`: compare back ends with the float32 references, on this machine.
 
-On a GPU the cases run in a worker process, so one that breaks CUDA fails alone.
+Each op says which specs and sizes to check. On a GPU the cases run in a worker process, so one
+that breaks CUDA fails alone.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,37 +11,44 @@ from typing import Any
 
 import torch
 
-from glowplug._util.checks import check_dtype, dtype_name
+from glowplug._util.checks import check_choice, check_dtype, dtype_name
 from glowplug.backends import backend_names
 from glowplug.bench import faults, races
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import check_answer, our_call
 from glowplug.bench.precompile import precompile
-from glowplug.bench.problems import AttentionProblem, Operands, make_problem
+from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import reason
 from glowplug.bench.watcher import watching
-from glowplug.bench.workers import Worker, WorkerLost, start_worker
+from glowplug.bench.workers import LocalWorker, Worker, WorkerLost, start_worker
 from glowplug.errors import NoBackendError
-from glowplug.formats import FORMATS
-from glowplug.formats.base import FP8
 from glowplug.jit.runtime import runtime_for
-from glowplug.layers import PagedAttention
-from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
+from glowplug.ops import OPS, Spec
 from glowplug.ops.limits import Limits
 from glowplug.selection import Selection, select_on
 from glowplug.warmup import WarmupError
 from glowplug.warmup.api import warm_up
 
 Json = dict[str, Any]
-_SIMPLEST_FIRST = ("gemm", "attention", "moe")
+# Stands for the layer or the size in an outcome that concerns all of them.
+_ANY = "any"
+# A plan that lists no routes is checked at a decode size, and at one past a tile of 128 rows.
+_TOKEN_COUNTS_WITHOUT_ROUTES = (1, 130)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is "passed", "failed" or "skipped". The last two have a `reason`.
+    """The result of checking one call of one layer on one back end.
 
-    variants: the binaries that a fault or a race is blamed on.
-    repeats: how many more times the case's kernels ran, to look for a race.
+    Attributes:
+        backend: The back end's name.
+        layer: The layer's name, such as "gemm 1040x512 nvfp4".
+        size: The size of the call, or "any" if the layer never ran.
+        status: "passed", "failed" or "skipped". A back end skips the layers that it refuses.
+        error: If it passed, the relative error of the worst row.
+        reason: If it did not pass, why not.
+        variants: The binaries that a fault or a race is blamed on.
+        repeats: How many more times the case's kernels ran, to look for a race.
     """
 
     backend: str
@@ -53,53 +61,86 @@ class Outcome:
     repeats: int = 0
 
 
+def self_check(
+    device: torch.device, dtype: torch.dtype, backend: str = "auto", progress: bool = False
+) -> Iterator[Outcome]:
+    """Check `backend`, or with "auto" all of them, and yield each outcome as it is known."""
+    # The least preferred back end is the simplest, so it goes first.
+    names = reversed(backend_names()) if backend == "auto" else [backend]
+    settings = {"device": str(device), "dtype": dtype_name(dtype), "progress": progress}
+    with closing(start_worker(device, Checker, settings)) as worker:
+        for name in names:
+            yield from _check_backend(worker, name)
+
+
+def check_in_this_process(backend: str, device: torch.device, dtype: torch.dtype) -> list[Outcome]:
+    """Check one back end as `self_check` does, but never in a worker process.
+
+    A worker would not know a back end that was registered only in this process.
+
+    Raises:
+        ValueError: No back end has that name, or layers do not take `dtype`.
+    """
+    check_choice("backend", backend, backend_names())
+    checker = Checker(device=str(device), dtype=dtype_name(dtype), progress=False)
+    return list(_check_backend(LocalWorker(checker), backend))
+
+
+def _check_backend(worker: Worker, backend: str) -> Iterator[Outcome]:
+    """Drive the `Checker` in `worker`. If its process is lost, only the current case fails."""
+    try:
+        listing = worker.call("list_cases", backend=backend)
+    except WorkerLost as loss:
+        yield Outcome(backend, layer=_ANY, size=_ANY, status="failed", reason=str(loss))
+        return
+    for fields in listing["without_plan"]:
+        yield Outcome(**fields)
+    cases = [Case.from_dict(fields) for fields in listing["cases"]]
+    if not cases:
+        return
+    limits = _limits_covering(cases)
+    # This only saves time. A compiler that crashes does so again in the case that needs it.
+    with suppress(WorkerLost):
+        worker.call("compile", backend=backend, cases=listing["cases"], limits=limits)
+    for case in cases:
+        try:
+            fields = worker.call("check", backend=backend, case=case.to_dict(), limits=limits)
+        except WorkerLost as loss:
+            yield _outcome(backend, case, "failed", reason=str(loss), variants=loss.variants)
+        else:
+            yield Outcome(**fields)
+
+
+def _limits_covering(cases: Sequence[Case]) -> Json:
+    """Return the fields of the least `Limits` that cover the cases."""
+    longest_context = max(case.context for case in cases)
+    return {
+        "max_tokens": max(case.call_size.total_tokens for case in cases),
+        "max_seqs": max(case.seqs for case in cases),
+        "max_seq_len": longest_context if longest_context > 0 else Limits().max_seq_len,
+    }
+
+
+def _outcome(backend: str, case: Case, status: str, **details: Any) -> Outcome:
+    return Outcome(backend, layer=case.layer, size=case.size, status=status, **details)
+
+
 def specs_to_check(dtype: torch.dtype) -> Iterator[Spec]:
-    """Small layers whose last tile of outputs is ragged, and whose K is long enough to split."""
-    for form in FORMATS.values():
-        for activations in ("a16", "quantized") if form.quantized else ("auto",):
-            options: dict = {"dtype": dtype, "format": form.name, "activations": activations}
-            options["calibrated"] = form.shares_global_scale and activations == "quantized"
-            yield GemmSpec(1040, 512, **options)
-            if form.block[0] > 1 and activations == "quantized":
-                # b12x takes only whole blocks.
-                yield GemmSpec(1024, 512, **options)
-            yield MoeSpec(4, 256, 128, 4, **options)
-    yield AttentionSpec(8, 2, 128, dtype=dtype)
-    yield AttentionSpec(4, 1, 64, page_size=16, dtype=dtype)
-    yield AttentionSpec(8, 2, 128, kv_dtype=FP8, window=100, sinks=True, dtype=dtype)
-    yield AttentionSpec(4, 2, 256, softcap=2.0, scale=0.1, dtype=dtype)
-    yield MoeSpec(4, 256, 128, 4, "swigluoai", format="mxfp4", bias=True, dtype=dtype)
-    yield MoeSpec(4, 256, 128, 4, "relu2", format="nvfp4", dtype=dtype)
+    """Yield the specs of every op, the simplest op first."""
+    for op in OPS.values():
+        yield from op.specs_to_check(dtype)
 
 
 def _cases(selection: Selection) -> list[Case]:
-    """Return a call for each route."""
+    """Return calls that together take every route of a plan."""
     spec = selection.spec
-    if isinstance(spec, AttentionSpec):
-        return [
-            Case(spec, 1, 2, 700),
-            Case(spec, 1, 3, 17),
-            Case(spec, 8, 2, 600),
-            Case(spec, 70, 2, 150),
-        ]
-    return [Case(spec, n) for n in sorted({3, *(route.min_tokens for route in selection.routes)})]
-
-
-def _check_write(problem: AttentionProblem, layer: PagedAttention) -> None:
-    """Copy the caches through the layer, in reverse order."""
-    originals, scales = (problem.k_cache, problem.v_cache), dict(layer.named_buffers())
-    copies = [torch.zeros_like(cache) for cache in originals]
-    k, v = (
-        (cache.float() * scales.get(name, 1)).flatten(0, 1).flip(0).to(layer.dtype)
-        for cache, name in zip(originals, ("k_scale", "v_scale"), strict=True)
-    )
-    layer.write(k, v, copies[0], copies[1], torch.arange(len(k), device=k.device).flip(0))
-    if not all(a.float().equal(b.float()) for a, b in zip(copies, originals, strict=True)):
-        raise RuntimeError("the cache write stored wrong values")
+    route_starts = [route.min_tokens for route in selection.plan.routes]
+    sizes = OPS[spec.op].sizes_to_check(route_starts or _TOKEN_COUNTS_WITHOUT_ROUTES)
+    return [Case.of(spec, size) for size in sizes]
 
 
 class Checker:
-    """The work on the device, one case a call. `self_check` calls it through a worker."""
+    """The work on the device. A worker calls its methods, so they take and return JSON values."""
 
     def __init__(self, device: str, dtype: str, progress: bool) -> None:
         self._operands = Operands(torch.device(device))
@@ -110,93 +151,66 @@ class Checker:
         self._warmed: set[tuple[str, Spec]] = set()
 
     def list_cases(self, backend: str) -> Json:
-        """Return the `cases`, simplest first, and an outcome for each layer that is `refused`."""
-        cases, refused = [], []
-        specs = sorted(specs_to_check(self._dtype), key=lambda s: _SIMPLEST_FIRST.index(s.op))
-        for spec in specs:
+        """Return the `cases` to check, and an outcome for each spec that is `without_plan`."""
+        cases: list[Case] = []
+        without_plan: list[Outcome] = []
+        for spec in specs_to_check(self._dtype):
             try:
                 cases += _cases(select_on(spec, self._runtime, backend))
             except NoBackendError as error:
                 why = error.rejected[backend]
-                refused.append(asdict(Outcome(backend, str(spec), "any", "skipped", reason=why)))
-        return {"cases": [case.to_dict() for case in cases], "refused": refused}
+                without_plan.append(Outcome(backend, str(spec), _ANY, "skipped", reason=why))
+            except Exception as error:
+                why = reason(error)
+                without_plan.append(Outcome(backend, str(spec), _ANY, "failed", reason=why))
+        return {
+            "cases": [case.to_dict() for case in cases],
+            "without_plan": [asdict(outcome) for outcome in without_plan],
+        }
 
     def compile(self, backend: str, cases: list[Json], limits: Json) -> None:
+        """Build the binaries of all the cases in parallel."""
         if self._runtime is not None and self._on_gpu:
             specs = [Case.from_dict(case).spec for case in cases]
-            precompile(specs, self._runtime, backend, Limits(**limits), self._progress)
+            precompile(specs, self._runtime, backend, Limits(**limits), progress=self._progress)
 
     def check(self, backend: str, case: Json, limits: Json) -> Json:
-        chosen = Case.from_dict(case)
-        names = backend, chosen.layer, chosen.size
+        """Return the outcome of one case."""
+        return asdict(self._check_case(backend, Case.from_dict(case), limits))
+
+    def _check_case(self, backend: str, case: Case, limits: Json) -> Outcome:
         try:
-            self._warm_up(backend, chosen.spec, limits)
-            error, repeats = self._compare(backend, chosen)
-        except Exception as failure:
-            variants = [failure.variant] if isinstance(failure, races.RaceError) else []
-            return asdict(Outcome(*names, "failed", reason=reason(failure), variants=variants))
-        return asdict(Outcome(*names, "passed", error, repeats=repeats))
+            self._warm_up(backend, case.spec, limits)
+            return self._compare_with_reference(backend, case)
+        except races.RaceError as race:
+            return _outcome(backend, case, "failed", reason=reason(race), variants=[race.variant])
+        except Exception as error:
+            return _outcome(backend, case, "failed", reason=reason(error), variants=[])
 
     def _warm_up(self, backend: str, spec: Spec, limits: Json) -> None:
-        """This launches b12x's trial of each bucket. What fails there does so again in the case."""
-        if self._on_gpu and (backend, spec) not in self._warmed:
-            self._warmed.add((backend, spec))
-            with faults.running("the layer's warmup"), suppress(WarmupError):
-                warm_up([spec], **limits, backend=backend, progress=False)
+        """Warm each layer once, since a back end may launch kernels there that no case does."""
+        if not self._on_gpu or (backend, spec) in self._warmed:
+            return
+        self._warmed.add((backend, spec))
+        # What fails in the warmup fails again in the case, which reports it.
+        with faults.running("the layer's warmup"), suppress(WarmupError):
+            warm_up([spec], **limits, backend=backend, progress=False)
 
-    def _compare(self, backend: str, case: Case) -> tuple[float, int]:
-        """Return the worst relative error, and how often the kernels were repeated."""
+    def _compare_with_reference(self, backend: str, case: Case) -> Outcome:
+        """Return the outcome of a case that passes, or raise."""
         # The interpreter runs one program at a time, and so cannot race.
         repeats = races.REPEATS if self._on_gpu else 0
         problem = make_problem(case, self._operands)
         layer = problem.layer(backend)
         with watching(self._runtime, repeats) as watcher:
-            if isinstance(problem, AttentionProblem) and isinstance(layer, PagedAttention):
-                _check_write(problem, layer)
+            problem.op.check_other_methods(layer, problem.sample)
             call = our_call(problem, layer)
             error = check_answer(problem, call)
-            if call.tolerance is None:
-                return error, repeats if watcher.repeated else 0
-            # A plan has a tolerance of its own because it sums with atomics, as b12x's do. Its
-            # bits may vary, so each repeat is held to the reference instead.
-            return max([error, *(check_answer(problem, call) for _ in range(repeats))]), repeats
-
-
-def self_check(
-    device: torch.device, dtype: torch.dtype, backend: str = "auto", progress: bool = False
-) -> Iterator[Outcome]:
-    """Check `backend`, or all of them. One that refuses a layer skips it, with its reason."""
-    settings = {"device": str(device), "dtype": dtype_name(dtype), "progress": progress}
-    with closing(start_worker(device, Checker, settings)) as worker:
-        # The least preferred back end is the simplest.
-        for name in backend_names()[::-1] if backend == "auto" else (backend,):
-            yield from _check_backend(worker, name)
-
-
-def _check_backend(worker: Worker, backend: str) -> Iterator[Outcome]:
-    try:
-        listing = worker.call("list_cases", backend=backend)
-    except WorkerLost as loss:
-        yield Outcome(backend, "any", "any", "failed", reason=str(loss))
-        return
-    for fields in listing["refused"]:
-        yield Outcome(**fields)
-    cases = [Case.from_dict(fields) for fields in listing["cases"]]
-    if not cases:
-        return
-    limits = {
-        "max_tokens": max(case.tokens * case.seqs for case in cases),
-        "max_seqs": max(case.seqs for case in cases),
-        "max_seq_len": max(case.context for case in cases) or Limits().max_seq_len,
-    }
-    # This only saves time. A compiler that crashes does so again in the case that needs it.
-    with suppress(WorkerLost):
-        worker.call("compile", backend=backend, cases=listing["cases"], limits=limits)
-    for case in cases:
-        try:
-            fields = worker.call("check", backend=backend, case=case.to_dict(), limits=limits)
-        except WorkerLost as loss:
-            names = backend, case.layer, case.size
-            yield Outcome(*names, "failed", reason=str(loss), variants=loss.variants)
-        else:
-            yield Outcome(**fields)
+            if call.tolerance is not None:
+                # A plan has a tolerance of its own because it sums with atomics, as b12x's do.
+                # Its bits may vary, so each repeat is held to the reference instead.
+                for _ in range(repeats):
+                    error = max(error, check_answer(problem, call))
+            elif not watcher.repeated:
+                repeats = 0
+        return _outcome(backend, case, "passed", error=error, repeats=repeats)

@@ -1,10 +1,18 @@
-"""Per op: the spec, which holds no tensors, and a float32 reference that is written to be read."""
+"""The ops. Each has one file, with its spec, its float32 reference and its `Op`; see `base.py`."""
 
-from glowplug.ops.attention import AttentionSpec
-from glowplug.ops.gemm import GemmSpec
-from glowplug.ops.moe import MoeSpec
+from typing import Any
+
+from glowplug.ops.attention import AttentionOp, AttentionSpec
+from glowplug.ops.base import Op
+from glowplug.ops.gemm import GemmOp, GemmSpec
+from glowplug.ops.moe import MoeOp, MoeSpec
 from glowplug.ops.spec import Spec
 
-SPECS: dict[str, type[Spec]] = {spec.op: spec for spec in (GemmSpec, AttentionSpec, MoeSpec)}
+# Add a new op here. `glowplug check` goes through them in this order, so the simplest comes first.
+_ALL: list[Op[Any]] = [GemmOp(), AttentionOp(), MoeOp()]
 
-__all__ = ["SPECS", "AttentionSpec", "GemmSpec", "MoeSpec", "Spec"]
+# Each op, and the class of its specs, by the op's name.
+OPS: dict[str, Op[Any]] = {op.name: op for op in _ALL}
+SPECS: dict[str, type[Spec]] = {op.name: op.spec_type for op in _ALL}
+
+__all__ = ["OPS", "SPECS", "AttentionSpec", "GemmSpec", "MoeSpec", "Op", "Spec"]

@@ -1,7 +1,8 @@
 """Causal attention over a paged KV cache."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,20 +15,41 @@ from glowplug._util.checks import (
     check_flag,
     check_positive,
 )
+from glowplug.formats import QuantizedWeight
+from glowplug.formats.base import FP8, ceil_div
+from glowplug.ops.base import Buffers, Op
 from glowplug.ops.limits import Limits
+from glowplug.ops.samples import MAX_SAMPLE_TOKENS, CallSize, RandomTensors, Sample
 from glowplug.ops.spec import Spec
+
+# A typical step with up to this many tokens is a decode batch, whose sequences have this context.
+_LARGEST_DECODE_BATCH = 256
+_TYPICAL_DECODE_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
 class AttentionSpec(Spec):
-    """`kv_dtype` defaults to `dtype`, and the softmax `scale` to `head_dim ** -0.5`.
+    """Describes a `PagedAttention` layer without its tensors, for `warm_up` and `select`.
 
-    window: how many keys a query sees, its own included.
-    softcap: scaled scores become `softcap * tanh(score / softcap)`.
-    sinks: each head has a logit that joins the softmax and has no value.
+    Args:
+        num_heads: The number of query heads: a multiple of `num_kv_heads`.
+        num_kv_heads: The number of key and value heads.
+        head_dim: The size of each head.
+        page_size: The number of tokens in a page of the cache.
+        dtype: The dtype of the queries and the result, or its name.
+        kv_dtype: The dtype of the cache, which may be `torch.float8_e4m3fn`. By default `dtype`.
+        scale: The factor on the scores before the softmax. By default `head_dim ** -0.5`.
+        window: How many keys a query sees, its own included. By default all earlier ones.
+        softcap: If given, scaled scores become `softcap * tanh(score / softcap)`.
+        sinks: Each head has a logit that joins the softmax and has no value.
+
+    Raises:
+        TypeError: A field has the wrong type.
+        ValueError: A field is out of range, or `num_kv_heads` does not divide `num_heads`.
     """
 
     op = "attention"
+    fields_not_in_str = ("dtype", "page_size", "scale")
 
     num_heads: int
     num_kv_heads: int
@@ -42,7 +64,7 @@ class AttentionSpec(Spec):
 
     def __post_init__(self) -> None:
         self._check(check_count, "num_heads", "num_kv_heads", "head_dim", "page_size")
-        if self.num_heads % self.num_kv_heads:
+        if self.num_heads % self.num_kv_heads != 0:
             raise ValueError(
                 f"num_heads ({self.num_heads}) must be a multiple of num_kv_heads "
                 f"({self.num_kv_heads})"
@@ -52,38 +74,89 @@ class AttentionSpec(Spec):
         self._check(check_dtype, "dtype")
         self._check(check_cache_dtype, "kv_dtype")
         self._check(check_flag, "sinks")
-        for check, name in (
-            (check_positive, "scale"),
-            (check_positive, "softcap"),
-            (check_count, "window"),
-        ):
-            if getattr(self, name) is not None:
-                self._check(check, name)
+        if self.scale is not None:
+            self._check(check_positive, "scale")
+        if self.softcap is not None:
+            self._check(check_positive, "softcap")
+        if self.window is not None:
+            self._check(check_count, "window")
 
     @property
     def fp8_cache(self) -> bool:
-        return self.kv_dtype == torch.float8_e4m3fn
+        """Whether the cache holds FP8 values."""
+        return self.kv_dtype == FP8
 
     @property
     def group_size(self) -> int:
-        """Query heads per KV head."""
+        """The number of query heads per KV head."""
         return self.num_heads // self.num_kv_heads
 
     @property
     def softmax_scale(self) -> float:
+        """`scale`, or its default."""
         return self.head_dim**-0.5 if self.scale is None else self.scale
 
     def limits_of_call(self, *inputs: Any) -> Limits:
-        q, _, _, page_table, *_ = inputs
-        num_seqs, num_pages = page_table.shape
-        longest = min(num_pages * self.page_size, MAX_COUNT)
-        return Limits(max_tokens=len(q), max_seqs=num_seqs, max_seq_len=longest)
+        q, _k_cache, _v_cache, page_table, *_others = inputs
+        num_seqs, pages_per_seq = page_table.shape
+        max_seq_len = min(pages_per_seq * self.page_size, MAX_COUNT)
+        return Limits(max_tokens=len(q), max_seqs=num_seqs, max_seq_len=max_seq_len)
 
     def __str__(self) -> str:
-        extras: dict[str, object] = {" fp8": self.fp8_cache, f" window-{self.window}": self.window}
-        extras |= {" softcap": self.softcap, " sinks": self.sinks}
-        shown = "".join(text for text, present in extras.items() if present)
-        return f"attention {self.num_heads}/{self.num_kv_heads}x{self.head_dim}{shown}"
+        words = ["attention", f"{self.num_heads}/{self.num_kv_heads}x{self.head_dim}"]
+        if self.fp8_cache:
+            words.append("fp8")
+        if self.window is not None:
+            words.append(f"window-{self.window}")
+        if self.softcap is not None:
+            words.append("softcap")
+        if self.sinks:
+            words.append("sinks")
+        return " ".join(words)
+
+
+class AttentionPlan(Protocol):
+    """Both caches are `[pages, page_size, num_kv_heads, head_dim]`.
+
+    `buffers` holds "sinks" if the spec has them, and "k_scale" and "v_scale" for an FP8 cache.
+    """
+
+    def run(
+        self,
+        buffers: Buffers,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        page_table: Tensor,
+        seq_lens: Tensor,
+        cu_seqlens_q: Tensor,
+        max_query_len: int,
+        /,
+    ) -> Tensor:
+        """q: [num_tokens, num_heads, head_dim] -> the same shape.
+
+        page_table: int32 [num_seqs, pages_per_seq].
+        seq_lens: int32 [num_seqs], counting the new tokens.
+        cu_seqlens_q: int32 [num_seqs + 1], where each sequence's tokens start in `q`.
+        max_query_len: an upper bound on any one sequence's new tokens.
+        """
+        ...
+
+    def write(
+        self,
+        buffers: Buffers,
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        slots: Tensor,
+        /,
+    ) -> None:
+        """Store `k, v: [num_tokens, num_kv_heads, head_dim]` at `page * page_size + offset`.
+
+        A token whose slot is outside the cache is skipped.
+        """
+        ...
 
 
 def reference(
@@ -103,31 +176,179 @@ def reference(
 ) -> Tensor:
     """q: [num_tokens, num_heads, head_dim] -> the same in float32. Reads lengths on the host."""
     _, page_size, num_kv_heads, head_dim = k_cache.shape
-    scale = head_dim**-0.5 if scale is None else scale
+    group_size = q.shape[1] // num_kv_heads
+    if scale is None:
+        scale = head_dim**-0.5
     out = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
-    starts = cu_seqlens_q.tolist()
-    for seq, length in enumerate(seq_lens.tolist()):
-        # The last query sees every key. One that would see none keeps its zeros.
-        stop = starts[seq + 1]
-        start = max(starts[seq], stop - length)
-        if start >= stop:
+    query_starts = cu_seqlens_q.tolist()
+    for seq, seq_len in enumerate(seq_lens.tolist()):
+        # The last query is at the last key. A query that would see no key keeps its zeros.
+        stop = query_starts[seq + 1]
+        start = max(query_starts[seq], stop - seq_len)
+        num_queries = stop - start
+        if num_queries <= 0:
             continue
-        first_query = length - (stop - start)
-        position = torch.arange(
-            max(0, first_query + 1 - (window or length)), length, device=q.device
-        )
-        where = page_table[seq, position // page_size].long(), position % page_size
-        k, v = (
-            (cache[where].float() * factor).repeat_interleave(q.shape[1] // num_kv_heads, dim=1)
-            for cache, factor in ((k_cache, k_scale), (v_cache, v_scale))
-        )
+        seq_window = seq_len if window is None else window
+        first_query = seq_len - num_queries
+        first_key = max(0, first_query + 1 - seq_window)
+        query_positions = torch.arange(first_query, seq_len, device=q.device)
+        key_positions = torch.arange(first_key, seq_len, device=q.device)
+
+        pages = page_table[seq, key_positions // page_size].long()
+        offsets = key_positions % page_size
+        k = (k_cache[pages, offsets].float() * k_scale).repeat_interleave(group_size, dim=1)
+        v = (v_cache[pages, offsets].float() * v_scale).repeat_interleave(group_size, dim=1)
+
         scores = torch.einsum("qhd,khd->hqk", q[start:stop].float(), k) * scale
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
-        age = position[start - stop :, None] - position[None, :]
-        scores = scores.masked_fill((age < 0) | (age >= (window or length)), -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks[:, None, None].expand(-1, stop - start, 1)], -1)
-        weights = scores.softmax(-1)[..., : len(position)]
-        out[start:stop] = torch.einsum("hqk,khd->qhd", weights, v)
+        distance = query_positions[:, None] - key_positions[None, :]
+        scores = scores.masked_fill((distance < 0) | (distance >= seq_window), -torch.inf)
+        out[start:stop] = torch.einsum("hqk,khd->qhd", _softmax_with_sinks(scores, sinks), v)
     return out
+
+
+def _softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """scores: [heads, queries, keys]. A head's sink takes its share as one more key would."""
+    if sinks is None:
+        return scores.softmax(-1)
+    num_heads, num_queries, num_keys = scores.shape
+    sink_scores = sinks[:, None, None].expand(num_heads, num_queries, 1)
+    return torch.cat([scores, sink_scores], -1).softmax(-1)[..., :num_keys]
+
+
+class AttentionInputs(NamedTuple):
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    page_table: Tensor
+    seq_lens: Tensor
+    cu_seqlens_q: Tensor
+    max_query_len: int
+
+
+class AttentionOp(Op[AttentionSpec]):
+    spec_type = AttentionSpec
+    plan_type = AttentionPlan
+    sizes_key = "batches"
+
+    def layer_arguments(
+        self, spec: AttentionSpec, weights: Mapping[str, QuantizedWeight], random: RandomTensors
+    ) -> dict[str, Any]:
+        arguments = super().layer_arguments(spec, weights, random)
+        # The spec says whether there are sinks, and the layer takes their values.
+        arguments["sinks"] = random.normal(spec.num_heads) if spec.sinks else None
+        if spec.fp8_cache:
+            # Neither is 1 and they differ, so a kernel that drops or swaps them fails.
+            arguments |= {"k_scale": 0.75, "v_scale": 1.5}
+        return arguments
+
+    def sample_inputs(
+        self, spec: AttentionSpec, size: CallSize, random: RandomTensors
+    ) -> AttentionInputs:
+        """The sequences have equal lengths, and their pages are in random order."""
+        num_pages = size.seqs * ceil_div(size.context, spec.page_size)
+        cache_shape = num_pages, spec.page_size, spec.num_kv_heads, spec.head_dim
+        q = random.normal(size.total_tokens, spec.num_heads, spec.head_dim, dtype=spec.dtype)
+        k_cache = random.normal(*cache_shape, dtype=spec.dtype).to(spec.kv_dtype)
+        v_cache = random.normal(*cache_shape, dtype=spec.dtype).to(spec.kv_dtype)
+        page_table = random.normal(num_pages).argsort().int().view(size.seqs, -1)
+        seq_numbers = torch.arange(size.seqs + 1, dtype=torch.int32, device=random.device)
+        return AttentionInputs(
+            q=q,
+            k_cache=k_cache,
+            v_cache=v_cache,
+            page_table=page_table,
+            seq_lens=page_table.new_full((size.seqs,), size.context),
+            cu_seqlens_q=seq_numbers * size.tokens,
+            max_query_len=size.tokens,
+        )
+
+    def reference(self, sample: Sample[AttentionSpec], rows: Tensor, quantized: bool) -> Tensor:
+        """Each of the rows becomes a decode step of its own, on the keys that it may see."""
+        spec, size, inputs, layer = sample.spec, sample.size, sample.inputs, sample.layer_arguments
+        seq_of_row = rows // size.tokens
+        position_of_row = size.context - size.tokens + rows % size.tokens
+        return reference(
+            inputs.q[rows],
+            k_cache=inputs.k_cache,
+            v_cache=inputs.v_cache,
+            page_table=inputs.page_table[seq_of_row],
+            seq_lens=position_of_row + 1,
+            cu_seqlens_q=torch.arange(len(rows) + 1),
+            scale=spec.scale,
+            window=spec.window,
+            softcap=spec.softcap,
+            sinks=layer["sinks"],
+            k_scale=layer.get("k_scale", 1.0),
+            v_scale=layer.get("v_scale", 1.0),
+        )
+
+    def specs_to_check(self, dtype: torch.dtype) -> list[AttentionSpec]:
+        return [
+            AttentionSpec(8, 2, head_dim=128, dtype=dtype),
+            AttentionSpec(4, 1, head_dim=64, page_size=16, dtype=dtype),
+            AttentionSpec(8, 2, head_dim=128, kv_dtype=FP8, window=100, sinks=True, dtype=dtype),
+            AttentionSpec(4, 2, head_dim=256, softcap=2.0, scale=0.1, dtype=dtype),
+        ]
+
+    def sizes_to_check(self, route_starts: Iterable[int]) -> list[CallSize]:
+        """Return a long and a short decode, a step of a few tokens, and a prefill."""
+        return [
+            CallSize(seqs=2, tokens=1, context=700),
+            CallSize(seqs=3, tokens=1, context=17),
+            CallSize(seqs=2, tokens=8, context=600),
+            CallSize(seqs=2, tokens=70, context=150),
+        ]
+
+    def check_other_methods(self, layer: Any, sample: Sample[AttentionSpec]) -> None:
+        """Copy the sample's caches through `layer.write`, last token first, and compare."""
+        k_cache, v_cache = sample.inputs.k_cache, sample.inputs.v_cache
+
+        def tokens_in_reverse(cache: Tensor, scale_name: str) -> Tensor:
+            values = cache.float() * sample.layer_arguments.get(scale_name, 1.0)
+            return values.flatten(0, 1).flip(0).to(sample.spec.dtype)
+
+        k = tokens_in_reverse(k_cache, "k_scale")
+        v = tokens_in_reverse(v_cache, "v_scale")
+        slots = torch.arange(len(k), device=k.device).flip(0)
+        k_copy, v_copy = torch.zeros_like(k_cache), torch.zeros_like(v_cache)
+        layer.write(k, v, k_copy, v_copy, slots)
+        if not (k_copy.float().equal(k_cache.float()) and v_copy.float().equal(v_cache.float())):
+            raise RuntimeError("the cache write stored wrong values")
+
+    def parse_size(self, entry: Any) -> CallSize:
+        match entry:
+            case [seqs, tokens, context]:
+                return CallSize(seqs=seqs, tokens=tokens, context=context)
+        raise ValueError("a batch must be [sequences, new tokens, context]")
+
+    def check_size(self, size: CallSize) -> None:
+        check_count("context", size.context, minimum=size.tokens, maximum=MAX_SAMPLE_TOKENS)
+
+    def typical_size(self, num_tokens: int) -> CallSize:
+        """A few tokens are a decode batch, and many are the prefill of one prompt."""
+        if num_tokens <= _LARGEST_DECODE_BATCH:
+            return CallSize(seqs=num_tokens, tokens=1, context=_TYPICAL_DECODE_CONTEXT)
+        return CallSize(seqs=1, tokens=num_tokens, context=num_tokens)
+
+    def count_bytes(self, sample: Sample[AttentionSpec]) -> int:
+        """Only the keys and values within some query's window are read."""
+        size, inputs = sample.size, sample.inputs
+        keys_per_seq = min(size.context, _window_of(sample) + size.tokens - 1)
+        bytes_per_key = inputs.k_cache[0, 0].nbytes
+        key_and_value_bytes = 2 * size.seqs * keys_per_seq * bytes_per_key
+        query_and_output_bytes = 2 * inputs.q.nbytes
+        return key_and_value_bytes + query_and_output_bytes
+
+    def count_flops(self, sample: Sample[AttentionSpec]) -> int:
+        spec, size, window = sample.spec, sample.size, _window_of(sample)
+        query_positions = range(size.context - size.tokens, size.context)
+        scores_per_head = sum(min(window, position + 1) for position in query_positions)
+        # A score takes one dot product with its key, and weighs one value.
+        flops_per_score = 2 * 2 * spec.head_dim
+        return size.seqs * spec.num_heads * scores_per_head * flops_per_score
+
+
+def _window_of(sample: Sample[AttentionSpec]) -> int:
+    return sample.size.context if sample.spec.window is None else sample.spec.window

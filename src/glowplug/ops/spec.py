@@ -15,11 +15,23 @@ ACTIVATIONS = ("auto", "a16", "quantized")
 
 @dataclass(frozen=True)
 class Spec:
-    """A hashable description of one layer's shapes, dtypes and layout."""
+    """A hashable description of one layer's shapes, dtypes and layout. It holds no tensors.
+
+    A subclass is a frozen dataclass that sets `op`. Its fields are JSON values or dtypes.
+
+    Attributes:
+        op: The name of the op, as profiles and benchmark suites spell it.
+        fields_not_in_str: Fields that `str(spec)` leaves out, but that `full_name` shows.
+        dtype: The dtype of the layer's inputs and outputs.
+    """
 
     op: ClassVar[str]
+    fields_not_in_str: ClassVar[tuple[str, ...]] = ("dtype",)
 
     dtype: torch.dtype = field(default=torch.bfloat16, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self._check(check_dtype, "dtype")
 
     def _check(self, check: Callable[[str, Any], Any], *names: str) -> None:
         """Validate fields, and keep them in their normal form so that equal specs hash alike."""
@@ -32,19 +44,53 @@ class Spec:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON values, which the constructor takes back."""
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
-        return {k: dtype_name(v) if isinstance(v, torch.dtype) else v for k, v in values.items()}
+        values = {}
+        for each in fields(self):
+            value = getattr(self, each.name)
+            values[each.name] = dtype_name(value) if isinstance(value, torch.dtype) else value
+        return values
+
+    def __str__(self) -> str:
+        words = [self.op]
+        for name, value in self.to_dict().items():
+            if name not in self.fields_not_in_str:
+                words.append(f"{name}={value}")
+        return " ".join(words)
+
+    @property
+    def full_name(self) -> str:
+        """`str(spec)`, then the fields that it leaves out, unless they have their default."""
+        words, values = [str(self)], self.to_dict()
+        for each in fields(self):
+            is_default = getattr(self, each.name) == each.default
+            if each.name in self.fields_not_in_str and not is_default:
+                value = values[each.name]
+                words.append(each.name if value is True else f"{each.name}={value}")
+        return " ".join(words)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedSpec(Spec):
     """The fields of an op that has weights.
 
-    calibrated: the checkpoint stores an activation scale.
-    weight_only: the checkpoint asks for 16-bit activations.
-    row_scales: block scales differ by row, as after joining parts that end inside a block.
-    mixed_scales: the parts of a matrix, or gate and up, have unequal global scales.
+    Attributes:
+        format: The weights' format.
+        activations: "quantized" always rounds the activations to that format, "a16" never does,
+            and "auto" leaves it to the back end.
+        calibrated: The checkpoint stores an activation scale.
+        weight_only: The checkpoint asks for 16-bit activations.
+        row_scales: Block scales differ by row, as after joining parts that end inside a block.
+        mixed_scales: The parts of a matrix, or gate and up, have unequal global scales.
     """
+
+    fields_not_in_str: ClassVar[tuple[str, ...]] = (
+        "dtype",
+        "activations",
+        "calibrated",
+        "weight_only",
+        "row_scales",
+        "mixed_scales",
+    )
 
     format: str = "bf16"
     activations: str = "auto"
@@ -54,27 +100,29 @@ class WeightedSpec(Spec):
     mixed_scales: bool = False
 
     def __post_init__(self) -> None:
-        form = get_format(self.format)
-        object.__setattr__(self, "format", form.name)
+        codec = get_format(self.format)
+        object.__setattr__(self, "format", codec.name)
         check_choice("activations", self.activations, ACTIVATIONS)
-        self._check(check_dtype, "dtype")
+        super().__post_init__()
         self._check(check_flag, "calibrated", "weight_only", "row_scales", "mixed_scales")
-        if self.calibrated and not form.has_global_scale:
+        if self.calibrated and not codec.has_global_scale:
             raise ValueError(f"{self.format} has no calibrated activation scale")
-        if self.row_scales and form.block[0] == 1:
+        rows_per_block = codec.block[0]
+        if self.row_scales and rows_per_block == 1:
             raise ValueError(f"row_scales does not apply to {self.format}")
-        if self.mixed_scales and not form.shares_global_scale:
+        if self.mixed_scales and not codec.shares_global_scale:
             raise ValueError(f"mixed_scales does not apply to {self.format}")
 
     @property
     def always_quantizes(self) -> bool:
+        """Whether the activations are quantized at every token count."""
         return self.activations == "quantized" and get_format(self.format).quantized
 
     @property
     def why_16_bit(self) -> str | None:
         """The reason that activations may never be quantized, if there is one."""
-        form = get_format(self.format)
-        if not form.quantized:
+        codec = get_format(self.format)
+        if not codec.quantized:
             return "the weights are not quantized"
         if self.activations == "quantized":
             return None
@@ -82,13 +130,14 @@ class WeightedSpec(Spec):
             return "a16 was asked for"
         if self.weight_only:
             return "the checkpoint quantizes weights only"
-        if form.needs_calibration and not self.calibrated:
+        if codec.needs_calibration and not self.calibrated:
             return "the checkpoint has no input scale for 4-bit activations"
         return None
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What selection says if `activations="auto"` cannot quantize them."""
-        if self.activations == "auto" and get_format(self.format).quantized and self.why_16_bit:
+        """What selection tells the user if `activations="auto"` cannot quantize the activations."""
+        could_have_quantized = self.activations == "auto" and get_format(self.format).quantized
+        if could_have_quantized and self.why_16_bit is not None:
             return (f"activations stay in 16 bits: {self.why_16_bit}",)
         return ()

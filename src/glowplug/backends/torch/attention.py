@@ -1,4 +1,8 @@
-"""Paged attention by gathering each sequence's pages."""
+"""Paged attention by gathering each sequence's pages.
+
+Lengths and page numbers are never read on the host. So they are clamped instead of checked, and
+masks take the place of slices.
+"""
 
 import torch
 from torch import Tensor
@@ -6,15 +10,15 @@ from torch import Tensor
 from glowplug.backends.base import Buffers, Route
 from glowplug.backends.torch.base import TorchPlan, without_autocast
 from glowplug.formats.base import FP8_MAX
-from glowplug.ops import AttentionSpec
+from glowplug.ops.attention import AttentionPlan, AttentionSpec
 from glowplug.ops.limits import Limits
 
 # Queries are taken in chunks whose scores hold about this many values.
 _CHUNK_SCORES = 2**25
 
 
-class TorchAttention(TorchPlan[AttentionSpec]):
-    routes = (Route(1, None, "a16", "pages gathered at each call"),)
+class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
+    routes = (Route(1, None, activations="a16", method="pages gathered at each call"),)
 
     def write(
         self,
@@ -25,21 +29,25 @@ class TorchAttention(TorchPlan[AttentionSpec]):
         v_cache: Tensor,
         slots: Tensor,
     ) -> None:
-        pages, page_size = k_cache.shape[:2]
-        valid = (slots >= 0) & (slots < pages * page_size)
-        # Dropping tokens would need their count on the host. So a skipped token repeats a real
-        # token's write or, if there is none, puts back what slot 0 holds.
-        token = torch.arange(len(slots), device=slots.device)
-        source = torch.where(valid, token, valid.int().argmax())
-        real = valid[source]
-        slot = torch.where(real, slots[source], 0)
-        where = slot // page_size, slot % page_size
-        for new, cache, name in (k, k_cache, "k_scale"), (v, v_cache, "v_scale"):
+        num_pages, page_size = k_cache.shape[:2]
+        in_cache = (slots >= 0) & (slots < num_pages * page_size)
+        # Dropping the skipped tokens would need their count on the host. So each of them repeats
+        # the write of the first token that is stored or, if none is, puts back what slot 0 holds.
+        tokens = torch.arange(len(slots), device=slots.device)
+        first_stored_token = in_cache.int().argmax()
+        source_tokens = torch.where(in_cache, tokens, first_stored_token)
+        is_stored = in_cache[source_tokens]
+        target_slots = torch.where(is_stored, slots[source_tokens], 0)
+        pages, offsets = target_slots // page_size, target_slots % page_size
+
+        def store(values: Tensor, cache: Tensor, scale_name: str) -> None:
             if self.spec.fp8_cache:
-                new = (new.float() / buffers[name]).clamp(-FP8_MAX, FP8_MAX)
-            cache[where] = torch.where(
-                real[:, None, None], new[source].to(cache.dtype), cache[where]
-            )
+                values = (values.float() / buffers[scale_name]).clamp(-FP8_MAX, FP8_MAX)
+            new, old = values[source_tokens].to(cache.dtype), cache[pages, offsets]
+            cache[pages, offsets] = torch.where(is_stored[:, None, None], new, old)
+
+        store(k, k_cache, "k_scale")
+        store(v, v_cache, "v_scale")
 
     @without_autocast
     def run(
@@ -54,50 +62,71 @@ class TorchAttention(TorchPlan[AttentionSpec]):
         max_query_len: int,
     ) -> Tensor:
         spec, num_tokens = self.spec, len(q)
-        key = torch.arange(page_table.shape[1] * spec.page_size, device=q.device)
-        offsets = torch.arange(min(max_query_len, num_tokens), device=q.device)
-        chunks = offsets.split(max(1, _CHUNK_SCORES // (len(key) * spec.num_heads)))
-        grouped = q.unflatten(1, (spec.num_kv_heads, -1))
-        # Offsets past a sequence's own queries land in a spare last row.
-        out = q.new_zeros(num_tokens + 1, *q.shape[1:])
-        # Metadata is never read on the host, so it is clamped and not checked.
-        starts = cu_seqlens_q.clamp(0, num_tokens)
-        for seq, length in enumerate(seq_lens.clamp(0, len(key))):
-            start, stop = starts[seq], starts[seq + 1]
+        max_keys = page_table.shape[1] * spec.page_size
+        window = max_keys if spec.window is None else min(spec.window, max_keys)
+        key_positions = torch.arange(max_keys, device=q.device)
+        # Every sequence is run as if it had the most queries that any can have.
+        query_offsets = torch.arange(min(max_query_len, num_tokens), device=q.device)
+        offset_chunks = query_offsets.split(max(1, _CHUNK_SCORES // (max_keys * spec.num_heads)))
+        grouped_q = q.unflatten(1, (spec.num_kv_heads, spec.group_size))
+        # The results of offsets past a sequence's own queries land in a spare last row.
+        spare_row = num_tokens
+        out = q.new_zeros(num_tokens + 1, spec.num_heads, spec.head_dim)
+
+        query_starts = cu_seqlens_q.clamp(0, num_tokens)
+        for seq, seq_len in enumerate(seq_lens.clamp(0, max_keys)):
+            start, stop = query_starts[seq], query_starts[seq + 1]
+            first_query_position = seq_len - (stop - start)
             pages = page_table[seq].clamp(0, len(k_cache) - 1)
-            window = min(spec.window or len(key), len(key))
-            stored = (key < length) & (key > length - (stop - start) - window)
-            k, v = (
-                torch.where(stored[:, None, None], cache[pages].flatten(0, 1).float(), 0)
-                * buffers.get(name, 1.0)
-                for cache, name in ((k_cache, "k_scale"), (v_cache, "v_scale"))
-            )
-            for offset in chunks:
-                token = start + offset
-                queries = grouped[token.clamp_max(num_tokens - 1)].float()
-                scores = torch.einsum("qhgd,khd->hgqk", queries, k) * spec.softmax_scale
-                if spec.softcap is not None:
-                    scores = (scores / spec.softcap).tanh() * spec.softcap
-                position = (length - (stop - token))[:, None]
-                visible = (key <= position) & (key > position - window)
-                scores = torch.where(visible, scores, -torch.inf)
-                total = scores.logsumexp(-1, keepdim=True)
-                if spec.sinks:
-                    total = total.logaddexp(buffers["sinks"].view(spec.num_kv_heads, -1, 1, 1))
-                weights = torch.where(visible, (scores - total).exp(), 0)
-                rows = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
-                out[torch.where(token < stop, token, num_tokens)] = rows.to(q.dtype)
+            is_read = (key_positions < seq_len) & (key_positions > first_query_position - window)
+            k = _gather(k_cache, pages, is_read) * buffers.get("k_scale", 1.0)
+            v = _gather(v_cache, pages, is_read) * buffers.get("v_scale", 1.0)
+            for offsets in offset_chunks:
+                tokens = start + offsets
+                queries = grouped_q[tokens.clamp_max(num_tokens - 1)].float()
+                positions = (first_query_position + offsets)[:, None]
+                visible = (key_positions <= positions) & (key_positions > positions - window)
+                probabilities = self._probabilities(buffers, queries, k, visible)
+                rows = torch.einsum("hgqk,khd->qhgd", probabilities, v).flatten(1, 2)
+                out[torch.where(tokens < stop, tokens, spare_row)] = rows.to(q.dtype)
         return out[:num_tokens]
 
-    def rehearse(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
+    def _probabilities(self, buffers: Buffers, q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
+        """Return the softmax, `[kv_heads, group, queries, keys]`: zeros if a query sees no key.
+
+        q: [queries, kv_heads, group, head_dim]; k: [keys, kv_heads, head_dim];
+        visible: [queries, keys].
+        """
+        spec = self.spec
+        scores = torch.einsum("qhgd,khd->hgqk", q, k) * spec.softmax_scale
+        if spec.softcap is not None:
+            scores = (scores / spec.softcap).tanh() * spec.softcap
+        scores = torch.where(visible, scores, -torch.inf)
+        log_sum = scores.logsumexp(-1, keepdim=True)
+        if spec.sinks:
+            sinks = buffers["sinks"].view(spec.num_kv_heads, spec.group_size, 1, 1)
+            log_sum = log_sum.logaddexp(sinks)
+        return torch.where(visible, (scores - log_sum).exp(), 0)
+
+    def load_kernels(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
+        """Write one token to a cache of one page, and attend to it."""
         spec = self.spec
         q = torch.zeros(1, spec.num_heads, spec.head_dim, dtype=spec.dtype, device=device)
-        cache = q.new_zeros(
-            1, spec.page_size, spec.num_kv_heads, spec.head_dim, dtype=spec.kv_dtype
-        )
-        ends = torch.arange(2, dtype=torch.int32, device=device)
-        new = q[:, : spec.num_kv_heads]
+        kv = q[:, : spec.num_kv_heads]
+        cache_shape = 1, spec.page_size, spec.num_kv_heads, spec.head_dim
+        cache = q.new_zeros(cache_shape, dtype=spec.kv_dtype)
         ones = torch.ones(spec.num_heads, device=device)
-        buffers = {"k_scale": ones[0], "v_scale": ones[0], "sinks": ones}
-        self.write(buffers, new, new, cache, cache, ends[:1])
-        self.run(buffers, q, cache, cache, ends[None, :1], ends[1:], ends, 1)
+        stand_ins = {"k_scale": ones[0], "v_scale": ones[0], "sinks": ones}
+        cu_seqlens_q = torch.arange(2, dtype=torch.int32, device=device)
+        slots, seq_lens = cu_seqlens_q[:1], cu_seqlens_q[1:]
+        page_table, max_query_len = slots[None], 1
+        self.write(stand_ins, kv, kv, k_cache=cache, v_cache=cache, slots=slots)
+        self.run(stand_ins, q, cache, cache, page_table, seq_lens, cu_seqlens_q, max_query_len)
+
+
+def _gather(cache: Tensor, pages: Tensor, is_read: Tensor) -> Tensor:
+    """Return a sequence's float32 `[keys, kv_heads, head_dim]`.
+
+    Slots that no query reads become zero: they may hold NaN, which a probability of 0 would keep.
+    """
+    return torch.where(is_read[:, None, None], cache[pages].flatten(0, 1).float(), 0)

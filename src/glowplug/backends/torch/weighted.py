@@ -1,4 +1,4 @@
-"""GEMM and MoE: expand the weights, then multiply."""
+"""GEMM and MoE: expand the weights to float32, then multiply."""
 
 from typing import TypeVar
 
@@ -10,42 +10,54 @@ from glowplug.backends.base import Buffers, Route
 from glowplug.backends.torch.base import TorchPlan, without_autocast
 from glowplug.formats import get_format, quantize
 from glowplug.jit.runtime import Runtime
-from glowplug.ops import GemmSpec, MoeSpec
+from glowplug.ops.gemm import GemmPlan, GemmSpec
 from glowplug.ops.limits import Limits
-from glowplug.ops.moe import activate, activation_dtype
+from glowplug.ops.moe import MoePlan, MoeSpec, activate, activation_dtype
 from glowplug.ops.spec import WeightedSpec
 
 W = TypeVar("W", bound=WeightedSpec)
+# Chooses one expert and keeps its dimension: a slice, or a `[1]` tensor on the device.
+Expert = slice | Tensor
+
+# Warmup makes no GEMM output with more values than this, which is 256 MiB in 16 bits.
+_MAX_WARMUP_OUTPUT = 2**27
 
 
-class _Weighted(TorchPlan[W]):
+class _WeightedPlan(TorchPlan[W]):
     def __init__(self, spec: W, runtime: Runtime | None) -> None:
         super().__init__(spec, runtime)
         self.format = get_format(spec.format)
+        activations = "quantized" if spec.always_quantizes else "a16"
         method = "weights expanded at each call" if self.format.quantized else "torch's matmul"
-        self.routes = (Route(1, None, "quantized" if spec.always_quantizes else "a16", method),)
+        self.routes = (Route(1, None, activations=activations, method=method),)
 
     def _round(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
+        """Return `x` in float32, rounded to the weights' format if the spec asks for that."""
         if not self.spec.always_quantizes:
             return x.float()
         return self.format.round_activations(x.float(), input_scale)
 
-    def _expand(self, buffers: Buffers, role: str, experts: slice | Tensor) -> Tensor:
-        scales, global_scale = (
-            None if tensor is None else tensor[experts]
-            for tensor in (buffers.get(f"{role}_scales"), buffers.get(f"{role}_global_scale"))
+    def _expand(self, buffers: Buffers, role: str, index: slice | Tensor) -> Tensor:
+        """Return, in float32, the part of a weight that `index` takes of its first dimension."""
+        scales = buffers.get(f"{role}_scales")
+        global_scale = buffers.get(f"{role}_global_scale")
+        return self.format.decode(
+            buffers[f"{role}_values"][index],
+            None if scales is None else scales[index],
+            None if global_scale is None else global_scale[index],
         )
-        return self.format.decode(buffers[f"{role}_values"][experts], scales, global_scale)
 
-    def _blank(self, role: str, shape: tuple[int, ...], device: torch.device) -> Buffers:
-        weight = quantize(
-            torch.empty(shape, dtype=self.spec.dtype, device="meta"), self.spec.format
-        )
-        fields = weight.tensors().items()
-        return {f"{role}_{name}": torch.zeros_like(t, device=device) for name, t in fields}
+    def _zero_weight(self, role: str, shape: tuple[int, ...], device: torch.device) -> Buffers:
+        """Return buffers that stand in for a weight during warmup."""
+        dense = torch.empty(shape, dtype=self.spec.dtype, device="meta")
+        tensors = quantize(dense, self.spec.format).tensors()
+        return {
+            f"{role}_{field}": torch.zeros_like(tensor, device=device)
+            for field, tensor in tensors.items()
+        }
 
 
-class TorchGemm(_Weighted[GemmSpec]):
+class TorchGemm(_WeightedPlan[GemmSpec], GemmPlan):
     @without_autocast
     def run(self, buffers: Buffers, x: Tensor, rounded: Tensor | None = None) -> Tensor:
         """`rounded` is `x` as the activation quantizer leaves it, if the caller has that."""
@@ -57,66 +69,89 @@ class TorchGemm(_Weighted[GemmSpec]):
         weight = self._expand(buffers, "weight", slice(None))
         return F.linear(rounded, weight, None if bias is None else bias.float()).to(x.dtype)
 
-    def rehearse(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
+    def load_kernels(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
+        """cuBLAS picks its kernel by size and bias, so run a range of sizes, with and without."""
         spec = self.spec
-        buffers = buffers or self._blank("weight", (spec.n, spec.k), device)
-        # cuBLAS picks its kernel by size and bias. Stop where the output alone would pass 256 MiB.
-        most = max(1, min(limits.tokens, 2**27 // spec.n))
-        for tokens in {*limits.token_counts, *(2**i for i in range(most.bit_length()))}:
-            x = torch.zeros(min(tokens, most), spec.k, dtype=spec.dtype, device=device)
+        if not buffers:
+            buffers = self._zero_weight("weight", (spec.n, spec.k), device)
+        max_tokens = max(1, min(limits.tokens, _MAX_WARMUP_OUTPUT // spec.n))
+        powers_of_two = [2**exponent for exponent in range(max_tokens.bit_length())]
+        for num_tokens in {*limits.token_counts, *powers_of_two}:
+            x = torch.zeros(min(num_tokens, max_tokens), spec.k, dtype=spec.dtype, device=device)
             for bias in (None, x.new_zeros(spec.n)):
                 self.run({**buffers, "bias": bias}, x)
 
 
-class TorchMoe(_Weighted[MoeSpec]):
+class TorchMoe(_WeightedPlan[MoeSpec], MoePlan):
+    """Which experts are in use is known only on the device, so the host cannot skip the others."""
+
     @without_autocast
-    def run(self, buffers: Buffers, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        spec = self.spec
-        if spec.global_experts:
-            named = (ids >= 0) & (ids < spec.global_experts)
-            ids = torch.where(named, buffers["expert_map"][torch.where(named, ids, 0)], -1)
+    def run(self, buffers: Buffers, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        experts = self._local_experts(buffers, topk_ids)
         rounded = self._round(x, buffers.get("shared_input_scale"))
-        out = torch.zeros_like(rounded)
-        # Which experts are in use is known only on the device. With few routes, each gathers its
-        # expert by index. With many, every expert sees every token, and most results are dropped.
-        if ids.numel() <= spec.num_experts:
-            valid = (ids >= 0) & (ids < spec.num_experts)
-            experts = torch.where(valid, ids, 0)
-            for token in range(len(x)):
-                for choice in range(spec.top_k):
-                    y = self._expert(buffers, rounded[token, None], experts[token, choice, None])
-                    out[token] += torch.where(
-                        valid[token, choice], y[0] * weights[token, choice], 0
-                    )
+        if experts.numel() <= self.spec.num_experts:
+            out = self._run_each_choice(buffers, rounded, experts, topk_weights)
         else:
-            for expert in range(spec.num_experts):
-                chosen = ids == expert
-                share = torch.where(chosen, weights, 0).sum(1, keepdim=True)
-                y = self._expert(buffers, rounded, slice(expert, expert + 1))
-                out += torch.where(chosen.any(1, keepdim=True), y * share, 0)
+            out = self._run_each_expert(buffers, rounded, experts, topk_weights)
         return out.to(x.dtype)
 
-    def _expert(self, buffers: Buffers, x: Tensor, expert: slice | Tensor) -> Tensor:
-        def product(x: Tensor, role: str) -> Tensor:
-            bias = buffers.get(f"{role}_bias")
-            weight = self._expand(buffers, role, expert)[0]
-            return F.linear(x, weight, None if bias is None else bias[expert][0].float())
+    def _local_experts(self, buffers: Buffers, topk_ids: Tensor) -> Tensor:
+        """Send the ids through the expert map, if there is one. An id outside it becomes -1."""
+        if self.spec.global_experts is None:
+            return topk_ids
+        in_map = (topk_ids >= 0) & (topk_ids < self.spec.global_experts)
+        mapped = buffers["expert_map"][torch.where(in_map, topk_ids, 0)]
+        return torch.where(in_map, mapped, -1)
 
-        spec = self.spec
-        gate = product(x, "gate") if spec.gated else None
-        hidden = activate(spec.act_fn, gate, product(x, "up"), spec.swiglu_limit)
-        if self.spec.always_quantizes:
-            scale = buffers.get("down_input_scale")
-            hidden = hidden.to(activation_dtype(spec.dtype))
-            hidden = self._round(hidden, scale if scale is None else scale[expert])
-        return product(hidden, "down")
+    def _run_each_choice(
+        self, buffers: Buffers, x: Tensor, experts: Tensor, topk_weights: Tensor
+    ) -> Tensor:
+        """For few tokens: each of a token's choices gathers its expert's weights by index."""
+        is_valid = (experts >= 0) & (experts < self.spec.num_experts)
+        experts = torch.where(is_valid, experts, 0)
+        out = torch.zeros_like(x)
+        for token in range(len(x)):
+            for choice in range(self.spec.top_k):
+                y = self._run_expert(buffers, x[token, None], experts[token, choice, None])
+                weighted = y[0] * topk_weights[token, choice]
+                out[token] += torch.where(is_valid[token, choice], weighted, 0)
+        return out
 
-    def rehearse(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
+    def _run_each_expert(
+        self, buffers: Buffers, x: Tensor, experts: Tensor, topk_weights: Tensor
+    ) -> Tensor:
+        """For many tokens: every expert runs on every token, and most results are dropped."""
+        out = torch.zeros_like(x)
+        for expert in range(self.spec.num_experts):
+            is_chosen = experts == expert
+            token_weights = torch.where(is_chosen, topk_weights, 0).sum(1, keepdim=True)
+            y = self._run_expert(buffers, x, slice(expert, expert + 1))
+            out += torch.where(is_chosen.any(1, keepdim=True), y * token_weights, 0)
+        return out
+
+    def _run_expert(self, buffers: Buffers, x: Tensor, expert: Expert) -> Tensor:
         spec = self.spec
-        sizes = spec.intermediate_size, spec.hidden_size
-        buffers = buffers or {
-            **self._blank("gate", (1, *sizes), device),
-            **self._blank("up", (1, *sizes), device),
-            **self._blank("down", (1, *sizes[::-1]), device),
-        }
-        self._expert(buffers, torch.zeros(1, spec.hidden_size, device=device), slice(0, 1))
+        gate_out = self._product(buffers, x, "gate", expert) if spec.gated else None
+        up_out = self._product(buffers, x, "up", expert)
+        activation = activate(spec.act_fn, gate_out, up_out, spec.swiglu_limit)
+        if spec.always_quantizes:
+            input_scales = buffers.get("down_input_scale")
+            input_scale = None if input_scales is None else input_scales[expert]
+            activation = self._round(activation.to(activation_dtype(spec.dtype)), input_scale)
+        return self._product(buffers, activation, "down", expert)
+
+    def _product(self, buffers: Buffers, x: Tensor, role: str, expert: Expert) -> Tensor:
+        weight = self._expand(buffers, role, expert)[0]
+        biases = buffers.get(f"{role}_bias")
+        return F.linear(x, weight, None if biases is None else biases[expert][0].float())
+
+    def load_kernels(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
+        """Run one expert on one token."""
+        hidden, intermediate = self.spec.hidden_size, self.spec.intermediate_size
+        if not buffers:
+            buffers = {
+                **self._zero_weight("gate", (1, intermediate, hidden), device),
+                **self._zero_weight("up", (1, intermediate, hidden), device),
+                **self._zero_weight("down", (1, hidden, intermediate), device),
+            }
+        self._run_expert(buffers, torch.zeros(1, hidden, device=device), slice(0, 1))

@@ -1,4 +1,4 @@
-"""Other libraries' kernels, to be timed beside ours. None is imported until it is needed."""
+"""Peers: other libraries' kernels, timed beside ours. No library is imported until it is needed."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from glowplug.target import Target
 
 
 def all_peers(target: Target, vllm_package: Path | None) -> list[Peer]:
+    """Return the peers of every op. One whose library is missing says so when it is prepared."""
     return [
         *torch.PEERS,
         *vllm.peers(VllmSource(vllm_package, target)),

@@ -1,22 +1,35 @@
-"""What a peer provides: for a problem, a call that is ready to be timed."""
+"""What a peer provides: for a problem, a call that is ready to be timed, or a reason for none."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from glowplug.backends.b12x.layout import swizzle
-from glowplug.bench.problems import GemmProblem, MoeProblem, Problem
-from glowplug.formats import QuantizedWeight, get_format
+from glowplug.bench.problems import Problem
+from glowplug.ops.attention import AttentionInputs, AttentionSpec
+from glowplug.ops.gemm import GemmInputs, GemmSpec
+from glowplug.ops.moe import MoeInputs, MoeSpec
 from glowplug.target import Target
 
+GemmProblem = Problem[GemmSpec, GemmInputs]
+AttentionProblem = Problem[AttentionSpec, AttentionInputs]
+MoeProblem = Problem[MoeSpec, MoeInputs]
+
+# Notes on how a peer's timed work differs from a layer's.
 PREQUANTIZED = "activations quantized beforehand"
 PLANNED = "planned beforehand"
-# A quantizer that orders its arithmetic differently breaks the ties of 16-bit inputs the other
-# way, and the second quantizer spreads that. b12x's CPU references are up to 0.14 from ours.
-NVFP4_MOE_TOLERANCE = 0.2
+
+# The errors allowed to other libraries' MoE, by the weights' format. They round gate and up to 16
+# bits, so more activations fall on the other side of one of the format's steps.
+MOE_TOLERANCES = {
+    "bf16": 2e-2,
+    "fp8_block": 0.08,
+    # A quantizer that orders its arithmetic differently breaks the ties of 16-bit inputs the other
+    # way, and the second quantizer spreads that. b12x's CPU references are up to 0.14 from ours.
+    "nvfp4": 0.2,
+}
 
 
 class Unavailable(Exception):
@@ -25,12 +38,14 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    """Only `run` is timed.
+    """A call that is ready to be checked and timed.
 
-    finish: brings the result of `run` to the shape that a layer returns.
-    quantized: the activations are rounded to the weights' format.
-    tolerance: the relative error allowed, if not the problem's own.
-    note: how the timed work differs from a layer's.
+    Attributes:
+        run: The work that is timed.
+        finish: Brings the result of `run` to what a layer returns. It is not timed.
+        quantized: The activations are rounded to the weights' format.
+        tolerance: The relative error allowed, if not the op's own.
+        note: How the timed work differs from a layer's.
     """
 
     run: Callable[[], Tensor]
@@ -42,21 +57,64 @@ class Call:
 
 @dataclass(frozen=True)
 class Peer:
-    """`prepare` takes a problem of `op` and may raise anything; that becomes the reason."""
+    """One library's kernel for one op.
+
+    `prepare` takes a problem of `op`. Whatever it raises becomes the reason in the report.
+    """
 
     name: str
     op: str
     prepare: Callable[[Any], Call]
 
 
-def need_format(weight: QuantizedWeight, *formats: str) -> None:
-    if weight.format not in formats:
-        raise Unavailable(f"it has no kernel for {weight.format} here")
-    if weight.row_scales:
+def peers_of_op(peers: Sequence[Peer], op: str) -> list[Peer]:
+    """Return the peers that run `op`. If none does, return one for each name that says so."""
+    matching = [peer for peer in peers if peer.op == op]
+    if matching:
+        return matching
+
+    def refuse(problem: Problem) -> NoReturn:
+        raise Unavailable(f"it has no kernel for the op {op}")
+
+    names = dict.fromkeys(peer.name for peer in peers)
+    return [Peer(name, op, prepare=refuse) for name in names]
+
+
+# Each `need_` function raises `Unavailable` unless a problem meets a peer's requirement.
+
+
+def need_plain_op(problem: Problem) -> None:
+    """Peers are wired up only for the plain form of each op."""
+    spec = problem.spec
+    if isinstance(spec, AttentionSpec):
+        features = {
+            "an FP8 cache": spec.fp8_cache,
+            "a window": spec.window is not None,
+            "soft-capping": spec.softcap is not None,
+            "sinks": spec.sinks,
+        }
+    elif isinstance(spec, MoeSpec):
+        features = {
+            spec.act_fn: spec.act_fn != "silu",
+            "no gate": not spec.gated,
+            "biases": spec.bias,
+        }
+    else:
+        return
+    present = [name for name, is_present in features.items() if is_present]
+    if present:
+        raise Unavailable(f"it is not timed with {', '.join(present)}")
+
+
+def need_format(problem: GemmProblem | MoeProblem, *formats: str) -> None:
+    if problem.spec.format not in formats:
+        raise Unavailable(f"it has no kernel for {problem.spec.format} here")
+    if problem.spec.row_scales:
         raise Unavailable("it takes no scale per row")
 
 
 def need_arch(problem: Problem, archs: Collection[int], what: str = "it") -> int:
+    """Return the architecture of the problem's GPU, which must be one of `archs`."""
     target = Target.detect(problem.device)
     if target is None or target.arch not in archs:
         found = "no NVIDIA GPU" if target is None else f"SM{target.arch}"
@@ -66,8 +124,10 @@ def need_arch(problem: Problem, archs: Collection[int], what: str = "it") -> int
 
 
 def need_multiples(problem: Problem, **multiples: int) -> None:
+    """Each keyword names a field of the spec, and the number that must divide it."""
     for name, multiple in multiples.items():
-        if (size := getattr(problem.spec, name)) % multiple:
+        size = getattr(problem.spec, name)
+        if size % multiple != 0:
             raise Unavailable(f"it needs {name} to be a multiple of {multiple}, got {size}")
 
 
@@ -76,39 +136,6 @@ def need_bf16(problem: Problem) -> None:
         raise Unavailable("it takes only bfloat16 activations here")
 
 
-class Nvfp4Experts(NamedTuple):
-    """A copy of one product's weights. The last two fields are float32 `[E]` multipliers."""
-
-    values: Tensor
-    swizzled_scales: Tensor
-    global_scale: Tensor
-    input_scale: Tensor
-
-
-def nvfp4_experts(problem: MoeProblem) -> list[Nvfp4Experts]:
-    """Return both products' weights. The first has the up rows, then the gate rows."""
-    if not problem.spec.calibrated:
-        raise Unavailable("it needs a calibrated input scale")
-    products = []
-    for parts in ([problem.up, problem.gate], [problem.down]):
-        w = QuantizedWeight.cat(parts)
-        assert w.scales is not None
-        assert w.global_scale is not None
-        assert w.input_scale is not None
-        # A problem's gate and up are quantized together, so an expert's rows share one scale.
-        global_scale = w.global_scale[:, 0].contiguous()
-        products.append(Nvfp4Experts(w.values, swizzle(w.scales), global_scale, w.input_scale))
-    return products
-
-
-def quantized_input(problem: GemmProblem) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the activations' values and block scales, and float32 `[1]` of all global scales."""
-    x, weight = problem.x.float(), problem.weight
-    form, alpha = get_format(weight.format), x.new_ones(1)
-    if weight.global_scale is not None:
-        if weight.input_scale is None:
-            raise Unavailable("it needs a calibrated input scale")
-        alpha = weight.global_scale[:1] * weight.input_scale
-    values, scales, _ = form.encode_activations(x, weight.input_scale)
-    assert scales is not None
-    return values, scales, alpha
+def need_cache_in_query_dtype(problem: AttentionProblem) -> None:
+    if problem.spec.kv_dtype != problem.spec.dtype:
+        raise Unavailable("it needs the cache in the queries' dtype")

@@ -1,0 +1,114 @@
+"""A new op is a spec, an `Op`, a layer and a plan. The commands need to be told nothing else."""
+
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import glowplug as gp
+from glowplug import backends, layers, ops
+from glowplug.backends.torch.base import TorchPlan
+from glowplug.bench import machine, selfcheck
+from glowplug.bench.timing import Timing
+from glowplug.layers.base import Layer
+from glowplug.ops import Op, Spec
+from glowplug.ops.limits import Limits
+
+CPU = torch.device("cpu")
+SUITE = """version = 1
+[[cases]]
+op = "square"
+layers = [{ width = 32 }]
+options = [{}, { dtype = "float16" }]
+tokens = [5]
+"""
+
+
+@dataclass(frozen=True)
+class SquareSpec(Spec):
+    op = "square"
+
+    width: int
+
+
+class SquareOp(Op[SquareSpec]):
+    spec_type = SquareSpec
+
+    def sample_inputs(self, spec, size, random):
+        return (random.normal(size.tokens, spec.width, dtype=spec.dtype),)
+
+    def reference(self, sample, rows, quantized):
+        (x,) = sample.inputs
+        return x[rows].float() ** 2
+
+    def specs_to_check(self, dtype):
+        return [SquareSpec(width=100, dtype=dtype)]
+
+
+class Square(Layer[SquareSpec]):
+    def __init__(self, width, *, dtype, device, backend):
+        super().__init__(SquareSpec(width, dtype=dtype), backend, device)
+
+    def forward(self, x):
+        return self.get_plan().run(self._buffers, x)
+
+
+class TorchSquare(TorchPlan[SquareSpec]):
+    """It lists no routes."""
+
+    def run(self, buffers, x):
+        return x * x
+
+
+@pytest.fixture(autouse=True)
+def square(monkeypatch):
+    """Stands for the lines in `ops/__init__.py`, in `layers.LAYERS` and in the torch back end."""
+    monkeypatch.setitem(ops.OPS, "square", SquareOp())
+    monkeypatch.setitem(ops.SPECS, "square", SquareSpec)
+    monkeypatch.setitem(layers.LAYERS, "square", Square)
+    monkeypatch.setattr(backends.get_backend("torch"), "plan", TorchSquare)
+    # The built-in ops are checked elsewhere.
+    for name in ("gemm", "attention", "moe"):
+        monkeypatch.setattr(ops.OPS[name], "specs_to_check", lambda dtype: [])
+
+
+def test_check_runs_it(glowplug):
+    status, out, _ = glowplug("check", "--backend", "torch", "--json")
+    results = [(r["layer"], r["size"], r["status"]) for r in json.loads(out)["results"]]
+    assert status == 0
+    assert results == [("square width=100", size, "passed") for size in ("1", "3", "130")]
+
+
+def test_check_finds_a_wrong_plan(monkeypatch):
+    monkeypatch.setattr(TorchSquare, "run", lambda self, buffers, x: x * x.abs())
+    outcomes = selfcheck.check_in_this_process("torch", CPU, torch.bfloat16)
+    assert {outcome.status for outcome in outcomes} == {"failed"}
+    assert "wrong answer" in outcomes[0].reason
+
+
+def test_bench_times_it_and_the_peers_say_why_they_cannot(glowplug, tmp_path, monkeypatch):
+    class CpuRig:
+        device, runtime, target = CPU, None, gp.Target.parse("h100")
+
+        def timer(self, run):
+            return Timing(10, 9, 11)
+
+    monkeypatch.setattr(machine, "find_rig", CpuRig)
+    monkeypatch.setattr(machine, "measure_ceilings", lambda rig: machine.Ceilings(1e9, {}))
+    (tmp_path / "suite.toml").write_text(SUITE)
+    status, out, _ = glowplug("bench", tmp_path / "suite.toml", "--backend", "torch", "--json")
+    first, second = json.loads(out)["results"]
+    assert status == 0
+    assert (first["layer"], second["layer"]) == ("square width=32", "square width=32 dtype=float16")
+    assert (first["time_us"], first["bytes"], first["flops"]) == (10, 2 * 5 * 32 * 2, 0)
+    assert first["peers"]["vLLM Triton"] == {"missing": "it has no kernel for the op square"}
+
+
+def test_warmup_takes_its_spec():
+    report = gp.warm_up(SquareSpec(32), target="sm90", backend="torch")
+    assert [unit["name"] for unit in report.to_dict()["details"]] == ["torch square width=32"]
+
+
+def test_its_torch_plan_can_load_its_kernels_from_a_sample():
+    TorchSquare(SquareSpec(32), runtime=None).load_kernels(Limits(), buffers=None, device=CPU)
