@@ -1,6 +1,7 @@
-"""An RL loop: an FP8 copy of a model samples, the dense model learns, and its weights go back.
+"""An RL loop: an FP8 copy of a model samples, the original learns, and its weights go back.
 
 The model is tiny and starts from random weights. It is rewarded for each even token.
+See docs/reloading.md.
 """
 
 import copy
@@ -10,7 +11,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import glowplug as gp
 
-BATCH, NEW_TOKENS = 16, 6
+STEPS = 10
+BATCH_SIZE = 16
+NEW_TOKENS = 6
+
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 
@@ -26,21 +30,29 @@ trainer = LlamaForCausalLM(config).to(device)
 optimizer = torch.optim.Adam(trainer.parameters(), lr=3e-3)
 
 sampler = gp.hf.convert(copy.deepcopy(trainer).bfloat16(), quantize="fp8_block")
-gp.warm_up(sampler, max_tokens=512, cudagraph_capture_sizes=[BATCH], max_seq_len=4096)
+gp.warm_up(sampler, max_tokens=512, cudagraph_capture_sizes=[BATCH_SIZE], max_seq_len=4096)
 manager = gp.WeightManager(sampler)
-prompts = torch.full((BATCH, 1), config.bos_token_id, device=device)
 
-for step in range(10):
-    with gp.freeze():
-        ids = sampler.generate(prompts, do_sample=True, max_new_tokens=NEW_TOKENS)
-    rewards = (ids[:, 1:] % 2 == 0).float()
 
-    # REINFORCE, with the batch's mean as the baseline.
-    policy = torch.distributions.Categorical(logits=trainer(ids[:, :-1]).logits)
-    loss = -(policy.log_prob(ids[:, 1:]) * (rewards - rewards.mean())).mean()
+def train(sequences: torch.Tensor, rewards: torch.Tensor) -> None:
+    """Take one step of REINFORCE, with the batch's mean reward as the baseline."""
+    inputs, sampled_tokens = sequences[:, :-1], sequences[:, 1:]
+    policy = torch.distributions.Categorical(logits=trainer(inputs).logits)
+    advantages = rewards - rewards.mean()
+    loss = -(policy.log_prob(sampled_tokens) * advantages).mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+
+
+prompts = torch.full((BATCH_SIZE, 1), config.bos_token_id, device=device)
+for step in range(STEPS):
+    with gp.freeze():
+        sequences = sampler.generate(prompts, do_sample=True, max_new_tokens=NEW_TOKENS)
+
+    is_even = sequences[:, 1:] % 2 == 0
+    rewards = is_even.float()
+    train(sequences, rewards)
 
     # The weights are quantized on the way, into the storage that the CUDA graphs point to.
     with gp.freeze():

@@ -38,11 +38,8 @@ def test_reload_learns_and_leaves_the_sampler_as_a_fresh_one(capsys):
 class PlainAttention(torch.nn.Module):
     """One whole sequence, with no pages."""
 
-    def write(self, k, v, slots):
-        self.keys_and_values = k, v
-
-    def forward(self, q):
-        q, k, v = (t.transpose(0, 1).float() for t in (q, *self.keys_and_values))
+    def forward(self, q, k, v, batch):
+        q, k, v = (t.transpose(0, 1).float() for t in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return out.transpose(0, 1).bfloat16()
 
@@ -56,6 +53,6 @@ def test_the_engine_gives_each_request_what_it_would_get_alone(capsys):
     for request, (prompt, new) in zip(requests, example["sizes"], strict=True):
         assert len(request.tokens) == prompt + new
         ids = torch.tensor(request.tokens, device=example["device"])
-        logits = model(ids[:-1], (), None)[prompt - 1 :].float()
+        logits = model(ids[:-1], batch=None)[prompt - 1 :].float()
         # Rounding may break a near tie either way.
         assert (logits.amax(1) - logits.gather(1, ids[prompt:, None])[:, 0]).max() < 0.05
