@@ -1,0 +1,42 @@
+"""Run the `python` blocks of one page, in order and in one namespace.
+
+python -m tests.docs.snippets PAGE
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import torch.distributed as dist
+
+from tests.docs.pages import NEEDS_GPU, NEEDS_RANKS, code_blocks
+
+_MODULE_NAME = "snippets_of_a_page"
+
+
+@contextmanager
+def _group_of_one_rank() -> Iterator[None]:
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def run_page(page: Path) -> None:
+    # Dataclasses, Dynamo and Triton look a definition's module up by its name.
+    module = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
+    for block in code_blocks(page, "python"):
+        # With the page's name and line numbers, tracebacks and Triton find the block's source.
+        code = compile("\n" * block.line + block.code, str(page), "exec")
+        if block.needs == NEEDS_GPU and not torch.cuda.is_available():
+            continue
+        with _group_of_one_rank() if block.needs == NEEDS_RANKS else nullcontext():
+            exec(code, vars(module))
+
+
+if __name__ == "__main__":
+    run_page(Path(sys.argv[1]))
