@@ -56,16 +56,16 @@ def test_a_group_that_is_bound_to_a_gpu_keeps_to_it(gpu_group):
 
 
 def test_the_gpu_stays_the_same_when_another_becomes_current(gpu_group, monkeypatch):
-    team = RankGroup(gpu_group)
-    assert team.device == CURRENT
+    ranks = RankGroup(gpu_group)
+    assert ranks.device == CURRENT
     monkeypatch.setattr(torch.cuda, "current_device", lambda: OTHER.index)
-    assert team.device == CURRENT
+    assert ranks.device == CURRENT
 
 
 @pytest.mark.parametrize(("device", "expected"), [(1, OTHER), (None, CURRENT), ("bad", CURRENT)])
 def test_warm_up_exchanges_on_its_device_from_the_start(gpu_group, monkeypatch, device, expected):
-    def exchange(team, tensor):
-        raise Exchanged(team.device)
+    def exchange(ranks, tensor):
+        raise Exchanged(ranks.device)
 
     monkeypatch.setattr(RankGroup, "_all_gather", exchange)
     with pytest.raises(Exchanged) as caught:

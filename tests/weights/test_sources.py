@@ -76,7 +76,7 @@ AWQ = {"quant_method": "awq", "bits": 4}
         ),
         (index({"a": "../model.safetensors"}), "not the name of a file beside it"),
         (index({"a": "model-00001.safetensors"}), "lacks a, which"),
-        (index([]), "weight_map must be a table"),
+        (index([]), r"index.json: Expected `object`.*weight_map"),
         (write("model.safetensors", b""), "has both"),
         (write("config.json", json.dumps({"quantization_config": AWQ}).encode()), "(?i)awq"),
         (pickled, "no safetensors file"),
@@ -93,16 +93,20 @@ def test_a_bad_folder_is_named_and_changes_nothing(damage, message, tmp_path):
 
 
 def test_a_file_that_is_rewritten_midway_is_noticed(tmp_path, monkeypatch):
-    model, file, read = Model(Checkpoint("bf16")), tmp_path / "w.safetensors", sources.Files.read
+    model, file, read = (
+        Model(Checkpoint("bf16")),
+        tmp_path / "w.safetensors",
+        sources.FileSource.read,
+    )
     save_file(Checkpoint("bf16").tensors(), file)
 
-    def rewrite(self, names, outline=False):
-        if not outline and names[0].startswith("experts"):
+    def rewrite(self, names, for_validation=False):
+        if not for_validation and names[0].startswith("experts"):
             save_file(Checkpoint("bf16").tensors(), tmp_path / "next")
             (tmp_path / "next").replace(file)
-        return read(self, names, outline)
+        return read(self, names, for_validation)
 
-    monkeypatch.setattr(sources.Files, "read", rewrite)
+    monkeypatch.setattr(sources.FileSource, "read", rewrite)
     with pytest.raises(gp.ReloadError, match="has changed while it was being read"):
         gp.WeightManager(model).reload(file)
 

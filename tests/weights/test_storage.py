@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import glowplug as gp
 from glowplug.formats import FORMATS
-from glowplug.weights import storage
-from glowplug.weights.storage import MAX_DEPTH
+from glowplug.weights import overlap
+from glowplug.weights.matching import MAX_DEPTH
 from glowplug.weights.storage import reuse_packed_weight_storage as reuse
 
 Pair = namedtuple("Pair", "first second")
@@ -343,7 +343,7 @@ def test_an_overlap_too_hard_to_settle_counts_as_one(monkeypatch):
     def give_up(*arrays, max_work):
         raise np.exceptions.TooHardError
 
-    monkeypatch.setattr(storage.np, "shares_memory", give_up)
+    monkeypatch.setattr(overlap.np, "shares_memory", give_up)
     assert_refused([a, b], new)
 
 

@@ -5,47 +5,85 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from glowplug._util.files import check_table, find_file, read_mapping
+from glowplug._util.checks import FLOAT_DTYPES, dtype_name
+from glowplug._util.files import find_file, read_mapping
+from glowplug._util.modules import is_dtensor
+from glowplug._util.schema import convert
 
-_SUFFIX = ".safetensors"
-_INDEX_SUFFIX = f"{_SUFFIX}.index.json"
+# The dtypes that unquantized tensors of a source may have. They are cast on loading.
+SOURCE_FLOATS = (*FLOAT_DTYPES.values(), torch.float64)
 # The index of a model with a thousand experts in each of a hundred layers stays below this.
 MAX_INDEX_BYTES = 256 * 2**20
 
+_FILE_SUFFIX = ".safetensors"
+_INDEX_SUFFIX = ".safetensors.index.json"
+
+# How files begin that are often mistaken for safetensors, and how much of a file shows that.
+_GIT_LFS_HEADER = b"version https://git-lfs."
+_ZIP_HEADER = b"PK\x03\x04"
+_PICKLE_HEADER = b"\x80\x02"
+_HEADER_BYTES = 32
+
+# Takes a source's name and tensor. Says whether loading may overwrite that tensor before it is
+# read, because it shares memory with the model.
+OverlapTest = Callable[[str, Tensor], bool]
+
 
 class Source(Protocol):
-    """config: its quantization config, if it has one.
+    """Named tensors that are read a few at a time. A name may be read more than once.
 
-    in_memory: to hold on to its tensors costs nothing.
+    Attributes:
+        names: The names of all its tensors.
+        config: Its quantization config as parsed JSON, or None.
+        in_memory: It holds all its tensors anyway, so keeping what was read costs no memory.
     """
 
     names: Sequence[str]
     config: Any
     in_memory: bool
 
-    def read(self, names: Sequence[str], outline: bool = False) -> dict[str, Tensor]:
-        """With `outline`, a matrix may hold its largest magnitude throughout."""
+    def read(self, names: Sequence[str], for_validation: bool = False) -> dict[str, Tensor]:
+        """Return the tensors of some names.
+
+        With `for_validation`, a matrix that is not a scale may be a stand-in of the same shape and
+        dtype. A float one then holds its largest magnitude throughout, and any other holds zeros.
+        """
         ...
 
 
-def open_source(source: Any, is_overwritten: Callable[[str, Tensor], bool]) -> Source:
+def open_source(source: Any, is_overwritten: OverlapTest) -> Source:
+    """Wrap a path, a mapping, or an iterable of `(name, tensor)` pairs."""
     if isinstance(source, str | os.PathLike):
-        return Files(source)
+        return FileSource(source)
     if not hasattr(source, "keys") and isinstance(source, Iterable):
-        source = _collect(source)
+        source = _collect_pairs(source)
     if not (hasattr(source, "keys") and hasattr(source, "__getitem__")):
         raise TypeError(f"the source must be a mapping or a path, got {type(source).__name__}")
-    return Tensors(source, is_overwritten)
+    return MappingSource(source, is_overwritten)
 
 
-def _collect(pairs: Iterable[Any]) -> dict[str, Any]:
-    """Pairs come only once, perhaps all in one buffer, so all but parameters go to the host."""
+def check_float(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in SOURCE_FLOATS:
+        raise TypeError(f"{name} must be of a float dtype, got {dtype_name(tensor.dtype)}")
+    return tensor
+
+
+def check_castable(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    """Check that a source's tensor may be stored as `dtype`. Only floats are cast."""
+    if dtype in SOURCE_FLOATS:
+        check_float(name, tensor)
+    elif tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype_name(dtype)}, got {dtype_name(tensor.dtype)}")
+
+
+def _collect_pairs(pairs: Iterable[Any]) -> dict[str, Any]:
+    """Gather pairs in a dict, since an iterator gives them only once."""
     tensors = {}
     for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
@@ -53,82 +91,124 @@ def _collect(pairs: Iterable[Any]) -> dict[str, Any]:
         name, tensor = pair
         if name in tensors:
             raise ValueError(f"the source gives {name} twice")
-        lasting = isinstance(pairs, Sequence) or type(tensor) is not Tensor or tensor.is_meta
-        tensors[name] = tensor if lasting else tensor.to("cpu", copy=True)
+        # An iterator may give all its tensors in one buffer, so they are copied. Parameters need
+        # no copy, and whatever else is no plain tensor is checked when it is read.
+        may_be_reused = not isinstance(pairs, Sequence) and type(tensor) is Tensor
+        if may_be_reused and not tensor.is_meta:
+            tensor = tensor.to("cpu", copy=True)
+        tensors[name] = tensor
     return tensors
 
 
-class Tensors:
-    """A caller's mapping, which may make each tensor only when it is asked for."""
+class MappingSource:
+    """A caller's mapping. Unless it is a plain dict, it may make each tensor on request."""
 
     config = None
 
-    def __init__(
-        self, tensors: Mapping[str, Any], is_overwritten: Callable[[str, Tensor], bool]
-    ) -> None:
+    def __init__(self, tensors: Mapping[str, Any], is_overwritten: OverlapTest) -> None:
         self.names: Sequence[str] = list(tensors.keys())
         self.in_memory = type(tensors) in (dict, OrderedDict)
-        self._tensors, self._is_overwritten = tensors, is_overwritten
-        self._copies: dict[str, Tensor] = {}
+        self._tensors = tensors
+        self._is_overwritten = is_overwritten
+        # Of the tensors that share memory with the model.
+        self._host_copies: dict[str, Tensor] = {}
         for name in self.names:
             if not isinstance(name, str):
                 raise TypeError(f"the source's names must be strings, got {name!r:.60}")
 
-    def read(self, names: Sequence[str], outline: bool = False) -> dict[str, Tensor]:
+    def read(self, names: Sequence[str], for_validation: bool = False) -> dict[str, Tensor]:
         tensors = {}
         for name in names:
-            tensor = self._copies[name] if name in self._copies else self._get(name)
-            # A mapping that makes its tensors may make the next one in the same buffer.
-            tensors[name] = tensor if self.in_memory or name == names[-1] else tensor.clone()
+            tensor = self._get(name)
+            if not self.in_memory and name != names[-1]:
+                # The mapping may make the next tensor in the same buffer.
+                tensor = tensor.clone()
+            tensors[name] = tensor
         return tensors
 
     def _get(self, name: str) -> Tensor:
+        if name in self._host_copies:
+            return self._host_copies[name]
         tensor = self._tensors[name]
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if hasattr(tensor, "full_tensor"):
+        if is_dtensor(tensor):
             raise TypeError(f"{name} is a DTensor; give its full_tensor() or to_local()")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be an ordinary dense tensor")
         if self._is_overwritten(name, tensor):
-            tensor = self._copies[name] = tensor.to("cpu", copy=True)
+            tensor = tensor.to("cpu", copy=True)
+            self._host_copies[name] = tensor
         return tensor
 
 
-class Files:
-    """Files are mapped anew for each read, so that what has been loaded leaves memory again."""
+class _SafetensorsIndex(TypedDict):
+    # For each tensor, the name of its file.
+    weight_map: dict[str, str]
+
+
+class FileSource:
+    """A safetensors file, an index of such files, or a folder of them.
+
+    Each read maps its files anew, so that what has been loaded leaves memory again.
+    """
 
     in_memory = False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        place = Path(os.path.expanduser(path))
-        if not os.fspath(path) or not os.path.exists(place):
+        location = Path(os.path.expanduser(path))
+        if not os.fspath(path) or not os.path.exists(location):
             raise ValueError(f"{os.fspath(path)!r:.200} is no file or folder")
-        is_folder = os.path.isdir(place)
-        self.config = _quantization_config(place if is_folder else place.parent)
-        self._stamps: dict[Path, tuple[int, ...]] = {}
-        self._files: dict[str, Path] = {}
-        for file in _weight_files(place) if is_folder else [place]:
-            if file.name.lower().endswith(_INDEX_SUFFIX):
-                self._add_indexed(file)
-                continue
-            for name in self._names_in(file):
-                if self._files.setdefault(name, file) != file:
-                    raise ValueError(f"{name} is in both {self._files[name]} and {file.name}")
-        self.names: Sequence[str] = list(self._files)
+        if os.path.isdir(location):
+            self.config = _read_quantization_config(location)
+            files = _find_weight_files(location)
+        else:
+            self.config = _read_quantization_config(location.parent)
+            files = [location]
 
-    def _add_indexed(self, index: Path) -> None:
-        listed = read_mapping(index, MAX_INDEX_BYTES).get("weight_map")
-        held: dict[str, tuple[Path, set[str]]] = {}
-        for name, shard in check_table(f"{index}: weight_map", listed).items():
-            if not isinstance(shard, str) or "\0" in shard or Path(shard).name != shard:
-                raise ValueError(f"{index}: {shard!r:.100} is not the name of a file beside it")
-            if shard not in held:
-                held[shard] = index.parent / shard, set(self._names_in(index.parent / shard))
-            file, names = held[shard]
-            if name not in names:
+        self._file_of_name: dict[str, Path] = {}
+        # The inode, size and time of each file when it was first opened.
+        self._first_status: dict[Path, tuple[int, int, int]] = {}
+        for file in files:
+            if _is_index(file):
+                self._add_index(file)
+            else:
+                self._add_file(file)
+        self.names: Sequence[str] = list(self._file_of_name)
+
+    def read(self, names: Sequence[str], for_validation: bool = False) -> dict[str, Tensor]:
+        names_by_file: dict[Path, list[str]] = {}
+        for name in names:
+            names_by_file.setdefault(self._file_of_name[name], []).append(name)
+        tensors = {}
+        for file, names_in_file in names_by_file.items():
+            with self._open(file) as opened:
+                for name in names_in_file:
+                    tensors[name] = opened.get_tensor(name)
+        return tensors
+
+    def _add_file(self, file: Path) -> None:
+        for name in self._names_in(file):
+            first_file = self._file_of_name.setdefault(name, file)
+            if first_file != file:
+                raise ValueError(f"{name} is in both {first_file} and {file.name}")
+
+    def _add_index(self, index: Path) -> None:
+        content = convert(index, read_mapping(index, MAX_INDEX_BYTES), _SafetensorsIndex)
+        # By the index's name for a file: its path, and the names that it really holds.
+        listed_files: dict[str, tuple[Path, set[str]]] = {}
+        for name, file_name in content["weight_map"].items():
+            if file_name not in listed_files:
+                if "\0" in file_name or Path(file_name).name != file_name:
+                    raise ValueError(
+                        f"{index}: {file_name!r:.100} is not the name of a file beside it"
+                    )
+                file = index.parent / file_name
+                listed_files[file_name] = file, set(self._names_in(file))
+            file, names_in_file = listed_files[file_name]
+            if name not in names_in_file:
                 raise ValueError(f"{file} lacks {name}, which {index.name} places there")
-            self._files[name] = file
+            self._file_of_name[name] = file
 
     def _names_in(self, file: Path) -> list[str]:
         with self._open(file) as opened:
@@ -139,59 +219,72 @@ class Files:
         if not os.path.isfile(file):
             raise ValueError(f"{file}: no such file")
         try:
-            status = file.stat()
-            stamp = status.st_ino, status.st_size, status.st_mtime_ns
-            if self._stamps.setdefault(file, stamp) != stamp:
+            stat = file.stat()
+            status = stat.st_ino, stat.st_size, stat.st_mtime_ns
+            if self._first_status.setdefault(file, status) != status:
                 raise ValueError(f"{file} has changed while it was being read")
             with safe_open(file, "pt") as opened:
                 yield opened
         except (OSError, SafetensorError) as error:
             raise ValueError(f"{file}: {_why_unreadable(file, error)}") from error
 
-    def read(self, names: Sequence[str], outline: bool = False) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for file in dict.fromkeys(self._files[name] for name in names):
-            with self._open(file) as opened:
-                tensors |= {n: opened.get_tensor(n) for n in names if self._files[n] == file}
-        return tensors
+
+# The former name, for the packages that still use it.
+Files = FileSource
+
+
+def _is_index(file: Path) -> bool:
+    return file.name.lower().endswith(_INDEX_SUFFIX)
 
 
 def _why_unreadable(file: Path, error: Exception) -> str:
     try:
         with file.open("rb") as opened:
-            start = opened.read(32)
+            header = opened.read(_HEADER_BYTES)
     except OSError as failure:
         return str(failure.strerror)
-    if b"version https://git-lfs." in start:
+    if _GIT_LFS_HEADER in header:
         return "it is a Git LFS pointer; fetch the file with `git lfs pull`"
-    if start.startswith((b"PK\x03\x04", b"\x80\x02")):
+    if header.startswith((_ZIP_HEADER, _PICKLE_HEADER)):
         return "it is a pickle, which is never loaded; save the weights as safetensors"
     return f"not a whole safetensors file ({error})"
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """Return the folder's index, else its model file, else all of its safetensors files."""
+def _find_weight_files(folder: Path) -> list[Path]:
+    """Return `model.safetensors` or its index, else any other index, else all safetensors files."""
     try:
         # macOS leaves a hidden twin of each file on other file systems.
         files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
     except OSError as error:
         raise ValueError(f"{folder}: {error.strerror}") from error
-    indexes = [file for file in files if file.name.lower().endswith(_INDEX_SUFFIX)]
-    shards = [file for file in files if file.name.lower().endswith(_SUFFIX)]
-    usual = [f for f in indexes + shards if f.name.lower().startswith(f"model{_SUFFIX}")]
-    if len(usual) > 1 or (len(indexes) > 1 and not usual):
-        first, second, *_ = usual or indexes
-        raise ValueError(f"{folder} has both {first.name} and {second.name}; name the one to read")
-    if not (found := usual or indexes or shards):
+    indexes = [file for file in files if _is_index(file)]
+    weight_files = [file for file in files if file.name.lower().endswith(_FILE_SUFFIX)]
+    with_usual_name = [
+        file for file in indexes + weight_files if file.name.lower().startswith("model.safetensors")
+    ]
+
+    for candidates in (with_usual_name, indexes):
+        if len(candidates) > 1:
+            first, second = candidates[:2]
+            raise ValueError(
+                f"{folder} has both {first.name} and {second.name}; name the one to read"
+            )
+        if candidates:
+            return candidates
+    if not weight_files:
         raise ValueError(f"{folder} has no safetensors file; pickled weights are never loaded")
-    return found
+    return weight_files
 
 
-def _quantization_config(folder: Path) -> Any:
-    if side_file := find_file(folder, "hf_quant_config.json"):
-        content = read_mapping(side_file)
+def _read_quantization_config(folder: Path) -> Any:
+    """Return ModelOpt's file if it quantizes weights, else the section of `config.json`."""
+    modelopt_file = find_file(folder, "hf_quant_config.json")
+    if modelopt_file is not None:
+        content = read_mapping(modelopt_file)
         section = content.get("quantization", content)
         if isinstance(section, dict) and section.get("quant_algo"):
             return content
-    config = find_file(folder, "config.json")
-    return read_mapping(config).get("quantization_config") if config else None
+    config_file = find_file(folder, "config.json")
+    if config_file is None:
+        return None
+    return read_mapping(config_file).get("quantization_config")

@@ -1,4 +1,14 @@
-"""The three layers."""
+"""The layers: torch modules that hold packed tensors and run a back end's plan on them.
+
+- `base.py`: `Layer` selects a back end and offers a warmup unit. Start here to add a layer.
+- `stateful.py`: `StatefulLayer` adds tensors of its own, a state dict and reloading.
+- `weighted.py`: `WeightedLayer` adds quantized weights, packed in the back end's layout.
+- `weight_checks.py`: Checks on those weights, and the fields of a spec that they decide.
+- `storage.py`: The contract through which `WeightManager` reloads any layer.
+- `staging/`: How the layers here check and write a checkpoint's tensors.
+- `calls.py`: Calls a plan, and reports a call that compiled late.
+- `custom_ops.py`: How layers appear to `torch.compile` and to autograd.
+"""
 
 from glowplug.layers.attention import PagedAttention
 from glowplug.layers.base import Layer

@@ -1,6 +1,6 @@
 """The paged attention layer."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -8,46 +8,55 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from glowplug._util.checks import (
-    FLOAT_DTYPES,
-    check_count,
-    check_device,
-    check_positive,
-    check_tensor,
-)
-from glowplug.errors import ReloadError
+from glowplug._util.checks import check_count, check_device, check_positive, check_tensor
+from glowplug.checkpoints.sources import SOURCE_FLOATS
 from glowplug.layers import custom_ops
+from glowplug.layers.base import TensorConversion
 from glowplug.layers.calls import run_plan, write_cache
+from glowplug.layers.staging.attention import AttentionUpdate, describe_attention
 from glowplug.layers.stateful import StatefulLayer
+from glowplug.layers.storage import (
+    CheckpointModule,
+    FusedNames,
+    LoadOptions,
+    Part,
+    StagedUpdate,
+    StorageDescription,
+)
 from glowplug.ops import AttentionSpec
+from glowplug.selection import BackendChoice
 
-_FLOATS = (*FLOAT_DTYPES.values(), torch.float64)
-
-
-def _as_scale(name: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        value = torch.tensor(check_positive(name, value), device="cpu")
-    check_tensor(name, value, (1,) * value.ndim, _FLOATS, value.device)
-    value = value.detach().float().reshape(())
-    if not value.is_meta:
-        check_positive(name, value.item())
-    return value
-
-
-def _as_sinks(value: Any, spec: AttentionSpec) -> Tensor:
-    place = getattr(value, "device", torch.device("cpu"))
-    check_tensor("sinks", value, (spec.num_heads,), _FLOATS, place)
-    if not value.is_meta and not (value < torch.inf).all():
-        raise ValueError("sinks must not hold NaN or infinity; minus infinity means no sink")
-    return value.detach().contiguous()
+_INDEX_DTYPES = (torch.int32,)
+_SLOT_DTYPES = (torch.int32, torch.int64)
 
 
 class PagedAttention(StatefulLayer[AttentionSpec]):
-    """Causal attention over caches of `[pages, page_size, num_kv_heads, head_dim]`.
+    """Causal attention over a paged KV cache, for inference.
 
-    The caller owns the caches. An FP8 cache holds each value divided by `k_scale` or `v_scale`,
-    which default to 1. `sinks` has a logit per head. `device` defaults to that of those tensors,
-    else to torch's default device.
+    One call takes any mix of prefill and decode sequences. The caller owns the caches, which are
+    `[pages, page_size, num_kv_heads, head_dim]`. Store new keys and values with `write`, and then
+    call the layer.
+
+    Args:
+        num_heads: The number of query heads, a multiple of `num_kv_heads`.
+        num_kv_heads: The number of key and value heads.
+        head_dim: The size of each head.
+        page_size: The number of tokens in a page.
+        dtype: The dtype of queries, of new keys and values, and of the output.
+        kv_dtype: The dtype of the caches, if it is not `dtype`. It may be FP8.
+        k_scale: An FP8 cache holds each key divided by this. It defaults to 1.
+        v_scale: The same for values.
+        scale: Multiplies the logits. It defaults to `head_dim ** -0.5`.
+        window: For a sliding window, how many keys a token sees, counting its own.
+        softcap: Limits each logit to `softcap * tanh(logit / softcap)`.
+        sinks: `[num_heads]`: for each head, one more logit that takes part in the softmax.
+        device: Defaults to that of `sinks`, `k_scale` or `v_scale`, else to torch's default.
+        backend: "auto" takes the first back end that can run the layer. A list of names is an
+            order of preference. One name pins that back end, and never falls back.
+
+    Raises:
+        TypeError, ValueError: An argument has a wrong type, shape or value.
+        NoBackendError: None of the requested back ends can run the layer.
     """
 
     def __init__(
@@ -66,7 +75,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         softcap: float | None = None,
         sinks: Tensor | None = None,
         device: torch.device | str | int | None = None,
-        backend: str = "auto",
+        backend: BackendChoice = "auto",
     ) -> None:
         spec = AttentionSpec(
             num_heads,
@@ -80,79 +89,57 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             softcap=softcap,
             sinks=sinks is not None,
         )
-        places = (t.device for t in (sinks, k_scale, v_scale) if isinstance(t, Tensor))
-        where = next(places, None) if device is None else check_device(device)
-        # Empty, but it lets tools that look for a module's tensors find its device.
-        anchor = torch.empty(0, dtype=torch.uint8, device=where)
+        if device is None:
+            anchor = _new_anchor(_device_of_first_tensor(sinks, k_scale, v_scale))
+        else:
+            anchor = _new_anchor(check_device(device))
         super().__init__(spec, backend, anchor.device)
         self.register_buffer("anchor", anchor, persistent=False)
         self._cache_follows_dtype = kv_dtype is None
-        state: dict[str, Any] = {} if sinks is None else {"sinks": sinks}
-        for name, value in ("k_scale", k_scale), ("v_scale", v_scale):
+
+        tensors: dict[str, Any] = {}
+        if sinks is not None:
+            tensors["sinks"] = sinks
+        for name, value in (("k_scale", k_scale), ("v_scale", v_scale)):
             if spec.fp8_cache:
-                state[name] = 1.0 if value is None else value
+                tensors[name] = 1.0 if value is None else value
             elif value is not None:
                 raise ValueError(f"{name} applies only to an FP8 cache; set kv_dtype")
-        self._first_selection(spec, anchor.device)
-        self._load(state, anchor.device, assign=True)
-
-    def _checked(self, tensors: dict[str, Any]) -> dict[str, Tensor]:
-        return {
-            name: _as_sinks(value, self.spec) if name == "sinks" else _as_scale(name, value)
-            for name, value in tensors.items()
-        }
-
-    def _load(self, tensors: dict[str, Any], device: torch.device, assign: bool) -> None:
-        checked = self._checked(tensors)
-        if not assign:
-            self._overwrite(checked)
-            return
-        self._replace_buffers(
-            {n: t.to(device, torch.float32, copy=True) for n, t in checked.items()}
-        )
-        self._device, self.anchor = device, torch.empty(0, dtype=torch.uint8, device=device)
-        self._rebind()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self._device.type == "meta" and not self.packed_names:
-            # No state dict holds anything of this layer, so only a move can take it off the meta
-            # device. There is nothing to copy.
-            with suppress(NotImplementedError):
-                return super()._apply(fn, recurse)
-            self._load({}, fn(torch.empty(0, device="cpu")).device, assign=True)
-        return super()._apply(fn, recurse)
-
-    def _with_dtype(self, dtype: torch.dtype) -> AttentionSpec:
-        kv_dtype = None if self._cache_follows_dtype else self.spec.kv_dtype
-        return replace(self.spec, dtype=dtype, kv_dtype=kv_dtype)
-
-    def _check_caches(self, k_cache: Tensor, v_cache: Tensor) -> None:
-        spec = self.spec
-        assert spec.kv_dtype is not None
-        page = spec.page_size, spec.num_kv_heads, spec.head_dim
-        check_tensor("k_cache", k_cache, ("pages", *page), (spec.kv_dtype,), self._device)
-        check_tensor("v_cache", v_cache, (k_cache.shape[0], *page), (spec.kv_dtype,), self._device)
+        # If the requested back ends refuse, say so now and not at the first call.
+        self.select_for_storage(spec, anchor.device)
+        self.load_tensors(tensors, anchor.device, assign=True)
 
     def write(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-        """Store `k, v: [tokens, num_kv_heads, head_dim]` at `slots = page * page_size + offset`.
+        """Store new keys and values in the caches, quantizing them if those are FP8.
 
-        A slot of -1, or any other outside the cache, is skipped.
+        Args:
+            k: `[tokens, num_kv_heads, head_dim]`, of the layer's dtype.
+            v: The same.
+            k_cache: `[pages, page_size, num_kv_heads, head_dim]`.
+            v_cache: The same.
+            slots: int32 or int64 `[tokens]`: for each token, `page * page_size + offset`. A slot of
+                -1, or any other outside the cache, is skipped.
+
+        Raises:
+            TypeError, ValueError: An input has another shape, dtype or device.
+            ReloadError: A reload has failed midway.
         """
-        if self.reload_error is not None:
-            raise ReloadError(self.reload_error)
+        self.check_usable()
         spec, device = self.spec, self._device
-        heads = spec.num_kv_heads, spec.head_dim
-        check_tensor("k", k, ("tokens", *heads), (spec.dtype,), device)
-        check_tensor("v", v, (k.shape[0], *heads), (spec.dtype,), device)
-        check_tensor("slots", slots, (k.shape[0],), (torch.int32, torch.int64), device)
+        token_shape = spec.num_kv_heads, spec.head_dim
+        check_tensor("k", k, ("tokens", *token_shape), (spec.dtype,), device)
+        num_tokens = k.shape[0]
+        check_tensor("v", v, (num_tokens, *token_shape), (spec.dtype,), device)
+        check_tensor("slots", slots, (num_tokens,), _SLOT_DTYPES, device)
         self._check_caches(k_cache, v_cache)
+
         if k.requires_grad or v.requires_grad:
             k, v = k.detach(), v.detach()
         if torch.compiler.is_compiling():
             custom_ops.write_kv(k, v, k_cache, v_cache, slots, list(self.buffers()), self.op_key)
             return
-        plan = self._plan or self._bind()
-        if k.shape[0] and k_cache.shape[0]:
+        plan = self.get_plan()
+        if num_tokens > 0 and k_cache.shape[0] > 0:
             write_cache(plan, self._buffers, k, v, k_cache, v_cache, slots)
 
     def forward(
@@ -165,30 +152,128 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         cu_seqlens_q: Tensor,
         max_query_len: int | None = None,
     ) -> Tensor:
-        """q: [tokens, num_heads, head_dim] -> the same shape.
+        """Attend from each sequence's new tokens to its cached keys and values.
 
-        page_table: [seqs, width]; seq_lens: [seqs], counting the new tokens; cu_seqlens_q:
-        [seqs + 1]; all int32. `max_query_len` is an upper bound on any one sequence's new tokens:
-        pass 1 for a decode batch to spare it the prefill launch. Tokens that see no key, or
-        belong to no sequence, get zeros. A sequence over the bound gets undefined values.
+        Args:
+            q: `[tokens, num_heads, head_dim]`: the new tokens of all sequences, end to end.
+            k_cache: `[pages, page_size, num_kv_heads, head_dim]`, with the new keys written.
+            v_cache: The same for values.
+            page_table: int32 `[seqs, width]`: each sequence's pages, in order.
+            seq_lens: int32 `[seqs]`: each sequence's length, counting its new tokens.
+            cu_seqlens_q: int32 `[seqs + 1]`: where each sequence starts in `q`, and the last ends.
+            max_query_len: An upper bound on any one sequence's new tokens. Pass 1 for a decode
+                batch to spare it the prefill launch. A sequence over the bound gets undefined
+                values.
+
+        Returns:
+            A tensor like `q`. Tokens that see no key, or belong to no sequence, get zeros.
+
+        Raises:
+            TypeError, ValueError: An input has another shape, dtype or device.
+            ReloadError: A reload has failed midway.
         """
-        if self.reload_error is not None:
-            raise ReloadError(self.reload_error)
-        spec, device, index = self.spec, self._device, (torch.int32,)
+        self.check_usable()
+        spec, device = self.spec, self._device
         check_tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), device)
         self._check_caches(k_cache, v_cache)
-        check_tensor("page_table", page_table, ("seqs", "width"), index, device)
-        tokens, seqs = q.shape[0], page_table.shape[0]
-        check_tensor("seq_lens", seq_lens, (seqs,), index, device)
-        check_tensor("cu_seqlens_q", cu_seqlens_q, (seqs + 1,), index, device)
-        longest = tokens if max_query_len is None else max_query_len
+        check_tensor("page_table", page_table, ("seqs", "width"), _INDEX_DTYPES, device)
+        num_tokens, num_seqs = q.shape[0], page_table.shape[0]
+        check_tensor("seq_lens", seq_lens, (num_seqs,), _INDEX_DTYPES, device)
+        check_tensor("cu_seqlens_q", cu_seqlens_q, (num_seqs + 1,), _INDEX_DTYPES, device)
+        if max_query_len is None:
+            max_query_len = num_tokens
+
         inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
         if torch.compiler.is_compiling():
-            return custom_ops.attention(*inputs, longest, list(self.buffers()), self.op_key)
-        longest = check_count("max_query_len", longest, minimum=min(tokens, 1))
-        plan = self._plan or self._bind()
-        if not (tokens and page_table.numel() and k_cache.shape[0]):
+            return custom_ops.attention(*inputs, max_query_len, list(self.buffers()), self.op_key)
+        max_query_len = check_count("max_query_len", max_query_len, minimum=min(num_tokens, 1))
+        plan = self.get_plan()
+        if num_tokens == 0 or page_table.numel() == 0 or k_cache.shape[0] == 0:
             return q.new_zeros(q.shape)
         if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:
-            return custom_ops.InferenceOnly.apply(run_plan, plan, self._buffers, *inputs, longest)
-        return run_plan(plan, self._buffers, *inputs, longest)
+            return custom_ops.InferenceOnly.apply(
+                run_plan, plan, self._buffers, *inputs, max_query_len
+            )
+        return run_plan(plan, self._buffers, *inputs, max_query_len)
+
+    def _check_caches(self, k_cache: Tensor, v_cache: Tensor) -> None:
+        spec, device = self.spec, self._device
+        assert spec.kv_dtype is not None
+        page_shape = spec.page_size, spec.num_kv_heads, spec.head_dim
+        check_tensor("k_cache", k_cache, ("pages", *page_shape), (spec.kv_dtype,), device)
+        check_tensor("v_cache", v_cache, (k_cache.shape[0], *page_shape), (spec.kv_dtype,), device)
+
+    # Storage of the scales and sinks
+
+    def check_tensors(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+        checked = {}
+        for name, value in tensors.items():
+            if name == "sinks":
+                checked[name] = _as_sinks(value, self.spec.num_heads)
+            else:
+                checked[name] = _as_scale(name, value)
+        return checked
+
+    def load_tensors(
+        self, tensors: Mapping[str, Any], device: torch.device, *, assign: bool
+    ) -> None:
+        super().load_tensors(tensors, device, assign=assign)
+        if assign:
+            self.anchor = _new_anchor(device)
+
+    def describe_weights(self, path: str, fused: FusedNames) -> StorageDescription:
+        return describe_attention(self, path)
+
+    def stage_weights(
+        self, path: str, modules: Mapping[Part, CheckpointModule], options: LoadOptions
+    ) -> StagedUpdate:
+        return AttentionUpdate(self, path, modules, options)
+
+    # Moving and casting
+
+    def _apply(self, fn: TensorConversion, recurse: bool = True) -> Self:
+        if self._device.type == "meta" and not self.packed_names:
+            # No state dict holds anything of this layer, so only a move can take it off the meta
+            # device. torch refuses to copy the anchor from there, so make a new one.
+            with suppress(NotImplementedError):
+                return super()._apply(fn, recurse)
+            device = fn(torch.empty(0, device="cpu")).device
+            self.load_tensors({}, device, assign=True)
+        return super()._apply(fn, recurse)
+
+    def _spec_with_dtype(self, dtype: torch.dtype) -> AttentionSpec:
+        kv_dtype = None if self._cache_follows_dtype else self.spec.kv_dtype
+        return replace(self.spec, dtype=dtype, kv_dtype=kv_dtype)
+
+
+def _new_anchor(device: torch.device | None) -> Tensor:
+    """Return an empty buffer, by which tools that look at a module's tensors find its device."""
+    return torch.empty(0, dtype=torch.uint8, device=device)
+
+
+def _device_of_first_tensor(*values: object) -> torch.device | None:
+    for value in values:
+        if isinstance(value, Tensor):
+            return value.device
+    return None
+
+
+def _as_scale(name: str, value: Tensor | float) -> Tensor:
+    """Check a positive number or a tensor of one, and return it as a float32 scalar."""
+    if not isinstance(value, Tensor):
+        value = torch.tensor(check_positive(name, value), device="cpu")
+    check_tensor(name, value, (1,) * value.ndim, SOURCE_FLOATS, value.device)
+    scale = value.detach().float().reshape(())
+    if not scale.is_meta:
+        check_positive(name, scale.item())
+    return scale
+
+
+def _as_sinks(sinks: Tensor, num_heads: int) -> Tensor:
+    """Check the sinks, and return them as float32."""
+    # Any device will do. What is no tensor at all is refused by `check_tensor`.
+    device = getattr(sinks, "device", torch.device("cpu"))
+    check_tensor("sinks", sinks, (num_heads,), SOURCE_FLOATS, device)
+    if not sinks.is_meta and not (sinks < torch.inf).all():
+        raise ValueError("sinks must not hold NaN or infinity; minus infinity means no sink")
+    return sinks.detach().float().contiguous()

@@ -11,12 +11,14 @@ from torch import Tensor
 from glowplug._util.checks import dtype_name
 from glowplug.backends.base import Plan
 from glowplug.backends.units import WarmupUnit
-from glowplug.errors import NoBackendError
+from glowplug.errors import NoBackendError, ReloadError
 from glowplug.jit.runtime import Runtime, default_runtime, runtime_for
-from glowplug.layers.custom_ops import layer_key
+from glowplug.layers.calls import run_plan
+from glowplug.layers.custom_ops import InferenceOnly, layer_key
 from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 from glowplug.selection import (
+    BackendChoice,
     Selection,
     check_backend_choice,
     select_on,
@@ -24,19 +26,26 @@ from glowplug.selection import (
     withdrawal_listeners,
 )
 
-S = TypeVar("S", bound=Spec)
+SpecT = TypeVar("SpecT", bound=Spec)
+# What `Module.to`, `.half()` and the like apply to each tensor.
+TensorConversion = Callable[[Tensor], Tensor]
 
-_bound: "WeakSet[Layer]" = WeakSet()
+# All layers that have selected a back end.
+_bound_layers: "WeakSet[Layer]" = WeakSet()
 
 
-def _select_again(spec: Spec) -> None:
-    """At once, since a layer's next call may be under graph capture, where it cannot repack."""
-    for layer in list(_bound):
+def _rebind_layers_of(spec: Spec) -> None:
+    """Move layers off a back end that has been withdrawn for their spec.
+
+    This cannot wait for a layer's next call. That may be under CUDA graph capture, where the layer
+    cannot repack its weights.
+    """
+    for layer in list(_bound_layers):
         if layer.spec == spec:
             layer._rebind()
 
 
-withdrawal_listeners.append(_select_again)
+withdrawal_listeners.append(_rebind_layers_of)
 
 
 class LayerWarmupProvider:
@@ -45,52 +54,182 @@ class LayerWarmupProvider:
     def get_b12x_warmup_unit(
         self, layer: "Layer", token_counts: Iterable[int], output_dtype: torch.dtype | None
     ) -> WarmupUnit:
-        """`output_dtype` is not needed: a layer always returns its own dtype."""
+        """vLLM's entry point. `output_dtype` is not needed: a layer returns its own dtype."""
         return self.get_unit_within(layer, Limits(1, tuple(token_counts)))
 
     def get_unit_within(
         self, layer: "Layer", limits: Limits, meta: Runtime | None = None
     ) -> WarmupUnit:
-        """What `WarmupRegistry.collect` asks instead, since token counts are not all the limits."""
-        if layer.device.type != "meta":
-            layer._bind()
-            buffers = None if layer._weights_on_host else layer._buffers
-            return layer.selection.warmup_unit(limits, buffers)
-        runtime = meta or runtime_for(layer.device)
-        selection = select_on(layer.spec, runtime, layer.requested_backend)
-        warn_if_slow(selection, on_gpu=runtime is not None)
-        return selection.warmup_unit(limits)
+        """Return the unit for `limits`. `WarmupRegistry.collect` prefers this entry point.
+
+        `meta` is the runtime to warm for if the layer is on the meta device.
+        """
+        if layer.device.type == "meta":
+            runtime = meta or runtime_for(layer.device)
+            selection = select_on(layer.spec, runtime, layer.requested_backend)
+            warn_if_slow(selection, on_gpu=runtime is not None)
+            return selection.warmup_unit(limits)
+        layer._bind()
+        buffers = None if layer.weights_on_host else layer._buffers
+        return layer.selection.warmup_unit(limits, buffers)
 
 
-class Layer(torch.nn.Module, Generic[S]):
+class Layer(torch.nn.Module, Generic[SpecT]):
+    """A torch module that runs one op, on the back end that suits its spec and device.
+
+    The base class selects the back end, selects again after `.to(...)` or a copy, and lets
+    `warm_up` find the layer. A subclass has two things to do:
+
+    1. In `__init__`, build the spec and call `super().__init__(spec, backend, device)`.
+    2. In `forward`, check the inputs and return `self.run(*inputs)`. A plan trusts its inputs and
+       needs at least one token, so `forward` answers an empty batch itself.
+
+    ```python
+    class Softmax(Layer[SoftmaxSpec]):
+        def __init__(self, size, device, backend="auto"):
+            super().__init__(SoftmaxSpec(size), backend, torch.device(device))
+
+        def forward(self, x):
+            check_tensor("x", x, ("tokens", self.spec.size), (self.dtype,), self.device)
+            return self.run(x) if len(x) else x.clone()
+    ```
+
+    `run` is `check_usable`, `get_plan` and `calls.run_plan` in one. The built-in layers call those
+    three themselves, to save host time. To be one node of a `torch.compile` graph, a layer also
+    needs a custom op: see `custom_ops.py`, and `Linear.forward` for its use.
+
+    A layer with tensors of its own derives from `StatefulLayer`, and one with quantized weights
+    from `WeightedLayer`. Both add a state dict and reloading.
+
+    Attributes:
+        spec: The shapes, dtypes and format of the layer.
+        requested_backend: The `backend` argument: "auto", a name, or a tuple of names.
+        op_key: Identifies the spec, back end and buffer names to a custom op.
+        reload_error: Why the layer refuses to run, after a reload that failed midway.
+    """
+
     b12x_warmup_provider = LayerWarmupProvider()
-    # Rises whenever any layer may have got new buffers, so that holders of graphs know to look.
+    # Rises whenever any layer may have got new buffers. Holders of CUDA graphs watch it.
     rebind_count = 0
-    bindings = 0
-    # Set by `offload_blocks`: between calls the buffers are in host memory, packed for `device`.
     _weights_on_host = False
 
-    def __init__(self, spec: S, backend: str, device: torch.device) -> None:
+    def __init__(self, spec: SpecT, backend: BackendChoice, device: torch.device) -> None:
         super().__init__()
         self.spec = spec
         self.requested_backend = check_backend_choice(backend)
-        self._device = device
-        self._plan: Any = None
-        self.op_key = ""
-        # Why the layer refuses to run, after a reload that failed midway.
         self.reload_error: str | None = None
+        if device.type == "cuda" and device.index is None:
+            # Inputs are compared with it, and a tensor's device always has an index.
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._device = device
+        self._plan: Plan | None = None
+        self._update_op_key()
 
     @property
     def device(self) -> torch.device:
+        """The device that the layer runs on, and that its inputs must be on."""
         return self._device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the layer's inputs and outputs."""
+        return self.spec.dtype
+
+    @property
+    def selection(self) -> Selection:
+        """The choice of back end for the layer's present device, with the others' refusals."""
+        return select_on(self.spec, runtime_for(self._device), self.requested_backend)
+
+    @property
+    def backend(self) -> str:
+        """The name of the back end that runs the layer."""
+        return self.selection.backend
+
+    def extra_repr(self) -> str:
+        return f"{self.spec}, {dtype_name(self.dtype)}, backend={self.requested_backend}"
+
+    # Running
+
+    def run(self, *inputs: Any) -> Tensor:
+        """Run the plan on the layer's buffers and on `inputs`, which the caller has checked."""
+        self.check_usable()
+        plan = self.get_plan()
+        for value in inputs:
+            if isinstance(value, Tensor) and value.requires_grad:
+                return InferenceOnly.apply(run_plan, plan, self._buffers, *inputs)
+        return run_plan(plan, self._buffers, *inputs)
+
+    def check_usable(self) -> None:
+        """Raise `ReloadError` if a failed reload has left a mix of old and new weights."""
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
+
+    def get_plan(self) -> Plan:
+        """Return the plan for the layer's device. Selecting one may repack the buffers."""
+        plan = self._plan
+        return self._bind() if plan is None else plan
+
+    # Selecting a back end
+
+    def select_for_storage(self, spec: SpecT, storage_device: torch.device) -> Selection | None:
+        """Select for `spec` as if the layer's buffers were on `storage_device`. Change nothing.
+
+        Returns None if the requested back end refuses, but the layer may yet move to a device that
+        suits it. A model is often built on the CPU or the meta device, and moved later.
+        """
+        device = self._compute_device_for(storage_device)
+        runtime = runtime_for(device)
+        try:
+            return select_on(spec, runtime, self.requested_backend)
+        except NoBackendError:
+            if runtime is None and (device.type == "meta" or default_runtime() is not None):
+                return None
+            raise
+
+    def _bind(self) -> Plan:
+        """Select for the present device, make the layer ready to call, and return the plan."""
+        selection = self.selection
+        self._prepare_buffers(selection.plan)
+        _bound_layers.add(self)
+        self._update_op_key()
+        warn_if_slow(selection, on_gpu=self._device.type not in ("cpu", "meta"))
+        # `offline` changes which GPU the meta device stands for, so such layers select each time.
+        self._plan = None if self._device.type == "meta" else selection.plan
+        return selection.plan
+
+    def _rebind(self) -> None:
+        """Bind after the spec, device or buffers changed. A refusal is raised by the next call."""
+        self._plan = None
+        Layer.rebind_count += 1
+        Layer.bindings = Layer.rebind_count
+        try:
+            self._bind()
+        except NoBackendError:
+            self._update_op_key()
+
+    def _update_op_key(self) -> None:
+        self.op_key = layer_key(self.spec, self.requested_backend, list(self._buffers))
+
+    def _prepare_buffers(self, plan: Plan) -> None:
+        """Hook: bring the buffers into the layout that `plan` reads."""
+
+    # Offloading
 
     @property
     def weights_on_host(self) -> bool:
         """Whether the buffers stay in host memory between calls. See `start_offloading`."""
         return self._weights_on_host
 
+    @property
+    def storage_device(self) -> torch.device:
+        """Where the buffers are kept, and so where new weights are packed."""
+        return torch.device("cpu") if self._weights_on_host else self._device
+
     def start_offloading(self, device: torch.device) -> None:
-        """Select and pack for `device`, while the buffers stay in host memory."""
+        """Select and pack for `device`, while the buffers stay in host memory.
+
+        The caller must put copies on `device` in the buffers' place for each call.
+        """
         self._weights_on_host = True
         self._device = device
         self._rebind()
@@ -101,108 +240,61 @@ class Layer(torch.nn.Module, Generic[S]):
             del self._weights_on_host
             self._device = torch.device("cpu")
 
-    def get_plan(self) -> Any:
-        """Return the plan for the layer's device. Selecting one may repack the buffers."""
-        plan = self._plan
-        return self._bind() if plan is None else plan
+    def _compute_device_for(self, storage_device: torch.device) -> torch.device:
+        """Return the device that the layer runs on once its buffers are on `storage_device`."""
+        return self._device if self._weights_on_host else storage_device
 
-    # Former names, for the packages that still use them.
-    _requested = property(lambda self: self.requested_backend)
-    _key = property(lambda self: self.op_key)
-    _fault = property(lambda self: self.reload_error)
-    _packed_names = property(lambda self: self.packed_names)
+    # Moving, casting and copying
 
-    @property
-    def _home(self) -> torch.device:
-        """Where the buffers are kept, and so where new weights are packed."""
-        return torch.device("cpu") if self._weights_on_host else self._device
-
-    def _runs_on(self, home: torch.device) -> torch.device:
-        """Return the layer's device once it has buffers on `home`."""
-        return self._device if self._weights_on_host else home
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.spec.dtype
-
-    @property
-    def selection(self) -> Selection:
-        """The choice of back end for the layer's present device."""
-        return select_on(self.spec, runtime_for(self._device), self.requested_backend)
-
-    @property
-    def backend(self) -> str:
-        return self.selection.backend
-
-    def _first_selection(self, spec: S, device: torch.device) -> Selection | None:
-        """Select for new weights. A pinned layer may wait on a device that it can yet leave."""
-        device = self._runs_on(device)
-        runtime = runtime_for(device)
-        try:
-            return select_on(spec, runtime, self.requested_backend)
-        except NoBackendError:
-            if runtime is None and (device.type == "meta" or default_runtime() is not None):
-                return None
-            raise
-
-    def _bind(self) -> Any:
-        """Select for the present device and make the layer ready to call."""
-        selection = self.selection
-        self._adopt(selection.plan)
-        _bound.add(self)
-        self.op_key = layer_key(self.spec, self.requested_backend, list(self._buffers))
-        warn_if_slow(selection, on_gpu=self._device.type not in ("cpu", "meta"))
-        # What the meta device stands for changes with `offline`, so those layers ask each time.
-        self._plan = None if self._device.type == "meta" else selection.plan
-        return selection.plan
-
-    def _rebind(self) -> None:
-        """Bind after a move. If a pinned back end refuses the new place, the next call says so."""
-        self._plan = None
-        Layer.rebind_count += 1
-        Layer.bindings = Layer.rebind_count
-        try:
-            self._bind()
-        except NoBackendError:
-            self.op_key = layer_key(self.spec, self.requested_backend, list(self._buffers))
-
-    def _adopt(self, plan: Plan) -> None:
-        """Bring the buffers into the form that `plan` reads."""
-
-    def _convert(self, fn: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """Apply a `Module.to`-style function to those buffers that need special care."""
-        return {}
-
-    def _with_dtype(self, dtype: torch.dtype) -> S:
-        return replace(self.spec, dtype=dtype)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _apply(self, fn: TensorConversion, recurse: bool = True) -> Self:
+        """Follow a move or a cast. torch sends `.to`, `.cuda`, `.half` and the like here."""
         if self._weights_on_host:
             return self
-        moved = fn(torch.empty(0, dtype=self.dtype, device=self._device))
-        spec = self._with_dtype(moved.dtype)
-        converted, before = self._convert(fn), dict(self._buffers)
-        if self._device.type == "cuda" and moved.device.type == "cpu":
+        # `fn` is opaque, so an empty tensor shows which dtype and device it leads to.
+        probe = fn(torch.empty(0, dtype=self.dtype, device=self._device))
+        spec = self._spec_with_dtype(probe.dtype)
+        converted = self._convert_packed_buffers(fn)
+        original_buffers = dict(self._buffers)
+        if self._device.type == "cuda" and probe.device.type == "cpu":
             # Repacking reads the copies, which `non_blocking=True` leaves in flight.
             torch.cuda.synchronize(self._device)
-        self._buffers.update(dict.fromkeys(converted))
+
+        # torch converts the remaining tensors. It skips buffers that are None.
+        self._buffers.update(dict.fromkeys(converted, None))
         try:
             super()._apply(fn, recurse)
         except BaseException:
-            self._buffers.update(before)
+            self._buffers.update(original_buffers)
             raise
         self._buffers.update(converted)
-        self.spec, self._device = spec, moved.device
+        self.spec = spec
+        self._device = probe.device
         self._rebind()
         return self
 
+    def _convert_packed_buffers(self, fn: TensorConversion) -> dict[str, Tensor]:
+        """Hook: return the converted form of each buffer that torch must not convert itself."""
+        return {}
+
+    def _spec_with_dtype(self, dtype: torch.dtype) -> SpecT:
+        """Hook: return the layer's spec after `.to(dtype)`."""
+        return replace(self.spec, dtype=dtype)
+
     def __getstate__(self) -> dict[str, Any]:
+        # A plan holds loaded binaries, which can be neither copied nor pickled.
         return {**super().__getstate__(), "_plan": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._device = self._runs_on(next((b.device for b in self.buffers()), self._device))
+        # `torch.load(map_location=...)` may have put the buffers on another device.
+        first_buffer = next(self.buffers(), None)
+        if first_buffer is not None:
+            self._device = self._compute_device_for(first_buffer.device)
         self._rebind()
 
-    def extra_repr(self) -> str:
-        return f"{self.spec}, {dtype_name(self.dtype)}, backend={self.requested_backend}"
+    # Former names, for the packages that still use them.
+    bindings = 0
+    _requested = property(lambda self: self.requested_backend)
+    _key = property(lambda self: self.op_key)
+    _fault = property(lambda self: self.reload_error)
+    _packed_names = property(lambda self: self.packed_names)

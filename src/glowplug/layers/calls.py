@@ -1,4 +1,4 @@
-"""Call a plan, and tell `freeze` the spec and the sizes of a call that compiled late."""
+"""Call a plan. If the call compiles late, tell `freeze` its spec and its sizes."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from glowplug.ops.limits import Limits
 
 
 def run_plan(plan: Any, buffers: Buffers, *inputs: Any) -> Tensor:
-    """Return `plan.run(buffers, *inputs)`."""
+    """Return `plan.run(buffers, *inputs)`. Layers and custom ops run plans only through this."""
     earlier_misses = this_thread.misses
     try:
         return plan.run(buffers, *inputs)
@@ -20,7 +20,7 @@ def run_plan(plan: Any, buffers: Buffers, *inputs: Any) -> Tensor:
 
 
 def write_cache(plan: Any, buffers: Buffers, k: Tensor, *others: Tensor) -> None:
-    """Call an attention plan's `write`."""
+    """Call an attention plan's `write(buffers, k, v, k_cache, v_cache, slots)`."""
     earlier_misses = this_thread.misses
     try:
         plan.write(buffers, k, *others)

@@ -1,7 +1,10 @@
 """How layers appear to `torch.compile` and to autograd.
 
-An op names its layer by a string of spec and back end. Equal layers share it, so one graph serves
-all of them, and it means the same in the next process.
+A custom op can take only tensors and plain values. So it gets a layer's buffers as a list, and a
+key: a JSON string of the spec, the requested back end and the buffers' names. Equal layers have
+equal keys, so one compiled graph serves all of them, and a key means the same in the next process.
+
+Eager calls do not come here, since a custom op costs more host time than most launches.
 """
 
 import json
@@ -13,42 +16,51 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import check_count
+from glowplug.backends.base import Plan
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.calls import run_plan, write_cache
 from glowplug.ops import SPECS, Spec
-from glowplug.selection import check_backend_choice, select_on
+from glowplug.selection import BackendChoice, check_backend_choice, select_on
 
 _NO_BACKWARD = "Glowplug layers are for inference: they have no backward pass"
 
 
-def layer_key(spec: Spec, backend: str, buffer_names: list[str]) -> str:
+def layer_key(spec: Spec, backend: BackendChoice, buffer_names: list[str]) -> str:
+    """Return the string by which a custom op knows a layer."""
     return json.dumps([spec.op, spec.to_dict(), backend, buffer_names])
 
 
 @cache
-def parse_key(key: str) -> tuple[Any, str, list[str]]:
+def parse_key(key: str) -> tuple[Any, Any, list[str]]:
+    """Undo `layer_key`: return the spec, the requested back end and the buffers' names."""
     op, fields, backend, buffer_names = json.loads(key)
     return SPECS[op](**fields), check_backend_choice(backend), buffer_names
 
 
-def _resolve(
+def resolve_key(
     key: str, device: torch.device, buffers: list[Tensor]
-) -> tuple[Any, dict[str, Tensor]]:
-    spec, backend, names = parse_key(key)
+) -> tuple[Plan, dict[str, Tensor]]:
+    """Return the plan that a key stands for on `device`, and the buffers by name."""
+    spec, backend, buffer_names = parse_key(key)
     plan = select_on(spec, runtime_for(device), backend).plan
-    return plan, dict(zip(names, buffers, strict=False))
+    # The list may go on with the buffers of child modules that a user has added.
+    return plan, dict(zip(buffer_names, buffers, strict=False))
 
 
 @torch.library.custom_op("glowplug::linear", mutates_args=())
 def linear(x: Tensor, buffers: list[Tensor], key: str) -> Tensor:
-    plan, named = _resolve(key, x.device, buffers)
-    return run_plan(plan, named, x).contiguous() if len(x) else _linear_like(x, buffers, key)
+    plan, named_buffers = resolve_key(key, x.device, buffers)
+    if len(x) == 0:
+        return _empty_linear_output(x, buffers, key)
+    return run_plan(plan, named_buffers, x).contiguous()
 
 
 @torch.library.custom_op("glowplug::moe", mutates_args=())
 def moe(x: Tensor, ids: Tensor, weights: Tensor, buffers: list[Tensor], key: str) -> Tensor:
-    plan, named = _resolve(key, x.device, buffers)
-    return run_plan(plan, named, x, ids, weights).contiguous() if len(x) else _like_first(x)
+    plan, named_buffers = resolve_key(key, x.device, buffers)
+    if len(x) == 0:
+        return _empty_like_first_input(x)
+    return run_plan(plan, named_buffers, x, ids, weights).contiguous()
 
 
 @torch.library.custom_op("glowplug::attention", mutates_args=())
@@ -64,12 +76,11 @@ def attention(
     key: str,
 ) -> Tensor:
     check_count("max_query_len", max_query_len, minimum=min(len(q), 1))
-    if not (len(q) and page_table.numel() and len(k_cache)):
+    if len(q) == 0 or page_table.numel() == 0 or len(k_cache) == 0:
         return q.new_zeros(q.shape)
-    plan, named = _resolve(key, q.device, buffers)
-    return run_plan(
-        plan, named, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
-    )
+    plan, named_buffers = resolve_key(key, q.device, buffers)
+    inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
+    return run_plan(plan, named_buffers, *inputs)
 
 
 @torch.library.custom_op("glowplug::write_kv", mutates_args=("k_cache", "v_cache"))
@@ -82,17 +93,31 @@ def write_kv(
     buffers: list[Tensor],
     key: str,
 ) -> None:
-    if len(k) and len(k_cache):
-        plan, named = _resolve(key, k.device, buffers)
-        write_cache(plan, named, k, v, k_cache, v_cache, slots)
+    if len(k) == 0 or len(k_cache) == 0:
+        return
+    plan, named_buffers = resolve_key(key, k.device, buffers)
+    write_cache(plan, named_buffers, k, v, k_cache, v_cache, slots)
 
 
-def _linear_like(x: Tensor, buffers: list[Tensor], key: str) -> Tensor:
-    return x.new_empty((x.shape[0], parse_key(key)[0].n))
+# Fake implementations, which tell `torch.compile` the shapes of the results.
 
 
-def _like_first(first: Tensor, *rest: Any) -> Tensor:
+def _empty_linear_output(x: Tensor, buffers: list[Tensor], key: str) -> Tensor:
+    spec, _, _ = parse_key(key)
+    return x.new_empty((x.shape[0], spec.n))
+
+
+def _empty_like_first_input(first: Tensor, *others: Any) -> Tensor:
     return first.new_empty(first.shape)
+
+
+linear.register_fake(_empty_linear_output)
+moe.register_fake(_empty_like_first_input)
+attention.register_fake(_empty_like_first_input)
+write_kv.register_fake(lambda *arguments: None)
+
+
+# Autograd. A forward pass works on inputs that require gradients; only a backward pass raises.
 
 
 # `torch.compile` traces the backward pass even if it never runs, so the error has to be an op.
@@ -101,30 +126,43 @@ def _no_backward(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     raise RuntimeError(_NO_BACKWARD)
 
 
-def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.wanted = [
-        (list(x.shape), x.dtype) if isinstance(x, Tensor) and x.requires_grad else None
-        for x in inputs
-    ]
-    ctx.nothing = [[None] * len(x) if isinstance(x, list) and x else None for x in inputs]
-
-
-def _refuse_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    pairs = zip(ctx.wanted, ctx.nothing, strict=True)
-    return tuple(_no_backward(grad, *wanted) if wanted else nothing for wanted, nothing in pairs)
-
-
-linear.register_fake(_linear_like)
-moe.register_fake(_like_first)
-attention.register_fake(_like_first)
-write_kv.register_fake(lambda *arguments: None)
 _no_backward.register_fake(lambda grad, shape, dtype: grad.new_empty(shape, dtype=dtype))
-for _op in (linear, moe, attention):
-    _op.register_autograd(_refuse_gradients, setup_context=_note_inputs)
+
+
+def _save_input_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Note, by position, the inputs that need a gradient and those that are lists of tensors."""
+    ctx.num_inputs = len(inputs)
+    ctx.shapes_and_dtypes = {}
+    ctx.list_lengths = {}
+    for position, value in enumerate(inputs):
+        if isinstance(value, Tensor) and value.requires_grad:
+            ctx.shapes_and_dtypes[position] = list(value.shape), value.dtype
+        elif isinstance(value, list) and value:
+            ctx.list_lengths[position] = len(value)
+
+
+def _failing_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    gradients: list[Any] = [None] * ctx.num_inputs
+    for position, (shape, dtype) in ctx.shapes_and_dtypes.items():
+        gradients[position] = _no_backward(grad, shape, dtype)
+    # torch expects a list of gradients for a list of tensors.
+    for position, length in ctx.list_lengths.items():
+        gradients[position] = [None] * length
+    return tuple(gradients)
+
+
+def forbid_backward(op: torch.library.CustomOpDef) -> None:
+    """Give a layer's custom op a backward pass that can be traced, and raises if it is run."""
+    op.register_autograd(_failing_backward, setup_context=_save_input_shapes)
+
+
+forbid_backward(linear)
+forbid_backward(moe)
+forbid_backward(attention)
 
 
 class InferenceOnly(torch.autograd.Function):
-    """Runs a plan eagerly on inputs that require gradients, leaving a backward that raises."""
+    """The eager twin of `forbid_backward`: `apply(run, *arguments)` returns `run(*arguments)`."""
 
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Tensor], *arguments: Any) -> Tensor:

@@ -4,16 +4,41 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import FLOAT_DTYPES, check_tensor
-from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_plan
-from glowplug.layers.weighted import WeightedLayer, as_weight, checked, weight_facts
+from glowplug.layers.staging.linear import LinearSlicer
+from glowplug.layers.weight_checks import as_weight, check_scales, spec_fields_of
+from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import GemmSpec
+from glowplug.selection import BackendChoice
 
 
 class Linear(WeightedLayer[GemmSpec]):
-    """`x @ weight.T + bias`, from `[..., K]` to `[..., N]`. The layer keeps its own copies."""
+    """Computes `x @ weight.T + bias` with a quantized weight, for inference.
+
+    The layer keeps its own copies of the weight and the bias, on the weight's device.
+
+    Args:
+        weight: `[N, K]`. A plain tensor counts as unquantized.
+        bias: `[N]`, on the weight's device.
+        dtype: The dtype of the input and the output.
+        backend: "auto" takes the first back end that can run the layer. A list of names is an
+            order of preference. One name pins that back end, and never falls back.
+        activations: "a16" never quantizes the input and "quantized" always does. "auto" does at
+            the token counts where that is faster, if the checkpoint allows it.
+
+    Attributes:
+        in_features: K.
+        out_features: N.
+        parts: The rows of each weight that was fused into this one, if they are known.
+
+    Raises:
+        TypeError, ValueError: An argument has a wrong type, shape or value.
+        NoBackendError: None of the requested back ends can run the layer.
+    """
+
+    slicer_class = LinearSlicer
 
     def __init__(
         self,
@@ -21,34 +46,46 @@ class Linear(WeightedLayer[GemmSpec]):
         bias: Tensor | None = None,
         *,
         dtype: torch.dtype = torch.bfloat16,
-        backend: str = "auto",
+        backend: BackendChoice = "auto",
         activations: str = "auto",
     ) -> None:
         weight = as_weight("weight", weight, ndim=2)
         n, k = weight.shape
+        extras = {}
         if bias is not None:
             check_tensor("bias", bias, (n,), tuple(FLOAT_DTYPES.values()), weight.device)
-        weights = checked({"weight": weight})
-        spec = GemmSpec(n, k, dtype=dtype, activations=activations, **weight_facts(weights))
-        super().__init__(spec, backend, weights, {} if bias is None else {"bias": bias})
-        self.out_features, self.in_features, self.parts = n, k, weight.parts
+            extras["bias"] = bias
+        weights = check_scales({"weight": weight})
+        spec = GemmSpec(n, k, dtype=dtype, activations=activations, **spec_fields_of(weights))
+        super().__init__(spec, backend, weights, extras)
+        self.out_features = n
+        self.in_features = k
+        self.parts = weight.parts
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.reload_error is not None:
-            raise ReloadError(self.reload_error)
+        """Multiply `x: [..., K]`, of the layer's dtype and device, and return `[..., N]`.
+
+        Raises:
+            TypeError, ValueError: `x` has another shape, dtype or device.
+            ReloadError: A reload has failed midway.
+        """
+        self.check_usable()
         spec = self.spec
         shape = x.shape if isinstance(x, Tensor) else ()
+        # `check_tensor` is slow for this path, so it is called only to word the error.
         if not shape or shape[-1] != spec.k or x.dtype != spec.dtype or x.device != self._device:
             check_tensor("x", x, (*shape[:-1], spec.k), (spec.dtype,), self._device)
-        rows = x if len(shape) == 2 else x.reshape(-1, spec.k)
+
+        is_matrix = len(shape) == 2
+        rows = x if is_matrix else x.reshape(-1, spec.k)
         if torch.compiler.is_compiling():
             y = custom_ops.linear(rows, list(self.buffers()), self.op_key)
         else:
-            plan = self._plan or self._bind()
+            plan = self.get_plan()
             if 0 in shape:
                 y = rows.new_empty((0, spec.n))
             elif x.requires_grad:
                 y = custom_ops.InferenceOnly.apply(run_plan, plan, self._buffers, rows)
             else:
                 y = run_plan(plan, self._buffers, rows)
-        return y if len(shape) == 2 else y.view(*shape[:-1], spec.n)
+        return y if is_matrix else y.view(*shape[:-1], spec.n)

@@ -6,63 +6,49 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import FLOAT_DTYPES, check_count, check_tensor
-from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_plan
-from glowplug.layers.weighted import WeightedLayer, as_weight, checked, weight_facts
+from glowplug.layers.staging.moe import MoeSlicer
+from glowplug.layers.weight_checks import Weights, as_weight, check_scales, spec_fields_of
+from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import MoeSpec
+from glowplug.selection import BackendChoice
 
-
-def _check_alike(weights: Mapping[str, QuantizedWeight]) -> None:
-    name, first = next(iter(weights.items()))
-    experts, width, hidden = first.shape
-    for role, weight in weights.items():
-        shape = (experts, hidden, width) if role == "down" else (experts, width, hidden)
-        if weight.shape != shape:
-            raise ValueError(f"{role} must be {list(shape)}, got {list(weight.shape)}")
-        if (weight.format, weight.device) != (first.format, first.device):
-            raise ValueError(
-                f"{role} is {weight.format} on {weight.device}, "
-                f"but {name} is {first.format} on {first.device}"
-            )
-        if (weight.input_scale is None) != (first.input_scale is None):
-            raise ValueError(f"only one of {name} and {role} has an input scale")
-
-
-def _biases(
-    weights: Mapping[str, QuantizedWeight], given: Mapping[str, Tensor | None]
-) -> dict[str, Tensor]:
-    """Return all biases or none, so that kernels come in two kinds. Missing ones are zero."""
-    if "gate" not in weights and given["gate"] is not None:
-        raise ValueError("gate_bias needs a gate")
-    if all(bias is None for bias in given.values()):
-        return {}
-    biases = {}
-    for role, weight in weights.items():
-        name, shape, bias = f"{role}_bias", tuple(weight.shape[:2]), given[role]
-        biases[name] = torch.zeros(shape, device=weight.device) if bias is None else bias
-        check_tensor(name, biases[name], shape, tuple(FLOAT_DTYPES.values()), weight.device)
-    return biases
-
-
-def _as_map(given: Tensor | Sequence[int], experts: int) -> Tensor:
-    if isinstance(given, Sequence):
-        given = torch.tensor([check_count("an entry of expert_map", i, -1) for i in given]).long()
-    place = getattr(given, "device", torch.device("cpu"))
-    check_tensor("expert_map", given, ("ids",), (torch.int32, torch.int64), place)
-    if not given.is_meta and not ((given >= -1) & (given < experts)).all():
-        raise ValueError(f"expert_map must hold -1 or experts of this layer, 0 to {experts - 1}")
-    return given.int()
+_ID_DTYPES = (torch.int32, torch.int64)
 
 
 class MoE(WeightedLayer[MoeSpec]):
-    """The weighted sum of `down(act_fn(gate(x)) * up(x))` over each token's experts.
+    """A fused mixture of experts, for inference. The caller does the routing.
 
-    gate, up: [experts, intermediate, hidden]; down: [experts, hidden, intermediate]. With no
-    gate, the activation is applied to `up(x)`. Biases are `[experts, outputs]`.
-    expert_map: for each id, the expert of this rank that it names, or -1.
+    For each token it returns the weighted sum of `down(act_fn(gate(x)) * up(x))` over the token's
+    experts. The layer keeps its own copies of all tensors, on the weights' device.
+
+    Args:
+        gate: `[experts, intermediate, hidden]`. With None, the activation is applied to `up(x)`.
+        up: `[experts, intermediate, hidden]`.
+        down: `[experts, hidden, intermediate]`. All three must have the same format and device. A
+            plain tensor counts as unquantized.
+        top_k: The number of experts for each token.
+        act_fn: "silu", "gelu", "gelu_tanh", "relu2" or "swigluoai".
+        gate_bias: `[experts, intermediate]`. If any bias is given, the others default to zeros.
+        up_bias: `[experts, intermediate]`.
+        down_bias: `[experts, hidden]`.
+        expert_map: For expert parallelism: for each id that the router gives, the index of that
+            expert in this layer, or -1 if another rank has it.
+        swiglu_limit: Where "swigluoai" clamps.
+        dtype: The dtype of the input and the output.
+        backend: "auto" takes the first back end that can run the layer. A list of names is an
+            order of preference. One name pins that back end, and never falls back.
+        activations: "a16" never quantizes activations and "quantized" always does. "auto" does at
+            the token counts where that is faster, if the checkpoint allows it.
+
+    Raises:
+        TypeError, ValueError: An argument has a wrong type, shape or value.
+        NoBackendError: None of the requested back ends can run the layer.
     """
+
+    slicer_class = MoeSlicer
 
     def __init__(
         self,
@@ -78,68 +64,153 @@ class MoE(WeightedLayer[MoeSpec]):
         expert_map: Tensor | Sequence[int] | None = None,
         swiglu_limit: float = 7.0,
         dtype: torch.dtype = torch.bfloat16,
-        backend: str = "auto",
+        backend: BackendChoice = "auto",
         activations: str = "auto",
     ) -> None:
-        given = {"up": up, "down": down} if gate is None else {"gate": gate, "up": up, "down": down}
-        weights = {role: as_weight(role, weight, ndim=3) for role, weight in given.items()}
-        weights = checked(weights)
-        _check_alike(weights)
-        experts, width, hidden = weights["up"].shape
-        extras = _biases(weights, {"gate": gate_bias, "up": up_bias, "down": down_bias})
-        has_bias = bool(extras)
+        weights = {}
+        if gate is not None:
+            weights["gate"] = as_weight("gate", gate, ndim=3)
+        weights["up"] = as_weight("up", up, ndim=3)
+        weights["down"] = as_weight("down", down, ndim=3)
+        weights = check_scales(weights)
+        _check_weights_agree(weights)
+        num_experts, intermediate_size, hidden_size = weights["up"].shape
+
+        biases = _complete_biases(weights, {"gate": gate_bias, "up": up_bias, "down": down_bias})
+        extras = dict(biases)
         if expert_map is not None:
-            expert_map = _as_map(expert_map, experts)
+            expert_map = _as_expert_map(expert_map, num_experts)
             extras["expert_map"] = expert_map.to(weights["up"].device)
+
         spec = MoeSpec(
-            experts,
-            hidden,
-            width,
-            top_k,
-            act_fn,
+            num_experts=num_experts,
+            hidden_size=hidden_size,
+            intermediate_size=intermediate_size,
+            top_k=top_k,
+            act_fn=act_fn,
             gated=gate is not None,
-            bias=has_bias,
+            bias=bool(biases),
             swiglu_limit=swiglu_limit,
             global_experts=None if expert_map is None else len(expert_map),
             dtype=dtype,
             activations=activations,
-            **weight_facts(weights),
+            **spec_fields_of(weights),
         )
         super().__init__(spec, backend, weights, extras)
-        # On the meta device, the buffer has no values.
-        self._given_map = None if expert_map is None or expert_map.is_meta else expert_map.tolist()
 
-    def _derive(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
-        gate, up = weights.get("gate", weights["up"]).input_scale, weights["up"].input_scale
-        if gate is None or up is None:
-            return {}
-        # A token is quantized once for all of its experts, so they share the largest scale.
-        return {"shared_input_scale": torch.maximum(gate, up).amax()}
-
-    def _load(self, tensors: dict[str, Tensor], device: torch.device, assign: bool) -> None:
-        if "expert_map" in tensors:
-            _as_map(tensors["expert_map"], self.spec.num_experts)
-        super()._load(tensors, device, assign)
+        # On the meta device the buffer has no values, and loading needs them.
+        self._initial_expert_map: list[int] | None = None
+        if expert_map is not None and not expert_map.is_meta:
+            self._initial_expert_map = expert_map.tolist()
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        """x: [T, hidden]; topk_ids: int32 or int64 [T, top_k]; topk_weights: float32 [T, top_k].
+        """Run each token through its experts, and sum their weighted outputs.
 
-        An id of -1, or any other that names no expert, adds nothing. A repeated id counts twice.
+        Args:
+            x: `[tokens, hidden]`, of the layer's dtype.
+            topk_ids: int32 or int64 `[tokens, top_k]`. An id of -1, or any other that names no
+                expert, adds nothing. A repeated id counts twice.
+            topk_weights: float32 `[tokens, top_k]`.
+
+        Returns:
+            `[tokens, hidden]`.
+
+        Raises:
+            TypeError, ValueError: An input has another shape, dtype or device.
+            ReloadError: A reload has failed midway.
         """
-        if self.reload_error is not None:
-            raise ReloadError(self.reload_error)
+        self.check_usable()
         spec, device = self.spec, self._device
         check_tensor("x", x, ("tokens", spec.hidden_size), (spec.dtype,), device)
-        routes = x.shape[0], spec.top_k
-        check_tensor("topk_ids", topk_ids, routes, (torch.int32, torch.int64), device)
-        check_tensor("topk_weights", topk_weights, routes, (torch.float32,), device)
+        num_tokens = x.shape[0]
+        routing_shape = num_tokens, spec.top_k
+        check_tensor("topk_ids", topk_ids, routing_shape, _ID_DTYPES, device)
+        check_tensor("topk_weights", topk_weights, routing_shape, (torch.float32,), device)
+
         if torch.compiler.is_compiling():
             return custom_ops.moe(x, topk_ids, topk_weights, list(self.buffers()), self.op_key)
-        plan = self._plan or self._bind()
-        if x.shape[0] == 0:
+        plan = self.get_plan()
+        if num_tokens == 0:
             return x.new_empty(x.shape)
         if x.requires_grad or topk_weights.requires_grad:
             return custom_ops.InferenceOnly.apply(
                 run_plan, plan, self._buffers, x, topk_ids, topk_weights
             )
         return run_plan(plan, self._buffers, x, topk_ids, topk_weights)
+
+    def local_expert_ids(self) -> Sequence[int]:
+        """Return, for each expert of a checkpoint, its index in this layer or -1."""
+        expert_map = self._buffers.get("expert_map")
+        if expert_map is None:
+            return range(self.spec.num_experts)
+        if not expert_map.is_meta:
+            return expert_map.tolist()
+        if self._initial_expert_map is None:
+            raise ValueError("the layer's expert_map is on the meta device, so it has no values")
+        return self._initial_expert_map
+
+    def derived_buffers(self, weights: Weights) -> dict[str, Tensor]:
+        up_scale = weights["up"].input_scale
+        gate_scale = weights["gate"].input_scale if "gate" in weights else up_scale
+        if gate_scale is None or up_scale is None:
+            return {}
+        # A token is quantized once for all of its experts, so they share the largest scale.
+        return {"shared_input_scale": torch.maximum(gate_scale, up_scale).amax()}
+
+    def check_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if "expert_map" in tensors:
+            _as_expert_map(tensors["expert_map"], self.spec.num_experts)
+        return dict(tensors)
+
+
+def _check_weights_agree(weights: Weights) -> None:
+    """Check that gate, up and down agree in shape, format, device and calibration."""
+    first_role, first = next(iter(weights.items()))
+    num_experts, intermediate_size, hidden_size = first.shape
+    for role, weight in weights.items():
+        if role == "down":
+            shape = (num_experts, hidden_size, intermediate_size)
+        else:
+            shape = (num_experts, intermediate_size, hidden_size)
+        if weight.shape != shape:
+            raise ValueError(f"{role} must be {list(shape)}, got {list(weight.shape)}")
+        if (weight.format, weight.device) != (first.format, first.device):
+            raise ValueError(
+                f"{role} is {weight.format} on {weight.device}, "
+                f"but {first_role} is {first.format} on {first.device}"
+            )
+        if (weight.input_scale is None) != (first.input_scale is None):
+            raise ValueError(f"only one of {first_role} and {role} has an input scale")
+
+
+def _complete_biases(weights: Weights, given: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    """Return a bias for every weight or for none, so that kernels need only two variants."""
+    if "gate" not in weights and given["gate"] is not None:
+        raise ValueError("gate_bias needs a gate")
+    if all(bias is None for bias in given.values()):
+        return {}
+    biases = {}
+    for role, weight in weights.items():
+        name = f"{role}_bias"
+        shape = tuple(weight.shape[:2])
+        bias = given[role]
+        if bias is None:
+            bias = torch.zeros(shape, device=weight.device)
+        check_tensor(name, bias, shape, tuple(FLOAT_DTYPES.values()), weight.device)
+        biases[name] = bias
+    return biases
+
+
+def _as_expert_map(expert_map: Tensor | Sequence[int], num_experts: int) -> Tensor:
+    """Check an expert map, and return it as an int32 tensor."""
+    if isinstance(expert_map, Sequence):
+        entries = [check_count("an entry of expert_map", i, minimum=-1) for i in expert_map]
+        expert_map = torch.tensor(entries, dtype=torch.int64)
+    # Any device will do. What is no tensor at all is refused by `check_tensor`.
+    device = getattr(expert_map, "device", torch.device("cpu"))
+    check_tensor("expert_map", expert_map, ("ids",), _ID_DTYPES, device)
+    if not expert_map.is_meta and not ((expert_map >= -1) & (expert_map < num_experts)).all():
+        raise ValueError(
+            f"expert_map must hold -1 or experts of this layer, 0 to {num_experts - 1}"
+        )
+    return expert_map.int()

@@ -8,27 +8,75 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import FLOAT_DTYPES, dtype_name
-from glowplug.errors import ReloadError
-from glowplug.layers.base import Layer, S
+from glowplug._util.modules import back_up_tensors
+from glowplug.layers.base import Layer, SpecT, TensorConversion
+from glowplug.layers.staging.state import StateUpdate
+from glowplug.layers.storage import (
+    STATE_DICT,
+    STATE_VERSION,
+    VERSION_KEY,
+    CheckpointModule,
+    FusedNames,
+    LayerStorage,
+    LoadOptions,
+    Part,
+    StagedUpdate,
+    StorageDescription,
+    join_names,
+)
 
-STATE_VERSION = 1
-_VERSION_KEY = "glowplug_version"
 
+class StatefulLayer(Layer[SpecT], LayerStorage):
+    """A layer with tensors of its own, its packed tensors, which the plan gets as buffers.
 
-class StatefulLayer(Layer[S]):
-    packed_names: tuple[str, ...] = ()
+    A subclass hands them over at the end of `__init__`:
 
-    def _state(self, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Return what the state dict holds, given the layer's own buffers."""
-        return dict(buffers)
+    ```python
+    self.load_tensors({"gain": gain}, gain.device, assign=True)
+    ```
 
-    def _follows_dtype(self) -> set[str]:
-        """Return the buffers that `.to(dtype)` casts."""
-        return set()
+    They are then in the state dict, and `load_state_dict` and `WeightManager` write new values to
+    the same addresses. They move with the layer, but `.to(dtype)` does not cast them. Override
+    `check_tensors` to refuse bad values, and `_buffers_cast_with_layer` to have some cast.
+    """
 
-    def _load(self, tensors: dict[str, Tensor], device: torch.device, assign: bool) -> None:
-        """Take in a state dict of the right shapes, or raise `ValueError` before any change."""
-        raise NotImplementedError
+    # The packed tensors
+
+    def packed_tensors(self) -> dict[str, Tensor]:
+        """Return the layer's own buffers, without any that a user has added."""
+        return {name: self.get_buffer(name) for name in self.packed_names}
+
+    def check_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Hook: validate new values for some of the tensors, and return them ready to store."""
+        return dict(tensors)
+
+    def load_tensors(
+        self, tensors: Mapping[str, Tensor], device: torch.device, *, assign: bool
+    ) -> None:
+        """Take in copies of all the layer's tensors, or raise `ValueError` before any change.
+
+        With `assign`, the layer gets new buffers on `device`. Without it, the values are written
+        into the existing buffers, whose shapes they must have.
+        """
+        checked = self.check_tensors(tensors)
+        if not assign:
+            self.overwrite_buffers(checked)
+            return
+        old_buffers = self.packed_tensors()
+        new_buffers = {}
+        for name, tensor in checked.items():
+            dtype = old_buffers[name].dtype if name in old_buffers else tensor.dtype
+            new_buffers[name] = tensor.detach().to(device, dtype, copy=True)
+        self._replace_buffers(new_buffers)
+        self._device = self._compute_device_for(device)
+        self._rebind()
+
+    def overwrite_buffers(self, values: Mapping[str, Tensor]) -> None:
+        """Copy values into the buffers of the same names, which keep their addresses."""
+        # Only this mode can write to both inference tensors and ordinary ones.
+        with torch.inference_mode():
+            for name, value in values.items():
+                self.get_buffer(name).copy_(value)
 
     def _replace_buffers(self, buffers: Mapping[str, Tensor]) -> None:
         for name in self.packed_names:
@@ -36,60 +84,110 @@ class StatefulLayer(Layer[S]):
         self._buffers.update(buffers)
         self.packed_names = tuple(buffers)
 
-    def _overwrite(self, buffers: Mapping[str, Tensor]) -> None:
-        with torch.inference_mode():
-            for name, new in buffers.items():
-                self.get_buffer(name).copy_(new)
+    # The layer storage contract
 
-    def packed_tensors(self) -> dict[str, Tensor]:
-        """Return the layer's own buffers, without any that a user has added."""
-        return {name: self.get_buffer(name) for name in self.packed_names}
+    def describe_weights(self, path: str, fused: FusedNames) -> StorageDescription:
+        tensors = {join_names(path, name): Part(name) for name in self.expected_state()}
+        tensors[join_names(path, VERSION_KEY)] = STATE_DICT
+        return StorageDescription(tensors=tensors)
+
+    def stage_weights(
+        self, path: str, modules: Mapping[Part, CheckpointModule], options: LoadOptions
+    ) -> StagedUpdate:
+        return StateUpdate(self, path, modules, options)
+
+    def export_weights(self) -> dict[str, Tensor]:
+        self.check_usable()
+        return self._state_from(self.packed_tensors())
+
+    def back_up_weights(self) -> Callable[[], None]:
+        restore_values = back_up_tensors(self.packed_tensors().values())
+        # A commit that replaces the storage also changes the spec, the plan and the buffer table.
+        attributes = {**vars(self), "_buffers": dict(self._buffers)}
+
+        def restore() -> None:
+            restore_values()
+            vars(self).update(attributes)
+
+        return restore
+
+    # Moving and casting
+
+    def _buffers_cast_with_layer(self) -> set[str]:
+        """Hook: return the names of the packed tensors that `.to(dtype)` casts."""
+        return set()
+
+    def _convert_packed_buffers(self, fn: TensorConversion) -> dict[str, Tensor]:
+        cast_names = self._buffers_cast_with_layer()
+        converted = {}
+        for name, buffer in self.packed_tensors().items():
+            if name in cast_names:
+                converted[name] = _move_and_cast(buffer, fn)
+            else:
+                converted[name] = _move_without_cast(buffer, fn)
+        return converted
+
+    # The state dict
+
+    def _state_from(self, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Hook: return what the state dict holds for these packed tensors."""
+        return dict(buffers)
+
+    def expected_state(self) -> dict[str, Tensor]:
+        """Return meta tensors with the names, shapes and dtypes of the state dict's."""
+        return self._state_from({name: t.to("meta") for name, t in self.packed_tensors().items()})
+
+    def check_state(
+        self, given: Mapping[str, Any], expected: Mapping[str, Tensor], *, assign: bool
+    ) -> None:
+        """Check the version, shapes and dtypes of a state dict that has the expected keys."""
+        for name, tensor in given.items():
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        version = given[VERSION_KEY]
+        if not version.is_meta and version.tolist() != STATE_VERSION:
+            raise ValueError(
+                f"its version is {version.tolist()}; this release reads {STATE_VERSION}"
+            )
+        has_values = not all(given[name].is_meta for name in expected)
+        if self.storage_device.type == "meta" and has_values and not assign:
+            raise ValueError("a layer on the meta device needs assign=True")
+        for name, wanted in expected.items():
+            found = given[name]
+            if found.shape != wanted.shape or not _may_cast(name, found.dtype, wanted.dtype):
+                raise ValueError(
+                    f"{name} must be {dtype_name(wanted.dtype)} {list(wanted.shape)}, "
+                    f"got {dtype_name(found.dtype)} {list(found.shape)}"
+                )
 
     @contextmanager
     def _packed_buffers_hidden(self) -> Iterator[None]:
-        """Leave to torch only the hooks, and the state that a user has added."""
+        """Make torch's state dict code skip the packed tensors, but run hooks and see the rest."""
         self._non_persistent_buffers_set.update(self.packed_names)
         try:
             yield
         finally:
             self._non_persistent_buffers_set.difference_update(self.packed_names)
 
-    def _convert(self, fn: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        follows_dtype = self._follows_dtype()
-        converted = {}
-        for name, buffer in self.packed_tensors().items():
-            if name in follows_dtype:
-                # Flat, so that no memory format can reorder the tiles.
-                moved = fn(flat := buffer.reshape(-1))
-                converted[name] = buffer if moved is flat else moved.view(buffer.shape)
-                continue
-            # Seen as bytes, packed values and scales move with the module but are never cast.
-            raw = buffer.reshape(-1).view(torch.uint8)
-            moved = fn(raw)
-            if moved.dtype != torch.uint8:
-                moved = raw.to(moved.device)
-            converted[name] = (
-                buffer if moved is raw else moved.view(buffer.dtype).view(buffer.shape)
-            )
-        return converted
-
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        if self.reload_error is not None:
-            raise ReloadError(self.reload_error)
+        state = self.export_weights()
         with self._packed_buffers_hidden():
             super()._save_to_state_dict(destination, prefix, keep_vars)
-        state = self._state(self.packed_tensors())
-        live = {id(buffer.untyped_storage()) for buffer in self.packed_tensors().values()}
-        views = {name: t for name, t in state.items() if id(t.untyped_storage()) in live}
+
+        storages = {id(buffer.untyped_storage()) for buffer in self.packed_tensors().values()}
+        views = [name for name, t in state.items() if id(t.untyped_storage()) in storages]
         if len(views) < len(state):
-            # Else a later load would change the saved scales, but not the saved values.
-            state |= {name: view.clone() for name, view in views.items()}
-        # The version is a tensor, since safetensors keeps nothing else of a state dict.
+            # Unpacking has copied some tensors. Copy the rest too, or a later load would change
+            # the saved scales but not the saved values.
+            for name in views:
+                state[name] = state[name].clone()
         if state:
-            state[_VERSION_KEY] = torch.tensor(STATE_VERSION, device="cpu")
-        destination.update({prefix + name: tensor for name, tensor in state.items()})
+            # The version is a tensor, since safetensors keeps nothing else of a state dict.
+            state[VERSION_KEY] = torch.tensor(STATE_VERSION, device="cpu")
+        for name, tensor in state.items():
+            destination[prefix + name] = tensor
 
     def _load_from_state_dict(
         self,
@@ -102,59 +200,73 @@ class StatefulLayer(Layer[S]):
         error_msgs: list[str],
     ) -> None:
         """Check everything, then write into the existing buffers, which graphs may point to."""
-        ours: list[str] = []
+        # torch loads what a user has added. The keys that it finds unexpected are the layer's own.
+        own_keys: list[str] = []
         with self._packed_buffers_hidden():
             super()._load_from_state_dict(
-                state_dict, prefix, local_metadata, True, missing_keys, ours, error_msgs
+                state_dict,
+                prefix,
+                local_metadata,
+                strict=True,
+                missing_keys=missing_keys,
+                unexpected_keys=own_keys,
+                error_msgs=error_msgs,
             )
-        given: dict[str, Any] = {key.removeprefix(prefix): state_dict.get(key) for key in ours}
-        expected = self._expected_state()
-        names = (*expected, _VERSION_KEY) if expected else ()
-        unexpected = [name for name in given if name not in names]
-        missing = [name for name in names if name not in given]
-        unexpected_keys += [prefix + name for name in unexpected]
-        missing_keys += [prefix + name for name in missing]
-        if missing or unexpected or not names:
-            # Values and scales mean nothing apart, so a layer loads whole or not at all.
-            if given:
-                what = f"lacks {missing[0]}" if missing else f"has no place for {unexpected[0]}"
-                error_msgs.append(f"{prefix or self.spec} was left unchanged: loading {what}")
+        given = {key.removeprefix(prefix): state_dict.get(key) for key in own_keys}
+
+        expected = self.expected_state()
+        expected_names = [*expected, VERSION_KEY] if expected else []
+        missing = [name for name in expected_names if name not in given]
+        unexpected = [name for name in given if name not in expected_names]
+        missing_keys.extend(prefix + name for name in missing)
+        unexpected_keys.extend(prefix + name for name in unexpected)
+        if not given:
             return
-        assign = local_metadata.get("assign_to_params_buffers", False)
+
         try:
-            self._check_state(given, expected, assign)
-            moves = assign and not self._weights_on_host
-            device = given[next(iter(expected))].device if moves else self._home
-            tensors = {name: state_dict[prefix + name].to(device) for name in expected}
-            self._load(tensors, device, assign)
+            # Values and scales mean nothing apart, so a layer loads whole or not at all.
+            if missing:
+                raise ValueError(f"loading lacks {missing[0]}")
+            if unexpected:
+                raise ValueError(f"loading has no place for {unexpected[0]}")
+            assign = local_metadata.get("assign_to_params_buffers", False)
+            self._load_state(given, expected, assign=assign)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix or self.spec} was left unchanged: {error}")
 
-    def _expected_state(self) -> dict[str, Tensor]:
-        return self._state({name: t.to("meta") for name, t in self.packed_tensors().items()})
-
-    def _check_state(
-        self, given: Mapping[str, Any], expected: Mapping[str, Tensor], assign: bool
+    def _load_state(
+        self, given: Mapping[str, Any], expected: Mapping[str, Tensor], *, assign: bool
     ) -> None:
-        for name, tensor in given.items():
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        version = given[_VERSION_KEY]
-        if not version.is_meta and version.tolist() != STATE_VERSION:
-            raise ValueError(
-                f"its version is {version.tolist()}; this release reads {STATE_VERSION}"
-            )
-        has_values = not all(given[name].is_meta for name in expected)
-        if self._home.type == "meta" and has_values and not assign:
-            raise ValueError("a layer on the meta device needs assign=True")
-        for name, wanted in expected.items():
-            found = given[name]
-            castable = {found.dtype, wanted.dtype} <= set(FLOAT_DTYPES.values())
-            exact_only = name.endswith(("scales", "scale"))
-            if found.shape != wanted.shape or (
-                found.dtype != wanted.dtype and (exact_only or not castable)
-            ):
-                raise ValueError(
-                    f"{name} must be {dtype_name(wanted.dtype)} {list(wanted.shape)}, "
-                    f"got {dtype_name(found.dtype)} {list(found.shape)}"
-                )
+        self.check_state(given, expected, assign=assign)
+        device = self.storage_device
+        if assign and not self.weights_on_host:
+            first_name = next(iter(expected))
+            device = given[first_name].device
+        tensors = {name: given[name].to(device) for name in expected}
+        self.load_tensors(tensors, device, assign=assign)
+
+
+def _may_cast(name: str, found: torch.dtype, wanted: torch.dtype) -> bool:
+    """Floats are cast on loading, except scales, whose dtype is part of the format."""
+    if found == wanted:
+        return True
+    if name.endswith(("scales", "scale")):
+        return False
+    return found in FLOAT_DTYPES.values() and wanted in FLOAT_DTYPES.values()
+
+
+def _move_and_cast(buffer: Tensor, fn: TensorConversion) -> Tensor:
+    # Flat, so that a memory format such as `channels_last` cannot reorder the tiles.
+    flat = buffer.reshape(-1)
+    converted = fn(flat)
+    return buffer if converted is flat else converted.view(buffer.shape)
+
+
+def _move_without_cast(buffer: Tensor, fn: TensorConversion) -> Tensor:
+    # torch casts only floats, so the buffer goes through `fn` as bytes.
+    raw = buffer.reshape(-1).view(torch.uint8)
+    moved = fn(raw)
+    if moved.dtype != torch.uint8:
+        # `Module.type` casts integers too.
+        moved = raw.to(moved.device)
+    return buffer if moved is raw else moved.view(buffer.dtype).view(buffer.shape)

@@ -1,9 +1,8 @@
 """Layers with weights: packed buffers, and a state dict that no back end's layout leaks into."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,198 +10,222 @@ from torch import Tensor
 from glowplug.backends.base import Layout, Plan
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.jit.runtime import runtime_for
+from glowplug.layers.staging.slicer import WeightSlicer
+from glowplug.layers.staging.validation import WeightedUpdate
 from glowplug.layers.stateful import StatefulLayer
+from glowplug.layers.storage import (
+    CheckpointModule,
+    FusedNames,
+    LoadOptions,
+    Part,
+    StagedUpdate,
+    StorageDescription,
+)
+from glowplug.layers.weight_checks import Weights, fill_uncalibrated_experts, has_mixed_scales
 from glowplug.ops.spec import WeightedSpec
-from glowplug.selection import select_on
+from glowplug.selection import BackendChoice, select_on
 
-W = TypeVar("W", bound=WeightedSpec)
-
-
-def as_weight(name: str, weight: Any, ndim: int) -> QuantizedWeight:
-    """Check a constructor's weight. A plain tensor counts as unquantized."""
-    if isinstance(weight, Tensor):
-        weight = QuantizedWeight("bf16", weight.detach())
-    if not isinstance(weight, QuantizedWeight):
-        raise TypeError(
-            f"{name} must be a QuantizedWeight or a tensor, got {type(weight).__name__}"
-        )
-    if len(weight.shape) != ndim:
-        wanted = "[N, K]" if ndim == 2 else "[E, N, K]"
-        raise ValueError(f"{name} must be {wanted}, got {list(weight.shape)}")
-    return weight
+WeightedSpecT = TypeVar("WeightedSpecT", bound=WeightedSpec)
 
 
-def checked(weights: Mapping[str, QuantizedWeight]) -> dict[str, QuantizedWeight]:
-    """Check a layer's scales. An input scale of zero would give only zeros, and is dropped."""
-    scales = (weight.input_scale for weight in weights.values())
-    if any(scale is not None and not scale.is_meta and not scale.any() for scale in scales):
-        warnings.warn("the input scale is zero, so the layer is not calibrated", RuntimeWarning, 3)
-        weights = {role: replace(weight, input_scale=None) for role, weight in weights.items()}
-    for weight in weights.values():
-        weight.check_scales()
-    return dict(weights)
+class WeightedLayer(StatefulLayer[WeightedSpecT]):
+    """A layer with quantized weights, which it keeps packed in its back end's layout.
 
+    A subclass checks its weights with the functions of `weight_checks.py`, builds its spec, and
+    passes both to this constructor, as `Linear` does. It can then be saved, moved and reloaded.
 
-def weight_facts(weights: Mapping[str, QuantizedWeight]) -> dict[str, Any]:
-    """Return the fields of a spec that the weights, given by role, decide."""
-    first = next(iter(weights.values()))
-    return {
-        "format": first.format,
-        "calibrated": first.input_scale is not None,
-        "weight_only": any(weight.weight_only for weight in weights.values()),
-        "row_scales": any(weight.row_scales for weight in weights.values()),
-        "mixed_scales": _has_mixed_scales(weights),
-    }
+    Args:
+        spec: The layer's spec. `spec_fields_of(weights)` gives the fields that the weights decide.
+        backend: The requested back end.
+        weights: By role. Each is packed into buffers named `<role>_<field>`, such as `up_values`.
+        extras: Other tensors, which become buffers of the same names. See `bias_name`.
 
+    Attributes:
+        weight_shapes: By role, the shape of the dequantized weight.
+        extra_names: The names of the extras.
+        packed_layout: The layout that the weights are in now.
+    """
 
-def _has_mixed_scales(weights: Mapping[str, QuantizedWeight]) -> bool:
-    if not get_format(next(iter(weights.values())).format).shares_global_scale:
-        return False
-    return has_mixed_scales({role: w.tensors()["global_scale"] for role, w in weights.items()})
-
-
-def has_mixed_scales(scales: Mapping[str, Tensor]) -> bool:
-    """Whether the rows of any matrix differ in their global scales, which are given by role."""
-    # Up is compared with gate: a fused kernel takes them as one matrix.
-    firsts = {role: scales.get("gate" if role == "up" else role, s) for role, s in scales.items()}
-    return any(
-        not scale.is_meta and bool((scale != firsts[role][..., :1]).any())
-        for role, scale in scales.items()
-    )
-
-
-def fill_unreached(input_scale: Tensor) -> Tensor:
-    """Calibration leaves zero for an expert that no token came to. It takes the largest scale."""
-    return torch.where(input_scale > 0, input_scale, input_scale.amax())
-
-
-class WeightedLayer(StatefulLayer[W]):
-    """Keeps each weight, by role, in buffers named `<role>_<field>`, and `extras` by name."""
+    # Finds the layer's weights in a checkpoint. Replace it to take other names or arrangements.
+    slicer_class: ClassVar[type[WeightSlicer]] = WeightSlicer
 
     def __init__(
         self,
-        spec: W,
-        backend: str,
-        weights: Mapping[str, QuantizedWeight],
+        spec: WeightedSpecT,
+        backend: BackendChoice,
+        weights: Weights,
         extras: Mapping[str, Tensor],
     ) -> None:
-        super().__init__(spec, backend, next(iter(weights.values())).device)
-        self._shapes = {role: weight.shape for role, weight in weights.items()}
-        self._extra_names = tuple(extras)
-        self._store_selected(weights, extras)
-
-    def _store_selected(
-        self, weights: Mapping[str, QuantizedWeight], extras: Mapping[str, Tensor]
-    ) -> None:
-        selection = self._first_selection(self.spec, self._device)
-        self._store(weights, extras, Layout() if selection is None else selection.plan.layout)
-        self._rebind()
-
-    def _store(
-        self, weights: Mapping[str, QuantizedWeight], extras: Mapping[str, Tensor], layout: Layout
-    ) -> None:
-        self._replace_buffers(self._pack(weights, extras, layout))
-        self._layout = layout
+        device = next(iter(weights.values())).device
+        super().__init__(spec, backend, device)
+        self.weight_shapes = {role: weight.shape for role, weight in weights.items()}
+        self.extra_names = tuple(extras)
+        self.replace_weights(weights, extras, spec=spec, device=device)
 
     def unpack(self) -> dict[str, QuantizedWeight]:
-        """Return the weights, by role, in the layout of a checkpoint."""
-        return self._unpack(self._layout, self._buffers)
+        """Return the layer's weights in the layout of a checkpoint, whatever its back end.
 
-    def _unpack(self, layout: Layout, tensors: Mapping[str, Any]) -> dict[str, QuantizedWeight]:
-        unpacked: Mapping[str, Any] = layout.unpack_layer(tensors, self._shapes)
+        Returns:
+            The weights by role: "weight" for `Linear`; "gate", "up" and "down" for `MoE`. They may
+            share memory with the layer.
+        """
+        return self.unpack_tensors(self._buffers, self.packed_layout)
+
+    def unpack_tensors(
+        self, tensors: Mapping[str, Any], layout: Layout
+    ) -> dict[str, QuantizedWeight]:
+        """Return the weights that `tensors` hold in `layout`. A state dict is in `Layout()`."""
+        fields_by_role: Mapping[str, Any] = layout.unpack_layer(tensors, self.weight_shapes)
         return {
             role: QuantizedWeight(self.spec.format, weight_only=self.spec.weight_only, **fields)
-            for role, fields in unpacked.items()
+            for role, fields in fields_by_role.items()
         }
+
+    def extras(self) -> dict[str, Tensor]:
+        """Return the buffers that belong to no weight, such as biases."""
+        return self._extras_in(self._buffers)
+
+    def _extras_in(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {name: tensors[name] for name in self.extra_names}
+
+    def bias_name(self, role: str) -> str:
+        """Return the name that a weight's bias has among the extras, if it has one."""
+        return "bias" if role == "weight" else f"{role}_bias"
+
+    def derived_buffers(self, weights: Weights) -> dict[str, Tensor]:
+        """Hook: return buffers that follow from the weights, and so stay out of the state dict."""
+        return {}
+
+    # Packing
+
+    def replace_weights(
+        self,
+        weights: Weights,
+        extras: Mapping[str, Tensor],
+        *,
+        spec: WeightedSpecT,
+        device: torch.device,
+    ) -> None:
+        """Select a back end for `spec`, and pack the weights, on `device`, into new buffers."""
+        self.spec = spec
+        self._device = self._compute_device_for(device)
+        selection = self.select_for_storage(spec, device)
+        layout = Layout() if selection is None else selection.plan.layout
+        self._store(weights, extras, layout)
+        self._rebind()
+
+    def overwrite_weights(self, weights: Weights) -> None:
+        """Pack the weights into the existing buffers."""
+        self.overwrite_buffers(self._pack(weights, {}, self.packed_layout, copy=False))
+
+    def _prepare_buffers(self, plan: Plan) -> None:
+        if plan.layout != self.packed_layout:
+            self._store(self.unpack(), self.extras(), plan.layout)
+
+    def _store(self, weights: Weights, extras: Mapping[str, Tensor], layout: Layout) -> None:
+        self._replace_buffers(self._pack(weights, extras, layout))
+        self.packed_layout = layout
 
     @torch.no_grad()
     def _pack(
-        self,
-        weights: Mapping[str, QuantizedWeight],
-        extras: Mapping[str, Tensor],
-        layout: Layout,
-        borrow: bool = False,
+        self, weights: Weights, extras: Mapping[str, Tensor], layout: Layout, *, copy: bool = True
     ) -> dict[str, Tensor]:
-        """Return the layer's buffers: new tensors, or with `borrow` perhaps those of `weights`."""
-        fitted = {}
-        for role, weight in weights.items():
-            if self.spec.row_scales:
-                weight = weight.with_row_scales()
-            if not get_format(weight.format).quantized:
-                weight = replace(weight, values=weight.values.to(self.dtype))
-            if weight.input_scale is not None and weight.input_scale.ndim:
-                weight = replace(weight, input_scale=fill_unreached(weight.input_scale))
-            fitted[role] = weight
-        buffers = layout.pack_layer(fitted)
-        given = {id(w.values.untyped_storage()) for w in weights.values() if not borrow}
-        for name, buffer in buffers.items():
-            if id(buffer.untyped_storage()) in given:
-                buffers[name] = buffer.clone(memory_format=torch.contiguous_format)
+        """Return the layer's buffers. Without `copy`, they may share memory with `weights`."""
+        buffers = layout.pack_layer({role: self._fit_to_spec(w) for role, w in weights.items()})
+        if copy:
+            # A layout may hand on the values as they are.
+            borrowed = {id(weight.values.untyped_storage()) for weight in weights.values()}
+            for name, buffer in buffers.items():
+                if id(buffer.untyped_storage()) in borrowed:
+                    buffers[name] = buffer.clone(memory_format=torch.contiguous_format)
         for name, extra in extras.items():
             dtype = self.dtype if extra.is_floating_point() else extra.dtype
             buffers[name] = extra.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        return buffers | self._derive(weights)
+        return buffers | self.derived_buffers(weights)
 
-    def _derive(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
-        """Return the buffers that follow from the weights, and so stay out of the state dict."""
-        return {}
+    def _fit_to_spec(self, weight: QuantizedWeight) -> QuantizedWeight:
+        """Return the weight with the dtype and the kinds of scales that kernels expect."""
+        if self.spec.row_scales:
+            weight = weight.with_row_scales()
+        if not get_format(weight.format).quantized:
+            weight = replace(weight, values=weight.values.to(self.dtype))
+        if weight.input_scale is not None and weight.input_scale.ndim > 0:
+            weight = replace(weight, input_scale=fill_uncalibrated_experts(weight.input_scale))
+        return weight
 
-    def _bias_name(self, role: str) -> str:
-        return "bias" if role == "weight" else f"{role}_bias"
+    def why_buffers_unfit_for(self, spec: WeightedSpecT) -> str | None:
+        """Return why the layer would need another layout with `spec`, or None if it would not.
 
-    def _extras(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {name: tensors[name] for name in self._extra_names}
+        Raises:
+            NoBackendError: None of the requested back ends can run `spec`.
+        """
+        runtime = runtime_for(self._device)
+        if runtime is None:
+            return None
+        selection = select_on(spec, runtime, self.requested_backend)
+        if selection.plan.layout == self.packed_layout:
+            return None
+        other_layout = f"{selection.backend} packs these weights in another layout"
+        return selection.rejected.get(self.backend, other_layout)
 
-    def _adopt(self, plan: Plan) -> None:
-        if plan.layout != self._layout:
-            self._store(self.unpack(), self._extras(self._buffers), plan.layout)
+    # The layer storage contract
 
-    def _state(self, buffers: Mapping[str, Any]) -> dict[str, Tensor]:
-        state = {
-            f"{role}_{field}": tensor
-            for role, weight in self._unpack(self._layout, buffers).items()
-            for field, tensor in weight.tensors().items()
-        }
-        return state | self._extras(buffers)
+    def describe_weights(self, path: str, fused: FusedNames) -> StorageDescription:
+        description = self.slicer_class(self, path, fused).describe()
+        # A trainer's dense weights come with no input scales, so the layer keeps its own.
+        input_scales = [name for name in self.packed_names if name.endswith("input_scale")]
+        return replace(description, optional_buffers=input_scales)
 
-    def _follows_dtype(self) -> set[str]:
-        names = {name for name in self._extra_names if name.endswith("bias")}
+    def stage_weights(
+        self, path: str, modules: Mapping[Part, CheckpointModule], options: LoadOptions
+    ) -> StagedUpdate:
+        return WeightedUpdate(self.slicer_class(self, path, options.fused), modules, options)
+
+    # The state dict, and casting
+
+    def _state_from(self, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        state = {}
+        for role, weight in self.unpack_tensors(buffers, self.packed_layout).items():
+            for field, tensor in weight.tensors().items():
+                state[f"{role}_{field}"] = tensor
+        return state | self._extras_in(buffers)
+
+    def _buffers_cast_with_layer(self) -> set[str]:
+        names = {name for name in self.extra_names if name.endswith("bias")}
         if not get_format(self.spec.format).quantized:
-            names |= {f"{role}_values" for role in self._shapes}
+            names |= {f"{role}_values" for role in self.weight_shapes}
         return names
 
-    def _load(self, tensors: dict[str, Tensor], device: torch.device, assign: bool) -> None:
-        weights, extras = self._unpack(Layout(), tensors), self._extras(tensors)
+    def load_tensors(
+        self, tensors: Mapping[str, Tensor], device: torch.device, *, assign: bool
+    ) -> None:
+        tensors = self.check_tensors(tensors)
+        weights = self.unpack_tensors(tensors, Layout())
+        extras = self._extras_in(tensors)
         for weight in weights.values():
             weight.check_scales()
-        device = self._runs_on(device)
-        spec = self._spec_for(weights, device, assign)
+
+        spec = self.spec
+        if not spec.mixed_scales and has_mixed_scales(weights):
+            spec = replace(spec, mixed_scales=True)
+            self._check_backend_takes(spec, device, assign=assign)
+
         if assign:
-            self.spec, self._device = spec, device
-            self._store_selected(weights, extras)
+            self.replace_weights(weights, extras, spec=spec, device=device)
         else:
-            self._overwrite(self._pack(weights, extras, self._layout))
+            self.overwrite_buffers(self._pack(weights, extras, self.packed_layout))
             self.spec = spec
 
-    def _spec_for(
-        self, weights: Mapping[str, QuantizedWeight], device: torch.device, assign: bool
-    ) -> W:
-        """Return the layer's spec once it holds `weights`, if its back end allows them."""
-        if self.spec.mixed_scales or not _has_mixed_scales(weights):
-            return self.spec
-        spec = replace(self.spec, mixed_scales=True)
-        if assign and (runtime := runtime_for(device)):
-            select_on(spec, runtime, self.requested_backend)
-        elif not assign and (reason := self._why_not(spec)):
+    def _check_backend_takes(
+        self, spec: WeightedSpecT, device: torch.device, *, assign: bool
+    ) -> None:
+        """Raise `ValueError` if loading a state dict cannot give the layer `spec`."""
+        if assign:
+            runtime = runtime_for(self._compute_device_for(device))
+            if runtime is not None:
+                select_on(spec, runtime, self.requested_backend)
+        elif reason := self.why_buffers_unfit_for(spec):
             raise ValueError(
                 f"{reason}. assign=True moves the layer to another back end, and graphs must then "
                 "be captured again"
             )
-        return spec
-
-    def _why_not(self, spec: W) -> str | None:
-        """Return why `spec` would need other buffers. Raise if a pinned back end refuses it."""
-        if (runtime := runtime_for(self._device)) is None:
-            return None
-        selection = select_on(spec, runtime, self.requested_backend)
-        return None if selection.plan.layout == self._layout else selection.rejected[self.backend]

@@ -1,1 +1,1 @@
-"""Process groups: ranks that exchange data and fail together."""
+"""Several ranks: process groups that fail together, shards of tensors, and collectives."""

@@ -13,15 +13,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_KINDS: dict[str, type[Exception]] = {"TypeError": TypeError, "ValueError": ValueError}
-# By group. Ranks make them in the same order, so the count tells their keys in the store apart.
-_private_teams: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
+# One rank's error of these types has the same type on the others. Any other is a `RuntimeError`.
+_SHARED_ERROR_TYPES: dict[str, type[Exception]] = {"TypeError": TypeError, "ValueError": ValueError}
+# How many background groups each process group has had. All ranks make them in the same order, so
+# the count gives each one its own keys in the group's store.
+_background_group_counts: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
 
 
 class RankGroup:
     """The ranks of a process group. Without one, it is this process alone.
 
-    devices: where this rank's work is, which tells its GPU if the group needs one.
+    Every rank must make the same calls of `gather`, `gather_bytes` and `together`, in one order.
+
+    Args:
+        group: A `torch.distributed` process group, or None.
+        devices: Where this rank's work is. That tells its GPU, if the group needs one.
     """
 
     def __init__(self, group: Any, devices: Iterable[torch.device] = ()) -> None:
@@ -43,9 +49,13 @@ class RankGroup:
         # `get_backend` says "undefined" if none was named. This gives, say, "cpu:gloo,cuda:nccl".
         pairs = dist.get_backend_config(self.group).split(",")
         backends = dict(pair.split(":") for pair in pairs)
-        if "cuda" in backends and ("cpu" not in backends or backends["cuda"] == "nccl"):
+        if backends.get("cuda") == "nccl":
             return self._own_gpu()
-        return torch.device("cpu" if "cpu" in backends else next(iter(backends)))
+        if "cpu" in backends:
+            return torch.device("cpu")
+        if "cuda" in backends:
+            return self._own_gpu()
+        return torch.device(next(iter(backends)))
 
     def _own_gpu(self) -> torch.device:
         """Return the GPU that the group is bound to, else the one in use, else the current one."""
@@ -53,22 +63,31 @@ class RankGroup:
             return self.group.bound_device_id
         current = torch.device("cuda", torch.cuda.current_device())
         gpus = [device for device in self._devices if device.type == "cuda"]
-        return gpus[0] if gpus and current not in gpus else current
+        if not gpus or current in gpus:
+            return current
+        return gpus[0]
 
     def gather(self, value: Any) -> list[Any]:
-        """Return every rank's value."""
+        """Return every rank's value, in the order of the ranks. Values travel as JSON."""
         if self.size == 1:
             return [value]
+        # None is sent as no bytes. If all ranks give it, that saves one of two collectives.
         texts = self.gather_bytes(b"" if value is None else json.dumps(value).encode())
         return [json.loads(text) if text else None for text in texts]
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
-        sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
-        if not any(sizes):
+        """Return every rank's bytes, which may differ in length."""
+        own_size = torch.tensor([len(data)], device="cpu")
+        sizes = [int(size) for size in self._all_gather(own_size)]
+        if max(sizes) == 0:
             return [b""] * self.size
-        own = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
-        padded = zip(self._all_gather(own), sizes, strict=True)
-        return [tensor[:size].cpu().numpy().tobytes() for tensor, size in padded]
+        # `all_gather` needs tensors of one size.
+        padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
+        gathered = self._all_gather(padded)
+        return [
+            tensor[:size].cpu().numpy().tobytes()
+            for tensor, size in zip(gathered, sizes, strict=True)
+        ]
 
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         tensor = tensor.to(self.device)
@@ -82,12 +101,21 @@ class RankGroup:
         try:
             yield
         except BaseException as error:
-            kind = next((k.__name__ for k in _KINDS.values() if isinstance(error, k)), "")
-            self.gather([kind, str(error) if kind else repr(error)])
+            self.gather(_describe_error(error))
             raise
         for rank, failure in enumerate(self.gather(None)):
             if failure is not None:
-                raise _KINDS.get(failure[0], RuntimeError)(f"rank {rank}: {failure[1]}")
+                type_name, message = failure
+                error_type = _SHARED_ERROR_TYPES.get(type_name, RuntimeError)
+                raise error_type(f"rank {rank}: {message}")
+
+
+def _describe_error(error: BaseException) -> tuple[str, str]:
+    """Return the name of the type that other ranks are to raise, and the message."""
+    for type_name, error_type in _SHARED_ERROR_TYPES.items():
+        if isinstance(error, error_type):
+            return type_name, str(error)
+    return "RuntimeError", repr(error)
 
 
 class BackgroundRankGroup(RankGroup):
@@ -96,10 +124,12 @@ class BackgroundRankGroup(RankGroup):
     def __init__(self, group: Any) -> None:
         super().__init__(group)
         if group is not None:
-            self._number = _private_teams[group] = _private_teams.get(group, 0) + 1
+            self._number = _background_group_counts.get(group, 0) + 1
+            _background_group_counts[group] = self._number
 
     @cached_property
     def _gloo(self) -> Any:
+        """The gloo group. Making it waits for all ranks, so the background thread does that."""
         store = dist.PrefixStore(f"glowplug/{self._number}", self.group.get_group_store())
         return dist.ProcessGroupGloo(store, self.rank, self.size, _timeout_of(self.group))
 

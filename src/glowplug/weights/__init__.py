@@ -1,4 +1,15 @@
-"""Reloading weights in place."""
+"""Reloading weights in place.
+
+- `manager.py`: `WeightManager`, its arguments and the version count.
+- `job.py`: the steps of one reload: match names, validate everything, write.
+- `names.py`: which layer or tensor each name of a checkpoint belongs to.
+- `tensors.py`: the update of a plain parameter or buffer.
+- `broadcast.py`: one rank's source, read by all ranks.
+- `failure.py`: what keeps a model from running after a reload that failed midway.
+- `storage.py`, `matching.py`, `overlap.py`: `reuse_packed_weight_storage`, for any packed object.
+
+This package knows layers only through the contract in `layers/storage.py`.
+"""
 
 from glowplug.weights.manager import WeightManager
 from glowplug.weights.report import ReloadReport

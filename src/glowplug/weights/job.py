@@ -1,243 +1,312 @@
 """One reload: match the names, validate every layer, and only then write each in turn."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from glowplug._util.modules import back_up_tensors
 from glowplug.checkpoints.producers import read_quantization
+from glowplug.checkpoints.schemes import Quantization
 from glowplug.checkpoints.sources import Source
 from glowplug.errors import UnknownNamesError
-from glowplug.formats import get_format
 from glowplug.jit.runtime import runtime_for
-from glowplug.layers import Linear, MoE, PagedAttention
-from glowplug.layers.weighted import WeightedLayer
+from glowplug.layers.storage import WHOLE_LAYER, CheckpointModule, LoadOptions, Part, StagedUpdate
 from glowplug.parallel.ranks import RankGroup
-from glowplug.weights.assembly import WeightedUpdate
-from glowplug.weights.names import STATE, Directory, Route, Slot, join
-from glowplug.weights.pieces import Piece, expert_ids, linear_pieces, moe_pieces, state_pieces
+from glowplug.weights.names import Destination, NameIndex
 from glowplug.weights.report import ReloadReport
-from glowplug.weights.stored import Stored
-from glowplug.weights.updates import AttentionUpdate, TensorUpdate, Terms, Update, back_up
+from glowplug.weights.tensors import TensorStager
 
-_SHOWN = 5
+# Turns a source's name into the model's, or into None to skip it.
+Rename = Callable[[str], str | None]
+
+# How much an error message shows of a list of names.
+_MAX_NAMES_SHOWN = 5
+_MAX_NAME_LENGTH = 200
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
-    return ", ".join(f"{name!r:.200}" for name in names[:_SHOWN]) + more
+class ReloadJob:
+    """One reload. Every rank calls `match`, `validate` and `write`, in that order.
 
+    Ranks may hold different layers. All of them still go through the targets of all ranks in one
+    order, since reading the source and failing together are collective operations.
 
-class Job:
-    """started: a write may have happened, on this rank or another."""
+    Attributes:
+        report: What has been done so far.
+        has_written: A write may have happened, on this rank or another.
+    """
 
     def __init__(
-        self, directory: Directory, source: Source, team: RankGroup, terms: Terms, replace: bool
+        self,
+        *,
+        index: NameIndex,
+        source: Source,
+        ranks: RankGroup,
+        options: LoadOptions,
+        may_replace: bool,
     ) -> None:
-        self._directory, self._source, self._team = directory, source, team
-        self._terms, self._replace = terms, replace
         self.report = ReloadReport()
-        self.started = False
-        self._routes: dict[str, Route] = {}
-        # By target, in an order that all ranks share: the names that any of them takes.
-        self._schedule: dict[str, list[str]] = {}
-        # Targets that several names give, and plain linear modules whose inputs are sharded.
-        self._tied: set[str] = set()
-        self._split_inputs: set[str] = set()
-        self._unclaimed: list[str] = []
-        self._kept: dict[str, Update] = {}
-        self._restores: list[Callable[[], None]] = []
+        self.has_written = False
+        self._index = index
+        self._source = source
+        self._ranks = ranks
+        self._options = options
+        self._may_replace = may_replace
+        self._tensor_stager = TensorStager(options)
 
-    def match(self, rename: Callable[[str], str | None], ignore: Sequence[str]) -> None:
-        directory, names = self._directory, self._source.names
-        own: dict[str, list[str]] = {path: [] for path in directory.targets}
-        with self._team.together():
-            config = self._source.config
-            self._config = None if config is None else read_quantization(config)
-            skipped = {name for pattern in ignore for name in names if fnmatchcase(name, pattern)}
-            wanted = (name for name in names if name not in skipped)
-            renamed = {name: new for name in wanted if (new := rename(name)) is not None}
-            self._routes = directory.routes(renamed)
-            for name, route in self._routes.items():
-                own[route.path].append(name)
-        for claims in self._team.gather(own):
-            for path, claimed in claims.items():
-                self._schedule[path] = list(dict.fromkeys(self._schedule.get(path, []) + claimed))
-        repeated = Counter(self._routes.values()) if self._team.size > 1 else {}
-        tied = self._team.gather([route.path for route, count in repeated.items() if count > 1])
-        self._tied = {path for paths in tied for path in paths}
-        taken = {name for claimed in self._schedule.values() for name in claimed}
-        self.report.ignored = tuple(name for name in names if name not in taken)
-        with self._team.together():
-            self._unclaimed = [name for name in renamed if name not in taken]
-            unknown = [name for name in self._unclaimed if not directory.is_unused(renamed[name])]
-            if unknown:
-                near = get_close_matches(renamed[unknown[0]][:200], list(directory.targets), 1)
-                hint = f"; it has {near[0]!r}" if near else ""
-                raise UnknownNamesError(f"the model has no place for {_some(unknown)}{hint}")
+        # Set by `match`.
+        self._quantization: Quantization | None = None
+        # For each of the source's names that this rank takes.
+        self._destinations: dict[str, Destination] = {}
+        # For each target of any rank, in the order of the reload: the names that any rank takes.
+        self._names_by_path: dict[str, list[str]] = {}
+        # Targets for which the source has one tensor under several names, which must be equal.
+        self._tied_paths: set[str] = set()
+        # Names that no rank takes, other than those that the caller has asked to skip.
+        self._unclaimed_names: list[str] = []
+
+        # Set by `validate`, if the source is in memory. Otherwise `write` stages each target again.
+        self._staged: dict[str, StagedUpdate] = {}
+        # Set by `write`, if it is asked for a backup.
+        self._restore_functions: list[Callable[[], None]] = []
+
+    # Matching names
+
+    def match(self, rename: Rename, ignore: Sequence[str]) -> None:
+        """Find the target of each of the source's names. Refuse names that no rank knows."""
+        with self._ranks.together():
+            if self._source.config is not None:
+                self._quantization = read_quantization(self._source.config)
+            model_names = _rename_all(self._source.names, rename, ignore)
+            self._destinations = self._index.find_destinations(model_names)
+        self._agree_on_names_by_path()
+        self._agree_on_tied_paths()
+
+        claimed = {name for names in self._names_by_path.values() for name in names}
+        self.report.ignored = tuple(name for name in self._source.names if name not in claimed)
+        self._unclaimed_names = [name for name in model_names if name not in claimed]
+        with self._ranks.together():
+            self._check_no_unknown_names(model_names)
+
+    def _agree_on_names_by_path(self) -> None:
+        own_names: dict[str, list[str]] = {path: [] for path in self._index.targets}
+        for name, destination in self._destinations.items():
+            own_names[destination.path].append(name)
+        for names_of_rank in self._ranks.gather(own_names):
+            for path, names in names_of_rank.items():
+                earlier_names = self._names_by_path.get(path, [])
+                self._names_by_path[path] = list(dict.fromkeys(earlier_names + names))
+
+    def _agree_on_tied_paths(self) -> None:
+        """Only a broadcast gives stand-ins for validation, which could not be compared."""
+        if self._ranks.size == 1:
+            return
+        counts = Counter(self._destinations.values())
+        own_paths = [destination.path for destination, count in counts.items() if count > 1]
+        for paths in self._ranks.gather(own_paths):
+            self._tied_paths.update(paths)
+
+    def _check_no_unknown_names(self, model_names: Mapping[str, str]) -> None:
+        unknown = [
+            name for name in self._unclaimed_names if not self._index.may_ignore(model_names[name])
+        ]
+        if not unknown:
+            return
+        message = f"the model has no place for {_list_names(unknown)}"
+        first_name = model_names[unknown[0]][:_MAX_NAME_LENGTH]
+        similar = get_close_matches(first_name, list(self._index.targets), n=1)
+        if similar:
+            message += f"; it has {similar[0]!r}"
+        raise UnknownNamesError(message)
+
+    # Validating
 
     def validate(self) -> None:
+        """Stage every target, which changes nothing. Raise on all ranks if any has an error."""
         missing: list[str] = []
-        for path, names in self._schedule.items():
-            tensors = self._source.read(names, outline=path not in self._tied) if names else {}
-            with self._team.together():
-                if path in self._directory.targets:
-                    update = self._update(path, tensors)
+        for path, names in self._names_by_path.items():
+            tensors = self._read(names, for_validation=path not in self._tied_paths)
+            with self._ranks.together():
+                if path in self._index.targets:
+                    update = self._stage(path, tensors)
+                    self._check_no_misnamed_scales(path, update)
                     missing += update.missing
-                    if isinstance(update, AttentionUpdate) and update.keeps_scales:
-                        self._check_no_stray_scales(path)
                     self.report.ignored += tuple(update.unused)
-                    self.report.bytes += sum(t.nbytes for t in tensors.values())
+                    self.report.bytes += sum(tensor.nbytes for tensor in tensors.values())
                     if self._source.in_memory:
-                        self._kept[path] = update
-        with self._team.together():
-            if missing and not self._terms.partial:
-                hint = "" if self._terms.device else "; partial=True allows a subset"
-                raise ValueError(f"the source lacks {_some(missing)}{hint}")
+                        self._staged[path] = update
 
-    def _check_no_stray_scales(self, path: str) -> None:
-        stray = [name for name in self._unclaimed if name.endswith(("k_scale", "v_scale"))]
+        with self._ranks.together():
+            if missing and not self._options.partial:
+                message = f"the source lacks {_list_names(missing)}"
+                if not self._fills_meta:
+                    message += "; partial=True allows a subset"
+                raise ValueError(message)
+
+    def _check_no_misnamed_scales(self, path: str, update: StagedUpdate) -> None:
+        """Unclaimed scales are ignored, unless a layer that needs such scales has got none."""
+        if not update.kept_scales:
+            return
+        stray = [name for name in self._unclaimed_names if name.endswith(update.kept_scales)]
         if stray:
             raise ValueError(
-                f"the model has no place for {_some(stray)}, and {path} gets no scales"
+                f"the model has no place for {_list_names(stray)}, and {path} gets no scales"
             )
 
-    def write(self, backup: bool) -> None:
-        for path, names in self._schedule.items():
-            update = self._kept.pop(path, None)
-            tensors = self._source.read(names) if names and update is None else {}
-            given = any(name in self._routes for name in names)
-            with self._team.together():
-                # Ranks leave this block together, so one that fails counts the others' writes.
-                self.started |= self._team.size > 1
-                if path in self._directory.targets and (given or self._terms.device):
-                    update = update or self._update(path, tensors)
-                    if update.missing and not self._terms.partial:
-                        raise ValueError(f"the source no longer has {_some(update.missing)}")
-                    if backup:
-                        self._restores.append(back_up(self._directory.targets[path]))
-                    self.started = True
-                    update.write()
-                    self._count(path, update)
-            del update, tensors
-        self.report.graphs_valid = not any(self._team.gather(self.report.replaced))
+    # Writing
 
-    def _count(self, path: str, update: Update) -> None:
-        if update.creates or update.mismatch:
-            self.report.replaced += 1
-            self.report.reasons[path] = (
-                "it had no storage" if update.creates else str(update.mismatch)
-            )
+    def write(self, *, backup: bool) -> None:
+        """Commit one target at a time. With `backup`, `restore` can undo that."""
+        for path, names in self._names_by_path.items():
+            self._write_target(path, names, backup=backup)
+        self.report.graphs_valid = not any(self._ranks.gather(self.report.replaced))
+
+    def _write_target(self, path: str, names: Sequence[str], *, backup: bool) -> None:
+        update = self._staged.pop(path, None)
+        tensors = self._read(names) if update is None else {}
+        has_new_values = any(name in self._destinations for name in names)
+        with self._ranks.together():
+            if self._ranks.size > 1:
+                # Even if this rank fails before it writes, another may write in this block.
+                self.has_written = True
+            if path not in self._index.targets or not (has_new_values or self._fills_meta):
+                return
+            if update is None:
+                update = self._stage(path, tensors)
+            if update.missing and not self._options.partial:
+                raise ValueError(f"the source no longer has {_list_names(update.missing)}")
+            if backup:
+                self._back_up(path)
+            self.has_written = True
+            update.commit()
+            self._add_to_report(path, update)
+
+    def _back_up(self, path: str) -> None:
+        target = self._index.targets[path]
+        if isinstance(target, Tensor):
+            self._restore_functions.append(back_up_tensors([target]))
         else:
-            self.report.reused += 1
+            self._restore_functions.append(target.back_up_weights())
 
     def restore(self) -> None:
-        while self._restores:
-            self._restores.pop()()
+        """Undo the writes that were backed up, the latest first."""
+        while self._restore_functions:
+            restore_target = self._restore_functions.pop()
+            restore_target()
 
-    def _update(self, path: str, tensors: Mapping[str, Tensor]) -> Update:
-        target, terms, given = (
-            self._directory.targets[path],
-            self._terms,
-            self._group(path, tensors),
-        )
-        update: Update
+    def _add_to_report(self, path: str, update: StagedUpdate) -> None:
+        if not update.needs_new_storage:
+            self.report.reused += 1
+            return
+        self.report.replaced += 1
+        reason = "it had no storage" if update.allocates else str(update.mismatch)
+        self.report.reasons[path] = reason
+
+    # Staging one target
+
+    @property
+    def _fills_meta(self) -> bool:
+        """Whether this is `WeightManager.load`, which gives storage to a meta model."""
+        return self._options.device is not None
+
+    def _read(self, names: Sequence[str], *, for_validation: bool = False) -> dict[str, Tensor]:
+        if not names:
+            return {}
+        return self._source.read(names, for_validation=for_validation)
+
+    def _stage(self, path: str, tensors: Mapping[str, Tensor]) -> StagedUpdate:
+        target = self._index.targets[path]
+        modules = self._group_by_part(path, tensors)
+        update: StagedUpdate
         if isinstance(target, Tensor):
-            owner, _, leaf = path.rpartition(".")
-            zero = leaf == "bias" and owner in self._split_inputs and terms.shard.index > 0
-            update = TensorUpdate(path, target, given.get(Slot()), terms, zero)
-            if update.split == -2 and owner.rpartition(".")[2] in self._directory.fused:
-                raise ValueError(
-                    f"{path} is fused, and only a glowplug Linear can be split by parts"
-                )
-            if update.split == -1 and leaf == "weight" and target.ndim == 2:
-                self._split_inputs.add(owner)
-        elif isinstance(target, PagedAttention):
-            update = AttentionUpdate(path, target, given, terms)
+            update = self._tensor_stager.stage(path, target, modules.get(WHOLE_LAYER))
         else:
-            assert isinstance(target, WeightedLayer)
-            pieces = self._pieces(path, target, given)
-            update = WeightedUpdate(
-                target, pieces, lambda *at: self._describe(path, given, *at), terms
-            )
-        if update.mismatch and not (self._replace or update.creates):
+            update = target.stage_weights(path, modules, self._options)
+
+        target_name = path or "the layer"
+        if update.mismatch and not (self._may_replace or update.allocates):
             raise ValueError(
-                f"{path or 'the layer'} cannot be reloaded in place: {update.mismatch}. With "
+                f"{target_name} cannot be reloaded in place: {update.mismatch}. With "
                 "replace=True it gets new storage, and graphs must be captured again"
             )
-        for name, tensor in tensors.items():
-            if tensor.is_meta and update.device.type != "meta":
-                raise ValueError(f"{name} is on the meta device, so it has no values")
-            if (
-                update.device.type == "meta"
-                and not tensor.is_meta
-                and not runtime_for(update.device)
-            ):
-                raise ValueError(f"{path or 'the layer'} is on the meta device; use load()")
+        _check_meta_devices(target_name, update.device, tensors)
         return update
 
-    def _group(self, path: str, tensors: Mapping[str, Tensor]) -> dict[Slot, Stored]:
-        modules: dict[Slot, Stored] = {}
+    def _group_by_part(
+        self, path: str, tensors: Mapping[str, Tensor]
+    ) -> dict[Part, CheckpointModule]:
+        modules: dict[Part, CheckpointModule] = {}
         for name, tensor in tensors.items():
-            if (route := self._routes.get(name)) is None or route.path != path:
+            destination = self._destinations.get(name)
+            if destination is None or destination.path != path:
+                # Only another rank takes this name for this target.
                 continue
-            if route.slot not in modules:
-                prefix = f".{name}".removesuffix(route.suffix)[1:].removesuffix(".")
-                modules[route.slot] = Stored(prefix, {}, self._config)
-            stored = modules[route.slot]
-            if not _equal(stored.tensors.setdefault(route.suffix, tensor), tensor):
-                first = stored.name(route.suffix)
-                raise ValueError(f"{first} and {name} differ, but are one tensor in the model")
+            _, part, suffix = destination
+            module = modules.get(part)
+            if module is None:
+                module = CheckpointModule(_prefix_of(name, suffix), {}, self._quantization)
+                modules[part] = module
+            if suffix not in module.tensors:
+                module.tensors[suffix] = tensor
+            elif not _are_equal(module.tensors[suffix], tensor):
+                raise ValueError(
+                    f"{module.name(suffix)} and {name} differ, but are one tensor in the model"
+                )
         return modules
 
-    def _pieces(
-        self, path: str, layer: WeightedLayer, given: dict[Slot, Stored]
-    ) -> Iterator[Piece]:
-        modules = {slot: stored for slot, stored in given.items() if slot.part != STATE}
-        if len(modules) < len(given):
-            yield from state_pieces(layer, given[Slot(STATE)])
-        split = {slot: stored.apart() for slot, stored in modules.items()}
-        scales = {slot: scale for slot, (_, scale) in split.items() if scale is not None}
-        takes_scales = scales and get_format(layer.spec.format).has_global_scale
-        shard = self._terms.shard
-        for some in [
-            {slot: pair[0] for slot, pair in split.items()},
-            *[scales] * bool(takes_scales),
-        ]:
-            if isinstance(layer, MoE):
-                yield from moe_pieces(layer, some, shard)
-            elif isinstance(layer, Linear):
-                yield from linear_pieces(layer, self._directory.parts[path], some, shard)
 
-    def _describe(
-        self, path: str, given: dict[Slot, Stored], role: str, expert: int, row: int
-    ) -> str:
-        """Name the module that holds a row, in the manner of those that were given."""
-        layer = self._directory.targets[path]
-        if isinstance(layer, MoE):
-            ids = list(expert_ids(layer))
-            stacked = any(slot.expert is None for slot in given) or expert not in ids
-            owner = path.removesuffix(".moe") if path.endswith(".experts.moe") else path
-            return join(owner, None if stacked else ids.index(expert), f"{role}_proj")
-        assert isinstance(layer, Linear)
-        parts = self._directory.parts[path]
-        if len(layer.parts) == len(parts) and Slot() not in given:
-            ends = accumulate(layer.parts)
-            parts = [part for part, end in zip(parts, ends, strict=True) if row < end]
-        elif Slot() not in given:
-            parts = [part for part in parts if Slot(part) not in given] or parts
-        return join(path.rpartition(".")[0], parts[0]) if parts and Slot() not in given else path
+def _rename_all(names: Sequence[str], rename: Rename, ignore: Sequence[str]) -> dict[str, str]:
+    """Return what the model calls each of the source's names that is not to be skipped."""
+    ignored = {name for pattern in ignore for name in names if fnmatchcase(name, pattern)}
+    model_names = {}
+    for name in names:
+        if name in ignored:
+            continue
+        model_name = rename(name)
+        if model_name is not None:
+            model_names[name] = model_name
+    return model_names
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
-    if a is b:
+def _prefix_of(name: str, suffix: str) -> str:
+    """Return a name without its suffix. The root module's `weight` has the suffix `.weight`."""
+    if f".{name}" == suffix:
+        return ""
+    return name.removesuffix(suffix).removesuffix(".")
+
+
+def _check_meta_devices(
+    target_name: str, device: torch.device, tensors: Mapping[str, Tensor]
+) -> None:
+    """Refuse to copy from the meta device, or to lose values by copying to it."""
+    if device.type != "meta":
+        for name, tensor in tensors.items():
+            if tensor.is_meta:
+                raise ValueError(f"{name} is on the meta device, so it has no values")
+        return
+    has_values = not all(tensor.is_meta for tensor in tensors.values())
+    # Under `offline` the meta device stands for a GPU, and takes real tensors.
+    if has_values and runtime_for(device) is None:
+        raise ValueError(f"{target_name} is on the meta device; use load()")
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if first is second:
         return True
-    if a.shape != b.shape or a.dtype != b.dtype:
+    if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    if a.is_meta or b.is_meta or (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()):
+    if first.is_meta or second.is_meta:
         return True
-    return torch.equal(a, b.to(a.device))
+    if first.data_ptr() == second.data_ptr() and first.stride() == second.stride():
+        return True
+    return torch.equal(first, second.to(first.device))
+
+
+def _list_names(names: Sequence[str]) -> str:
+    text = ", ".join(repr(name)[:_MAX_NAME_LENGTH] for name in names[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        text += f" and {len(names) - _MAX_NAMES_SHOWN} more"
+    return text

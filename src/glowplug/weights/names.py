@@ -1,148 +1,189 @@
-"""Which layer or tensor of a model each name of a checkpoint belongs to."""
+"""Which layer or tensor of a model each name of a checkpoint belongs to.
+
+Names are looked up as keys. A key is a name with a dot in front, so that the root module, whose key
+is empty, needs no special case. Keys leave out the attributes that wrappers such as FSDP add.
+"""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from glowplug._util.modules import non_persistent_buffer_names, own_tensors
 from glowplug.checkpoints.tensors import SUFFIXES
-from glowplug.layers import Linear, MoE, PagedAttention
-from glowplug.layers.stateful import StatefulLayer
+from glowplug.layers.storage import (
+    STATE_DICT,
+    VERSION_KEY,
+    WHOLE_LAYER,
+    FusedNames,
+    LayerStorage,
+    Part,
+    parent_of,
+)
 
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-# The part that stands for a layer's own state dict.
-STATE = "state dict"
-_EXPERT_PARTS = {
-    name: role
-    for role, number in (("gate", "w1"), ("up", "w3"), ("down", "w2"), ("gate_up", "w13"))
-    for name in (role, f"{role}_proj", number)
+T = TypeVar("T")
+
+DEFAULT_FUSED_NAMES: FusedNames = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
 }
-_ATTENTION_NAMES = {
-    "k_proj.k_scale": "k_scale",
-    "v_proj.v_scale": "v_scale",
-    **{name: name for name in ("k_scale", "v_scale", "kv_scale", "sinks")},
-}
+# What may follow a module's name, the longest first. As a dict, it also has a fast `in`.
 _SUFFIXES = dict.fromkeys(sorted((*SUFFIXES, ".bias"), key=len, reverse=True))
-_ONE_EXPERT = re.compile(r"(.*)\.([0-9]{1,9})\.(\w+)", re.DOTALL)
+_ONE_EXPERT = re.compile(r"(?P<group>.*)\.(?P<expert>[0-9]{1,9})\.\w+", re.DOTALL)
 _WRAPPERS = re.compile(r"\.(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?=\.|$)")
-# Exporters write these, and nothing here uses them.
-_UNUSED = re.compile(r"\.(rotary_emb\.inv_freq|(k|v|kv|q|prob)_(scale|zero_point))$")
+# Exporters write these, and a model need not have a place for them.
+_OPTIONAL = re.compile(r"\.(rotary_emb\.inv_freq|(k|v|kv|q|prob)_(scale|zero_point))$")
+_VERSION_SUFFIX = f".{VERSION_KEY}"
 
-Target = StatefulLayer | Tensor
-
-
-class Slot(NamedTuple):
-    """One module of a checkpoint within a layer. Without `part` it is all of the layer."""
-
-    part: str = ""
-    expert: int | None = None
+# What a reload writes to: a layer, or a parameter or buffer outside the layers' packed tensors.
+Target = LayerStorage | Tensor
 
 
-class Route(NamedTuple):
-    """`suffix` tells the tensors of one module apart, as `.weight` from `.weight_scale`."""
+class Destination(NamedTuple):
+    """Where one tensor of a source goes.
+
+    Attributes:
+        path: The target's path in the model.
+        part: The part of the target, if that is a layer.
+        suffix: Tells the tensors of one part apart, as `.weight` from `.weight_scale`.
+    """
 
     path: str
-    slot: Slot = Slot()
+    part: Part = WHOLE_LAYER
     suffix: str = ""
 
 
-def _key(name: str) -> str:
-    """Keys start with a dot, so that the root module needs no special case."""
-    key = f".{name}" if name else ""
-    return _WRAPPERS.sub("", key) if "._" in key else key
+class NameIndex:
+    """A model's targets, and the checkpoint names that lead to them.
 
+    Args:
+        model: The model.
+        fused: The names of fused layers and of their parts.
+        fills_meta: Buffers on the meta device need values too, even if no state dict holds them.
 
-def join(*names: object) -> str:
-    return ".".join(str(name) for name in names if name not in ("", None))
-
-
-class Directory:
-    """targets: by path, each Glowplug layer and each other tensor of the model's state.
-
-    fills_meta: buffers on the meta device need values too, even if no state dict holds them.
+    Attributes:
+        targets: By path. A tied weight or a shared layer is listed once, under its first path.
+        optional_buffers: The layers' buffers that a full reload may leave out.
     """
 
-    def __init__(
-        self, model: nn.Module, fused: Mapping[str, Sequence[str]], fills_meta: bool
-    ) -> None:
-        self.fused = fused
+    def __init__(self, model: nn.Module, fused: FusedNames, *, fills_meta: bool) -> None:
         self.targets: dict[str, Target] = {}
-        self.parts: dict[str, Sequence[str]] = {}
-        self._paths: dict[int, str] = {}
-        self._tensors: dict[str, Route] = {}
-        self._modules: dict[str, tuple[str, Slot]] = {}
-        self._experts: dict[str, str] = {}
-        self._products: dict[str, tuple[str, Slot] | None] = {}
-        self._transient: set[str] = set()
+        self.optional_buffers: list[Tensor] = []
+        self._path_by_id: dict[int, str] = {}
+        self._non_persistent_keys: set[str] = set()
+        # By key, what `StorageDescription` lists under the same names, with the target's path.
+        self._tensors: dict[str, Destination] = {}
+        self._modules: dict[str, tuple[str, Part]] = {}
+        self._expert_groups: dict[str, tuple[str, Mapping[str, str]]] = {}
+        self._state_dicts: dict[str, str] = {}
+        # The results of `_find_expert_module`, which several tensors of each expert ask for.
+        self._expert_modules: dict[str, tuple[str, Part] | None] = {}
+
         for name, module in model.named_modules(remove_duplicate=False):
-            key, own = _key(name), getattr(module, "packed_names", ())
-            for leaf, tensor in (*module._parameters.items(), *module._buffers.items()):
-                empty = fills_meta and tensor is not None and tensor.is_meta and tensor.numel()
-                if leaf in module._non_persistent_buffers_set and not empty:
-                    self._transient.add(f"{key}.{leaf}")
-                elif tensor is not None and leaf not in own:
-                    self._tensors[f"{key}.{leaf}"] = Route(self._add(f"{key}.{leaf}", tensor))
-            if isinstance(module, StatefulLayer):
+            key = _key_of(name)
+            self._add_plain_tensors(key, module, fills_meta=fills_meta)
+            if isinstance(module, LayerStorage):
                 self._add_layer(key, module, fused)
 
-    def _add(self, key: str, target: Target) -> str:
-        """Tied weights go by their first path."""
-        path = self._paths.setdefault(id(target), key[1:])
+    def _add_target(self, key: str, target: Target) -> str:
+        """Add a target unless it is known already, and return its path."""
+        path = self._path_by_id.setdefault(id(target), key.removeprefix("."))
         self.targets[path] = target
         return path
 
-    def _add_layer(
-        self, key: str, layer: StatefulLayer, fused: Mapping[str, Sequence[str]]
-    ) -> None:
-        path, (parent, _, leaf) = self._add(key, layer), key.rpartition(".")
-        if isinstance(layer, PagedAttention):
-            for name, part in _ATTENTION_NAMES.items():
-                self._tensors[f"{key}.{name}"] = Route(path, Slot(part))
-                self._tensors.setdefault(f"{parent}.{name}", Route(path, Slot(part)))
-            self._tensors[f"{key}.glowplug_version"] = Route(path, Slot(STATE))
-        elif isinstance(layer, MoE):
-            self._experts[key] = path
-            self._experts.setdefault(
-                parent if parent.endswith(".experts") else f"{key}.experts", path
-            )
-        elif isinstance(layer, Linear):
-            self._modules[key] = path, Slot()
-            self.parts.setdefault(path, fused.get(leaf, ()))
-            for part in fused.get(leaf, ()):
-                self._modules.setdefault(f"{parent}.{part}", (path, Slot(part)))
+    def _add_plain_tensors(self, module_key: str, module: nn.Module, *, fills_meta: bool) -> None:
+        packed_names = module.packed_names if isinstance(module, LayerStorage) else ()
+        non_persistent = non_persistent_buffer_names(module)
+        for name in non_persistent:
+            self._non_persistent_keys.add(f"{module_key}.{name}")
+        for name, tensor in own_tensors(module):
+            if name in packed_names:
+                continue
+            needs_values = fills_meta and tensor.is_meta and tensor.numel() > 0
+            if name not in non_persistent or needs_values:
+                key = f"{module_key}.{name}"
+                self._tensors[key] = Destination(self._add_target(key, tensor))
 
-    def routes(self, names: Mapping[str, str]) -> dict[str, Route]:
-        """Take the source's names and what the model calls them. Leave out the unknown ones."""
-        keys = {name: _key(renamed) for name, renamed in names.items()}
-        split = (key.rpartition(".") for key in keys.values())
-        stored = {owner for owner, _, leaf in split if leaf == "glowplug_version"}
-        found = ((name, self._route(key, stored)) for name, key in keys.items())
-        return {name: route for name, route in found if route}
+    def _add_layer(self, layer_key: str, layer: LayerStorage, fused: FusedNames) -> None:
+        path = self._add_target(layer_key, layer)
+        description = layer.describe_weights(layer_key.removeprefix("."), fused)
 
-    def _route(self, key: str, stored: set[str]) -> Route | None:
+        def claim(table: dict[str, T], name: str, entry: T) -> None:
+            """A layer always gets the names under its own path, and others if they are free."""
+            key = _key_of(name)
+            is_own_name = key == layer_key or key.startswith(f"{layer_key}.")
+            if is_own_name or key not in table:
+                table[key] = entry
+
+        for name, part in description.tensors.items():
+            claim(self._tensors, name, Destination(path, part))
+        for name, part in description.modules.items():
+            claim(self._modules, name, (path, part))
+        for name, projections in description.expert_groups.items():
+            claim(self._expert_groups, name, (path, projections))
+        for name in description.state_dicts:
+            claim(self._state_dicts, name, path)
+        for name in description.optional_buffers:
+            self.optional_buffers.append(getattr(layer, name))
+
+    def find_destinations(self, model_names: Mapping[str, str]) -> dict[str, Destination]:
+        """Return the destination of each name of a source that has one.
+
+        `model_names` maps the source's names to what the model calls them.
+        """
+        keys = {name: _key_of(model_name) for name, model_name in model_names.items()}
+        # The version tells a layer's state dict from an exporter's tensors.
+        state_dict_keys = {parent_of(key) for key in keys.values() if key.endswith(_VERSION_SUFFIX)}
+        destinations = {}
+        for name, key in keys.items():
+            destination = self._find_destination(key, state_dict_keys)
+            if destination is not None:
+                destinations[name] = destination
+        return destinations
+
+    def _find_destination(self, key: str, state_dict_keys: Collection[str]) -> Destination | None:
         if key in self._tensors:
             return self._tensors[key]
         owner, _, leaf = key.rpartition(".")
-        if owner in stored and (owner in self._modules or owner in self._experts):
-            path = self._experts[owner] if owner in self._experts else self._modules[owner][0]
-            return Route(path, Slot(STATE), leaf)
-        if (suffix := f".{leaf}") not in _SUFFIXES:
-            suffix = next((suffix for suffix in _SUFFIXES if key.endswith(suffix)), "")
-        module = key.removesuffix(suffix)
-        if suffix.startswith(".") and module in self._modules:
-            return Route(*self._modules[module], suffix)
-        if module not in self._products:
-            self._products[module] = self._find_product(module)
-        return Route(*found, suffix) if (found := self._products[module]) else None
+        if owner in state_dict_keys and owner in self._state_dicts:
+            return Destination(self._state_dicts[owner], STATE_DICT, leaf)
 
-    def _find_product(self, module: str) -> tuple[str, Slot] | None:
-        (owner, _, leaf), expert = module.rpartition("."), None
-        if owner not in self._experts and (match := _ONE_EXPERT.fullmatch(module)):
-            owner, expert = match[1], int(match[2])
-        if owner in self._experts and leaf in _EXPERT_PARTS:
-            return self._experts[owner], Slot(_EXPERT_PARTS[leaf], expert)
-        return None
+        suffix = f".{leaf}"
+        if suffix not in _SUFFIXES:
+            suffix = next((known for known in _SUFFIXES if key.endswith(known)), "")
+        module_key = key.removesuffix(suffix)
+        # Only experts come as bare tensors, or with suffixes such as gpt-oss's `_blocks`.
+        if suffix.startswith(".") and module_key in self._modules:
+            return Destination(*self._modules[module_key], suffix)
 
-    def is_unused(self, name: str) -> bool:
-        return _key(name) in self._transient or bool(_UNUSED.search(_key(name)))
+        if module_key not in self._expert_modules:
+            self._expert_modules[module_key] = self._find_expert_module(module_key)
+        found = self._expert_modules[module_key]
+        return None if found is None else Destination(*found, suffix)
+
+    def _find_expert_module(self, module_key: str) -> tuple[str, Part] | None:
+        """Return the path and part for a key of the form `<group>[.<expert>].<projection>`."""
+        group, _, projection = module_key.rpartition(".")
+        expert = None
+        if group not in self._expert_groups and (match := _ONE_EXPERT.fullmatch(module_key)):
+            group, expert = match["group"], int(match["expert"])
+        if group not in self._expert_groups:
+            return None
+        path, part_names = self._expert_groups[group]
+        if projection not in part_names:
+            return None
+        return path, Part(part_names[projection], expert)
+
+    def may_ignore(self, model_name: str) -> bool:
+        """Whether a name that has no destination may be skipped, and is no error."""
+        key = _key_of(model_name)
+        return key in self._non_persistent_keys or _OPTIONAL.search(key) is not None
+
+
+def _key_of(name: str) -> str:
+    if not name:
+        return ""
+    key = f".{name}"
+    # Few names have a wrapper, and this test is much faster than the regex.
+    return _WRAPPERS.sub("", key) if "._" in key else key

@@ -4,15 +4,23 @@ from dataclasses import dataclass, field
 
 from glowplug._util.text import printable
 
+_BYTES_PER_MIB = 2**20
+
 
 @dataclass
 class ReloadReport:
-    """reused, replaced: how many layers and other tensors kept their storage, or got new one.
+    """What `WeightManager.reload` or `WeightManager.load` did.
 
-    bytes: the size of the tensors that were taken from the source.
-    reasons: by layer, why it was replaced.
-    ignored: the source's names that the model has no use for.
-    graphs_valid: no rank has replaced anything. If one has, warm up and capture graphs again.
+    Attributes:
+        reused: How many layers and other tensors kept their storage.
+        replaced: How many got new storage.
+        bytes: The size of the tensors that were taken from the source.
+        seconds: How long it took.
+        version: `WeightManager.version` afterwards.
+        reasons: For each replaced layer or tensor, by path, why it was replaced.
+        ignored: The source's names that the model has no use for.
+        graphs_valid: No rank has replaced anything. If one has, warm up and capture CUDA graphs
+            again.
     """
 
     reused: int = 0
@@ -25,11 +33,17 @@ class ReloadReport:
     graphs_valid: bool = True
 
     def __str__(self) -> str:
-        text = (
-            f"version {self.version}: {self.reused} reused, {self.replaced} replaced, "
-            f"{self.bytes / 2**20:.1f} MiB in {self.seconds:.2f} s"
-        )
         if self.graphs_valid:
-            return text
-        reasons = (printable(f"  {name}: {reason}") for name, reason in self.reasons.items())
-        return "\n".join([f"{text}. Warm up and capture CUDA graphs again.", *reasons])
+            return summary_of(self)
+        lines = [f"{summary_of(self)}. Warm up and capture CUDA graphs again."]
+        for path, reason in self.reasons.items():
+            lines.append(printable(f"  {path}: {reason}"))
+        return "\n".join(lines)
+
+
+def summary_of(report: ReloadReport) -> str:
+    """Return the report's figures in one line."""
+    return (
+        f"version {report.version}: {report.reused} reused, {report.replaced} replaced, "
+        f"{report.bytes / _BYTES_PER_MIB:.1f} MiB in {report.seconds:.2f} s"
+    )

@@ -1,0 +1,45 @@
+"""What we need of torch modules and tensors that torch has no public, or no fast, way to get."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the module's parameters and then its buffers, without those of its children."""
+    for table in (module._parameters, module._buffers):
+        for name, tensor in table.items():
+            if tensor is not None:
+                yield name, tensor
+
+
+def non_persistent_buffer_names(module: nn.Module) -> set[str]:
+    """Return the names of the module's own buffers that its state dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """Return the module's own table of hooks. Deleting an entry removes the hook."""
+    return module._forward_pre_hooks
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Tell a DTensor without importing its class, which is slow."""
+    return hasattr(tensor, "full_tensor")
+
+
+def back_up_tensors(tensors: Iterable[Tensor]) -> Callable[[], None]:
+    """Copy tensors to the host, and return a function that writes the copies back in place."""
+    copies = [
+        (tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors if not tensor.is_meta
+    ]
+
+    def restore() -> None:
+        # Only this mode can write to both inference tensors and ordinary ones.
+        with torch.inference_mode():
+            for tensor, copy in copies:
+                tensor.copy_(copy)
+
+    return restore

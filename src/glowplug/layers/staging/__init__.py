@@ -1,0 +1,12 @@
+"""How the layers check a checkpoint's tensors and write them: the staging half of `storage.py`.
+
+A `WeightedLayer` goes through these in order:
+
+- `reading.py`: parses the tensors of one module of the checkpoint into a weight and a bias.
+- `slicer.py`: finds the rows and experts of the layer that a module is for, and takes this rank's
+  shard. `linear.py` and `moe.py` add fused layers and experts. `slices.py` holds the result.
+- `validation.py`: works out the layer's new spec, and whether its storage can hold the slices.
+- `assembly.py`: quantizes dense slices and puts all of them together.
+
+`attention.py` stages the scales and sinks of attention, and `state.py` any other `StatefulLayer`.
+"""

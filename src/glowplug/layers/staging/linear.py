@@ -1,0 +1,152 @@
+"""Map a checkpoint onto a `Linear`, which may be several of its modules fused along N."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from glowplug.layers.staging.reading import ModuleWeights, read_module
+from glowplug.layers.staging.slicer import Modules, WeightSlicer, take_shard
+from glowplug.layers.staging.slices import SliceSet, WeightSlice
+from glowplug.layers.storage import (
+    WHOLE_LAYER,
+    CheckpointModule,
+    Part,
+    StorageDescription,
+    join_names,
+    leaf_of,
+    parent_of,
+)
+from glowplug.parallel.shards import Shard
+
+if TYPE_CHECKING:
+    from glowplug.layers.linear import Linear
+
+
+class LinearSlicer(WeightSlicer):
+    """Takes the layer's own name. A fused layer also takes the names of its parts."""
+
+    layer: "Linear"
+
+    @property
+    def _part_names(self) -> Sequence[str]:
+        """For `qkv_proj` these are `q_proj`, `k_proj` and `v_proj`. An unfused layer has none."""
+        return self.fused.get(leaf_of(self.path), ())
+
+    def describe(self) -> StorageDescription:
+        parent = parent_of(self.path)
+        modules = {join_names(parent, name): Part(name) for name in self._part_names}
+        modules[self.path] = WHOLE_LAYER
+        return StorageDescription(modules=modules, state_dicts=list(modules))
+
+    def slice_modules(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
+        layer = self.layer
+        n, k = layer.out_features, layer.in_features
+        rows_of_part = self._rows_of_parts(modules, shard)
+        for part, module in modules.items():
+            name = module.prefix or "weight"
+            if part == WHOLE_LAYER:
+                rows = slice(0, n)
+            elif rows_of_part:
+                rows = rows_of_part[part.name]
+            else:
+                raise ValueError(
+                    f"{name}: cannot tell which of the fused layer's {n} rows it holds; give all "
+                    "parts once, in shapes that fit, or make the layer with QuantizedWeight.cat"
+                )
+            shape = rows.stop - rows.start, k
+            data = read_module(module, layer.spec.format, shape)
+            if part == WHOLE_LAYER and self._needs_sharding_by_part(module, shard):
+                if not rows_of_part or _count_rows(module) != n * shard.count:
+                    parts = ", ".join(self._part_names)
+                    raise ValueError(f"{name}: give {parts} apart, so that each can be sharded")
+                for part_rows in rows_of_part.values():
+                    yield self._shard_of_fused_part(name, data, part_rows, shard)
+            else:
+                data = take_shard(data, shape, shard, name=name, layer_has_bias=self._has_bias)
+                yield WeightSlice(name, "weight", rows, data)
+
+    @property
+    def _has_bias(self) -> bool:
+        return "bias" in self.layer.extra_names
+
+    def _needs_sharding_by_part(self, module: CheckpointModule, shard: Shard) -> bool:
+        """Whether the module is a fused matrix that has the rows of other ranks too."""
+        if not self._part_names or shard.count == 1:
+            return False
+        return _count_rows(module) not in (self.layer.out_features, None)
+
+    def _shard_of_fused_part(
+        self, name: str, fused_data: ModuleWeights, rows: slice, shard: Shard
+    ) -> WeightSlice:
+        """Cut out the layer's `rows` from a matrix in which each part has the rows of all ranks."""
+        num_rows = rows.stop - rows.start
+        start = rows.start * shard.count + shard.index * num_rows
+        data = fused_data.rows(slice(start, start + num_rows))
+        data = take_shard(data, (num_rows, self.layer.in_features), shard, name=name)
+        return WeightSlice(name, "weight", rows, data)
+
+    def _rows_of_parts(self, modules: Modules, shard: Shard) -> dict[str, slice]:
+        """Return the layer's rows for each part. It is empty if they cannot be told."""
+        sizes = self._sizes_of_parts(modules, shard) if self._part_names else None
+        if sizes is None:
+            return {}
+        rows, start = {}, 0
+        for name, size in zip(self._part_names, sizes, strict=True):
+            rows[name] = slice(start, start + size)
+            start += size
+        return rows
+
+    def _sizes_of_parts(self, modules: Modules, shard: Shard) -> Sequence[int] | None:
+        """Return each part's number of rows: as the layer knows it, or as the source tells."""
+        n = self.layer.out_features
+        num_parts = len(self._part_names)
+        if len(self.layer.parts) == num_parts:
+            return self.layer.parts
+
+        given_sizes = []
+        for name in self._part_names:
+            module = modules.get(Part(name))
+            if module is not None and (size := _count_rows(module)):
+                given_sizes.append(size)
+        all_given = len(given_sizes) == num_parts
+        if all_given and sum(given_sizes) == n:
+            return given_sizes
+        if num_parts == 2 and n % 2 == 0:
+            # Gate and up are the same size.
+            return n // 2, n // 2
+        if all_given and num_parts == 3:
+            # Queries are split evenly among ranks. Keys and values may be replicated instead, but
+            # they are the same size.
+            query_rows = given_sizes[0] // shard.count
+            key_rows, leftover = divmod(n - query_rows, 2)
+            if query_rows > 0 and key_rows > 0 and leftover == 0:
+                return query_rows, key_rows, key_rows
+        return None
+
+    def name_module(self, modules: Modules, role: str, expert: int, row: int) -> str:
+        names = self._part_names
+        if not names or WHOLE_LAYER in modules:
+            return self.path
+        if len(self.layer.parts) == len(names):
+            ends = accumulate(self.layer.parts)
+            name = next(name for name, end in zip(names, ends, strict=True) if row < end)
+        else:
+            absent = [name for name in names if Part(name) not in modules]
+            name = absent[0] if absent else names[0]
+        return join_names(parent_of(self.path), name)
+
+    def before_commit(self, slices: SliceSet) -> None:
+        """Remember the sizes of the parts, so that a later reload can give just one of them."""
+        parts = slices.having("values")
+        if slices.covers_layer and len(parts) > 1:
+            bounds = sorted((part.rows.start, part.rows.stop) for part in parts)
+            self.layer.parts = tuple(stop - start for start, stop in bounds)
+
+
+def _count_rows(module: CheckpointModule) -> int | None:
+    """Return the number of a module's outputs, if its tensors tell. Scales alone do not."""
+    for suffix in (".weight", ".weight_packed", ".bias"):
+        tensor = module.tensors.get(suffix)
+        if tensor is not None and tensor.ndim > 0:
+            return len(tensor)
+    return None

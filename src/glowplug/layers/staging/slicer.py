@@ -1,0 +1,162 @@
+"""Find the rows and experts of a layer that a checkpoint's modules are for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.base import Layout
+from glowplug.formats import QuantizedWeight, get_format
+from glowplug.layers.staging.reading import ModuleWeights, read_module, split_off_input_scale
+from glowplug.layers.staging.slices import ALL_EXPERTS, SliceSet, WeightSlice
+from glowplug.layers.storage import (
+    STATE_DICT,
+    VERSION_KEY,
+    CheckpointModule,
+    FusedNames,
+    Part,
+    StorageDescription,
+    join_names,
+)
+from glowplug.parallel.shards import Shard
+
+if TYPE_CHECKING:
+    from glowplug.layers.weighted import WeightedLayer
+
+Modules = Mapping[Part, CheckpointModule]
+
+# The dimensions of a weight, `[experts, N, K]`, counted from the end.
+_EXPERT_DIM = -3
+_INPUT_DIM = -1
+
+
+class WeightSlicer:
+    """Maps the modules of a checkpoint onto the weights of the layer at `path`.
+
+    As it stands, each weight is one module: the role "weight" at the layer's own path, and any
+    other at `<path>.<role>`. A subclass that takes other names overrides `describe`,
+    `slice_modules` and `name_module`.
+    """
+
+    def __init__(self, layer: "WeightedLayer", path: str, fused: FusedNames) -> None:
+        self.layer = layer
+        self.path = path
+        self.fused = fused
+
+    def describe(self) -> StorageDescription:
+        """Return the checkpoint names that belong to the layer."""
+        modules = {self._module_of(role): Part(role) for role in self.layer.weight_shapes}
+        return StorageDescription(modules=modules, state_dicts=[self.path])
+
+    def slice_modules(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
+        """Read modules of the names that `describe` gave, and yield this rank's slices."""
+        layer = self.layer
+        for part, module in modules.items():
+            role = part.name
+            shape = layer.weight_shapes[role]
+            data = take_shard(
+                read_module(module, layer.spec.format, shape),
+                shape,
+                shard,
+                name=module.prefix,
+                layer_has_bias=layer.bias_name(role) in layer.extra_names,
+            )
+            yield self._whole_weight(module.prefix, role, data)
+
+    def name_module(self, modules: Modules, role: str, expert: int, row: int) -> str:
+        """Name the missing module that holds a row, in the manner of the given `modules`."""
+        return self._module_of(role)
+
+    def check_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        """Hook: raise `ValueError` if a state dict's extras are not for this layer."""
+
+    def new_extras(self, device: torch.device) -> dict[str, Tensor]:
+        """Hook: return the extras for a layer that leaves the meta device. Biases come later."""
+        return {name: torch.zeros_like(t, device=device) for name, t in self.layer.extras().items()}
+
+    def before_commit(self, slices: SliceSet) -> None:
+        """Hook: let the layer remember how the source was arranged."""
+
+    def read(self, modules: Modules, shard: Shard) -> SliceSet:
+        """Return the slices of everything that a source has for the layer."""
+        slices = self._slice_all(modules, shard)
+        return SliceSet(slices, self.layer.weight_shapes, partial(self.name_module, modules))
+
+    def _slice_all(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
+        if STATE_DICT in modules:
+            yield from self._slice_state_dict(modules[STATE_DICT])
+        weights, input_scales = {}, {}
+        for part, module in modules.items():
+            if part == STATE_DICT:
+                continue
+            weights[part], input_scale = split_off_input_scale(module)
+            if input_scale is not None:
+                input_scales[part] = input_scale
+        yield from self.slice_modules(weights, shard)
+        # Only formats with a global scale can have an input scale. Others ignore it.
+        if input_scales and get_format(self.layer.spec.format).has_global_scale:
+            yield from self.slice_modules(input_scales, shard)
+
+    def _slice_state_dict(self, module: CheckpointModule) -> Iterator[WeightSlice]:
+        try:
+            weights = self._read_state_dict(module.tensors)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{module.prefix or 'the state dict'}: {error}") from error
+        for role, weight in weights.items():
+            bias = module.tensors.get(self.layer.bias_name(role))
+            yield self._whole_weight(module.prefix, role, ModuleWeights.of(weight, bias))
+
+    def _read_state_dict(self, tensors: Mapping[str, Tensor]) -> dict[str, QuantizedWeight]:
+        layer = self.layer
+        expected = layer.expected_state()
+        unmatched = tensors.keys() ^ {*expected, VERSION_KEY}
+        if unmatched:
+            raise ValueError(f"{min(unmatched)} is in only one of the state dict and the layer")
+        layer.check_state(tensors, expected, assign=True)
+        weights = layer.unpack_tensors(tensors, Layout())
+        for weight in weights.values():
+            weight.check_scales()
+        self.check_state_dict(tensors)
+        return weights
+
+    def _whole_weight(self, name: str, role: str, data: ModuleWeights) -> WeightSlice:
+        *experts, n, _ = self.layer.weight_shapes[role]
+        return WeightSlice(name, role, slice(0, n), data, ALL_EXPERTS if experts else None)
+
+    def _module_of(self, role: str) -> str:
+        return self.path if role == "weight" else join_names(self.path, role)
+
+
+def take_shard(
+    data: ModuleWeights,
+    shape: Sequence[int],
+    shard: Shard,
+    *,
+    name: str,
+    layer_has_bias: bool = True,
+) -> ModuleWeights:
+    """Return this rank's shard of the module `name`. The shard's weight has `shape`."""
+    weight = data.weight
+    splits_inputs = False
+    if weight is not None and (own := shard.locate(name, weight.shape, shape)):
+        if own.dim == _EXPERT_DIM:
+            raise ValueError(f"{name} has {weight.shape[0]} experts, and the layer {shape[0]}")
+        splits_inputs = own.dim == _INPUT_DIM
+        try:
+            weight = weight.columns(own.indices) if splits_inputs else weight.rows(own.indices)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+
+    bias = data.bias
+    if bias is not None:
+        # Only the weight shows whether the inputs are split, and so which ranks add the bias.
+        has_all_rows = bias.shape[-1] == shape[-2]
+        if shard.count > 1 and has_all_rows and "values" not in data.fields:
+            raise ValueError(f"{name}: across ranks, a bias must come with its weight")
+        bias = shard.take(f"the bias of {name}", bias, shape[:-1])
+        if splits_inputs and shard.index > 0:
+            # The ranks' outputs are summed, so only the first may add the bias.
+            bias = torch.zeros_like(bias) if layer_has_bias else None
+    return ModuleWeights(weight, data.fields, bias)

@@ -1,0 +1,322 @@
+"""Work out the spec that new weights give a layer, and whether its storage can hold them."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.base import Layout
+from glowplug.formats import get_format
+from glowplug.layers.staging.assembly import WeightAssembler, scale_group
+from glowplug.layers.staging.slicer import Modules, WeightSlicer
+from glowplug.layers.staging.slices import WeightSlice
+from glowplug.layers.storage import LoadOptions, StagedUpdate, join_names
+from glowplug.layers.weight_checks import fill_uncalibrated_experts, global_scales_differ
+
+
+class WeightedUpdate(StagedUpdate):
+    """New weights for a `WeightedLayer`.
+
+    The `_resolve_*` steps each decide some fields of `spec`, the layer's spec after the commit.
+    Most changes of the spec need other buffers, and so are a `mismatch`.
+    """
+
+    def __init__(self, slicer: WeightSlicer, modules: Modules, options: LoadOptions) -> None:
+        layer = slicer.layer
+        super().__init__(layer.storage_device, options)
+        self.spec = layer.spec
+        self._layer = layer
+        self._slicer = slicer
+        self._partial = options.partial
+        self._slices = slicer.read(modules, options.shard)
+        # The slices that are dense, and that the commit quantizes.
+        self._dense: list[WeightSlice] = []
+        # By `scale_group`, the global scale that those get: `[1]` or `[experts, 1]`.
+        self._global_scales: dict[str, Tensor] = {}
+        # By role, the layer's new input scales.
+        self._input_scales: dict[str, Tensor] = {}
+
+        self.missing += [join_names(name, "weight") for name in self._slices.missing_weights]
+        self._check_biases()
+        if len(self._slices) > 0:
+            self._resolve_format()
+            self._dense = self._find_dense_slices()
+            self._resolve_calibration()
+            if self.spec.calibrated:
+                self._input_scales = {role: self._input_scale(role) for role in layer.weight_shapes}
+            self._resolve_row_scales()
+            self._resolve_global_scales()
+        if self.needs_new_storage:
+            # This raises if the requested back ends refuse the new spec.
+            layer.select_for_storage(self.spec, self.device)
+
+    def commit(self) -> None:
+        layer = self._layer
+        extras = self._slicer.new_extras(self.device) if self.allocates else layer.extras()
+        self._slicer.before_commit(self._slices)
+        # Buffers in the layout of a checkpoint take the slices directly, with no packing.
+        in_place = not self.needs_new_storage and layer.packed_layout == Layout()
+        assembler = WeightAssembler(
+            layer=layer,
+            spec=self.spec,
+            device=self.device,
+            slices=self._slices,
+            dense=self._dense,
+            global_scales=self._global_scales,
+            input_scales=self._input_scales,
+        )
+        with torch.inference_mode():
+            assembler.write_biases(extras)
+            weights = assembler.assemble(in_place=in_place)
+
+        if self.needs_new_storage:
+            layer.replace_weights(weights, extras, spec=self.spec, device=self.device)
+            return
+        if in_place:
+            layer.overwrite_buffers(layer.derived_buffers(weights))
+        else:
+            layer.overwrite_weights(weights)
+        layer.spec = self.spec
+
+    def _change_spec(self, reason: str, **fields: Any) -> None:
+        """Change the spec in a way that needs new storage. The first reason is reported."""
+        self.spec = replace(self.spec, **fields)
+        if self.mismatch is None:
+            self.mismatch = reason
+
+    def _find_dense_slices(self) -> list[WeightSlice]:
+        if not get_format(self.spec.format).quantized:
+            return []
+        return [each for each in self._slices.having("values") if each.weight.format == "bf16"]
+
+    # Biases
+
+    def _check_biases(self) -> None:
+        layer = self._layer
+        given = self._slices.having("bias")
+        for role in layer.weight_shapes:
+            if layer.bias_name(role) not in layer.extra_names:
+                if given:
+                    raise ValueError(f"{given[0].name} has a bias, and the layer has none")
+                continue
+            missing = self._slices.first_missing(role, "bias")
+            if missing is not None and not (given and self._missing_bias_is_zero(role)):
+                self.missing.append(join_names(missing, "bias"))
+
+    def _missing_bias_is_zero(self, role: str) -> bool:
+        """Whether the rows with no new bias are those of a part that has none, as `k_proj` may."""
+        bias = self._layer.get_buffer(self._layer.bias_name(role))
+        covered = self._slices.coverage(role, "bias")
+        if bias.is_meta:
+            return not covered.any()
+        return not bias.cpu()[torch.from_numpy(~covered)].any()
+
+    # The format
+
+    def _resolve_format(self) -> None:
+        old_format = self.spec.format
+        # Dense weights are quantized to the layer's format.
+        fitting_formats = {old_format, "bf16"}
+        if old_format == "fp8_channel":
+            # A scale per matrix is a special case of a scale per row.
+            fitting_formats.add("fp8_tensor")
+        slices = self._slices.having("values")
+        foreign = [each for each in slices if each.weight.format not in fitting_formats]
+        if not foreign:
+            self._resolve_weight_only(slices)
+            return
+
+        new_weight = foreign[0].weight
+        reason = f"{foreign[0].name} is {new_weight.format}, and the layer is {old_format}"
+        all_alike = all(each.weight.format == new_weight.format for each in slices)
+        if not (self._slices.covers_layer and all_alike):
+            raise ValueError(f"{reason}. Only all of a layer can change its format")
+        self._change_spec(
+            reason,
+            format=new_weight.format,
+            weight_only=new_weight.weight_only,
+            # The later steps decide these afresh.
+            calibrated=False,
+            row_scales=False,
+            mixed_scales=False,
+        )
+
+    def _resolve_weight_only(self, slices: Iterable[WeightSlice]) -> None:
+        weight_only = [each for each in slices if each.weight.weight_only]
+        if not weight_only:
+            return
+        # Such weights change nothing for a layer that would not choose to quantize activations.
+        may_quantize = self.spec.activations == "auto" and self.spec.why_16_bit is None
+        if self.allocates or may_quantize:
+            reason = f"{weight_only[0].name} is for 16-bit activations only"
+            self._change_spec(reason, weight_only=True, calibrated=False)
+
+    # Input scales
+
+    def _resolve_calibration(self) -> None:
+        """Decide whether the layer has input scales. Dense and partial reloads keep the old."""
+        spec = self.spec
+        given = self._slices.having("input_scale")
+        uses_input_scales = not spec.weight_only and spec.activations != "a16"
+        if not spec.calibrated:
+            if given and (uses_input_scales or self.needs_new_storage):
+                self._gain_calibration(given[0].name)
+        elif self.allocates and not given:
+            self._change_spec("it has no input scale", calibrated=False)
+        elif uses_input_scales and not self._partial:
+            uncalibrated = self._first_uncalibrated_slice()
+            if uncalibrated is None:
+                return
+            if given:
+                raise ValueError(f"the source lacks the input scale of {uncalibrated.name}")
+            reason = f"{uncalibrated.name} has no input scale, and the layer has"
+            self._change_spec(reason, calibrated=False)
+
+    def _gain_calibration(self, name: str) -> None:
+        reason = f"{name} has an input scale, and the layer has none"
+        for role in self._layer.weight_shapes:
+            missing = self._slices.first_missing(role, "input_scale")
+            if missing is not None:
+                raise ValueError(f"{reason}; nor has {missing}")
+        self._change_spec(reason, calibrated=True)
+
+    def _first_uncalibrated_slice(self) -> WeightSlice | None:
+        """Return the first quantized slice that could have an input scale, and has none."""
+        for weight_slice in self._slices.having("values"):
+            fields = weight_slice.data.fields
+            if "global_scale" in fields and "input_scale" not in fields:
+                return weight_slice
+        return None
+
+    def _input_scale(self, role: str) -> Tensor:
+        """Return a weight's new input scale: a scalar, or one for each expert."""
+        layer = self._layer
+        scale = torch.zeros(layer.weight_shapes[role][:-2], device=self.device)
+        all_given = self._slices.first_missing(role, "input_scale") is None
+        if not all_given and not self.allocates:
+            scale.copy_(layer.get_buffer(f"{role}_input_scale"))
+
+        given = [each for each in self._slices.having("input_scale") if each.role == role]
+        for weight_slice in given:
+            new_scale = weight_slice.weight.tensors()["input_scale"].to(self.device)
+            if weight_slice.experts is None:
+                # The parts of a fused layer have one input, and share the largest scale.
+                scale.copy_(torch.maximum(scale, new_scale))
+            else:
+                scale[weight_slice.experts] = new_scale
+        if given and not scale.is_meta and not scale.any():
+            raise ValueError(f"the input scales of {given[0].name} and its like are all zero")
+        return fill_uncalibrated_experts(scale)
+
+    # Block scales
+
+    def _resolve_row_scales(self) -> None:
+        """Give each row its own scales if two slices meet within a block of rows."""
+        block_rows = get_format(self.spec.format).block[0]
+        if block_rows == 1 or self.spec.row_scales:
+            return
+        all_dense = len(self._dense) == len(self._slices.having("values"))
+        if all_dense and self._slices.complete_roles == {"weight"} and not self.allocates:
+            # The parts will be quantized as one matrix, as the layer's were.
+            return
+        for weight_slice in self._slices:
+            if not weight_slice.data.fields:
+                continue
+            if weight_slice.weight.row_scales or self._cuts_a_block(weight_slice, block_rows):
+                reason = (
+                    f"{weight_slice.name} ends within a block of {block_rows} rows that share a "
+                    "scale"
+                )
+                self._change_spec(reason, row_scales=True)
+                return
+
+    def _cuts_a_block(self, weight_slice: WeightSlice, block_rows: int) -> bool:
+        num_rows = self._layer.weight_shapes[weight_slice.role][-2]
+        start, stop = weight_slice.rows.start, weight_slice.rows.stop
+        # The last block of a matrix may be short.
+        return start % block_rows != 0 or (stop % block_rows != 0 and stop != num_rows)
+
+    # Global scales
+
+    def _resolve_global_scales(self) -> None:
+        """Choose global scales for the dense slices, and see if all rows still share theirs."""
+        codec = get_format(self.spec.format)
+        peaks = self._peaks_of_dense_slices()
+        if not codec.shares_global_scale:
+            return
+        for group, peak in peaks.items():
+            self._global_scales[group] = torch.as_tensor(codec.global_scale(peak))[..., None]
+
+        if self.spec.mixed_scales or self.device.type == "meta" or self._cannot_mix_scales():
+            return
+        old_scales = self._old_global_scales()
+        if not global_scales_differ(self._new_global_scales(old_scales)):
+            return
+
+        mixed_spec = replace(self.spec, mixed_scales=True)
+        refusal = None if self.needs_new_storage else self._layer.why_buffers_unfit_for(mixed_spec)
+        if not refusal:
+            self.spec = mixed_spec
+        elif self._old_global_scales_suffice(old_scales):
+            # The back end needs one scale for all rows, so the new rows take that of the others.
+            for group in self._global_scales:
+                self._global_scales[group] = old_scales[group][..., :1]
+        else:
+            self._change_spec(refusal, mixed_scales=True)
+
+    def _peaks_of_dense_slices(self) -> dict[str, Tensor]:
+        """Return each matrix's largest magnitude, by `scale_group`. Refuse NaN and infinity."""
+        peaks: dict[str, Tensor] = {}
+        for weight_slice in self._dense:
+            values = weight_slice.weight.values
+            # Unlike `abs`, this makes no copy of the matrix.
+            peak = torch.maximum(values.amax((-2, -1)), -values.amin((-2, -1))).float()
+            if not peak.is_meta and not peak.isfinite().all():
+                raise ValueError(f"{weight_slice.name} holds NaN or infinity")
+            group = scale_group(weight_slice.role)
+            if group not in peaks:
+                experts = self._layer.weight_shapes[weight_slice.role][:-2]
+                peaks[group] = torch.zeros(experts, device=self.device)
+            index = weight_slice.expert_index
+            peaks[group][index] = torch.maximum(peaks[group][index], peak.to(self.device))
+        return peaks
+
+    def _cannot_mix_scales(self) -> bool:
+        """Tell the usual cases without reading the scales, which would wait for the device."""
+        if not self._slices.covers_layer:
+            return False
+        given = self._slices.having("global_scale")
+        if not given:
+            # Everything is quantized here.
+            return True
+        # One matrix, whose scale is a single number that was expanded.
+        return len(self._slices) == 1 and given[0].weight.tensors()["global_scale"].stride() == (0,)
+
+    def _old_global_scales(self) -> dict[str, Tensor]:
+        """Return each row's present global scale by role, or zeros if none of them will remain."""
+        if self._slices.covers_layer or self.allocates:
+            return {
+                role: torch.zeros(shape[:-1], device=self.device)
+                for role, shape in self._layer.weight_shapes.items()
+            }
+        weights = self._layer.unpack()
+        return {role: weight.tensors()["global_scale"].clone() for role, weight in weights.items()}
+
+    def _new_global_scales(self, old_scales: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return each row's global scale after the commit, by role."""
+        scales = {role: scale.clone() for role, scale in old_scales.items()}
+        for weight_slice in self._dense:
+            chosen = self._global_scales[scale_group(weight_slice.role)]
+            scales[weight_slice.role][weight_slice.index] = chosen[weight_slice.expert_index]
+        for weight_slice in self._slices.having("global_scale"):
+            given = weight_slice.weight.tensors()["global_scale"]
+            scales[weight_slice.role][weight_slice.index].copy_(given)
+        return scales
+
+    def _old_global_scales_suffice(self, old_scales: dict[str, Tensor]) -> bool:
+        """Whether all new rows are dense, and can be quantized with the old scales unclipped."""
+        if self._slices.having("global_scale"):
+            return False
+        return all((new <= old_scales[group]).all() for group, new in self._global_scales.items())
