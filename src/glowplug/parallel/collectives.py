@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from glowplug._util.checks import dtype_name
+from glowplug._util.integers import round_up
 from glowplug.parallel.ranks import RankGroup
 
 # In bytes. Each tensor starts at a multiple of this, so that it can be viewed in any dtype.
@@ -57,8 +58,7 @@ def _allocate_flat(
     for dtype, shape in zip(dtypes, shapes, strict=True):
         num_bytes = prod(shape) * dtype.itemsize
         byte_ranges.append(slice(offset, offset + num_bytes))
-        padding = -num_bytes % _ALIGNMENT
-        offset += num_bytes + padding
+        offset += round_up(num_bytes, _ALIGNMENT)
     buffer = torch.empty(offset, dtype=torch.uint8, device=device)
     views = [
         buffer[byte_range].view(dtype).view(shape)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from glowplug._util.modules import non_persistent_buffer_names, own_tensors
-from glowplug.checkpoints.tensors import SUFFIXES
+from glowplug.checkpoints.suffixes import SUFFIXES
 from glowplug.layers.storage import (
     STATE_DICT,
     VERSION_KEY,

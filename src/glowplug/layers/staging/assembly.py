@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import ceil_div
 from glowplug.formats.quantizer import empty_weight, encode_weight
 from glowplug.layers.staging.reading import ModuleWeights
 from glowplug.layers.staging.slices import SliceSet, WeightSlice
@@ -95,7 +95,7 @@ class WeightAssembler:
 
     def _empty_weight(self, role: str) -> QuantizedWeight:
         spec, shape = self.spec, self.layer.weight_shapes[role]
-        return empty_weight(spec.format, shape, spec.dtype, self.device, spec.row_scales)
+        return empty_weight(spec.format, shape, spec.dtype, self.device, row_scales=spec.row_scales)
 
     def _quantized_slices(self) -> Iterator[WeightSlice]:
         """Yield all slices that have values or scales. To save memory, quantize one at a time."""

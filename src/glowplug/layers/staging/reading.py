@@ -9,9 +9,10 @@ from torch import Tensor
 
 from glowplug.checkpoints.schemes import Quantization, Scheme
 from glowplug.checkpoints.sources import SOURCE_FLOATS, check_float
-from glowplug.checkpoints.tensors import FIELD_OF_SUFFIX, read_weight
+from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX
+from glowplug.checkpoints.tensors import read_weight
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import FP8, ceil_div
+from glowplug.formats.base import FP8
 from glowplug.layers.storage import CheckpointModule
 
 _BIAS_SUFFIXES = (".bias", "_bias")
@@ -186,21 +187,18 @@ def _read_scales_alone(
 def _placeholders(format: str, shape: tuple[int, ...], device: torch.device) -> dict[str, Tensor]:
     """Return, by suffix, zeros that take no memory and parse as a weight of `format`."""
 
-    def zeros(dtype: torch.dtype, *size: int) -> Tensor:
+    def zeros(dtype: torch.dtype, size: Sequence[int] = ()) -> Tensor:
         return torch.zeros((), dtype=dtype, device=device).expand(size)
 
     codec = get_format(format)
-    *experts, n, k = shape
-    tensors = {".weight": zeros(codec.value_dtypes[0], *experts, n, k // codec.weights_per_value)}
+    tensors = {".weight": zeros(codec.value_dtypes[0], codec.values_shape(shape))}
     if codec.scale_dtype is not None:
-        block_rows, block_columns = codec.block
-        grid = ceil_div(n, block_rows), ceil_div(k, block_columns)
-        tensors[".weight_scale"] = zeros(codec.scale_dtype, *experts, *grid)
+        tensors[".weight_scale"] = zeros(codec.scale_dtype, codec.scales_shape(shape))
         tensors[".weight_scale_2"] = zeros(torch.float32)
     elif codec.quantized and codec.shares_global_scale:
         tensors[".weight_scale"] = zeros(torch.float32)
     elif codec.quantized:
-        tensors[".weight_scale"] = zeros(torch.float32, *experts, n)
+        tensors[".weight_scale"] = zeros(torch.float32, shape[:-1])
     return tensors
 
 

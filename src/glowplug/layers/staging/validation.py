@@ -89,7 +89,8 @@ class WeightedUpdate(StagedUpdate):
     def _find_dense_slices(self) -> list[WeightSlice]:
         if not get_format(self.spec.format).quantized:
             return []
-        return [each for each in self._slices.having("values") if each.weight.format == "bf16"]
+        slices = self._slices.having("values")
+        return [each for each in slices if not get_format(each.weight.format).quantized]
 
     # Biases
 
@@ -117,13 +118,8 @@ class WeightedUpdate(StagedUpdate):
 
     def _resolve_format(self) -> None:
         old_format = self.spec.format
-        # Dense weights are quantized to the layer's format.
-        fitting_formats = {old_format, "bf16"}
-        if old_format == "fp8_channel":
-            # A scale per matrix is a special case of a scale per row.
-            fitting_formats.add("fp8_tensor")
         slices = self._slices.having("values")
-        foreign = [each for each in slices if each.weight.format not in fitting_formats]
+        foreign = [each for each in slices if not self._fits_format(each)]
         if not foreign:
             self._resolve_weight_only(slices)
             return
@@ -142,6 +138,11 @@ class WeightedUpdate(StagedUpdate):
             row_scales=False,
             mixed_scales=False,
         )
+
+    def _fits_format(self, weight_slice: WeightSlice) -> bool:
+        """Whether the layer's format holds the slice as it is, or once it has been quantized."""
+        codec = get_format(weight_slice.weight.format)
+        return not codec.quantized or get_format(self.spec.format).can_hold(codec)
 
     def _resolve_weight_only(self, slices: Iterable[WeightSlice]) -> None:
         weight_only = [each for each in slices if each.weight.weight_only]
