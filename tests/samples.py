@@ -5,6 +5,9 @@ import torch
 import glowplug as gp
 from tests.support import BF16, Batch, experts, routing, weight
 
+# The default of `PagedAttention`.
+PAGE_SIZE = 64
+
 
 class Block(torch.nn.Module):
     def __init__(self, form="fp8_block", device="cpu", **options):
@@ -26,11 +29,13 @@ class Block(torch.nn.Module):
 def block_inputs(sequences, device="cpu"):
     """Arguments of `Block` for (new tokens, length) pairs."""
     batch = Batch.make(gp.AttentionSpec(4, 1, 128), sequences)
-    slots = [
-        int(batch.page_table[seq, position // 64]) * 64 + position % 64
-        for seq, (new, length) in enumerate(sequences)
-        for position in range(length - new, length)
-    ]
+    slots = []
+    for seq, (new, length) in enumerate(sequences):
+        for position in range(length - new, length):
+            page, offset = divmod(position, PAGE_SIZE)
+            slots.append(int(batch.page_table[seq, page]) * PAGE_SIZE + offset)
     x = torch.randn(len(slots), 512).to(BF16)
-    tensors = x, *batch.on("cpu")[1:], torch.tensor(slots), *routing(len(slots), 4, 2)
-    return [*(tensor.to(device) for tensor in tensors), max(new for new, _ in sequences)]
+    _, *caches_and_metadata = batch.on("cpu")
+    tensors = [x, *caches_and_metadata, torch.tensor(slots), *routing(len(slots), 4, 2)]
+    max_query_len = max(new for new, _ in sequences)
+    return [*(tensor.to(device) for tensor in tensors), max_query_len]

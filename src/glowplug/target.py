@@ -22,8 +22,8 @@ _SHARED_BYTES = {
     121: 101_376,
 }
 
-# Name -> (architecture, SM count). An architecture's name stands for its commonest card.
-_NAMED = {
+# The architecture and SM count for each name. An architecture stands for its most common card.
+_NAMED_TARGETS = {
     "sm89": (89, 128),
     "sm90": (90, 132),
     "sm100": (100, 148),
@@ -48,13 +48,23 @@ _NAMED = {
 }
 
 
-def _squeeze(name: str) -> str:
+def _normalize(name: str) -> str:
+    """Drop what spellings of a name may differ in: letter case, spaces, dashes and underscores."""
     return "".join(char for char in name.lower() if char not in " -_")
 
 
 @dataclass(frozen=True)
 class Target:
-    """A GPU. `arch` is the compute capability times ten: 120 for SM120."""
+    """A GPU to select kernels and compile for. It need not be in this machine.
+
+    Get one from `parse` or `detect`. Arguments that take a target also take its name.
+
+    Attributes:
+        name: The name of the architecture or the card.
+        arch: The compute capability times ten: 120 for SM120.
+        sm_count: The number of streaming multiprocessors.
+        shared_bytes: The most shared memory that one thread block can have.
+    """
 
     name: str
     arch: int
@@ -63,23 +73,40 @@ class Target:
 
     @classmethod
     def parse(cls, target: "str | Target") -> "Target":
-        """Look up an architecture or a card, ignoring letter case, spaces and dashes."""
+        """Look up an architecture or a card by name.
+
+        Args:
+            target: A name such as "sm120", "h100" or "RTX 5090". Letter case, spaces, dashes and
+                underscores are ignored. A `Target` is returned as it is.
+
+        Raises:
+            TypeError: `target` is neither a string nor a `Target`.
+            ValueError: The name is unknown. The message lists the known ones.
+        """
         if isinstance(target, Target):
             return target
         if not isinstance(target, str):
             raise TypeError(f"target must be a name or a Target, got {type(target).__name__}")
-        spellings = {_squeeze(name): name for name in _NAMED}
-        name = check_choice("target", spellings.get(_squeeze(target), target), _NAMED)
-        arch, sm_count = _NAMED[name]
-        return cls(name, arch, sm_count, _SHARED_BYTES[arch])
+        spellings = {_normalize(name): name for name in _NAMED_TARGETS}
+        name = check_choice("target", spellings.get(_normalize(target), target), _NAMED_TARGETS)
+        arch, sm_count = _NAMED_TARGETS[name]
+        return cls(name=name, arch=arch, sm_count=sm_count, shared_bytes=_SHARED_BYTES[arch])
 
     @classmethod
     def detect(cls, device: torch.device | str | None = None) -> "Target | None":
-        """Describe a CUDA device, by default the current one. None if it is no NVIDIA GPU."""
+        """Describe a GPU of this machine.
+
+        Args:
+            device: The device to describe. By default it is the current CUDA device.
+
+        Returns:
+            The target, or None if the device is not an NVIDIA GPU or CUDA is not available.
+        """
         device = torch.device("cuda" if device is None else device)
         if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
             return None
-        return _detect(torch.cuda.current_device() if device.index is None else device.index)
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return _detect(index)
 
     def __str__(self) -> str:
         return self.name
@@ -88,5 +115,9 @@ class Target:
 @cache
 def _detect(index: int) -> Target:
     card: Any = torch.cuda.get_device_properties(index)
-    arch = card.major * 10 + card.minor
-    return Target(card.name, arch, card.multi_processor_count, card.shared_memory_per_block_optin)
+    return Target(
+        name=card.name,
+        arch=card.major * 10 + card.minor,
+        sm_count=card.multi_processor_count,
+        shared_bytes=card.shared_memory_per_block_optin,
+    )

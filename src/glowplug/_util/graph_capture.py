@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def garbage_collection_paused() -> Iterator[None]:
-    """Destroying a graph while another is being captured makes that capture fail.
+    """Keep the garbage collector off while a CUDA graph is captured.
 
-    A dropped model's graphs are in a reference cycle, so any allocation might otherwise free them.
+    Destroying a graph while another is being captured makes that capture fail. A dropped model's
+    graphs are in a reference cycle, so any allocation might otherwise free them.
     """
     was_enabled = gc.isenabled()
     gc.disable()

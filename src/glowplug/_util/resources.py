@@ -1,4 +1,7 @@
-"""The cores and memory that this process may use, and how many compile workers fit in them."""
+"""The cores and memory that this process may use, and how many compile workers fit in them.
+
+In a container, the limits are those of its cgroups, which the usual system calls do not report.
+"""
 
 import math
 import os
@@ -8,49 +11,59 @@ from pathlib import Path
 
 import torch
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+from glowplug._util.integers import ceil_div
+
+_CGROUPS = Path("/sys/fs/cgroup")
+# Lists the cgroups that this process is in.
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MEMINFO = Path("/proc/meminfo")
+# For cgroups v2, then v1: the files that hold the CPU quota and its period.
+_CPU_QUOTA_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+# For cgroups v2, then v1: the file with the memory limit, and the entry of `memory.stat` that
+# counts the memory in use without cached files.
+_MEMORY_FILES = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
+
 # Compiling releases the GIL, except in Triton's front end, which more threads would queue on.
-_MOST_JOBS = 16
-# A thread in Triton's compiler, with its assembler.
+_MAX_JOBS = 16
+# The memory of one thread in Triton's compiler, with its assembler.
 THREAD_BYTES = 2**29
 
 
-def _folders(controller: str) -> Iterator[Path]:
-    """Yield this process's cgroups and their parents, of either version."""
-    with suppress(OSError, ValueError):
-        for line in _MEMBERSHIP.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                root, path = _CGROUPS / (controller if controllers else ""), Path(group.lstrip("/"))
-                yield from (root / part for part in (path, *path.parents))
-
-
-def _words(folder: Path, *names: str) -> list[str]:
-    return [word for name in names for word in (folder / name).read_text().split()]
+def default_jobs(bytes_each: int = THREAD_BYTES) -> int:
+    """Return how many workers to compile with, if each takes `bytes_each` of memory."""
+    fit_in_memory = spare_bytes() / bytes_each
+    return max(1, int(min(cores(), fit_in_memory, _MAX_JOBS)))
 
 
 def cores() -> int:
+    """Return the cores that this process may use, under its affinity and every CPU quota."""
     counts = [len(os.sched_getaffinity(0))]
-    for folder in _folders("cpu"):
-        for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
-            # No limit is written as "max" or -1.
+    for folder in _cgroup_folders("cpu"):
+        for names in _CPU_QUOTA_FILES:
+            # The other version's files are missing. No quota is written as "max" or -1.
             with suppress(OSError, ValueError):
-                quota, period = map(int, _words(folder, *names))
-                counts += [math.ceil(quota / period)] if min(quota, period) > 0 else []
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0 and period > 0:
+                    counts.append(ceil_div(quota, period))
     return min(counts)
 
 
 def spare_bytes() -> float:
-    """Return the memory that is free within every limit. Cached files count as free."""
+    """Return the memory that is free within every limit, or infinity if that is unknown.
+
+    Cached files count as free.
+    """
     spare = [math.inf]
     with suppress(OSError, ValueError):
-        words = _words(Path("/proc"), "meminfo")
-        spare.append(1024 * int(words[words.index("MemAvailable:") + 1]))
-    for folder in _folders("memory"):
-        for name, held in ("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"):
+        available_kib = _read_entry(_MEMINFO, "MemAvailable:")
+        spare.append(available_kib * 1024)
+    for folder in _cgroup_folders("memory"):
+        for limit_file, used_entry in _MEMORY_FILES:
+            # The other version's files are missing. No limit is written as "max".
             with suppress(OSError, ValueError):
-                limit, *words = _words(folder, name, "memory.stat")
-                spare.append(int(limit) - int(words[words.index(held) + 1]))
+                limit = int((folder / limit_file).read_text())
+                spare.append(limit - _read_entry(folder / "memory.stat", used_entry))
     return min(spare)
 
 
@@ -64,8 +77,27 @@ def spare_gpu_bytes(device: torch.device) -> int:
         host_bytes = spare_bytes()
         if math.isfinite(host_bytes):
             return max(0, int(host_bytes))
-    return torch.cuda.mem_get_info(device)[0]
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return free_bytes
 
 
-def default_jobs(bytes_each: int = THREAD_BYTES) -> int:
-    return max(1, int(min(cores(), _MOST_JOBS, spare_bytes() / bytes_each)))
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yield the folders of this process's cgroups for a controller, and of their parents."""
+    with suppress(OSError, ValueError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:
+                root = _CGROUPS  # v2 has one tree for all controllers.
+            elif controller in controllers.split(","):
+                root = _CGROUPS / controller
+            else:
+                continue
+            path = Path(group.lstrip("/"))
+            for folder in (path, *path.parents):
+                yield root / folder
+
+
+def _read_entry(path: Path, key: str) -> int:
+    """Return the number that follows `key` in a file. A missing key raises `ValueError`."""
+    words = path.read_text().split()
+    return int(words[words.index(key) + 1])

@@ -1,4 +1,10 @@
-"""From a config file or a profile to the specs of a model's layers."""
+"""From a config file or a profile to the specs of a model's layers.
+
+1. `resolve.py` finds the file that a MODEL argument names.
+2. `config.py` reads a `config.json`, and `profiles.py` a profile, into `ModelShapes`. For a config,
+   `families.py` says how the blocks of each `model_type` are built.
+3. `specs.py` applies the `Settings`, such as quantization and tensor parallelism, to get specs.
+"""
 
 from glowplug.models.resolve import DEFAULT_PROFILE, UnknownModelError, read_model
 from glowplug.models.shapes import Settings

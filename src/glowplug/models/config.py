@@ -1,103 +1,86 @@
-"""From a `config.json` to shapes: find the decoder, read its blocks, and give them formats."""
+"""From a `config.json` to shapes: find the text decoder, and read its blocks and its head.
+
+A multimodal model wraps its decoder. The decoder's config is then a table within the file, such as
+`text_config`.
+"""
 
 import re
-from collections import ChainMap, Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import islice
+from collections import ChainMap
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from glowplug._util.checks import check_count
-from glowplug._util.files import check_table
-from glowplug.checkpoints.schemes import UNQUANTIZED, Quantization, Scheme
-from glowplug.models.block import Block, Config, Layer, Spelling
+from glowplug._util.schema import convert
+from glowplug.checkpoints.schemes import Quantization
+from glowplug.models.block import Block, BlockLayer
+from glowplug.models.config_values import ConfigValues
+from glowplug.models.export_names import ExportNames
 from glowplug.models.families import FAMILIES, Family
+from glowplug.models.layer_formats import with_formats
 from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Settings, Shape
 
-_TEXT_KEYS = ("text_config", "llm_config", "language_config")
+_TEXT_CONFIG_KEYS = ("text_config", "llm_config", "language_config")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-_TOWERS = ("vision", "audio", "visual", "video", "speech")
-_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_OTHER_MEDIA = ("vision", "audio", "visual", "video", "speech")
+_MULTI_TOKEN_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+# The endings of class names whose head does not predict tokens.
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
-# Where each wrapper's checkpoints keep the blocks, unless the quantization config shows otherwise.
-_WRAPPED = "language_model.model"
-_ROOTS = dict.fromkeys(("gemma4", "qwen3_vl", "qwen3_vl_moe"), "model.language_model")
-_ROOTS |= dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "model.language_model")
-_ROOTS |= dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "model")
-# Roots that a pattern may show without going on to the blocks.
-_ROOT_SIGNS = (_WRAPPED, "model.language_model", "model.text_model")
-# A class of transformers, in lower case and without underscores. Trainers may save FSDP's subclass.
-_ARCHITECTURE = re.compile(
-    rf"(fsdp)?({'|'.join(FAMILIES).replace('_', '')})(text)?"
-    rf"(model|forcausallm|forconditionalgeneration|for\w*({'|'.join(_OTHER_HEADS).lower()}))"
+_LAYER_NUMBER = re.compile(r"\d{1,8}")
+
+# Where checkpoints keep a wrapped decoder, unless their quantization config shows otherwise.
+_USUAL_DECODER_PATH = "language_model.model"
+_DECODER_PATHS = {
+    "gemma4": "model.language_model",
+    "qwen2_vl": "model",
+    "qwen2_5_vl": "model",
+    "qwen3_vl": "model.language_model",
+    "qwen3_vl_moe": "model.language_model",
+    "qwen3_5": "model.language_model",
+    "qwen3_5_moe": "model.language_model",
+}
+# Paths of a decoder that are recognized in a pattern even if `.layers` does not follow.
+_RECOGNIZED_DECODER_PATHS = (_USUAL_DECODER_PATH, "model.language_model", "model.text_model")
+
+# The name of a known family's class in transformers, in lower case and without underscores.
+# Trainers may save the name of FSDP's subclass.
+_ANY_FAMILY = "|".join(FAMILIES).replace("_", "")
+_ANY_OTHER_HEAD = "|".join(_OTHER_HEADS).lower()
+_KNOWN_CLASS = re.compile(
+    rf"(fsdp)?({_ANY_FAMILY})(text)?"
+    rf"(model|forcausallm|forconditionalgeneration|for\w*({_ANY_OTHER_HEAD}))"
 )
 
 
-def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    key = next((key for key in _TEXT_KEYS if config.get(key) is not None), None)
-    return config if key is None else check_table(key, config[key])
-
-
-def quantization_section(config: Mapping[str, Any]) -> Any:
-    tables = config, _text_config(config)
-    places = ((table, key) for table in tables for key in _QUANTIZATION_KEYS)
-    section = next((table[key] for table, key in places if table.get(key) is not None), None)
-    if not section and (bare := config.get("quantization") or tables[1].get("quantization")):
-        if not isinstance(bare, Mapping):
-            return {"quant_method": bare}
-        return {"quant_method": "mlx", **bare} if "bits" in bare else bare
-    if isinstance(section, Mapping) and "expert_dtype" in tables[1]:
-        return {"expert_dtype": tables[1]["expert_dtype"], **section}
-    return section
-
-
-def _other_structure(text: Mapping[str, Any]) -> str | None:
-    """Name what has only borrowed a family's `model_type`. A wrapper may be of any class."""
-    classes = [f"{name!s:.80}" for name in Config(text).listed("architectures")]
-    if classes and not any(_ARCHITECTURE.fullmatch(c.lower().replace("_", "")) for c in classes):
-        return classes[0]
-    return None if text.get("draft_vocab_size") is None else "a draft model (draft_vocab_size)"
-
-
-def _stem(kind: str, wrapped: bool, spelling: Spelling) -> str:
-    """Return the checkpoint's name for the list of blocks."""
-    root = _ROOTS.get(kind, _WRAPPED) if wrapped else "model"
-    stem = next((sign for sign in _ROOT_SIGNS if sign in spelling), root) + ".layers"
-    if "backbone." in spelling or not (wrapped or "model." in spelling):
-        stem = "language_model." * ("language_model.backbone" in spelling) + FAMILIES[kind].stem
-    return spelling.full_name("layers", stem)
-
-
 def read_config(name: str, config: Mapping[str, Any], quantization: Quantization) -> ModelShapes:
-    text = _text_config(config)
-    typed = text if text.get("model_type") else config
-    if not (kind := Config(typed).word("model_type").replace("-", "_")):
+    """Return the shapes of the model that `config` describes. `name` is what reports call it."""
+    text_config = _text_config(config)
+    is_wrapped = text_config is not config
+    typed_config = text_config if text_config.get("model_type") else config
+    model_type = ConfigValues(typed_config).word("model_type").replace("-", "_")
+    if not model_type:
         raise ValueError("the config has no model_type")
-    model = ModelShapes(name)
-    kind = kind.removesuffix("_text")
-    family = FAMILIES.get(kind)
-    unknown = _other_structure(text) if family else f"{typed['model_type']:.60}"
-    if unknown is not None or family is None:
-        model.unsupported["model"] = (
-            f"the structure of {unknown} is not known; describe it in a profile"
-        )
-        return model
-    values = {**family.defaults, **text}
-    if text is not config:
-        outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
-        values = {**family.nested_defaults, **values, **outer}
-    spelling = Spelling(quantization.written)
-    blocks = _blocks(family, values, _stem(kind, text is not config, spelling), spelling)
-    _assign_formats(model, [*blocks, _head(config, Config(values), spelling)], quantization)
-    for key in config:
-        if key.endswith("_config") and key.startswith(_TOWERS) and config[key]:
-            model.unsupported[key.removesuffix("_config")] = (
-                "only the text decoder is read, not the encoders of other media or their projectors"
-            )
-    if any(Config(values).count(key) for key in _MTP_KEYS):
-        model.unsupported["mtp"] = "the extra blocks for multi-token prediction are not read"
+    model_type = model_type.removesuffix("_text")
+    if model_type not in FAMILIES:
+        return _unknown_model(name, f"{typed_config['model_type']:.60}")
+    other_structure = _other_structure(text_config)
+    if other_structure is not None:
+        return _unknown_model(name, other_structure)
+
+    family = FAMILIES[model_type]
+    values = {**family.defaults, **text_config}
+    if is_wrapped:
+        values = {**family.nested_defaults, **values}
+        if "tie_word_embeddings" in config:
+            values["tie_word_embeddings"] = config["tie_word_embeddings"]
+    export_names = ExportNames(quantization.written)
+    blocks_path = _blocks_path(model_type, export_names, is_wrapped=is_wrapped)
+    blocks = _read_blocks(family, values, blocks_path, export_names)
+    head = _read_head(config, ConfigValues(values), export_names)
+
+    model = with_formats(name, [*blocks, head], quantization)
+    model.unsupported |= _parts_outside_decoder(config, ConfigValues(values))
     if quantization.cache_refusal:
         model.unsupported["kv_cache"] = quantization.cache_refusal
     if quantization.fp8_cache:
@@ -105,88 +88,151 @@ def read_config(name: str, config: Mapping[str, Any], quantization: Quantization
     return model
 
 
-def _blocks(family: Family, values: dict[str, Any], stem: str, spelling: Spelling) -> list[Block]:
-    if family.depth:
-        values = values | {"num_hidden_layers": family.depth(Config(values))}
-    depth = values.get("num_hidden_layers")
-    if depth is None:
+def quantization_section(config: Mapping[str, Any]) -> Any:
+    """Return the part of a config that `read_quantization` takes, or None."""
+    text_config = _text_config(config)
+    section = _first_value(config, _QUANTIZATION_KEYS)
+    if section is None:
+        section = _first_value(text_config, _QUANTIZATION_KEYS)
+
+    # MLX and some others write `quantization` instead: a method's name, or a table.
+    short_form = config.get("quantization") or text_config.get("quantization")
+    if short_form and not section:
+        if not isinstance(short_form, Mapping):
+            return {"quant_method": short_form}
+        if "bits" in short_form:
+            return {"quant_method": "mlx", **short_form}
+        return short_form
+    # DeepSeek-V4 declares its FP4 experts beside the quantization config.
+    if isinstance(section, Mapping) and "expert_dtype" in text_config:
+        return {"expert_dtype": text_config["expert_dtype"], **section}
+    return section
+
+
+def _first_value(config: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        if config.get(key) is not None:
+            return config[key]
+    return None
+
+
+def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the decoder's config, which is `config` itself unless the decoder is wrapped."""
+    for key in _TEXT_CONFIG_KEYS:
+        if config.get(key) is not None:
+            return convert(key, config[key], dict)
+    return config
+
+
+def _unknown_model(name: str, structure: str) -> ModelShapes:
+    reason = f"the structure of {structure} is not known; describe it in a profile"
+    return ModelShapes(name, unsupported={"model": reason})
+
+
+def _other_structure(text_config: Mapping[str, Any]) -> str | None:
+    """Name the model if it has a known `model_type` but another structure, as draft models do.
+
+    Only the decoder's classes count. A wrapper may be of any class.
+    """
+    classes = [f"{name!s:.80}" for name in ConfigValues(text_config).entries("architectures")]
+    is_known = any(_KNOWN_CLASS.fullmatch(name.lower().replace("_", "")) for name in classes)
+    if classes and not is_known:
+        return classes[0]
+    if text_config.get("draft_vocab_size") is not None:
+        return "a draft model (draft_vocab_size)"
+    return None
+
+
+def _blocks_path(model_type: str, export_names: ExportNames, *, is_wrapped: bool) -> str:
+    """Return the checkpoint's name for the list of blocks, such as `model.layers`."""
+    mentions = export_names.mentions
+    has_original_names = mentions("backbone.") or not (is_wrapped or mentions("model."))
+    if has_original_names:
+        default = FAMILIES[model_type].blocks_path
+        if mentions("language_model.backbone"):
+            default = f"language_model.{default}"
+    else:
+        default = _decoder_path(model_type, export_names, is_wrapped=is_wrapped) + ".layers"
+    return export_names.full_name("layers", default)
+
+
+def _decoder_path(model_type: str, export_names: ExportNames, *, is_wrapped: bool) -> str:
+    for path in _RECOGNIZED_DECODER_PATHS:
+        if export_names.mentions(path):
+            return path
+    if is_wrapped:
+        return _DECODER_PATHS.get(model_type, _USUAL_DECODER_PATH)
+    return "model"
+
+
+def _read_blocks(
+    family: Family, values: dict[str, Any], blocks_path: str, export_names: ExportNames
+) -> list[Block]:
+    if family.count_blocks is not None:
+        values = {**values, "num_hidden_layers": family.count_blocks(ConfigValues(values))}
+    if values.get("num_hidden_layers") is None:
         raise ValueError("the config lacks num_hidden_layers")
-    overrides = {}
-    for key, table in check_table("per_layer_config", values.get("per_layer_config") or {}).items():
-        if not (key.isdecimal() and len(key) < 9):
-            raise ValueError(f"per_layer_config must have layer numbers as keys, got {key!r:.40}")
-        overrides[int(key)] = check_table(f"per_layer_config.{key}", table)
+    overrides = _per_layer_overrides(values)
+    num_blocks = check_count("num_hidden_layers", values["num_hidden_layers"], maximum=MAX_LAYERS)
+
     blocks = []
-    for index in range(check_count("num_hidden_layers", depth, 1, MAX_LAYERS)):
-        own = dict(overrides.get(index, {}))
-        block = Block(Config(ChainMap(own, values)), index, f"{stem}.{index}", spelling)
-        if own.get("skip"):
+    for index in range(num_blocks):
+        own_values = overrides.get(index, {})
+        block = Block(
+            config=ConfigValues(ChainMap(own_values, values)),
+            index=index,
+            prefix=f"{blocks_path}.{index}",
+            export_names=export_names,
+        )
+        if own_values.get("skip"):
             block.unsupported["block"] = "blocks that skip some of their parts are not read"
         else:
-            family.attention(block, family.pattern(block))
-            family.feed_forward(block)
+            family.add_attention(block, family.layer_type(block))
+            if family.add_feed_forward is not None:
+                family.add_feed_forward(block)
         blocks.append(block)
     return blocks
 
 
-def _head(outer: Mapping[str, Any], config: Config, spelling: Spelling) -> Block:
-    block = Block(config, 0, "", spelling)
-    if any(str(name).endswith(_OTHER_HEADS) for name in Config(outer).listed("architectures")):
+def _per_layer_overrides(values: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """Return `per_layer_config`: by a block's index, the values that differ in that block."""
+    tables = convert("per_layer_config", values.get("per_layer_config") or {}, dict[str, Any])
+    overrides = {}
+    for key, table in tables.items():
+        if not _LAYER_NUMBER.fullmatch(key):
+            raise ValueError(f"per_layer_config must have layer numbers as keys, got {key!r:.40}")
+        overrides[int(key)] = convert(f"per_layer_config.{key}", table, dict)
+    return overrides
+
+
+def _read_head(
+    outer_config: Mapping[str, Any], config: ConfigValues, export_names: ExportNames
+) -> Block:
+    """Return a block that holds only the head."""
+    block = Block(config=config, index=0, prefix="", export_names=export_names)
+    classes = ConfigValues(outer_config).entries("architectures")
+    if any(str(name).endswith(_OTHER_HEADS) for name in classes):
         block.unsupported["head"] = "only the head of a language model is read"
         return block
-    sizes = {"n": config.size("vocab_size"), "k": block.hidden}
-    # A head that is tied to the embeddings has no weight of its own to be quantized.
-    tied = config.flag("tie_word_embeddings")
-    module = spelling.full_name("lm_head", "lm_head")
-    shape = Shape("lm_head", "gemm", sizes, shard="n", keep=True)
-    block.layers.append(Layer(shape, [module], if_named=tied))
+    sizes = {"n": config.size("vocab_size"), "k": block.hidden_size}
+    head = BlockLayer(
+        Shape("lm_head", "gemm", sizes, shard="n", keep=True),
+        modules=[export_names.full_name("lm_head", default="lm_head")],
+        # A head that is tied to the embeddings has no weight of its own to be quantized.
+        quantized_only_if_named=config.flag("tie_word_embeddings"),
+    )
+    block.layers.append(head)
     return block
 
 
-def _assign_formats(model: ModelShapes, blocks: Sequence[Block], found: Quantization) -> None:
-    modules = [module for block in blocks for layer in block.layers for module in layer.modules]
-    schemes = iter(found.schemes(modules))
-    refused: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    covered, reached = set(), False
-    for block in blocks:
-        shapes = []
-        for layer in block.layers:
-            scheme, *others = set(islice(schemes, len(layer.modules))) or [UNQUANTIZED]
-            if others:
-                scheme = Scheme(refusal="the experts of one layer are not all in the same format")
-            elif layer.if_named and layer.modules[0] not in found.named and not scheme.rotated:
-                scheme = UNQUANTIZED
-            reached = reached or scheme != UNQUANTIZED
-            if scheme.refusal:
-                refused[layer.shape.name][scheme.refusal] += 1
-            else:
-                shapes.append(_with_format(layer, scheme))
-                covered.add(layer.shape.name)
-        for name, reason in block.unsupported.items():
-            refused[name][reason] += 1
-        model.blocks.append((1, shapes))
-    if not reached and found.used():
-        example = f", such as {modules[0]:.120}" if modules else ""
-        model.unsupported["quantization"] = (
-            f"the config quantizes none of the modules that were read{example}, so all are listed "
-            "as unquantized; if the checkpoint names them otherwise, describe it in a profile"
-        )
-    for name, reasons in refused.items():
-        counted = name in covered or len(reasons) > 1
-        model.unsupported[name] = "; ".join(
-            f"{reason} (in {count} of the {len(blocks) - 1} blocks)" if counted else reason
-            for reason, count in reasons.items()
-        )
-
-
-def _with_format(layer: Layer, scheme: Scheme) -> Shape:
-    if scheme == UNQUANTIZED:
-        return layer.shape
-    stored = {
-        "format": scheme.format,
-        "calibrated": scheme.calibrated,
-        "weight_only": scheme.weight_only,
-        # Exporters give gate and up one NVFP4 scale, but each its own in FP8.
-        "mixed_scales": layer.split and scheme.format == "fp8_tensor",
-    }
-    return replace(layer.shape, fields=layer.shape.fields | stored)
+def _parts_outside_decoder(outer_config: Mapping[str, Any], config: ConfigValues) -> dict[str, str]:
+    """Return the parts of the model that are not read, each with the reason."""
+    reasons = {}
+    for key, value in outer_config.items():
+        if key.startswith(_OTHER_MEDIA) and key.endswith("_config") and value:
+            reasons[key.removesuffix("_config")] = (
+                "only the text decoder is read, not the encoders of other media or their projectors"
+            )
+    if any(config.count(key) for key in _MULTI_TOKEN_KEYS):
+        reasons["mtp"] = "the extra blocks for multi-token prediction are not read"
+    return reasons

@@ -1,6 +1,7 @@
 """The model families whose structure is known, by `model_type`.
 
-`tests/models/test_configs.py` holds each one to the modules that transformers builds for it.
+To add one, add an entry to `FAMILIES` and a case to `tests/models/test_configs.py`, which compares
+each family with the modules that transformers builds for it.
 """
 
 from collections.abc import Callable, Mapping
@@ -8,169 +9,192 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from glowplug.models import attention as attn
-from glowplug.models import feed_forward as ffn
-from glowplug.models import nemotron
-from glowplug.models.block import Block, Config
+from glowplug.models import attention, feed_forward, layer_types, nemotron
+from glowplug.models.block import Block
+from glowplug.models.config_values import ConfigValues
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
-    """How to read a block: `pattern` gives its kind, and the two halves add its layers.
+    """How the blocks of a family are built. The defaults describe Llama's.
 
-    defaults: what transformers takes for a key that the config leaves out.
-    nested_defaults: the same for the main sizes, which only a `text_config` may leave out.
-    stem: what its makers' checkpoints call the list of blocks.
-    depth: counts the blocks, where `num_hidden_layers` does not.
+    Attributes:
+        layer_type: Tells a block's type of attention.
+        add_attention: Adds the layers of a block's first half, given that type.
+        add_feed_forward: Adds the layers of its second half, if it has one.
+        defaults: What transformers takes for keys that the config leaves out.
+        nested_defaults: The same for the main sizes, which only a `text_config` may leave out.
+        blocks_path: What the family's original checkpoints call the list of blocks.
+        count_blocks: Counts the blocks, where `num_hidden_layers` does not.
     """
 
-    attention: Callable[[Block, str], None] = attn.grouped
-    feed_forward: Callable[[Block], None] = ffn.mlp
-    pattern: attn.Pattern = attn.all_full
+    layer_type: layer_types.LayerTypeRule = layer_types.all_full
+    add_attention: Callable[[Block, str], None] = attention.grouped_query
+    add_feed_forward: Callable[[Block], None] | None = feed_forward.mlp
     defaults: Mapping[str, Any] = field(default_factory=dict)
     nested_defaults: Mapping[str, Any] = field(default_factory=dict)
-    stem: str = "model.layers"
-    depth: Callable[[Config], int] | None = None
+    blocks_path: str = "model.layers"
+    count_blocks: Callable[[ConfigValues], int] | None = None
 
-    def but(self, **defaults: Any) -> "Family":
+    def with_defaults(self, **defaults: Any) -> "Family":
         return replace(self, defaults={**self.defaults, **defaults})
 
 
-def _sizes(hidden: int, width: int, depth: int, heads: int, vocabulary: int) -> dict[str, int]:
-    return {
-        "hidden_size": hidden,
-        "intermediate_size": width,
-        "num_hidden_layers": depth,
-        "num_attention_heads": heads,
-        "vocab_size": vocabulary,
-    }
-
-
-def _late(block: Block) -> bool:
-    return block.index >= block.config.count("max_window_layers")
-
-
-def _llama4_kind(block: Block) -> str:
-    chunked = attn.has_rope(block) and block.config.values["attention_chunk_size"] is not None
-    return "chunked_attention" if chunked else attn.FULL
-
-
-_MHA = {"num_key_value_heads": None}
-_TIED = {"tie_word_embeddings": True}
+# Defaults that several families share. Multi-head attention has as many KV heads as query heads.
+_MULTI_HEAD = {"num_key_value_heads": None}
+_TIED_HEAD = {"tie_word_embeddings": True}
 _WINDOW = {"sliding_window": 4096}
-_QWEN = {**_WINDOW, "max_window_layers": 28}
-_GEMMA = {**_TIED, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}
+_QWEN_DEFAULTS = {**_WINDOW, "max_window_layers": 28}
+_GEMMA_DEFAULTS = {**_TIED_HEAD, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}
 
-_mistral = Family(
-    pattern=attn.listed_or(attn.all_sliding),
-    nested_defaults={**_sizes(4096, 14336, 32, 32, 32000), "num_key_value_heads": 8},
+# Families that others are variations of.
+_MISTRAL = Family(
+    layer_type=layer_types.listed_or(layer_types.all_sliding),
+    defaults=_WINDOW,
+    nested_defaults={
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 32000,
+    },
 )
-_qwen2 = Family(pattern=attn.if_enabled(_late), defaults=_QWEN)
-_qwen3_moe = Family(
-    feed_forward=partial(ffn.qwen, shared=False),
-    pattern=attn.if_enabled(lambda block: True),
-    defaults=_QWEN,
+_QWEN2 = Family(layer_type=layer_types.qwen2, defaults=_QWEN_DEFAULTS)
+_QWEN3_MOE = Family(
+    layer_type=layer_types.qwen3_moe,
+    add_feed_forward=partial(feed_forward.qwen_moe, shared_expert=False),
+    defaults=_QWEN_DEFAULTS,
 )
-_qwen3_5 = Family(
-    partial(attn.hybrid, joined=False),
-    pattern=attn.full_every(4, "full_attention_interval", attn.LINEAR),
+_QWEN3_5 = Family(
+    layer_type=layer_types.full_every(4, key="full_attention_interval", others=layer_types.LINEAR),
+    add_attention=partial(attention.qwen_hybrid, joined_inputs=False),
     defaults={"head_dim": 256},
 )
-_qwen3_5_moe = replace(_qwen3_5, feed_forward=partial(ffn.qwen, shared=True))
-_deepseek = Family(
-    attn.latent,
-    ffn.deepseek,
+_QWEN3_5_MOE = replace(
+    _QWEN3_5, add_feed_forward=partial(feed_forward.qwen_moe, shared_expert=True)
+)
+_DEEPSEEK_V3 = Family(
+    add_attention=attention.latent,
+    add_feed_forward=feed_forward.deepseek,
     defaults={"q_lora_rank": 1536, "first_k_dense_replace": 3, "n_shared_experts": 1},
 )
-_glm = Family(feed_forward=ffn.joined_mlp, defaults={"head_dim": 128})
+_GLM = Family(add_feed_forward=feed_forward.joined_mlp, defaults={"head_dim": 128})
+_GRANITE = Family(add_attention=attention.granite, defaults=_MULTI_HEAD)
 
 FAMILIES = {
-    "llama": Family(defaults=_MHA, nested_defaults=_sizes(4096, 11008, 32, 32, 32000)),
+    "llama": Family(
+        defaults=_MULTI_HEAD,
+        nested_defaults={
+            "hidden_size": 4096,
+            "intermediate_size": 11008,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "vocab_size": 32000,
+        },
+    ),
     "llama4": Family(
-        feed_forward=ffn.llama4,
-        pattern=attn.listed_or(_llama4_kind),
+        layer_type=layer_types.llama4,
+        add_feed_forward=feed_forward.llama4,
         defaults={"head_dim": 128, "attention_chunk_size": 8192},
     ),
-    "mistral": _mistral.but(**_WINDOW),
-    "ministral": _mistral.but(**_WINDOW),
-    "ministral3": Family(pattern=attn.all_sliding, defaults={"head_dim": 128}),
-    "mixtral": Family(feed_forward=ffn.mixtral, pattern=attn.all_sliding),
-    "qwen2": _qwen2,
-    "qwen2_vl": _qwen2.but(max_window_layers=80),
-    "qwen2_5_vl": _qwen2.but(max_window_layers=80),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "ministral3": Family(layer_type=layer_types.all_sliding, defaults={"head_dim": 128}),
+    "mixtral": Family(layer_type=layer_types.all_sliding, add_feed_forward=feed_forward.mixtral),
+    "qwen2": _QWEN2,
+    "qwen2_vl": _QWEN2.with_defaults(max_window_layers=80),
+    "qwen2_5_vl": _QWEN2.with_defaults(max_window_layers=80),
     "qwen2_moe": Family(
-        feed_forward=partial(ffn.qwen, shared=True),
-        pattern=attn.if_enabled(lambda block: block.index % 2 == 0 and not _late(block)),
-        defaults=_QWEN,
+        layer_type=layer_types.qwen2_moe,
+        add_feed_forward=partial(feed_forward.qwen_moe, shared_expert=True),
+        defaults=_QWEN_DEFAULTS,
     ),
-    "qwen3": _qwen2.but(head_dim=128),
+    "qwen3": _QWEN2.with_defaults(head_dim=128),
     "qwen3_vl": Family(defaults={"head_dim": 128}),
-    "qwen3_moe": _qwen3_moe,
-    "qwen3_vl_moe": replace(_qwen3_moe, pattern=attn.all_full),
-    "qwen3_next": replace(_qwen3_5_moe, attention=partial(attn.hybrid, joined=True)),
-    "qwen3_5": _qwen3_5,
-    "qwen3_5_moe": _qwen3_5_moe,
-    "gemma": Family(defaults=_GEMMA),
+    "qwen3_moe": _QWEN3_MOE,
+    "qwen3_vl_moe": replace(_QWEN3_MOE, layer_type=layer_types.all_full),
+    "qwen3_next": replace(
+        _QWEN3_5_MOE, add_attention=partial(attention.qwen_hybrid, joined_inputs=True)
+    ),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "gemma": Family(defaults=_GEMMA_DEFAULTS),
     "gemma2": Family(
-        partial(attn.gemma, capped=True),
-        pattern=attn.full_every(2),
-        defaults={**_GEMMA, **_WINDOW, "attn_logit_softcapping": 50.0},
+        layer_type=layer_types.full_every(2),
+        add_attention=partial(attention.gemma, has_softcap=True),
+        defaults={**_GEMMA_DEFAULTS, **_WINDOW, "attn_logit_softcapping": 50.0},
     ),
     "gemma3": Family(
-        attn.gemma,
-        pattern=attn.full_every(6, "sliding_window_pattern"),
-        defaults={**_GEMMA, **_WINDOW},
-        nested_defaults={**_sizes(2304, 9216, 26, 8, 262208), "num_key_value_heads": 4},
+        layer_type=layer_types.full_every(6, key="sliding_window_pattern"),
+        add_attention=attention.gemma,
+        defaults={**_GEMMA_DEFAULTS, **_WINDOW},
+        nested_defaults={
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "vocab_size": 262208,
+        },
     ),
     "gemma4": Family(
-        attn.gemma4,
-        ffn.gemma4,
-        attn.full_every(6),
-        {**_GEMMA, "sliding_window": 512, "hidden_size_per_layer_input": 256},
+        layer_type=layer_types.full_every(6),
+        add_attention=attention.gemma4,
+        add_feed_forward=feed_forward.gemma4,
+        defaults={**_GEMMA_DEFAULTS, "sliding_window": 512, "hidden_size_per_layer_input": 256},
     ),
     "gpt_oss": Family(
-        partial(attn.grouped, sinks=True),
-        ffn.gpt_oss,
-        attn.full_every(2),
-        {"head_dim": 64, "sliding_window": 128},
+        layer_type=layer_types.full_every(2),
+        add_attention=partial(attention.grouped_query, sinks=True),
+        add_feed_forward=feed_forward.gpt_oss,
+        defaults={"head_dim": 64, "sliding_window": 128},
     ),
-    "deepseek_v2": _deepseek.but(first_k_dense_replace=0, n_shared_experts=2),
-    "deepseek_v3": _deepseek,
-    "deepseek_v32": _deepseek.but(index_topk=2048),
+    "deepseek_v2": _DEEPSEEK_V3.with_defaults(first_k_dense_replace=0, n_shared_experts=2),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V3.with_defaults(index_topk=2048),
     "deepseek_v4": Family(
-        attn.compressed, ffn.deepseek_v4, defaults={"swiglu_limit": 10.0}, stem="layers"
+        add_attention=attention.deepseek_v4,
+        add_feed_forward=feed_forward.deepseek_v4,
+        defaults={"swiglu_limit": 10.0},
+        blocks_path="layers",
     ),
-    "kimi_k2": _deepseek,
-    "granite": Family(attn.granite, defaults=_MHA),
-    "granitemoe": Family(attn.granite, ffn.granite, defaults=_MHA),
-    "granitemoeshared": Family(attn.granite, partial(ffn.granite, shared=True), defaults=_MHA),
-    "phi3": Family(partial(attn.grouped, joined=True), ffn.joined_mlp, attn.all_sliding, _MHA),
-    "glm": _glm,
-    "glm4": _glm,
+    "kimi_k2": _DEEPSEEK_V3,
+    "granite": _GRANITE,
+    "granitemoe": replace(_GRANITE, add_feed_forward=feed_forward.granite_moe),
+    "granitemoeshared": replace(
+        _GRANITE, add_feed_forward=partial(feed_forward.granite_moe, shared_expert=True)
+    ),
+    "phi3": Family(
+        layer_type=layer_types.all_sliding,
+        add_attention=partial(attention.grouped_query, joined_qkv=True),
+        add_feed_forward=feed_forward.joined_mlp,
+        defaults=_MULTI_HEAD,
+    ),
+    "glm": _GLM,
+    "glm4": _GLM,
     "glm4_moe": Family(
-        feed_forward=ffn.deepseek, defaults={"first_k_dense_replace": 1, "n_shared_experts": 1}
+        add_feed_forward=feed_forward.deepseek,
+        defaults={"first_k_dense_replace": 1, "n_shared_experts": 1},
     ),
-    "glm4_moe_lite": _deepseek.but(q_lora_rank=768, first_k_dense_replace=1),
-    "minimax_m2": Family(feed_forward=ffn.mixtral, defaults={"head_dim": 128}),
+    "glm4_moe_lite": _DEEPSEEK_V3.with_defaults(q_lora_rank=768, first_k_dense_replace=1),
+    "minimax_m2": Family(add_feed_forward=feed_forward.mixtral, defaults={"head_dim": 128}),
     "nemotron_h": Family(
-        nemotron.mixer,
-        lambda block: None,
-        nemotron.kind_of,
-        {"head_dim": 128, "mlp_hidden_act": "relu2"},
-        stem="backbone.layers",
-        depth=nemotron.depth,
+        layer_type=nemotron.layer_type,
+        add_attention=nemotron.mixer,
+        add_feed_forward=None,
+        defaults={"head_dim": 128, "mlp_hidden_act": "relu2"},
+        blocks_path="backbone.layers",
+        count_blocks=nemotron.count_blocks,
     ),
-    "olmo2": Family(defaults=_MHA),
-    "olmo3": Family(pattern=attn.full_every(4), defaults={**_MHA, **_WINDOW}),
-    "olmoe": Family(
-        feed_forward=partial(ffn.experts, width_keys=["intermediate_size"]), defaults=_MHA
-    ),
-    "cohere": Family(defaults={**_MHA, **_TIED}),
+    "olmo2": Family(defaults=_MULTI_HEAD),
+    "olmo3": Family(layer_type=layer_types.full_every(4), defaults={**_MULTI_HEAD, **_WINDOW}),
+    "olmoe": Family(add_feed_forward=feed_forward.olmoe, defaults=_MULTI_HEAD),
+    "cohere": Family(defaults={**_MULTI_HEAD, **_TIED_HEAD}),
     "cohere2": Family(
-        pattern=attn.full_every(4, "sliding_window_pattern"), defaults={**_MHA, **_TIED, **_WINDOW}
+        layer_type=layer_types.full_every(4, key="sliding_window_pattern"),
+        defaults={**_MULTI_HEAD, **_TIED_HEAD, **_WINDOW},
     ),
-    "smollm3": Family(
-        pattern=attn.if_enabled(lambda block: not attn.has_rope(block)), defaults=_TIED
-    ),
+    "smollm3": Family(layer_type=layer_types.smollm3, defaults=_TIED_HEAD),
     "seed_oss": Family(defaults={"head_dim": 128}),
 }

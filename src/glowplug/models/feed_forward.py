@@ -1,124 +1,194 @@
-"""The feed-forward half of a block: an MLP, experts, or both."""
+"""Add the feed-forward half of a block: an MLP, experts, or both."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from glowplug.models.attention import shares_kv
-from glowplug.models.block import Block, Layer
-from glowplug.models.shapes import Shape
+from glowplug.models.attention import gemma4_shares_kv
+from glowplug.models.block import Block, BlockLayer
+from glowplug.models.shapes import Part, Shape
 from glowplug.ops.moe import SWIGLUOAI_ALPHA, check_act_fn
 
 MAX_EXPERTS_IN_ALL = 2**16
-_PARTS = ("gate_proj", "up_proj", "down_proj")
-_NUMBERED = ("w1", "w3", "w2")
-_STACKED = ("gate_up_proj", "down_proj")
-_WIDTH_KEYS = ("moe_intermediate_size", "expert_intermediate_size")
+
+# The names of an MLP's projections, in the order gate, up, down.
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_NUMBERED_PROJECTIONS = ("w1", "w3", "w2")
+# The names of experts that are stored stacked, with gate and up in one matrix.
+_STACKED_PROJECTIONS = ("gate_up_proj", "down_proj")
+
+# The keys that may hold an expert's intermediate size. Some families use the MLP's key for it.
+_EXPERT_WIDTH_KEYS = ("moe_intermediate_size", "expert_intermediate_size")
+_MLP_WIDTH_KEYS = ("intermediate_size",)
+_GPT_OSS_SWIGLU_LIMIT = 7.0
 
 
 def mlp(
-    block: Block, parent: str = "mlp", width: int | None = None, parts: Sequence[str] = _PARTS
+    block: Block,
+    parent: str = "mlp",
+    *,
+    width: int | None = None,
+    projections: Sequence[str] = _PROJECTIONS,
 ) -> None:
-    hidden, width = block.hidden, width or block.config.size("intermediate_size")
-    shown = parent.partition(".")[2] + "." if "." in parent else ""
-    column: dict[str, Any] = {"shard": "n", "fuse": f"{shown}gate_up_proj"}
-    gate, up, down = (f"{parent}.{part}" for part in parts)
-    block.linear(gate, width, hidden, f"{shown}gate_proj", **column)
-    block.linear(up, width, hidden, f"{shown}up_proj", **column)
-    block.linear(down, hidden, width, f"{shown}down_proj", shard="k")
+    """Add a gated MLP. `parent` is its name within the block, and `width` its intermediate size."""
+    hidden = block.hidden_size
+    if width is None:
+        width = block.config.size("intermediate_size")
+    # Reports show `mlp.up_proj` as `up_proj`, and `mlp.shared.up_proj` as `shared.up_proj`.
+    _, _, inner_name = parent.partition(".")
+    prefix = f"{inner_name}." if inner_name else ""
+    gate, up, down = (f"{parent}.{projection}" for projection in projections)
+    fuse = f"{prefix}gate_up_proj"
+    block.add_linear(gate, n=width, k=hidden, name=f"{prefix}gate_proj", shard="n", fuse=fuse)
+    block.add_linear(up, n=width, k=hidden, name=f"{prefix}up_proj", shard="n", fuse=fuse)
+    block.add_linear(down, n=hidden, k=width, name=f"{prefix}down_proj", shard="k")
 
 
-def joined_mlp(block: Block, paths: Sequence[str] = ("mlp.gate_up_proj", "mlp.down_proj")) -> None:
-    _joined(block, paths, block.config.size("intermediate_size"))
-
-
-def _joined(block: Block, paths: Sequence[str], width: int) -> None:
-    halves = (width, None), (width, None)
-    block.linear(paths[0], 2 * width, block.hidden, shard="n", parts=halves)
-    block.linear(paths[1], block.hidden, width, shard="k")
+def joined_mlp(
+    block: Block,
+    *,
+    gate_up: str = "mlp.gate_up_proj",
+    down: str = "mlp.down_proj",
+    width: int | None = None,
+) -> None:
+    """Add a gated MLP whose gate and up are stored as one matrix."""
+    if width is None:
+        width = block.config.size("intermediate_size")
+    hidden = block.hidden_size
+    block.add_linear(gate_up, n=2 * width, k=hidden, shard="n", parts=(Part(width), Part(width)))
+    block.add_linear(down, n=hidden, k=width, shard="k")
 
 
 def experts(
     block: Block,
+    *,
     parent: str = "mlp.experts",
     router: str = "mlp.gate",
-    *,
-    width_keys: Sequence[str] = _WIDTH_KEYS,
-    parts: Sequence[str] = _PARTS,
+    width_keys: Sequence[str] = _EXPERT_WIDTH_KEYS,
+    projections: Sequence[str] = _PROJECTIONS,
     refusal: str | None = None,
-    **features: Any,
+    **spec_fields: Any,
 ) -> None:
-    """A router and its experts. `parts` name the products, and `features` are spec fields."""
+    """Add a router and its experts.
+
+    Args:
+        parent: The name of the experts' container within the block.
+        router: The router's name within the block.
+        width_keys: The config's keys for an expert's intermediate size.
+        projections: The names of an expert's projections.
+        refusal: Why the experts are not supported, if they are not. The router is still added.
+        **spec_fields: Fields of `MoeSpec` that are not to be read from the config.
+    """
     config = block.config
-    count = config.size("num_experts", "num_local_experts", "n_routed_experts")
+    num_experts = config.size("num_experts", "num_local_experts", "n_routed_experts")
     top_k = config.size("num_experts_per_tok", "experts_per_token", "top_k_experts")
-    if count * config.size("num_hidden_layers") > MAX_EXPERTS_IN_ALL:
+    if num_experts * config.size("num_hidden_layers") > MAX_EXPERTS_IN_ALL:
         raise ValueError(f"more than the limit of {MAX_EXPERTS_IN_ALL} experts in all layers")
-    if top_k > count:
-        raise ValueError(f"each token is to take {top_k} experts, of only {count}")
-    block.gate(router, count)
-    fields = {"num_experts": count, "hidden_size": block.hidden, "top_k": top_k}
-    fields |= {"intermediate_size": config.size(*width_keys)}
-    if "act_fn" not in features:
+    if top_k > num_experts:
+        raise ValueError(f"each token is to take {top_k} experts, of only {num_experts}")
+    block.add_router(router, n=num_experts)
+
+    fields = {
+        "num_experts": num_experts,
+        "hidden_size": block.hidden_size,
+        "intermediate_size": config.size(*width_keys),
+        "top_k": top_k,
+        **spec_fields,
+    }
+    if "act_fn" not in fields:
         activation = config.word("mlp_hidden_act", "hidden_activation", "hidden_act") or "silu"
+        fields.setdefault("gated", True)
         try:
-            features = {"gated": True, **features, "act_fn": check_act_fn("act_fn", activation)}
+            fields["act_fn"] = check_act_fn("act_fn", activation)
         except ValueError:
             refusal = f"experts with the activation {activation} are not supported"
     if refusal:
         block.unsupported["experts"] = refusal
         return
-    if "experts.gate_up_proj" in block.spelling:
-        parts = _STACKED
-    # With gate and up in one matrix, the experts are stacked too.
-    stacked = len(parts) == 2 and features.get("gated", True)
-    names = parts if stacked else [f"{e}.{part}" for e in range(count) for part in parts]
-    modules = [f"{block.prefix}.{parent}.{name}" for name in names]
-    shape = Shape("experts", "moe", fields | features)
-    block.layers.append(Layer(shape, modules, split=len(parts) == 3))
+
+    if block.export_names.mentions("experts.gate_up_proj"):
+        projections = _STACKED_PROJECTIONS
+    container = f"{block.prefix}.{parent}"
+    # Gated experts with only two projections have gate and up in one, and are then stacked too.
+    if fields.get("gated", True) and len(projections) == len(_STACKED_PROJECTIONS):
+        holders = [container]
+    else:
+        holders = [f"{container}.{expert}" for expert in range(num_experts)]
+    layer = BlockLayer(
+        Shape("experts", "moe", fields),
+        modules=[f"{holder}.{projection}" for holder in holders for projection in projections],
+        separate_gate_and_up=len(projections) == len(_PROJECTIONS),
+    )
+    block.layers.append(layer)
+
+
+def olmoe(block: Block) -> None:
+    experts(block, width_keys=_MLP_WIDTH_KEYS)
 
 
 def mixtral(block: Block) -> None:
     """transformers 5 renamed these modules, and most checkpoints have the older names."""
-    renamed = "mlp." in block.spelling and "block_sparse_moe" not in block.spelling
-    parent = "mlp" if renamed else "block_sparse_moe"
-    parts = _PARTS if renamed else _NUMBERED
-    experts(
-        block, f"{parent}.experts", f"{parent}.gate", width_keys=["intermediate_size"], parts=parts
-    )
+    names = block.export_names
+    if names.mentions("mlp.") and not names.mentions("block_sparse_moe"):
+        experts(block, width_keys=_MLP_WIDTH_KEYS)
+    else:
+        experts(
+            block,
+            parent="block_sparse_moe.experts",
+            router="block_sparse_moe.gate",
+            width_keys=_MLP_WIDTH_KEYS,
+            projections=_NUMBERED_PROJECTIONS,
+        )
 
 
-def qwen(block: Block, shared: bool) -> None:
+def qwen_moe(block: Block, *, shared_expert: bool) -> None:
     config = block.config
-    sparse = (block.index + 1) % config.size("decoder_sparse_step", default=1) == 0
-    if not sparse or block.index in config.listed("mlp_only_layers"):
-        return mlp(block)
+    has_experts = block.is_last_of_every(config.size("decoder_sparse_step", default=1))
+    if not has_experts or block.index in config.entries("mlp_only_layers"):
+        mlp(block)
+        return
     experts(block)
-    if shared:
-        if width := config.size("shared_expert_intermediate_size", minimum=0):
-            mlp(block, "mlp.shared_expert", width)
-        block.gate("mlp.shared_expert_gate", 1, "shared_expert_gate")
+    if shared_expert:
+        width = config.size("shared_expert_intermediate_size", minimum=0)
+        if width:
+            mlp(block, "mlp.shared_expert", width=width)
+        block.add_router("mlp.shared_expert_gate", n=1, name="shared_expert_gate")
 
 
 def deepseek(block: Block) -> None:
-    config = block.config
-    sparse = block.index >= config.count("first_k_dense_replace")
-    sparse = sparse and block.index % config.size("moe_layer_freq", default=1) == 0
-    if kind := config.of_layer("mlp_layer_types", block.index):
-        sparse = kind != "dense"
-    if not sparse:
-        return mlp(block)
+    if not _deepseek_has_experts(block):
+        mlp(block)
+        return
     experts(block)
-    if shared := config.count("n_shared_experts"):
-        mlp(block, "mlp.shared_experts", shared * config.size(*_WIDTH_KEYS))
+    num_shared = block.config.count("n_shared_experts")
+    if num_shared:
+        width = num_shared * block.config.size(*_EXPERT_WIDTH_KEYS)
+        mlp(block, "mlp.shared_experts", width=width)
+
+
+def _deepseek_has_experts(block: Block) -> bool:
+    config = block.config
+    has_experts = (
+        block.index >= config.count("first_k_dense_replace")
+        and block.index % config.size("moe_layer_freq", default=1) == 0
+    )
+    listed_type = config.layer_entry("mlp_layer_types", block.index)
+    return listed_type != "dense" if listed_type else has_experts
 
 
 def deepseek_v4(block: Block) -> None:
-    parent = "mlp" if "mlp" in block.spelling else "ffn"
-    parts = _PARTS if "_proj" in block.spelling else _NUMBERED
+    """An export may have transformers' names or DeepSeek's own."""
+    parent = "mlp" if block.export_names.mentions("mlp") else "ffn"
+    projections = _PROJECTIONS if block.export_names.mentions("_proj") else _NUMBERED_PROJECTIONS
     limit = block.config.number("swiglu_limit")
-    refusal = f"experts with SiLU clamped at {limit} are not supported" if limit else None
-    experts(block, f"{parent}.experts", f"{parent}.gate", parts=parts, refusal=refusal)
-    mlp(block, f"{parent}.shared_experts", block.config.size(*_WIDTH_KEYS), parts)
+    experts(
+        block,
+        parent=f"{parent}.experts",
+        router=f"{parent}.gate",
+        projections=projections,
+        refusal=f"experts with SiLU clamped at {limit} are not supported" if limit else None,
+    )
+    width = block.config.size(*_EXPERT_WIDTH_KEYS)
+    mlp(block, f"{parent}.shared_experts", width=width, projections=projections)
 
 
 def gpt_oss(block: Block) -> None:
@@ -127,59 +197,81 @@ def gpt_oss(block: Block) -> None:
     experts(
         block,
         router="mlp.router",
-        width_keys=["intermediate_size"],
-        parts=_STACKED,
+        width_keys=_MLP_WIDTH_KEYS,
+        projections=_STACKED_PROJECTIONS,
         refusal=None if alpha == SWIGLUOAI_ALPHA else f"swiglu_alpha must be {SWIGLUOAI_ALPHA}",
         act_fn="swigluoai",
         bias=True,
-        swiglu_limit=block.config.number("swiglu_limit") or 7.0,
+        swiglu_limit=block.config.number("swiglu_limit") or _GPT_OSS_SWIGLU_LIMIT,
     )
 
 
-def granite(block: Block, shared: bool = False) -> None:
-    renamed, parent = "experts" in block.spelling, "block_sparse_moe"
+def granite_moe(block: Block, *, shared_expert: bool = False) -> None:
+    """An export may have the older names, in which no module is called `experts`."""
+    if block.export_names.mentions("experts"):
+        parent, router = "block_sparse_moe.experts", "block_sparse_moe.router"
+        projections = _STACKED_PROJECTIONS
+    else:
+        parent, router = "block_sparse_moe", "block_sparse_moe.router.layer"
+        projections = ("input_linear", "output_linear")
     experts(
-        block,
-        f"{parent}.experts" if renamed else parent,
-        f"{parent}.router" if renamed else f"{parent}.router.layer",
-        width_keys=["intermediate_size"],
-        parts=_STACKED if renamed else ("input_linear", "output_linear"),
+        block, parent=parent, router=router, width_keys=_MLP_WIDTH_KEYS, projections=projections
     )
-    if shared and (width := block.config.count("shared_intermediate_size")):
-        _joined(block, ("shared_mlp.input_linear", "shared_mlp.output_linear"), width)
+    shared_width = block.config.count("shared_intermediate_size") if shared_expert else 0
+    if shared_width:
+        joined_mlp(
+            block,
+            gate_up="shared_mlp.input_linear",
+            down="shared_mlp.output_linear",
+            width=shared_width,
+        )
 
 
 def llama4(block: Block) -> None:
     config = block.config
-    sparse = (block.index + 1) % config.size("interleave_moe_layer_step", default=1) == 0
-    if config.values.get("moe_layers") is not None:
-        sparse = block.index in config.listed("moe_layers")
-    if not sparse:
-        return mlp(block, "feed_forward", config.size("intermediate_size_mlp"))
-    # The routing weight scales an expert's input, which a caller can do for only one per token.
-    several = config.size("num_experts_per_tok") > 1
+    has_experts = block.is_last_of_every(config.size("interleave_moe_layer_step", default=1))
+    if config.raw.get("moe_layers") is not None:
+        has_experts = block.index in config.entries("moe_layers")
+    if not has_experts:
+        mlp(block, "feed_forward", width=config.size("intermediate_size_mlp"))
+        return
+    # Llama 4's routing weight scales an expert's input, not its output. A caller can do that
+    # before the layer, but only if each token goes to one expert.
+    refusal = None
+    if config.size("num_experts_per_tok") > 1:
+        refusal = "weights on the inputs of several experts are not supported"
     experts(
         block,
-        "feed_forward.experts",
-        "feed_forward.router",
-        width_keys=["intermediate_size"],
-        parts=_PARTS if "_proj" in block.spelling else _STACKED,
-        refusal="weights on the inputs of several experts are not supported" if several else None,
+        parent="feed_forward.experts",
+        router="feed_forward.router",
+        width_keys=_MLP_WIDTH_KEYS,
+        projections=_PROJECTIONS if block.export_names.mentions("_proj") else _STACKED_PROJECTIONS,
+        refusal=refusal,
     )
     mlp(block, "feed_forward.shared_expert")
 
 
 def gemma4(block: Block) -> None:
-    config, hidden = block.config, block.hidden
-    doubled = config.flag("use_double_wide_mlp") and shares_kv(block)
-    mlp(block, width=config.size("intermediate_size") * (2 if doubled else 1))
+    config = block.config
+    width = config.size("intermediate_size")
+    if config.flag("use_double_wide_mlp") and gemma4_shares_kv(block):
+        width *= 2
+    mlp(block, width=width)
     if config.flag("enable_moe_block"):
-        experts(block, "experts", "router.proj")
-    if width := config.count("hidden_size_per_layer_input"):
-        block.linear("per_layer_input_gate", width, hidden)
-        block.linear("per_layer_projection", hidden, width)
-        if block.index == 0:
-            # One for the whole model.
-            name, n = "per_layer_model_projection", width * config.size("num_hidden_layers")
-            module = f"{block.prefix.removesuffix('.layers.0')}.{name}"
-            block.layers.append(Layer(Shape(name, "gemm", {"n": n, "k": hidden}), [module]))
+        experts(block, parent="experts", router="router.proj")
+    per_layer_size = config.count("hidden_size_per_layer_input")
+    if per_layer_size:
+        _gemma4_per_layer_inputs(block, per_layer_size)
+
+
+def _gemma4_per_layer_inputs(block: Block, size: int) -> None:
+    hidden = block.hidden_size
+    block.add_linear("per_layer_input_gate", n=size, k=hidden)
+    block.add_linear("per_layer_projection", n=hidden, k=size)
+    if block.index == 0:
+        # The decoder has one projection for all blocks. It is listed with the first.
+        name = "per_layer_model_projection"
+        n = size * block.config.size("num_hidden_layers")
+        decoder = block.prefix.removesuffix(".layers.0")
+        shape = Shape(name, "gemm", {"n": n, "k": hidden})
+        block.layers.append(BlockLayer(shape, modules=[f"{decoder}.{name}"]))

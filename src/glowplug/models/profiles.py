@@ -1,99 +1,110 @@
-"""Warmup profiles: a model's shapes and serving sizes in TOML. See `docs/models.md`."""
+"""Read and write profiles: a model's shapes and serving sizes in TOML.
 
-import json
+A layer may be of any op in `ops.SPECS`. `profile_schema.py` has the keys.
+"""
+
 from collections.abc import Sequence
-from dataclasses import MISSING, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from glowplug._util.checks import check_choice, check_count, check_flag
-from glowplug._util.files import check_table, check_version, data_folder, read_mapping, replacing
-from glowplug.models.shapes import MAX_LAYERS, MAX_SIZE, ModelShapes, Settings, Shape, lower
+from glowplug._util.checks import check_choice
+from glowplug._util.files import check_version, data_folder, naming, read_mapping, replacing
+from glowplug._util.schema import convert
+from glowplug._util.text import lower_if_text
+from glowplug.models.shapes import (
+    MAX_LAYERS,
+    MAX_SIZE,
+    SETTING_NAMES,
+    ModelShapes,
+    Settings,
+    Shape,
+)
 from glowplug.ops import SPECS, Spec
 from glowplug.ops.limits import Limits
 
+T = TypeVar("T")
+
 VERSION = 1
-_GEMM_HINTS = ("shard", "kv_heads", "fuse")
+# These are lengths of a sequence, not sizes of a weight, so `MAX_SIZE` does not apply.
+_UNLIMITED_KEYS = ("window",)
 
 
 def built_in_profiles() -> dict[str, Path]:
+    """Return the profiles that ship with Glowplug, by name."""
     return {path.stem: path for path in sorted(data_folder("warmup").glob("*.toml"))}
 
 
-def _names(kind: type) -> list[str]:
-    return [each.name for each in fields(kind)]
-
-
-def _list(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, list) or not 0 < len(value) <= MAX_LAYERS:
-        raise ValueError(f"{name} must be a list of 1 to {MAX_LAYERS} tables")
-    return value
-
-
-def _shape(entry: Any) -> Shape:
-    op = check_choice("op", lower(check_table("a layer", entry).get("op")), SPECS)
-    name = str(entry.get("name", op))
-    own = [each for each in fields(SPECS[op]) if each.name not in _names(Settings)]
-    hints = ("name", "op", "keep", "settings", *(_GEMM_HINTS if op == "gemm" else ()))
-    check_table(name, entry, [*hints, *(each.name for each in own)])
-    if missing := [f.name for f in own if f.default is MISSING and f.name not in entry]:
-        raise ValueError(f"{name} lacks {missing[0]}")
-    for key, value in entry.items():
-        if type(value) is int and value > MAX_SIZE and key != "window":
-            raise ValueError(f"{name:.60}: {key} is above the limit of {MAX_SIZE}")
-    shard = lower(entry.get("shard"))
-    settings = dict(
-        check_table(f"{name:.60}: settings", entry.get("settings", {}), _names(Settings))
-    )
-    Settings(**settings)
-    return Shape(
-        name,
-        op,
-        {key: value for key, value in entry.items() if key not in hints},
-        shard=None if shard is None else check_choice("shard", shard, ("n", "k")),
-        kv_heads=check_count("kv_heads", entry["kv_heads"]) if "kv_heads" in entry else None,
-        fuse=str(entry["fuse"]) if "fuse" in entry else None,
-        keep=check_flag("keep", entry.get("keep", False)),
-        settings=settings,
-    )
-
-
 def read_profile(path: Path) -> ModelShapes:
+    """Read a profile. Any fault in it raises a `ValueError` that names the file."""
+    from glowplug.models.profile_schema import Profile
+
     data = read_mapping(path)
     check_version(str(path), data.get("version"), VERSION)
-    try:
-        check_table("the profile", data, ("version", "settings", "limits", "blocks"))
-        settings = Settings(**check_table("settings", data.get("settings", {}), _names(Settings)))
-        limits = Limits(**check_table("limits", data.get("limits", {}), _names(Limits)))
-        blocks = []
-        for block in _list("blocks", data.get("blocks")):
-            check_table("a block", block, ("count", "layers"))
-            shapes = [_shape(entry) for entry in _list("layers", block.get("layers"))]
-            blocks.append((check_count("count", block.get("count", 1), 1, MAX_SIZE), shapes))
-        if sum(len(shapes) for _, shapes in blocks) > MAX_LAYERS:
+    profile = convert(path, data, Profile)
+    with naming(path):
+        if sum(len(block.layers) for block in profile.blocks) > MAX_LAYERS:
             raise ValueError(f"more than the limit of {MAX_LAYERS} layers")
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from error
-    return ModelShapes(path.stem, blocks, settings=settings, limits=limits, source=str(path))
+        model = ModelShapes(
+            name=path.stem,
+            settings=_construct(Settings, "settings", profile.settings),
+            limits=_construct(Limits, "limits", profile.limits),
+            source=str(path),
+        )
+        for block in profile.blocks:
+            model.blocks.append((block.count, [_read_layer(table) for table in block.layers]))
+    return model
 
 
-def _toml(value: Any) -> str:
-    if not isinstance(value, dict):
-        return json.dumps(value)
-    return "{ " + ", ".join(f"{k} = {_toml(v)}" for k, v in value.items() if v is not None) + " }"
+def _construct(cls: type[T], name: str, table: dict[str, Any]) -> T:
+    """Build a dataclass from the table `name`, whose keys must be fields of it."""
+    from glowplug.models.profile_schema import arguments_schema
+
+    convert(name, table, arguments_schema(cls))
+    return cls(**table)
+
+
+def _read_layer(table: dict[str, Any]) -> Shape:
+    from glowplug.models.profile_schema import GemmLayer, layer_schema
+
+    op = check_choice("op", lower_if_text(table.get("op")), SPECS)
+    name = str(table.get("name", op))
+    short_name = f"{name:.60}"
+    layer = convert(short_name, table, layer_schema(SPECS[op]))
+    for key, value in table.items():
+        if isinstance(value, int) and value > MAX_SIZE and key not in _UNLIMITED_KEYS:
+            raise ValueError(f"{short_name}: {key} is above the limit of {MAX_SIZE}")
+    # Only to check them. They are applied on top of the model's settings later.
+    _construct(Settings, f"{short_name}: settings", layer.settings)
+
+    field_names = {field.name for field in fields(SPECS[op])}
+    spec_fields = {key: value for key, value in table.items() if key in field_names}
+    shape = Shape(name, op, spec_fields, keep=layer.keep, settings=layer.settings)
+    if not isinstance(layer, GemmLayer):
+        return shape
+    shard = None if layer.shard is None else check_choice("shard", layer.shard.lower(), ("n", "k"))
+    fuse = None if layer.fuse is None else str(layer.fuse)
+    return replace(shape, shard=shard, kv_heads=layer.kv_heads, fuse=fuse)
 
 
 def write_profile(path: Path, specs: Sequence[Spec], limits: Limits) -> None:
-    """Write layers that no setting changes, since they are as one rank has run them."""
+    """Write a profile that gives exactly these specs, whatever settings it is read with."""
+    import tomlkit
+
     if len(specs) > MAX_LAYERS:
         raise ValueError(f"a profile cannot hold more than {MAX_LAYERS} layers")
-    lines = [f"version = {VERSION}", "", "[limits]"]
-    lines += [f"{name} = {_toml(size)}" for name, size in vars(limits).items()]
-    lines += ["", "[[blocks]]", "layers = ["]
+    layers = tomlkit.array().multiline(True)
     for spec in specs:
-        values = spec.to_dict()
-        settings = {name: values.pop(name) for name in _names(Settings) if name in values}
-        layer = {"op": spec.op, **values, "keep": True, "settings": settings | {"tp": 1}}
-        lines.append(f"  {_toml(layer)},")
+        # An array turns a dict into an inline table, which puts each layer on one line.
+        layers.append(_layer_table(spec))
+    document = {"version": VERSION, "limits": asdict(limits), "blocks": [{"layers": layers}]}
     with replacing(path) as draft:
-        draft.write_text("\n".join([*lines, "]", ""]))
+        draft.write_text(tomlkit.dumps(document), encoding="utf-8")
+
+
+def _layer_table(spec: Spec) -> dict[str, Any]:
+    """The spec is already as one rank runs it, so fix every setting that could change it again."""
+    # TOML has no null. A key that is left out takes its default.
+    values = {name: value for name, value in spec.to_dict().items() if value is not None}
+    settings = {name: values.pop(name) for name in SETTING_NAMES if name in values}
+    return {"op": spec.op, **values, "keep": True, "settings": {**settings, "tp": 1}}

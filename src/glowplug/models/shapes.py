@@ -1,7 +1,7 @@
-"""A model as configs and profiles both describe it, before any serving choice is applied."""
+"""A model as configs and profiles both describe it, and the settings that turn it into specs."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from glowplug._util.checks import (
     check_dtype,
     check_flag,
 )
+from glowplug._util.text import lower_if_text
 from glowplug.formats import get_format
 from glowplug.ops.limits import Limits
 from glowplug.ops.spec import ACTIVATIONS
@@ -21,16 +22,27 @@ MAX_LAYERS = 1024
 MAX_SIZE = 2**22
 
 
-def lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
 @dataclass(frozen=True)
 class Settings:
-    """The choices that change a binary.
+    """The choices about how a model is served that change its binaries.
 
-    quantize: the format for an unquantized model.
-    expert_parallel: each of the `tp` ranks holds some experts whole, not a slice of each.
+    Each is a keyword of `warm_up`, a flag of `glowplug warmup` and `glowplug explain`, and a key in
+    a profile's `[settings]`. Dtypes may be given by name, such as "fp16".
+
+    Attributes:
+        dtype: The dtype of activations.
+        kv_dtype: The dtype of the KV cache, such as "fp8". None means `dtype`.
+        page_size: The tokens in one page of the KV cache.
+        activations: "quantized" always rounds activations to the weights' format, "a16" never
+            does, and "auto" leaves it to the back end.
+        fuse_projections: Join q, k and v into one GEMM, and gate and up into another.
+        quantize: The format to give the weights of an unquantized model.
+        tp: The number of ranks that the model is split over. Specs are those of one rank.
+        expert_parallel: Each of the `tp` ranks holds some experts whole, not a slice of each.
+
+    Raises:
+        TypeError: A count is not an integer, or a flag is not a boolean.
+        ValueError: A name is unknown, or a count is out of range.
     """
 
     dtype: torch.dtype = torch.bfloat16
@@ -47,7 +59,7 @@ class Settings:
         if self.kv_dtype is not None:
             object.__setattr__(self, "kv_dtype", check_cache_dtype("kv_dtype", self.kv_dtype))
         check_count("page_size", self.page_size)
-        activations = check_choice("activations", lower(self.activations), ACTIVATIONS)
+        activations = check_choice("activations", lower_if_text(self.activations), ACTIVATIONS)
         object.__setattr__(self, "activations", activations)
         check_flag("fuse_projections", self.fuse_projections)
         if self.quantize is not None:
@@ -56,16 +68,31 @@ class Settings:
         check_flag("expert_parallel", self.expert_parallel)
 
 
+# A spec's field that has one of these names takes its value from the settings.
+SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
+
+
+class Part(NamedTuple):
+    """One of several matrices that a checkpoint stores joined along `n`. See `Shape.kv_heads`."""
+
+    n: int
+    kv_heads: int | None = None
+
+
 @dataclass(frozen=True)
 class Shape:
-    """One layer. `fields` go to the spec of `op`; the rest say how settings change a GEMM.
+    """One layer, before the settings are applied.
 
-    shard: the size, "n" or "k", that tensor parallelism divides.
-    kv_heads: `n` divides into no more parts than this; further ranks hold copies.
-    fuse: the name under which `fuse_projections` joins layers of one block along `n`.
-    keep: `quantize` leaves the layer alone.
-    parts: if it is stored as several joined along `n`, each one's `n` and `kv_heads`.
-    settings: those that are fixed for this layer.
+    Attributes:
+        name: What reports call it.
+        op: Its key in `ops.SPECS`.
+        fields: Arguments for the op's spec, without those that come from the settings.
+        shard: For a GEMM, the size that tensor parallelism divides: "n" or "k".
+        kv_heads: For a GEMM, the most pieces that `n` divides into. Further ranks hold copies.
+        fuse: For a GEMM, the name under which `fuse_projections` joins it with others of its block.
+        keep: The setting `quantize` leaves the layer alone.
+        parts: For a GEMM that is stored as several joined, those. Each is sharded on its own.
+        settings: Settings that hold for this layer, whatever the model's are.
     """
 
     name: str
@@ -75,15 +102,22 @@ class Shape:
     kv_heads: int | None = None
     fuse: str | None = None
     keep: bool = False
-    parts: tuple[tuple[int, int | None], ...] = ()
+    parts: tuple[Part, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class ModelShapes:
-    """`blocks` pairs a number of repeats with layers. `unsupported` maps names to reasons.
+    """A whole model, before the settings are applied.
 
-    source: the file that error messages name.
+    Attributes:
+        name: What reports call it.
+        blocks: For each kind of block, how often it occurs and its layers. From a config, every
+            block has an entry of its own, and a last entry holds the head.
+        unsupported: For each part of the model that was left out, the reason.
+        settings: The defaults that the file asks for.
+        limits: The largest calls that the file asks warmup to prepare for.
+        source: The file that error messages name.
     """
 
     name: str

@@ -1,20 +1,21 @@
 """Apply settings to shapes: quantize, shard, fuse, and count equal layers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from glowplug.formats import get_format
-from glowplug.formats.base import ceil_div
-from glowplug.models.shapes import ModelShapes, Settings, Shape, lower
+from glowplug.models.shapes import SETTING_NAMES, ModelShapes, Settings, Shape
+from glowplug.models.sharding import UnsupportedLayerError, sharded_fields
 from glowplug.ops import SPECS, GemmSpec, Spec
 from glowplug.ops.limits import Limits
+from glowplug.ops.spec import WeightedSpec
 
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """`count` layers of one spec, which go by `names` within their blocks."""
+    """`count` layers that have the same spec. `names` are their names within their blocks."""
 
     names: tuple[str, ...]
     spec: Spec
@@ -23,7 +24,7 @@ class LayerGroup:
 
 @dataclass(frozen=True)
 class ModelSpecs:
-    """One rank's layers. `unsupported` maps what is not among them to the reason."""
+    """One rank's layers. `unsupported` gives the reason for each part that is not among them."""
 
     name: str
     layers: tuple[LayerGroup, ...]
@@ -31,99 +32,100 @@ class ModelSpecs:
     limits: Limits
 
 
-class _Unsupported(Exception):
-    pass
-
-
 def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
+    """Return the layers that one rank runs. Settings that do not fit raise `ValueError`."""
     counts: Counter[Spec] = Counter()
-    names: dict[Spec, dict[str, None]] = {}
+    names: defaultdict[Spec, list[str]] = defaultdict(list)
     unsupported = dict(model.unsupported)
     for repeats, shapes in model.blocks:
-        block = []
+        layers = []
         for shape in shapes:
             try:
-                block.append((shape, _spec(shape, replace(settings, **shape.settings))))
-            except _Unsupported as reason:
-                if str(reason) not in (known := unsupported.get(shape.name, "")):
-                    unsupported[shape.name] = f"{known}; {reason}".removeprefix("; ")
+                layers.append((shape, _to_spec(shape, replace(settings, **shape.settings))))
+            except UnsupportedLayerError as reason:
+                _add_reason(unsupported, shape.name, str(reason))
             except (OverflowError, TypeError, ValueError) as error:
                 raise ValueError(f"{model.source or model.name}: {shape.name}: {error}") from error
-        named = (
-            _fused(block) if settings.fuse_projections else ((s.name, spec) for s, spec in block)
-        )
-        for name, spec in named:
+
+        if settings.fuse_projections:
+            named_specs = list(_fuse_projections(layers))
+        else:
+            named_specs = [(shape.name, spec) for shape, spec in layers]
+        for name, spec in named_specs:
             counts[spec] += repeats
-            names.setdefault(spec, {})[name] = None
-    layers = tuple(LayerGroup(tuple(names[spec]), spec, count) for spec, count in counts.items())
-    return ModelSpecs(model.name, layers, unsupported, model.limits)
+            if name not in names[spec]:
+                names[spec].append(name)
+    groups = tuple(LayerGroup(tuple(names[spec]), spec, count) for spec, count in counts.items())
+    return ModelSpecs(model.name, groups, unsupported, model.limits)
 
 
-def _share(name: str, size: int, ranks: int) -> int:
-    if size % ranks:
-        raise ValueError(f"tp={ranks} does not divide {name}={size}")
-    return size // ranks
+def _add_reason(unsupported: dict[str, str], name: str, reason: str) -> None:
+    if name not in unsupported:
+        unsupported[name] = reason
+    elif reason not in unsupported[name]:
+        unsupported[name] += f"; {reason}"
 
 
-def _kv_ranks(kv_heads: int, tp: int) -> int:
-    """Return how many ranks hold different KV heads."""
-    if kv_heads % tp and tp % kv_heads:
-        raise ValueError(f"tp={tp} neither divides nor is a multiple of the {kv_heads} KV heads")
-    return min(kv_heads, tp)
+def _to_spec(shape: Shape, settings: Settings) -> Spec:
+    spec_type = SPECS[shape.op]
+    spec = spec_type(**shape.fields, **_fields_from_settings(spec_type, settings))
 
-
-def _spec(shape: Shape, settings: Settings) -> Spec:
-    tp = settings.tp
-    spec: Any = SPECS[shape.op](**shape.fields, dtype=settings.dtype)
-    if shape.op == "attention":
-        return replace(
-            spec,
-            num_heads=_share("num_heads", spec.num_heads, tp),
-            num_kv_heads=spec.num_kv_heads // _kv_ranks(spec.num_kv_heads, tp),
-            page_size=settings.page_size,
-            kv_dtype=settings.kv_dtype,
-        )
-    form = get_format(spec.format)
-    if settings.quantize and not shape.keep:
-        if form.quantized and form.name != settings.quantize:
-            raise ValueError(f"cannot quantize to {settings.quantize}: it is already {form.name}")
-        form = get_format(settings.quantize)
-    changes: dict[str, Any] = {"format": form.name, "activations": settings.activations}
-    if tp > 1 and shape.shard == "n":
-        # A vocabulary that the ranks do not divide is padded.
-        parts = shape.parts or [(spec.n, shape.kv_heads)]
-        shares = [ceil_div(n, _kv_ranks(heads, tp) if heads else tp) for n, heads in parts]
-        changes["n"] = sum(shares)
-        cuts_blocks = changes["n"] < spec.n and any(n % form.block[0] for n in shares)
-        changes["row_scales"] = spec.row_scales or cuts_blocks
-    elif tp > 1 and shape.op == "moe" and settings.expert_parallel:
-        changes["num_experts"] = _share("num_experts", spec.num_experts, tp)
-        changes["global_experts"] = spec.global_experts or spec.num_experts
-    elif tp > 1 and (shape.shard == "k" or shape.op == "moe"):
-        name = "intermediate_size" if shape.op == "moe" else "k"
-        size = changes[name] = _share(name, getattr(spec, name), tp)
-        if size % form.block[1]:
-            raise _Unsupported(
-                f"tp={tp} leaves {name}={size}, which cuts {form.name}'s blocks of {form.block[1]}"
-            )
+    changes: dict[str, Any] = {}
+    if isinstance(spec, WeightedSpec) and settings.quantize and not shape.keep:
+        if get_format(spec.format).quantized and spec.format != settings.quantize:
+            raise ValueError(f"cannot quantize to {settings.quantize}: it is already {spec.format}")
+        changes["format"] = settings.quantize
+    changes |= sharded_fields(shape, spec, settings, format=changes.get("format"))
     try:
         return replace(spec, **changes)
     except ValueError as error:
-        raise _Unsupported(str(error)) from error
+        # The layer is valid as the file has it, so it is the settings that it cannot take.
+        raise UnsupportedLayerError(str(error)) from error
 
 
-def _fused(block: list[tuple[Shape, Spec]]) -> Iterator[tuple[str, Spec]]:
-    """Join the GEMMs of each `fuse` group, unless they differ in more than `n`."""
-    for shape, spec in block:
-        parts = [s for other, s in block if other.fuse == shape.fuse and isinstance(s, GemmSpec)]
-        alike = {replace(part, n=1, row_scales=False) for part in parts}
-        if shape.fuse is None or len(parts) < 2 or len(alike) != 1:
+def _fields_from_settings(spec_type: type[Spec], settings: Settings) -> dict[str, Any]:
+    """Return the settings that are fields of this spec too, such as `dtype` and `page_size`."""
+    names = [field.name for field in fields(spec_type) if field.name in SETTING_NAMES]
+    return {name: getattr(settings, name) for name in names}
+
+
+def _fuse_projections(layers: list[tuple[Shape, Spec]]) -> Iterator[tuple[str, Spec]]:
+    """Yield a block's layers by name. GEMMs with the same `fuse` become one, if they can."""
+    groups: defaultdict[str | None, list[GemmSpec]] = defaultdict(list)
+    for shape, spec in layers:
+        if isinstance(spec, GemmSpec):
+            groups[shape.fuse].append(spec)
+
+    fused: set[str] = set()
+    for shape, spec in layers:
+        if shape.fuse is None or not _can_join(groups[shape.fuse]):
             yield shape.name, spec
-        elif spec is parts[0]:
-            rows = get_format(parts[0].format).block[0]
-            ragged = any(p.row_scales for p in parts) or any(p.n % rows for p in parts[:-1])
-            # Exporters give such parts one NVFP4 scale, but each its own in FP8. `quantize` shares.
-            stored = lower(shape.fields.get("format"))
-            mixed = parts[0].mixed_scales or stored == "fp8_tensor"
-            n = sum(part.n for part in parts)
-            yield shape.fuse, replace(parts[0], n=n, row_scales=ragged, mixed_scales=mixed)
+        elif shape.fuse not in fused:
+            fused.add(shape.fuse)
+            yield shape.fuse, _join(groups[shape.fuse], stored_format=shape.fields.get("format"))
+
+
+def _can_join(parts: list[GemmSpec]) -> bool:
+    """Whether there are several parts, which differ only in their rows."""
+    without_rows = {replace(part, n=1, row_scales=False) for part in parts}
+    return len(parts) > 1 and len(without_rows) == 1
+
+
+def _join(parts: list[GemmSpec], stored_format: str | None) -> GemmSpec:
+    """Return the spec of the weight that `QuantizedWeight.cat` makes of these parts.
+
+    `stored_format` is their format in the checkpoint, or None if they are unquantized there.
+    """
+    first = parts[0]
+    block_rows = get_format(first.format).block[0]
+    ends_inside_a_block = any(part.n % block_rows for part in parts[:-1])
+    # Parts that `quantize` makes share one global scale. Parts from a checkpoint may not.
+    stored_with_mixed_scales = (
+        stored_format is not None and get_format(stored_format).exported_with_mixed_scales
+    )
+    return replace(
+        first,
+        n=sum(part.n for part in parts),
+        row_scales=ends_inside_a_block or any(part.row_scales for part in parts),
+        mixed_scales=first.mixed_scales or stored_with_mixed_scales,
+    )

@@ -1,0 +1,88 @@
+"""Give the layers that were read from a config the formats that its quantization config assigns."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from glowplug.checkpoints.schemes import UNQUANTIZED, Quantization, Scheme
+from glowplug.formats import get_format
+from glowplug.models.block import Block, BlockLayer
+from glowplug.models.shapes import ModelShapes, Shape
+
+
+def with_formats(name: str, blocks: Sequence[Block], quantization: Quantization) -> ModelShapes:
+    """Return the model that `blocks` make up. The last of them holds only the head."""
+    modules: list[str] = []
+    for block in blocks:
+        for layer in block.layers:
+            modules += layer.modules
+    scheme_of_module = dict(zip(modules, quantization.schemes(modules), strict=True))
+
+    model = ModelShapes(name)
+    # For each name of a layer, in how many blocks each reason leaves it out.
+    refusals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    quantizes_any = False
+    for block in blocks:
+        shapes = []
+        for layer in block.layers:
+            scheme = _layer_scheme(layer, scheme_of_module, quantization)
+            if scheme != UNQUANTIZED:
+                quantizes_any = True
+            if scheme.refusal:
+                refusals[layer.shape.name][scheme.refusal] += 1
+            else:
+                shapes.append(_with_format(layer, scheme))
+        for part, reason in block.unsupported.items():
+            refusals[part][reason] += 1
+        model.blocks.append((1, shapes))
+
+    if quantization.used() and not quantizes_any:
+        example = f", such as {modules[0]:.120}" if modules else ""
+        model.unsupported["quantization"] = (
+            f"the config quantizes none of the modules that were read{example}, so all are listed "
+            "as unquantized; if the checkpoint names them otherwise, describe it in a profile"
+        )
+    _report_refusals(model, refusals)
+    return model
+
+
+def _layer_scheme(
+    layer: BlockLayer, scheme_of_module: Mapping[str, Scheme], quantization: Quantization
+) -> Scheme:
+    schemes = {scheme_of_module[module] for module in layer.modules}
+    if not schemes:
+        return UNQUANTIZED
+    if len(schemes) > 1:
+        return Scheme(refusal="the experts of one layer are not all in the same format")
+    (scheme,) = schemes
+    is_named = layer.modules[0] in quantization.named
+    if layer.quantized_only_if_named and not is_named and not scheme.rotated:
+        return UNQUANTIZED
+    return scheme
+
+
+def _with_format(layer: BlockLayer, scheme: Scheme) -> Shape:
+    if scheme == UNQUANTIZED:
+        return layer.shape
+    codec = get_format(scheme.format)
+    fields = {
+        **layer.shape.fields,
+        "format": scheme.format,
+        "calibrated": scheme.calibrated,
+        "weight_only": scheme.weight_only,
+        "mixed_scales": layer.separate_gate_and_up and codec.exported_with_mixed_scales,
+    }
+    return replace(layer.shape, fields=fields)
+
+
+def _report_refusals(model: ModelShapes, refusals: Mapping[str, Counter[str]]) -> None:
+    """Add the reasons to `model.unsupported`, with counts unless one reason covers every block."""
+    supported_somewhere = {shape.name for _, shapes in model.blocks for shape in shapes}
+    num_blocks = len(model.blocks) - 1
+    for name, counts in refusals.items():
+        reasons = list(counts)
+        if name in supported_somewhere or len(reasons) > 1:
+            reasons = [
+                f"{reason} (in {counts[reason]} of the {num_blocks} blocks)" for reason in reasons
+            ]
+        model.unsupported[name] = "; ".join(reasons)
