@@ -17,7 +17,8 @@ from glowplug.hf.text import encode, load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_suffix(".txt")
-QUANTIZED = [name for name, form in FORMATS.items() if form.quantized]
+QUANTIZED = [name for name, codec in FORMATS.items() if codec.quantized]
+# The column that each choice of activations gets.
 ACTIVATIONS = {"a16": "16-bit activations", "quantized": "Quantized activations"}
 
 
@@ -28,7 +29,7 @@ def perplexity(model: str, ids: torch.Tensor, **options: str | None) -> float:
     return math.exp(network(ids, labels=ids, use_cache=False).loss)
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL, help="an unquantized folder or hub id")
     parser.add_argument("--text", type=Path, default=TEXT, help="a UTF-8 file")
@@ -37,29 +38,49 @@ def main() -> None:
     parser.add_argument("--activations", nargs="+", choices=ACTIVATIONS, default=list(ACTIVATIONS))
     parser.add_argument("--dtype", default="bfloat16", help="of all that is not quantized")
     parser.add_argument("--device", help="default: the GPU, if there is one")
-    args = parser.parse_args()
-    try:
-        ids = encode(load_tokenizer(args.model), args.text.read_text("utf-8-sig"), chat=False)
-        if min(args.tokens, ids.shape[1]) < 2:
-            raise ValueError("a perplexity needs at least 2 tokens")
-        ids, options = ids[:, : args.tokens], {"dtype": args.dtype, "device": args.device}
-        print(f"{args.model}, {ids.shape[1]} tokens of {args.text.name}", file=sys.stderr)
-        base = perplexity(args.model, ids, **options)
-        print_row("Format", *(ACTIVATIONS[name] for name in args.activations))
-        print_row("---", *("---" for _ in args.activations))
-        print_row(f"Unquantized {args.dtype}", f"{base:.2f}", *("" for _ in args.activations[1:]))
-        for form in args.formats:
-            found = (
-                perplexity(args.model, ids, quantize=form, activations=name, **options)
-                for name in args.activations
+    return parser.parse_args()
+
+
+def read_tokens(model: str, text_file: Path, max_tokens: int) -> torch.Tensor:
+    ids = encode(load_tokenizer(model), text_file.read_text("utf-8-sig"), chat=False)
+    if min(max_tokens, ids.shape[1]) < 2:
+        raise ValueError("a perplexity needs at least 2 tokens")
+    return ids[:, :max_tokens]
+
+
+def print_table(args: argparse.Namespace) -> None:
+    """Print a Markdown table, a row at a time."""
+    ids = read_tokens(args.model, args.text, args.tokens)
+    print(f"{args.model}, {ids.shape[1]} tokens of {args.text.name}", file=sys.stderr)
+    options = {"dtype": args.dtype, "device": args.device}
+    unquantized = perplexity(args.model, ids, **options)
+
+    columns = [ACTIVATIONS[name] for name in args.activations]
+    print_row(["Format", *columns])
+    print_row(["---"] * (1 + len(columns)))
+    blanks = [""] * (len(columns) - 1)
+    print_row([f"Unquantized {args.dtype}", f"{unquantized:.2f}", *blanks])
+    for format_name in args.formats:
+        cells = [f"`{format_name}`"]
+        for activations in args.activations:
+            found = perplexity(
+                args.model, ids, quantize=format_name, activations=activations, **options
             )
-            print_row(f"`{form}`", *(f"{each:.2f} ({each / base - 1:+.1%})" for each in found))
-    except (OSError, ValueError) as error:
-        parser.exit(2, f"error: {error}\n")
+            cells.append(f"{found:.2f} ({found / unquantized - 1:+.1%})")
+        print_row(cells)
 
 
-def print_row(*cells: str) -> None:
+def print_row(cells: list[str]) -> None:
     print("|", " | ".join(cells), "|", flush=True)
+
+
+def main() -> None:
+    args = parse_arguments()
+    try:
+        print_table(args)
+    except (OSError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
 
 
 if __name__ == "__main__":
