@@ -6,6 +6,8 @@ PINS ?=
 OUT ?= build/gpu-check
 # The seconds after which each stage of gpu-check is stopped, if not its own default.
 LIMIT ?=
+# The version of Python that gpu-check-deps downloads for, such as 3.12, if not that of PYTHON.
+PYTHON_VERSION ?=
 # What simulate runs, if not its own defaults: a hub name or a folder, a format and an architecture.
 MODEL ?=
 QUANTIZE ?=
@@ -17,7 +19,7 @@ B12X_VENV ?= .venv-b12x
 PYTEST_ARGS = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST = $(VENV)/bin/python $(PYTEST_ARGS)
 
-.PHONY: run test test-full test-kernels test-b12x simulate lint vllm gpu-check
+.PHONY: run test test-full test-kernels test-b12x simulate lint vllm gpu-check gpu-check-deps
 
 run: $(VENV)/.installed
 	$(VENV)/bin/glowplug warmup qwen3-30b-a3b-fp8
@@ -71,6 +73,12 @@ gpu-check:
 
 $(GPU_CHECK_STAGES): gpu-check-%:
 	$(GPU_CHECK) $* $(if $(LIMIT),--limit $(LIMIT))
+
+# For a GPU machine that lacks these and has no network. gpu-check looks for them in build/deps.
+gpu-check-deps:
+	rm -rf build/deps
+	$(PYTHON) -m pip install --quiet --target build/deps --only-binary :all: \
+		$(if $(PYTHON_VERSION),--python-version $(PYTHON_VERSION)) 'msgspec>=0.18' 'tomlkit>=0.12'
 
 %/.installed: pyproject.toml
 	$(PYTHON) -m venv $*

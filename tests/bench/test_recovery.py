@@ -169,10 +169,10 @@ def stage(tmp_path):
     """Prepare a stage of one test for each size. Returns its record and its pool."""
     with open(tmp_path / "log", "a") as log:
 
-        def prepare(sizes):
+        def prepare(sizes, **options):
             (tmp_path / "test_faults.py").write_text(TESTS.format(sizes))
             record = Record("values", tmp_path, log, None, time.monotonic(), limit=120)
-            pool = Pool([str(tmp_path), "--rootdir", str(tmp_path)], log, repeats=2)
+            pool = Pool([str(tmp_path), "--rootdir", str(tmp_path)], log, repeats=2, **options)
             return record, record.add("tests", pool)
 
         yield prepare
@@ -183,7 +183,9 @@ def stage(tmp_path):
 )
 def test_the_test_runner_names_each_fault_and_goes_on(stage, tmp_path, faults):
     (tmp_path / "test_broken.py").write_text("import a_missing_module")
-    record, pool = stage([*faults, RACE, HEALTHY])
+    (tmp_path / "test_other_broken.py").write_text("import another_missing_module")
+    (tmp_path / "test_other_skipped.py").write_text("import pytest; pytest.importorskip('absent')")
+    record, pool = stage([*faults, RACE, HEALTHY], is_relevant=lambda path: "other" not in path)
     pool.run(record.deadline(), record.note_test)
     assert not record.finish()
     text = (tmp_path / "values.json").read_text()
@@ -193,6 +195,8 @@ def test_the_test_runner_names_each_fault_and_goes_on(stage, tmp_path, faults):
     assert (report["passed"], report["problems"]) == (False, [f"{len(faults) + 2} tests failed"])
     assert (tests["passed"], tests["not_run"], tests["binaries_not_repeated"]) == (1, 0, [])
     assert "a_missing_module" in broken["reason"]
+    assert (tests["skipped"], "test_other" in text) == (0, False)
+    assert "another_missing_module" in (tmp_path / "log").read_text()
     for fault, failure in zip(faults, lost, strict=True):
         assert failure["test"] == f"test_faults.py::test_gemm[{fault}]"
         assert_blames_the_gemm(fault, failure["reason"], failure["variants"])

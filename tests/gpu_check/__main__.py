@@ -9,6 +9,8 @@ import traceback
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tests.gpu_check import dependencies
+
 ROOT = Path(__file__).resolve().parents[2]
 STAGE_NAMES = ("values", "speed", "end-to-end")
 # Stopping the processes takes up to 25 s more, which keeps a stage under 5 minutes.
@@ -33,13 +35,17 @@ def parse_arguments(arguments):
 
 
 def main(arguments):
-    options, start = parse_arguments(arguments), time.monotonic()
-    # Imported only now, so that the seconds that torch takes count towards the limit.
-    from glowplug.target import Target
+    options = parse_arguments(arguments)
+    stage_names = options.stages or STAGE_NAMES
+    dependencies.exit_if_missing()
+    # The seconds that importing torch takes count towards the first stage's limit.
+    start = time.monotonic()
+    gpu = find_gpu()
+    dependencies.exit_if_unusable()
+    if "end-to-end" in stage_names:
+        dependencies.warn_if_no_transformers()
     from tests.gpu_check.record import Record
 
-    if (gpu := Target.detect()) is None:
-        sys.exit("gpu-check needs an NVIDIA GPU, and torch finds none")
     folder = options.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(ROOT)
@@ -48,12 +54,22 @@ def main(arguments):
         (folder / "gpu-check.log").unlink(missing_ok=True)
     status = 0
     with open(folder / "gpu-check.log", "a") as log:
-        for name in options.stages or STAGE_NAMES:
-            stage_status = run_stage(name, Record(name, folder, log, gpu, start, options.limit))
-            status, start = max(status, stage_status), time.monotonic()
+        for name in stage_names:
+            record = Record(name, folder, log, gpu, start=start, limit=options.limit)
+            status = max(status, run_stage(name, record))
             if status == _INTERRUPTED:
                 break
+            start = time.monotonic()
     return status
+
+
+def find_gpu():
+    from glowplug.target import Target
+
+    gpu = Target.detect()
+    if gpu is None:
+        sys.exit("gpu-check needs an NVIDIA GPU, and torch finds none")
+    return gpu
 
 
 def use_build_caches():

@@ -12,14 +12,17 @@ _GRACE_SECONDS = 8
 
 
 class Command:
-    """Starts `glowplug ARGUMENTS`, which writes its report to `output` as results arrive."""
+    """Starts `glowplug ARGUMENTS`, which writes its report to `output` as results arrive.
+
+    A subclass defines `_summarize(report)` and `_problems(summary)`.
+    """
 
     def __init__(self, arguments, output, log):
         self._name = f"glowplug {arguments[0]}"
         self._output = output
         output.unlink(missing_ok=True)
         command = [sys.executable, "-m", "glowplug", *map(str, arguments), "--output", output]
-        # In a group of its own, so that Ctrl-C reaches it only once, through `finish`.
+        # In a group of its own, so that Ctrl-C reaches it only once, through `stop`.
         self._process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
         )
@@ -31,6 +34,10 @@ class Command:
         """Wait until `deadline` on the monotonic clock, and then stop the command."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(max(deadline - time.monotonic(), 0))
+        self.stop()
+
+    def stop(self):
+        """Interrupt the command if it is still running, and kill it if that is not enough."""
         if self.is_running():
             self._process.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
@@ -39,12 +46,11 @@ class Command:
             self._process.kill()
             self._process.wait()
 
-    def _report(self):
-        return json.loads(self._output.read_text()) if self._output.exists() else None
-
     def summary(self):
-        report = self._report()
-        return None if report is None else self._summarize(report)
+        """Return what a stage's result says of the report so far, or None if there is none."""
+        if not self._output.exists():
+            return None
+        return self._summarize(json.loads(self._output.read_text()))
 
     def problems(self):
         """Return what keeps the run from being a pass."""
@@ -66,7 +72,7 @@ class CheckCommand(Command):
             **{key: report[key] for key in ("passed", "failed", "skipped", "seconds", "stopped")},
             "passed_by_backend": {backend: len(each) for backend, each in errors.items()},
             "worst_error": {backend: max(each) for backend, each in errors.items()},
-            "repeated": sum(result["repeats"] > 0 for result in results),
+            "repeated": len([result for result in results if result["repeats"] > 0]),
             "failures": [result for result in results if result["status"] == "failed"],
         }
 

@@ -10,6 +10,7 @@ from collections import Counter, deque
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from glowplug._util.text import printable
 from glowplug.bench.workers import WorkerError, WorkerLost, WorkerProcess
 from tests.gpu_check.plugin import run_session
 
@@ -21,21 +22,40 @@ _ENVIRONMENT = {
 }
 _MAX_REASON = 1000
 _SLOWEST = 5
+_POLL_SECONDS = 0.1
 
 
 class Pool:
-    """Runs the tests that pytest's `arguments` select, sorted by `order` of their ids."""
+    """Runs the tests that pytest's `arguments` select, in `size` processes.
 
-    def __init__(self, arguments, log, size=1, order=None, repeats=0, first_only=False):
+    order: the key to sort the tests' ids by.
+    is_relevant: is asked about the path of each file that failed or skipped as a whole. If it says
+        no, the file is only mentioned in `log`.
+    repeats, first_only: those of `LaunchWatcher`.
+    """
+
+    def __init__(
+        self,
+        arguments,
+        log,
+        *,
+        size=1,
+        order=None,
+        is_relevant=lambda path: True,
+        repeats=0,
+        first_only=False,
+    ):
         self._settings = {"arguments": arguments, "repeats": repeats, "first_only": first_only}
         self._log = log
         self._size = size
         self._order = order
+        self._is_relevant = is_relevant
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._finished = SimpleQueue()
         self._waiting = deque()
         self._in_progress = set()
+        # The ids of all tests, once the first worker has collected them.
         self._tests = None
         self._results = []
         self._errors = []
@@ -52,17 +72,20 @@ class Pool:
                 thread.start()
             while time.monotonic() < deadline and not self._is_done(threads):
                 with suppress(Empty):
-                    self._results.append(self._finished.get(timeout=0.1))
-                    on_result(self._results[-1])
+                    self._accept(self._finished.get(timeout=_POLL_SECONDS), on_result)
         finally:
             self._stopping.set()
+            # A thread may be starting a new process just now, so kill until all threads have ended.
             while any(thread.is_alive() for thread in threads):
                 for worker in workers:
                     worker.kill()
-                time.sleep(0.05)
+                time.sleep(_POLL_SECONDS)
             while not self._finished.empty():
-                self._results.append(self._finished.get())
-                on_result(self._results[-1])
+                self._accept(self._finished.get(), on_result)
+
+    def _accept(self, result, on_result):
+        self._results.append(result)
+        on_result(result)
 
     def _is_done(self, threads):
         with self._lock:
@@ -91,13 +114,20 @@ class Pool:
             worker.close()
 
     def _note_tests(self, listing):
+        """Fill the queue from the first worker's collection. The others' are the same."""
         with self._lock:
-            if self._tests is None:
-                tests = listing["tests"]
-                self._tests = sorted(tests, key=self._order) if self._order else tests
-                self._waiting.extend(self._tests)
-                for result in listing["uncollected"]:
+            if self._tests is not None:
+                return
+            tests = listing["tests"]
+            self._tests = sorted(tests, key=self._order) if self._order else tests
+            self._waiting.extend(self._tests)
+            for result in listing["uncollected"]:
+                path = result["test"].partition("::")[0]
+                if self._is_relevant(path):
                     self._finished.put(result)
+                else:
+                    line = f"Not in this stage, and not collected: {path}: {result['reason']:.200}"
+                    print(printable(line), file=self._log, flush=True)
 
     def _take(self):
         with self._lock:
@@ -133,7 +163,8 @@ class Pool:
                 r["test"]: r["properties"] for r in self._results if r.get("properties")
             },
         }
-        if repeats := self._settings["repeats"]:
+        repeats = self._settings["repeats"]
+        if repeats:
             summary |= {"repeats": repeats, "binaries_not_repeated": sorted(launched - repeated)}
         return summary
 

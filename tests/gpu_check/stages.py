@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,10 +15,54 @@ from tests.gpu_check.commands import BenchCommand, CheckCommand
 from tests.gpu_check.pool import Pool
 from tests.gpu_check.record import without_paths
 
-# The values stage runs the command itself.
-_CHECK_TEST = "tests/bench/test_on_kernels.py::test_check_passes_on_every_back_end"
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class StageTests:
+    """The tests of a stage: all those that the expression `markers` selects.
+
+    pytest imports every test file to find its markers. A file that cannot be imported, or that
+    skips itself as a whole, has none. So it counts in the stage's report only if it matches one of
+    the glob patterns in `files`.
+    """
+
+    markers: str
+    files: tuple[str, ...]
+
+    def may_be_in(self, path):
+        """Whether the file or folder at `path`, from the checkout's root, holds any of `files`."""
+        matches = [match for pattern in self.files for match in ROOT.glob(pattern)]
+        return any(match.is_relative_to(ROOT / path) for match in matches)
+
+
+VALUES_TESTS = StageTests(
+    markers="kernel or gpu_values",
+    files=(
+        "tests/backends/triton/**/test_*.py",
+        "tests/**/test_on_kernels.py",
+        "tests/fusion/test_launch_counts.py",
+        "tests/hf/test_kernels.py",
+        "tests/simulator/test_gpu.py",
+    ),
+)
+TIMER_TESTS = StageTests(markers="gpu_timer", files=("tests/bench/test_gpu_timer.py",))
+END_TO_END_TESTS = StageTests(
+    markers="gpu and not gpu_timer and not gpu_values",
+    files=(
+        "tests/backends/**/test_gpu*.py",
+        "tests/blocks/test_gpu*.py",
+        "tests/docs/test_snippets.py",
+        "tests/fusion/test_gpu*.py",
+        "tests/hf/test_gpu*.py",
+        "tests/warmup/test_gpu*.py",
+        "tests/weights/test_gpu*.py",
+    ),
+)
+# The values stage leaves this test out, since it runs `glowplug check` itself.
+CHECK_TEST = "tests/bench/test_on_kernels.py::test_check_passes_on_every_back_end"
 # From the simplest kernel to the hardest, and then to whole models. All others come last.
-_FILE_ORDER = (
+FILE_ORDER = (
     "tests/backends/triton/test_gemm.py",
     "tests/backends/triton/test_fused.py",
     "tests/backends/triton/test_attention.py",
@@ -35,6 +80,9 @@ _FILE_ORDER = (
 _WORKER_HOST_BYTES = 3 * 2**30
 _WORKER_GPU_BYTES = 2 * 2**30
 _LARGEST_TEST_BYTES = 16 * 2**30
+# The shares of a stage's time limit after which its tests are stopped, to leave time for the rest.
+_TIMER_TESTS_SHARE = 0.25
+_END_TO_END_TESTS_SHARE = 0.65
 # A benchmark starts no new case after this share of the limit.
 _BUDGET_SHARE = 0.8
 # A benchmark's budget starts once it has imported torch.
@@ -43,54 +91,81 @@ _IMPORT_SECONDS = 5
 
 def values(record, scratch):
     """`glowplug check`, and beside it every kernel test, with launches repeated to find races."""
-    arguments = ["--full", "-m", "kernel or gpu_values", "--deselect", _CHECK_TEST]
     check = record.add("check", CheckCommand(["check"], scratch / "check.json", record.log))
     try:
-        _run_tests(record, arguments, record.deadline(), _pool_size(), repeats=races.REPEATS)
+        _run_tests(
+            record,
+            VALUES_TESTS,
+            deadline=record.deadline(),
+            size=_pool_size(),
+            extra_arguments=["--deselect", CHECK_TEST],
+            repeats=races.REPEATS,
+        )
         check.finish(record.deadline())
     finally:
-        check.finish(deadline=0)
+        check.stop()
 
 
 def speed(record, scratch):
     """The tests of the timer and then the kernel benchmark, each with the GPU to itself."""
-    _run_tests(record, ["-m", "gpu_timer"], record.deadline(0.25), size=1)
-    options = ["--vllm", "build/vllm"] if Path("build/vllm").is_dir() else []
+    _run_tests(record, TIMER_TESTS, deadline=record.deadline(_TIMER_TESTS_SHARE), size=1)
+    options = []
+    if Path("build/vllm").is_dir():
+        options += ["--vllm", "build/vllm"]
     if find_spec("matplotlib"):
         options += ["--plot", record.folder / "bench.png"]
-    _run_bench(record, ["launch", "gemm", "attention", "moe"], options, "bench.json")
+    _run_bench(record, ["launch", "gemm", "attention", "moe"], options, file_name="bench.json")
 
 
 def end_to_end(record, scratch):
     """CUDA graphs, reloads, blocks and whole models, and then the speed of generation."""
-    arguments = ["--full", "-m", "gpu and not gpu_timer and not gpu_values"]
-    # Some of these test the order of streams, which a wait after every launch would hide.
-    _run_tests(record, arguments, record.deadline(0.65), _pool_size(), first_only=True)
-    _run_bench(record, ["generate"], [], "generate.json")
+    _run_tests(
+        record,
+        END_TO_END_TESTS,
+        deadline=record.deadline(_END_TO_END_TESTS_SHARE),
+        size=_pool_size(),
+        # Some of these test the order of streams, which a wait after every launch would hide.
+        first_only=True,
+    )
+    _run_bench(record, ["generate"], options=[], file_name="generate.json")
 
 
 STAGES = {"values": values, "speed": speed, "end-to-end": end_to_end}
 
 
 def _pool_size():
-    spare_bytes = torch.cuda.get_device_properties(0).total_memory - _LARGEST_TEST_BYTES
-    return min(default_jobs(_WORKER_HOST_BYTES), max(2, spare_bytes // _WORKER_GPU_BYTES))
+    """Return how many test workers fit in the host's and the GPU's memory."""
+    spare_gpu_bytes = torch.cuda.get_device_properties(0).total_memory - _LARGEST_TEST_BYTES
+    fit_on_gpu = max(2, spare_gpu_bytes // _WORKER_GPU_BYTES)
+    return min(default_jobs(_WORKER_HOST_BYTES), fit_on_gpu)
 
 
 def simplest_first(test):
-    name = test.partition("::")[0]
-    return _FILE_ORDER.index(name) if name in _FILE_ORDER else len(_FILE_ORDER)
+    """The key that sorts the ids of tests by `FILE_ORDER`."""
+    file = test.partition("::")[0]
+    return FILE_ORDER.index(file) if file in FILE_ORDER else len(FILE_ORDER)
 
 
-def _run_tests(record, arguments, deadline, size, **watch):
-    pool = record.add("tests", Pool(arguments, record.log, size, simplest_first, **watch))
+def _run_tests(record, tests, *, deadline, size, extra_arguments=(), repeats=0, first_only=False):
+    arguments = ["--full", "-m", tests.markers, *extra_arguments]
+    pool = Pool(
+        arguments,
+        record.log,
+        size=size,
+        order=simplest_first,
+        is_relevant=tests.may_be_in,
+        repeats=repeats,
+        first_only=first_only,
+    )
+    record.add("tests", pool)
     record.say(f"pytest {' '.join(arguments)}, in {size} processes")
     pool.run(deadline, record.note_test)
 
 
 def _run_bench(record, suites, options, file_name):
     output = record.folder / file_name
-    budget = max(1, round(record.deadline(_BUDGET_SHARE) - time.monotonic() - _IMPORT_SECONDS))
+    seconds_left = record.deadline(_BUDGET_SHARE) - time.monotonic()
+    budget = max(1, round(seconds_left - _IMPORT_SECONDS))
     record.say(f"glowplug bench {' '.join(suites)}, with a budget of {budget} s")
     options = [*options, "--budget", budget]
     bench = record.add("bench", BenchCommand(suites, options, output, record.log))
@@ -98,6 +173,6 @@ def _run_bench(record, suites, options, file_name):
         record.save()
         bench.finish(record.deadline())
     finally:
-        bench.finish(deadline=0)
+        bench.stop()
         if output.exists():
             ResultFile(output).write(without_paths(json.loads(output.read_text())))

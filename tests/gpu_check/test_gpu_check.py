@@ -1,16 +1,19 @@
 """The verdicts of `make gpu-check`. `test_recovery.py` has its processes."""
 
+import importlib
 import json
 import os
+import re
 import subprocess
 import sys
+import tomllib
 from types import SimpleNamespace
 
 import pytest
 
 from glowplug.target import Target
 from tests.gpu_check import __main__ as gpu_check
-from tests.gpu_check import commands, stages
+from tests.gpu_check import commands, dependencies, stages
 from tests.gpu_check.record import without_paths
 from tests.support import ROOT
 
@@ -29,6 +32,62 @@ def test_no_gpu_is_no_pass(tmp_path):
     )
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
     assert "needs an NVIDIA GPU" in done.stderr
+
+
+def test_a_missing_dependency_is_named_with_the_command_that_gets_it():
+    # With -S, Python finds nothing that is installed.
+    command = [sys.executable, "-S", "-m", "tests.gpu_check", "out"]
+    done = subprocess.run(command, cwd=ROOT, env={}, capture_output=True, text=True)
+    assert done.returncode == 1
+    to_download, to_install = done.stderr.splitlines()
+    assert "needs msgspec and tomlkit" in to_download
+    assert to_download.endswith(f"make gpu-check-deps PYTHON_VERSION=3.{sys.version_info.minor}")
+    assert re.search("pip install .*torch", to_install)
+
+
+def test_a_download_for_another_python_is_named(tmp_path, monkeypatch):
+    (tmp_path / "mismatched.py").write_text("import its_compiled_part")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(dependencies, "DOWNLOADED", ["mismatched"])
+    with pytest.raises(SystemExit, match=r"cannot import mismatched.*make gpu-check-deps"):
+        dependencies.exit_if_unusable()
+
+
+def test_every_dependency_is_checked():
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    modules = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in requirements}
+    assert modules <= {*dependencies.DOWNLOADED, *dependencies.INSTALLED}
+
+
+def test_every_path_that_the_stages_name_exists():
+    patterns = list(stages.FILE_ORDER)
+    for tests in stages.VALUES_TESTS, stages.TIMER_TESTS, stages.END_TO_END_TESTS:
+        patterns += tests.files
+    assert [pattern for pattern in patterns if not any(ROOT.glob(pattern))] == []
+    file, function = stages.CHECK_TEST.split("::")
+    module = importlib.import_module(file.removesuffix(".py").replace("/", "."))
+    assert hasattr(module, function)
+
+
+def test_the_stages_name_the_files_of_their_tests(request):
+    """This sees the tests of this session, so it tells most in a run of the whole suite."""
+    files = set()
+    for item in request.session.items:
+        path = item.nodeid.partition("::")[0]
+        if item.get_closest_marker("kernel") or item.get_closest_marker("gpu_values"):
+            files.add((path, stages.VALUES_TESTS))
+        elif item.get_closest_marker("gpu_timer"):
+            files.add((path, stages.TIMER_TESTS))
+        elif item.get_closest_marker("gpu"):
+            files.add((path, stages.END_TO_END_TESTS))
+    assert [path for path, tests in files if not tests.may_be_in(path)] == []
+
+
+def test_a_stage_answers_for_its_own_files_and_their_folders():
+    assert stages.TIMER_TESTS.may_be_in("tests/bench/test_gpu_timer.py")
+    assert stages.TIMER_TESTS.may_be_in("tests/bench")
+    assert not stages.TIMER_TESTS.may_be_in("tests/bench/test_timing.py")
+    assert not stages.TIMER_TESTS.may_be_in("tests/hf")
 
 
 def test_all_stages_run_after_one_has_failed(tmp_path, monkeypatch):
