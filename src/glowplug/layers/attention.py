@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from glowplug._util.checks import check_count, check_device, check_positive, check_tensor
 from glowplug.checkpoints.sources import SOURCE_FLOATS
+from glowplug.errors import ReloadError
 from glowplug.layers import custom_ops
 from glowplug.layers.base import TensorConversion
 from glowplug.layers.calls import run_plan, write_cache
@@ -124,7 +126,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             TypeError, ValueError: An input has another shape, dtype or device.
             ReloadError: A reload has failed midway.
         """
-        self.check_usable()
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
         spec, device = self.spec, self._device
         token_shape = spec.num_kv_heads, spec.head_dim
         check_tensor("k", k, ("tokens", *token_shape), (spec.dtype,), device)
@@ -135,10 +138,12 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
 
         if k.requires_grad or v.requires_grad:
             k, v = k.detach(), v.detach()
-        if torch.compiler.is_compiling():
+        if is_compiling():
             custom_ops.write_kv(k, v, k_cache, v_cache, slots, list(self.buffers()), self.op_key)
             return
-        plan = self.get_plan()
+        plan = self._plan
+        if plan is None:
+            plan = self.get_plan()
         if num_tokens > 0 and k_cache.shape[0] > 0:
             write_cache(plan, self._buffers, k, v, k_cache, v_cache, slots)
 
@@ -172,7 +177,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             TypeError, ValueError: An input has another shape, dtype or device.
             ReloadError: A reload has failed midway.
         """
-        self.check_usable()
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
         spec, device = self.spec, self._device
         check_tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), device)
         self._check_caches(k_cache, v_cache)
@@ -184,10 +190,12 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             max_query_len = num_tokens
 
         inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return custom_ops.attention(*inputs, max_query_len, list(self.buffers()), self.op_key)
         max_query_len = check_count("max_query_len", max_query_len, minimum=min(num_tokens, 1))
-        plan = self.get_plan()
+        plan = self._plan
+        if plan is None:
+            plan = self.get_plan()
         if num_tokens == 0 or page_table.numel() == 0 or k_cache.shape[0] == 0:
             return q.new_zeros(q.shape)
         if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:

@@ -94,9 +94,9 @@ class Layer(torch.nn.Module, Generic[SpecT]):
             return self.run(x) if len(x) else x.clone()
     ```
 
-    `run` is `check_usable`, `get_plan` and `calls.run_plan` in one. The built-in layers call those
-    three themselves, to save host time. To be one node of a `torch.compile` graph, a layer also
-    needs a custom op: see `custom_ops.py`, and `Linear.forward` for its use.
+    `run` is `check_usable`, `get_plan` and `calls.run_plan` in one. The built-in layers spell those
+    out, to save host time. To be one node of a `torch.compile` graph, a layer also needs a custom
+    op: see `custom_ops.py`, and `Linear.forward` for its use.
 
     A layer with tensors of its own derives from `StatefulLayer`, and one with quantized weights
     from `WeightedLayer`. Both add a state dict and reloading.

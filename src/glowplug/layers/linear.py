@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from glowplug._util.checks import FLOAT_DTYPES, check_tensor
+from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_plan
@@ -69,7 +71,8 @@ class Linear(WeightedLayer[GemmSpec]):
             TypeError, ValueError: `x` has another shape, dtype or device.
             ReloadError: A reload has failed midway.
         """
-        self.check_usable()
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
         spec = self.spec
         shape = x.shape if isinstance(x, Tensor) else ()
         # `check_tensor` is slow for this path, so it is called only to word the error.
@@ -78,10 +81,12 @@ class Linear(WeightedLayer[GemmSpec]):
 
         is_matrix = len(shape) == 2
         rows = x if is_matrix else x.reshape(-1, spec.k)
-        if torch.compiler.is_compiling():
+        if is_compiling():
             y = custom_ops.linear(rows, list(self.buffers()), self.op_key)
         else:
-            plan = self.get_plan()
+            plan = self._plan
+            if plan is None:
+                plan = self.get_plan()
             if 0 in shape:
                 y = rows.new_empty((0, spec.n))
             elif x.requires_grad:

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from glowplug._util.checks import FLOAT_DTYPES, check_count, check_tensor
+from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_plan
@@ -119,7 +121,8 @@ class MoE(WeightedLayer[MoeSpec]):
             TypeError, ValueError: An input has another shape, dtype or device.
             ReloadError: A reload has failed midway.
         """
-        self.check_usable()
+        if self.reload_error is not None:
+            raise ReloadError(self.reload_error)
         spec, device = self.spec, self._device
         check_tensor("x", x, ("tokens", spec.hidden_size), (spec.dtype,), device)
         num_tokens = x.shape[0]
@@ -127,9 +130,11 @@ class MoE(WeightedLayer[MoeSpec]):
         check_tensor("topk_ids", topk_ids, routing_shape, _ID_DTYPES, device)
         check_tensor("topk_weights", topk_weights, routing_shape, (torch.float32,), device)
 
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return custom_ops.moe(x, topk_ids, topk_weights, list(self.buffers()), self.op_key)
-        plan = self.get_plan()
+        plan = self._plan
+        if plan is None:
+            plan = self.get_plan()
         if num_tokens == 0:
             return x.new_empty(x.shape)
         if x.requires_grad or topk_weights.requires_grad:
