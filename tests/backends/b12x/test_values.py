@@ -282,7 +282,7 @@ def test_a_warmup_in_inference_mode_serves_calls_outside_it():
 
 
 def test_a_very_large_moe_call_is_run_in_pieces(monkeypatch):
-    monkeypatch.setattr("glowplug.backends.b12x.moe._MOST_TOKENS", 16)
+    monkeypatch.setattr("glowplug.backends.b12x.moe._MAX_TOKENS_PER_CALL", 16)
     check_moe(*layers.moe("nvfp4"), 33)
 
 
@@ -293,7 +293,7 @@ def test_a_field_that_could_hold_stale_weights_is_refused():
 
     packed = blockscaled.pack_weight(torch.zeros(8, 128).to(torch.float8_e4m3fn), torch.ones(1))
     with pytest.raises(TypeError, match="unknown here: output_scale"):
-        template.blank(packed, ["values"], shared=["scale_mma", "block_scale"])
+        template.make_template(packed, ["values"], shared=["scale_mma", "block_scale"])
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -1,4 +1,4 @@
-"""Paged attention on b12x. Our own kernels write the cache, and pad each batch to a bucket."""
+"""Paged attention on b12x. Our own Triton kernels write the cache and pad each batch."""
 
 import copy
 from typing import Any, Self
@@ -6,134 +6,191 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from glowplug.backends.b12x.attention_details.buckets import (
+    MAX_EXTEND_SEQS,
+    decode_bucket,
+    decode_buckets,
+    extend_bucket,
+    extend_buckets,
+    is_decode,
+)
+from glowplug.backends.b12x.attention_details.kv_cache import (
+    KvCache,
+    find_page_step,
+    view_as_contiguous,
+)
+from glowplug.backends.b12x.attention_details.padding import Batch, Padding
 from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
 from glowplug.backends.b12x.library import get_b12x_paged_attention
-from glowplug.backends.b12x.trials import AttentionTrial, Trial
+from glowplug.backends.b12x.trials import Trial
+from glowplug.backends.b12x.trials.attention import AttentionTrial
 from glowplug.backends.base import Buffers, Route
 from glowplug.backends.triton.attention import TritonAttention
 from glowplug.backends.triton.base import aligned
-from glowplug.backends.triton.kernels.buckets import ENTER_BUCKET, LEAVE_BUCKET
 from glowplug.backends.triton.tables import load_table
 from glowplug.formats.base import ceil_div
-from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
+from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec
 from glowplug.ops.limits import Limits
 
-# Padding costs prefill only idle programs, so its buckets grow by four, and decode's by two.
-_FEWEST_PREFILL_TOKENS = 128
-# b12x unrolls a loop over an extend batch, which for 256 sequences takes minutes to compile. More
-# than this many are run in groups.
-_MOST_EXTEND_SEQS = 64
-
-
-def _decodes(bucket: Bucket) -> bool:
-    return bucket.tokens == bucket.seqs
-
-
-def _bucket(decode: bool, tokens: int, seqs: int, pages: int) -> Bucket:
-    if decode:
-        seqs = ladder(1, 2, seqs)[-1]
-        return Bucket(seqs, seqs, pages)
-    seqs = ladder(1, 4, min(seqs, _MOST_EXTEND_SEQS))[-1]
-    return Bucket(ladder(_FEWEST_PREFILL_TOKENS, 4, tokens)[-1], seqs, pages)
-
-
-def _page_step(k_cache: Tensor, v_cache: Tensor) -> int | None:
-    """Return how many pages apart the pages lie, if both caches are part of a contiguous one.
-
-    b12x compiles for a cache's strides. It is shown the contiguous whole, with pages renumbered.
-    """
-    pages, size = k_cache.shape[0], k_cache.numel() // k_cache.shape[0]
-    step, rest = divmod(k_cache.stride(0), size) if pages > 1 else (1, 0)
-    regular = k_cache.stride() == v_cache.stride() and k_cache[0].is_contiguous()
-    misaligned = (k_cache.data_ptr() | v_cache.data_ptr()) % POINTER_ALIGNMENT
-    return step if regular and step and not rest and not misaligned else None
-
-
-def _whole(cache: Tensor, step: int) -> Tensor:
-    pages, slots, heads, dim = cache.shape
-    shape = (pages - 1) * step + 1, slots, heads, dim
-    return cache.detach().as_strided(shape, (slots * heads * dim, heads * dim, dim, 1))
-
-
-_DECODE = Route(1, 1, "a16", "decode, padded to a power of two sequences")
+_DECODE_ROUTE = Route(1, 1, "a16", "decode, padded to a power of two sequences")
+# b12x's `window_left` for a query that sees all earlier keys.
+_NO_WINDOW = -1
 
 
 class B12xAttention(B12xPlan[AttentionSpec]):
+    """Runs a call in the smallest warm bucket that holds it.
+
+    Unless the plan is pinned, three kinds of call go to Triton's attention instead:
+
+    - a few queries per sequence, as in speculative decoding. On a long context they need the keys
+      split across SMs, which b12x's extend never does;
+    - caches whose strides b12x cannot take;
+    - calls beyond the warmed limits, for which b12x would compile.
+    """
+
     def __init__(self, spec: AttentionSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self._api: Any = get_b12x_paged_attention()
         self._triton = TritonAttention(spec, runtime, load_table(runtime.target.arch))
+        self._decode_padding = Padding(spec, runtime, decode=True)
+        self._extend_padding = Padding(spec, runtime, decode=False)
         self._pinned = False
-        # b12x's extend never splits the keys, which a few tokens on a long context need.
-        split = max(self._triton.split_len, 1)
-        verify = [Route(2, split, "a16", "Triton's decode, keys split across SMs")] * (split > 1)
-        self.routes = _DECODE, *verify, Route(split + 1, None, "a16", "extend")
+        # Our window counts the query's own key, and b12x's does not.
+        self._window_left = _NO_WINDOW if spec.window is None else spec.window - 1
+        self.write = self._triton.write
+        self.routes = self._unpinned_routes()
         self.notes = (
             "Triton takes caches whose pages are not contiguous, and calls beyond warmup",
         )
-        self._window = {"window_left": -1 if spec.window is None else spec.window - 1}
-        self.write = self._triton.write
-        index = torch.int32
-        self._enter, self._leave = {}, {}
-        for decode in True, False:
-            rows = spec.dtype if decode else None
-            self._enter[decode] = ENTER_BUCKET.binary(
-                **dict.fromkeys(("table_ptr", "lens_ptr", "starts_ptr"), index),
-                **dict.fromkeys(("new_table_ptr", "new_lens_ptr", "new_starts_ptr"), index),
-                q_ptr=rows,
-                new_q_ptr=rows,
-                v_ptr=spec.kv_dtype,
-                GROUP=spec.group_size,
-                HEAD_DIM=spec.head_dim,
-                PAGE_SIZE=spec.page_size,
-                warps=4,
-            )
-            self._leave[decode] = LEAVE_BUCKET.binary(
-                rows_ptr=rows, out_ptr=spec.dtype, lens_ptr=index, starts_ptr=index, warps=4
-            )
+
+    def _unpinned_routes(self) -> tuple[Route, ...]:
+        split_len = self._triton.split_len
+        if split_len <= 1:
+            return _DECODE_ROUTE, Route(2, None, "a16", "extend")
+        return (
+            _DECODE_ROUTE,
+            Route(2, split_len, "a16", "Triton's decode, keys split across SMs"),
+            Route(split_len + 1, None, "a16", "extend"),
+        )
 
     def pin(self) -> Self:
+        # The copy is shallow, so both plans share their prepared and warm buckets.
         pinned = copy.copy(self)
-        pinned._pinned, pinned.notes = True, ()
-        pinned.routes = _DECODE, Route(2, None, "a16", "extend")
+        pinned._pinned = True
+        pinned.routes = _DECODE_ROUTE, Route(2, None, "a16", "extend")
+        pinned.notes = ()
         return pinned
 
-    def _pages(self, limits: Limits) -> int:
+    def _table_width(self, limits: Limits) -> int:
         return ceil_div(limits.max_seq_len, self.spec.page_size)
 
     def buckets(self, limits: Limits) -> list[Bucket]:
-        pages = self._pages(limits)
-        decode = [_bucket(True, 0, seqs, pages) for seqs in ladder(1, 2, limits.max_seqs)]
-        extend = {
-            _bucket(False, tokens, seqs, pages)
-            for tokens in ladder(_FEWEST_PREFILL_TOKENS, 4, limits.tokens)
-            for seqs in ladder(1, 4, limits.max_seqs)
-        }
-        return decode + sorted(extend) if limits.tokens > 1 else decode
+        pages = self._table_width(limits)
+        buckets = decode_buckets(limits, pages)
+        if limits.tokens > 1:
+            buckets += extend_buckets(limits, pages)
+        return buckets
 
     def helpers(self, limits: Limits) -> list[Binary]:
-        modes = (True, False) if limits.tokens > 1 else (True,)
-        own = [kernels[decode] for decode in modes for kernels in (self._enter, self._leave)]
-        return own + ([self._triton.writer] if self._pinned else self._triton.binaries(limits))
+        binaries = list(self._decode_padding.binaries)
+        if limits.tokens > 1:
+            binaries += self._extend_padding.binaries
+        if self._pinned:
+            binaries.append(self._triton.writer)
+        else:
+            binaries += self._triton.binaries(limits)
+        return binaries
 
     def scratch_bytes(self, bucket: Bucket) -> int:
-        plan, spec = self._prepared.get(bucket), self.spec
-        rows = 2 * bucket.seqs if _decodes(bucket) else bucket.tokens
-        size = 4 * (bucket.seqs + 1) * (bucket.pages + 2)
-        return (
-            size + 2 * rows * spec.num_heads * spec.head_dim + (plan.layout.nbytes if plan else 0)
-        )
+        spec = self.spec
+        # The padded page table, with a column each for the lengths and the query offsets.
+        table_bytes = (bucket.seqs + 1) * (bucket.pages + 2) * torch.int32.itemsize
+        # Decode has padded queries and padded outputs. Extend may copy its queries.
+        num_rows = 2 * bucket.seqs if is_decode(bucket) else bucket.tokens
+        row_bytes = spec.num_heads * spec.head_dim * spec.dtype.itemsize
+        b12x_plan = self._prepared.get(bucket)
+        b12x_bytes = 0 if b12x_plan is None else b12x_plan.layout.nbytes
+        return table_bytes + num_rows * row_bytes + b12x_bytes
 
     def trial(self, checks: bool) -> Trial:
         return AttentionTrial(self, checks)
 
     def _prepare(self, bucket: Bucket) -> Any:
-        api, spec, device = self._api, self.spec, self.runtime.device
-        (tokens, seqs, pages), decode = bucket, _decodes(bucket)
-        layer = {
-            "device": device,
+        if is_decode(bucket):
+            return self._prepare_decode(bucket)
+        return self._prepare_extend(bucket)
+
+    def _prepare_decode(self, bucket: Bucket) -> Any:
+        capacity = self._api.decode_graph_capacity(
+            **self._layer_arguments(),
+            q_dtype=self.spec.dtype,
+            batch=bucket.seqs,
+            max_cache_page_count=bucket.pages,
+            window_left=self._window_left,
+        )
+        b12x_plan = self._make_b12x_plan(
+            bucket,
+            mode="decode",
+            max_work_items=capacity.max_work_items,
+            max_partial_rows=capacity.max_partial_rows,
+        )
+        b12x_plan.prepare_decode_graph_replay_state(
+            batch=bucket.seqs, max_page_table_width=bucket.pages, window_left=self._window_left
+        )
+        return b12x_plan
+
+    def _prepare_extend(self, bucket: Bucket) -> Any:
+        capacity = self._api.extend_graph_capacity(
+            **self._layer_arguments(),
+            q_dtype=self.spec.dtype,
+            batch=bucket.seqs,
+            max_cache_page_count=bucket.pages,
+            window_left=self._window_left,
+            total_q_capacity=bucket.tokens,
+        )
+        b12x_plan = self._make_b12x_plan(
+            bucket, mode="extend", max_work_items=capacity.max_work_items, max_partial_rows=0
+        )
+        # b12x sizes its state from the batch with the most work. There, every context is full, and
+        # every sequence has one query except the last, which has all the rest.
+        query_offsets = [*range(bucket.seqs), bucket.tokens]
+        cu_seqlens_q = torch.tensor(query_offsets, dtype=torch.int32, device=self.runtime.device)
+        full_length = bucket.pages * self.spec.page_size
+        b12x_plan.prepare_graph_replay_state(
+            page_table=cu_seqlens_q.new_zeros((bucket.seqs, bucket.pages)),
+            cache_seqlens=cu_seqlens_q.new_full((bucket.seqs,), full_length),
+            cu_seqlens_q=cu_seqlens_q,
+            active_total_q=bucket.tokens,
+            window_left=self._window_left,
+        )
+        return b12x_plan
+
+    def _make_b12x_plan(
+        self, bucket: Bucket, *, mode: str, max_work_items: int, max_partial_rows: int
+    ) -> Any:
+        caps = self._api.Caps(
+            **self._layer_arguments(),
+            mode=mode,
+            dtype=self.spec.dtype,
+            max_total_q=bucket.tokens,
+            max_batch=bucket.seqs,
+            max_page_table_width=bucket.pages,
+            max_work_items=max_work_items,
+            max_partial_rows=max_partial_rows,
+            num_cache_pages=bucket.pages,
+            # Even for eager calls: without this, b12x reads the lengths on the host.
+            use_cuda_graph=True,
+            copy_runtime_metadata=False,
+        )
+        return self._api.plan(caps)
+
+    def _layer_arguments(self) -> dict[str, Any]:
+        """Return the description of the layer that all of b12x's planning functions take."""
+        spec = self.spec
+        return {
+            "device": self.runtime.device,
             "kv_dtype": spec.kv_dtype,
             "num_q_heads": spec.num_heads,
             "num_kv_heads": spec.num_kv_heads,
@@ -141,49 +198,26 @@ class B12xAttention(B12xPlan[AttentionSpec]):
             "head_dim_vo": spec.head_dim,
             "page_size": spec.page_size,
         }
-        size = {"q_dtype": spec.dtype, "batch": seqs, "max_cache_page_count": pages, **self._window}
-        if decode:
-            capacity = api.decode_graph_capacity(**layer, **size)
-        else:
-            capacity = api.extend_graph_capacity(**layer, **size, total_q_capacity=tokens)
-        caps = api.Caps(
-            **layer,
-            mode="decode" if decode else "extend",
-            dtype=spec.dtype,
-            max_total_q=tokens,
-            max_batch=seqs,
-            max_page_table_width=pages,
-            max_work_items=capacity.max_work_items,
-            max_partial_rows=capacity.max_partial_rows if decode else 0,
-            num_cache_pages=pages,
-            # Even for eager calls: b12x's other mode reads the lengths on the host.
-            use_cuda_graph=True,
-            copy_runtime_metadata=False,
-        )
-        plan = api.plan(caps)
-        if decode:
-            plan.prepare_decode_graph_replay_state(
-                batch=seqs, max_page_table_width=pages, **self._window
-            )
-            return plan
-        # The batch with the most work: full contexts, and all spare tokens in one sequence.
-        starts = torch.tensor([*range(seqs), tokens], dtype=torch.int32, device=device)
-        plan.prepare_graph_replay_state(
-            page_table=starts.new_zeros((seqs, pages)),
-            cache_seqlens=starts.new_full((seqs,), pages * spec.page_size),
-            cu_seqlens_q=starts,
-            active_total_q=tokens,
-            **self._window,
-        )
-        return plan
 
     def _warm_bucket(self, decode: bool, tokens: int, seqs: int, pages: int) -> Bucket | None:
-        seqs = seqs if decode else min(seqs, _MOST_EXTEND_SEQS)
+        """Return the smallest warm bucket that holds a call, if there is one."""
+        if not decode:
+            seqs = min(seqs, MAX_EXTEND_SEQS)
         for bucket in self._warm:
-            fits = seqs <= bucket.seqs and pages <= bucket.pages
-            if fits and _decodes(bucket) == decode and (decode or tokens <= bucket.tokens):
+            if seqs > bucket.seqs or pages > bucket.pages or is_decode(bucket) != decode:
+                continue
+            # Decode copies one query for each sequence, so the call's token count does not matter.
+            if decode or tokens <= bucket.tokens:
                 return bucket
         return None
+
+    def _new_bucket(self, decode: bool, tokens: int, seqs: int, pages: int) -> Bucket:
+        """Return the bucket to compile for a call that no warm bucket holds."""
+        # Start from the default width and double it, so that a growing table seldom compiles.
+        pages = ladder(self._table_width(Limits()), 2, pages)[-1]
+        if decode:
+            return decode_bucket(seqs=seqs, pages=pages)
+        return extend_bucket(tokens=tokens, seqs=seqs, pages=pages)
 
     def run(
         self,
@@ -196,81 +230,83 @@ class B12xAttention(B12xPlan[AttentionSpec]):
         cu_seqlens_q: Tensor,
         max_query_len: int,
     ) -> Tensor:
-        inputs = buffers, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
-        tokens, (seqs, pages) = q.shape[0], page_table.shape
-        longest, step = min(max_query_len, tokens), _page_step(k_cache, v_cache)
-        decode, verify = longest == 1, 1 < longest <= self._triton.split_len
+        tokens = q.shape[0]
+        seqs, pages = page_table.shape
+        longest_query = min(max_query_len, tokens)
+        decode = longest_query == 1
+        page_step = find_page_step(k_cache, v_cache)
         bucket = self._warm_bucket(decode, tokens, seqs, pages)
-        if not self._pinned and (verify or step is None or (bucket is None and self._warm)):
-            return self._triton.run(*inputs, max_query_len)
-        if step is None:
+
+        if not self._pinned:
+            needs_split_keys = 1 < longest_query <= self._triton.split_len
+            beyond_warmup = bucket is None and len(self._warm) > 0
+            if needs_split_keys or page_step is None or beyond_warmup:
+                return self._triton.run(
+                    buffers, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
+                )
+
+        if page_step is None:
             raise ValueError(
                 "b12x needs k_cache and v_cache to have equal strides and contiguous, aligned "
                 f"pages that lie whole pages apart; got {k_cache.stride()} and {v_cache.stride()}"
             )
         if bucket is None:
-            bucket = _bucket(decode, tokens, seqs, ladder(self._pages(Limits()), 2, pages)[-1])
-        return self.run_in(bucket, step, *inputs)
+            bucket = self._new_bucket(decode, tokens, seqs, pages)
+        batch = Batch(q, page_table, seq_lens, cu_seqlens_q)
+        cache = view_as_contiguous(k_cache, v_cache, page_step)
+        return self.run_in_bucket(bucket, buffers, batch, cache)
 
-    def run_in(
-        self,
-        bucket: Bucket,
-        page_step: int,
-        buffers: Buffers,
-        q: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor,
-        page_table: Tensor,
-        seq_lens: Tensor,
-        cu_seqlens_q: Tensor,
+    def run_in_bucket(
+        self, bucket: Bucket, buffers: Buffers, batch: Batch, cache: KvCache
     ) -> Tensor:
-        spec, launch, decode = self.spec, self.runtime.launch, _decodes(bucket)
-        tokens, (seqs, pages) = q.shape[0], page_table.shape
-        if page_table.stride(1) != 1:
-            page_table = page_table.contiguous()
-        lens, starts = seq_lens.contiguous(), cu_seqlens_q.contiguous()
-        num_pages, max_keys = k_cache.shape[0], pages * spec.page_size
-        window = min(spec.window or max_keys, max_keys)
-        scales = {
-            f"{c}_descale": buffers[f"{c}_scale"].expand(bucket.seqs)
-            for c in "kv"
-            if spec.fp8_cache
-        }
+        """Pad `batch` to `bucket`, run b12x on it, and return the rows of the original batch."""
+        decode = is_decode(bucket)
+        padding = self._decode_padding if decode else self._extend_padding
+        num_seqs = batch.page_table.shape[0]
         with self.on_device():
-            plan = self.prepared(bucket, tokens)
-            q, out = aligned(q) if decode else compact(q), q.new_empty(q.shape)
-            # Decode takes one row per sequence of the bucket.
-            shape = bucket.seqs, *q.shape[1:]
-            new_q, rows = (q.new_empty(shape), q.new_empty(shape)) if decode else (None, None)
-            k_cache, v_cache = _whole(k_cache, page_step), _whole(v_cache, page_step)
-            table = lens.new_empty((bucket.seqs, bucket.pages))
-            new_lens, new_starts = (lens.new_empty((bucket.seqs + extra,)) for extra in (0, 1))
-            for first in range(0, seqs, bucket.seqs):
-                launch(
-                    self._enter[decode], (bucket.seqs, spec.num_kv_heads, 1),
-                    page_table, lens, starts, q if decode else None, v_cache,
-                    table, new_lens, new_starts, new_q,
-                    first, tokens, seqs, num_pages, max_keys, window, bucket.pages, page_step,
-                    page_table.stride(0), *(q.stride()[:2] if decode else (0, 0)),
-                )  # fmt: skip
-                if self.offline:
-                    continue
-                binding = plan.bind(
-                    scratch=q.new_empty((plan.layout.nbytes,), dtype=torch.uint8),
-                    q=new_q if decode else q,
-                    k_cache=k_cache,
-                    v_cache=v_cache,
-                    output=rows if decode else out,
-                    page_table=table,
-                    cache_seqlens=new_lens,
-                    cu_seqlens_q=new_starts,
-                    attention_sink_bias=buffers.get("sinks"),
-                    **self._window,
-                    **scales,
-                )
-                self._api.run(binding=binding)
-            launch(
-                self._leave[decode], (tokens, 1, 1), rows, out, lens, starts,
-                seqs, max_keys, spec.num_heads * spec.head_dim,
-            )  # fmt: skip
+            b12x_plan = self.prepared(bucket, batch.q.shape[0])
+            batch = _with_supported_strides(batch, decode)
+            padded = padding.allocate(bucket, batch)
+            out = batch.q.new_empty(batch.q.shape)
+            padded_out = out.new_empty(padded.q.shape) if decode else out
+            # There is one pass, unless an extend batch has more than `MAX_EXTEND_SEQS` sequences.
+            for first_seq in range(0, num_seqs, bucket.seqs):
+                padding.pad(batch, padded, cache, first_seq)
+                if not self.offline:
+                    self._run_b12x(b12x_plan, buffers, padded, cache, out=padded_out)
+            padding.unpad(batch, padded_out, out)
         return out
+
+    def _run_b12x(
+        self, b12x_plan: Any, buffers: Buffers, padded: Batch, cache: KvCache, *, out: Tensor
+    ) -> None:
+        cache_scales = {}
+        if self.spec.fp8_cache:
+            # b12x takes a scale for each sequence.
+            num_seqs = padded.seq_lens.shape[0]
+            cache_scales["k_descale"] = buffers["k_scale"].expand(num_seqs)
+            cache_scales["v_descale"] = buffers["v_scale"].expand(num_seqs)
+        binding = b12x_plan.bind(
+            scratch=out.new_empty((b12x_plan.layout.nbytes,), dtype=torch.uint8),
+            q=padded.q,
+            k_cache=cache.k,
+            v_cache=cache.v,
+            output=out,
+            page_table=padded.page_table,
+            cache_seqlens=padded.seq_lens,
+            cu_seqlens_q=padded.cu_seqlens_q,
+            attention_sink_bias=buffers.get("sinks"),
+            window_left=self._window_left,
+            **cache_scales,
+        )
+        self._api.run(binding=binding)
+
+
+def _with_supported_strides(batch: Batch, decode: bool) -> Batch:
+    """Copy those tensors of `batch` that the kernels could not read as they are."""
+    page_table = batch.page_table
+    if page_table.stride(1) != 1:
+        page_table = page_table.contiguous()
+    # Decode's queries are read by our padding kernel, which takes strides. b12x itself does not.
+    q = aligned(batch.q) if decode else compact(batch.q)
+    return Batch(q, page_table, batch.seq_lens.contiguous(), batch.cu_seqlens_q.contiguous())

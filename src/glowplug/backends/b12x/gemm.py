@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT
-from glowplug.backends.b12x import template
 from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
-from glowplug.backends.b12x.layout import SwizzledLayout
+from glowplug.backends.b12x.layout import TILE_COLUMNS, TILE_SHAPE, SwizzledLayout
 from glowplug.backends.b12x.library import get_b12x_blockscaled
-from glowplug.backends.b12x.limits import DECODED_FORMATS
-from glowplug.backends.b12x.trials import GemmTrial, Trial
-from glowplug.backends.base import Buffers, Route
+from glowplug.backends.b12x.limits import A16_MULTIPLES, no_kernel_for
+from glowplug.backends.b12x.template import fill_template, make_template
+from glowplug.backends.b12x.trials import Trial
+from glowplug.backends.b12x.trials.gemm import GemmTrial
+from glowplug.backends.base import Buffers, Layout, Route
 from glowplug.backends.triton.activations import Activations, Operand, quantizer
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.weighted import native_product
@@ -21,10 +22,48 @@ from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec
 from glowplug.ops.limits import Limits
 
-# b12x's own choice of how many tokens are faster with 16-bit activations.
-_MAX_16_BIT_TOKENS = 8
-# It splits K only for few tokens, into float32 parts.
-_MAX_SPLITS, _MAX_SPLIT_TOKENS = 8, 128
+# Up to this many tokens, b12x itself prefers 16-bit activations to quantized ones.
+_FAST_A16_TOKENS = 8
+# b12x uses split-K only for few tokens. Each split writes a float32 partial result.
+_MAX_SPLITS = 8
+_MAX_SPLIT_K_TOKENS = 128
+# The weights along K that share one MXFP8 scale.
+_MX_BLOCK = 32
+
+
+def _layout(spec: GemmSpec) -> Layout:
+    if spec.format == "fp8_block":
+        # b12x reads this format as checkpoints store it.
+        return Layout()
+    if spec.format in ("fp8_tensor", "mxfp8", "mxfp4", "nvfp4"):
+        return SwizzledLayout(spec.format)
+    raise no_kernel_for(spec)
+
+
+def _max_a16_tokens(spec: GemmSpec) -> int:
+    """Return the most tokens for which activations stay in 16 bits. `MAX_COUNT` means always."""
+    if spec.why_16_bit is not None:
+        return MAX_COUNT
+    has_a16_kernel = spec.format in A16_MULTIPLES and spec.dtype == torch.bfloat16
+    if has_a16_kernel and not spec.always_quantizes:
+        return _FAST_A16_TOKENS
+    return 0
+
+
+def _routes(spec: GemmSpec, max_a16_tokens: int) -> tuple[Route, ...]:
+    a16_method = "weights decoded in registers"
+    if max_a16_tokens == MAX_COUNT:
+        return (Route(1, None, "a16", a16_method),)
+    quantized = Route(
+        min_tokens=max_a16_tokens + 1,
+        max_tokens=None,
+        activations="quantized",
+        method=native_product(spec.format),
+        product=spec.format,
+    )
+    if max_a16_tokens == 0:
+        return (quantized,)
+    return Route(1, max_a16_tokens, "a16", a16_method), quantized
 
 
 class B12xGemm(B12xPlan[GemmSpec]):
@@ -32,94 +71,134 @@ class B12xGemm(B12xPlan[GemmSpec]):
 
     def __init__(self, spec: GemmSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
+        self.layout = _layout(spec)
         self._api: Any = get_b12x_blockscaled()
-        self._activations = quantizer(spec, runtime, plain=True)
+        self._quantizer = quantizer(spec, runtime, plain=True)
         self._unquantized = Activations(spec, runtime)
-        if spec.format != "fp8_block":
-            self.layout = SwizzledLayout(spec.format)
-        self._blank: Any = None
-        decodes = spec.format in DECODED_FORMATS and spec.dtype == torch.bfloat16
-        last = _MAX_16_BIT_TOKENS if decodes and not spec.always_quantizes else 0
-        last = self._last_16_bit = MAX_COUNT if spec.why_16_bit else last
-        product = native_product(spec.format)
-        if last:
-            end = None if last == MAX_COUNT else last
-            self.routes += (Route(1, end, "a16", "weights decoded in registers"),)
-        if last < MAX_COUNT:
-            self.routes += (Route(last + 1, None, "quantized", product, spec.format),)
+        self._max_a16_tokens = _max_a16_tokens(spec)
+        # Made at the first call, for the formats that need one. See `template`.
+        self._weight_template: Any = None
+        self.routes = _routes(spec, self._max_a16_tokens)
         self.notes = spec.notes
 
     def buckets(self, limits: Limits) -> list[Bucket]:
         return [Bucket(tokens) for tokens in ladder(1, 2, limits.tokens)]
 
     def helpers(self, limits: Limits) -> list[Binary]:
-        return list(self._activations.binaries) if limits.tokens > self._last_16_bit else []
+        if limits.tokens > self._max_a16_tokens:
+            return list(self._quantizer.binaries)
+        return []
 
     def scratch_bytes(self, bucket: Bucket) -> int:
-        size = self._split_bytes(bucket)
-        if bucket.tokens > self._last_16_bit:
-            size += self._activations.scratch_bytes(bucket.tokens, self.spec.k)
+        size = self._split_k_bytes(bucket)
+        if bucket.tokens > self._max_a16_tokens:
+            size += self._quantizer.scratch_bytes(bucket.tokens, self.spec.k)
         return size
+
+    def _split_k_bytes(self, bucket: Bucket) -> int:
+        rows = min(bucket.tokens, _MAX_SPLIT_K_TOKENS)
+        return _MAX_SPLITS * rows * self.spec.n * torch.float32.itemsize
 
     def trial(self, checks: bool) -> Trial:
         return GemmTrial(self, checks)
 
-    def _split_bytes(self, bucket: Bucket) -> int:
-        return 4 * _MAX_SPLITS * min(bucket.tokens, _MAX_SPLIT_TOKENS) * self.spec.n
-
-    def _packed(self, buffers: Buffers) -> Any:
-        """Return b12x's object for a weight in one of the formats that it has one for."""
-        spec, values, pack = self.spec, buffers["weight_values"], self._api.pack_weight
-        if spec.format == "nvfp4":
-            scale = buffers["weight_global_scale"].view(1)
-            return pack(values, buffers["weight_scales"], recipe="nvfp4", global_scale=scale)
-        if spec.format == "fp8_tensor":
-            own = {"values": values, "output_scale": buffers["weight_alpha"].view(1)}
-            if self._blank is None:
-                # Its block scales are all 1.
-                packed = pack(values, values.new_ones(1, dtype=torch.float32))
-                self._blank = template.blank(packed, own, shared=("scale_mma", "block_scale"))
-            return template.fill(self._blank, own)
-        tiles = (
-            buffers["weight_scales"].view(torch.float8_e8m0fnu).view(1, -1, spec.k // 128, 32, 4, 4)
-        )
-        own = {"values": values, "scale_mma": tiles.permute(3, 4, 1, 5, 2, 0), "scale_rows": None}
-        if self._blank is None:
-            scales = values.new_zeros((spec.n, spec.k // 32), dtype=torch.uint8)
-            self._blank = template.blank(pack(values, scales), own)
-        return template.fill(self._blank, own)
-
-    def _multiply(self, buffers: Buffers, x: Tensor, x_scales: Any) -> Tensor:
-        api, name, dtype = self._api, self.spec.format, self.spec.dtype
-        if name == "fp8_tensor":
-            return api.mm(x, self._packed(buffers), out_dtype=dtype)
-        if name == "mxfp8":
-            return api.mm((x, x_scales.view(-1)), self._packed(buffers), out_dtype=dtype)
-        operands = x, x_scales, buffers["weight_values"], buffers["weight_scales"]
-        if name == "nvfp4":
-            return api.mm_nvfp4(*operands, buffers["weight_alpha"], out_dtype=dtype)
-        return (api.mm_mxfp4 if name == "mxfp4" else api.mm_block_fp8)(*operands, out_dtype=dtype)
-
     def activations_at(self, tokens: int) -> Activations:
-        return self._activations if tokens > self._last_16_bit else self._unquantized
+        """Return what prepares the activations of a call with this many tokens."""
+        return self._quantizer if tokens > self._max_a16_tokens else self._unquantized
 
     def run(self, buffers: Buffers, x: Tensor, operand: Operand | None = None) -> Tensor:
-        """Given an `operand` in the form of `activations_at`, `x` gives only the token count."""
+        """x: [tokens, K] -> [tokens, N].
+
+        A fused kernel passes the `operand` that it has prepared, in the form that `activations_at`
+        would give. Then only the shape of `x` is used.
+        """
         tokens = x.shape[0]
-        bucket, quantized = Bucket(1 << (tokens - 1).bit_length()), tokens > self._last_16_bit
+        next_power_of_two = 1 << (tokens - 1).bit_length()
+        bucket = Bucket(next_power_of_two)
+        # b12x keeps its GEMM plans itself. This only lets `freeze` see a bucket that is not warm.
         self.prepared(bucket, tokens)
-        if operand is None:
-            operand = x, None, None
-            if quantized:
-                operand = self._activations.prepare(aligned(x), buffers.get("weight_input_scale"))
+
+        quantized = tokens > self._max_a16_tokens
+        if operand is not None:
+            values, scales, _ = operand
+        elif quantized:
+            input_scale = buffers.get("weight_input_scale")
+            values, scales, _ = self._quantizer.prepare(aligned(x), input_scale)
+        else:
+            values, scales = x, None
         if self.offline:
             return x.new_empty((tokens, self.spec.n))
+
         if quantized:
-            out = self._multiply(buffers, *operand[:2])
+            out = self._multiply_quantized(buffers, values, scales)
         else:
-            # b12x's own workspace would be shared by all streams.
-            scratch = x.new_empty((self._split_bytes(bucket),), dtype=torch.uint8)
-            weight = self._packed(buffers)
-            out = self._api.mm(compact(operand[0]), weight, required_mode="a16", workspace=scratch)
+            out = self._multiply_a16(buffers, values, bucket)
         bias = buffers.get("bias")
-        return out if bias is None else out.add_(bias)
+        if bias is not None:
+            out.add_(bias)
+        return out
+
+    def _multiply_a16(self, buffers: Buffers, x: Tensor, bucket: Bucket) -> Tensor:
+        # b12x's own workspace would be shared by all streams.
+        workspace = x.new_empty((self._split_k_bytes(bucket),), dtype=torch.uint8)
+        if self.spec.format == "nvfp4":
+            weight = self._nvfp4_weight(buffers)
+        elif self.spec.format == "mxfp8":
+            weight = self._mxfp8_weight(buffers)
+        else:
+            raise no_kernel_for(self.spec)
+        return self._api.mm(compact(x), weight, required_mode="a16", workspace=workspace)
+
+    def _multiply_quantized(self, buffers: Buffers, x: Tensor, x_scales: Tensor | None) -> Tensor:
+        api, form, dtype = self._api, self.spec.format, self.spec.dtype
+        if form == "fp8_tensor":
+            return api.mm(x, self._fp8_tensor_weight(buffers), out_dtype=dtype)
+        assert x_scales is not None
+        if form == "mxfp8":
+            return api.mm((x, x_scales.view(-1)), self._mxfp8_weight(buffers), out_dtype=dtype)
+        w, w_scales = buffers["weight_values"], buffers["weight_scales"]
+        if form == "fp8_block":
+            return api.mm_block_fp8(x, x_scales, w, w_scales, out_dtype=dtype)
+        if form == "mxfp4":
+            return api.mm_mxfp4(x, x_scales, w, w_scales, out_dtype=dtype)
+        if form == "nvfp4":
+            return api.mm_nvfp4(x, x_scales, w, w_scales, buffers["weight_alpha"], out_dtype=dtype)
+        raise no_kernel_for(self.spec)
+
+    # b12x's `mm` takes a weight as an object of its own. These point one at a layer's buffers.
+
+    def _nvfp4_weight(self, buffers: Buffers) -> Any:
+        # For this format b12x only takes views of its arguments, so no template is needed.
+        return self._api.pack_weight(
+            buffers["weight_values"],
+            buffers["weight_scales"],
+            recipe="nvfp4",
+            global_scale=buffers["weight_global_scale"].view(1),
+        )
+
+    def _fp8_tensor_weight(self, buffers: Buffers) -> Any:
+        values = buffers["weight_values"]
+        tensors = {"values": values, "output_scale": buffers["weight_alpha"].view(1)}
+        if self._weight_template is None:
+            packed = self._api.pack_weight(values, values.new_ones(1, dtype=torch.float32))
+            # b12x adds block scales that are all 1, so layers can share them.
+            self._weight_template = make_template(
+                packed, per_layer=tensors, shared=("scale_mma", "block_scale")
+            )
+        return fill_template(self._weight_template, tensors)
+
+    def _mxfp8_weight(self, buffers: Buffers) -> Any:
+        values = buffers["weight_values"]
+        scale_columns = self.spec.k // _MX_BLOCK
+        # `swizzle` stores [1, row tiles, column tiles, 32 rows, 4 row groups, 4 columns].
+        # b12x wants the view [32 rows, 4 row groups, row tiles, 4 columns, column tiles, 1].
+        scales = buffers["weight_scales"].view(torch.float8_e8m0fnu)
+        tiles = scales.view(1, -1, scale_columns // TILE_COLUMNS, *TILE_SHAPE)
+        scale_mma = tiles.permute(3, 4, 1, 5, 2, 0)
+        # `scale_rows` is b12x's unswizzled copy of the scales, which a layer does not keep.
+        tensors = {"values": values, "scale_mma": scale_mma, "scale_rows": None}
+        if self._weight_template is None:
+            placeholder_scales = values.new_zeros((self.spec.n, scale_columns), dtype=torch.uint8)
+            packed = self._api.pack_weight(values, placeholder_scales)
+            self._weight_template = make_template(packed, per_layer=tensors)
+        return fill_template(self._weight_template, tensors)

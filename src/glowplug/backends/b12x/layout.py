@@ -1,6 +1,10 @@
-"""How b12x reads weights. Every derived scale is a buffer, so a reload reaches captured graphs."""
+"""How weights are stored for b12x.
 
-from collections.abc import Mapping
+Every scale that is derived from others is a buffer of the layer. So a reload rewrites it in place,
+and reaches captured CUDA graphs.
+"""
+
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,55 +13,55 @@ from torch import Tensor
 
 from glowplug.backends.base import Fields, Layout
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import positive
+from glowplug.formats.base import positive, round_up
+
+# NVIDIA's libraries store block scales in tiles of 128 rows and 4 columns. A tile's rows form
+# 4 groups of 32, and its entries are ordered by row within the group, then group, then column.
+_ROW_GROUPS = 4
+_GROUP_ROWS = 32
+_TILE_ROWS = _ROW_GROUPS * _GROUP_ROWS
+TILE_COLUMNS = 4
+TILE_SHAPE = (_GROUP_ROWS, _ROW_GROUPS, TILE_COLUMNS)
 
 
 def swizzle(scales: Tensor) -> Tensor:
-    """Lay out byte scales `[..., rows, columns]` in the 128 x 4 tiles of NVIDIA's libraries."""
+    """Pad one-byte scales `[..., rows, columns]` with zeros, and reorder them into tiles."""
     rows, columns = scales.shape[-2:]
-    padded = F.pad(scales.view(torch.uint8), (0, -columns % 4, 0, -rows % 128)).contiguous()
-    tiles = padded.view(-1, 4, 32, padded.shape[-1] // 4, 4).transpose(1, 3)
-    return tiles.reshape(padded.shape).view(scales.dtype)
+    extra_rows = round_up(rows, _TILE_ROWS) - rows
+    extra_columns = round_up(columns, TILE_COLUMNS) - columns
+    padded = F.pad(scales.view(torch.uint8), (0, extra_columns, 0, extra_rows)).contiguous()
+    column_tiles = padded.shape[-1] // TILE_COLUMNS
+    by_row = padded.view(-1, _ROW_GROUPS, _GROUP_ROWS, column_tiles, TILE_COLUMNS)
+    # [row tiles, column tiles, *TILE_SHAPE]
+    by_tile = by_row.transpose(1, 3)
+    return by_tile.reshape(padded.shape).view(scales.dtype)
 
 
 def unswizzle(scales: Tensor, rows: int, columns: int) -> Tensor:
-    tiles = scales.view(-1, scales.shape[-1] // 4, 32, 4, 4).transpose(1, 3)
-    return tiles.reshape(scales.shape)[..., :rows, :columns].contiguous()
+    """Undo `swizzle`, given the size of its input."""
+    column_tiles = scales.shape[-1] // TILE_COLUMNS
+    by_tile = scales.view(-1, column_tiles, *TILE_SHAPE)
+    padded = by_tile.transpose(1, 3).reshape(scales.shape)
+    return padded[..., :rows, :columns].contiguous()
 
 
-def _shuffle_outputs(scales: Tensor, back: bool = False) -> Tensor:
-    """Reorder each 64 entries of the last dimension as b12x's 16-bit MXFP4 kernels read them."""
-    # The 8 x 8 matrix is transposed, and the two low bits of each new index change places.
-    digits, order = ((8, 2, 2, 2), (0, 2, 4, 3, 1)) if back else ((2, 2, 2, 8), (0, 4, 1, 3, 2))
-    return scales.reshape(-1, *digits).permute(order).reshape(scales.shape)
+def _pack_mxfp4_scales(scales: Tensor) -> Tensor:
+    """[experts, N, K / 32] -> [experts, K / 32, N], as b12x's 16-bit MXFP4 kernels read them.
 
-
-@dataclass(frozen=True)
-class SwizzledLayout(Layout):
-    """Values as in a checkpoint, swizzled block scales, and one global scale per matrix.
-
-    `alpha` is the global scale times the input scale.
+    Each run of 64 entries along N is also reordered. Taken as an 8 x 8 matrix it is transposed, and
+    then the two low bits of each index change places.
     """
+    transposed = scales.mT
+    # [run, the three bits of the matrix's row, its column]
+    runs = transposed.reshape(-1, 2, 2, 2, 8)
+    return runs.permute(0, 4, 1, 3, 2).reshape(transposed.shape).contiguous()
 
-    format: str
 
-    def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        return {"values": weight.values.contiguous(), **self._pack_scales(weight)}
-
-    def _pack_scales(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        packed = {} if weight.scales is None else {"scales": swizzle(weight.scales)}
-        if weight.global_scale is not None:
-            packed["global_scale"] = _copy(weight.global_scale[..., 0])
-        if weight.input_scale is not None:
-            packed["input_scale"] = _copy(weight.input_scale)
-            packed["alpha"] = packed["global_scale"] * positive(weight.input_scale)
-        return packed
-
-    def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> Fields:
-        if "scales" not in packed:
-            return dict(packed)
-        columns = shape[-1] // get_format(self.format).block[1]
-        return {**packed, "scales": unswizzle(packed["scales"], shape[-2], columns)}
+def _unpack_mxfp4_scales(packed: Tensor) -> Tensor:
+    """Undo `_pack_mxfp4_scales`."""
+    runs = packed.reshape(-1, 8, 2, 2, 2)
+    transposed = runs.permute(0, 2, 4, 3, 1).reshape(packed.shape)
+    return transposed.mT.contiguous()
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -65,55 +69,126 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ExpertLayout(SwizzledLayout):
-    """The first product's weights are one matrix, `first`.
+class SwizzledLayout(Layout):
+    """A linear layer's weight. Its fields, as far as the format has them:
 
-    For NVFP4 the up rows come before the gate's. b12x would take the other order too, but swaps
-    such weights in place once for each address, and so would miss a reload. For MXFP4 the gate
-    comes first, since the other order needs a second copy of the scales.
-
-    `quantizer_scale` is the reciprocal of an input scale.
+    values: as in a checkpoint.
+    scales: the block scales, swizzled.
+    global_scale: one for the whole matrix.
+    input_scale: the calibrated scale of the activations.
+    alpha: the global scale times the input scale, by which b12x multiplies the product.
     """
 
-    @property
-    def order(self) -> tuple[str, str]:
-        return ("up", "gate") if self.format == "nvfp4" else ("gate", "up")
+    format: str
 
-    def _pack_scales(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        if self.format == "nvfp4":
-            return super()._pack_scales(weight)
-        return {"scales": _shuffle_outputs(weight.tensors()["scales"].mT).contiguous()}
+    def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        packed = {"values": weight.values.contiguous()}
+        if weight.scales is not None:
+            packed["scales"] = self._pack_block_scales(weight.scales)
+        if weight.global_scale is not None:
+            # A weight has one for each row. b12x is only selected if they are all equal.
+            packed["global_scale"] = _copy(weight.global_scale[..., 0])
+        if weight.input_scale is not None:
+            packed["input_scale"] = _copy(weight.input_scale)
+            packed["alpha"] = packed["global_scale"] * positive(weight.input_scale)
+        return packed
 
     def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> Fields:
+        fields = dict(packed)
+        if "scales" in fields:
+            fields["scales"] = self._unpack_block_scales(fields["scales"], shape)
+        return fields
+
+    def _pack_block_scales(self, scales: Tensor) -> Tensor:
+        return swizzle(scales)
+
+    def _unpack_block_scales(self, scales: Tensor, weight_shape: torch.Size) -> Tensor:
+        n, k = weight_shape[-2:]
+        _, block_columns = get_format(self.format).block
+        return unswizzle(scales, rows=n, columns=k // block_columns)
+
+
+# The order of the rows in an expert's first projection.
+_ROW_ORDERS = {
+    # b12x would take the gate first too. But it swaps such weights in place only once for each
+    # address, and so would miss a reload.
+    "nvfp4": ("up", "gate"),
+    # The other order would need a second copy of the scales.
+    "mxfp4": ("gate", "up"),
+}
+
+
+@dataclass(frozen=True)
+class ExpertLayout(SwizzledLayout):
+    """An MoE layer's weights. Gate and up are joined into one matrix, whose role is `first`.
+
+    Calibrated weights have one more field, `quantizer_scale`: the reciprocal of the input scale.
+    """
+
+    def __post_init__(self) -> None:
+        if self.format not in _ROW_ORDERS:
+            raise self._unknown_format()
+
+    def _unknown_format(self) -> ValueError:
+        return ValueError(f"b12x has no layout for {self.format} experts")
+
+    def _pack_block_scales(self, scales: Tensor) -> Tensor:
         if self.format == "nvfp4":
-            return super().unpack(packed, shape)
-        return {**packed, "scales": _shuffle_outputs(packed["scales"], back=True).mT.contiguous()}
+            return super()._pack_block_scales(scales)
+        if self.format == "mxfp4":
+            return _pack_mxfp4_scales(scales)
+        raise self._unknown_format()
+
+    def _unpack_block_scales(self, scales: Tensor, weight_shape: torch.Size) -> Tensor:
+        if self.format == "nvfp4":
+            return super()._unpack_block_scales(scales, weight_shape)
+        if self.format == "mxfp4":
+            return _unpack_mxfp4_scales(scales)
+        raise self._unknown_format()
+
+    def _joined_roles(self, roles: Collection[str]) -> list[str]:
+        """Return the roles that make up `first`, in order. An ungated layer has only `up`."""
+        return [role for role in _ROW_ORDERS[self.format] if role in roles]
 
     def pack_layer(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
-        parts = {role: weights[role] for role in self.order if role in weights}
-        joined = QuantizedWeight.cat(list(parts.values()))
-        first = {"values": joined.values.contiguous(), **self._pack_scales(joined)}
-        roles = {"first": first, "down": self.pack(weights["down"])}
+        joined_roles = self._joined_roles(weights)
+        joined = QuantizedWeight.cat([weights[role] for role in joined_roles])
+        first, down = self.pack(joined), self.pack(weights["down"])
+        fields_by_role = {"first": first, "down": down}
+
         if joined.input_scale is not None:
-            # As in the reference, all of a token's experts share the largest input scale.
-            shared = positive(first.pop("input_scale").amax()).repeat(joined.shape[0])
-            first["alpha"] = first["global_scale"] * shared
-            first["quantizer_scale"] = shared.reciprocal()
-            roles["down"]["quantizer_scale"] = positive(roles["down"]["input_scale"]).reciprocal()
-            for role, part in parts.items():
-                roles[role] = {"input_scale": _copy(part.tensors()["input_scale"])}
-        return {f"{role}_{name}": t for role, fields in roles.items() for name, t in fields.items()}
+            # A token is quantized once for all its experts. As in the reference, they share the
+            # largest input scale.
+            num_experts = joined.shape[0]
+            shared_scale = positive(first.pop("input_scale").amax()).repeat(num_experts)
+            first["alpha"] = first["global_scale"] * shared_scale
+            first["quantizer_scale"] = shared_scale.reciprocal()
+            down["quantizer_scale"] = positive(down["input_scale"]).reciprocal()
+            # No kernel reads these. They let `unpack_layer` give back exactly what was packed.
+            for role in joined_roles:
+                input_scale = weights[role].tensors()["input_scale"]
+                fields_by_role[role] = {"input_scale": _copy(input_scale)}
+
+        buffers = {}
+        for role, fields in fields_by_role.items():
+            for name, tensor in fields.items():
+                buffers[f"{role}_{name}"] = tensor
+        return buffers
 
     def unpack_layer(
         self, buffers: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]
     ) -> dict[str, Fields]:
-        parts, (experts, width, hidden) = [r for r in self.order if r in shapes], shapes["up"]
-        joined = torch.Size((experts, len(parts) * width, hidden))
-        roles = super().unpack_layer(buffers, {"first": joined, "down": shapes["down"]})
-        for index, role in enumerate(parts):
-            fields = roles[role] = dict(roles["first"])
-            for name in "values", "scales":
-                fields[name] = fields[name][:, index * width : (index + 1) * width].contiguous()
+        joined_roles = self._joined_roles(shapes)
+        num_experts, rows_per_role, hidden_size = shapes["up"]
+        first_shape = torch.Size((num_experts, len(joined_roles) * rows_per_role, hidden_size))
+        unpacked = super().unpack_layer(buffers, {"first": first_shape, "down": shapes["down"]})
+
+        for index, role in enumerate(joined_roles):
+            rows = slice(index * rows_per_role, (index + 1) * rows_per_role)
+            fields = dict(unpacked["first"])
+            fields["values"] = fields["values"][:, rows].contiguous()
+            fields["scales"] = fields["scales"][:, rows].contiguous()
             if f"{role}_input_scale" in buffers:
                 fields["input_scale"] = buffers[f"{role}_input_scale"]
-        return {role: roles[role] for role in shapes}
+            unpacked[role] = fields
+        return {role: unpacked[role] for role in shapes}

@@ -1,0 +1,6 @@
+"""What `attention.B12xAttention` needs to make a few of b12x's binaries serve all calls.
+
+b12x compiles for a batch's size, its page table's width and the cache's strides. So `buckets` fixes
+a short list of sizes, `padding` pads each batch to one of them, and `kv_cache` presents every cache
+as a contiguous one.
+"""
