@@ -1,29 +1,66 @@
-"""Small layers, one for each path through the adapters."""
+"""Small layers, one for each path through b12x's plans."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 import glowplug as gp
-from tests.support import FP16, uneven, weight
+from tests.support import BF16, FP16, uneven, weight
 
-# Format, N, K, whether there is an input scale, and the layer's options.
+
+class LinearCase(NamedTuple):
+    format: str
+    n: int
+    k: int
+    # Whether the weight has an input scale.
+    calibrated: bool = False
+    dtype: torch.dtype = BF16
+    activations: str = "auto"
+
+
+class MoeCase(NamedTuple):
+    format: str
+    # Whether the weights have input scales.
+    calibrated: bool
+    # Keyword arguments of the layer.
+    options: dict
+    gated: bool = True
+
+
 LINEARS = {
-    "fp8": ("fp8_block", 256, 384, False, {}),
-    "nvfp4": ("nvfp4", 200, 256, True, {}),
-    "nvfp4-fp16": ("nvfp4", 200, 256, True, {"dtype": FP16}),
-    "nvfp4-a16": ("nvfp4", 200, 160, False, {}),
-    "fp8_tensor": ("fp8_tensor", 200, 256, True, {}),
-    "mxfp8": ("mxfp8", 200, 384, False, {}),
-    "mxfp4": ("mxfp4", 200, 256, False, {"activations": "quantized"}),
+    "fp8": LinearCase("fp8_block", n=256, k=384),
+    "nvfp4": LinearCase("nvfp4", n=200, k=256, calibrated=True),
+    "nvfp4-fp16": LinearCase("nvfp4", n=200, k=256, calibrated=True, dtype=FP16),
+    "nvfp4-a16": LinearCase("nvfp4", n=200, k=160),
+    "fp8_tensor": LinearCase("fp8_tensor", n=200, k=256, calibrated=True),
+    "mxfp8": LinearCase("mxfp8", n=200, k=384),
+    "mxfp4": LinearCase("mxfp4", n=200, k=256, activations="quantized"),
 }
-# Format, whether there are input scales, and the options of both the layer and the reference.
+
+EXPERTS = 8
+HIDDEN = 256
+WIDTH = 192
+TOP_K = 4
+# The local experts in reverse order, then one that is on another rank.
+_EXPERT_MAP = torch.arange(-1, EXPERTS).flip(0)
+# The largest FP4 value times the largest block scale.
+_NVFP4_MAX = 6 * 448
 MOES = {
-    "nvfp4": ("nvfp4", True, {}),
-    "nvfp4-a16": ("nvfp4", False, {}),
-    "mxfp4": ("mxfp4", False, {"act_fn": "swigluoai", "swiglu_limit": 0.5}),
-    "relu2": ("nvfp4", True, {"act_fn": "relu2", "expert_map": torch.arange(-1, 8).flip(0)}),
+    "nvfp4": MoeCase("nvfp4", calibrated=True, options={}),
+    "nvfp4-a16": MoeCase("nvfp4", calibrated=False, options={}),
+    "mxfp4": MoeCase(
+        "mxfp4", calibrated=False, options={"act_fn": "swigluoai", "swiglu_limit": 0.5}
+    ),
+    "relu2": MoeCase(
+        "nvfp4",
+        calibrated=True,
+        options={"act_fn": "relu2", "expert_map": _EXPERT_MAP},
+        gated=False,
+    ),
 }
+
+# Keyword arguments of `attention`.
 ATTENTIONS = {
     "plain": {},
     "features": {
@@ -34,27 +71,38 @@ ATTENTIONS = {
         "sinks": torch.linspace(-2, 5, 8),
     },
 }
-EXPERTS, HIDDEN, WIDTH, TOP_K = 8, 256, 192, 4
 
 
 def linear(name, backend="b12x"):
     """Return the layer, its weight and its bias."""
-    form, n, k, calibrated, options = LINEARS[name]
-    w, bias = weight(form, n, k, calibrated=calibrated), torch.randn(n).bfloat16()
-    return gp.Linear(w, bias, backend=backend, **options), w, bias
+    case = LINEARS[name]
+    w = weight(case.format, case.n, case.k, calibrated=case.calibrated)
+    bias = torch.randn(case.n).bfloat16()
+    layer = gp.Linear(w, bias, backend=backend, dtype=case.dtype, activations=case.activations)
+    return layer, w, bias
 
 
 def moe(name, backend="b12x"):
-    """Every expert has its own scales, and gate and up differ in all but their global one."""
-    sizes = 2 ** torch.rand(EXPERTS, 1, 1)
-    form, calibrated, options = MOES[name]
-    gate, up = gp.quantize([uneven(EXPERTS, WIDTH, HIDDEN) * sizes / 32 for _ in "gu"], form)
-    weights = [gate, up, gp.quantize(uneven(EXPERTS, HIDDEN, WIDTH) / sizes / 16, form)]
-    if calibrated:
-        weights = [replace(w, input_scale=(1 + torch.rand(EXPERTS)) * 16 / 2688) for w in weights]
-    if name == "relu2":
-        weights[0] = None
-    return gp.MoE(*weights, top_k=TOP_K, backend=backend, **options), weights
+    """Return the layer, and its gate, up and down weights.
+
+    Every expert has its own scales. Gate and up differ in everything but their global scale.
+    """
+    case = MOES[name]
+    magnitudes = 2 ** torch.rand(EXPERTS, 1, 1)
+    dense_gate = uneven(EXPERTS, WIDTH, HIDDEN) * magnitudes / 32
+    dense_up = uneven(EXPERTS, WIDTH, HIDDEN) * magnitudes / 32
+    dense_down = uneven(EXPERTS, HIDDEN, WIDTH) / magnitudes / 16
+    gate, up = gp.quantize([dense_gate, dense_up], case.format)
+    down = gp.quantize(dense_down, case.format)
+    if case.calibrated:
+        gate, up, down = _calibrate(gate), _calibrate(up), _calibrate(down)
+    weights = [gate if case.gated else None, up, down]
+    return gp.MoE(*weights, top_k=TOP_K, backend=backend, **case.options), weights
+
+
+def _calibrate(w):
+    largest_inputs = (1 + torch.rand(EXPERTS)) * 16
+    return replace(w, input_scale=largest_inputs / _NVFP4_MAX)
 
 
 def attention(backend="b12x", heads=8, kv_heads=2, head_dim=128, **options):

@@ -1,0 +1,134 @@
+"""Warmup's trial runs pass correct kernels, and take a layer off b12x if one is wrong."""
+
+import pytest
+import torch
+
+import glowplug as gp
+from glowplug.errors import FallbackWarning
+from tests.backends.b12x import layers
+from tests.backends.b12x.checks import (
+    SMALL_LIMITS,
+    as_bytes,
+    check_attention,
+    check_linear,
+    check_moe,
+)
+
+pytestmark = [pytest.mark.dry_run_values, pytest.mark.usefixtures("record")]
+
+
+@pytest.fixture
+def inject_fault(monkeypatch):
+    """Make b12x call `fault` on each output of `op` that has at least `min_tokens` rows."""
+
+    def inject(op, fault, min_tokens=1):
+        from b12x.attention import paged
+        from b12x.gemm import blockscaled
+        from b12x.moe import fused_moe
+
+        functions = {
+            "gemm": (blockscaled, "mm_nvfp4"),
+            "moe": (fused_moe, "run"),
+            "attention": (paged, "run"),
+        }
+        module, name = functions[op]
+        real = getattr(module, name)
+
+        def faulty(*arguments, **options):
+            result = real(*arguments, **options)
+            out = options["binding"].output if "binding" in options else result
+            if len(out) >= min_tokens:
+                fault(out)
+            return result
+
+        monkeypatch.setattr(module, name, faulty)
+
+    return inject
+
+
+def scale_the_last_row(out):
+    out[-1].mul_(1.5)
+
+
+def put_nan_in_the_first_row(out):
+    out[0].fill_(torch.nan)
+
+
+def crash(out):
+    raise RuntimeError("too many resources requested")
+
+
+def test_warmup_passes_sound_kernels_and_changes_nothing(recwarn):
+    model = torch.nn.ModuleList()
+    model.extend(layers.linear(name, "auto")[0] for name in layers.LINEARS)
+    model.extend(layers.moe(name, "auto")[0] for name in layers.MOES)
+    model.append(layers.attention("auto"))
+    old_contents = [as_bytes(buffer).clone() for buffer in model.buffers()]
+    random_state = torch.get_rng_state()
+
+    gp.warm_up(model, **SMALL_LIMITS)
+    assert {layer.backend for layer in model} == {"b12x"}
+    assert not [warning for warning in recwarn if warning.category is FallbackWarning]
+    assert torch.equal(random_state, torch.get_rng_state())
+    for buffer, old in zip(model.buffers(), old_contents, strict=True):
+        assert torch.equal(as_bytes(buffer), old)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (scale_the_last_row, "off by 0."),
+        (put_nan_in_the_first_row, "off by nan"),
+        (crash, "too many resources"),
+    ],
+    ids=["wrong", "nan", "crash"],
+)
+def test_auto_falls_back_to_triton_with_every_equal_layer(inject_fault, fault, reason):
+    equal_layers = [layers.linear("nvfp4", "auto") for _ in range(2)]
+    sound_layer, _, _ = layers.linear("fp8", "auto")
+    # Only one of the two equal layers is given to the warmup.
+    warmed_layer, _, _ = equal_layers[0]
+    inject_fault("gemm", fault)
+    with pytest.warns(FallbackWarning, match=f"runs on triton, since b12x failed.*{reason}"):
+        report = gp.warm_up([warmed_layer, sound_layer], **SMALL_LIMITS)
+    assert [unit.name.split()[0] for unit in report.units] == ["triton", "b12x"]
+    for layer, w, bias in equal_layers:
+        assert layer.weight_values.ndim == 4, "repacked before its next call"
+        assert reason in layer.selection.rejected["b12x"]
+        check_linear(layer, w, bias, tokens=9)
+
+
+def test_moe_and_attention_fall_back_too(inject_fault):
+    moe_layer, weights = layers.moe("nvfp4", "auto")
+    attention_layer = layers.attention("auto")
+    inject_fault("moe", lambda out: out.mul_(1.5), min_tokens=3)
+    inject_fault("attention", lambda out: out[-1].mul_(1.1), min_tokens=2)
+    with pytest.warns(FallbackWarning):
+        gp.warm_up(moe_layer, **SMALL_LIMITS)
+    # This is how an engine with a scheduler of its own warms a layer.
+    provider = attention_layer.b12x_warmup_provider
+    with pytest.warns(FallbackWarning):
+        provider.get_b12x_warmup_unit(attention_layer, (1,), None).compile()
+    assert moe_layer.backend == attention_layer.backend == "triton"
+    check_moe(moe_layer, weights, tokens=5)
+    check_attention(attention_layer, [(1, 70), (3, 9)], max_query_len=3)
+
+
+def test_a_pinned_layer_raises_and_stays_unusable(inject_fault):
+    layer, w, bias = layers.linear("nvfp4")
+    inject_fault("gemm", scale_the_last_row)
+    with pytest.raises(gp.WarmupError, match="b12x failed its check: for tokens<=16"):
+        gp.warm_up(layer, **SMALL_LIMITS)
+    with pytest.raises(ValueError, match="b12x failed its check"):
+        check_linear(layer, w, bias, tokens=9)
+
+
+def test_a_layer_that_graphs_may_point_to_is_not_repacked(inject_fault):
+    layer, w, bias = layers.linear("nvfp4", "auto")
+    inject_fault("gemm", crash, min_tokens=17)
+    gp.warm_up(layer, **SMALL_LIMITS)
+    address = layer.weight_values.data_ptr()
+    with pytest.raises(gp.WarmupError, match="too many resources"):
+        gp.warm_up(layer, max_tokens=32)
+    assert layer.weight_values.data_ptr() == address
+    check_linear(layer, w, bias, tokens=9)
