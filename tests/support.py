@@ -29,36 +29,55 @@ BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 
 def _cover(cases, size):
-    """Greedily pick cases until every `size` values that occur together do so in one of them."""
-    groups = {case: set(itertools.combinations(enumerate(case), size)) for case in cases}
-    uncovered, cover, used = set().union(*groups.values()), [], Counter()
+    """Return a few of `cases` that between them have every combination of `size` values in any.
 
-    def worth(case):
-        return len(groups[case] & uncovered), -sum(used[group] for group in groups[case])
+    With a size of 1 they show each value of each axis, and with 2 each pair. The choice is greedy.
+    """
+    # A value is identified by its axis too, since two axes may have equal values.
+    combinations_of = {case: set(itertools.combinations(enumerate(case), size)) for case in cases}
+    uncovered = set().union(*combinations_of.values())
+    times_covered = Counter()
 
+    def merit(case):
+        """Prefer the case that covers most, and then the one that repeats least."""
+        newly_covered = len(combinations_of[case] & uncovered)
+        repeats = sum(times_covered[combination] for combination in combinations_of[case])
+        return newly_covered, -repeats
+
+    chosen = []
     while uncovered:
-        cover.append(max(groups, key=worth))
-        uncovered -= groups[cover[-1]]
-        used.update(groups[cover[-1]])
-    return cover
+        best = max(combinations_of, key=merit)
+        chosen.append(best)
+        uncovered -= combinations_of[best]
+        times_covered.update(combinations_of[best])
+    return chosen
 
 
 def pairwise(*axes, quick=lambda *case: True):
-    """Every combination, with all but a cover of the `quick` ones' pairs marked `full`.
+    """Return every combination of the axes' values as a pytest parameter, marked by its priority.
 
-    Of that cover, the cases that are not needed to see each value once are marked `pair`.
+    - No mark: a few cases that show every value at least once. They always run.
+    - `pair`: the further cases that it takes to show every pair of values.
+    - `full`: all others, which run only with `--full`.
+
+    A case for which `quick(*case)` is false is always marked `full`.
     """
     cases = list(itertools.product(*axes))
-    pairs = _cover([case for case in cases if quick(*case)], 2)
-    marks = dict.fromkeys(pairs, pytest.mark.pair) | dict.fromkeys(_cover(pairs, 1), ())
-    return [
-        pytest.param(
-            *case,
-            marks=marks.get(case, pytest.mark.full),
-            id="-".join(str(value).removeprefix("torch.") for value in case),
-        )
-        for case in cases
-    ]
+    quick_cases = [case for case in cases if quick(*case)]
+    covering_pairs = _cover(quick_cases, size=2)
+    covering_values = _cover(covering_pairs, size=1)
+
+    parameters = []
+    for case in cases:
+        if case in covering_values:
+            marks = ()
+        elif case in covering_pairs:
+            marks = pytest.mark.pair
+        else:
+            marks = pytest.mark.full
+        name = "-".join(str(value).removeprefix("torch.") for value in case)
+        parameters.append(pytest.param(*case, marks=marks, id=name))
+    return parameters
 
 
 def assert_rows_close(actual, expected, tolerance=1e-2):
