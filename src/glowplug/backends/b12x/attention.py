@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div
 from glowplug.backends.b12x.attention_details.buckets import (
     MAX_EXTEND_SEQS,
     decode_bucket,
@@ -28,7 +29,6 @@ from glowplug.backends.base import Buffers, Route
 from glowplug.backends.triton.attention import TritonAttention
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.tables import load_table
-from glowplug.formats.base import ceil_div
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from glowplug._util.integers import round_up
 from glowplug.backends.base import Fields, Layout
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import positive, round_up
+from glowplug.formats.base import positive
 
 # NVIDIA's libraries store block scales in tiles of 128 rows and 4 columns. A tile's rows form
 # 4 groups of 32, and its entries are ordered by row within the group, then group, then column.

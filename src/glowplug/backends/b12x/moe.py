@@ -261,7 +261,7 @@ class B12xMoe(B12xPlan[MoeSpec]):
             )
         tensors = self._tensors_by_field(buffers)
         if self._weights_template is None:
-            # b12x writes to its workspace at each call, also outside inference mode.
+            # The template outlives this call, and may next be used outside inference mode.
             with torch.inference_mode(False):
                 self._weights_template = make_template(
                     self._prepare_weights(buffers), per_layer=tensors, shared=_shared_field_names()

@@ -86,12 +86,11 @@ class Padding:
         padded_seqs, padded_width = padded.page_table.shape
         max_keys = table_width * spec.page_size
         window = max_keys if spec.window is None else min(spec.window, max_keys)
+        q = padded_q = None
+        stride_q_token = stride_q_head = 0
         if self._decode:
             q, padded_q = batch.q, padded.q
             stride_q_token, stride_q_head, _ = batch.q.stride()
-        else:
-            q = padded_q = None
-            stride_q_token = stride_q_head = 0
         self._runtime.launch(
             self._pad,
             (padded_seqs, spec.num_kv_heads, 1),

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div
 from glowplug.backends.b12x.attention_details.buckets import is_decode
 from glowplug.backends.b12x.attention_details.kv_cache import view_as_contiguous
 from glowplug.backends.b12x.attention_details.padding import Batch
 from glowplug.backends.b12x.base import Bucket
 from glowplug.backends.b12x.trials.base import Trial
-from glowplug.formats.base import ceil_div
 from glowplug.ops import attention
 
 if TYPE_CHECKING:

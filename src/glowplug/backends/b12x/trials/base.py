@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div
 from glowplug.backends.b12x.base import B12xPlan, Bucket
 from glowplug.errors import TrialError
-from glowplug.formats.base import ceil_div
 
 # Only this many rows at each end of a result are compared, which keeps the reference cheap.
 _COMPARED_ROWS = 16

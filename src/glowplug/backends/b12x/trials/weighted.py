@@ -9,7 +9,7 @@ from torch import Tensor
 from glowplug.backends.b12x.base import B12xPlan, Bucket
 from glowplug.backends.b12x.trials.base import Trial
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import FP8, ceil_div
+from glowplug.formats.base import FP8
 
 # Every call repeats this many distinct tokens, so that one small reference serves all buckets.
 DISTINCT_TOKENS = 8
@@ -69,7 +69,7 @@ class WeightedTrial(Trial):
     def _random_values(self, shape: tuple[int, ...]) -> tuple[Tensor, float]:
         """Return a weight's values, and their typical magnitude."""
         form = self._format
-        codes = self._random_bytes(0, 256, (*shape[:-1], shape[-1] // form.weights_per_value))
+        codes = self._random_bytes(0, 256, form.values_shape(shape))
         if form.name in ("nvfp4", "mxfp4"):
             return codes, _TYPICAL_FP4_VALUE
         if form.name in ("fp8_tensor", "fp8_block", "mxfp8"):
@@ -81,9 +81,8 @@ class WeightedTrial(Trial):
         form = self._format
         if form.scale_dtype is None:
             return None
-        n, k = shape[-2:]
-        block_rows, block_columns = form.block
-        scales_shape = (*shape[:-2], ceil_div(n, block_rows), ceil_div(k, block_columns))
+        k = shape[-1]
+        scales_shape = form.scales_shape(shape)
         if form.exponent_scales:
             middle = _EXPONENT_BIAS - round(math.log2(magnitude * k**0.5))
             return self._random_bytes(middle - 2, middle + 2, scales_shape)
