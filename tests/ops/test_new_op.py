@@ -23,6 +23,9 @@ layers = [{ width = 32 }]
 options = [{}, { dtype = "float16" }]
 tokens = [5]
 """
+PROFILE = """version = 1
+blocks = [{ count = 2, layers = [{ op = "square", width = 32 }] }]
+"""
 
 
 @dataclass(frozen=True)
@@ -105,9 +108,13 @@ def test_bench_times_it_and_the_peers_say_why_they_cannot(glowplug, tmp_path, mo
     assert first["peers"]["vLLM Triton"] == {"missing": "it has no kernel for the op square"}
 
 
-def test_warmup_takes_its_spec():
-    report = gp.warm_up(SquareSpec(32), target="sm90", backend="torch")
-    assert [unit["name"] for unit in report.to_dict()["details"]] == ["torch square width=32"]
+def test_explain_and_warmup_read_it_from_a_profile(glowplug, tmp_path):
+    (tmp_path / "model.toml").write_text(PROFILE)
+    options = tmp_path / "model.toml", "--target", "sm90", "--backend", "torch", "--json"
+    (layer,) = json.loads(glowplug("explain", *options)[1])["layers"]
+    assert (layer["op"], layer["count"], layer["backend"]) == ("square", 2, "torch")
+    (unit,) = json.loads(glowplug("warmup", *options)[1])["details"]
+    assert unit["name"] == "torch square width=32"
 
 
 def test_its_torch_plan_can_load_its_kernels_from_a_sample():
