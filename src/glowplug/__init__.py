@@ -1,6 +1,7 @@
 """Quantized GEMM, paged attention and fused MoE for PyTorch that never compile while serving."""
 
 import importlib
+import logging
 from types import ModuleType
 
 from glowplug._util.counters import counters
@@ -13,14 +14,18 @@ from glowplug.jit.runtime import offline
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec
 from glowplug.ops.limits import b12x_warmup_token_counts
-from glowplug.selection import select
+from glowplug.selection import register_backend, select
 from glowplug.target import Target
 from glowplug.warmup import WarmupError, WarmupRegistry
 from glowplug.warmup.api import start_warm_up, warm_up
 from glowplug.warmup.freeze import freeze
 from glowplug.weights import WeightManager, reuse_packed_weight_storage
 
+# vLLM's name for the same class.
 B12xWarmupUnit = WarmupUnit
+
+# Silent unless the program sets up logging.
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 __all__ = [
     "AttentionSpec",
@@ -45,6 +50,7 @@ __all__ = [
     "has_b12x",
     "offline",
     "quantize",
+    "register_backend",
     "reuse_packed_weight_storage",
     "select",
     "start_warm_up",
@@ -53,7 +59,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`hf` imports transformers, which is slow and optional. Few programs need `blocks`."""
-    if name in ("blocks", "hf"):
+    """Import a subpackage at its first use. `hf` imports transformers, which is slow."""
+    if name in ("blocks", "extend", "hf"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,36 +1,48 @@
 """Pick a back end for a spec, and keep the reason for every one that was passed over."""
 
+import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 from glowplug._util.checks import check_choice
-from glowplug.backends import BACKENDS, get_backend
-from glowplug.backends.base import Buffers, Plan, Refusal, Route
+from glowplug.backends import backend_names, get_backend, registry
+from glowplug.backends.base import Backend, Buffers, Plan, Refusal, Route
+from glowplug.backends.registry import AUTO
 from glowplug.backends.triton.tables import chosen_tables
-from glowplug.backends.units import LoadBuckets, WarmupUnit
+from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.errors import FallbackWarning, NoBackendError, TrialError
-from glowplug.formats import get_format
 from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
-from glowplug.ops import GemmSpec, Spec
+from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 from glowplug.target import Target
 
+logger = logging.getLogger(__name__)
+
+# "auto", the name of one back end, or names in order of preference.
 BackendChoice = str | Sequence[str]
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`rejected` maps each back end that was tried and refused to its reason."""
+    """The back end that runs a spec, and why not those that are preferred to it.
+
+    Attributes:
+        spec: the layer's description.
+        backend: the chosen back end's name.
+        rejected: by name, the reason of each back end that was tried first and refused.
+        plan: what runs the layer.
+    """
 
     spec: Spec
     backend: str
     rejected: dict[str, str]
     plan: Plan = field(repr=False, compare=False)
     _runtime: Runtime | None = field(default=None, repr=False, compare=False)
-    _requested: str = field(default="auto", repr=False, compare=False)
+    _requested: BackendChoice = field(default=AUTO, repr=False, compare=False)
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -38,7 +50,8 @@ class Selection:
         return self.plan.routes
 
     def route_for(self, tokens: int) -> Route:
-        return next(r for r in reversed(self.routes) if r.min_tokens <= max(tokens, 1))
+        """Return the route that a call with this many tokens takes."""
+        return next(route for route in reversed(self.routes) if route.min_tokens <= max(tokens, 1))
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -46,43 +59,141 @@ class Selection:
         return self.plan.notes
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
-        """The plan's unit. If that fails its check, the back end is withdrawn for this spec."""
+        """Return the plan's unit. If its check fails, the back end is withdrawn for this spec."""
         unit = self.plan.warmup_unit(limits, buffers)
-        if not isinstance(unit.compile, LoadBuckets):
+        if not isinstance(unit.compile, LoadBinaries) or unit.compile.try_out is None:
             return unit
-        load = replace(unit.compile, recover=partial(self._recover, limits))
+        load = replace(unit.compile, recover=partial(self._fall_back, limits))
+        # What follows a failure depends on what was requested.
         return WarmupUnit(unit.name, (unit.key, self._requested), load)
 
-    def _recover(self, limits: Limits, error: TrialError) -> WarmupUnit:
+    def _fall_back(self, limits: Limits, error: TrialError) -> WarmupUnit:
+        """Withdraw the back end, and return the next one's unit. Raise `error` if there is none."""
         if error.in_use:
             # Another back end would repack the weights, and free what graphs point to.
             raise error
-        _withdrawn[self.backend, self.spec, self._runtime] = str(error)
-        _select.cache_clear()
-        for listener in withdrawal_listeners:
-            listener(self.spec)
-        if self._requested != "auto":
-            raise error
-        other = select_on(self.spec, self._runtime, "auto")
-        message = f"{self.spec} runs on {other.backend}, since {error}"
+        _withdrawn[self.backend][self.spec, self._runtime] = str(error)
+        _select_again([self.spec])
+        try:
+            successor = select_on(self.spec, self._runtime, self._requested)
+        except NoBackendError:
+            raise error from error.__cause__
+        message = f"{self.spec} runs on {successor.backend}, since {error}"
         warnings.warn(message, FallbackWarning, stacklevel=2)
-        return other.warmup_unit(limits)
+        return successor.warmup_unit(limits)
 
 
-# Why a back end that accepts a spec has been found unfit for it on a runtime.
-_withdrawn: dict[tuple[str, Spec, Runtime | None], str] = {}
-# Each is called with the spec after such a finding.
+# By spec, runtime, choice of back ends and variant tables.
+_selections: dict[tuple[Spec, Runtime | None, BackendChoice, str], Selection] = {}
+# By back end: how it failed its check for a spec and a runtime that it had accepted.
+_withdrawn: dict[str, dict[tuple[Spec, Runtime | None], str]] = defaultdict(dict)
+# Each is called with a spec whose layers must select again.
 withdrawal_listeners: list[Callable[[Spec], None]] = []
+_warned: set[tuple[Spec, str]] = set()
 
 
-def check_backend_choice(name: BackendChoice) -> Any:
-    return check_choice("backend", name, ("auto", *BACKENDS))
+def register_backend(name: str, backend: Backend, *, before: str | None = None) -> None:
+    """Add a back end, for every layer and command of this process.
+
+    Layers that exist select again, and repack their weights if they move to it. So register it
+    before warmup and before capturing graphs. An installed package can register one through the
+    entry point group `glowplug.backends` instead.
+
+    Args:
+        name: what `backend=` and reports call it.
+        backend: an instance of a subclass of `glowplug.extend.Backend`.
+        before: the back end that `backend="auto"` tries right after this one. By default that is
+            `backend.before`, which is "torch", the last resort.
+
+    Raises:
+        ValueError: if the name is taken or malformed, or `before` names no back end.
+    """
+    registry.add(name, backend, before)
+    specs = _specs_affected_by(name)
+    try:
+        _select_again(specs)
+    except Exception:
+        # The back end is faulty. The layers that have already moved to it move back.
+        _remove(name)
+        _select_again(specs)
+        raise
 
 
-def select(spec: Spec, target: str | Target | None = None, backend: str = "auto") -> Selection:
-    """Choose for `target`: by default that of `offline`, else the current GPU, else the CPU.
+def unregister_backend(name: str) -> None:
+    """Take a back end away again. Its layers select again; those pinned to it refuse to run.
 
-    A `backend` other than "auto" is pinned: if it refuses, `NoBackendError` gives the reason.
+    Raises:
+        ValueError: if no back end has this name.
+    """
+    _remove(name)
+    _select_again(_specs_affected_by(name))
+
+
+@contextmanager
+def registered_for_now(backend: str | Backend) -> Iterator[str]:
+    """Yield a name that pins `backend`. Layers that do not name it are left as they are."""
+    if isinstance(backend, str):
+        yield check_choice("backend", backend, backend_names())
+        return
+    name = registry.add_last(backend)
+    try:
+        yield name
+    finally:
+        _remove(name)
+        _forget(lambda spec, choice: choice == name)
+
+
+def _remove(name: str) -> None:
+    registry.remove(name)
+    _withdrawn.pop(name, None)
+
+
+def _specs_affected_by(name: str) -> set[Spec]:
+    return {
+        spec
+        for spec, _, choice, _ in list(_selections)
+        if choice == AUTO or name in _candidates(choice)
+    }
+
+
+def _select_again(specs: Collection[Spec]) -> None:
+    _forget(lambda spec, choice: spec in specs)
+    for spec in specs:
+        for listener in withdrawal_listeners:
+            listener(spec)
+
+
+def _forget(is_outdated: Callable[[Spec, BackendChoice], bool]) -> None:
+    for key in list(_selections):
+        spec, _, choice, _ = key
+        if is_outdated(spec, choice):
+            _selections.pop(key, None)
+
+
+def check_backend_choice(choice: BackendChoice) -> str | tuple[str, ...]:
+    """Return a `backend=` argument in a hashable form. A list of one name becomes that name."""
+    if not isinstance(choice, list | tuple):
+        return check_choice("backend", choice, (AUTO, *backend_names()))
+    if not choice:
+        raise ValueError("backend must name at least one back end, got an empty list")
+    names = tuple(dict.fromkeys(check_choice("backend", name, backend_names()) for name in choice))
+    return names[0] if len(names) == 1 else names
+
+
+def select(
+    spec: Spec, target: str | Target | None = None, backend: BackendChoice = "auto"
+) -> Selection:
+    """Choose the back end for a spec, as a layer would. This compiles nothing and needs no GPU.
+
+    Args:
+        spec: a `GemmSpec`, `AttentionSpec` or `MoeSpec`.
+        target: the GPU to choose for. By default that of an enclosing `offline`, else the current
+            GPU, else the CPU.
+        backend: "auto" tries every back end in order. A list of names tries those, in its order.
+            One name is a pin, which never falls back.
+
+    Raises:
+        NoBackendError: if all that were tried refuse. It has the reason of each.
     """
     if not isinstance(spec, Spec):
         raise TypeError(f"expected a GemmSpec, AttentionSpec or MoeSpec, got {type(spec).__name__}")
@@ -90,55 +201,60 @@ def select(spec: Spec, target: str | Target | None = None, backend: str = "auto"
     return select_on(spec, runtime, check_backend_choice(backend))
 
 
-def select_on(spec: Spec, runtime: Runtime | None, backend: str) -> Selection:
-    """Choose for a runtime. Equal layers get the same plan."""
-    return _select(spec, runtime, backend, chosen_tables())
+def select_on(spec: Spec, runtime: Runtime | None, choice: BackendChoice) -> Selection:
+    """Choose for a runtime, given a checked `choice`. Equal layers get the same plan."""
+    key = spec, runtime, choice, chosen_tables()
+    selection = _selections.get(key)
+    if selection is None:
+        selection = _selections.setdefault(key, _select(spec, runtime, choice))
+    return selection
 
 
-@cache
-def _select(spec: Spec, runtime: Runtime | None, backend: str, tables: str) -> Selection:
-    """`tables` is only part of the key."""
+def _candidates(choice: BackendChoice) -> Sequence[str]:
+    if choice == AUTO:
+        return backend_names()
+    return [choice] if isinstance(choice, str) else choice
+
+
+def _select(spec: Spec, runtime: Runtime | None, choice: BackendChoice) -> Selection:
     rejected: dict[str, str] = {}
-    for name in BACKENDS if backend == "auto" else (backend,):
+    for name in _candidates(choice):
         try:
-            if backend == "auto" and name != "torch" and runtime is not None:
-                _refuse_unless_pinned(spec, runtime)
-            if reason := _withdrawn.get((name, spec, runtime)):
-                raise Refusal(reason)
-            plan = get_backend(name).plan(spec, runtime)
-            plan = plan if backend == "auto" else plan.pin()
-            return Selection(spec, name, rejected, plan, runtime, backend)
+            plan = _plan(name, spec, runtime, was_named=choice != AUTO)
         except Refusal as refusal:
             rejected[name] = str(refusal)
+        else:
+            logger.debug("%s runs on %s; refusals: %s", spec, name, _reasons(rejected) or "none")
+            return Selection(spec, name, rejected, plan, _runtime=runtime, _requested=choice)
     raise NoBackendError(f"cannot run {spec}: {_reasons(rejected)}", rejected)
 
 
-def _refuse_unless_pinned(spec: Spec, runtime: Runtime) -> None:
-    if runtime.device.type == "cpu":
-        raise Refusal('the interpreter is for tests, and runs only with backend="triton"')
-    if _is_for_cublas(spec):
-        raise Refusal("unquantized GEMM goes to cuBLAS, which needs no compiling")
-
-
-def _is_for_cublas(spec: Spec) -> bool:
-    return isinstance(spec, GemmSpec) and not get_format(spec.format).quantized
+def _plan(name: str, spec: Spec, runtime: Runtime | None, was_named: bool) -> Plan:
+    backend = get_backend(name)
+    reason = None if was_named else backend.why_not_by_default(spec, runtime)
+    reason = reason or _withdrawn[name].get((spec, runtime))
+    if reason:
+        raise Refusal(reason)
+    plan = backend.plan(spec, runtime)
+    if not isinstance(plan, Plan):
+        raise TypeError(
+            f"the back end {name} must return a Plan or raise Refusal, got {type(plan).__name__}"
+        )
+    # A back end that was asked for by name hands no call to one that was not.
+    return plan.pin() if was_named else plan
 
 
 def _reasons(rejected: Mapping[str, str]) -> str:
     return "; ".join(f"{name}: {reason}" for name, reason in rejected.items())
 
 
-_warned: set[tuple[Spec, str]] = set()
-
-
 def warn_if_slow(selection: Selection, on_gpu: bool) -> None:
-    """Warn, once per spec and reason, if an op fell back to the torch back end on a GPU.
-
-    Unquantized GEMM goes there by choice, since torch runs it on cuBLAS.
-    """
-    spec, reasons = selection.spec, _reasons(selection.rejected)
-    fell_back = selection.backend == "torch" and selection.rejected and not _is_for_cublas(spec)
-    if on_gpu and fell_back and (spec, reasons) not in _warned:
+    """Warn, once per spec and reason, if a layer on a GPU has fallen back to a slow back end."""
+    spec, name = selection.spec, selection.backend
+    if not (on_gpu and selection.rejected and get_backend(name).is_slow_for(spec)):
+        return
+    reasons = _reasons(selection.rejected)
+    if (spec, reasons) not in _warned:
         _warned.add((spec, reasons))
-        message = f"{spec} runs on the slow torch back end. {reasons}"
+        message = f"{spec} runs on the slow {name} back end. {reasons}"
         warnings.warn(message, FallbackWarning, stacklevel=2)

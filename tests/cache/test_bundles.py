@@ -10,8 +10,9 @@ import zipfile
 import pytest
 
 from glowplug.backends.b12x.cache import read_receipt, write_receipt
-from glowplug.cache.entries import Entry, seal
-from glowplug.jit.compiler import described_toolchain
+from glowplug.cache.records import seal
+from glowplug.jit.store import TritonStore
+from glowplug.jit.toolchain import described_toolchain
 from tests.cache.starts import contents
 from tests.support import ROOT
 
@@ -19,7 +20,7 @@ JOB = {"bucket": [1]}
 
 
 def add_triton(folder, name, arch, **toolchain):
-    entry = Entry(folder, hashlib.sha256(f"{name}{arch}".encode()).hexdigest())
+    entry = TritonStore(folder).entry(hashlib.sha256(f"{name}{arch}".encode()).hexdigest())
     about = {"name": name, "arch": arch, "toolchain": described_toolchain(arch) | toolchain}
     entry.write({f"{name}.cubin": random.randbytes(2**17), f"{name}.json": b"{}"}, about)
     return entry
@@ -121,7 +122,7 @@ def moved_file(members, manifest):
         (lambda m, _: m.update({first(m, ".o"): bytes(2**26 + 1)}), "limit of 64 MiB"),
         (lambda m, _: m.update({"manifest.json": b"[" * 10**5}), "recursion"),
         (lambda _, manifest: manifest.update(version=2), "has version 2; this release reads 1"),
-        (lambda _, manifest: manifest.update(records=[]), "records must be a table"),
+        (lambda _, manifest: manifest.update(records=[]), "`array` - at `$.records`"),
         (moved_record, "no place in a cache"),
         (moved_file, "no place in a cache"),
     ],

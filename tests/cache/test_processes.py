@@ -15,7 +15,7 @@ import triton
 from triton import knobs
 
 import glowplug as gp
-from glowplug.cache.entries import cache_folder
+from glowplug.cache.folders import cache_folder
 from glowplug.jit import compiler
 from tests.cache.starts import Start, contents, warm
 from tests.support import ROOT, python

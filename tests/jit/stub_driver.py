@@ -16,7 +16,7 @@ from triton.runtime import driver
 import glowplug as gp
 from glowplug.jit import compiler, runtime
 from glowplug.jit.isolation import load_with_host_code
-from glowplug.warmup import api as startup
+from glowplug.warmup import api
 from tests.samples import Block, block_inputs
 
 STREAM = 0xBEEF
@@ -34,7 +34,7 @@ def pretend_gpu(target):
     cuda.get_device_capability = lambda index: divmod(target.arch, 10)
     gpu = runtime.CudaRuntime(target, torch.device("cuda", 0))
     runtime.set_cpu_runtime(gpu)
-    startup.default_runtime = lambda: gpu
+    api.default_runtime = lambda: gpu
     return gpu
 
 

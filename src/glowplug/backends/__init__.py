@@ -1,17 +1,10 @@
-"""The back ends. Each is a package with one function, `plan(spec, runtime)`; see `protocol`."""
+"""The back ends. `base.py` has their contract, and `registry.py` their order of preference."""
 
-import importlib
-from typing import cast
+from glowplug.backends import b12x, registry, torch, triton
+from glowplug.backends.registry import backend_names, get_backend, open_cache
 
-from glowplug.backends.base import Backend
+__all__ = ["backend_names", "get_backend", "open_cache"]
 
-# In order of preference.
-BACKENDS = ("b12x", "triton", "torch")
-
-
-def backend_names() -> tuple[str, ...]:
-    return BACKENDS
-
-
-def get_backend(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+registry.add("torch", torch.TorchBackend())
+registry.add("triton", triton.TritonBackend(), before="torch")
+registry.add("b12x", b12x.B12xBackend(), before="triton")

@@ -1,35 +1,39 @@
-"""What a back end provides: for a spec, a plan or the reason that there is none."""
+"""The contract of a back end: for a spec, it gives a plan or the reason that there is none."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
-import torch
-from torch import Tensor
-
-from glowplug.backends.units import WarmupUnit
-from glowplug.formats import QuantizedWeight
-from glowplug.formats.weight import TENSOR_FIELDS
+from glowplug.backends.layout import Fields as Fields
+from glowplug.backends.layout import Layout as Layout
+from glowplug.backends.units import LoadBinaries, WarmupUnit
+from glowplug.cache.base import Store
+from glowplug.jit.binary import Binary
+from glowplug.jit.hooks import CompileHook
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
+from glowplug.target import Target
 
-# A layer's buffers. A weight's are named `<role>_<field>`, such as `gate_values`.
+# A layer's tensors by name. A weight's are named `<role>_<field>`, such as `gate_values`.
 Buffers = Mapping[str, Any]
-# The tensor fields of a `QuantizedWeight`.
-Fields = dict[str, Tensor]
 
 
 class Refusal(Exception):
-    """A back end cannot run a spec. The message names the fact and the need."""
+    """A back end cannot run a spec. The message names what it needs and what it was given."""
 
 
 @dataclass(frozen=True)
 class Route:
-    """What runs from `min_tokens` to `max_tokens`; None means no upper end.
+    """What a plan does for a range of token counts.
 
-    `product` is the format that the matrix product takes its operands in.
+    Attributes:
+        min_tokens: the start of the range.
+        max_tokens: its end, or None if it has none.
+        activations: "a16" if they stay in 16 bits, or "quantized".
+        method: a few words on the kernel, for `glowplug explain`.
+        product: the format that the matrix product takes its operands in.
     """
 
     min_tokens: int
@@ -39,75 +43,108 @@ class Route:
     product: str = "bf16"
 
     def __str__(self) -> str:
-        span = f"{self.min_tokens}+"
-        if self.max_tokens is not None:
-            span = f"{self.min_tokens}-{self.max_tokens}"
-        return f"{span}: {self.activations}, {self.method}"
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a back end stores a weight. As it stands: the way checkpoints do.
-
-    Layouts that compare equal are interchangeable, and `unpack` undoes `pack` exactly.
-    """
-
-    def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        """Return contiguous tensors. Only the values may share storage with `weight`."""
-        fields = weight.tensors().items()
-        return {name: t.clone(memory_format=torch.contiguous_format) for name, t in fields}
-
-    def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> Fields:
-        return dict(packed)
-
-    def pack_layer(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
-        """Return the buffers for a layer's weights, which are given by role."""
-        packed = {role: self.pack(weight) for role, weight in weights.items()}
-        return {f"{role}_{name}": t for role, each in packed.items() for name, t in each.items()}
-
-    def unpack_layer(
-        self, buffers: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]
-    ) -> dict[str, Fields]:
-        return {
-            role: self.unpack(
-                {f: buffers[f"{role}_{f}"] for f in TENSOR_FIELDS if f"{role}_{f}" in buffers},
-                shape,
-            )
-            for role, shape in shapes.items()
-        }
+        end = "+" if self.max_tokens is None else f"-{self.max_tokens}"
+        return f"{self.min_tokens}{end}: {self.activations}, {self.method}"
 
 
 class Plan(ABC):
-    """One spec, made ready for one runtime. It holds no tensors, so equal layers share it.
+    """One spec, made ready to run on one device. It holds no tensors, so equal layers share it.
 
-    `run` takes inputs that the layer has checked and that hold at least one token:
+    A subclass defines `run(buffers, *inputs)`. `buffers` has the layer's tensors by name, and the
+    inputs are those of the layer, checked and with at least one token:
 
-    gemm       run(buffers, x: [tokens, k]) -> [tokens, n]
-    moe        run(buffers, x: [tokens, hidden], topk_ids, topk_weights) -> [tokens, hidden]
-    attention  run(buffers, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len)
-               and write(buffers, k, v, k_cache, v_cache, slots)
+        gemm       run(buffers, x) -> [tokens, n], for x: [tokens, k]
+        moe        run(buffers, x, topk_ids, topk_weights) -> [tokens, hidden]
+        attention  run(buffers, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q,
+                       max_query_len) -> [tokens, heads, head_dim]
+                   write(buffers, k, v, k_cache, v_cache, slots)
+
+    `run` must not read a device value on the host, or CUDA graphs cannot capture it. A plan that
+    launches Triton kernels also lists them in `binaries`.
+
+    Attributes:
+        layout: how the layer packs its weights for this plan.
+        routes: what runs at which token counts, in rising order.
+        notes: why a faster path of this back end is not taken.
+        tolerance: a row's allowed relative error from the reference, if not the usual one.
+        is_fallback: it is plain PyTorch, which runs anywhere but is slow on a GPU.
+        takes_quantized_input: its GEMM `run` also accepts activations that `Fusion` has prepared.
     """
 
     layout: Layout = Layout()
-    routes: tuple[Route, ...] = ()
+    routes: tuple[Route, ...] = (Route(1, None, "a16", "one path"),)
     notes: tuple[str, ...] = ()
-    # A row's allowed relative error from the reference, if it is not the usual one.
     tolerance: float | None = None
+    is_fallback: bool = False
+    takes_quantized_input: bool = False
     run: Any
+
+    def __init__(self, spec: Any, runtime: Any) -> None:
+        self.spec = spec
+        self.runtime = runtime
+
+    def binaries(self, limits: Limits) -> Sequence[Binary]:
+        """Return every Triton binary that a call within `limits` may launch."""
+        return ()
 
     def pin(self) -> Self:
         """Return this plan in a form that hands no call to another back end."""
         return self
 
-    @abstractmethod
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         """Return the unit after which no call within `limits` compiles anything.
 
-        It may read a layer's `buffers`, to spare itself the memory for stand-ins.
+        By default it loads `binaries`. An override may run the plan on a layer's `buffers`, if they
+        are given, instead of allocating weights of its own.
+        """
+        binaries = tuple(dict.fromkeys(self.binaries(limits)))
+        name = f"{type(self).__name__} {self.spec}"
+        key = type(self), self.spec, self.runtime, binaries
+        if self.runtime is None:
+            return WarmupUnit(name, key, compile=lambda: None)
+        return WarmupUnit(name, key, LoadBinaries(self.runtime, binaries))
+
+
+class Backend(ABC):
+    """A source of kernels. Only `plan` must be defined; `glowplug.register_backend` adds one.
+
+    Attributes:
+        before: the back end that this one is preferred to, if its registration names none.
+        store_type: the store of its compiled files, if it has a compiler other than Triton.
+    """
+
+    before: str | None = "torch"
+    store_type: type[Store] | None = None
+
+    @abstractmethod
+    def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
+        """Return a plan for `spec`, and compile nothing yet.
+
+        Args:
+            spec: the layer's description. It may be of an op that the back end has never heard of.
+            runtime: has the `target` and the `device`. It is None where no Triton kernel can be
+                launched, as on a CPU.
+
+        Raises:
+            Refusal: if the back end's library, the device or the spec does not suit.
         """
 
+    def why_not_by_default(self, spec: Spec, runtime: Runtime | None) -> str | None:
+        """Return why `backend="auto"` should pass over this back end, although it may be named."""
+        return None
 
-class Backend(Protocol):
-    def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
-        """Return a plan or raise `Refusal`. `runtime` is None where no kernels can be launched."""
-        ...
+    def is_slow_for(self, spec: Spec) -> bool:
+        """Whether falling back to this back end on a GPU deserves a `FallbackWarning`."""
+        return False
+
+    def depends_on_sm_count(self, target: Target) -> bool:
+        """Whether what it builds for `target` suits no card with another number of SMs."""
+        return False
+
+    def compile_hooks(self) -> Iterable[CompileHook]:
+        """Return the hooks by which `freeze` sees its compiler. Triton's needs none."""
+        return ()
+
+    def cross_compile_notes(self, unit_names: Sequence[str], target: Target) -> Iterable[str]:
+        """Return what `glowplug warmup` should say after building these units without the GPU."""
+        return ()

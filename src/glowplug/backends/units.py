@@ -1,19 +1,26 @@
-"""Warmup units, and the serving sizes that they are built for."""
+"""Warmup units: what a plan gives to the scheduler in `warmup/`."""
 
 import traceback
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass
 
-from glowplug.cache.entries import cache_folder
+from glowplug.cache.base import BuildJob
+from glowplug.cache.folders import cache_folder
 from glowplug.errors import TrialError
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
-from glowplug.ops import Spec
 
 
 @dataclass(frozen=True)
 class WarmupUnit:
-    """Work to do before serving. Units with equal keys run once."""
+    """Work to do before serving.
+
+    Attributes:
+        name: what reports call it.
+        key: any hashable value. Units with equal keys run once.
+        compile: does the work. It takes no arguments, and runs in the thread that calls `warm_up`.
+    """
 
     name: str
     key: Hashable
@@ -22,54 +29,52 @@ class WarmupUnit:
 
 @dataclass(frozen=True)
 class LoadBinaries:
-    """The `compile` of a Triton unit. The scheduler reads `binaries` to build them in parallel.
+    """A unit's `compile` that says what it needs, so that warmup can build that in parallel first.
 
-    decode: those of them that a single token needs, which are built first.
+    Attributes:
+        runtime: what loads the Triton binaries.
+        binaries: the Triton binaries.
+        scratch_bytes: a bound on the temporary memory of one call.
+        decode: those of the binaries that a single token needs. They are built first.
+        jobs: the compiling of any other compiler.
+        try_out: loads what the jobs have built, and may check it. A `TrialError` from it makes
+            selection give up the back end for this spec.
+        recover: set by selection. It takes that error, and returns the next back end's unit.
     """
 
     runtime: Runtime
     binaries: tuple[Binary, ...]
-    scratch_bytes: int
-    decode: tuple[Binary, ...] = field(default=(), kw_only=True)
-
-    def __call__(self) -> None:
-        for binary in self.binaries:
-            self.runtime.load(binary)
-
-
-@dataclass(frozen=True)
-class LoadBuckets(LoadBinaries):
-    """The `compile` of a b12x unit. The scheduler first builds `buckets` in other processes.
-
-    try_out: loads the buckets and, on a GPU, checks them. It raises `TrialError`.
-    recover: takes that error, and returns the unit of the next back end or raises.
-    """
-
-    spec: Spec
-    buckets: tuple[tuple[int, ...], ...]
-    try_out: Callable[[], None]
+    scratch_bytes: int = 0
+    _: KW_ONLY
+    decode: tuple[Binary, ...] = ()
+    jobs: tuple[BuildJob, ...] = ()
+    try_out: Callable[[], None] | None = None
     recover: Callable[[TrialError], WarmupUnit] | None = None
 
-    def attempt(self) -> WarmupUnit | None:
-        """Return the unit that has to run in this one's place, if any."""
-        super().__call__()
+    def load(self) -> WarmupUnit | None:
+        """Load everything. Return the unit that has to run in this one's place, if any."""
+        for binary in self.binaries:
+            self.runtime.load(binary)
+        if self.try_out is None:
+            return None
         try:
             self.try_out()
         except TrialError as error:
             if self.recover is None:
                 raise
-            # The frames hold the trial's stand-ins, and repacking needs that memory.
+            # The traceback keeps the trial's tensors alive, and repacking needs that memory.
             traceback.clear_frames((error.__cause__ or error).__traceback__)
             return self.recover(error)
         return None
 
     def __call__(self) -> None:
-        from glowplug.backends.b12x.cache import b12x_folder
-
-        with b12x_folder(cache_folder()):
-            other = self.attempt()
-        if other is not None:
-            other.compile()
+        """Run outside Glowplug's scheduler, as vLLM's does. Nothing is built in parallel."""
+        with ExitStack() as stack:
+            for store_type in {job.store_type for job in self.jobs}:
+                stack.enter_context(store_type(cache_folder()).opened(for_sharing=False))
+            replacement = self.load()
+        if replacement is not None:
+            replacement.compile()
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Looking after the cache, and moving it."""
+"""The store of built files: entries, bundles and pruning. `base.py` has the contract."""

@@ -1,92 +1,119 @@
 """A cache as one file: a zip archive of `manifest.json` and the files that it lists."""
 
-import hashlib
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
-from glowplug._util.files import check_table, check_version
-from glowplug.cache.entries import mark_used
-from glowplug.cache.items import Cache, Item
+from glowplug._util import schema
+from glowplug._util.files import check_version
+from glowplug.cache.contents import Cache, Item
+from glowplug.cache.records import checksum, mark_used
 
 VERSION = 1
 MANIFEST = "manifest.json"
-MAX_FILE_BYTES, MAX_TOTAL_BYTES, MAX_FILES = 2**26, 2**32, 100_000
+MAX_FILE_BYTES = 64 * 2**20
+MAX_TOTAL_BYTES = 4 * 2**30
+MAX_FILES = 100_000
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    """`records` has each record by its name, and `sizes` the bytes of each file."""
+
+    version: int
+    records: dict[str, Any]
+    sizes: dict[str, int]
 
 
 def write_bundle(file: Path | IO[bytes], cache: Cache, items: Sequence[Item]) -> None:
-    checksums = {name: known for item in items for name, known in item.files.items()}
+    # Items may share files.
+    checksums = {name: expected for item in items for name, expected in item.files.items()}
     sizes = {}
     with ZipFile(file, "w", ZIP_DEFLATED) as archive:
-        for name, known in checksums.items():
+        for name, expected in checksums.items():
             data = cache.path(name).read_bytes()
-            if hashlib.sha256(data).hexdigest() != known:
+            if checksum(data) != expected:
                 raise OSError(f"{cache.path(name)} has changed while it was being read")
             archive.writestr(name, data)
             sizes[name] = len(data)
         records = {item.record: item.content for item in items}
-        archive.writestr(
-            MANIFEST, json.dumps({"version": VERSION, "records": records, "sizes": sizes})
-        )
+        archive.writestr(MANIFEST, json.dumps(asdict(_Manifest(VERSION, records, sizes))))
 
 
 class Bundle:
-    """To open one is to check all of its paths, sizes and checksums."""
+    """An archive that is ready to be added to `cache`. All of it is checked when it is opened."""
 
-    def __init__(self, archive: ZipFile) -> None:
+    def __init__(self, archive: ZipFile, cache: Cache) -> None:
         self._archive = archive
-        members = archive.infolist()
-        if len(members) > MAX_FILES:
-            raise ValueError(f"it has more than the limit of {MAX_FILES} files")
-        if sum(member.file_size for member in members) > MAX_TOTAL_BYTES:
-            raise ValueError(f"it unpacks to more than the limit of {MAX_TOTAL_BYTES >> 30} GiB")
-        for member in members:
-            if member.file_size > MAX_FILE_BYTES:
-                limit = f"the limit of {MAX_FILE_BYTES >> 20} MiB"
-                raise ValueError(f"{member.filename!r:.200} is larger than {limit}")
-            # Only these two are unpacked no further than their stated size.
-            if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
-                raise ValueError(f"{member.filename!r:.200} is compressed in an unknown way")
-        sizes = {member.filename: member.file_size for member in members}
-        if len(sizes) < len(members) or sizes.pop(MANIFEST, None) is None:
-            raise ValueError(f"it has no {MANIFEST}, or has a name twice")
-        manifest = check_table(MANIFEST, json.loads(self._read(MANIFEST)))
-        check_version("it", manifest.get("version"), VERSION)
-        records = check_table("records", manifest.get("records"))
-        self.items = [Item.of(record, content) for record, content in records.items()]
-        listed = {(name, str(known)) for item in self.items for name, known in item.files.items()}
-        stated = check_table("sizes", manifest.get("sizes"))
-        for name in sizes.keys() ^ {name for name, _ in listed}:
-            raise ValueError(f"{name!r:.200} is in only one of the archive and its manifest")
-        for name, known in listed:
-            if stated.get(name) != sizes[name]:
-                raise ValueError(f"{name} is not of the size that the manifest gives")
-            if hashlib.sha256(self._read(name)).hexdigest() != known:
-                raise ValueError(f"{name} fails its checksum")
+        self._cache = cache
+        _check_limits(archive)
+        manifest = self._read_manifest()
+        self.items = [cache.checked_item(*record) for record in manifest.records.items()]
+        self._check_files(manifest.sizes)
+
+    def install(self, items: Sequence[Item]) -> list[Item]:
+        """Add those of `items` that the cache lacks or has damaged, and return them."""
+        added = [item for item in items if not self._cache.holds(item.record)]
+        for item in added:
+            files = {name: self._read(name) for name in item.files}
+            item.store.add(item.record, item.content, files)
+        for item in items:
+            mark_used(self._cache.place_of(item.record))
+        return added
 
     def _read(self, name: str) -> bytes:
         with self._archive.open(name) as member:
             return member.read(MAX_FILE_BYTES + 1)
 
-    def install(self, cache: Cache, items: Sequence[Item]) -> list[Item]:
-        """Add those of `items` that the cache lacks or has damaged, and return them."""
-        added = [item for item in items if cache.damage(item.record) is not None]
-        for item in added:
-            cache.add(item, {name: self._read(name) for name in item.files})
-        for item in items:
-            mark_used(cache.place_of(item.record))
-        return added
+    def _read_manifest(self) -> _Manifest:
+        names = self._archive.namelist()
+        if MANIFEST not in names or len(set(names)) < len(names):
+            raise ValueError(f"it has no {MANIFEST}, or has a name twice")
+        fields = schema.convert(MANIFEST, json.loads(self._read(MANIFEST)), dict[str, Any])
+        # First, since a later version may have other fields.
+        check_version("it", fields.get("version"), VERSION)
+        return schema.convert(MANIFEST, fields, _Manifest)
+
+    def _check_files(self, stated_sizes: Mapping[str, int]) -> None:
+        listed = {(name, str(sha)) for item in self.items for name, sha in item.files.items()}
+        in_archive = set(self._archive.namelist()) - {MANIFEST}
+        unmatched = in_archive ^ {name for name, _ in listed}
+        if unmatched:
+            name = min(unmatched)
+            raise ValueError(f"{name!r:.200} is in only one of the archive and its manifest")
+        for name, expected in listed:
+            if stated_sizes.get(name) != self._archive.getinfo(name).file_size:
+                raise ValueError(f"{name} is not of the size that the manifest gives")
+            if checksum(self._read(name)) != expected:
+                raise ValueError(f"{name} fails its checksum")
+
+
+def _check_limits(archive: ZipFile) -> None:
+    members = archive.infolist()
+    if len(members) > MAX_FILES:
+        raise ValueError(f"it has more than the limit of {MAX_FILES} files")
+    if sum(member.file_size for member in members) > MAX_TOTAL_BYTES:
+        raise ValueError(f"it unpacks to more than the limit of {MAX_TOTAL_BYTES // 2**30} GiB")
+    for member in members:
+        name = f"{member.filename!r:.200}"
+        if member.file_size > MAX_FILE_BYTES:
+            raise ValueError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        # With other methods, `zipfile` may unpack more than a file's stated size.
+        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
+            raise ValueError(f"{name} is compressed in an unknown way")
 
 
 @contextmanager
-def open_bundle(file: Path | IO[bytes], name: str) -> Iterator[Bundle]:
+def open_bundle(file: Path | IO[bytes], name: str, cache: Cache) -> Iterator[Bundle]:
+    """Yield the checked bundle, or raise `ValueError` that calls it `name`."""
     with ExitStack() as stack:
         try:
-            bundle = Bundle(stack.enter_context(ZipFile(file)))
+            bundle = Bundle(stack.enter_context(ZipFile(file)), cache)
         except (BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error) as error:
             raise ValueError(f"{name} is no sound cache bundle: {error!s:.300}") from error
         yield bundle

@@ -1,169 +1,152 @@
-"""The folder of compiled binaries.
+"""The usual kind of store: a folder for each key.
 
-`<folder>/v1/<key>/` holds one binary: the cubin, Triton's metadata, and a record of their checksums
-and origin. The folder can be moved. An entry that fails its checksums is a miss.
+`<cache>/<prefix>/<key>/` holds one job's files, and a record of their checksums and origin. The
+cache can be moved. An entry that fails its checksums is a miss.
 """
 
-import hashlib
 import json
 import os
-import shutil
-import time
-import uuid
-import warnings
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
-from typing import Any
+from typing import Any, Self
 
 from glowplug._util.counters import count
 from glowplug._util.threads import Busy
+from glowplug.cache.base import KEY_PATTERN, Store
+from glowplug.cache.folders import DRAFT_PATTERN, draft_beside, remove, writable
+from glowplug.cache.folders import cache_folder as cache_folder
+from glowplug.cache.folders import warn_unwritable as warn_unwritable
+from glowplug.cache.records import checksum, mark_used, read_record, seal
 
-LAYOUT, RECORD, LOCKS = "v1", "entry.json", ".locks"
+RECORD = "entry.json"
+_LOCKS = ".locks"
 # After this long, the process that holds an entry's lock is taken to be stuck.
 _LOCK_SECONDS = 120
 
 
-def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
-    """Return `chosen`, else `GLOWPLUG_CACHE_DIR`, else `glowplug` in the XDG cache folder."""
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    name = chosen or os.environ.get("GLOWPLUG_CACHE_DIR") or os.path.join(base, "glowplug")
-    folder = Path(os.path.abspath(os.path.expanduser(name)))
-    if os.path.isfile(folder):
-        raise ValueError(f"the cache folder {folder} is a file")
-    return folder
-
-
-def digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def seal(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a record with a checksum of its own."""
-    rest = {key: value for key, value in content.items() if key != "sha256"}
-    return rest | {"sha256": hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()}
-
-
-def read_record(path: Path) -> dict[str, Any] | None:
-    """Return a record that is as it was written."""
-    with suppress(OSError, ValueError, RecursionError):
-        content = json.loads(path.read_bytes())
-        if isinstance(content, dict) and content == seal(content):
-            return content
-    return None
-
-
-def mark_used(path: Path) -> None:
-    """Pruning goes by this, since any check of a file changes its access time."""
-    with suppress(OSError):
-        if time.time() - path.stat().st_mtime > 3600:
-            os.utime(path)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 @dataclass(frozen=True)
 class Entry:
-    folder: Path
-    key: str
+    """The folder of one key."""
 
-    @property
-    def path(self) -> Path:
-        return self.folder / LAYOUT / self.key
+    path: Path
 
     def read(self) -> dict[str, bytes] | None:
-        """Return the entry's files by name, if all are sound."""
-        if (record := read_record(self.path / RECORD)) is None:
+        """Return the entry's files by name, or None if any is missing or damaged."""
+        record = read_record(self.path / RECORD)
+        if record is None:
             return None
-        with suppress(OSError):
+        try:
             files = {name: (self.path / name).read_bytes() for name in record["files"]}
-            if checksums(files) == record["files"]:
-                return files
-        return None
+        except OSError:
+            return None
+        if _checksums(files) != record["files"]:
+            return None
+        mark_used(self.path)
+        return files
 
     def write(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> None:
-        """Put the entry in place whole. Others may be reading a sound one, so that stays."""
-        draft, old = (self.path.with_name(f".{uuid.uuid4().hex}") for _ in range(2))
+        """Put the entry in place whole. If a sound one is there, it stays: others may be reading.
+
+        `about` describes it, with the keys "name", "arch" and "toolchain".
+        """
+        draft, damaged = draft_beside(self.path), draft_beside(self.path)
         try:
             draft.mkdir(parents=True)
             for name, data in files.items():
                 (draft / name).write_bytes(data)
-            record = seal({"files": checksums(files), "about": about})
+            record = seal({"files": _checksums(files), "about": about})
             (draft / RECORD).write_text(json.dumps(record))
             if os.path.lexists(self.path) and self.read() is None:
+                # Another process may have moved it away first.
                 with suppress(FileNotFoundError):
-                    self.path.rename(old)
+                    self.path.rename(damaged)
                     count("cache_entries_repaired")
             try:
                 draft.rename(self.path)
             except OSError:
+                # It is no failure if another process has just written the same entry.
                 if self.read() is None:
                     raise
         finally:
-            for leftover in draft, old:
+            for leftover in draft, damaged:
                 with suppress(OSError):
                     remove(leftover)
 
     @contextmanager
-    def claimed(self, wait: bool) -> Iterator[None]:
-        """Keep other processes from compiling this binary. The lock ends with its process."""
+    def locked(self, wait: bool) -> Iterator[None]:
+        """Keep other processes from building this entry. The lock ends with its process.
+
+        Without `wait`, this raises `Busy` if another process holds the lock.
+        """
         from filelock import Timeout, UnixFileLock
 
+        locks = self.path.with_name(_LOCKS)
         with ExitStack() as stack:
             try:
-                (locks := self.path.with_name(LOCKS)).mkdir(parents=True, exist_ok=True)
-                lock = UnixFileLock(locks / self.key, _LOCK_SECONDS if wait else 0)
-                stack.enter_context(lock)
+                locks.mkdir(parents=True, exist_ok=True)
+                timeout = _LOCK_SECONDS if wait else 0
+                stack.enter_context(UnixFileLock(locks / self.path.name, timeout))
             except Timeout:
                 if not wait:
                     raise Busy from None
             except (OSError, NotImplementedError):
+                # Locks only save work, so a folder that cannot have them does without.
                 pass
             yield
 
 
-def checksums(files: Mapping[str, bytes]) -> dict[str, str]:
-    return {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+def _checksums(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: checksum(data) for name, data in files.items()}
 
 
-_warned: dict[Path, object] = {}
+class EntryStore(Store):
+    """A store with a folder for each key. A subclass gives `backend`, `prefix` and `toolchain`.
 
+    A key is a SHA-256 in hexadecimal. Files that end in `.json` do not count as binaries.
+    """
 
-def warn_unwritable(folder: Path, error: OSError) -> None:
-    first = object()
-    if _warned.setdefault(folder, first) is first:
-        warnings.warn(
-            f"cannot write the cache at {folder} ({error.strerror}); "
-            "binaries will be compiled again at the next start",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    record_pattern = rf"[^/]+/{KEY_PATTERN}/{re.escape(RECORD)}"
+    file_pattern = r"(?!entry\.)\w{1,150}\.\w{1,20}"
 
+    def entry(self, key: str) -> Entry:
+        """Return the entry of `key`, whether or not it exists."""
+        return Entry(self.cache_folder / self.prefix / key)
 
-@contextmanager
-def writable(folder: Path, *patterns: str) -> Iterator[Path]:
-    """Yield `folder`, or if that cannot be written, a temporary one with links to its files."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=folder).close()
-    except OSError as error:
-        failure = error
-    else:
-        yield folder
-        return
-    with TemporaryDirectory(prefix="glowplug-") as name:
-        view = Path(name)
-        for path in (path for pattern in patterns for path in folder.glob(pattern)):
-            link = view / path.relative_to(folder)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(path)
-        yield view
-        if not all(path.is_symlink() for path in view.glob(patterns[0])):
-            warn_unwritable(folder, failure)
+    @classmethod
+    def record_name(cls, key: str) -> str:
+        """Return the name of the record of `key`."""
+        return f"{cls.prefix}/{key}/{RECORD}"
+
+    def record_names(self) -> Iterator[str]:
+        for path in self.cache_folder.glob(f"{self.prefix}/*"):
+            yield self.record_name(path.name)
+
+    def name_of_file(self, record: str, listed_as: str) -> str:
+        return record.removesuffix(RECORD) + listed_as
+
+    def place_of(self, record: str) -> Path:
+        return self.path(record).parent
+
+    def add(self, record: str, content: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+        by_file_name = {Path(name).name: data for name, data in files.items()}
+        Entry(self.place_of(record)).write(by_file_name, content["about"])
+
+    @contextmanager
+    def opened(self, for_sharing: bool) -> Iterator[Self]:
+        if not for_sharing:
+            yield self
+            return
+        with writable(self.cache_folder, f"{self.prefix}/[0-9a-f]*") as folder:
+            yield type(self)(folder)
+
+    def leftovers(self) -> Iterator[Path]:
+        folder = self.cache_folder / self.prefix
+        for path in folder.glob(".*"):
+            if re.fullmatch(DRAFT_PATTERN, path.name):
+                yield path
+        for path in folder.glob(f"{_LOCKS}/*"):
+            if re.fullmatch(KEY_PATTERN, path.name):
+                yield path

@@ -1,61 +1,81 @@
-"""Choose what to delete from a cache. Only names that Glowplug or b12x gave are ever chosen."""
+"""Choose what to delete from a cache. Only files that a store recognises are ever chosen."""
 
-import re
+import math
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from glowplug.cache.entries import LAYOUT, LOCKS
-from glowplug.cache.items import Cache
+from glowplug.cache.contents import Cache, Item
 
 # A younger draft or lock may belong to a process that is still running.
 _LEFTOVER_SECONDS = 3600
-_DRAFT = re.compile(r"\.[0-9a-f]{32}")
-_KEY = re.compile(r"[0-9a-f]{64}(\.(o|json|lock))?")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What to delete, besides what is damaged or left over.
+
+    Attributes:
+        max_age_seconds: delete what has not been used for this long.
+        max_bytes: keep only the most recently used items that fit.
+        drop_stale: delete what another toolchain built.
+    """
+
+    max_age_seconds: float
+    max_bytes: float = math.inf
+    drop_stale: bool = False
+
+    def is_unused(self, path: Path) -> bool:
+        return _age(path) >= self.max_age_seconds
+
+
+def choose(cache: Cache, policy: Policy) -> dict[Path, str]:
+    """Return the files and folders to delete, each with its reason."""
+    chosen: dict[Path, str] = {}
+    kept_names: set[str] = set()
+    dropped_files: dict[Path, str] = {}
+    total_bytes = 0
+    for record in sorted(cache.records(), key=lambda record: _age(cache.place_of(record))):
+        item = cache.item(record)
+        if item is None:
+            chosen[cache.place_of(record)] = "damaged"
+            continue
+        names = {record, *item.files}
+        reason = _why_delete(cache, item, policy)
+        if reason is None:
+            # The total keeps growing, so that nothing older than a dropped item is kept.
+            total_bytes += cache.size(names - kept_names)
+            if total_bytes <= policy.max_bytes:
+                kept_names |= names
+                continue
+            reason = "over the size"
+        chosen[cache.place_of(record)] = reason
+        dropped_files.update(dict.fromkeys(map(cache.path, item.files), reason))
+
+    kept_files = {cache.path(name) for name in kept_names}
+    for store in cache.stores:
+        chosen.update(store.shared_files_to_prune(kept_files, dropped_files, policy.is_unused))
+        for path in store.leftovers():
+            if _age(path) >= _LEFTOVER_SECONDS:
+                chosen[path] = "leftover"
+    return chosen
+
+
+def _why_delete(cache: Cache, item: Item, policy: Policy) -> str | None:
+    if not cache.holds(item.record):
+        return "damaged"
+    if policy.drop_stale:
+        for difference in item.differences():
+            # Most changes to the kernels' sources leave most binaries valid.
+            if difference.field != "kernel sources":
+                return f"from another {difference.field}"
+    if policy.is_unused(cache.place_of(item.record)):
+        return "unused"
+    return None
 
 
 def _age(path: Path) -> float:
-    with suppress(OSError):
+    try:
         return max(0.0, time.time() - path.lstat().st_mtime)
-    return 0.0
-
-
-def choose(
-    cache: Cache, seconds: float, stale: bool, max_bytes: float
-) -> Iterator[tuple[Path, str]]:
-    """Yield paths with the reason for each: damaged, stale, unused, over the size, or leftover."""
-    items = {record: cache.item(record) for record in cache.records()}
-    ages = {record: _age(cache.place_of(record)) for record in items}
-    kept: set[str] = set()
-    dropped: dict[Path, str] = {}
-    size = 0
-    for record in sorted(items, key=ages.__getitem__):
-        item = items[record]
-        more = cache.size({record, *item.files} - kept) if item else 0
-        if item is None or cache.damage(record):
-            reason = "damaged"
-        elif stale and (fields := [f for f, *_ in item.differences() if f != "kernel sources"]):
-            reason = f"from another {fields[0]}"
-        elif ages[record] >= seconds:
-            reason = "unused"
-        elif (size := size + more) > max_bytes:
-            reason = "over the size"
-        else:
-            kept |= {record, *item.files}
-            continue
-        yield cache.place_of(record), reason
-        dropped |= dict.fromkeys(map(cache.path, item.files if item else ()), reason)
-    needed = {cache.path(name).with_suffix("") for name in kept}
-    for path in cache.library.glob("[0-9a-f][0-9a-f]/*"):
-        # What b12x compiled on a GPU, outside any worker, has no receipt.
-        # In a folder that the user chose, it may be another program's.
-        unused = cache.library == cache.folder / "b12x" and _age(path) >= seconds
-        reason = dropped.get(path.with_suffix(".o"), "unused" * unused)
-        if reason and _KEY.fullmatch(path.name) and path.with_suffix("") not in needed:
-            yield path, reason
-    drafts = (*cache.folder.glob(f"{LAYOUT}/.*"), *cache.library.glob("*/.*"))
-    for path in (*drafts, *cache.folder.glob(f"{LAYOUT}/{LOCKS}/*")):
-        ours = (_KEY if path.parent.name == LOCKS else _DRAFT).fullmatch(path.name)
-        if ours and _age(path) >= _LEFTOVER_SECONDS:
-            yield path, "leftover"
+    except OSError:
+        return 0.0

@@ -3,6 +3,7 @@
 import math
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,87 +11,83 @@ from typer import Argument, Option, Typer
 
 from glowplug._util.files import check_output, replacing
 from glowplug._util.text import printable
+from glowplug.backends import open_cache
 from glowplug.cache import pruning
 from glowplug.cache.bundle import open_bundle, write_bundle
-from glowplug.cache.entries import cache_folder, remove
-from glowplug.cache.items import Cache, Item, count_binaries, describe, differences
+from glowplug.cache.contents import Cache, Item, count_binaries, differences
+from glowplug.cache.folders import cache_folder, remove
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
 from glowplug.target import Target
 
 VERSION = 1
+_MIB = 2**20
+_DAY_SECONDS = 24 * 3600
+
 app = Typer(help="Look after the cache of binaries, and move it.", rich_markup_mode=None)
 BundleFile = Annotated[str, Argument(metavar="BUNDLE", help="The bundle's file.")]
-
-
-def _answer(json: bool, cache: Cache, line: str, **facts: Any) -> None:
-    if json:
-        print_json({"version": VERSION, "folder": str(cache.folder), **facts})
-    else:
-        print(printable(line))
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**20:.1f} MiB"
-
-
-def _groups(cache: Cache, items: list[Item]) -> list[dict[str, Any]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[item.backend, item.target, str(item.about["toolchain"])].append(item)
-    return [
-        {
-            "backend": backend,
-            "target": target,
-            "binaries": count_binaries(some),
-            "bytes": cache.size(name for item in some for name in (item.record, *item.files)),
-            "toolchain": some[0].about["toolchain"],
-            "differences": differences(some[:1]),
-        }
-        for (backend, target, _), some in sorted(groups.items())
-    ]
-
-
-def _damaged(cache: Cache) -> dict[str, str]:
-    return {record: name for record in cache.records() if (name := cache.damage(record))}
 
 
 @app.command()
 def info(cache_dir: options.CacheDir = None, json: options.Json = False) -> int:
     """Show what the cache holds, by back end, target and toolchain."""
-    cache = Cache.at(cache_folder(cache_dir))
-    groups = _groups(cache, items := cache.items())
-    if groups and not json:
-        rows = (
-            [
-                g["backend"],
-                g["target"],
-                g["binaries"],
-                _size(g["bytes"]),
-                [*map(describe, g["differences"])] or "this one",
-            ]
-            for g in groups
+    cache = open_cache(cache_folder(cache_dir))
+    items = cache.items()
+    groups, rows = [], []
+    for alike in _group_by_origin(items):
+        first = alike[0]
+        num_binaries = count_binaries(alike)
+        num_bytes = cache.size(name for item in alike for name in (item.record, *item.files))
+        found = first.differences()
+        groups.append(
+            {
+                "backend": first.store.backend,
+                "target": first.target,
+                "binaries": num_binaries,
+                "bytes": num_bytes,
+                "toolchain": first.about["toolchain"],
+                "differences": [difference._asdict() for difference in found],
+            }
         )
+        toolchain = [str(difference) for difference in found] or "this one"
+        rows.append([first.store.backend, first.target, num_binaries, _mib(num_bytes), toolchain])
+    if rows and not json:
         print_table(("back end", "target", "binaries", "size", "toolchain"), rows)
-    count, size = count_binaries(items), sum(group["bytes"] for group in groups)
-    line = f"{cache.folder}: {count} binaries, {_size(size)}"
-    _answer(json, cache, line, binaries=count, bytes=size, groups=groups)
+    total_binaries = count_binaries(items)
+    total_bytes = sum(group["bytes"] for group in groups)
+    line = f"{cache.folder}: {total_binaries} binaries, {_mib(total_bytes)}"
+    _print_result(cache, line, json, binaries=total_binaries, bytes=total_bytes, groups=groups)
     return 0
+
+
+def _group_by_origin(items: Iterable[Item]) -> list[list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[item.store.backend, item.target, str(item.about["toolchain"])].append(item)
+    return [groups[origin] for origin in sorted(groups)]
 
 
 @app.command()
 def verify(cache_dir: options.CacheDir = None, json: options.Json = False) -> int:
     """Check every file against its checksum. Exits 1 if one fails."""
-    cache = Cache.at(cache_folder(cache_dir))
+    cache = open_cache(cache_folder(cache_dir))
     if not cache.folder.is_dir():
         raise ValueError(f"{cache.folder}: no such folder")
-    checked, damaged = len(list(cache.records())), _damaged(cache)
+    num_entries = len(list(cache.records()))
+    damaged = _damaged_files(cache)
     for name in dict.fromkeys(damaged.values()):
         say(f"damaged: {cache.path(name)}")
-    advice = "; the next warmup that needs them repairs them" * bool(damaged)
-    line = f"{checked} entries, {len(damaged)} damaged{advice}"
-    _answer(json, cache, line, entries=checked, damaged=list(damaged.values()))
-    return int(bool(damaged))
+    line = f"{num_entries} entries, {len(damaged)} damaged"
+    if damaged:
+        line += "; the next warmup that needs them repairs them"
+    _print_result(cache, line, json, entries=num_entries, damaged=list(damaged.values()))
+    return 1 if damaged else 0
+
+
+def _damaged_files(cache: Cache) -> dict[str, str]:
+    """Return, for each record that is not sound, the name of a damaged file."""
+    files = {record: cache.damaged_file(record) for record in cache.records()}
+    return {record: name for record, name in files.items() if name is not None}
 
 
 @app.command()
@@ -103,36 +100,52 @@ def export(
     json: options.Json = False,
 ) -> int:
     """Write the cache's sound binaries to one file."""
-    cache, path = Cache.at(cache_folder(cache_dir)), check_output(bundle)
-    wanted, damaged = [Target.parse(name) for name in target or ()], _damaged(cache)
+    cache = open_cache(cache_folder(cache_dir))
+    path = check_output(bundle)
+    wanted = [Target.parse(name) for name in target or ()]
+    damaged = _damaged_files(cache)
     items = [item for item in cache.items() if item.record not in damaged]
-
-    def suits(item: Item, card: Target) -> bool:
-        any_card = card.name == f"sm{card.arch}"
-        return item.about["arch"] == card.arch and (
-            any_card or item.about.get("sms") in (None, card.sm_count)
-        )
-
-    for card in wanted:
-        if not any(suits(item, card) for item in items):
-            raise ValueError(f"{cache.folder} has no binaries for {card.name}")
-    if not (items := [i for i in items if not wanted or any(suits(i, card) for card in wanted)]):
+    if wanted:
+        items = _items_for(wanted, items, cache.folder)
+    if not items:
         raise ValueError(f"{cache.folder} has no binaries; `glowplug warmup` builds them")
     if damaged:
         say(f"warning: {len(damaged)} damaged entries are left out")
-    listed = {cache.path(name) for item in cache.items() for name in item.files}
-    if loose := set(cache.library.glob("*/*.o")) - listed:
-        say(f"warning: {len(loose)} of b12x's binaries are left out: no warmup built them ahead")
+    _warn_of_unlisted_binaries(cache)
+
     with replacing(path) as draft:
         write_bundle(draft, cache, items)
-    count, size, targets = (
-        count_binaries(items),
-        path.stat().st_size,
-        sorted({item.target for item in items}),
+    count, size, targets = count_binaries(items), path.stat().st_size, _targets_of(items)
+    line = f"{path}: {count} binaries for {', '.join(targets)}, {_mib(size)}"
+    _print_result(
+        cache, line, json, binaries=count, bytes=size, targets=targets, damaged=len(damaged)
     )
-    line = f"{path}: {count} binaries for {', '.join(targets)}, {_size(size)}"
-    _answer(json, cache, line, binaries=count, bytes=size, targets=targets, damaged=len(damaged))
     return 0
+
+
+def _items_for(targets: Sequence[Target], items: Sequence[Item], folder: Path) -> list[Item]:
+    for target in targets:
+        if not any(_suits(item, target) for item in items):
+            raise ValueError(f"{folder} has no binaries for {target.name}")
+    return [item for item in items if any(_suits(item, target) for target in targets)]
+
+
+def _suits(item: Item, target: Target) -> bool:
+    if item.about["arch"] != target.arch:
+        return False
+    names_no_card = target.name == f"sm{target.arch}"
+    return names_no_card or item.about.get("sms") in (None, target.sm_count)
+
+
+def _warn_of_unlisted_binaries(cache: Cache) -> None:
+    listed = {cache.path(name) for item in cache.items() for name in item.files}
+    for store in cache.stores:
+        unlisted = store.unlisted_binaries(listed)
+        if unlisted:
+            say(
+                f"warning: {len(unlisted)} of {store.backend}'s binaries are left out: "
+                "no warmup built them ahead"
+            )
 
 
 @app.command("import")
@@ -145,25 +158,28 @@ def import_bundle(
     json: options.Json = False,
 ) -> int:
     """Check a bundle and add its binaries. It is executable code: take only one that you trust."""
-    cache, path = Cache.at(cache_folder(cache_dir)), Path(os.path.expanduser(bundle))
+    cache = open_cache(cache_folder(cache_dir))
+    path = Path(os.path.expanduser(bundle))
     if not os.path.isfile(path):
         raise ValueError(f"{bundle}: no such file")
-    with open_bundle(path, bundle) as opened:
-        found = differences(opened.items)
+    with open_bundle(path, bundle, cache) as opened:
+        items = opened.items
+        found = differences(items)
         if found and strict:
-            raise ValueError(
-                f"{bundle} is from another toolchain: {'; '.join(map(describe, found))}"
-            )
-        added = opened.install(cache, opened.items)
+            raise ValueError(f"{bundle} is from another toolchain: {'; '.join(map(str, found))}")
+        added = opened.install(items)
     for difference in found:
-        say(f"warning: {difference['backend']} may compile again, since {describe(difference)}")
-    count, new, targets = (
-        count_binaries(opened.items),
-        count_binaries(added),
-        sorted({item.target for item in opened.items}),
+        say(f"warning: {difference.backend} may compile again, since {difference}")
+    count, num_added, targets = count_binaries(items), count_binaries(added), _targets_of(items)
+    _print_result(
+        cache,
+        f"{cache.folder}: {num_added} of {count} binaries added, for {', '.join(targets)}",
+        json,
+        binaries=count,
+        added=num_added,
+        targets=targets,
+        differences=[difference._asdict() for difference in found],
     )
-    line = f"{cache.folder}: {new} of {count} binaries added, for {', '.join(targets)}"
-    _answer(json, cache, line, binaries=count, added=new, targets=targets, differences=found)
     return 0
 
 
@@ -180,17 +196,42 @@ def prune(
     for name, value in ("--days", days), ("--max-mib", max_mib):
         if value is not None and not value >= 0:
             raise ValueError(f"{name} must not be negative, got {value}")
-    cache, most = (
-        Cache.at(cache_folder(cache_dir)),
-        math.inf if max_mib is None else max_mib * 2**20,
+    cache = open_cache(cache_folder(cache_dir))
+    policy = pruning.Policy(
+        max_age_seconds=days * _DAY_SECONDS,
+        max_bytes=math.inf if max_mib is None else max_mib * _MIB,
+        drop_stale=stale,
     )
-    chosen = dict(pruning.choose(cache, days * 86400, stale, most))
-    files = (file for path in chosen for file in (path.glob("*") if path.is_dir() else [path]))
-    size = sum(file.lstat().st_size for file in files)
-    for path in () if dry_run else chosen:
-        remove(path)
+    chosen = pruning.choose(cache, policy)
+    size = sum(_bytes_at(path) for path in chosen)
+    if not dry_run:
+        for path in chosen:
+            remove(path)
     reasons = Counter(chosen.values())
-    why = ", ".join(f"{count} {reason}" for reason, count in reasons.items()) or "nothing"
-    line = f"{'Would delete' if dry_run else 'Deleted'} {why}: {_size(size)}"
-    _answer(json, cache, line, removed=len(chosen), bytes=size, reasons=reasons, dry_run=dry_run)
+    summary = ", ".join(f"{count} {reason}" for reason, count in reasons.items()) or "nothing"
+    line = f"{'Would delete' if dry_run else 'Deleted'} {summary}: {_mib(size)}"
+    _print_result(
+        cache, line, json, removed=len(chosen), bytes=size, reasons=reasons, dry_run=dry_run
+    )
     return 0
+
+
+def _bytes_at(path: Path) -> int:
+    files = path.glob("*") if path.is_dir() else [path]
+    return sum(file.lstat().st_size for file in files)
+
+
+def _targets_of(items: Iterable[Item]) -> list[str]:
+    return sorted({item.target for item in items})
+
+
+def _mib(num_bytes: int) -> str:
+    return f"{num_bytes / _MIB:.1f} MiB"
+
+
+def _print_result(cache: Cache, line: str, as_json: bool, **fields: Any) -> None:
+    """Print `fields` as JSON, or else `line`."""
+    if as_json:
+        print_json({"version": VERSION, "folder": str(cache.folder), **fields})
+    else:
+        print(printable(line))

@@ -4,12 +4,14 @@ from typing import Annotated
 
 from typer import Option
 
+from glowplug.backends.registry import registered
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
 from glowplug.models import DEFAULT_PROFILE, read_model
 from glowplug.target import Target
 from glowplug.warmup import WarmupError, WarmupReport
-from glowplug.warmup.api import DEFAULT_TARGET, warm_up
+from glowplug.warmup.api import warm_up
+from glowplug.warmup.request import DEFAULT_TARGET
 
 
 @options.with_settings
@@ -34,9 +36,9 @@ def warmup(
     json: options.Json = False,
 ) -> int:
     """Build and load every binary that a model needs."""
-    sizes = (
-        None if capture_sizes is None else options.parse_counts("--capture-sizes", capture_sizes)
-    )
+    sizes = None
+    if capture_sizes is not None:
+        sizes = options.parse_counts("--capture-sizes", capture_sizes)
     options.use_tables(tables)
     specs = read_model(model, **settings)
     try:
@@ -57,58 +59,47 @@ def warmup(
         report = error.report
         say(f"error: {error}")
     if not (report.on_gpu or dry_run):
-        why = "" if target else f"No GPU was found, so the target is {DEFAULT_TARGET}. "
-        say(f"{why}Cross-compiled only: nothing was launched.")
-        _explain_b12x(report)
+        _explain_cross_compile(report, had_target=bool(target))
     if json:
         print_json({"model": specs.name, **report.to_dict()})
     elif dry_run:
-        _print_plan(report)
+        _print_dry_run(report)
     else:
-        _print(report)
-    return 1 if report.failed or (strict and report.deferred and not report.on_gpu) else 0
+        _print_results(report)
+    left_to_gpu = report.deferred > 0 and not report.on_gpu
+    return 1 if report.failed or (strict and left_to_gpu) else 0
 
 
-def _explain_b12x(report: WarmupReport) -> None:
-    units = [unit for unit in report.units if unit.name.startswith("b12x ")]
-    if units and report.target:
-        count = Target.parse(report.target).sm_count
-        say(f"b12x's binaries fit only cards with {count} SMs. Give --target the card's name.")
-    if any(not unit.name.startswith("b12x gemm") for unit in units):
-        say("b12x's few Triton kernels are in Triton's own cache: another machine compiles them.")
-    for unit in units:
+def _explain_cross_compile(report: WarmupReport, had_target: bool) -> None:
+    why = "" if had_target else f"No GPU was found, so the target is {DEFAULT_TARGET}. "
+    say(f"{why}Cross-compiled only: nothing was launched.")
+    if report.target is not None:
+        unit_names = [unit.name for unit in report.units]
+        for backend in registered().values():
+            for note in backend.cross_compile_notes(unit_names, Target.parse(report.target)):
+                say(note)
+    for unit in report.units:
         if unit.deferred:
             say(f"{unit.name} will compile on the GPU: {unit.deferred}")
 
 
-def _print(report: WarmupReport) -> None:
-    print_table(
-        ("unit", "layers", "binaries", "compiled", "cached", "seconds"),
-        (
-            (
-                unit.name + (" (failed)" if unit.error else ""),
-                unit.count,
-                len(unit.binaries),
-                unit.compiled,
-                unit.cached,
-                f"{unit.seconds:.1f}",
-            )
-            for unit in report.units
-        ),
-    )
+def _print_results(report: WarmupReport) -> None:
+    rows = []
+    for unit in report.units:
+        name = f"{unit.name} (failed)" if unit.error else unit.name
+        counts = unit.count, len(unit.binaries), unit.compiled, unit.cached
+        rows.append((name, *counts, f"{unit.seconds:.1f}"))
+    print_table(("unit", "layers", "binaries", "compiled", "cached", "seconds"), rows)
     _print_totals(report)
 
 
-def _print_plan(report: WarmupReport) -> None:
-    rows = (
-        (
-            unit.name,
-            unit.count,
-            unit.scratch_bytes,
-            [*unit.binaries, *[f"those of {unit.buckets} buckets"] * bool(unit.buckets)],
-        )
-        for unit in report.units
-    )
+def _print_dry_run(report: WarmupReport) -> None:
+    rows = []
+    for unit in report.units:
+        binaries = list(unit.binaries)
+        if unit.buckets:
+            binaries.append(f"those of {unit.buckets} buckets")
+        rows.append((unit.name, unit.count, unit.scratch_bytes, binaries))
     print_table(("unit", "layers", "scratch bytes", "binaries"), rows)
     _print_totals(report)
 

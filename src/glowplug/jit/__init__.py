@@ -1,4 +1,5 @@
-"""Compile for a target, cache, load and launch: all contact with Triton's internals.
+"""Compile Triton kernels for a target, load them and launch them.
 
-Modules here import Triton inside functions, so that importing Glowplug does not.
+All contact with Triton's internals is here. Modules import Triton inside functions, so that
+importing Glowplug does not.
 """

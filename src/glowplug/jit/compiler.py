@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +15,14 @@ from traceback import format_exception
 from typing import Any
 
 from glowplug._util.counters import count
-from glowplug.cache.entries import Entry, cache_folder, mark_used, warn_unwritable
+from glowplug.cache.folders import cache_folder, warn_unwritable
 from glowplug.jit.binary import Binary
 from glowplug.jit.isolation import scratch_folder, uncached
-from glowplug.jit.toolchain import backend_for, kernel_sources, toolchain
+from glowplug.jit.store import TritonStore
+from glowplug.jit.toolchain import backend_for, described_toolchain, toolchain
 from glowplug.target import Target
+
+logger = logging.getLogger(__name__)
 
 
 class TooLargeError(RuntimeError):
@@ -26,7 +31,13 @@ class TooLargeError(RuntimeError):
 
 @dataclass(frozen=True)
 class Build:
-    """`kernel` is Triton's `CompiledKernel`, bound to no device. `compiled` is False for a hit."""
+    """A compiled binary.
+
+    Attributes:
+        kernel: Triton's `CompiledKernel`, not yet loaded on any device.
+        compiled: False if it came from memory or from the cache.
+        key, about, files: its entry in the cache.
+    """
 
     kernel: Any
     compiled: bool
@@ -44,13 +55,16 @@ class Build:
         return self.kernel.metadata.shared
 
 
-_RETRIES = 4
-_THREAD_REGISTERS, _SM_REGISTERS = 255, 65536
+_PARSER_RETRIES = 4
+_WARP_THREADS = 32
+_MAX_THREAD_REGISTERS = 255
+_SM_REGISTERS = 65536
+
+# Both by architecture and binary.
 _builds: dict[tuple[int, Binary], Build] = {}
 _locks: dict[tuple[int, Binary], threading.Lock] = {}
 _setup_lock = threading.Lock()
-# The folders of the warmups that are running. A call that gets ahead of one uses its folder.
-warming: list[Path] = []
+_warmup_folders: list[Path] = []
 
 
 def _after_fork() -> None:
@@ -80,6 +94,22 @@ def is_built(binary: Binary, target: Target) -> bool:
     return (target.arch, binary) in _builds
 
 
+@contextmanager
+def warming_into(folder: Path) -> Iterator[None]:
+    """Make `folder` the default cache, so that a call that overtakes a warmup shares its files."""
+    _warmup_folders.append(folder)
+    try:
+        yield
+    finally:
+        _warmup_folders.remove(folder)
+
+
+def _default_folder() -> Path:
+    # One copy, since a warmup may end on another thread between two looks at the list.
+    folders = list(_warmup_folders)
+    return folders[-1] if folders else cache_folder()
+
+
 def build(binary: Binary, target: Target, folder: Path | None = None, wait: bool = True) -> Build:
     """Return the binary from memory, the cache or the compiler. Safe to call from many threads.
 
@@ -88,13 +118,13 @@ def build(binary: Binary, target: Target, folder: Path | None = None, wait: bool
     """
     key = target.arch, binary
     with _locks.setdefault(key, threading.Lock()):
-        if (result := _builds.get(key)) is None:
-            place = folder or cache_folder(*warming[-1:])
-            result = _retried(partial(_obtain, binary, target, place, wait))
+        if key in _builds:
+            result = replace(_builds[key], compiled=False, seconds=0.0)
+            if folder is not None and TritonStore(folder).entry(result.key).read() is None:
+                _save(result, folder)
         else:
-            result = replace(result, compiled=False, seconds=0.0)
-            if folder is not None and Entry(folder, result.key).read() is None:
-                _store(result, folder)
+            obtain = partial(_obtain, binary, target, folder or _default_folder(), wait)
+            result = _retry_parser_race(obtain)
         if result.shared_bytes > target.shared_bytes:
             raise TooLargeError(
                 f"{binary} needs {result.shared_bytes} bytes of shared memory; "
@@ -104,9 +134,9 @@ def build(binary: Binary, target: Target, folder: Path | None = None, wait: bool
         return result
 
 
-def _retried(attempt: Callable[[], Build]) -> Build:
+def _retry_parser_race(attempt: Callable[[], Build]) -> Build:
     """Some releases of Python 3.11 and 3.12 fail now and then when two threads parse at once."""
-    for _ in range(_RETRIES):
+    for _ in range(_PARSER_RETRIES):
         try:
             return attempt()
         except Exception as error:
@@ -124,6 +154,11 @@ class Recipe:
     key: str
     about: dict[str, Any]
 
+    def to_build(
+        self, kernel: Any, files: dict[str, bytes], *, compiled: bool, seconds: float
+    ) -> Build:
+        return Build(kernel, compiled, seconds, key=self.key, about=self.about, files=files)
+
 
 def recipe_for(binary: Binary, target: Target) -> Recipe:
     from triton.compiler import ASTSource
@@ -136,17 +171,11 @@ def recipe_for(binary: Binary, target: Target) -> Recipe:
         if name in binary.divisibility
     }
     source = ASTSource(binary.kernel.function, binary.signature, binary.constexprs, hints)
-    options: dict[str, Any] = {"num_warps": binary.warps, "num_stages": binary.stages}
-    options["enable_fp_fusion"] = True
-    if binary.all_registers:
-        options["maxnreg"] = min(_THREAD_REGISTERS, _SM_REGISTERS // (32 * binary.warps))
-    if target.arch == 121 and triton_version() < (3, 8):
-        # These releases do not know that SM121 has SM120's FP8 and FP4 tensor cores. The option
-        # steers only the lowering: the assembler still builds for the target.
-        options["arch"] = "sm120"
+    options = _options_for(binary, target)
     with _setup_lock:
         # These are memoised, but threads that arrive together would each do the slow first call.
-        tools, settings = toolchain(target.arch), backend_for(target.arch).parse_options(options)
+        tools = toolchain(target.arch)
+        settings = backend_for(target.arch).parse_options(options)
         facts = json.dumps([tools, target.arch, source.hash(), settings.hash()], sort_keys=True)
     about = {
         "name": binary.name,
@@ -156,28 +185,47 @@ def recipe_for(binary: Binary, target: Target) -> Recipe:
     return Recipe(source, options, hashlib.sha256(facts.encode()).hexdigest(), about)
 
 
-def described_toolchain(arch: int) -> dict[str, str]:
-    return toolchain(arch) | {"kernel sources": kernel_sources()}
+def _options_for(binary: Binary, target: Target) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "num_warps": binary.warps,
+        "num_stages": binary.stages,
+        "enable_fp_fusion": True,
+    }
+    if binary.all_registers:
+        threads = _WARP_THREADS * binary.warps
+        options["maxnreg"] = min(_MAX_THREAD_REGISTERS, _SM_REGISTERS // threads)
+    if target.arch == 121 and triton_version() < (3, 8):
+        # These releases do not know that SM121 has SM120's FP8 and FP4 tensor cores. The option
+        # steers only the lowering: the assembler still builds for the target.
+        options["arch"] = "sm120"
+    return options
 
 
 def _obtain(binary: Binary, target: Target, folder: Path, wait: bool) -> Build:
+    """Read the binary from the cache in `folder`, or compile it and put it there."""
     from triton.compiler import CompiledKernel
 
-    start, recipe = time.perf_counter(), recipe_for(binary, target)
-    entry = Entry(folder, recipe.key)
-    if (files := entry.read()) is None:
-        with entry.claimed(wait):
-            if (files := entry.read()) is None:
-                _store(result := _compile(recipe, target), folder)
+    start = time.perf_counter()
+    recipe = recipe_for(binary, target)
+    entry = TritonStore(folder).entry(recipe.key)
+    files = entry.read()
+    if files is None:
+        with entry.locked(wait):
+            # The process that held the lock may have built it.
+            files = entry.read()
+            if files is None:
+                result = _compile(recipe, target)
+                _save(result, folder)
                 return result
-    mark_used(entry.path)
-    # From the bytes that were checked, since the entry may be pruned at any time.
+    # Triton reads from a copy of the checked bytes, since the entry may be pruned at any time.
     with scratch_folder() as scratch:
         for name, data in files.items():
             (scratch / name).write_bytes(data)
-        kernel = CompiledKernel(recipe.source, {n: str(scratch / n) for n in files}, recipe.key)
+        paths = {name: str(scratch / name) for name in files}
+        kernel = CompiledKernel(recipe.source, paths, recipe.key)
     count("binaries_from_cache")
-    return Build(kernel, False, time.perf_counter() - start, recipe.key, recipe.about, files)
+    seconds = time.perf_counter() - start
+    return recipe.to_build(kernel, files, compiled=False, seconds=seconds)
 
 
 def _compile(recipe: Recipe, target: Target) -> Build:
@@ -187,21 +235,25 @@ def _compile(recipe: Recipe, target: Target) -> Build:
 
     start = time.perf_counter()
     with _setup_lock:
+        # Memoised, and slow the first time: let one thread compute it.
         triton_key()
     with uncached():
-        kernel = triton.compile(recipe.source, GPUTarget("cuda", target.arch, 32), recipe.options)
-        kept = (
-            item for item in kernel.metadata_group.items() if item[0].endswith((".json", ".cubin"))
-        )
-        files = {name: Path(path).read_bytes() for name, path in kept}
+        gpu = GPUTarget("cuda", target.arch, _WARP_THREADS)
+        kernel = triton.compile(recipe.source, gpu, recipe.options)
+        files = {
+            name: Path(path).read_bytes()
+            for name, path in kernel.metadata_group.items()
+            if name.endswith((".json", ".cubin"))
+        }
     seconds = time.perf_counter() - start
     count("binaries_compiled")
     count("compile_seconds", seconds)
-    return Build(kernel, True, seconds, recipe.key, recipe.about, files)
+    logger.debug("compiled %s for %s in %.2f s", recipe.about["name"], target, seconds)
+    return recipe.to_build(kernel, files, compiled=True, seconds=seconds)
 
 
-def _store(result: Build, folder: Path) -> None:
+def _save(result: Build, folder: Path) -> None:
     try:
-        Entry(folder, result.key).write(result.files, result.about)
+        TritonStore(folder).entry(result.key).write(result.files, result.about)
     except OSError as error:
         warn_unwritable(folder, error)

@@ -2,11 +2,11 @@
 
 import asyncio
 import inspect
+import logging
 import os
-import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,11 +14,15 @@ from typing import Any
 
 from glowplug._util.counters import count
 from glowplug.errors import LateCompileError, LateCompileWarning
+from glowplug.jit.hooks import CompileHook, InstalledHook
 from glowplug.jit.isolation import is_our_compile
 from glowplug.ops import Spec
 from glowplug.ops.limits import Limits, widest
 
-_LIBRARIES = ("glowplug", "b12x", "torch", "triton", "contextlib")
+logger = logging.getLogger(__name__)
+
+# A late compile is blamed on the innermost line outside these packages, and outside hooked ones.
+_LIBRARIES = ("glowplug", "torch", "triton", "contextlib")
 
 
 def _current_holder() -> object:
@@ -36,105 +40,74 @@ class Freeze:
 
     on_miss: str
     misses: list[str] = field(default_factory=list)
+    # By spec, the least limits that cover the layer calls that compiled late.
+    _calls: dict[Spec, Limits] = field(default_factory=dict, init=False, repr=False)
     _holder: object = field(default_factory=_current_holder, init=False, repr=False)
-
-    # By spec, the least limits that cover the layers' calls that compiled late.
-    _calls: dict[Spec, Limits] = field(default_factory=dict, repr=False)
 
 
 class _ThreadState(threading.local):
+    """A layer compares `misses` before and after a call, to learn whether that compiled."""
+
     misses = 0
 
 
 this_thread = _ThreadState()
-
-
-def record_late_call(spec: Spec, limits: Limits) -> None:
-    for state in tuple(_active):
-        state._calls[spec] = widest([limits, state._calls.get(spec, limits)])
-
-
-class _Hook:
-    """Takes the place of one of Triton's or b12x's callbacks, and calls what was there before."""
-
-    def __init__(self, knobs: Any, name: str, report: Callable[..., None]) -> None:
-        self._knobs, self.name, self._report = knobs, name, report
-        self._previous = getattr(knobs, name)
-        self._live = True
-        setattr(knobs, name, self)
-
-    def __call__(self, *arguments: Any, **event: Any) -> Any:
-        handled = self._previous(*arguments, **event) if self._previous else None
-        if self._live:
-            self._report(handled, *arguments, **event)
-        return handled
-
-    def remove(self) -> None:
-        # A hook that was buried under someone else's outlives its freeze, and only passes calls on.
-        self._live = False
-        if getattr(self._knobs, self.name) is self:
-            setattr(self._knobs, self.name, self._previous)
-
-
-def _before_jit(handled: Any, fn: Any, repr: str, **_: Any) -> None:
-    if not handled:
-        report_miss(fn.name, repr)
-        _announced.add(getattr(fn, "jit_function", None))
-
-
-def _after_compile(handled: Any, src: Any, **_: Any) -> None:
-    """Catch direct calls of `triton.compile`, which has no hook that runs before it."""
-    function = getattr(src, "fn", src)
-    if function in _announced:
-        _announced.discard(function)
-    elif not is_our_compile():
-        report_miss(src.name, "triton.compile")
-
-
-def _before_b12x(handled: Any, kind: str, target: Any = None, **_: Any) -> None:
-    """b12x announces each kernel that it is about to compile or load, its Triton ones too."""
-    if "cute" in kind.lower():
-        name = getattr(target, "__name__", type(target).__name__) if target else "kernel"
-        report_miss(f"b12x's {name}", kind)
-
-
-def _hook_b12x() -> None:
-    """Cover b12x in the present freeze, if there is one and b12x has been imported."""
-    module, name = sys.modules.get("b12x._lib.runtime_control"), "raise_if_kernel_resolution_frozen"
-    with _lock:
-        if _active and hasattr(module, name) and not any(hook.name == name for hook in _hooks):
-            _hooks.append(_Hook(module, name, _before_b12x))
-
-
 _lock = threading.Lock()
 _active: list[Freeze] = []
-_hooks: list[_Hook] = []
-# Jitted functions that were reported as they began to compile.
-_announced: set[Any] = set()
+_installed: dict[CompileHook, InstalledHook] = {}
+_excused = ContextVar("excused", default=False)
+# Jitted functions that were reported as they began to compile, and must not be again at the end.
+_reported_functions: set[Any] = set()
 
 
 @contextmanager
-def enforcing(state: Freeze) -> Iterator[None]:
-    """Report every Triton or b12x compile of this process to `state`."""
-    from triton import knobs
-
+def enforcing(state: Freeze, other_hooks: Iterable[CompileHook]) -> Iterator[None]:
+    """Report to `state` every compile of this process by Triton, or that `other_hooks` see."""
+    hooks = [*_triton_hooks(), *other_hooks]
     with _lock:
-        if not _active:
-            _hooks.append(_Hook(knobs.runtime, "jit_cache_hook", _before_jit))
-            _hooks.append(_Hook(knobs.compilation, "listener", _after_compile))
         _active.append(state)
-    _hook_b12x()
+        for hook in hooks:
+            if hook not in _installed:
+                _installed[hook] = InstalledHook(hook)
     try:
         yield
     finally:
         with _lock:
             _active.remove(state)
-            while _hooks and not _active:
-                _hooks.pop().remove()
-                _announced.clear()
+            if not _active:
+                _remove_hooks()
 
 
-_excused = ContextVar("excused", default=False)
+def _remove_hooks() -> None:
+    for hook in reversed(_installed.values()):
+        hook.remove()
+    _installed.clear()
+    _reported_functions.clear()
+
+
+def _triton_hooks() -> list[CompileHook]:
+    from triton import knobs
+
+    return [
+        CompileHook(knobs.runtime, "jit_cache_hook", _before_jit, package="triton"),
+        CompileHook(knobs.compilation, "listener", _after_compile, package="triton"),
+    ]
+
+
+def _before_jit(handled: Any, fn: Any, repr: str, **_: Any) -> None:
+    """Triton skips the compile if an earlier hook has `handled` it."""
+    if not handled:
+        report_miss(fn.name, repr)
+        _reported_functions.add(getattr(fn, "jit_function", None))
+
+
+def _after_compile(handled: Any, src: Any, **_: Any) -> None:
+    """Catch direct calls of `triton.compile`, which has no hook that runs before it."""
+    function = getattr(src, "fn", src)
+    if function in _reported_functions:
+        _reported_functions.discard(function)
+    elif not is_our_compile():
+        report_miss(src.name, "triton.compile")
 
 
 @contextmanager
@@ -148,23 +121,39 @@ def excused() -> Iterator[None]:
 
 
 def is_frozen() -> bool:
+    """Whether a compile in this thread would be a late one."""
     return bool(_active) and not _excused.get()
 
 
 def report_miss(kernel: str, call: str) -> None:
-    """Announce that `kernel` is about to be compiled or loaded for `call`."""
+    """Announce that a kernel is about to be compiled or loaded. Outside `freeze` this does nothing.
+
+    Args:
+        kernel: the kernel's name.
+        call: what needs it, such as "tokens=17".
+
+    Raises:
+        LateCompileError: under `freeze`, unless that only warns.
+    """
     active = tuple(_active)
     if not active or _excused.get():
         return
-    depth, place = _caller()
-    message = f"late compile of {kernel} for the call with {call} at {place}"
+    stacklevel, line = _calling_line()
+    message = f"late compile of {kernel} for the call with {call} at {line}"
+    logger.info("%s", message)
     count("late_compiles")
     this_thread.misses += 1
     for state in active:
         state.misses.append(message)
     if _should_raise(active):
         raise LateCompileError(f"{message}; warm it up before freeze")
-    warnings.warn(message, LateCompileWarning, stacklevel=depth)
+    warnings.warn(message, LateCompileWarning, stacklevel=stacklevel)
+
+
+def record_late_call(spec: Spec, limits: Limits) -> None:
+    """Note the layer and the sizes of a call that compiled late, for `Freeze.save_profile`."""
+    for state in tuple(_active):
+        state._calls[spec] = widest([limits, state._calls.get(spec, limits)])
 
 
 def _should_raise(active: Sequence[Freeze]) -> bool:
@@ -176,11 +165,16 @@ def _should_raise(active: Sequence[Freeze]) -> bool:
     return any(state.on_miss == "raise" for state in innermost.values())
 
 
-def _caller() -> tuple[int, str]:
-    """Find the innermost frame of the user's own code."""
-    frame, depth = inspect.currentframe(), 0
+def _calling_line() -> tuple[int, str]:
+    """Return the `stacklevel`, for `report_miss`, of the user's own code, and its "file:line".
+
+    This is the search that `warnings.warn(skip_file_prefixes=...)` makes from Python 3.12 on.
+    """
+    libraries = {*_LIBRARIES, *(hook.package for hook in tuple(_installed))}
+    frame, stacklevel = inspect.currentframe(), 0
     while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return depth, f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-        frame, depth = frame.f_back, depth + 1
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in libraries:
+            return stacklevel, f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame, stacklevel = frame.f_back, stacklevel + 1
     return 1, "an unknown place"

@@ -21,7 +21,14 @@ Watcher = Callable[[Binary, Launcher, Grid, tuple[Any, ...]], None]
 
 
 class Runtime:
-    """Loads binaries for one target and launches them. This base class executes nothing."""
+    """Loads Triton binaries for one device, and launches them.
+
+    This base class is the runtime of `offline`: it compiles, checks arguments and executes nothing.
+
+    Attributes:
+        target: the GPU that it builds for.
+        device: where the tensors of its launches are.
+    """
 
     # Whether launches need cubins, and whether they reach a GPU.
     compiles = True
@@ -41,7 +48,10 @@ class Runtime:
         return self.on_gpu and torch.cuda.is_initialized()
 
     def launch(self, binary: Binary, grid: Grid, *arguments: Any) -> None:
-        """Run `binary` on the current stream. `arguments` leaves out the constexprs."""
+        """Run `binary` on the current stream, with no check of the arguments on a GPU.
+
+        `grid` has all three axes. `arguments` are the kernel's, in order, without its constexprs.
+        """
         launcher = self._launchers.get(binary)
         if launcher is None:
             if not self.is_ready(binary):
@@ -57,20 +67,22 @@ class Runtime:
         return compiler.is_built(binary, self.target)
 
     def load(self, binary: Binary) -> Launcher:
-        launcher = self._launchers.get(binary)
-        if launcher is None:
+        """Make `binary` ready to launch, building it if need be."""
+        if binary not in self._launchers:
             kernel = compiler.build(binary, self.target).kernel if self.compiles else None
             with self._lock:
+                # Another thread may have loaded it meanwhile.
                 if binary not in self._launchers:
                     self._launchers[binary] = self._make_launcher(binary, kernel)
-                launcher = self._launchers[binary]
-        return launcher
+        return self._launchers[binary]
 
     def _make_launcher(self, binary: Binary, kernel: Any) -> Launcher:
         return binary.check_arguments
 
 
 class CudaRuntime(Runtime):
+    """Calls a loaded kernel directly, which spares the work that Triton's JIT does per call."""
+
     on_gpu = True
 
     def is_ready(self, binary: Binary) -> bool:
@@ -80,6 +92,7 @@ class CudaRuntime(Runtime):
         return torch.cuda.device(self.device.index)
 
     def _device_getter(self) -> Callable[[], int]:
+        """Return the quickest way to ask for the current GPU. torch's own needs CUDA started."""
         return torch._C._cuda_getDevice if self.executes else torch.cuda.current_device
 
     def _make_launcher(self, binary: Binary, kernel: Any) -> Launcher:
@@ -98,19 +111,22 @@ class CudaRuntime(Runtime):
         settings = knobs.runtime
 
         def launch(grid: Grid, arguments: tuple[Any, ...]) -> None:
+            # Depending on Triton's version, the hook is a chain of calls, a function or None.
             hook = settings.launch_enter_hook
-            if current_device() != index or getattr(hook, "calls", hook):
-                # Another device is current, or a profiler listens: take Triton's slower way in.
+            is_profiled = getattr(hook, "calls", hook)
+            if is_profiled or current_device() != index:
+                # Triton's own launcher is slower, but handles both.
                 with self._on_device():
                     kernel[grid](*arguments, *constants)
             else:
                 stream = current_stream(index)
+                # The three Nones are the launch's metadata, and the hooks before and after it.
                 run(*grid, stream, function, metadata, None, None, None, *arguments, *constants)
 
         return launch
 
 
-# Stand-ins for a GPU, by device type. The last of each list is in force.
+# The runtimes that play a GPU for meta and CPU tensors. The last of each list is in force.
 _stand_ins: dict[str, list[Runtime]] = {"meta": [], "cpu": []}
 
 
@@ -131,6 +147,7 @@ def default_runtime() -> Runtime | None:
 
 
 def set_cpu_runtime(runtime: Runtime) -> None:
+    """Send all later launches on CPU tensors to `runtime`."""
     _stand_ins["cpu"] = [runtime]
 
 
@@ -154,12 +171,21 @@ def standing_in(runtime: Runtime, device_type: str) -> Iterator[None]:
     try:
         yield
     finally:
-        del stack[len(stack) - 1 - stack[::-1].index(runtime)]
+        # Threads may leave in any order, so this one need not be on top.
+        last_position = max(i for i, entered in enumerate(stack) if entered is runtime)
+        del stack[last_position]
 
 
 @contextmanager
 def offline(target: str | Target) -> Iterator[Target]:
-    """Treat the meta device as `target`, process-wide: real compiles, and no launches."""
+    """Treat the meta device as a GPU, so that warmup can be run and tested without one.
+
+    Inside the block, in every thread, layers and inputs on the meta device stand for `target`.
+    Calls compile real binaries and launch nothing.
+
+    Args:
+        target: an architecture or a card, such as "sm120" or "h100".
+    """
     runtime = offline_runtime(Target.parse(target))
     with standing_in(runtime, "meta"):
         yield runtime.target

@@ -11,10 +11,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+# See `reuses_wgmma_registers`.
 _FIRST_SOUND_PTXAS = 13, 3
 
 
 def digest_of_sources(files: Iterable[Path]) -> str:
+    """Return one short checksum of all the files."""
     whole = hashlib.sha256()
     for file in sorted(files):
         whole.update(file.read_bytes())
@@ -23,6 +25,7 @@ def digest_of_sources(files: Iterable[Path]) -> str:
 
 @cache
 def _triton_build() -> str:
+    """Return a checksum that tells apart builds of Triton with one version number."""
     import triton
     from triton.runtime.cache import triton_key
 
@@ -35,6 +38,7 @@ def _triton_build() -> str:
 
 
 def backend_for(arch: int) -> Any:
+    """Return Triton's compiler back end for an NVIDIA architecture."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import make_backend
 
@@ -43,6 +47,7 @@ def backend_for(arch: int) -> Any:
 
 @cache
 def _assembler(arch: int) -> str:
+    """Return the lines of `ptxas --version` that name its release."""
     lines = backend_for(arch).hash().removesuffix(f"-{arch}").splitlines()
     return "; ".join(
         line for line in lines if not line.startswith(("ptxas:", "Copyright", "Built on"))
@@ -69,14 +74,24 @@ def reuses_wgmma_registers(arch: int) -> bool:
 
 
 def toolchain(arch: int) -> dict[str, str]:
+    """Return the tools and environment variables that are part of every binary's key."""
     import triton
     from triton._C.libtriton import get_cache_invalidating_env_vars
 
-    fields = {"triton": triton.__version__, "triton build": _triton_build()}
-    return fields | {"ptxas": _assembler(arch), **get_cache_invalidating_env_vars()}
+    return {
+        "triton": triton.__version__,
+        "triton build": _triton_build(),
+        "ptxas": _assembler(arch),
+        **get_cache_invalidating_env_vars(),
+    }
+
+
+def described_toolchain(arch: int) -> dict[str, str]:
+    """Return what a cache entry records of its origin, so that a later miss can be explained."""
+    return {**toolchain(arch), "kernel sources": _kernel_sources()}
 
 
 @cache
-def kernel_sources() -> str:
-    """No part of a key, since most changes leave most binaries valid. It explains misses."""
+def _kernel_sources() -> str:
+    """Checksum the shipped kernels. No key holds this: most changes leave most binaries valid."""
     return digest_of_sources(Path(__file__).parents[1].glob("backends/triton/kernels/*.py"))

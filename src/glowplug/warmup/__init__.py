@@ -1,4 +1,8 @@
-"""Collect warmup units, build what they need, and report on it."""
+"""Build and load everything before serving, and enforce that nothing compiles afterwards.
+
+`api.py` has `warm_up`. It turns its arguments into a `request`, which fills a `registry` with
+units. The `scheduler` builds their `workload` in parallel, runs each unit, and writes a `report`.
+"""
 
 from glowplug.warmup.registry import WarmupRegistry
 from glowplug.warmup.report import UnitReport, WarmupError, WarmupReport

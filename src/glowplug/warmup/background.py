@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from glowplug._util.threads import start_thread
@@ -15,27 +15,33 @@ from glowplug.warmup.run import Run
 
 
 class WarmupHandle:
-    """What `start_warm_up` returns. To await it is to `wait()` without blocking the event loop."""
+    """A warmup that runs in the background, as `start_warm_up` returns it.
+
+    `await handle` is `handle.wait()` without blocking the event loop.
+    """
 
     def __init__(self, work: Callable[[], WarmupReport], run: Run) -> None:
-        self._run, self._progress, self._process = run, 0.0, os.getpid()
+        self._run = run
+        self._progress = 0.0
+        self._process_id = os.getpid()
         self._future: Future[WarmupReport] = Future()
         self._future.set_running_or_notify_cancel()
+        # Entered before the thread starts, since the caller's next line may launch a kernel.
+        while_running = ExitStack()
+        while_running.enter_context(compiler.warming_into(run.folder))
 
         def main() -> None:
             try:
-                # A `freeze` that begins later is not about this work.
-                with nullcontext() if run.frozen else excused():
-                    try:
-                        report = work()
-                    finally:
-                        compiler.warming.remove(run.folder)
+                with while_running:
+                    if not run.frozen:
+                        # A `freeze` that begins later is not about this work.
+                        while_running.enter_context(excused())
+                    report = work()
             except BaseException as error:
                 self._future.set_exception(error)
             else:
                 self._future.set_result(report)
 
-        compiler.warming.append(run.folder)
         start_thread(main, run.cancelled)
 
     @property
@@ -51,18 +57,21 @@ class WarmupHandle:
     @property
     def progress(self) -> float:
         """The share of its steps that are done. It never falls, and is 1 only when `ready`."""
-        self._progress = max(self._progress, self._run.done / (self._run.total + 1))
+        # The total can grow, and the extra step keeps the share below 1 until the very end.
+        share = self._run.steps_done / (self._run.total_steps + 1)
+        self._progress = max(self._progress, share)
         return 1.0 if self.ready else self._progress
 
     def wait(self, timeout: float | None = None) -> WarmupReport:
         """Return the report, or raise what `warm_up` would.
 
-        Raises `TimeoutError` if it is still running, and `CancelledError` of `concurrent.futures`
-        after `cancel`.
+        Raises:
+            TimeoutError: if it is still running after `timeout` seconds.
+            concurrent.futures.CancelledError: after `cancel`.
         """
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must not be negative, got {timeout}")
-        if os.getpid() != self._process and not self.done:
+        if os.getpid() != self._process_id and not self.done:
             raise RuntimeError("the warmup runs in the process that this one was forked from")
         try:
             self._future.exception(None if timeout == math.inf else timeout)

@@ -9,16 +9,20 @@ from typing import Any
 import torch
 
 from glowplug.backends.units import WarmupUnit
-from glowplug.jit.runtime import Runtime
+from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.ops.limits import Limits
-from glowplug.parallel.ranks import RankGroup
+from glowplug.warmup.kernels import device_of, kernel_unit, kernels_of
 from glowplug.warmup.report import WarmupReport
 from glowplug.warmup.run import Run
 from glowplug.warmup.scheduler import run_units
 
 
 class WarmupRegistry:
-    """Warmup units in the order they came, one per key."""
+    """Warmup units in the order that they were added, one for each key.
+
+    Args:
+        units: the first units; see `add`.
+    """
 
     def __init__(self, units: Iterable[Any] = ()) -> None:
         self._units: dict[Hashable, WarmupUnit] = {}
@@ -27,11 +31,16 @@ class WarmupRegistry:
             self.add(unit)
 
     def add(self, unit: Any, count: int = 1) -> bool:
-        """Add any object with `name`, `key` and `compile`. Return False if its key is known."""
-        if missing := [field for field in ("name", "key", "compile") if not hasattr(unit, field)]:
-            raise TypeError(
-                f"a warmup unit needs `{missing[0]}`, which {type(unit).__name__} lacks"
-            )
+        """Add a unit, and return False if one with its key was already there.
+
+        Args:
+            unit: a `WarmupUnit`, or any object with a `name`, a `key` and a `compile`.
+            count: the number of layers that it stands for, which the report shows.
+        """
+        for attribute in "name", "key", "compile":
+            if not hasattr(unit, attribute):
+                kind = type(unit).__name__
+                raise TypeError(f"a warmup unit needs `{attribute}`, which {kind} lacks")
         if not callable(unit.compile):
             raise TypeError(f"`compile` of the warmup unit {unit.name} is not callable")
         try:
@@ -44,29 +53,26 @@ class WarmupRegistry:
         return is_new
 
     def update(self, other: "WarmupRegistry") -> None:
-        for unit in other:
-            self.add(unit, other._counts[unit.key])
+        """Add all units of another registry."""
+        for unit, count in other.counted():
+            self.add(unit, count)
 
     def collect(self, model: torch.nn.Module, limits: Limits, meta: Runtime | None = None) -> None:
-        """Add the unit of each submodule that has a `b12x_warmup_provider`.
+        """Add the units of each submodule with a `b12x_warmup_provider` or `glowplug_kernels`.
 
-        Layers on the meta device are warmed for the runtime `meta`. A provider that raises becomes
-        a failing unit, so that it stops no other.
+        A module whose provider raises gets a unit that fails, so that it stops no other.
+
+        Args:
+            model: the module to search.
+            limits: the largest calls to prepare for.
+            meta: what modules on the meta device are warmed for.
         """
         for name, module in model.named_modules():
-            provider = getattr(module, "b12x_warmup_provider", None)
-            if provider is None:
-                continue
             try:
-                if hasattr(provider, "get_unit_within"):
-                    unit = provider.get_unit_within(module, limits, meta)
-                else:
-                    dtype = _output_dtype(module, model)
-                    unit = provider.get_b12x_warmup_unit(module, limits.token_counts, dtype)
-                if unit is not None:
+                for unit in _units_of(module, model, limits, meta):
                     self.add(unit)
             except Exception as error:
-                self.add(_failing(name or type(module).__name__, error))
+                self.add(_failing_unit(name or type(module).__name__, error))
 
     def run(
         self,
@@ -75,8 +81,8 @@ class WarmupRegistry:
         cache_dir: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
     ) -> WarmupReport:
-        """Run every unit. The options are those of `warm_up`."""
-        return run_units(self.counted(), Run.of(jobs, cache_dir, progress, RankGroup(None)))
+        """Run every unit. The arguments, the result and the errors are those of `warm_up`."""
+        return run_units(self.counted(), Run(jobs=jobs, cache_dir=cache_dir, progress=progress))
 
     def counted(self) -> list[tuple[WarmupUnit, int]]:
         """Return each unit with the number of layers that it stands for."""
@@ -89,19 +95,47 @@ class WarmupRegistry:
         return len(self._units)
 
 
-def _output_dtype(*modules: torch.nn.Module) -> torch.dtype:
+def _units_of(
+    module: torch.nn.Module, model: torch.nn.Module, limits: Limits, meta: Runtime | None
+) -> Iterator[WarmupUnit]:
+    # The attribute's name and its `get_b12x_warmup_unit` are vLLM's convention. Our own providers
+    # also have `get_unit_within`, which takes all of the limits.
+    provider = getattr(module, "b12x_warmup_provider", None)
+    if provider is None:
+        unit = None
+    elif hasattr(provider, "get_unit_within"):
+        unit = provider.get_unit_within(module, limits, meta)
+    else:
+        dtype = _output_dtype(module, model)
+        unit = provider.get_b12x_warmup_unit(module, limits.token_counts, dtype)
+    if unit is not None:
+        yield unit
+
+    for kernel in kernels_of(module):
+        device = device_of(module, model)
+        runtime = meta if device.type == "meta" and meta is not None else runtime_for(device)
+        # On a CPU there is nothing to build.
+        if runtime is not None:
+            yield kernel_unit(kernel, runtime)
+
+
+def _output_dtype(module: torch.nn.Module, model: torch.nn.Module) -> torch.dtype:
     """Return the first 16-bit dtype that the modules state or that a parameter has, else bf16."""
-    stated = (getattr(m, name, None) for m in modules for name in ("params_dtype", "dtype"))
-    held = (parameter.dtype for module in modules[::-1] for parameter in module.parameters())
-    halves = (torch.bfloat16, torch.float16)
-    return next(
-        (half for dtype in chain(stated, held) for half in halves if dtype is half), halves[0]
-    )
+    stated = [
+        getattr(owner, attribute, None)
+        for owner in (module, model)
+        for attribute in ("params_dtype", "dtype")
+    ]
+    held = (parameter.dtype for parameter in chain(model.parameters(), module.parameters()))
+    for dtype in chain(stated, held):
+        if dtype is torch.bfloat16 or dtype is torch.float16:
+            return dtype
+    return torch.bfloat16
 
 
-def _failing(name: str, error: Exception) -> WarmupUnit:
+def _failing_unit(name: str, error: Exception) -> WarmupUnit:
     def fail() -> None:
         raise error
 
     # Equal layers fail alike, and are reported once.
-    return WarmupUnit(name, (_failing, repr(error)), fail)
+    return WarmupUnit(name, (_failing_unit, repr(error)), fail)

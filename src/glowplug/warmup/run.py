@@ -1,53 +1,65 @@
-"""One warmup's options, and what others may see of it while it runs."""
+"""One warmup's options, and its progress."""
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
+from contextlib import contextmanager
 from pathlib import Path
 
 from glowplug._util.checks import check_count
-from glowplug.cache.entries import cache_folder
+from glowplug.cache.folders import cache_folder
 from glowplug.jit.guard import is_frozen
 from glowplug.parallel.ranks import RankGroup
+from glowplug.warmup.progress import ShowStep, progress_bar
+
+_MAX_JOBS = 1024
 
 
-@dataclass
 class Run:
-    """jobs: None for as many as there is room for.
+    """`jobs`, `cache_dir` and `progress` are the arguments of `warm_up`.
 
-    frozen: it was begun under `freeze`, so what it builds is late.
-    builds_only: it fills the cache, and runs no unit.
-    done, total: its steps.
+    Attributes:
+        builds_only: it fills the cache, but loads nothing and runs no unit.
+        frozen: it was begun under `freeze`, so whatever it builds is a late compile.
+        steps_done, total_steps: a step is a build job or a unit.
     """
 
-    jobs: int | None
-    folder: Path
-    progress: bool | None
-    frozen: bool
-    team: RankGroup
-    builds_only: bool = False
-    cancelled: threading.Event = field(default_factory=threading.Event)
-    done: int = 0
-    total: int = 0
-    show: Callable[[str], None] = lambda name: None
+    def __init__(
+        self,
+        *,
+        jobs: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        progress: bool | None = None,
+        ranks: RankGroup | None = None,
+        builds_only: bool = False,
+    ) -> None:
+        self.jobs = None if jobs is None else check_count("jobs", jobs, maximum=_MAX_JOBS)
+        self.folder: Path = cache_folder(cache_dir)
+        self.ranks = ranks or RankGroup(None)
+        self.builds_only = builds_only
+        self.frozen = is_frozen()
+        self.cancelled = threading.Event()
+        self.steps_done = 0
+        self.total_steps = 0
+        self._progress = progress
+        self._show_step: ShowStep | None = None
 
-    @classmethod
-    def of(
-        cls,
-        jobs: int | None,
-        cache_dir: str | os.PathLike[str] | None,
-        progress: bool | None,
-        team: RankGroup,
-    ) -> "Run":
-        if jobs is not None:
-            check_count("jobs", jobs, maximum=1024)
-        return cls(jobs, cache_folder(cache_dir), progress, is_frozen(), team)
+    @contextmanager
+    def showing_progress(self, steps: int) -> Iterator[None]:
+        """Expect `steps` more steps, and show them if that was asked for."""
+        self.total_steps += steps
+        with progress_bar(steps, self._progress) as show_step:
+            self._show_step = show_step
+            try:
+                yield
+            finally:
+                self._show_step = None
 
-    def advance(self, name: str) -> None:
-        self.done += 1
-        self.show(name)
+    def finish_step(self, name: str) -> None:
+        self.steps_done += 1
+        if self._show_step is not None:
+            self._show_step(name)
 
     def check_cancelled(self) -> None:
         if self.cancelled.is_set():

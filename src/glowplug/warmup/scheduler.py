@@ -1,132 +1,173 @@
-"""Build the binaries of a set of units, and then run each unit."""
+"""Build what a set of units needs, in parallel, and then run each unit."""
 
+import logging
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from glowplug.backends.b12x.cache import b12x_folder, library_folder
-from glowplug.backends.units import AfterKernels, LoadBinaries, LoadBuckets, WarmupUnit
-from glowplug.cache.entries import LAYOUT, writable
-from glowplug.cache.items import Cache, describe, differences
+from glowplug.backends import open_cache
+from glowplug.backends.units import AfterKernels, LoadBinaries, WarmupUnit
+from glowplug.cache.contents import Cache, differences
 from glowplug.jit import compiler
-from glowplug.warmup.building import Task, Work
-from glowplug.warmup.progress import progress_bar
 from glowplug.warmup.report import UnitReport, WarmupError, WarmupReport
 from glowplug.warmup.run import Run
 from glowplug.warmup.sharing import share
+from glowplug.warmup.workload import Task, Workload
 
-Counted = Sequence[tuple[WarmupUnit, int]]
+logger = logging.getLogger(__name__)
 
-
-def _begin(units: Counted) -> tuple[list[Task], WarmupReport]:
-    tasks = [(unit, UnitReport(unit.name, count)) for unit, count in units]
-    runtimes = [unit.compile.runtime for unit, _ in tasks if isinstance(unit.compile, LoadBinaries)]
-    target = ", ".join(dict.fromkeys(runtime.target.name for runtime in runtimes)) or None
-    on_gpu = any(runtime.on_gpu for runtime in runtimes)
-    return tasks, WarmupReport(target, on_gpu, [report for _, report in tasks], 0, 0.0)
+# Each unit, with the number of layers that it stands for.
+CountedUnits = Sequence[tuple[WarmupUnit, int]]
+_MAX_DIFFERENCES_SHOWN = 5
 
 
-def list_units(units: Counted) -> WarmupReport:
-    """Return what `run_units` would build. b12x's binaries are known only once they are built."""
-    tasks, result = _begin(units)
-    result.binaries, result.dry_run = len(Work(tasks).seen), True
-    return result
+def list_units(units: CountedUnits) -> WarmupReport:
+    """Return what `run_units` would build, and build nothing."""
+    tasks, report = _begin(units)
+    workload = Workload(tasks)
+    report.binaries = len(workload.binaries)
+    report.other_jobs = dict(Counter(job.plural for job in workload.other_jobs()))
+    report.dry_run = True
+    return report
 
 
-def run_units(units: Counted, run: Run) -> WarmupReport:
-    """Run (unit, layer count) pairs. If any fails, raise `WarmupError` once the rest are done."""
-    start, team = time.perf_counter(), run.team
-    tasks, result = _begin(units)
-    last = [task for task in tasks if isinstance(task[0].compile, AfterKernels)]
-    tasks = [task for task in tasks if not isinstance(task[0].compile, AfterKernels)]
-    run.total, work = len(last), Work(tasks)
-    with ExitStack() as stack:
-        with team.together():
-            cache = stack.enter_context(_round(work, tasks, run))
-        binaries, buckets = work.binaries, list(work.buckets)
-        if team.size > 1:
-            binaries, buckets, result.received = share(work, cache, run)
-        with team.together():
-            work.build(binaries, buckets, cache, run)
-            _explain_misses(work, cache)
-            seen, tasks = set(work.seen), _run_all(tasks, run)
-            stack.close()
-            # These take the place of units whose back end has failed its check.
-            while tasks:
-                with _round(work := Work(tasks), tasks, run) as cache:
-                    work.build(work.binaries, list(work.buckets), cache, run)
-                    seen, tasks = seen | work.seen, _run_all(tasks, run)
-    if not _agree(result, run):
-        with team.together():
-            _run_all(last, run)
-        _agree(result, run)
-    result.binaries, result.seconds = len(seen), time.perf_counter() - start
-    if result.failed:
-        raise WarmupError(result) from next(r.error for r in result.units if r.error is not None)
-    return result
+def run_units(units: CountedUnits, run: Run) -> WarmupReport:
+    """Build and run the units. If any fails, raise `WarmupError` once the rest are done."""
+    start = time.perf_counter()
+    tasks, report = _begin(units)
+    kernel_tasks = [task for task in tasks if not isinstance(task.unit.compile, AfterKernels)]
+    final_tasks = [task for task in tasks if isinstance(task.unit.compile, AfterKernels)]
+    run.total_steps = len(final_tasks)
+
+    report.binaries, report.received = _warm_kernels(kernel_tasks, run)
+    _add_failures_of_other_ranks(report, run)
+    if not report.failed:
+        with run.ranks.together():
+            _run_tasks(final_tasks, run)
+        _add_failures_of_other_ranks(report, run)
+
+    report.seconds = time.perf_counter() - start
+    logger.info("warmup: %s", report)
+    if report.failed:
+        first_error = next(unit.error for unit in report.units if unit.error is not None)
+        raise WarmupError(report) from first_error
+    return report
+
+
+def _begin(units: CountedUnits) -> tuple[list[Task], WarmupReport]:
+    tasks = [Task(unit, UnitReport(unit.name, count)) for unit, count in units]
+    runtimes = [unit.compile.runtime for unit, _ in units if isinstance(unit.compile, LoadBinaries)]
+    target_names = dict.fromkeys(runtime.target.name for runtime in runtimes)
+    report = WarmupReport(
+        target=", ".join(target_names) or None,
+        on_gpu=any(runtime.on_gpu for runtime in runtimes),
+        units=[task.report for task in tasks],
+        binaries=0,
+        seconds=0.0,
+    )
+    return tasks, report
+
+
+def _warm_kernels(tasks: list[Task], run: Run) -> tuple[int, int]:
+    """Return the number of distinct binaries, and of those that other ranks sent."""
+    ranks = run.ranks
+    workload = Workload(tasks, run.frozen)
+    with ExitStack() as first_round:
+        with ranks.together():
+            cache = first_round.enter_context(_building(workload, tasks, run))
+        jobs, num_received = workload.jobs, 0
+        if ranks.size > 1:
+            jobs, num_received = share(workload, cache, run)
+        with ranks.together():
+            workload.build(jobs, cache, run)
+            _warn_of_stale_entries(workload, cache)
+            replacements = _run_tasks(tasks, run)
+            first_round.close()
+            binaries = workload.binaries | _warm_replacements(replacements, run)
+    return len(binaries), num_received
+
+
+def _warm_replacements(tasks: list[Task], run: Run) -> set[Hashable]:
+    """Warm the units that stand in for failed back ends. Ranks may differ here, so none shares."""
+    binaries: set[Hashable] = set()
+    while tasks:
+        workload = Workload(tasks, run.frozen)
+        with _building(workload, tasks, run) as cache:
+            workload.build(workload.jobs, cache, run)
+            tasks = _run_tasks(tasks, run)
+        binaries |= workload.binaries
+    return binaries
 
 
 @contextmanager
-def _round(work: Work, tasks: list[Task], run: Run) -> Iterator[Cache]:
-    """Yield the folders to build in, while progress is shown."""
+def _building(workload: Workload, tasks: list[Task], run: Run) -> Iterator[Cache]:
+    """Yield the cache to build in, with the workload's stores opened and progress shown."""
     if run.frozen:
-        work.report_misses()
-    steps = len(work.binaries) + len(work.buckets) + len(tasks)
-    run.total += steps
+        workload.report_misses()
     with ExitStack() as stack:
-        run.show = stack.enter_context(progress_bar(steps, run.progress))
-        stack.callback(setattr, run, "show", lambda name: None)
-        folder, library = run.folder, library_folder(run.folder)
-        if work.buckets:
-            library = stack.enter_context(b12x_folder(folder))
-        if run.team.size > 1:
-            # Binaries are sent from the folder, and received into it.
-            folder = stack.enter_context(writable(folder, f"{LAYOUT}/[0-9a-f]*"))
-        compiler.warming.append(run.folder)
-        stack.callback(compiler.warming.remove, run.folder)
-        yield Cache(folder, library)
+        stack.enter_context(run.showing_progress(len(workload.jobs) + len(tasks)))
+        stores = open_cache(run.folder).stores
+        for store_type in workload.store_types:
+            opening = store_type(run.folder).opened(for_sharing=run.ranks.size > 1)
+            stores.append(stack.enter_context(opening))
+        stack.enter_context(compiler.warming_into(run.folder))
+        # An opened store comes later in the list, and so replaces the plain one.
+        yield Cache(run.folder, stores)
 
 
-def _run_all(tasks: list[Task], run: Run) -> list[Task]:
-    """In this thread, since a unit may launch kernels and expects its caller's CUDA state."""
-    others = []
-    for unit, report in () if run.builds_only else tasks:
+def _run_tasks(tasks: list[Task], run: Run) -> list[Task]:
+    """Run each unit, and return the tasks that replace those whose back end failed its check.
+
+    Units run in this thread, since one may launch kernels and expects its caller's CUDA state.
+    """
+    if run.builds_only:
+        return []
+    replacements = []
+    for unit, report in tasks:
         run.check_cancelled()
-        if report.error is None and (other := _run(unit, report)):
-            report.name = other.name
-            others.append((other, report))
-        run.advance(unit.name)
-    return others
+        replacement = _run_unit(unit, report) if report.error is None else None
+        if replacement is not None:
+            report.name = replacement.name
+            replacements.append(Task(replacement, report))
+        run.finish_step(unit.name)
+    return replacements
 
 
-def _run(unit: WarmupUnit, report: UnitReport) -> WarmupUnit | None:
-    start, other = time.perf_counter(), None
+def _run_unit(unit: WarmupUnit, report: UnitReport) -> WarmupUnit | None:
+    start = time.perf_counter()
     try:
-        if isinstance(unit.compile, LoadBuckets):
-            other = unit.compile.attempt()
-        else:
-            unit.compile()
+        if isinstance(unit.compile, LoadBinaries):
+            return unit.compile.load()
+        unit.compile()
     except Exception as error:
         report.error = error
-    report.seconds += time.perf_counter() - start
-    return other
+    finally:
+        report.seconds += time.perf_counter() - start
+    return None
 
 
-def _agree(result: WarmupReport, run: Run) -> bool:
-    """Add the other ranks' failures to the report. Return whether there are any at all."""
-    own = [(unit.name, unit.to_dict()["error"]) for unit in result.units if unit.error is not None]
-    for rank, failures in enumerate(run.team.gather(own)):
-        for name, error in failures if rank != run.team.rank else ():
-            result.units.append(UnitReport(f"{name} on rank {rank}", error=RuntimeError(error)))
-    return bool(result.failed)
+def _add_failures_of_other_ranks(report: WarmupReport, run: Run) -> None:
+    own = [(unit.name, unit.error_text) for unit in report.units if unit.error is not None]
+    for rank, failures in enumerate(run.ranks.gather(own)):
+        if rank == run.ranks.rank:
+            continue
+        for name, error in failures:
+            report.units.append(UnitReport(f"{name} on rank {rank}", error=RuntimeError(error)))
 
 
-def _explain_misses(work: Work, cache: Cache) -> None:
-    """Warn if the cache had the binaries that were compiled, but from another toolchain."""
-    items = cache.items() if work.missed else []
-    namesakes = (item for item in items if (item.about["arch"], item.about["name"]) in work.missed)
-    if found := differences(namesakes):
-        reasons = "; ".join(map(describe, found[:5]))
+def _warn_of_stale_entries(workload: Workload, cache: Cache) -> None:
+    """Warn if the cache had binaries that were compiled anyway, since their toolchain differs."""
+    if not workload.compiled_jobs:
+        return
+    namesakes = [
+        item
+        for item in cache.items()
+        if (item.about["arch"], item.about["name"]) in workload.compiled_jobs
+    ]
+    found = differences(namesakes)
+    if found:
+        reasons = "; ".join(str(difference) for difference in found[:_MAX_DIFFERENCES_SHOWN])
         message = f"{cache.folder} holds binaries that had to be compiled again: {reasons}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

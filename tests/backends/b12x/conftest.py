@@ -20,10 +20,10 @@ needs_b12x = pytest.mark.skipif(find_spec("b12x") is None, reason="`make test-b1
 def _b12x_turned_on(monkeypatch):
     """Each test also starts with nothing warm and nothing withdrawn."""
     monkeypatch.delenv("GLOWPLUG_B12X")
-    selection._select.cache_clear()
+    selection._selections.clear()
     yield
     b12x.adapter.cache_clear()
-    selection._select.cache_clear()
+    selection._selections.clear()
     selection._withdrawn.clear()
 
 

@@ -17,9 +17,9 @@ def _needs_b12x(monkeypatch):
     monkeypatch.delenv("GLOWPLUG_B12X")
     if reason := probe(gp.Target.detect()).reason:
         pytest.skip(reason)
-    selection._select.cache_clear()
+    selection._selections.clear()
     yield
-    selection._select.cache_clear()
+    selection._selections.clear()
 
 
 def replays_what_is_loaded(make, inputs):

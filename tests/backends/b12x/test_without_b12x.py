@@ -13,6 +13,7 @@ import glowplug as gp
 from glowplug.backends import b12x
 from glowplug.backends.b12x import cache, library, pool
 from glowplug.backends.b12x.layout import ExpertLayout, SwizzledLayout, swizzle
+from glowplug.cache.base import BuildContext
 from glowplug.jit.runtime import offline_runtime
 from glowplug.ops.limits import Limits
 from tests.support import FP16, experts, weight
@@ -218,7 +219,7 @@ def test_a_folder_that_cannot_be_written_is_still_read(tmp_path, monkeypatch):
     (tmp_path / "b12x/ab").mkdir(parents=True)
     (tmp_path / "b12x/ab/old.o").write_text("built before")
     monkeypatch.delenv(cache.VARIABLE)
-    monkeypatch.setattr("glowplug.cache.entries.TemporaryFile", refuse)
+    monkeypatch.setattr("glowplug.cache.folders.TemporaryFile", refuse)
     with pytest.warns(RuntimeWarning, match="Read-only"), cache.b12x_folder(tmp_path) as folder:
         (folder / "ab/new.o").write_text((folder / "ab/old.o").read_text())
     assert [path.name for path in tmp_path.glob("b12x/*/*")] == ["old.o"]
@@ -234,10 +235,8 @@ def test_a_worker_that_dies_costs_only_its_own_job(tmp_path, monkeypatch):
     stand_in.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(stand_in))
     gpu, spec = pool.Gpu(gp.Target.parse("sm120"), 1), gp.GemmSpec(8, 128, **NVFP4)
-    outcomes = dict(
-        pool.build(
-            [pool.Job(gpu, spec, (n, 0, 0)) for n in range(40)], 3, tmp_path, threading.Event()
-        )
-    )
-    errors = {job.bucket[0]: outcome.error for job, outcome in outcomes.items() if outcome.error}
+    jobs = [pool.BucketJob(gpu, spec, (n, 0, 0)) for n in range(40)]
+    context = BuildContext(cache.B12xStore(tmp_path, tmp_path), 3, threading.Event())
+    outcomes = dict(pool.build(jobs, context))
+    errors = {job.bucket[0]: each.deferred for job, each in outcomes.items() if each.deferred}
     assert (len(outcomes), errors) == (40, {3: "its compile worker ended with status 137: killed"})

@@ -1,8 +1,11 @@
 """b12x's kernels for SM120 and SM121. Importing this does not import b12x."""
 
-import importlib
-from functools import cache
+import functools
+from collections.abc import Iterator, Sequence
+from pkgutil import resolve_name
 
+from glowplug.backends.b12x.cache import B12xStore
+from glowplug.backends.b12x.hooks import compile_hooks
 from glowplug.backends.b12x.library import (
     State,
     get_b12x_blockscaled,
@@ -16,8 +19,11 @@ from glowplug.backends.b12x.library import (
 )
 from glowplug.backends.b12x.limits import check_limits
 from glowplug.backends.base import Plan, Refusal
+from glowplug.backends.compiled import CompiledBackend
+from glowplug.jit.hooks import CompileHook
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.target import Target
 
 __all__ = [
     "get_b12x_blockscaled",
@@ -32,8 +38,52 @@ __all__ = [
 ]
 
 
+# The plan class of each op, by the op's name. Their modules import Triton, so each waits for use.
+PLANS = {
+    "gemm": "glowplug.backends.b12x.gemm:B12xGemm",
+    "attention": "glowplug.backends.b12x.attention:B12xAttention",
+    "moe": "glowplug.backends.b12x.moe:B12xMoe",
+}
+
+
+class B12xBackend(CompiledBackend):
+    store_type = B12xStore
+
+    def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
+        return plan(spec, runtime)
+
+    def depends_on_sm_count(self, target: Target) -> bool:
+        return probe(target).state is State.USABLE
+
+    def compile_hooks(self) -> list[CompileHook]:
+        return compile_hooks()
+
+    def cross_compile_notes(self, unit_names: Sequence[str], target: Target) -> Iterator[str]:
+        ours = [name for name in unit_names if name.startswith("b12x ")]
+        if ours:
+            yield (
+                f"b12x's binaries fit only cards with {target.sm_count} SMs. "
+                "Give --target the card's name."
+            )
+        if any(not name.startswith("b12x gemm") for name in ours):
+            yield (
+                "b12x's few Triton kernels are in Triton's own cache: "
+                "another machine compiles them."
+            )
+
+
 def plan(spec: Spec, runtime: Runtime | None) -> Plan:
-    found = probe(None if runtime is None or runtime.device.type == "cpu" else runtime.target)
+    """Return b12x's plan for a spec on a runtime. Layers get theirs through `glowplug.select`.
+
+    Raises:
+        Refusal: if b12x is not usable on that GPU, or has no kernel for the spec. If both hold,
+            the message says both, so that nobody installs b12x in vain.
+    """
+    if spec.op not in PLANS:
+        raise Refusal(f"b12x has no kernel for the op {spec.op}")
+    # The interpreter has a target too, but runs on the CPU.
+    gpu = None if runtime is None or runtime.device.type == "cpu" else runtime.target
+    found = probe(gpu)
     if found.state is State.UNSUPPORTED_GPU:
         raise Refusal(found.reason)
     try:
@@ -45,8 +95,9 @@ def plan(spec: Spec, runtime: Runtime | None) -> Plan:
     return adapter(spec, runtime)
 
 
-@cache
+@functools.cache
 def adapter(spec: Spec, runtime: Runtime) -> Plan:
-    """A plan remembers which buckets are warm, so there is only ever one."""
-    module = importlib.import_module(f"{__name__}.{spec.op}")
-    return getattr(module, f"B12x{spec.op.capitalize()}")(spec, runtime)
+    """Return the one plan of a spec on a runtime. It remembers which buckets are warm."""
+    made = resolve_name(PLANS[spec.op])(spec, runtime)
+    made.takes_quantized_input = spec.op == "gemm"
+    return made

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from glowplug.backends.b12x.pool import BucketJob, Gpu
 from glowplug.backends.base import Buffers, Plan
-from glowplug.backends.units import LoadBuckets, WarmupUnit
+from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.errors import LateCompileError, TrialError
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.guard import report_miss
@@ -54,14 +55,19 @@ def compact(tensor: Tensor) -> Tensor:
 
 
 class B12xPlan(Plan, Generic[S]):
-    """Offline, a plan keeps count of its buckets as on a GPU, and leaves b12x itself alone."""
+    """b12x compiles for call sizes, so a plan rounds each call up to one of a few buckets.
+
+    Under `offline`, a plan tracks its buckets as it would on a GPU, but never calls b12x.
+    """
+
+    spec: S
+    runtime: Runtime
 
     # b12x sums some products with 16-bit atomics.
     tolerance = 3e-2
 
     def __init__(self, spec: S, runtime: Runtime) -> None:
-        self.spec = spec
-        self.runtime = runtime
+        super().__init__(spec, runtime)
         self.offline = runtime.device.type == "meta"
         self._prepared: dict[Bucket, Any] = {}
         # The buckets that a warmup has passed, from small to large.
@@ -72,7 +78,8 @@ class B12xPlan(Plan, Generic[S]):
         """Return every bucket that a call within `limits` may use."""
 
     @abstractmethod
-    def trial(self, checks: bool) -> "Trial": ...
+    def trial(self, checks: bool) -> "Trial":
+        """Return what runs each bucket on made-up inputs, and with `checks` compares the result."""
 
     @abstractmethod
     def scratch_bytes(self, bucket: Bucket) -> int:
@@ -86,6 +93,7 @@ class B12xPlan(Plan, Generic[S]):
         """Return b12x's plan for a bucket, if b12x does not keep it itself."""
 
     def prepared(self, bucket: Bucket, tokens: int) -> Any:
+        """Return b12x's plan for the bucket. Its first use is a late compile under `freeze`."""
         if bucket not in self._prepared:
             report_miss(f"b12x {self.spec} [{bucket}]", f"tokens={tokens}")
             # b12x writes to a plan's tensors at each call, which inference tensors forbid outside.
@@ -98,19 +106,22 @@ class B12xPlan(Plan, Generic[S]):
         return nullcontext() if self.offline else torch.cuda.device(self.runtime.device)
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
-        buckets, binaries = tuple(self.buckets(limits)), tuple(dict.fromkeys(self.helpers(limits)))
-        load = LoadBuckets(
+        buckets = tuple(self.buckets(limits))
+        binaries = tuple(dict.fromkeys(self.helpers(limits)))
+        gpu = Gpu.of(self.runtime, self.spec)
+        load = LoadBinaries(
             self.runtime,
             binaries,
-            max(map(self.scratch_bytes, buckets)),
-            self.spec,
-            buckets,
-            partial(self._warm_up, buckets),
-            decode=tuple(self.helpers(Limits(1))),
+            scratch_bytes=max(self.scratch_bytes(bucket) for bucket in buckets),
+            decode=tuple(self.helpers(Limits(max_tokens=1))),
+            jobs=tuple(BucketJob(gpu, self.spec, bucket) for bucket in buckets),
+            try_out=partial(self._warm_up, buckets),
         )
-        return WarmupUnit(f"b12x {self.spec}", (self.spec, self.runtime, binaries, buckets), load)
+        key = self.spec, self.runtime, binaries, buckets
+        return WarmupUnit(f"b12x {self.spec}", key, load)
 
     def _warm_up(self, buckets: tuple[Bucket, ...]) -> None:
+        """Run each new bucket once. Raise `TrialError` if b12x fails or gives wrong values."""
         cold = [bucket for bucket in buckets if bucket not in self._warm]
         try:
             if self.offline:
@@ -126,6 +137,7 @@ class B12xPlan(Plan, Generic[S]):
         except Exception as error:
             cause = str(error) if isinstance(error, TrialError) else f"{error!r:.300}"
             raise TrialError(f"b12x failed its check: {cause}", in_use=bool(self._warm)) from error
+        # In place, since a pinned copy of the plan shares the list.
         self._warm[:] = sorted({*self._warm, *cold})
 
 

@@ -1,186 +1,153 @@
-"""Build b12x's binaries in worker processes. Needs no GPU.
+"""b12x's build jobs, which run in worker processes. Needs no GPU.
 
 b12x compiles in Python, so threads would only take turns.
 """
 
-import json
-import os
-import subprocess
-import sys
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
+from glowplug._util.counters import count
+from glowplug._util.resources import default_jobs
 from glowplug._util.threads import in_parallel
-from glowplug.backends.b12x.cache import VARIABLE, read_receipt, write_receipt
+from glowplug.backends.b12x.cache import B12xStore, read_receipt, receipt_name, write_receipt
+from glowplug.backends.b12x.processes import WorkerPool
+from glowplug.cache.base import BuildContext, BuildJob, BuildResult
 from glowplug.jit.runtime import Runtime
-from glowplug.ops import MoeSpec, Spec
+from glowplug.ops import AttentionSpec, MoeSpec, Spec
 from glowplug.target import Target
 
 MAX_WORKERS = 8
 # Each worker holds torch and CUTLASS.
 WORKER_BYTES = 3 * 2**29
-# A worker that dies, as for lack of memory, is replaced this many times in all.
-_MAX_RESTARTS = 2
 
 
 class Gpu(NamedTuple):
-    """The device's number is part of the key of b12x's attention and 16-bit MoE binaries."""
+    """What b12x builds for. `number` is the device's index."""
 
     target: Target
     number: int
 
     @classmethod
     def of(cls, runtime: Runtime, spec: Spec) -> "Gpu":
-        numbered = spec.op == "attention" or (isinstance(spec, MoeSpec) and spec.why_16_bit)
-        return cls(runtime.target, (runtime.device.index or 0) if numbered else 0)
+        """The index is part of the key only of b12x's attention and 16-bit MoE binaries."""
+        is_16_bit_moe = isinstance(spec, MoeSpec) and spec.why_16_bit is not None
+        if isinstance(spec, AttentionSpec) or is_16_bit_moe:
+            return cls(runtime.target, runtime.device.index or 0)
+        return cls(runtime.target, 0)
 
 
 @dataclass(frozen=True)
-class Job:
+class BucketJob(BuildJob):
+    """Build the binaries of one bucket. Which those are is known only afterwards."""
+
+    store_type = B12xStore
+    plural = "b12x buckets"
+
     gpu: Gpu
     spec: Spec
     bucket: tuple[int, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        # b12x's binaries depend on the card's architecture and SM count, not on its name.
-        gpu = asdict(replace(self.gpu.target, name="")), self.gpu.number
-        return {"gpu": gpu, "op": self.spec.op, "spec": self.spec.to_dict(), "bucket": self.bucket}
 
     @property
     def name(self) -> str:
         return f"{self.spec} {[size for size in self.bucket if size]}"
 
     @property
-    def about(self) -> dict[str, Any]:
-        return {"name": self.name, "arch": self.gpu.target.arch, "sms": self.gpu.target.sm_count}
+    def arch(self) -> int:
+        return self.gpu.target.arch
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what a worker is sent, which is also what keys the receipt."""
+        # b12x's binaries depend on the card's architecture and SM count, not on its name.
+        gpu = asdict(replace(self.gpu.target, name="")), self.gpu.number
+        return {"gpu": gpu, "op": self.spec.op, "spec": self.spec.to_dict(), "bucket": self.bucket}
+
+    def record_name(self) -> str:
+        return f"{B12xStore.prefix}/{receipt_name(self.to_dict())}"
+
+    def build(self, store: B12xStore, wait: bool) -> BuildResult:
+        """Build this job alone. `build_all` is quicker, since it keeps its workers."""
+        with closing(WorkerPool(*self.gpu, store.folder, size=1)) as workers:
+            return self._from_receipt(store.folder) or self._ask(workers, store.folder)
+
+    @classmethod
+    def build_all(
+        cls, jobs: Sequence["BucketJob"], context: BuildContext
+    ) -> Iterator[tuple["BucketJob", BuildResult]]:
+        binaries: set[Hashable] = set()
+        compiled: set[Hashable] = set()
+        for job, result in build(jobs, context):
+            binaries.update(result.binaries)
+            compiled.update(result.compiled)
+            if result.compiled:
+                count("compile_seconds", result.seconds)
+            yield job, result
+        for binary in binaries - context.counted:
+            count("binaries_compiled" if binary in compiled else "binaries_from_cache")
+
+    def _from_receipt(self, folder: Path) -> BuildResult | None:
+        answer = read_receipt(folder, self.to_dict())
+        return None if answer is None else _to_result(answer, seconds=0.0)
+
+    def _ask(self, workers: WorkerPool, folder: Path) -> BuildResult:
+        try:
+            with workers.borrow() as worker:
+                start = time.perf_counter()
+                answer = worker.ask(self.to_dict())
+        except OSError as error:
+            return BuildResult(deferred=f"its compile worker cannot start: {error}")
+        seconds = time.perf_counter() - start
+        if "error" in answer:
+            return BuildResult(deferred=answer["error"], seconds=seconds)
+        about = {"name": self.name, "arch": self.arch, "sms": self.gpu.target.sm_count}
+        write_receipt(folder, self.to_dict(), answer, about)
+        return _to_result(answer, seconds)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """`binaries` maps files to kernel names. With an `error`, the bucket is left to the GPU."""
-
-    binaries: dict[str, str] = field(default_factory=dict)
-    compiled: Sequence[str] = ()
-    scratch_bytes: int = 0
-    seconds: float = 0.0
-    error: str | None = None
-
-
-class _Worker:
-    def __init__(self, gpu: Gpu, folder: Path) -> None:
-        arguments = json.dumps(asdict(gpu.target)), str(gpu.number)
-        command = sys.executable, "-P", "-m", f"{__package__}.worker", *arguments
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        self._log = TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={
-                **os.environ,
-                "PYTHONPATH": path,
-                "CUDA_VISIBLE_DEVICES": "",
-                VARIABLE: str(folder),
-            },
-            bufsize=0,
-        )
-
-    def ask(self, job: dict[str, Any]) -> dict[str, Any]:
-        process = self._process
-        assert process.stdin is not None
-        assert process.stdout is not None
-        with suppress(OSError):
-            process.stdin.write(json.dumps(job).encode() + b"\n")
-        # Whatever the interpreter printed as it started is no answer.
-        for line in process.stdout:
-            if line.startswith((b'{"binaries"', b'{"error"')):
-                return json.loads(line)
-        status = process.wait()
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines() or ["no message"]
-        return {"error": f"its compile worker ended with status {status}: {lines[-1]:.300}"}
-
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def kill(self) -> None:
-        self._process.kill()
-
-    def close(self) -> None:
-        with self._process, self._log:
-            self.kill()
+def _to_result(answer: dict[str, Any], seconds: float) -> BuildResult:
+    """A worker's answer identifies each binary by its path, whose stem is b12x's key."""
+    return BuildResult(
+        binaries={
+            path: f"{kernel}[{Path(path).stem:.12}]" for path, kernel in answer["binaries"].items()
+        },
+        compiled=set(answer["compiled"]),
+        seconds=seconds,
+        scratch_bytes=answer["scratch_bytes"],
+    )
 
 
 def build(
-    jobs: Sequence[Job], workers: int, folder: Path, cancelled: threading.Event
-) -> Iterator[tuple[Job, Outcome]]:
-    """Yield each job's outcome as it is known. Jobs are started in order."""
-    missing: dict[Gpu, list[Job]] = {}
+    jobs: Sequence[BucketJob], context: BuildContext
+) -> Iterator[tuple[BucketJob, BuildResult]]:
+    """Yield each job's result as it is known. One that fails is left to the GPU, not raised."""
+    missing: dict[Gpu, list[BucketJob]] = defaultdict(list)
     for job in jobs:
-        if answer := read_receipt(folder, job.to_dict()):
-            yield job, Outcome(**answer)
+        result = job._from_receipt(context.store.folder)
+        if result is None:
+            missing[job.gpu].append(job)
         else:
-            missing.setdefault(job.gpu, []).append(job)
-    for gpu, group in missing.items():
-        yield from _build_for(gpu, group, min(workers, MAX_WORKERS), folder, cancelled)
+            yield job, result
+    # A worker poses as one GPU for its whole life.
+    for gpu, jobs_for_gpu in missing.items():
+        yield from _build_for(gpu, jobs_for_gpu, context)
 
 
 def _build_for(
-    gpu: Gpu, jobs: list[Job], workers: int, folder: Path, cancelled: threading.Event
-) -> Iterator[tuple[Job, Outcome]]:
-    started: list[_Worker] = []
-    idle: SimpleQueue[_Worker] = SimpleQueue()
-    lock, stopping = threading.Lock(), threading.Event()
+    gpu: Gpu, jobs: Sequence[BucketJob], context: BuildContext
+) -> Iterator[tuple[BucketJob, BuildResult]]:
+    folder = context.store.folder
+    size = min(context.workers or default_jobs(WORKER_BYTES), MAX_WORKERS)
+    workers = WorkerPool(gpu.target, gpu.number, folder, size)
 
-    def take() -> _Worker:
-        """Return an idle worker or a new one. If all are dead, one of them gives the reason."""
-        while True:
-            with lock:
-                alive = sum(worker.is_alive() for worker in started)
-                may_start = len(started) - alive <= _MAX_RESTARTS and not stopping.is_set()
-                if idle.empty() and alive < workers and may_start:
-                    started.append(_Worker(gpu, folder))
-                    return started[-1]
-                if not alive:
-                    return started[-1]
-            with suppress(Empty):
-                return idle.get(timeout=0.1)
+    def ask(job: BucketJob, wait: bool) -> BuildResult:
+        return job._ask(workers, folder)
 
-    def run(job: Job, _: bool) -> Outcome:
-        try:
-            worker = take()
-        except OSError as error:
-            return Outcome(error=f"its compile worker cannot start: {error}")
-        start = time.perf_counter()
-        answer = worker.ask(job.to_dict())
-        if worker.is_alive():
-            idle.put(worker)
-        if "error" not in answer:
-            write_receipt(folder, job.to_dict(), answer, job.about)
-        return Outcome(**answer, seconds=time.perf_counter() - start)
-
-    try:
-        with closing(in_parallel(run, jobs, workers, cancelled)) as outcomes:
-            for job, outcome in outcomes:
-                yield (
-                    job,
-                    Outcome(error=f"{outcome!r:.300}")
-                    if isinstance(outcome, Exception)
-                    else outcome,
-                )
-    finally:
-        # On Ctrl-C, a compile that has begun could take many seconds more.
-        with lock:
-            stopping.set()
-            for worker in started:
-                worker.kill()
-        for worker in started:
-            worker.close()
+    with closing(workers), closing(in_parallel(ask, jobs, size, context.cancelled)) as results:
+        for job, result in results:
+            if isinstance(result, Exception):
+                result = BuildResult(deferred=f"{result!r:.300}")
+            yield job, result

@@ -1,12 +1,32 @@
 """Plain PyTorch. It runs anywhere and, like the kernels, never reads a device value on the host."""
 
-from glowplug.backends.base import Plan
+from glowplug.backends.base import Backend, Plan, Refusal
+from glowplug.backends.compiled import suits_cublas
 from glowplug.backends.torch.attention import TorchAttention
+from glowplug.backends.torch.base import TorchPlan
 from glowplug.backends.torch.weighted import TorchGemm, TorchMoe
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 
+# The plan class of each op, by the op's name.
+PLANS: dict[str, type[TorchPlan]] = {
+    "gemm": TorchGemm,
+    "attention": TorchAttention,
+    "moe": TorchMoe,
+}
 
-def plan(spec: Spec, runtime: Runtime | None) -> Plan:
-    plans: dict[str, type] = {"gemm": TorchGemm, "attention": TorchAttention, "moe": TorchMoe}
-    return plans[spec.op](spec, runtime)
+
+class TorchBackend(Backend):
+    # The last resort.
+    before = None
+
+    def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
+        if spec.op not in PLANS:
+            raise Refusal(f"torch has no plan for the op {spec.op}")
+        plan = PLANS[spec.op](spec, runtime)
+        plan.is_fallback = True
+        plan.takes_quantized_input = spec.op == "gemm"
+        return plan
+
+    def is_slow_for(self, spec: Spec) -> bool:
+        return not suits_cublas(spec)

@@ -1,11 +1,12 @@
 """Our own Triton kernels. Triton itself is imported only once a spec gets past the refusals."""
 
-import importlib
+from pkgutil import resolve_name
 
 import torch
 
 from glowplug._util.checks import dtype_name
 from glowplug.backends.base import Plan, Refusal
+from glowplug.backends.compiled import CompiledBackend
 from glowplug.backends.triton.tables import Table, architectures, load_table
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8
@@ -15,14 +16,27 @@ from glowplug.ops import AttentionSpec, Spec
 from glowplug.ops.spec import WeightedSpec
 from glowplug.target import Target
 
+# The plan class of each op, by the op's name. Their modules import Triton, so each waits for use.
+PLANS = {
+    "gemm": "glowplug.backends.triton.gemm:TritonGemm",
+    "attention": "glowplug.backends.triton.attention:TritonAttention",
+    "moe": "glowplug.backends.triton.moe:TritonMoe",
+}
 # Triton rejects the FP8 E4M3 type on older architectures, even for a plain load.
 _FIRST_FP8_ARCH = 89
 # The first CUDA release whose ptxas knows an architecture, where Triton may bring an older one.
 _FIRST_PTXAS = {103: (12, 9), 110: (13, 0)}
 
 
+class TritonBackend(CompiledBackend):
+    def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
+        return plan(spec, runtime)
+
+
 def plan(spec: Spec, runtime: Runtime | None, table: Table | None = None) -> Plan:
     """`table` replaces the variant table in force, so that the tuner can try its candidates."""
+    if spec.op not in PLANS:
+        raise Refusal(f"Triton has no kernel for the op {spec.op}")
     if runtime is None:
         raise Refusal(
             "Triton needs an NVIDIA GPU, or meta tensors inside glowplug.offline(); "
@@ -36,13 +50,15 @@ def plan(spec: Spec, runtime: Runtime | None, table: Table | None = None) -> Pla
         raise Refusal(f"Triton needs bfloat16 or float16; the dtype is {dtype_name(spec.dtype)}")
     _refuse_missing_fp8(spec, target)
     _refuse_old_assembler(target)
-    module = importlib.import_module(f"{__name__}.{spec.op}")
-    kind = getattr(module, f"Triton{spec.op.capitalize()}")
-    return kind(spec, runtime, table or load_table(target.arch))
+    plan_class = resolve_name(PLANS[spec.op])
+    made = plan_class(spec, runtime, table or load_table(target.arch))
+    made.takes_quantized_input = spec.op == "gemm"
+    return made
 
 
 def _refuse_missing_fp8(spec: Spec, target: Target) -> None:
-    if target.arch < _FIRST_FP8_ARCH and (part := _fp8_part(spec)):
+    part = _fp8_part(spec)
+    if part is not None and target.arch < _FIRST_FP8_ARCH:
         raise Refusal(
             f"Triton needs SM{_FIRST_FP8_ARCH} or newer to read {part} in FP8 E4M3; "
             f"{target} is SM{target.arch}"
@@ -63,7 +79,8 @@ def _fp8_part(spec: Spec) -> str | None:
 
 
 def _refuse_old_assembler(target: Target) -> None:
-    if (needed := _FIRST_PTXAS.get(target.arch)) is None:
+    needed = _FIRST_PTXAS.get(target.arch)
+    if needed is None:
         return
     release = ptxas_release(target.arch)
     if release is not None and release < needed:

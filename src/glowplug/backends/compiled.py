@@ -1,0 +1,23 @@
+"""What the back ends with compiled GPU kernels share."""
+
+from glowplug.backends.base import Backend
+from glowplug.formats import get_format
+from glowplug.jit.runtime import Runtime
+from glowplug.ops import GemmSpec, Spec
+
+
+def suits_cublas(spec: Spec) -> bool:
+    """Whether torch's own matrix product is the best kernel for `spec`."""
+    return isinstance(spec, GemmSpec) and not get_format(spec.format).quantized
+
+
+class CompiledBackend(Backend):
+    def why_not_by_default(self, spec: Spec, runtime: Runtime | None) -> str | None:
+        if runtime is None:
+            # `plan` has the better reason.
+            return None
+        if runtime.device.type == "cpu":
+            return 'the interpreter is for tests, and runs only with backend="triton"'
+        if suits_cublas(spec):
+            return "unquantized GEMM goes to cuBLAS, which needs no compiling"
+        return None

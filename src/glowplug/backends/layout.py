@@ -1,0 +1,55 @@
+"""How a back end stores weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from glowplug.formats import QuantizedWeight
+from glowplug.formats.weight import TENSOR_FIELDS
+
+# The tensor fields of a `QuantizedWeight`, such as "values" and "scales".
+Fields = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a back end arranges a weight in memory. This base class keeps a checkpoint's arrangement.
+
+    A subclass overrides `pack` and `unpack`, which must undo each other exactly. Layouts that
+    compare equal are interchangeable, so a layer that moves between them is not repacked.
+    """
+
+    def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        """Return contiguous tensors by field. Only the values may share storage with `weight`."""
+        return {
+            field: tensor.clone(memory_format=torch.contiguous_format)
+            for field, tensor in weight.tensors().items()
+        }
+
+    def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> Fields:
+        """Return the fields of the `QuantizedWeight`, of this `shape`, that was packed."""
+        return dict(packed)
+
+    def pack_layer(self, weights: Mapping[str, QuantizedWeight]) -> dict[str, Tensor]:
+        """Return a layer's buffers, named `<role>_<field>`, for its weights by role.
+
+        A `Linear` has the role "weight". An `MoE` has "gate", "up" and "down".
+        """
+        buffers = {}
+        for role, weight in weights.items():
+            for field, tensor in self.pack(weight).items():
+                buffers[f"{role}_{field}"] = tensor
+        return buffers
+
+    def unpack_layer(
+        self, buffers: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]
+    ) -> dict[str, Fields]:
+        """Undo `pack_layer`. `shapes` has the shape of each role's weight."""
+        weights = {}
+        for role, shape in shapes.items():
+            names = {field: f"{role}_{field}" for field in TENSOR_FIELDS}
+            packed = {field: buffers[name] for field, name in names.items() if name in buffers}
+            weights[role] = self.unpack(packed, shape)
+        return weights

@@ -1,0 +1,46 @@
+"""Compile a model's binaries while its weights are still being read."""
+
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
+
+import torch
+
+from glowplug.jit.guard import is_frozen
+from glowplug.jit.runtime import runtime_for
+from glowplug.ops import Spec
+from glowplug.ops.limits import Limits
+from glowplug.selection import BackendChoice, select_on
+from glowplug.warmup.background import WarmupHandle
+from glowplug.warmup.registry import WarmupRegistry
+from glowplug.warmup.report import WarmupReport
+from glowplug.warmup.run import Run
+from glowplug.warmup.scheduler import run_units
+
+# By model, the building that began with its loading.
+head_starts: WeakKeyDictionary[torch.nn.Module, WarmupHandle] = WeakKeyDictionary()
+
+
+def start_building(
+    specs: Iterable[Spec], device: torch.device, backend: BackendChoice
+) -> WarmupHandle | None:
+    """Fill the cache for these layers on another thread, if `device` needs binaries."""
+    runtime = runtime_for(device)
+    if runtime is None or not runtime.compiles or is_frozen():
+        return None
+    distinct_specs = list(dict.fromkeys(specs))
+    run = Run(progress=False, builds_only=True)
+
+    def build() -> WarmupReport:
+        units = WarmupRegistry()
+        for spec in distinct_specs:
+            units.add(select_on(spec, runtime, backend).warmup_unit(Limits()))
+        return run_units(units.counted(), run)
+
+    return WarmupHandle(build, run)
+
+
+def cancel_head_start(model: torch.nn.Module) -> None:
+    """Stop the building that began with the model's loading, since its warmup takes over."""
+    handle = head_starts.pop(model, None)
+    if handle is not None:
+        handle.cancel()

@@ -1,0 +1,158 @@
+"""What a call of `warm_up` asks for: from modules, specs, kernels and model names to units."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from glowplug.backends import registry as backends
+from glowplug.errors import UnsupportedWarning
+from glowplug.jit.binary import Binary, Kernel
+from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
+from glowplug.models import ModelSpecs, read_model
+from glowplug.ops import Spec
+from glowplug.ops.limits import Limits, widest
+from glowplug.selection import BackendChoice, select_on, warn_if_slow
+from glowplug.target import Target
+from glowplug.warmup.gpu import current_gpu
+from glowplug.warmup.head_start import cancel_head_start
+from glowplug.warmup.kernels import has_meta_kernels, kernel_unit
+from glowplug.warmup.registry import WarmupRegistry
+from glowplug.warmup.report import WarmupReport
+from glowplug.warmup.run import Run
+from glowplug.warmup.scheduler import list_units, run_units
+
+DEFAULT_TARGET = "sm120"
+
+
+def runtime_to_build_for(target: str | Target | None) -> Runtime:
+    """Return `target`'s runtime, else that of `offline` or the GPU, else the default target's."""
+    if target is not None:
+        return offline_runtime(Target.parse(target))
+    return default_runtime() or offline_runtime(Target.parse(DEFAULT_TARGET))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The checked arguments of `warm_up` that say what to warm.
+
+    Attributes:
+        sizes: the fields of `Limits` that the caller gave.
+        gpu: the GPU that is current while the request runs, on whichever thread.
+        callers_runtime: that of the caller's `offline` or GPU, at the moment of the call.
+    """
+
+    model: Any
+    sizes: dict[str, Any]
+    target: str | Target | None
+    backend: BackendChoice
+    registry: WarmupRegistry | None
+    settings: dict[str, Any]
+    gpu: torch.device | None
+    callers_runtime: Runtime | None
+    dry_run: bool
+
+    def carry_out(self, run: Run) -> WarmupReport:
+        with current_gpu(self.gpu):
+            with run.ranks.together():
+                items = self._read_items()
+                units = self._collect_units(items).counted()
+            report = list_units(units) if self.dry_run else run_units(units, run)
+        for item in items:
+            if isinstance(item, ModelSpecs):
+                report.unsupported |= item.unsupported
+        # Specs that all go to the torch back end have no unit that names the target.
+        if any(isinstance(item, Spec | ModelSpecs) for item in items):
+            runtime = self._runtime_for_specs()
+            report.target = Target.parse(self.target or runtime.target).name
+            report.on_gpu = runtime.on_gpu
+        return report
+
+    def _read_items(self) -> list[Any]:
+        """Return `model` as a list, with each profile, config or hub id read into `ModelSpecs`."""
+        is_single = isinstance(self.model, torch.nn.Module | str | os.PathLike)
+        is_list = isinstance(self.model, Iterable) and not is_single
+        given = list(self.model) if is_list else [self.model]
+        if self.settings and not any(isinstance(item, str | os.PathLike) for item in given):
+            setting = next(iter(self.settings))
+            raise TypeError(f"{setting} applies only to a profile, config or hub id")
+        items = []
+        for item in given:
+            if isinstance(item, str | os.PathLike):
+                item = read_model(item, **self.settings)
+            if isinstance(item, ModelSpecs):
+                _report_unsupported(item)
+            items.append(item)
+        return items
+
+    def _collect_units(self, items: list[Any]) -> WarmupRegistry:
+        own_limits = [item.limits if isinstance(item, ModelSpecs) else Limits() for item in items]
+        limits = replace(widest(own_limits or [Limits()]), **self.sizes)
+        units = WarmupRegistry()
+        for item in items:
+            if isinstance(item, ModelSpecs):
+                for group in item.layers:
+                    self._add_spec(units, group.spec, limits, group.count)
+            elif isinstance(item, Spec):
+                self._add_spec(units, item, limits)
+            elif isinstance(item, torch.nn.Module):
+                self._add_module(units, item, limits)
+            elif isinstance(item, Kernel | Binary):
+                units.add(kernel_unit(item, self._runtime_for_specs()))
+            elif hasattr(item, "key") and hasattr(item, "compile"):
+                units.add(item)
+            else:
+                kind = type(item).__name__
+                raise TypeError(f"cannot warm up {kind}: give a module, specs or a MODEL")
+        if self.registry is not None:
+            units.update(self.registry)
+        return units
+
+    def _add_spec(self, units: WarmupRegistry, spec: Spec, limits: Limits, count: int = 1) -> None:
+        selection = select_on(spec, self._runtime_for_specs(), self.backend)
+        warn_if_slow(selection, on_gpu=True)
+        units.add(selection.warmup_unit(limits), count)
+
+    def _add_module(self, units: WarmupRegistry, module: torch.nn.Module, limits: Limits) -> None:
+        if self.backend != backends.AUTO:
+            raise ValueError("backend applies to specs; a layer takes its own when it is made")
+        has_meta = any(buffer.is_meta for buffer in module.buffers()) or has_meta_kernels(module)
+        if self.target is not None and not has_meta:
+            raise ValueError(
+                "target applies to specs and meta layers; others warm for their device"
+            )
+        cancel_head_start(module)
+        units.collect(module, limits, self._runtime_for_specs() if has_meta else None)
+
+    def _runtime_for_specs(self) -> Runtime:
+        """Return the runtime for all that has no device: specs, kernels and meta layers."""
+        here = self.callers_runtime
+        if self.target is None:
+            return here or runtime_to_build_for(DEFAULT_TARGET)
+        wanted = runtime_to_build_for(self.target)
+        # Binaries that suit the GPU at hand are loaded on it too.
+        if here is not None and here.on_gpu and _binaries_suit(wanted.target, here.target):
+            return here
+        return wanted
+
+
+def _binaries_suit(built_for: Target, gpu: Target) -> bool:
+    if built_for.arch != gpu.arch:
+        return False
+    names_no_card = built_for.name == f"sm{built_for.arch}"
+    if names_no_card or built_for.sm_count == gpu.sm_count:
+        return True
+    return not any(each.depends_on_sm_count(built_for) for each in backends.registered().values())
+
+
+def _report_unsupported(model: ModelSpecs) -> None:
+    reasons = "; ".join(dict.fromkeys(model.unsupported.values()))
+    if not model.layers:
+        raise ValueError(f"{model.name} has nothing to warm up: {reasons}")
+    if reasons:
+        message = f"not warmed in {model.name}: {', '.join(model.unsupported)} ({reasons})"
+        # Counted from here: `_read_items`, `carry_out`, `warm_up` and its caller.
+        warnings.warn(message, UnsupportedWarning, stacklevel=5)
