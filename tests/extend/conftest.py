@@ -1,0 +1,12 @@
+import pytest
+
+from glowplug.backends import backend_names
+from glowplug.extend import unregister_backend
+
+
+@pytest.fixture(autouse=True)
+def _only_our_back_ends_remain():
+    before = set(backend_names())
+    yield
+    for name in set(backend_names()) - before:
+        unregister_backend(name)
