@@ -4,36 +4,46 @@ import pytest
 import torch
 
 import glowplug as gp
-from glowplug import backends
-from glowplug.backends.base import Refusal
+from glowplug.backends import registry
+from glowplug.backends.base import Backend, Plan, Refusal
 from glowplug.backends.torch.weighted import TorchGemm
 from glowplug.bench import selfcheck, workers
 
 CPU = torch.device("cpu")
-# Sizes of their own, since selection remembers its plans.
 A16 = gp.GemmSpec(24, 32, format="nvfp4")
 QUANTIZED = gp.GemmSpec(24, 32, format="nvfp4", activations="quantized", calibrated=True)
 REFUSED = gp.AttentionSpec(3, 1, 24)
 CRASHES = gp.GemmSpec(25, 32)
 
 
-def plan_without_routes(spec, runtime):
-    if spec == REFUSED:
-        raise Refusal("only GEMM")
-    if spec == CRASHES:
-        raise KeyError("oops")
-    plan = TorchGemm(spec, runtime)
-    plan.routes = ()
-    return plan
+class OnlyGemm(Backend):
+    def __init__(self, routes):
+        self.routes = routes
+
+    def plan(self, spec, runtime):
+        if spec == REFUSED:
+            raise Refusal("only GEMM")
+        if spec == CRASHES:
+            raise KeyError("oops")
+        plan = TorchGemm(spec, runtime)
+        plan.routes = self.routes
+        return plan
 
 
-def test_a_back_end_that_takes_only_some_specs_and_lists_no_routes(monkeypatch):
-    monkeypatch.setattr(backends.get_backend("torch"), "plan", plan_without_routes)
+@pytest.fixture(params=[(), Plan.routes], ids=["empty routes", "default routes"])
+def backend(request):
+    name = f"only_gemm_{len(request.param)}"
+    registry.add(name, OnlyGemm(request.param))
+    yield name
+    registry.remove(name)
+
+
+def test_a_back_end_that_takes_only_some_specs_and_lists_no_routes(backend, monkeypatch):
     specs = A16, QUANTIZED, REFUSED, CRASHES
     monkeypatch.setattr(selfcheck, "specs_to_check", lambda dtype: specs)
-    # A worker process would not see the patches.
+    # A worker process would not know the back end.
     monkeypatch.setattr(workers, "needs_own_process", lambda device: True)
-    skipped, failed, *others = selfcheck.check_in_this_process("torch", CPU, torch.bfloat16)
+    skipped, failed, *others = selfcheck.check_in_this_process(backend, CPU, torch.bfloat16)
     assert (skipped.status, skipped.reason) == ("skipped", "only GEMM")
     assert (failed.status, failed.reason) == ("failed", "KeyError: 'oops'")
     assert [(o.size, o.status) for o in others] == 2 * [(n, "passed") for n in ("1", "3", "130")]

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import glowplug as gp
-from glowplug import backends, layers, ops
+from glowplug import layers, ops
+from glowplug.backends import torch as torch_backend
 from glowplug.backends.torch.base import TorchPlan
 from glowplug.bench import machine, selfcheck
 from glowplug.bench.timing import Timing
@@ -70,17 +71,24 @@ def square(monkeypatch):
     monkeypatch.setitem(ops.OPS, "square", SquareOp())
     monkeypatch.setitem(ops.SPECS, "square", SquareSpec)
     monkeypatch.setitem(layers.LAYERS, "square", Square)
-    monkeypatch.setattr(backends.get_backend("torch"), "plan", TorchSquare)
+    monkeypatch.setitem(torch_backend.PLANS, "square", TorchSquare)
     # The built-in ops are checked elsewhere.
     for name in ("gemm", "attention", "moe"):
         monkeypatch.setattr(ops.OPS[name], "specs_to_check", lambda dtype: [])
 
 
 def test_check_runs_it(glowplug):
-    status, out, _ = glowplug("check", "--backend", "torch", "--json")
-    results = [(r["layer"], r["size"], r["status"]) for r in json.loads(out)["results"]]
+    status, out, _ = glowplug("check", "--json")
+    results = json.loads(out)["results"]
     assert status == 0
-    assert results == [("square width=100", size, "passed") for size in ("1", "3", "130")]
+    assert {result["layer"] for result in results} == {"square width=100"}
+    assert [(result["backend"], result["size"], result["status"]) for result in results] == [
+        ("torch", "1", "passed"),
+        ("torch", "3", "passed"),
+        ("torch", "130", "passed"),
+        ("triton", "any", "skipped"),
+        ("b12x", "any", "skipped"),
+    ]
 
 
 def test_check_finds_a_wrong_plan(monkeypatch):
@@ -100,7 +108,7 @@ def test_bench_times_it_and_the_peers_say_why_they_cannot(glowplug, tmp_path, mo
     monkeypatch.setattr(machine, "find_rig", CpuRig)
     monkeypatch.setattr(machine, "measure_ceilings", lambda rig: machine.Ceilings(1e9, {}))
     (tmp_path / "suite.toml").write_text(SUITE)
-    status, out, _ = glowplug("bench", tmp_path / "suite.toml", "--backend", "torch", "--json")
+    status, out, _ = glowplug("bench", tmp_path / "suite.toml", "--json")
     first, second = json.loads(out)["results"]
     assert status == 0
     assert (first["layer"], second["layer"]) == ("square width=32", "square width=32 dtype=float16")
@@ -108,9 +116,10 @@ def test_bench_times_it_and_the_peers_say_why_they_cannot(glowplug, tmp_path, mo
     assert first["peers"]["vLLM Triton"] == {"missing": "it has no kernel for the op square"}
 
 
+@pytest.mark.filterwarnings("ignore::glowplug.FallbackWarning")
 def test_explain_and_warmup_read_it_from_a_profile(glowplug, tmp_path):
     (tmp_path / "model.toml").write_text(PROFILE)
-    options = tmp_path / "model.toml", "--target", "sm90", "--backend", "torch", "--json"
+    options = tmp_path / "model.toml", "--target", "sm90", "--json"
     (layer,) = json.loads(glowplug("explain", *options)[1])["layers"]
     assert (layer["op"], layer["count"], layer["backend"]) == ("square", 2, "torch")
     (unit,) = json.loads(glowplug("warmup", *options)[1])["details"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from glowplug.backends.base import Route
+from glowplug.backends.base import Plan, Route
 from glowplug.bench import faults
 from glowplug.bench.cases import Case
 from glowplug.bench.machine import Ceilings, Rig
@@ -27,9 +27,14 @@ def our_call(problem: Problem, layer: Layer) -> Call:
     )
 
 
+def lists_routes(plan: Plan) -> bool:
+    """Whether a plan says what it runs. One may leave `routes` empty, or keep the default."""
+    return len(plan.routes) > 0 and plan.routes is not Plan.routes
+
+
 def _route_taken(problem: Problem, layer: Layer) -> Route:
     """A plan that lists no routes is taken to quantize activations only if the spec demands it."""
-    if layer.selection.plan.routes:
+    if lists_routes(layer.selection.plan):
         return layer.selection.route_for(problem.case.tokens)
     quantizes = isinstance(problem.spec, WeightedSpec) and problem.spec.always_quantizes
     activations = "quantized" if quantizes else "a16"

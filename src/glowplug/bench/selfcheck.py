@@ -15,7 +15,7 @@ from glowplug._util.checks import check_choice, check_dtype, dtype_name
 from glowplug.backends import backend_names
 from glowplug.bench import faults, races
 from glowplug.bench.cases import Case
-from glowplug.bench.kernels import check_answer, our_call
+from glowplug.bench.kernels import check_answer, lists_routes, our_call
 from glowplug.bench.precompile import precompile
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import reason
@@ -133,10 +133,11 @@ def specs_to_check(dtype: torch.dtype) -> Iterator[Spec]:
 
 def _cases(selection: Selection) -> list[Case]:
     """Return calls that together take every route of a plan."""
-    spec = selection.spec
-    route_starts = [route.min_tokens for route in selection.plan.routes]
-    sizes = OPS[spec.op].sizes_to_check(route_starts or _TOKEN_COUNTS_WITHOUT_ROUTES)
-    return [Case.of(spec, size) for size in sizes]
+    spec, plan = selection.spec, selection.plan
+    route_starts: Sequence[int] = _TOKEN_COUNTS_WITHOUT_ROUTES
+    if lists_routes(plan):
+        route_starts = [route.min_tokens for route in plan.routes]
+    return [Case.of(spec, size) for size in OPS[spec.op].sizes_to_check(route_starts)]
 
 
 class Checker:

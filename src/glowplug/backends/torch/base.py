@@ -39,9 +39,8 @@ class TorchPlan(Plan, Generic[S]):
     a GPU, warmup runs the op on throwaway inputs.
     """
 
-    def __init__(self, spec: S, runtime: Runtime | None) -> None:
-        self.spec = spec
-        self.runtime = runtime
+    spec: S
+    runtime: Runtime | None
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         return WarmupUnit(
