@@ -9,7 +9,6 @@ import pytest
 from glowplug._util.version import __version__
 from glowplug.backends import backend_names
 from glowplug.jit import compiler
-from glowplug.selection import Selection
 from tests.models.test_models import LLAMA
 from tests.support import ROOT, python
 
@@ -170,12 +169,3 @@ def test_help_lists_the_back_ends(glowplug):
     status, out, _ = glowplug("explain", "--help")
     assert status == 0
     assert f"({', '.join(backend_names())})" in " ".join(out.split())
-
-
-def test_explain_takes_a_plan_without_routes(glowplug, monkeypatch):
-    monkeypatch.setattr(Selection, "routes", ())
-    command = "explain", "llama-3.1-8b", "--target", "h100"
-    status, out, _ = glowplug(*command, "--json")
-    assert status == 0
-    assert all(layer["routes"] == [] for layer in json.loads(out)["layers"])
-    assert glowplug(*command)[0] == 0

@@ -1,5 +1,6 @@
 """What binaries are made of, read from their machine code. Needs no GPU."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from glowplug.target import Target
 
 if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
+
+logger = logging.getLogger(__name__)
 
 # vLLM chooses its tiles by the size of a call. These span decode and prefill.
 _VLLM_TOKEN_COUNTS = (1, 32, 512, 4096)
@@ -92,12 +95,11 @@ def inspect_binaries(
 
 
 def inspect_vllm(specs: Iterable[Spec], target: Target, package: Path) -> list[BinaryFacts]:
-    """Describe the binaries that vLLM builds for `specs`. Ops that it lacks are left out."""
-    peer_by_op = {peer.op: peer for peer in vllm.peers(VllmSource(package, target))}
+    """Describe the binaries that vLLM builds for those of `specs` that it can run."""
+    source = VllmSource(package, target)
     with stubbed_launches(target) as stub:
         for spec in specs:
-            if spec.op in peer_by_op:
-                _compile_vllm(peer_by_op[spec.op], spec, package)
+            _compile_vllm(vllm.peer_for(source, spec.op), spec, package)
         kernels = stub.loaded_kernels()
 
     facts_by_name = {}
@@ -167,8 +169,8 @@ def _compile_vllm(peer: Peer, spec: Spec, package: Path) -> None:
     for case in sample_cases(spec, _VLLM_TOKEN_COUNTS):
         try:
             peer.prepare(make_problem(case, operands)).run()
-        except Unavailable:
-            continue
+        except Unavailable as refusal:
+            logger.info("vLLM is left out for %s at size %s: %s", case.layer, case.size, refusal)
         except Exception as error:
             raise ValueError(f"cannot build the vLLM at {package}: {reason(error)}") from error
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from glowplug._util.integers import ceil_div
 from glowplug._util.text import printable
 from glowplug.bench.results import Report, Result
 from glowplug.bench.timing import US_PER_SECOND, Timing
-from glowplug.formats.base import ceil_div
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
