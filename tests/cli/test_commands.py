@@ -95,6 +95,10 @@ def test_users_text_stays_text(glowplug, tmp_path):
         ("tune --dry-run --target sm90 --output a.txt", "must end in .toml"),
         ("tune llama-3.1-8b --dry-run --target sm90 --only moe", "nothing to tune"),
         ("explain", "MODEL"),
+        ("explain llama-3.1-8b --backend triton,cuda", "unknown backend 'cuda'"),
+        ("inspect --backend triton,", "unknown backend ''"),
+        ("generate missing --prompt a --backend auto,torch", "unknown backend 'auto'"),
+        ("check --backend triton,torch", "unknown backend 'triton,torch'"),
         ("bake", "bake"),
     ],
 )
@@ -169,3 +173,17 @@ def test_help_lists_the_back_ends(glowplug):
     status, out, _ = glowplug("explain", "--help")
     assert status == 0
     assert f"({', '.join(backend_names())})" in " ".join(out.split())
+
+
+def test_several_back_ends_are_an_order_of_preference(glowplug):
+    def attention_backend(backend, page_size):
+        options = "--target", "h100", "--backend", backend, "--page-size", page_size
+        layers = json.loads(glowplug("explain", "llama-3.1-8b", *options, "--json")[1])["layers"]
+        (attention,) = [layer for layer in layers if layer["op"] == "attention"]
+        return attention["backend"]
+
+    assert attention_backend("torch,triton", page_size=64) == "torch"
+    assert attention_backend("triton, torch", page_size=64) == "triton"
+    # Triton refuses pages this large.
+    assert attention_backend("triton,torch", page_size=999) == "torch"
+    assert attention_backend("triton", page_size=999) is None

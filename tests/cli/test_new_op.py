@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from glowplug.selection import Selection
 from tests.ops.test_new_op import square  # noqa: F401
 from tests.support import VLLM, needs_vllm
 
@@ -16,7 +17,8 @@ def profile(tmp_path):
     return tmp_path / "profile.toml"
 
 
-def test_explain_shows_its_plan_which_has_no_routes(glowplug, profile):
+def test_explain_shows_it_even_with_no_routes(glowplug, profile, monkeypatch):
+    monkeypatch.setattr(Selection, "routes", ())
     command = "explain", profile, "--target", "h100", "--backend", "torch"
     (layer,) = json.loads(glowplug(*command, "--json")[1])["layers"]
     assert (layer["op"], layer["backend"], layer["routes"]) == ("square", "torch", [])

@@ -94,7 +94,7 @@ class _Explanation:
 
 def _explain(group: LayerGroup, runtime: Runtime, backend: BackendChoice) -> _Explanation:
     try:
-        selection = select_on(group.spec, runtime, backend)  # type: ignore[arg-type]
+        selection = select_on(group.spec, runtime, backend)
     except NoBackendError as error:
         return _Explanation(group, backend=None, rejected=error.rejected)
     return _Explanation(

@@ -54,7 +54,7 @@ def inspect(
 
     binaries = _triton_binaries(specs, runtime, backend_choice, limits)
     # Warmup builds them in parallel, and reports every one that fails.
-    load = LoadBinaries(runtime, tuple(binaries), scratch_bytes=0)
+    load = LoadBinaries(runtime, tuple(binaries))
     unit = WarmupUnit(model_specs.name, key=None, compile=load)
     try:
         WarmupRegistry([unit]).run(jobs=jobs, cache_dir=cache_dir)
@@ -93,8 +93,7 @@ def _triton_binaries(
     """Return each Triton binary of these layers once. What other compilers build is left out."""
     binaries: list[Binary] = []
     for spec in specs:
-        plan = select_on(spec, runtime, backend).plan  # type: ignore[arg-type]
-        unit = plan.warmup_unit(limits)
+        unit = select_on(spec, runtime, backend).plan.warmup_unit(limits)
         if isinstance(unit.compile, LoadBinaries):
             binaries += unit.compile.binaries
     return list(dict.fromkeys(binaries))
