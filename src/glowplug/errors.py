@@ -10,11 +10,19 @@ class LateCompileWarning(RuntimeWarning):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A back end failed its check, or an op runs on a GPU through the slow `torch` back end."""
+    """A layer runs on a slower back end than it could have.
+
+    Either the preferred one failed its check during warmup, or the layer is on a GPU and only the
+    `torch` back end accepts it.
+    """
 
 
 class NoBackendError(ValueError):
-    """No allowed back end can run a spec. `rejected` maps each back end to its reason."""
+    """None of the requested back ends can run a spec.
+
+    Attributes:
+        rejected: each back end's reason, by its name.
+    """
 
     def __init__(self, message: str, rejected: dict[str, str] | None = None) -> None:
         super().__init__(message)
@@ -22,13 +30,15 @@ class NoBackendError(ValueError):
 
 
 class UnsupportedWarning(RuntimeWarning):
-    """Part of a model was left out of warmup."""
+    """Glowplug does not cover a part of a model, and has left it out of warmup or conversion."""
 
 
 class TrialError(RuntimeError):
-    """A library's kernels failed, or gave wrong values, when warmup tried them.
+    """A back end's kernels failed, or gave wrong values, when warmup tried them.
 
-    in_use: an earlier warmup passed them at other sizes, so graphs may have captured them.
+    Attributes:
+        in_use: an earlier warmup passed them at other sizes, so graphs may have captured them. No
+            other back end can then take over.
     """
 
     def __init__(self, message: str, in_use: bool = False) -> None:
@@ -37,7 +47,10 @@ class TrialError(RuntimeError):
 
 
 class ReloadError(RuntimeError):
-    """A reload failed after its first write, or a model was used that such a failure left mixed."""
+    """A reload failed after its first write, and left the model with old and new weights.
+
+    The model's layers raise it too, until a full reload has succeeded.
+    """
 
 
 class UnknownNamesError(ValueError):

@@ -20,6 +20,11 @@ def count(name: str, amount: float = 1) -> None:
 
 
 def counters() -> dict[str, float]:
-    """Return this process's totals by name. They only ever rise."""
+    """Return this process's totals, for a server to export as metrics. They only ever rise.
+
+    Returns:
+        The numbers `binaries_compiled`, `binaries_from_cache`, `binaries_from_ranks`,
+        `cache_entries_repaired`, `compile_seconds` and `late_compiles`, by name.
+    """
     with _lock:
         return dict(_totals)

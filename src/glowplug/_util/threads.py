@@ -1,17 +1,19 @@
-"""Work on threads that a caller can walk away from."""
+"""Threads for compiling, which do not hold up Ctrl-C or the end of the process."""
 
 import atexit
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-T = TypeVar("T")
-R = TypeVar("R")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
+# How long the end of the process waits for a thread. One that waits for other ranks may never end.
 _EXIT_SECONDS = 30
+_CANCEL_POLL_SECONDS = 0.05
+# Each running thread, with the event that asks it to stop.
 _running: dict[threading.Thread, threading.Event] = {}
 
 
@@ -20,10 +22,10 @@ class Busy(Exception):
 
 
 def start_thread(run: Callable[[], object], stop: threading.Event) -> threading.Thread:
-    """When the process exits, `stop` is set and the thread is waited for.
+    """Call `run` on a new thread. When the process exits, it sets `stop` and waits for the thread.
 
-    A standard pool would first finish all of its queue, and a bare daemon thread could crash in
-    the compiler while its libraries are unloaded.
+    A `ThreadPoolExecutor` would first finish all of its queue, and a plain daemon thread could
+    crash in the compiler while its libraries are unloaded.
     """
 
     def main() -> None:
@@ -44,49 +46,56 @@ def _stop_all() -> None:
         stop.set()
     for thread in list(_running):
         if thread.is_alive():
-            # One that waits for other ranks might never end.
             thread.join(_EXIT_SECONDS)
 
 
 def in_parallel(
-    work: Callable[[T, bool], R], items: Iterable[T], jobs: int, cancelled: threading.Event
-) -> Generator[tuple[T, R | Exception], None, None]:
-    """Yield each item with its result or error. Items are begun in order.
+    work: Callable[[Item, bool], Result],
+    items: Iterable[Item],
+    num_threads: int,
+    cancelled: threading.Event,
+) -> Generator[tuple[Item, Result | Exception], None, None]:
+    """Call `work(item, wait)` for the items in order, and yield each with its result or its error.
 
-    One whose `work(item, False)` raises `Busy` comes again after the others, as `work(item, True)`.
-    On Ctrl-C or `cancelled`, this ends at once, and the items that have begun run on.
+    `wait` is False at first. If `work` then raises `Busy`, the item goes to the back of the queue,
+    and is tried again with `wait` set.
+
+    On Ctrl-C or `cancelled`, this ends at once. The items that have begun run on in the background.
     """
-    waiting: SimpleQueue[tuple[T, bool]] = SimpleQueue()
-    finished: SimpleQueue[tuple[T, R | Exception]] = SimpleQueue()
+    queued: SimpleQueue[tuple[Item, bool]] = SimpleQueue()
+    finished: SimpleQueue[tuple[Item, Result | Exception]] = SimpleQueue()
     stop = threading.Event()
     for item in items:
-        waiting.put((item, False))
+        queued.put((item, False))
 
-    def serve() -> None:
-        with suppress(Empty):
-            while not (stop.is_set() or cancelled.is_set()):
-                item, again = waiting.get_nowait()
-                try:
-                    finished.put((item, work(item, again)))
-                except Busy:
-                    waiting.put((item, True))
-                except Exception as error:
-                    finished.put((item, error))
-                except BaseException as error:
-                    finished.put((item, RuntimeError(repr(error))))
+    def take_items() -> None:
+        while not (stop.is_set() or cancelled.is_set()):
+            try:
+                item, wait = queued.get_nowait()
+            except Empty:
+                return
+            try:
+                finished.put((item, work(item, wait)))
+            except Busy:
+                queued.put((item, True))
+            except Exception as error:
+                finished.put((item, error))
+            except BaseException as error:
+                # Such as `SystemExit`. The caller must get an answer for every item.
+                finished.put((item, RuntimeError(repr(error))))
 
-    left = waiting.qsize()
+    num_unfinished = queued.qsize()
     try:
-        for _ in range(min(jobs, left)):
-            start_thread(serve, stop)
-        while left:
+        for _ in range(min(num_threads, num_unfinished)):
+            start_thread(take_items, stop)
+        while num_unfinished:
             if cancelled.is_set() or stop.is_set():
                 raise CancelledError("the warmup was cancelled")
             try:
-                outcome = finished.get(timeout=0.05)
+                outcome = finished.get(timeout=_CANCEL_POLL_SECONDS)
             except Empty:
                 continue
-            left -= 1
+            num_unfinished -= 1
             yield outcome
     finally:
         stop.set()

@@ -29,7 +29,7 @@ class FusedWarmupProvider(LayerWarmupProvider):
         load = unit.compile
         if not isinstance(load, LoadBinaries):
             return unit
-        plan = select_on(layer.spec, load.runtime, layer._requested).plan
+        plan = select_on(layer.spec, load.runtime, layer.requested_backend).plan
         routes = [route for route in plan.routes if route.min_tokens <= limits.tokens]
         binaries = list(load.binaries)
         extra_bytes = 0

@@ -19,15 +19,19 @@ from glowplug.target import Target
 
 
 class _SkipsTriton(Runtime):
+    """The parent process builds the plans' Triton binaries."""
+
     compiles = False
 
 
 @lru_cache(maxsize=8)
 def _trial(plan: Any) -> Any:
+    """A trial holds random weights, which the buckets of one plan can share."""
     return plan.trial(checks=False)
 
 
 def _build(job: dict[str, Any], runtime: Runtime, record: dry_run.Record) -> dict[str, Any]:
+    """Run one bucket, and return the binaries that b12x would have launched."""
     plan: Any = adapter(SPECS[job["op"]](**job["spec"]), runtime)
     bucket = Bucket(*job["bucket"])
     record.launches.clear()
@@ -45,8 +49,10 @@ def main() -> None:
     # Compilers print, so only a copy of stdout carries the answers.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    target, gpu = Target(**json.loads(sys.argv[1])), torch.device("cuda", int(sys.argv[2]))
-    record, runtime = dry_run.enter(target, gpu), _SkipsTriton(target, gpu)
+    target = Target(**json.loads(sys.argv[1]))
+    gpu = torch.device("cuda", int(sys.argv[2]))
+    record = dry_run.enter(target, gpu)
+    runtime = _SkipsTriton(target, gpu)
     for line in sys.stdin:
         try:
             answer = _build(json.loads(line), runtime, record)
