@@ -9,7 +9,8 @@ from torch import Tensor
 from glowplug._util.checks import MAX_COUNT, dtype_name
 from glowplug.backends.base import Buffers, Refusal, Route
 from glowplug.backends.triton.base import VECTOR, TritonPlan, aligned, index_words, is_aligned
-from glowplug.backends.triton.kernels.attention import ATTENTION, MERGE_SPLITS, WRITE_KV
+from glowplug.backends.triton.kernels.attention import ATTENTION, MERGE_SPLITS
+from glowplug.backends.triton.kernels.kv_cache import WRITE_KV
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.formats.base import ceil_div
 from glowplug.jit.binary import Binary

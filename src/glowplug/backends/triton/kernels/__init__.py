@@ -1,5 +1,31 @@
-"""`@triton.jit` code. It makes no policy decisions.
+"""`@triton.jit` code. It makes no policy decisions: the plans one folder up choose the constexprs.
 
-Helpers read no global constexpr: on Triton 3.6 that makes cache keys depend on compile order.
-Their parameters are Triton tensors, which have no useful Python type.
+Entry kernels, which a plan launches:
+
+    gemm.py        GEMM, and the sum that ends split-K
+    moe.py         routing, the experts' GEMM, and the sum over a token's experts
+    attention.py   paged attention, and the merge that ends split-KV
+    kv_cache.py    the write to the KV cache
+    quantize.py    activation quantizers
+    fused.py       RMSNorm and SiLU-and-multiply, each fused with a quantizer
+    buckets.py     the padding around b12x's attention
+
+Their helpers:
+
+    tiles.py       the main loop of GEMM and MoE
+    loaders.py     one step of that loop for each weight format
+    decode.py      packed weights -> 16-bit floats
+    encode.py      floats -> packed activations
+    softmax.py     the main loop of attention
+    indices.py     safe reads of a batch's metadata
+
+Conventions:
+
+- Names in capitals are constexprs. An `if` on one, or on a pointer that is None, is decided while
+  compiling.
+- Constants are named inside the function that uses them. A global constexpr would make cache keys
+  depend on compile order on Triton 3.6.
+- Helpers take related arguments as a NamedTuple, which costs nothing at run time. Build one that
+  holds constexprs in the call itself: an assignment would turn them into tensors.
+- A `live` mask marks the rows of a tile that exist. `offsets` count elements from a pointer.
 """

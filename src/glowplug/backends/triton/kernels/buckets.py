@@ -12,8 +12,6 @@ from glowplug.backends.triton.kernels.indices import (
 )
 from glowplug.jit.binary import Kernel
 
-BLOCK = tl.constexpr(1024)
-
 
 @triton.jit
 def _load_pages(
@@ -21,6 +19,17 @@ def _load_pages(
 ) -> tl.tensor:
     """Return entries of the page table as b12x numbers them, all within the cache."""
     return clamp_page(tl.load(ptrs, mask, other=0), num_pages).to(tl.int32) * page_step
+
+
+@triton.jit
+def _is_not_finite(v: tl.tensor) -> tl.tensor:
+    """For bf16 or FP8 E4M3, which has no infinity."""
+    BF16_EXPONENT: tl.constexpr = 0x7F80
+    E4M3_NAN: tl.constexpr = 0x7F
+    if v.dtype == tl.bfloat16:
+        return (v.to(tl.int16, bitcast=True) & BF16_EXPONENT) == BF16_EXPONENT
+    else:
+        return (v.to(tl.int8, bitcast=True) & E4M3_NAN) == E4M3_NAN
 
 
 @triton.jit
@@ -49,11 +58,15 @@ def enter_bucket(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> None:
-    """Grid: (the bucket's sequences, num_kv_heads). `v` is contiguous, in renumbered pages.
+    """Copy a batch's metadata into the `new_` tensors, which have the sizes of a bucket.
 
-    With `q_ptr` this is decode, where every sequence gets one query and at least one key.
+    Grid: (the bucket's sequences, num_kv_heads). `v` is contiguous, in renumbered pages. With
+    `q_ptr` this is decode, where every sequence gets one query and at least one key.
     """
-    seq, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    BLOCK: tl.constexpr = 1024
+    seq = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    kv_heads = tl.num_programs(1)
     source = first_seq + seq
     # b12x trusts its offsets never to fall, so each is raised to the largest before it.
     start = largest_offset(starts_ptr, tl.minimum(source, num_seqs), num_tokens)
@@ -64,16 +77,18 @@ def enter_bucket(
     table_ptr += source * stride_table
     last_page = _load_pages(table_ptr + pages - 1, pages > 0, num_pages, page_step)
     lanes = tl.arange(0, BLOCK)
+
+    # One program of each sequence writes its page table, length and offset.
     if kv_head == 0:
         first_page = tl.maximum(length - (end - start) + 1 - window, 0) // PAGE_SIZE
         # A tile may reach past the window or the length, so those entries name a page that is safe.
         for first in range(0, new_width, BLOCK):
-            at = first + lanes
-            seen = (at >= first_page) & (at < pages)
-            page = tl.where(
-                seen, _load_pages(table_ptr + at, seen, num_pages, page_step), last_page
-            )
-            tl.store(new_table_ptr + seq.to(tl.int64) * new_width + at, page, at < new_width)
+            entries = first + lanes
+            visible = (entries >= first_page) & (entries < pages)
+            page = _load_pages(table_ptr + entries, visible, num_pages, page_step)
+            page = tl.where(visible, page, last_page)
+            new_row_ptr = new_table_ptr + seq.to(tl.int64) * new_width
+            tl.store(new_row_ptr + entries, page, entries < new_width)
         if q_ptr is None:
             tl.store(new_lens_ptr + seq, length)
             tl.store(new_starts_ptr + seq + 1, end)
@@ -84,27 +99,25 @@ def enter_bucket(
             tl.store(new_starts_ptr, 0, seq == 0)
 
     # b12x reads whole tiles and gives the unused slots a weight of zero, which cannot cancel a NaN.
-    # Finite values stay: a longer sequence may share the page.
+    # So clear those in the last page. Finite values stay: a longer sequence may share the page.
     v_ptr += (last_page.to(tl.int64) * PAGE_SIZE * kv_heads + kv_head) * HEAD_DIM
-    used = length - (pages - 1) * PAGE_SIZE
-    for first in range(used * HEAD_DIM, PAGE_SIZE * HEAD_DIM, BLOCK):
-        at = tl.multiple_of(first, 64) + lanes
-        where = v_ptr + at // HEAD_DIM * (kv_heads * HEAD_DIM) + at % HEAD_DIM
-        v = tl.load(where, at < PAGE_SIZE * HEAD_DIM, other=0.0)
-        if v.dtype == tl.bfloat16:
-            spoilt = v.to(tl.int16, bitcast=True) & 0x7F80 == 0x7F80
-        else:
-            spoilt = v.to(tl.int8, bitcast=True) & 0x7F == 0x7F
-        tl.store(where, 0.0, spoilt)
+    used_slots = length - (pages - 1) * PAGE_SIZE
+    for first in range(used_slots * HEAD_DIM, PAGE_SIZE * HEAD_DIM, BLOCK):
+        # b12x takes only head sizes that 64 divides.
+        index = tl.multiple_of(first, 64) + lanes
+        v_ptrs = v_ptr + index // HEAD_DIM * (kv_heads * HEAD_DIM) + index % HEAD_DIM
+        v = tl.load(v_ptrs, index < PAGE_SIZE * HEAD_DIM, other=0.0)
+        tl.store(v_ptrs, 0.0, _is_not_finite(v))
 
+    # For decode, copy this KV head's queries. An empty sequence gets zeros.
     if q_ptr is not None:
         q_ptr += start * stride_qt + kv_head * GROUP * stride_qh
         new_q_ptr += (seq.to(tl.int64) * kv_heads + kv_head) * (GROUP * HEAD_DIM)
         for first in range(0, GROUP * HEAD_DIM, BLOCK):
-            at = first + lanes
-            inside = at < GROUP * HEAD_DIM
-            where_q = q_ptr + at // HEAD_DIM * stride_qh + at % HEAD_DIM
-            tl.store(new_q_ptr + at, tl.load(where_q, inside & (end > start), other=0.0), inside)
+            index = first + lanes
+            inside = index < GROUP * HEAD_DIM
+            q_ptrs = q_ptr + index // HEAD_DIM * stride_qh + index % HEAD_DIM
+            tl.store(new_q_ptr + index, tl.load(q_ptrs, inside & (end > start), other=0.0), inside)
 
 
 @triton.jit
@@ -117,23 +130,27 @@ def leave_bucket(
     max_keys: tl.int32,
     width: tl.int32,
 ) -> None:
-    """Zero the tokens that see no key. Decode's others take their sequence's row. Grid: tokens."""
+    """Zero the rows of `out: [tokens, width]` whose tokens see no key. Grid: (tokens,).
+
+    With `rows_ptr` this is decode, and every other token gets its sequence's row of b12x's result.
+    """
+    BLOCK: tl.constexpr = 1024
     token = tl.program_id(0)
-    seq = find_sequence(starts_ptr, token, num_seqs, tl.num_programs(0), None, None)
-    start, count = token_range(starts_ptr, seq, tl.num_programs(0))
+    num_tokens = tl.num_programs(0)
+    seq = find_sequence(starts_ptr, token, num_seqs, num_tokens, GROUP=None, TILE_ROWS=None)
+    start, count = token_range(starts_ptr, seq, num_tokens)
     end = start + count
     length = tl.minimum(tl.load(lens_ptr + seq), max_keys)
     live = (start <= token) & (token < end) & (length >= end - token)
     out_ptr += token.to(tl.int64) * width
     for first in range(0, width, BLOCK):
-        at = first + tl.arange(0, BLOCK)
+        columns = first + tl.arange(0, BLOCK)
         if rows_ptr is None:
-            tl.store(out_ptr + at, 0.0, (at < width) & ~live)
+            tl.store(out_ptr + columns, 0.0, (columns < width) & ~live)
         else:
-            row = tl.load(
-                rows_ptr + tl.cast(seq, tl.int64) * width + at, (at < width) & live, other=0.0
-            )
-            tl.store(out_ptr + at, row, at < width)
+            row_ptr = rows_ptr + tl.cast(seq, tl.int64) * width
+            row = tl.load(row_ptr + columns, (columns < width) & live, other=0.0)
+            tl.store(out_ptr + columns, row, columns < width)
 
 
 ENTER_BUCKET = Kernel(

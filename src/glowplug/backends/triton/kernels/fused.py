@@ -4,171 +4,188 @@ A program holds its part of one row as CHUNKS tensors of `[1, BLOCK]`, so that a
 rounded up to a power of two. The row is rounded to 16 bits wherever eager PyTorch rounds it, and
 then gets the very codes, scales and layout that `quantize.py` would give it.
 
-FORMAT is `fp8_block`, `fp8_row`, `nvfp4`, `mxfp8`, `mxfp4`, or `a16` for no quantization.
+FORMAT is a name from `formats.KERNEL_FORMATS`, or `a16` for no quantization. `_store_operand` has a
+branch for each. A new kernel computes its chunks and hands them to `_store_operands`.
 """
 
 # mypy cannot type the tuples that grow in unrolled loops.
 # mypy: disable-error-code="assignment, var-annotated"
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from glowplug.backends.triton.kernels.quantize import (
-    _peak_bits,
-    _positive,
-    _round_to_e2m1,
-    _store_block_scales,
-    _store_fp4,
-    _store_fp8,
-    _store_rounded,
+from glowplug.backends.triton.kernels.encode import (
+    Region,
     divide,
-    to_e4m3,
+    positive,
+    scale_for_peak,
+    store_fp8,
+    store_mx,
+    store_nvfp4,
 )
 from glowplug.jit.binary import Kernel
 
 
-@triton.jit
-def _narrow(x: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
-    """Round to 16 bits. The move has pairs converted at once, where single values are slow."""
-    dtype: tl.constexpr = like_ptr.dtype.element_ty
-    bits = x.to(dtype).to(tl.uint16, bitcast=True)
-    bits = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [bits], tl.uint16, True, 2)
-    return bits.to(dtype, bitcast=True)
+class _Outputs(NamedTuple):
+    """Where a GEMM's operand `[num_rows, k]` goes. Scales that it lacks are None."""
+
+    value_ptr: tl.tensor
+    scale_ptr: tl.tensor
+    row_scale_ptr: tl.tensor
+    num_rows: tl.tensor
+    k: tl.tensor
+
+
+class _Copies(NamedTuple):
+    """The stored input scales of up to three layers, which each get an operand of their own.
+
+    The pointers are None if the layers store no scale.
+    """
+
+    first_scale_ptr: tl.tensor
+    second_scale_ptr: tl.tensor
+    third_scale_ptr: tl.tensor
+    number: tl.tensor
+    # From one copy's values to the next's, and from its block scales to the next's.
+    stride_values: tl.tensor
+    stride_scales: tl.tensor
+
+
+class _Encoding(NamedTuple):
+    """The constexprs that say how an operand is stored: see `encode.py`."""
+
+    FORMAT: tl.constexpr
+    WGMMA_ORDER: tl.constexpr
+    PLAIN: tl.constexpr
 
 
 @triton.jit
-def _store_fp8_blocks(
-    x: tl.tensor, out_ptr: tl.tensor, scale_ptr: tl.tensor, rows: tl.tensor, num_rows: tl.tensor,
-    first: tl.tensor, width: tl.tensor, WGMMA_ORDER: tl.constexpr, PLAIN: tl.constexpr,
-) -> None:  # fmt: skip
-    blocks = x.reshape(1, x.shape[1] // 128, 128)
-    scales = _positive(tl.div_rn(tl.max(tl.abs(blocks), 2), 448.0))
-    tile = first // 128 + tl.arange(0, x.shape[1] // 128)[None, :]
+def _narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round to 16 bits. The `mov` makes Triton convert pairs, where single values are slow."""
+    bits = x.to(DTYPE).to(tl.uint16, bitcast=True)
+    bits = tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [bits], tl.uint16, is_pure=True, pack=2
+    )
+    return bits.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _scale_fp8_blocks(
+    x: tl.tensor,
+    scale_ptr: tl.tensor,
+    rows: tl.tensor,
+    num_rows: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.tensor,
+    PLAIN: tl.constexpr,
+) -> tl.tensor:
+    """Store a float32 scale for each 128 values of `x: [1, columns]`, and divide `x` by them."""
+    TILE: tl.constexpr = 128
+    NUM_TILES: tl.constexpr = x.shape[1] // TILE
+    blocks = x.reshape(1, NUM_TILES, TILE)
+    scales = scale_for_peak(tl.max(tl.abs(blocks), 2), NVFP4=False)
+    tiles = first_column // TILE + tl.arange(0, NUM_TILES)[None, :]
     if PLAIN:
-        at = rows[:, None] * (width // 128) + tile
+        offsets = rows[:, None] * (width // TILE) + tiles
     else:
-        at = tile * num_rows + rows[:, None]
-    tl.store(scale_ptr + at, scales, tile < width // 128)
-    scaled = divide(blocks, scales[:, :, None]).reshape(x.shape)
-    _store_fp8(scaled, out_ptr, rows, rows < num_rows, first, width, WGMMA_ORDER)
+        offsets = tiles * num_rows + rows[:, None]
+    tl.store(scale_ptr + offsets, scales, tiles < width // TILE)
+    return divide(blocks, scales[:, :, None]).reshape(x.shape)
 
 
 @triton.jit
-def _store_nvfp4(
-    x: tl.tensor, row_scale: tl.tensor, out_ptr: tl.tensor, scale_ptr: tl.tensor, rows: tl.tensor,
-    num_rows: tl.tensor, first: tl.tensor, width: tl.tensor, PLAIN: tl.constexpr,
-) -> None:  # fmt: skip
-    live, groups = rows < num_rows, x.reshape(1, x.shape[1] // 16, 16)
-    peak = _peak_bits(groups).to(tl.float32, bitcast=True)
-    scale = to_e4m3(tl.div_rn(peak, 6.0 * row_scale))
-    step = scale.to(tl.float32) * row_scale
-    # A group whose scale is zero is divided by a huge number, so its codes are zero too.
-    step = tl.where(step > 0, _positive(step), 1e37)
-    size = _round_to_e2m1(divide(tl.abs(groups), step[:, :, None]))
-    if scale_ptr is None:
-        value = tl.where(groups < 0, -size, size) * scale.to(tl.float32)[:, :, None]
-        _store_rounded(value, out_ptr, rows, live, first + tl.arange(0, x.shape[1]), width)
-    else:
-        _store_fp4(groups, size, out_ptr, rows, live, first, width, PLAIN)
-        _store_block_scales(scale, scale_ptr, rows, live, num_rows, first, width, 16, PLAIN)
-
-
-@triton.jit
-def _store_mx(
-    x: tl.tensor, out_ptr: tl.tensor, scale_ptr: tl.tensor, rows: tl.tensor, num_rows: tl.tensor,
-    first: tl.tensor, width: tl.tensor, FP4: tl.constexpr, PLAIN: tl.constexpr,
-) -> None:  # fmt: skip
-    live, groups = rows < num_rows, x.reshape(1, x.shape[1] // 32, 32)
-    peak = _peak_bits(groups)
-    # The largest values are 1.5 * 2**2 and 1.75 * 2**8. A larger fraction carries over.
-    exponent = ((peak + (0x3FFFFF if FP4 else 0x1FFFFF)) >> 23) - (2 if FP4 else 8)
-    # Under a larger scale, the largest code would overflow float32. Values saturate instead.
-    exponent = tl.minimum(exponent, 252 if FP4 else 246)
-    exponent = tl.where(peak < 0x7F800000, tl.maximum(exponent, 0), 255)
-    groups *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, :, None]
-    if FP4:
-        size = _round_to_e2m1(tl.abs(groups))
-    if scale_ptr is None:
-        if FP4:
-            value = tl.where(groups < 0, -size, size)
-        else:
-            value = to_e4m3(groups).to(tl.float16).to(tl.float32)
-        value *= (exponent << 23).to(tl.float32, bitcast=True)[:, :, None]
-        _store_rounded(value, out_ptr, rows, live, first + tl.arange(0, x.shape[1]), width)
-    else:
-        if FP4:
-            _store_fp4(groups, size, out_ptr, rows, live, first, width, PLAIN)
-        else:
-            _store_fp8(groups.reshape(x.shape), out_ptr, rows, live, first, width, False)
-        scales = exponent.to(tl.uint8)
-        _store_block_scales(scales, scale_ptr, rows, live, num_rows, first, width, 32, PLAIN)
+def _scale_fp8_row(x: tl.tensor, row_scale: tl.tensor) -> tl.tensor:
+    """Divide `x: [1, columns]` by one scale."""
+    E4M3_MAX: tl.constexpr = 448.0
+    # Under a stored scale a quotient may overflow, and `divide` would give NaN.
+    limit = row_scale * E4M3_MAX
+    x = tl.clamp(x, -limit, limit, tl.PropagateNan.ALL)
+    return divide(x, tl.broadcast_to(row_scale, (1, 1)))
 
 
 @triton.jit
 def _store_operand(
-    chunks: tl.tuple, row_scale: tl.tensor, out_ptr: tl.tensor, scale_ptr: tl.tensor,
-    num_rows: tl.tensor, k: tl.tensor, FORMAT: tl.constexpr, WGMMA_ORDER: tl.constexpr,
-    PLAIN: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    rows, width = tl.program_id(0) + tl.arange(0, 1), tl.cdiv(k, 128) * 128
+    chunks: tl.tuple,
+    row_scale: tl.tensor,
+    out_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    outputs: _Outputs,
+    encoding: _Encoding,
+) -> None:
+    """Quantize this program's chunks into one copy of the operand."""
+    CHUNKS: tl.constexpr = len(chunks)
+    BLOCK: tl.constexpr = chunks[0].shape[1]
+    rows = tl.program_id(0) + tl.arange(0, 1)
+    width = tl.cdiv(outputs.k, 128) * 128
     for chunk in tl.static_range(CHUNKS):
-        x, first = chunks[chunk].to(tl.float32), (tl.program_id(1) * CHUNKS + chunk) * BLOCK
-        if FORMAT == "a16":
-            columns = first + tl.arange(0, BLOCK)[None, :]
-            tl.store(out_ptr + rows[:, None].to(tl.int64) * k + columns, chunks[chunk], columns < k)
-        elif FORMAT == "fp8_block":
-            _store_fp8_blocks(
-                x, out_ptr, scale_ptr, rows, num_rows, first, width, WGMMA_ORDER, PLAIN
+        x = chunks[chunk].to(tl.float32)
+        first_column = (tl.program_id(1) * CHUNKS + chunk) * BLOCK
+        if encoding.FORMAT == "fp8_block":
+            x = _scale_fp8_blocks(
+                x,
+                scale_ptr,
+                rows=rows,
+                num_rows=outputs.num_rows,
+                first_column=first_column,
+                width=width,
+                PLAIN=encoding.PLAIN,
             )
-        elif FORMAT == "fp8_row":
-            # Under a stored scale a quotient may overflow, and `divide` would give NaN.
-            limit = row_scale * 448.0
-            x = tl.clamp(x, -limit, limit, tl.PropagateNan.ALL)
-            scaled = divide(x, tl.broadcast_to(row_scale, (1, 1)))
-            _store_fp8(scaled, out_ptr, rows, rows < num_rows, first, width, WGMMA_ORDER)
-        elif FORMAT == "nvfp4":
-            _store_nvfp4(x, row_scale, out_ptr, scale_ptr, rows, num_rows, first, width, PLAIN)
+        elif encoding.FORMAT == "fp8_row":
+            x = _scale_fp8_row(x, row_scale)
+
+        region = Region(rows, rows < outputs.num_rows, outputs.num_rows, first_column, width)
+        if encoding.FORMAT == "a16":
+            columns = first_column + tl.arange(0, BLOCK)[None, :]
+            row_ptr = out_ptr + rows[:, None].to(tl.int64) * outputs.k
+            tl.store(row_ptr + columns, chunks[chunk], columns < outputs.k)
+        elif encoding.FORMAT == "fp8_block" or encoding.FORMAT == "fp8_row":
+            store_fp8(x, out_ptr, region, encoding.WGMMA_ORDER)
+        elif encoding.FORMAT == "nvfp4":
+            store_nvfp4(x, row_scale, out_ptr, scale_ptr, region, encoding.PLAIN)
+        elif encoding.FORMAT == "mxfp8":
+            store_mx(x, out_ptr, scale_ptr, region, FP4=False, PLAIN=encoding.PLAIN)
+        elif encoding.FORMAT == "mxfp4":
+            store_mx(x, out_ptr, scale_ptr, region, FP4=True, PLAIN=encoding.PLAIN)
         else:
-            _store_mx(x, out_ptr, scale_ptr, rows, num_rows, first, width, FORMAT == "mxfp4", PLAIN)
+            tl.static_assert(False, "FORMAT names no fused quantizer")
+
+
+@triton.jit
+def _peak_of_row(chunks: tl.tuple) -> tl.tensor:
+    largest = tl.abs(chunks[0].to(tl.float32))
+    for chunk in tl.static_range(1, len(chunks)):
+        largest = tl.maximum(largest, tl.abs(chunks[chunk].to(tl.float32)))
+    return tl.max(tl.max(largest, 1), 0)
 
 
 @triton.jit
 def _store_operands(
-    chunks: tl.tuple, out_ptr: tl.tensor, scale_ptr: tl.tensor, row_scale_ptr: tl.tensor,
-    input_scale_ptr: tl.tensor, second_scale_ptr: tl.tensor, third_scale_ptr: tl.tensor,
-    copies: tl.tensor, stride_out: tl.tensor, stride_scale: tl.tensor, num_rows: tl.tensor,
-    k: tl.tensor, FORMAT: tl.constexpr, WGMMA_ORDER: tl.constexpr, PLAIN: tl.constexpr,
-    CHUNKS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store one operand, or one for each of `copies` stored scales, the strides apart.
-
-    The copies of the row scales lie `num_rows` apart, rounded up to a multiple of 4.
-    """
-    if input_scale_ptr is None:
+    chunks: tl.tuple, outputs: _Outputs, copies: _Copies, encoding: _Encoding
+) -> None:
+    """Store one operand, or one for each stored input scale."""
+    if copies.first_scale_ptr is None:
         row_scale = 1.0
-        if row_scale_ptr is not None:
-            largest = tl.abs(chunks[0].to(tl.float32))
-            for chunk in tl.static_range(1, CHUNKS):
-                largest = tl.maximum(largest, tl.abs(chunks[chunk].to(tl.float32)))
-            peak = tl.max(tl.max(largest, 1), 0)
-            row_scale = _positive(tl.div_rn(peak, 2688.0 if FORMAT == "nvfp4" else 448.0))
-            tl.store(row_scale_ptr + tl.program_id(0), row_scale)
-        _store_operand(
-            chunks, row_scale, out_ptr, scale_ptr, num_rows, k,
-            FORMAT, WGMMA_ORDER, PLAIN, CHUNKS, BLOCK,
-        )  # fmt: skip
+        if outputs.row_scale_ptr is not None:
+            row_scale = scale_for_peak(_peak_of_row(chunks), NVFP4=encoding.FORMAT == "nvfp4")
+            tl.store(outputs.row_scale_ptr + tl.program_id(0), row_scale)
+        _store_operand(chunks, row_scale, outputs.value_ptr, outputs.scale_ptr, outputs, encoding)
     else:
-        stored = tl.load(input_scale_ptr)
-        second, third = tl.load(second_scale_ptr), tl.load(third_scale_ptr)
-        for copy in range(copies):
-            scale = _positive(tl.where(copy == 0, stored, tl.where(copy == 1, second, third)))
-            at = copy * tl.cdiv(num_rows, 4) * 4 + tl.program_id(0)
-            tl.store(row_scale_ptr + at, scale, tl.program_id(1) == 0)
-            _store_operand(
-                chunks, scale, out_ptr + copy * stride_out,
-                scale_ptr if scale_ptr is None else scale_ptr + copy * stride_scale,
-                num_rows, k, FORMAT, WGMMA_ORDER, PLAIN, CHUNKS, BLOCK,
-            )  # fmt: skip
+        first = tl.load(copies.first_scale_ptr)
+        second = tl.load(copies.second_scale_ptr)
+        third = tl.load(copies.third_scale_ptr)
+        for copy in range(copies.number):
+            scale = positive(tl.where(copy == 0, first, tl.where(copy == 1, second, third)))
+            # Each copy's row scales start on a 16-byte boundary, which is 4 of them.
+            offset = copy * tl.cdiv(outputs.num_rows, 4) * 4 + tl.program_id(0)
+            tl.store(outputs.row_scale_ptr + offset, scale, tl.program_id(1) == 0)
+            out_ptr = outputs.value_ptr + copy * copies.stride_values
+            if outputs.scale_ptr is None:
+                scale_ptr = None
+            else:
+                scale_ptr = outputs.scale_ptr + copy * copies.stride_scales
+            _store_operand(chunks, scale, out_ptr, scale_ptr, outputs, encoding)
 
 
 @triton.jit
@@ -206,23 +223,29 @@ def rms_norm_quantize(
     """`x / rms(x) * (weight + weight_offset)`, over the `size` real columns. Grid: (rows,).
 
     With `adds`, x is first added to the residual, and `sum: [num_rows, k]` gets that. The weight is
-    `weight`, `wide_weight` or zero as `weight_bytes` is 2, 4 or 0. These are run-time arguments
-    because warmup knows a layer, but not the norm before it.
+    `weight`, `wide_weight` or zero as `weight_bytes` is 2, 4 or 0. With `rounds_twice`, the row is
+    also rounded before the weight is applied. These are run-time arguments because warmup knows a
+    layer, but not the norm before it.
     """
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    row = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, BLOCK)[None, :]
+
+    # The compiler moves no load across a store or a barrier, so issue them all first.
     inputs, residuals, weights = (), (), ()
-    # Every load is issued before the first store or barrier, which none could be moved across.
     for chunk in tl.static_range(CHUNKS):
         columns = chunk * BLOCK + lanes
         live = columns < k
-        inputs += (tl.load(x_ptr + row * stride_x + columns, live, 0.0),)
-        at = row * stride_residual + columns
-        residuals += (tl.load(residual_ptr + at, live & (adds != 0), 0.0),)
-        weights += (tl.load(weight_ptr + columns, live & (weight_bytes == 2), 0.0),)
+        inputs += (tl.load(x_ptr + row * stride_x + columns, live, other=0.0),)
+        offsets = row * stride_residual + columns
+        residuals += (tl.load(residual_ptr + offsets, live & (adds != 0), other=0.0),)
+        weights += (tl.load(weight_ptr + columns, live & (weight_bytes == 2), other=0.0),)
 
-    sums, squares = (), tl.zeros((1, BLOCK), tl.float32)
+    sums = ()
+    squares = tl.zeros((1, BLOCK), tl.float32)
     for chunk in tl.static_range(CHUNKS):
-        columns, x = chunk * BLOCK + lanes, inputs[chunk]
+        columns = chunk * BLOCK + lanes
+        x = inputs[chunk]
         if adds != 0:
             x += residuals[chunk]
             tl.store(sum_ptr + row * k + columns, x, columns < k)
@@ -232,18 +255,27 @@ def rms_norm_quantize(
 
     chunks = ()
     for chunk in tl.static_range(CHUNKS):
-        columns, weight = chunk * BLOCK + lanes, weights[chunk].to(tl.float32)
+        columns = chunk * BLOCK + lanes
+        weight = weights[chunk].to(tl.float32)
         if weight_bytes == 4:
-            weight = tl.load(wide_weight_ptr + columns, columns < k, 0.0)
+            weight = tl.load(wide_weight_ptr + columns, columns < k, other=0.0)
         y = sums[chunk].to(tl.float32) * inverse_rms
         if rounds_twice != 0:
-            y = _narrow(y, x_ptr).to(tl.float32)
-        chunks += (_narrow(y * (weight + weight_offset), x_ptr),)
+            y = _narrow(y, DTYPE).to(tl.float32)
+        chunks += (_narrow(y * (weight + weight_offset), DTYPE),)
     _store_operands(
-        chunks, out_ptr, scale_ptr, row_scale_ptr, input_scale_ptr, second_scale_ptr,
-        third_scale_ptr, copies, stride_out, stride_scale, num_rows, k,
-        FORMAT, WGMMA_ORDER, PLAIN, CHUNKS, BLOCK,
-    )  # fmt: skip
+        chunks,
+        _Outputs(out_ptr, scale_ptr, row_scale_ptr, num_rows, k),
+        _Copies(
+            first_scale_ptr=input_scale_ptr,
+            second_scale_ptr=second_scale_ptr,
+            third_scale_ptr=third_scale_ptr,
+            number=copies,
+            stride_values=stride_out,
+            stride_scales=stride_scale,
+        ),
+        _Encoding(FORMAT, WGMMA_ORDER, PLAIN),
+    )
 
 
 @triton.jit
@@ -270,25 +302,42 @@ def silu_mul_quantize(
     CHUNKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`silu(gate) * up`. Grid: (rows, parts of a row); a row's own scale allows only one part."""
-    row, gates, ups, chunks = tl.program_id(0).to(tl.int64), (), (), ()
+    """`silu(gate) * up`. With `rounds_twice`, `silu(gate)` is rounded before it is multiplied.
+
+    Grid: (rows, parts of a row). A scale that comes from the row's maximum allows only one part.
+    """
+    DTYPE: tl.constexpr = gate_ptr.dtype.element_ty
+    LOG2_E: tl.constexpr = 1.4426950408889634
+    row = tl.program_id(0).to(tl.int64)
+
+    gates, ups = (), ()
     for chunk in tl.static_range(CHUNKS):
         columns = (tl.program_id(1) * CHUNKS + chunk) * BLOCK + tl.arange(0, BLOCK)[None, :]
-        gates += (tl.load(gate_ptr + row * stride_gate + columns, columns < k, 0.0),)
-        ups += (tl.load(up_ptr + row * stride_up + columns, columns < k, 0.0),)
+        gates += (tl.load(gate_ptr + row * stride_gate + columns, columns < k, other=0.0),)
+        ups += (tl.load(up_ptr + row * stride_up + columns, columns < k, other=0.0),)
+
+    chunks = ()
     for chunk in tl.static_range(CHUNKS):
         gate = gates[chunk].to(tl.float32)
         # `tl.exp` and division would each spend three more instructions on subnormal numbers.
-        root = tl.rsqrt(1.0 + tl.exp2(gate * -1.4426950408889634))
-        y = gate * root * root
+        sqrt_sigmoid = tl.rsqrt(1.0 + tl.exp2(gate * -LOG2_E))
+        y = gate * sqrt_sigmoid * sqrt_sigmoid
         if rounds_twice != 0:
-            y = _narrow(y, gate_ptr).to(tl.float32)
-        chunks += (_narrow(y * ups[chunk].to(tl.float32), gate_ptr),)
+            y = _narrow(y, DTYPE).to(tl.float32)
+        chunks += (_narrow(y * ups[chunk].to(tl.float32), DTYPE),)
     _store_operands(
-        chunks, out_ptr, scale_ptr, row_scale_ptr, input_scale_ptr, second_scale_ptr,
-        third_scale_ptr, copies, stride_out, stride_scale, num_rows, k,
-        FORMAT, WGMMA_ORDER, PLAIN, CHUNKS, BLOCK,
-    )  # fmt: skip
+        chunks,
+        _Outputs(out_ptr, scale_ptr, row_scale_ptr, num_rows, k),
+        _Copies(
+            first_scale_ptr=input_scale_ptr,
+            second_scale_ptr=second_scale_ptr,
+            third_scale_ptr=third_scale_ptr,
+            number=copies,
+            stride_values=stride_out,
+            stride_scales=stride_scale,
+        ),
+        _Encoding(FORMAT, WGMMA_ORDER, PLAIN),
+    )
 
 
 _MULTIPLES = {"k": 8, "stride_out": 16, "stride_scale": 16}

@@ -1,17 +1,22 @@
-"""Read a batch's metadata. The host never sees it, so any value must lead to a safe address."""
+"""Read a batch's metadata. The host never sees it, so any value must lead to a safe address.
+
+`starts` is `cu_seqlens_q`: the offset of each sequence's first token, and then the end of the last.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def load_indices(ptr: tl.tensor, at: tl.tensor, stride: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Read indices as int32 words with a stride, so that one binary takes int32 and int64.
+def load_indices(
+    ptr: tl.tensor, positions: tl.tensor, stride: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Read indices as int32 words. `stride` is 1 for int32 and 2 for int64: one binary takes both.
 
     An index that is masked, or that does not fit in 32 bits, reads as -1.
     """
-    low = tl.load(ptr + at * stride, mask, other=-1)
-    high = tl.load(ptr + at * stride + 1, mask & (stride == 2), other=0)
+    low = tl.load(ptr + positions * stride, mask, other=-1)
+    high = tl.load(ptr + positions * stride + 1, mask & (stride == 2), other=0)
     return tl.where(high == 0, low, -1)
 
 
@@ -43,10 +48,11 @@ def token_range(
 @triton.jit
 def largest_offset(starts_ptr: tl.tensor, last: tl.tensor, num_tokens: tl.tensor) -> tl.tensor:
     """Return the largest of the offsets up to and including `starts[last]`, within the batch."""
-    largest = tl.zeros((128,), tl.int32)
-    for first in range(0, last + 1, 128):
-        at = first + tl.arange(0, 128)
-        largest = tl.maximum(largest, tl.load(starts_ptr + at, at <= last, other=0))
+    BLOCK: tl.constexpr = 128
+    largest = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, last + 1, BLOCK):
+        seqs = first + tl.arange(0, BLOCK)
+        largest = tl.maximum(largest, tl.load(starts_ptr + seqs, seqs <= last, other=0))
     return tl.minimum(tl.max(largest), num_tokens)
 
 
@@ -64,9 +70,10 @@ def find_sequence(
     With TILE_ROWS, an item is a tile of rows as `attention` numbers them. With None, it is a token.
     Padded offsets do not rise, so a binary search would go wrong.
     """
-    found = tl.zeros((128,), tl.int32)
-    for first in range(0, num_seqs, 128):
-        seqs = tl.minimum(first + tl.arange(0, 128), num_seqs - 1)
+    BLOCK: tl.constexpr = 128
+    found = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, num_seqs, BLOCK):
+        seqs = tl.minimum(first + tl.arange(0, BLOCK), num_seqs - 1)
         first_item, count = token_range(starts_ptr, seqs, num_tokens)
         if TILE_ROWS is not None:
             first_item = first_item * GROUP // TILE_ROWS + seqs

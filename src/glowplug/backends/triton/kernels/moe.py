@@ -1,10 +1,15 @@
-"""Fused MoE. A route is one choice of one token: `token * top_k + choice`."""
+"""Fused MoE.
+
+A route here is one of a token's `top_k` choices of expert, numbered `token * top_k + choice`.
+`ids: [num_routes]` holds each route's expert. An id outside the layer's experts means no expert.
+"""
 
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.encode import Region, clamp_magnitude, store_fp8_tile
 from glowplug.backends.triton.kernels.indices import load_indices
-from glowplug.backends.triton.kernels.quantize import store_fp8_tile
+from glowplug.backends.triton.kernels.loaders import Inputs, TileConfig, Weights
 from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply
 from glowplug.jit.binary import Kernel
 
@@ -42,38 +47,52 @@ def sort_routes(
     An expert whose routes start at `s` owns the tiles from `s // tile_rows + expert`. Those ranges
     cannot overlap, so no program needs another's result.
     """
+    TILES_AT_ONCE: tl.constexpr = 128
+    TILE_FIELDS: tl.constexpr = 3
     expert = tl.program_id(0)
     lanes = tl.arange(0, BLOCK)
+
+    # This expert's routes start after those of all earlier experts.
     earlier = tl.zeros((BLOCK,), tl.int32)
     for base in range(0, num_routes, BLOCK):
-        ids = load_indices(ids_ptr, base + lanes, stride_ids, base + lanes < num_routes)
+        routes = base + lanes
+        ids = load_indices(ids_ptr, routes, stride_ids, routes < num_routes)
         earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
     start = tl.sum(earlier)
+
     end = start
     for base in range(0, num_routes, BLOCK):
-        ids = load_indices(ids_ptr, base + lanes, stride_ids, base + lanes < num_routes)
-        mine = (ids == expert).to(tl.int32)
-        tl.store(order_ptr + end + tl.cumsum(mine) - 1, base + lanes, ids == expert)
-        end += tl.sum(mine)
-    first = start // tile_rows + expert
+        routes = base + lanes
+        ids = load_indices(ids_ptr, routes, stride_ids, routes < num_routes)
+        matches = (ids == expert).to(tl.int32)
+        tl.store(order_ptr + end + tl.cumsum(matches) - 1, routes, ids == expert)
+        end += tl.sum(matches)
+
+    # Every tile must be written, so the last expert also owns those after its own. They are empty.
+    first_tile = start // tile_rows + expert
     is_last = expert == tl.num_programs(0) - 1
-    owned = tl.where(is_last, num_routes, end) // tile_rows + expert + 1 - first
-    for base in range(0, owned, 128):
-        tile = base + tl.arange(0, 128)
-        entry = tiles_ptr + (first + tile) * 3
-        tl.store(entry, expert, tile < owned)
-        tl.store(entry + 1, start + tile * tile_rows, tile < owned)
-        tl.store(entry + 2, end - start - tile * tile_rows, tile < owned)
+    num_tiles = tl.where(is_last, num_routes, end) // tile_rows + expert + 1 - first_tile
+    for base in range(0, num_tiles, TILES_AT_ONCE):
+        tile = base + tl.arange(0, TILES_AT_ONCE)
+        entry_ptrs = tiles_ptr + (first_tile + tile) * TILE_FIELDS
+        tl.store(entry_ptrs, expert, tile < num_tiles)
+        tl.store(entry_ptrs + 1, start + tile * tile_rows, tile < num_tiles)
+        tl.store(entry_ptrs + 2, end - start - tile * tile_rows, tile < num_tiles)
 
 
 @triton.jit
 def _sorted_tile(
     order_ptr: tl.tensor, tiles_ptr: tl.tensor, tile: tl.tensor, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    start, count = tl.load(tiles_ptr + tile * 3 + 1), tl.load(tiles_ptr + tile * 3 + 2)
+    """Return the expert of a tile from `sort_routes`, its routes, and how many of them count."""
+    TILE_FIELDS: tl.constexpr = 3
+    entry_ptr = tiles_ptr + tile * TILE_FIELDS
+    start = tl.load(entry_ptr + 1)
+    count = tl.load(entry_ptr + 2)
     lanes = tl.arange(0, BLOCK_M)
     routes = tl.load(order_ptr + start + lanes, lanes < count, other=0)
-    return tl.load(tiles_ptr + tile * 3), routes, count
+    expert = tl.load(entry_ptr)
+    return expert, routes, count
 
 
 @triton.jit
@@ -86,32 +105,44 @@ def _unsorted_tile(
     BLOCK_M: tl.constexpr,
     MAX_ROUTES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Give the first of every BLOCK_M routes to one expert all of them, so it is read once."""
+    """Return the same as `_sorted_tile`, where there was no sort and each route has a tile.
+
+    Of every BLOCK_M routes to one expert, the first takes them all and the other tiles stay empty,
+    so that the expert's weights are read once.
+    """
     expert = load_indices(ids_ptr, route, stride_ids, route < num_routes)
-    every = tl.arange(0, MAX_ROUTES)
-    same = load_indices(ids_ptr, every, stride_ids, every < num_routes) == expert
-    before = tl.sum((same & (every < route)).to(tl.int32))
-    later = (same & (every >= route)).to(tl.int32)
-    # The route in lane i is the number of routes that come before the (i + 1)th match.
-    routes = tl.sum((tl.cumsum(later)[None, :] <= tl.arange(0, BLOCK_M)[:, None]).to(tl.int32), 1)
-    leads = (before % BLOCK_M == 0) & (expert >= 0) & (expert < num_experts)
-    return expert, routes, tl.where(leads, tl.sum(later), 0)
+    all_routes = tl.arange(0, MAX_ROUTES)
+    matches = load_indices(ids_ptr, all_routes, stride_ids, all_routes < num_routes) == expert
+    num_earlier = tl.sum((matches & (all_routes < route)).to(tl.int32))
+    remaining = (matches & (all_routes >= route)).to(tl.int32)
+    # The route in lane i is the number of routes that come before the (i + 1)th remaining match.
+    comes_before = tl.cumsum(remaining)[None, :] <= tl.arange(0, BLOCK_M)[:, None]
+    routes = tl.sum(comes_before.to(tl.int32), 1)
+    is_first = (num_earlier % BLOCK_M == 0) & (expert >= 0) & (expert < num_experts)
+    return expert, routes, tl.where(is_first, tl.sum(remaining), 0)
 
 
 @triton.jit
 def _activate(x: tl.tensor, limit: tl.tensor, ACT_FN: tl.constexpr) -> tl.tensor:
-    """Each keeps NaN, and maps zero to zero, which the padded columns rely on."""
+    """Each function keeps NaN, and maps zero to zero, which the padded columns rely on."""
     if ACT_FN == "silu":
         factor = tl.sigmoid(x)
     elif ACT_FN == "gelu":
-        factor = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        SQRT_HALF: tl.constexpr = 0.7071067811865476
+        factor = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
     elif ACT_FN == "gelu_tanh":
-        factor = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        # (1 + tanh(y)) / 2 is sigmoid(2 * y), and y is sqrt(2 / pi) * (x + 0.044715 * x**3).
+        LINEAR: tl.constexpr = 1.5957691216057308
+        CUBIC: tl.constexpr = 0.07135481627260025
+        factor = tl.sigmoid(x * (LINEAR + CUBIC * x * x))
     elif ACT_FN == "relu2":
         factor = tl.maximum(x, 0.0)
-    else:
+    elif ACT_FN == "swigluoai":
+        ALPHA: tl.constexpr = 1.702
         x = tl.where(x > limit, limit, x)
-        factor = tl.sigmoid(1.702 * x)
+        factor = tl.sigmoid(ALPHA * x)
+    else:
+        tl.static_assert(False, "ACT_FN names no activation function")
     return x * factor
 
 
@@ -158,10 +189,15 @@ def expert_gemm(
 ) -> None:
     """out: [num_routes, n], from row `route // routes_per_row` of `x`. Grid: (tiles * n tiles,).
 
-    With ACT_FN the result is act(x @ w.T), times `x @ up.T` if given, and is quantized to FP8 if
-    `out_scale_ptr` is given. Otherwise it is `x @ w.T` times the route's weight. Biases are
-    `[experts, bias_size]`. Up to UNSORTED_ROUTES routes need no `sort_routes`: there is one tile
-    per route. Rows of routes to no expert are left unwritten.
+    This one kernel is both of an expert's products:
+
+    - Gate and up, with ACT_FN: `act(x @ w.T)`, times `x @ up.T` if `up_ptr` is given. With
+      `out_scale_ptr`, the result is quantized to FP8.
+    - Down, with `route_weight_ptr`: `x @ w.T` times the route's weight.
+
+    Biases are `[experts, bias_size]`. Up to UNSORTED_ROUTES routes need no `sort_routes`: there is
+    one tile per route. Rows of routes to no expert are left unwritten. `loaders.TileConfig`
+    explains the other constexprs.
     """
     n_tiles = tl.cdiv(n, BLOCK_N)
     tile, tile_n = grouped_tile(tl.program_id(0), tl.num_programs(0) // n_tiles, n_tiles)
@@ -173,36 +209,63 @@ def expert_gemm(
         expert, routes, count = _sorted_tile(order_ptr, tiles_ptr, tile, BLOCK_M)
     if count <= 0:
         return
+
     live = tl.arange(0, BLOCK_M) < count
     acc, up = multiply(
-        x_ptr, x_scale_ptr, row_scale_ptr, w_ptr, scale_ptr, global_ptr,
-        up_ptr, up_scale_ptr, up_global_ptr,
-        routes // routes_per_row, live, num_routes // routes_per_row, stride_x,
-        expert * (tl.cdiv(n, 128) * 128) + tile_n * BLOCK_N, k, 0, tl.cdiv(k, BLOCK_K),
-        FORMAT, WGMMA_ORDER, ROW_SCALES, RAGGED_K, BLOCK_N, BLOCK_K, SWAP, STAGES, WAIT_EACH_STEP,
-    )  # fmt: skip
+        inputs=Inputs(
+            value_ptr=x_ptr,
+            scale_ptr=x_scale_ptr,
+            row_scale_ptr=row_scale_ptr,
+            stride=stride_x,
+            rows=routes // routes_per_row,
+            live=live,
+            num_rows=num_routes // routes_per_row,
+        ),
+        weights=Weights(w_ptr, scale_ptr, global_ptr),
+        second_weights=Weights(up_ptr, up_scale_ptr, up_global_ptr),
+        # The experts' matrices follow one another, each padded to whole panels of 128 rows.
+        first_row=expert * (tl.cdiv(n, 128) * 128) + tile_n * BLOCK_N,
+        k=k,
+        first_step=0,
+        end_step=tl.cdiv(k, BLOCK_K),
+        config=TileConfig(
+            FORMAT=FORMAT,
+            WGMMA_ORDER=WGMMA_ORDER,
+            ROW_SCALES=ROW_SCALES,
+            RAGGED_K=RAGGED_K,
+            BLOCK_N=BLOCK_N,
+            BLOCK_K=BLOCK_K,
+            SWAP=SWAP,
+            STAGES=STAGES,
+            WAIT_EACH_STEP=WAIT_EACH_STEP,
+        ),
+    )
+
     columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     if bias_ptr is not None:
-        bias_at, has_bias = expert * bias_size + columns, columns < bias_size
-        acc += tl.load(bias_ptr + bias_at, has_bias, other=0.0).to(tl.float32)
+        bias_offsets = expert * bias_size + columns
+        has_bias = columns < bias_size
+        acc += tl.load(bias_ptr + bias_offsets, has_bias, other=0.0).to(tl.float32)
         if up_ptr is not None:
-            up += tl.load(up_bias_ptr + bias_at, has_bias, other=0.0).to(tl.float32)
+            up += tl.load(up_bias_ptr + bias_offsets, has_bias, other=0.0).to(tl.float32)
     if route_weight_ptr is not None:
         acc *= tl.load(route_weight_ptr + routes, live, other=0.0)[:, None]
     else:
         acc = _activate(acc, limit, ACT_FN)
         if ACT_FN == "swigluoai":
-            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1.0
+            up = clamp_magnitude(up, limit) + 1.0
         if up_ptr is not None:
             acc *= up
+
     if out_scale_ptr is None:
-        at = routes[:, None].to(tl.int64) * n + columns
-        tl.store(out_ptr + at, acc.to(out_ptr.dtype.element_ty), live[:, None] & (columns < n))
+        offsets = routes[:, None].to(tl.int64) * n + columns
+        tl.store(out_ptr + offsets, acc.to(out_ptr.dtype.element_ty), live[:, None] & (columns < n))
     else:
         # Round as the unfused path does, so that a token's result does not depend on the variant.
         acc = acc.to(tl.bfloat16).to(tl.float32)
         scale_ptrs = out_scale_ptr + tile_n * num_routes + routes
-        store_fp8_tile(acc, out_ptr, scale_ptrs, routes, live, tile_n, n, WGMMA_ORDER)
+        region = Region(routes, live, num_routes, first_column=tile_n * BLOCK_N, width=n)
+        store_fp8_tile(acc, out_ptr, scale_ptrs, region, WGMMA_ORDER)
 
 
 @triton.jit
