@@ -81,7 +81,7 @@ def test_routed_rows(device):
 
 def test_output_rows(device):
     layer = gp.Linear(weight("nvfp4", 128, 128).to(device), backend="triton")
-    binary = layer.selection.plan._steps[0].binary
+    binary = layer.selection.plan._configs[0].binary
     x, n = uneven(4, 128, dtype=BF16).to(device), 2**30 - 128
     out = torch.empty(4, n, dtype=BF16, device=device)
     weights = layer.weight_values, layer.weight_scales, layer.weight_global_scale

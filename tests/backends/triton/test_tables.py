@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import glowplug as gp
-from glowplug.backends.triton.tables import architectures, built_in_table, read_table
+from glowplug.backends.triton.tables import CHOICES, architectures, built_in_table, read_table
 
 VERSION_1 = """version = 1
 arch = 120
@@ -71,14 +71,17 @@ def test_a_table_reads_back_as_it_was_written(tmp_path, arch):
     ("old", "new", "message"),
     [
         ("version = 1", "version = 2", "version 2"),
-        ("arch = 120", "", "arch must be an integer"),
+        ("arch = 120", "", "missing required field `arch`"),
         ("arch = 120", 'arch = 120\nextends = "../sm90"', "unknown table '../sm90'"),
         ('measured_on = "a card"', "", "moe.fp8_block has no measured_on"),
         ("moe.fp8_block", "moe.int4", "unknown key 'int4'"),
         ("block_m = 32", "block_m = 48", r"a16\[0\].block_m must be one of 16, 32"),
-        ("block_m = 32,", "", r"a16\[0\] lacks block_m"),
-        ("swap = true", "swap = 1", "swap must be one of false, true"),
-        ("{ warps = 8 }", "{ block_m = 16 }", "unknown key 'block_m'"),
+        ("block_m = 32,", "", r"moe.fp8_block: .*missing required field `block_m`.*a16\[0\]"),
+        ("swap = true", "swap = 1", r"moe.fp8_block: Expected `bool`.*a16\[0\].swap"),
+        ("{ warps = 8 }", "{ block_m = 16 }", r"unknown field `block_m`.*a16\[0\].down"),
+        ("{ warps = 8 }", "{ warps = 3 }", r"a16\[0\].down.warps must be one of 1, 2"),
+        ("quantize_above = 4", 'like = "fp8_block"', "has a like of its own"),
+        ("quantize_above = 4", "quantize_above = -1", "moe.fp8_block: .*quantize_above"),
         ("up_to = 8,", "", "up_to must rise"),
         ("block_m = 256", "up_to = 9, block_m = 256", "only the last variant goes without"),
     ],
@@ -87,6 +90,24 @@ def test_a_bad_table_names_the_file_and_the_cause(tmp_path, old, new, message):
     (tmp_path / "a.toml").write_text(VERSION_1.replace(old, new))
     with pytest.raises(ValueError, match=f"a.toml.*{message}"):
         read_table(tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize(
+    ("section", "lists"),
+    [("gemm.bf16", ["a16"]), ("moe.bf16", ["a16"]), ("attention", ["decode", "prefill"])],
+)
+def test_the_schema_takes_every_key_that_the_tuner_searches(tmp_path, section, lists):
+    values = {key: choices[-1] for key, choices in CHOICES[section.partition(".")[0]].items()}
+    row = ", ".join(f"{key} = {json.dumps(value)}" for key, value in values.items())
+    lines = [
+        "version = 1",
+        "arch = 90",
+        f"[{section}]",
+        *(f"{kind} = [{{{row}}}]" for kind in lists),
+    ]
+    (tmp_path / "a.toml").write_text("\n".join(lines))
+    (variant,) = read_table(tmp_path / "a.toml").sections[section].lists[lists[0]]
+    assert vars(variant).items() >= values.items()
 
 
 def test_a_table_cannot_claim_tensor_cores_that_the_card_lacks(tmp_path, glowplug):

@@ -1,10 +1,15 @@
-"""Launchers that bring activations into the form that a product takes. `plain` is for b12x."""
+"""Launchers that bring activations into the form that a matrix product takes.
+
+`kernels/encode.py` describes the layouts. With `plain`, the result is laid out for b12x.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from glowplug.backends.base import Refusal
+from glowplug.backends.triton.formats import kernel_format
 from glowplug.backends.triton.kernels.quantize import (
     QUANTIZE_FP8,
     QUANTIZE_MX,
@@ -18,190 +23,263 @@ from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops.spec import WeightedSpec
 
-# Values, block scales and row scales, as `kernels.tiles.multiply` takes them.
+# Values, block scales and row scales. This is a plain tuple because every call builds one.
 Operand = tuple[Tensor, Tensor | None, Tensor | None]
-# Expert ids as `index_words` gives them, and the number of experts.
+# Each row's expert id and the ids' stride, as `index_words` gives them, and the number of experts.
 RowExperts = tuple[Tensor | None, int, int]
+_NO_EXPERTS: RowExperts = (None, 0, 0)
 
 
 class Activations:
-    """Leaves activations as they are."""
+    """Prepares the activations for one kind of product. This base class leaves them as they are.
 
-    mode = "a16"
+    Attributes:
+        quantizer: The quantizer's name in `formats.KERNEL_FORMATS`, or None.
+        binaries: What `prepare` launches.
+        value_dtype, scale_dtype, row_scale_dtype: The dtypes of the operand's three parts. A part
+            that is absent has None.
+        wgmma_order, plain: The layout of the operand.
+    """
+
+    quantizer: str | None = None
     binaries: tuple[Binary, ...] = ()
+    scale_dtype: torch.dtype | None = None
+    row_scale_dtype: torch.dtype | None = None
+    wgmma_order = False
+    plain = False
 
     def __init__(self, spec: WeightedSpec, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.pointers: dict[str, Any] = {
-            "x_ptr": spec.dtype,
-            "x_scale_ptr": None,
-            "row_scale_ptr": None,
-        }
+        self.value_dtype = spec.dtype
+
+    @property
+    def packed(self) -> bool:
+        """Whether the values are FP8 or FP4, which the tensor cores take with no decoding."""
+        return self.value_dtype.itemsize == 1
 
     def prepare(
-        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = (None, 0, 0)
+        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = _NO_EXPERTS
     ) -> Operand:
+        """Return the operand for an aligned `x: [rows, k]`.
+
+        `input_scale` is the checkpoint's activation scale, if it stores one. Where each expert has
+        its own, `experts` tells which one applies to a row.
+        """
         return x, None, None
 
     def scratch_bytes(self, rows: int, k: int) -> int:
+        """Return a bound on the memory that `prepare` allocates."""
         return 0
 
 
 class ScaledFloat16(Activations):
-    """Takes float32 rows of any size, and gives float16 rows with a scale each."""
+    """Takes float32 rows of any magnitude, and gives float16 rows with a scale each."""
+
+    row_scale_dtype = torch.float32
 
     def __init__(self, spec: WeightedSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
-        self.pointers["row_scale_ptr"] = torch.float32
-        self.binaries = (
-            SCALE_ROWS.binary(
-                x_ptr=torch.float32,
-                out_ptr=torch.float16,
-                row_scale_ptr=torch.float32,
-                BLOCK=1024,
-                warps=4,
-            ),
+        self._binary = SCALE_ROWS.binary(
+            x_ptr=torch.float32,
+            out_ptr=torch.float16,
+            row_scale_ptr=torch.float32,
+            BLOCK=1024,
+            warps=4,
         )
+        self.binaries = (self._binary,)
 
     def prepare(
-        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = (None, 0, 0)
+        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = _NO_EXPERTS
     ) -> Operand:
         rows, k = x.shape
-        values, row_scales = x.new_empty((rows, k), dtype=torch.float16), x.new_empty((rows,))
-        self.runtime.launch(self.binaries[0], (rows, 1, 1), x, values, row_scales, k, x.stride(0))
+        values = x.new_empty((rows, k), dtype=torch.float16)
+        row_scales = x.new_empty((rows,))
+        stride_x = x.stride(0)
+        self.runtime.launch(self._binary, (rows, 1, 1), x, values, row_scales, k, stride_x)
         return values, None, row_scales
 
     def scratch_bytes(self, rows: int, k: int) -> int:
-        return rows * (2 * k + 4)
+        return rows * (k * torch.float16.itemsize + torch.float32.itemsize)
 
 
 class Fp8Activations(Activations):
-    mode = "quantized"
-    _ROWS = 16
+    """FP8 with one float32 scale per 128 values."""
+
+    quantizer = "fp8_block"
+    scale_dtype = torch.float32
+    _ROWS_PER_PROGRAM = 16
 
     def __init__(
-        self, spec: WeightedSpec, runtime: Runtime, wgmma_order: bool, plain: bool
+        self, spec: WeightedSpec, runtime: Runtime, *, wgmma_order: bool, plain: bool
     ) -> None:
         super().__init__(spec, runtime)
+        self.value_dtype = FP8
+        self.wgmma_order = wgmma_order
         self.plain = plain
-        self.pointers |= {"x_ptr": FP8, "x_scale_ptr": torch.float32}
-        self.binaries = (
-            QUANTIZE_FP8.binary(
-                x_ptr=spec.dtype,
-                out_ptr=FP8,
-                scale_ptr=torch.float32,
-                WGMMA_ORDER=wgmma_order,
-                PLAIN=plain,
-                ROWS=self._ROWS,
-                warps=4,
-            ),
+        self._binary = QUANTIZE_FP8.binary(
+            x_ptr=spec.dtype,
+            out_ptr=FP8,
+            scale_ptr=torch.float32,
+            WGMMA_ORDER=wgmma_order,
+            PLAIN=plain,
+            ROWS=self._ROWS_PER_PROGRAM,
+            warps=4,
         )
+        self.binaries = (self._binary,)
 
     @staticmethod
     def allocate(like: Tensor, rows: int, k: int) -> tuple[Tensor, Tensor]:
+        """Return empty values and scales, on the device of `like`."""
         tiles = ceil_div(k, TILE)
         values = like.new_empty((rows, tiles * TILE), dtype=FP8)
-        return values, like.new_empty((tiles, rows), dtype=torch.float32)
+        scales = like.new_empty((tiles, rows), dtype=torch.float32)
+        return values, scales
 
     def prepare(
-        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = (None, 0, 0)
+        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = _NO_EXPERTS
     ) -> Operand:
         rows, k = x.shape
         values, scales = self.allocate(x, rows, k)
-        grid = ceil_div(rows, self._ROWS) * ceil_div(k, TILE), 1, 1
-        self.runtime.launch(self.binaries[0], grid, x, values, scales, rows, k, x.stride(0))
-        return values, scales.view(rows, -1) if self.plain else scales, None
+        grid = ceil_div(rows, self._ROWS_PER_PROGRAM) * ceil_div(k, TILE), 1, 1
+        stride_x = x.stride(0)
+        self.runtime.launch(self._binary, grid, x, values, scales, rows, k, stride_x)
+        if self.plain:
+            scales = scales.view(rows, -1)
+        return values, scales, None
 
     def scratch_bytes(self, rows: int, k: int) -> int:
-        return rows * ceil_div(k, TILE) * (TILE + 4)
+        return rows * ceil_div(k, TILE) * (TILE + torch.float32.itemsize)
 
 
-class _WholeRows(Activations):
-    """Packed for the tensor cores if `native`, and otherwise rounded but kept in 16 bits."""
+class _PackedOrEmulated(Activations):
+    """A quantizer whose format a GPU may lack tensor cores for.
 
-    mode = "quantized"
-    _ROWS, _BLOCK = 4, 512
+    If `native`, the values are packed. Otherwise they are rounded to the format but stay in 16
+    bits, with their block scales applied.
+    """
 
-    def __init__(self, spec: WeightedSpec, runtime: Runtime, native: bool, plain: bool) -> None:
+    _ROWS_PER_PROGRAM = 4
+    _COLUMNS_AT_ONCE = 512
+
+    def __init__(self, spec: WeightedSpec, runtime: Runtime, *, native: bool, plain: bool) -> None:
         super().__init__(spec, runtime)
         form = get_format(spec.format)
-        self._row_multiple = TILE if plain else 1
-        # Per tile of a row: how many elements hold its values, and how many block scales it has.
-        self._values, self._scales = TILE, 0
+        self.quantizer = kernel_format(spec.format).quantizer
+        # How many elements hold the values and the block scales of 128 columns of a row.
+        self._values_per_tile = TILE
+        self._scales_per_tile = 0
         if native:
-            self.pointers |= {"x_ptr": form.value_dtypes[0], "x_scale_ptr": form.scale_dtype}
-            self._values //= form.weights_per_value
-            self._scales = TILE // form.block[1] if form.scale_dtype else 0
-        self._arguments = {
+            self.value_dtype = form.value_dtypes[0]
+            self._values_per_tile = TILE // form.weights_per_value
+            if form.scale_dtype is not None:
+                self.scale_dtype = form.scale_dtype
+                self._scales_per_tile = TILE // form.block[1]
+                self.plain = plain
+        # b12x takes block scales for whole blocks of 128 rows.
+        self._row_multiple = TILE if plain else 1
+
+    def _shared_arguments(self, spec: WeightedSpec) -> dict[str, Any]:
+        """Return the arguments of `Kernel.binary` that the subclasses' kernels have in common."""
+        return {
             "x_ptr": spec.dtype,
-            "out_ptr": self.pointers["x_ptr"],
-            "scale_ptr": self.pointers["x_scale_ptr"],
-            "PLAIN": plain and self._scales > 0,
-            "ROWS": self._ROWS,
-            "BLOCK": self._BLOCK,
+            "out_ptr": self.value_dtype,
+            "scale_ptr": self.scale_dtype,
+            "PLAIN": self.plain,
+            "ROWS": self._ROWS_PER_PROGRAM,
+            "BLOCK": self._COLUMNS_AT_ONCE,
             "warps": 4,
         }
 
-    def _allocate(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        rows, tiles = x.shape[0], ceil_div(x.shape[1], TILE)
-        values = x.new_empty((rows, tiles * self._values), dtype=self.pointers["x_ptr"])
-        if not self._scales:
+    def _allocate(self, like: Tensor, rows: int, k: int) -> tuple[Tensor, Tensor | None]:
+        tiles = ceil_div(k, TILE)
+        values = like.new_empty((rows, tiles * self._values_per_tile), dtype=self.value_dtype)
+        if self.scale_dtype is None:
             return values, None
-        shape = tiles, round_up(rows, self._row_multiple), self._scales
-        return values, x.new_empty(shape, dtype=self.pointers["x_scale_ptr"])
+        shape = tiles, round_up(rows, self._row_multiple), self._scales_per_tile
+        return values, like.new_empty(shape, dtype=self.scale_dtype)
 
     def scratch_bytes(self, rows: int, k: int) -> int:
-        tile = self._values * self.pointers["x_ptr"].itemsize + self._scales
-        return round_up(rows, self._row_multiple) * (ceil_div(k, TILE) * tile + 4)
+        # A block scale is one byte.
+        tile_bytes = self._values_per_tile * self.value_dtype.itemsize + self._scales_per_tile
+        row_bytes = ceil_div(k, TILE) * tile_bytes + torch.float32.itemsize
+        return round_up(rows, self._row_multiple) * row_bytes
 
 
-class _RowScaled(_WholeRows):
-    """NVFP4, or FP8 with one scale per token."""
+class _RowScaled(_PackedOrEmulated):
+    """FP8 or NVFP4 under one float32 scale per row."""
+
+    row_scale_dtype = torch.float32
 
     def __init__(
-        self, spec: WeightedSpec, runtime: Runtime, native: bool, plain: bool,
-        wgmma_order: bool, by_expert: bool,
-    ) -> None:  # fmt: skip
-        super().__init__(spec, runtime, native, plain)
-        self._by_expert, nvfp4 = by_expert and spec.calibrated, spec.format == "nvfp4"
-        self.pointers["row_scale_ptr"] = torch.float32
-        self.binaries = (
-            QUANTIZE_ROWS.binary(
-                **self._arguments,
-                row_scale_ptr=torch.float32,
-                input_scale_ptr=torch.float32 if spec.calibrated else None,
-                ids_ptr=torch.int32 if self._by_expert else None,
-                NVFP4=nvfp4,
-                WGMMA_ORDER=wgmma_order and not nvfp4,
-            ),
+        self,
+        spec: WeightedSpec,
+        runtime: Runtime,
+        *,
+        native: bool,
+        plain: bool,
+        wgmma_order: bool,
+        by_expert: bool,
+    ) -> None:
+        super().__init__(spec, runtime, native=native, plain=plain)
+        nvfp4 = self.quantizer == "nvfp4"
+        # Hopper has no FP4 tensor cores, so only FP8 is ever packed in its order.
+        self.wgmma_order = wgmma_order and not nvfp4
+        self._by_expert = by_expert and spec.calibrated
+        self._binary = QUANTIZE_ROWS.binary(
+            **self._shared_arguments(spec),
+            row_scale_ptr=torch.float32,
+            input_scale_ptr=torch.float32 if spec.calibrated else None,
+            ids_ptr=torch.int32 if self._by_expert else None,
+            NVFP4=nvfp4,
+            WGMMA_ORDER=self.wgmma_order,
         )
+        self.binaries = (self._binary,)
 
     def prepare(
-        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = (None, 0, 0)
+        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = _NO_EXPERTS
     ) -> Operand:
-        (rows, k), (values, scales) = x.shape, self._allocate(x)
+        rows, k = x.shape
+        values, scales = self._allocate(x, rows, k)
         row_scales = x.new_empty((rows,), dtype=torch.float32)
-        ids, stride_ids, num_experts = experts if self._by_expert else (None, 0, 0)
+        ids, stride_ids, num_experts = experts if self._by_expert else _NO_EXPERTS
         # Finding a row's maximum takes the whole row, so only a stored scale lets K be split.
-        grid = ceil_div(rows, self._ROWS), 1 if input_scale is None else ceil_div(k, self._BLOCK), 1
+        splits = 1 if input_scale is None else ceil_div(k, self._COLUMNS_AT_ONCE)
         self.runtime.launch(
-            self.binaries[0], grid, x, values, scales, row_scales, input_scale, ids,
-            rows, k, x.stride(0), stride_ids, num_experts,
-        )  # fmt: skip
+            self._binary,
+            (ceil_div(rows, self._ROWS_PER_PROGRAM), splits, 1),
+            x,
+            values,
+            scales,
+            row_scales,
+            input_scale,
+            ids,
+            rows,
+            k,
+            x.stride(0),
+            stride_ids,
+            num_experts,
+        )
         return values, scales, row_scales
 
 
-class _Mx(_WholeRows):
-    def __init__(self, spec: WeightedSpec, runtime: Runtime, native: bool, plain: bool) -> None:
-        super().__init__(spec, runtime, native, plain)
-        self.binaries = (QUANTIZE_MX.binary(**self._arguments, FP4=spec.format == "mxfp4"),)
+class _Mx(_PackedOrEmulated):
+    """MXFP8 or MXFP4: a power of two per 32 values."""
+
+    def __init__(self, spec: WeightedSpec, runtime: Runtime, *, native: bool, plain: bool) -> None:
+        super().__init__(spec, runtime, native=native, plain=plain)
+        self._binary = QUANTIZE_MX.binary(
+            **self._shared_arguments(spec), FP4=self.quantizer == "mxfp4"
+        )
+        self.binaries = (self._binary,)
 
     def prepare(
-        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = (None, 0, 0)
+        self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = _NO_EXPERTS
     ) -> Operand:
-        (rows, k), (values, scales) = x.shape, self._allocate(x)
-        grid = ceil_div(rows, self._ROWS), ceil_div(k, self._BLOCK), 1
-        self.runtime.launch(self.binaries[0], grid, x, values, scales, rows, k, x.stride(0))
+        rows, k = x.shape
+        values, scales = self._allocate(x, rows, k)
+        grid = ceil_div(rows, self._ROWS_PER_PROGRAM), ceil_div(k, self._COLUMNS_AT_ONCE), 1
+        stride_x = x.stride(0)
+        self.runtime.launch(self._binary, grid, x, values, scales, rows, k, stride_x)
         return values, scales, None
 
 
@@ -214,10 +292,24 @@ def quantizer(
     by_expert: bool = False,
     plain: bool = False,
 ) -> Activations:
-    """`by_expert`: each row has the input scale of its expert."""
-    form = get_format(spec.format)
-    if form.exponent_scales:
-        return _Mx(spec, runtime, native, plain)
-    if form.has_global_scale:
-        return _RowScaled(spec, runtime, native, plain, wgmma_order, by_expert)
-    return Fp8Activations(spec, runtime, wgmma_order, plain)
+    """Return the activation quantizer that `formats.KERNEL_FORMATS` names for the spec's format.
+
+    Args:
+        native: The GPU has tensor cores for the format. Otherwise the format is emulated.
+        wgmma_order: The weights' layout has that order, so the activations need it too.
+        by_expert: Each row takes the input scale of its expert.
+        plain: Lay the result out for b12x.
+
+    Raises:
+        Refusal: The format has no quantizer.
+    """
+    name = kernel_format(spec.format).quantizer
+    if name == "fp8_block":
+        return Fp8Activations(spec, runtime, wgmma_order=wgmma_order, plain=plain)
+    if name in ("fp8_row", "nvfp4"):
+        return _RowScaled(
+            spec, runtime, native=native, plain=plain, wgmma_order=wgmma_order, by_expert=by_expert
+        )
+    if name in ("mxfp8", "mxfp4"):
+        return _Mx(spec, runtime, native=native, plain=plain)
+    raise Refusal(f"Triton has no activation quantizer for {spec.format}")

@@ -1,6 +1,16 @@
-"""The attention plan and launcher."""
+"""The attention plan and launcher.
+
+One kernel is built three ways, which are chosen by a sequence's number of new tokens:
+
+    decode    the fewest: one short tile per sequence, with its keys split across SMs
+    verify    up to `split_len`: the same in a taller tile, for speculative decoding
+    prefill   more than that: tall tiles, and no split
+
+A tile's rows are (token, query head) pairs of one KV head, so a token takes `group_size` of them.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -8,12 +18,19 @@ from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT, dtype_name
 from glowplug.backends.base import Buffers, Refusal, Route
-from glowplug.backends.triton.base import VECTOR, TritonPlan, aligned, index_words, is_aligned
+from glowplug.backends.triton.base import (
+    HOPPER,
+    TCGEN05_ARCHS,
+    TritonPlan,
+    aligned,
+    index_words,
+    is_aligned,
+)
 from glowplug.backends.triton.kernels.attention import ATTENTION, MERGE_SPLITS
 from glowplug.backends.triton.kernels.kv_cache import WRITE_KV
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.formats.base import ceil_div
-from glowplug.jit.binary import Binary
+from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec
 from glowplug.ops.limits import Limits
@@ -27,14 +44,25 @@ _VERIFY_TOKENS = 8
 # An unmeasured default: a split of fewer keys would spend its time filling the pipeline.
 _MIN_SPLIT_KEYS = 256
 _WRITE_BLOCK = 1024
+# A tensor-core tile has at least this size on each side.
+_MIN_TILE = 16
+# Above this head size, the accumulator leaves few registers for anything else.
+_WIDE_HEAD = 128
+# `wgmma` and `tcgen05` take at least this many rows.
+_TALL_MMA_ROWS = 64
 
 
-def _power_of_two(size: int) -> int:
-    """Round up to a size that a tensor-core tile can have."""
-    return max(16, 1 << (size - 1).bit_length())
+def _tile_size(size: int) -> int:
+    """Round up to a size that a tensor-core tile can have: a power of two."""
+    return max(_MIN_TILE, 1 << (size - 1).bit_length())
+
+
+def _variant_for(variants: Sequence[Variant], head_dim: int) -> Variant:
+    return next(each for each in variants if each.up_to is None or head_dim <= each.up_to)
 
 
 def _cache_strides(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
+    """Return the strides of a page, a slot and a head. Raise if the kernels cannot take them."""
     strides = k_cache.stride()
     if strides != v_cache.stride() or not is_aligned(k_cache) or not is_aligned(v_cache):
         raise ValueError(
@@ -48,69 +76,47 @@ def _cache_strides(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
 
 
 class TritonAttention(TritonPlan[AttentionSpec]):
+    """Paged attention, and the write to its cache.
+
+    Attributes:
+        split_len: The most new tokens of a sequence whose keys can be split across SMs.
+        writer: The binary that `write` launches.
+    """
+
     def __init__(self, spec: AttentionSpec, runtime: Runtime, table: Table) -> None:
         super().__init__(spec, runtime, table)
         assert spec.kv_dtype is not None
         self._cache_dtype = spec.kv_dtype
         self._refuse_unsupported()
-        scale = torch.float32 if spec.fp8_cache else None
-        self._scale_pointers = {"k_scale_ptr": scale, "v_scale_ptr": scale}
-        self._block_d = _power_of_two(spec.head_dim)
-        lists = table.sections["attention"].lists
-        decode, self._tall = (
-            next(v for v in variants if v.up_to is None or spec.head_dim <= v.up_to)
-            for variants in (lists["decode"], lists["prefill"])
-        )
-        # These instructions take 64 rows or more, and keys and values from shared memory.
-        self._has_tall_mma = runtime.target.arch in (90, 100, 103, 110)
-        if spec.fp8_cache and self._block_d > 128:
-            # Widening the cache takes the registers that a taller tile would need.
-            if not self._has_tall_mma:
-                self._tall = replace(self._tall, block_m=32, block_n=32, warps=4)
-            elif runtime.target.arch != 90:
-                # SM100 and its kin spill above 64 rows. Hopper holds the full tile.
-                self._tall = replace(self._tall, block_m=min(self._tall.block_m, 64))
-        rows = max(decode.block_m, min(_power_of_two(spec.group_size), _MAX_DECODE_ROWS))
-        # Sequences with at most this many new tokens take the decode kernel.
-        self._decode_len = rows // spec.group_size
-        self._decode = self._attention(replace(decode, block_m=rows), torch.float32)
-        # A batch whose sequences all have at most `split_len` takes a taller tile of that kernel.
-        tallest = 64 if self._block_d <= 128 else 32
-        rows = max(rows, min(_power_of_two(_VERIFY_TOKENS * spec.group_size), tallest))
-        self.split_len = rows // spec.group_size
-        self._verify = self._attention(replace(decode, block_m=rows), torch.float32)
-        self._prefill = self._attention(self._tall, None)
-        self._merge = MERGE_SPLITS.binary(
-            partial_ptr=torch.float32,
-            lse_ptr=torch.float32,
-            out_ptr=spec.dtype,
-            starts_ptr=torch.int32,
-            GROUP=spec.group_size,
-            HEAD_DIM=spec.head_dim,
-            MAX_SPLITS=MAX_SPLITS,
-            BLOCK_D=self._block_d,
-            warps=4 if self._block_d <= 128 else 8,
-        )
-        self.writer = WRITE_KV[self._cache_dtype.itemsize].binary(
-            **dict.fromkeys(("k_ptr", "v_ptr"), spec.dtype),
-            **dict.fromkeys(("k_cache_ptr", "v_cache_ptr"), self._cache_dtype),
-            **self._scale_pointers,
-            slots_ptr=torch.int32,
-            HEAD_DIM=spec.head_dim,
-            PAGE_SIZE=spec.page_size,
-            BLOCK=_WRITE_BLOCK,
-            warps=4,
-        )
-        self._programs = decode.programs_per_sm * runtime.target.sm_count
+        self._cache_scale_dtype = torch.float32 if spec.fp8_cache else None
+        self._block_d = _tile_size(spec.head_dim)
+        self._wide_head = self._block_d > _WIDE_HEAD
+        # These instructions take keys and values from shared memory.
+        self._has_tall_mma = runtime.target.arch in (HOPPER, *TCGEN05_ARCHS)
+        # The kernel keeps scores in base 2.
         self._scale = spec.softmax_scale * math.log2(math.e)
-        routes = (
-            Route(1, self._decode_len, "a16", "decode, keys split across SMs"),
-            Route(self._decode_len + 1, self.split_len, "a16", f"the same, in {rows}-row tiles"),
-            Route(self.split_len + 1, None, "a16", f"prefill, {self._tall.block_m}-row tiles"),
-        )
-        self.routes = tuple(
-            r for r in routes if r.max_tokens is None or r.min_tokens <= r.max_tokens
-        )
+        self._softcap = 0.0 if spec.softcap is None else spec.softcap
+
+        lists = table.sections["attention"].lists
+        decode = _variant_for(lists["decode"], spec.head_dim)
+        prefill = self._fit_prefill(_variant_for(lists["prefill"], spec.head_dim))
+        decode_rows = max(decode.block_m, min(_tile_size(spec.group_size), _MAX_DECODE_ROWS))
+        most_verify_rows = 32 if self._wide_head else 64
+        verify_rows = min(_tile_size(_VERIFY_TOKENS * spec.group_size), most_verify_rows)
+        verify_rows = max(verify_rows, decode_rows)
+        # The most new tokens that fit in each tile. With a very large group, that may be none.
+        self._decode_len = decode_rows // spec.group_size
+        self.split_len = verify_rows // spec.group_size
+        self._prefill_rows = prefill.block_m
+        # How many programs fill the GPU.
+        self._wanted_programs = decode.programs_per_sm * runtime.target.sm_count
+
+        self._decode = self._attention_binary(replace(decode, block_m=decode_rows), split_kv=True)
+        self._verify = self._attention_binary(replace(decode, block_m=verify_rows), split_kv=True)
+        self._prefill = self._attention_binary(prefill, split_kv=False)
+        self._merge = self._merge_binary()
+        self.writer = self._write_binary()
+        self.routes = self._routes(verify_rows)
 
     def _refuse_unsupported(self) -> None:
         spec = self.spec
@@ -119,7 +125,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
                 f"Triton needs a cache in FP8 or the queries' {dtype_name(spec.dtype)}; "
                 f"it is {dtype_name(self._cache_dtype)}"
             )
-        multiple = 2 * VECTOR // self._cache_dtype.itemsize
+        multiple = POINTER_ALIGNMENT // self._cache_dtype.itemsize
         if spec.head_dim % multiple or spec.head_dim > MAX_HEAD_DIM:
             raise Refusal(
                 f"Triton needs a head size that is a multiple of {multiple} and at most "
@@ -130,33 +136,91 @@ class TritonAttention(TritonPlan[AttentionSpec]):
                 f"Triton needs pages of at most {MAX_PAGE_SIZE}; they are {spec.page_size}"
             )
 
-    def _attention(self, variant: Variant, partial: torch.dtype | None) -> Binary:
+    def _fit_prefill(self, variant: Variant) -> Variant:
+        """Shorten the tile for wide heads in FP8, where widening the cache takes many registers."""
+        if not (self.spec.fp8_cache and self._wide_head):
+            return variant
+        arch = self.runtime.target.arch
+        if arch == HOPPER:
+            # Hopper holds the full tile without spilling.
+            return variant
+        if arch in TCGEN05_ARCHS:
+            return replace(variant, block_m=min(variant.block_m, _TALL_MMA_ROWS))
+        return replace(variant, block_m=32, block_n=32, warps=4)
+
+    def _attention_binary(self, variant: Variant, *, split_kv: bool) -> Binary:
         spec = self.spec
+        partial_dtype = torch.float32 if split_kv else None
+        uses_tall_mma = self._has_tall_mma and variant.block_m >= _TALL_MMA_ROWS
         return ATTENTION[self._cache_dtype.itemsize].binary(
-            **dict.fromkeys(("q_ptr", "out_ptr"), spec.dtype),
-            **dict.fromkeys(("k_ptr", "v_ptr"), self._cache_dtype),
-            **self._scale_pointers,
+            q_ptr=spec.dtype,
+            k_ptr=self._cache_dtype,
+            v_ptr=self._cache_dtype,
+            out_ptr=spec.dtype,
+            partial_ptr=partial_dtype,
+            lse_ptr=partial_dtype,
+            table_ptr=torch.int32,
+            lens_ptr=torch.int32,
+            starts_ptr=torch.int32,
+            k_scale_ptr=self._cache_scale_dtype,
+            v_scale_ptr=self._cache_scale_dtype,
             sinks_ptr=torch.float32 if spec.sinks else None,
-            WINDOWED=spec.window is not None,
-            SOFTCAP=spec.softcap is not None,
-            SHARE_FP8=spec.fp8_cache and not (self._has_tall_mma and variant.block_m >= 64),
-            **dict.fromkeys(("table_ptr", "lens_ptr", "starts_ptr"), torch.int32),
-            partial_ptr=partial,
-            lse_ptr=partial,
             GROUP=spec.group_size,
             HEAD_DIM=spec.head_dim,
             PAGE_SIZE=spec.page_size,
+            WINDOWED=spec.window is not None,
+            SOFTCAP=spec.softcap is not None,
+            SHARE_FP8=spec.fp8_cache and not uses_tall_mma,
             BLOCK_M=variant.block_m,
             BLOCK_N=variant.block_n,
             BLOCK_D=self._block_d,
             warps=variant.warps,
             stages=variant.stages,
-            all_registers=partial is None and self._block_d > 128,
+            all_registers=self._wide_head and not split_kv,
         )
+
+    def _merge_binary(self) -> Binary:
+        return MERGE_SPLITS.binary(
+            partial_ptr=torch.float32,
+            lse_ptr=torch.float32,
+            out_ptr=self.spec.dtype,
+            starts_ptr=torch.int32,
+            GROUP=self.spec.group_size,
+            HEAD_DIM=self.spec.head_dim,
+            MAX_SPLITS=MAX_SPLITS,
+            BLOCK_D=self._block_d,
+            warps=8 if self._wide_head else 4,
+        )
+
+    def _write_binary(self) -> Binary:
+        return WRITE_KV[self._cache_dtype.itemsize].binary(
+            k_ptr=self.spec.dtype,
+            v_ptr=self.spec.dtype,
+            k_cache_ptr=self._cache_dtype,
+            v_cache_ptr=self._cache_dtype,
+            slots_ptr=torch.int32,
+            k_scale_ptr=self._cache_scale_dtype,
+            v_scale_ptr=self._cache_scale_dtype,
+            HEAD_DIM=self.spec.head_dim,
+            PAGE_SIZE=self.spec.page_size,
+            BLOCK=_WRITE_BLOCK,
+            warps=4,
+        )
+
+    def _routes(self, verify_rows: int) -> tuple[Route, ...]:
+        routes = []
+        if self._decode_len > 0:
+            routes.append(Route(1, self._decode_len, "a16", "decode, keys split across SMs"))
+        if self.split_len > self._decode_len:
+            method = f"the same, in {verify_rows}-row tiles"
+            routes.append(Route(self._decode_len + 1, self.split_len, "a16", method))
+        method = f"prefill, {self._prefill_rows}-row tiles"
+        routes.append(Route(self.split_len + 1, None, "a16", method))
+        return tuple(routes)
 
     def binaries(self, limits: Limits) -> list[Binary]:
         binaries = [self.writer]
-        if self._decode_len:
+        if self._decode_len > 0:
             binaries += [self._decode, self._merge]
         if min(limits.tokens, self.split_len) > self._decode_len:
             binaries += [self._verify, self._merge]
@@ -165,13 +229,15 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         return binaries
 
     def _splits(self, num_seqs: int, max_keys: int) -> int:
-        wanted = self._programs // (num_seqs * self.spec.num_kv_heads)
+        """Return into how many parts decode splits each sequence's keys, to fill the GPU."""
+        wanted = self._wanted_programs // (num_seqs * self.spec.num_kv_heads)
         return max(1, min(wanted, max_keys // _MIN_SPLIT_KEYS, MAX_SPLITS))
 
     def scratch_bytes(self, limits: Limits) -> int:
-        # Splits never make more programs than `_programs`, and each writes its rows once.
-        rows = self._programs * self.split_len * self.spec.group_size
-        return 4 * rows * (self.spec.head_dim + 1)
+        # Splitting never makes more programs than are wanted, and each writes its rows once.
+        rows = self._wanted_programs * self.split_len * self.spec.group_size
+        # A row is a partial result and its log-sum-exp.
+        return rows * (self.spec.head_dim + 1) * torch.float32.itemsize
 
     def write(
         self,
@@ -182,16 +248,50 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         v_cache: Tensor,
         slots: Tensor,
     ) -> None:
-        spec, strides = self.spec, _cache_strides(k_cache, v_cache)
-        k, v = aligned(k), aligned(v)
-        words, stride_slots = index_words(slots)
-        grid = k.shape[0], ceil_div(spec.num_kv_heads * spec.head_dim, _WRITE_BLOCK), 1
+        """Copy `k, v: [tokens, num_kv_heads, head_dim]` into `slots: [tokens]` of the caches."""
+        spec = self.spec
+        stride_page, stride_slot, stride_head = _cache_strides(k_cache, v_cache)
+        k = aligned(k)
+        v = aligned(v)
+        stride_k_token, stride_k_head, _ = k.stride()
+        stride_v_token, stride_v_head, _ = v.stride()
+        slot_words, stride_slots = index_words(slots)
+        num_slots = k_cache.shape[0] * spec.page_size
         self.runtime.launch(
-            self.writer, grid, k, v, k_cache, v_cache, words,
-            buffers.get("k_scale"), buffers.get("v_scale"),
-            k_cache.shape[0] * spec.page_size, spec.num_kv_heads, stride_slots,
-            *k.stride()[:2], *v.stride()[:2], *strides,
-        )  # fmt: skip
+            self.writer,
+            (k.shape[0], ceil_div(spec.num_kv_heads * spec.head_dim, _WRITE_BLOCK), 1),
+            k,
+            v,
+            k_cache,
+            v_cache,
+            slot_words,
+            buffers.get("k_scale"),
+            buffers.get("v_scale"),
+            num_slots,
+            spec.num_kv_heads,
+            stride_slots,
+            stride_k_token,
+            stride_k_head,
+            stride_v_token,
+            stride_v_head,
+            stride_page,
+            stride_slot,
+            stride_head,
+        )
+
+    def _choose_decode(self, longest: int, num_seqs: int) -> tuple[Binary, int]:
+        """Return the split-KV binary for a batch, and the most rows of a sequence that it takes.
+
+        `longest` bounds a sequence's new tokens. With 0 rows, the binary need not be launched.
+        """
+        if longest <= self._decode_len:
+            return self._decode, longest * self.spec.group_size
+        if longest <= self.split_len:
+            return self._verify, longest * self.spec.group_size
+        if num_seqs == 1:
+            return self._decode, 0
+        # A mixed batch launches prefill too, and each kernel skips the other's sequences.
+        return self._decode, self._decode_len * self.spec.group_size
 
     def run(
         self,
@@ -204,43 +304,64 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         cu_seqlens_q: Tensor,
         max_query_len: int,
     ) -> Tensor:
-        spec, launch = self.spec, self.runtime.launch
-        cache_strides = _cache_strides(k_cache, v_cache)
+        """q: [tokens, num_heads, head_dim] -> the same shape. See `PagedAttention.forward`."""
+        spec = self.spec
+        launch = self.runtime.launch
+        stride_page, stride_slot, stride_head = _cache_strides(k_cache, v_cache)
         q = aligned(q)
+        stride_q_token, stride_q_head, _ = q.stride()
         if page_table.stride(1) != 1:
             page_table = page_table.contiguous()
-        tokens, (seqs, width), heads = q.shape[0], page_table.shape, spec.num_kv_heads
-        max_keys = min(width * spec.page_size, MAX_COUNT)
-        longest = min(max_query_len, tokens)
-        window = min(spec.window or max_keys, max_keys)
-        has_prefill = longest > self.split_len
-        verifies = self._decode_len < longest <= self.split_len
-        decode_rows = (longest if verifies else min(longest, self._decode_len)) * spec.group_size
-        # A mixed batch launches both kernels, and each skips the other's sequences.
-        if has_prefill and seqs == 1:
-            decode_rows = 0
-        out = q.new_empty(q.shape)
         starts = cu_seqlens_q.contiguous()
-        shared = (
-            page_table, seq_lens.contiguous(), starts,
-            buffers.get("k_scale"), buffers.get("v_scale"), buffers.get("sinks"),
-            tokens, seqs, heads, k_cache.shape[0], max_keys, decode_rows, window,
-            self._scale, spec.softcap or 0.0,
-            *q.stride()[:2], *cache_strides, page_table.stride(0),
-        )  # fmt: skip
-        if has_prefill:
-            items = tokens * spec.group_size // self._tall.block_m + seqs
-            grid = (items + 1) * heads, 1, 1
-            launch(self._prefill, grid, q, k_cache, v_cache, out, None, None, *shared)
-        if decode_rows:
-            splits = self._splits(seqs, window)
-            parts = seqs * heads * decode_rows * splits if splits > 1 else 1
-            partial = q.new_empty((parts, spec.head_dim), dtype=torch.float32)
-            lse = partial.new_empty((parts,))
-            grid = (seqs + 1) * heads, splits, 1
-            binary = self._verify if verifies else self._decode
-            launch(binary, grid, q, k_cache, v_cache, out, partial, lse, *shared)
+        tokens = q.shape[0]
+        kv_heads = spec.num_kv_heads
+        num_seqs, pages_per_seq = page_table.shape
+        max_keys = min(pages_per_seq * spec.page_size, MAX_COUNT)
+        window = max_keys if spec.window is None else min(spec.window, max_keys)
+        longest = min(max_query_len, tokens)
+        decode_binary, decode_rows = self._choose_decode(longest, num_seqs)
+
+        out = q.new_empty(q.shape)
+        # The kernel's arguments after `lse_ptr`, which are the same for prefill and decode.
+        batch = (
+            page_table,
+            seq_lens.contiguous(),
+            starts,
+            buffers.get("k_scale"),
+            buffers.get("v_scale"),
+            buffers.get("sinks"),
+            tokens,
+            num_seqs,
+            kv_heads,
+            k_cache.shape[0],  # num_pages
+            max_keys,
+            decode_rows,
+            window,
+            self._scale,
+            self._softcap,
+            stride_q_token,
+            stride_q_head,
+            stride_page,
+            stride_slot,
+            stride_head,
+            page_table.stride(0),
+        )
+        # Each grid has one more item than its work needs, which clears the rows of padding tokens.
+        if longest > self.split_len:
+            # Each sequence may end in one tile that is not full.
+            row_tiles = tokens * spec.group_size // self._prefill_rows + num_seqs
+            grid = (row_tiles + 1) * kv_heads, 1, 1
+            partial = lse = None
+            launch(self._prefill, grid, q, k_cache, v_cache, out, partial, lse, *batch)
+        if decode_rows > 0:
+            splits = self._splits(num_seqs, window)
+            # With one split the kernel writes `out` itself, but still needs these tensors.
+            partial_rows = num_seqs * kv_heads * decode_rows * splits if splits > 1 else 1
+            partial = q.new_empty((partial_rows, spec.head_dim), dtype=torch.float32)
+            lse = partial.new_empty((partial_rows,))
+            grid = (num_seqs + 1) * kv_heads, splits, 1
+            launch(decode_binary, grid, q, k_cache, v_cache, out, partial, lse, *batch)
             if splits > 1:
-                grid = seqs * heads, decode_rows, 1
-                launch(self._merge, grid, partial, lse, out, starts, tokens, heads, splits)
+                grid = num_seqs * kv_heads, decode_rows, 1
+                launch(self._merge, grid, partial, lse, out, starts, tokens, kv_heads, splits)
         return out

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from glowplug.backends.base import Buffers
+from glowplug.backends.base import Buffers, Route
 from glowplug.backends.triton.activations import Activations, Operand
-from glowplug.backends.triton.base import VECTOR, aligned
+from glowplug.backends.triton.base import VECTOR, aligned, without_padding
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
-from glowplug.backends.triton.tables import Table
-from glowplug.backends.triton.weighted import Span, WeightedPlan
+from glowplug.backends.triton.tables import Table, Variant
+from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
 from glowplug.formats.base import ceil_div, round_up
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
@@ -22,24 +22,45 @@ MAX_SPLITS = 16
 # An unmeasured default: a split of fewer columns would spend its time filling the pipeline.
 _MIN_SPLIT_K = 256
 _SUM_BLOCK = 512
+# A split-K binary needs a tensor for its partial sums even in a launch that writes none.
+_UNUSED_PARTIAL_SIZE = 4
 
 
 @dataclass(frozen=True)
-class _Step:
-    span: Span
+class _Config:
+    """What is launched for one range of token counts."""
+
+    span: TokenRange
+    variant: Variant
     activations: Activations
     binary: Binary
     column_tiles: int
     max_splits: int
-    # How many programs a split aims for.
-    programs: int
+    # How many programs fill the GPU.
+    wanted_programs: int
+
+    def grid(self, tokens: int) -> tuple[int, int, int]:
+        """Return the output tiles, the splits of K with which they fill the GPU, and 1."""
+        tiles = ceil_div(tokens, self.variant.block_m) * self.column_tiles
+        if tiles >= self.wanted_programs:
+            return tiles, 1, 1
+        return tiles, min(self.max_splits, self.wanted_programs // tiles), 1
+
+    def splits_k(self, tokens: int) -> bool:
+        _, splits, _ = self.grid(tokens)
+        return splits > 1
 
 
 class TritonGemm(WeightedPlan[GemmSpec]):
+    """Launches the activation quantizer if there is one, `gemm`, and `sum_splits` after split-K."""
+
     def __init__(self, spec: GemmSpec, runtime: Runtime, table: Table) -> None:
         super().__init__(spec, runtime, table, tokens_for=lambda size: size)
-        self._n, self._k = round_up(spec.n, VECTOR), round_up(spec.k, VECTOR)
-        self._steps = [self._step(span) for span in self.spans]
+        # The kernel's sizes, which are padded to whole 16-byte loads.
+        self._n = round_up(spec.n, VECTOR)
+        self._k = round_up(spec.k, VECTOR)
+        self._configs = [self._config(span) for span in self.spans]
+        self._last_tokens = self._last_token_counts()
         self._sum = SUM_SPLITS.binary(
             partial_ptr=torch.float32,
             out_ptr=spec.dtype,
@@ -47,102 +68,147 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             BLOCK=_SUM_BLOCK,
             warps=4,
         )
-        self._ends = self._step_ends()
-        firsts = [1, *(end + 1 for end in self._ends)]
-        self.routes = tuple(
-            self.route(step.span, first, end, *["split-K"] * (self._splits(step, first)[1] > 1))
-            for step, first, end in zip(self._steps, firsts, self._ends, strict=False)
-        )
+        self.routes = self._routes()
 
-    def _step(self, span: Span) -> _Step:
-        variant, activations, dtype = span.variant, self.activations(span), self.spec.dtype
+    def _config(self, span: TokenRange) -> _Config:
+        variant = span.variant
+        activations = self.activations(span)
         binary = GEMM.binary(
-            **self.product(variant, activations, self._k),
-            bias_ptr=dtype,
-            out_ptr=dtype,
+            **self.main_loop_arguments(variant, activations, self._k),
+            bias_ptr=self.spec.dtype,
+            out_ptr=self.spec.dtype,
             partial_ptr=torch.float32 if variant.split_k else None,
         )
-        max_splits = min(MAX_SPLITS, max(1, self._k // _MIN_SPLIT_K)) if variant.split_k else 1
-        column_tiles = ceil_div(self._n, variant.block_n)
-        programs = variant.programs_per_sm * self.runtime.target.sm_count
-        return _Step(span, activations, binary, column_tiles, max_splits, programs)
+        max_splits = 1
+        if variant.split_k:
+            max_splits = max(1, min(self._k // _MIN_SPLIT_K, MAX_SPLITS))
+        return _Config(
+            span=span,
+            variant=variant,
+            activations=activations,
+            binary=binary,
+            column_tiles=ceil_div(self._n, variant.block_n),
+            max_splits=max_splits,
+            wanted_programs=variant.programs_per_sm * self.runtime.target.sm_count,
+        )
 
-    def _step_ends(self) -> list[int]:
-        """Return each step's last token count. The last step waits until it fills half the GPU."""
-        ends = [span.last for span in self.spans]
-        # A measured range stands as it was timed, and a split fills the GPU anyway.
-        if self.section.measured_on or self.spans[-1].variant.split_k:
-            return ends
-        if len(ends) > 1 and self.spans[-2].quantized == self.spans[-1].quantized:
-            row_tiles = self.runtime.target.sm_count // 2 // self._steps[-1].column_tiles
-            ends[-2] = max(ends[-2], row_tiles * self.spans[-1].variant.block_m)
-        return ends
+    def _last_token_counts(self) -> list[int]:
+        """Return the largest token count of each config.
 
-    def _splits(self, step: _Step, tokens: int) -> tuple[int, int]:
-        """Return the number of output tiles, and the ways to split K so that they fill the GPU."""
-        tiles = -(-tokens // step.span.variant.block_m) * step.column_tiles
-        return tiles, min(step.max_splits, step.programs // tiles) or 1
+        A narrow layer has too few of the last config's large tiles to occupy the GPU. So the config
+        before it stays in use until those tiles would fill half of the SMs.
+        """
+        counts = [span.last for span in self.spans]
+        last = self._configs[-1]
+        # Keep the table's ranges if they were measured, or if split-K already fills the GPU.
+        if self.section.measured_on or last.variant.split_k:
+            return counts
+        # Moving a boundary must not change whether activations are quantized.
+        if len(counts) > 1 and self.spans[-2].quantized == self.spans[-1].quantized:
+            row_tiles = self.runtime.target.sm_count // 2 // last.column_tiles
+            counts[-2] = max(counts[-2], row_tiles * last.variant.block_m)
+        return counts
+
+    def _routes(self) -> tuple[Route, ...]:
+        routes = []
+        first = 1
+        for config, last in zip(self._configs, self._last_tokens, strict=True):
+            detail = "split-K" if config.splits_k(first) else None
+            routes.append(self.route(config.span, first, last, detail))
+            first = last + 1
+        return tuple(routes)
 
     def binaries(self, limits: Limits) -> list[Binary]:
-        return [
-            binary
-            for step in self._steps
-            if step.span.first <= limits.tokens
-            for binary in (
-                *step.activations.binaries,
-                step.binary,
-                *[self._sum] * (step.max_splits > 1),
-            )
-        ]
+        binaries: list[Binary] = []
+        for config in self._configs:
+            # This goes by the table's range, which does not depend on the SM count.
+            if config.span.first <= limits.tokens:
+                binaries += [*config.activations.binaries, config.binary]
+                if config.max_splits > 1:
+                    binaries.append(self._sum)
+        return binaries
 
     def scratch_bytes(self, limits: Limits) -> int:
         most = 0
-        for step, route in zip(self._steps, self.routes, strict=True):
+        for config, route in zip(self._configs, self.routes, strict=True):
             if route.min_tokens > limits.tokens:
                 break
-            tokens, variant = (
-                min(limits.tokens, route.max_tokens or limits.tokens),
-                step.span.variant,
-            )
-            size = step.activations.scratch_bytes(tokens, self._k)
-            if self._splits(step, route.min_tokens)[1] > 1:
-                tile = variant.block_m * variant.block_n
-                size += 4 * min(step.programs * tile, step.max_splits * tokens * self._n)
-            if self._n != self.spec.n:
-                size += 2 * tokens * self._n
-            if self._k != self.spec.k:
-                size += 2 * tokens * self._k
+            tokens = limits.tokens
+            if route.max_tokens is not None:
+                tokens = min(tokens, route.max_tokens)
+            size = config.activations.scratch_bytes(tokens, self._k) + self._padding_bytes(tokens)
+            if config.splits_k(route.min_tokens):
+                size += self._partial_bytes(config, tokens)
             most = max(most, size)
         return most
 
+    def _partial_bytes(self, config: _Config, tokens: int) -> int:
+        """Bound the partial sums of split-K, which never makes more programs than it wants."""
+        tile = config.variant.block_m * config.variant.block_n
+        values = min(config.wanted_programs * tile, config.max_splits * tokens * self._n)
+        return values * torch.float32.itemsize
+
+    def _padding_bytes(self, tokens: int) -> int:
+        """Return the size of the padded copies of the output and the input, if there are any."""
+        columns = 0
+        if self._n != self.spec.n:
+            columns += self._n
+        if self._k != self.spec.k:
+            columns += self._k
+        return tokens * columns * self.spec.dtype.itemsize
+
     def activations_at(self, tokens: int) -> Activations:
-        return self._steps[bisect_left(self._ends, tokens)].activations
+        """Return what prepares the input of a call with this many tokens."""
+        return self._configs[bisect_left(self._last_tokens, tokens)].activations
 
     def run(self, buffers: Buffers, x: Tensor, operand: Operand | None = None) -> Tensor:
-        """Given an `operand` in the form of `activations_at`, `x` gives only the token count."""
-        tokens, n, get = x.shape[0], self._n, buffers.get
-        step = self._steps[bisect_left(self._ends, tokens)]
-        tiles, splits = self._splits(step, tokens)
+        """x: [tokens, k] -> [tokens, n].
+
+        Given an `operand` in the form of `activations_at`, `x` gives only the token count.
+        """
+        tokens = x.shape[0]
+        n = self._n
+        config = self._configs[bisect_left(self._last_tokens, tokens)]
+        grid = config.grid(tokens)
+        _, splits, _ = grid
+
         out = x.new_empty((tokens, n))
         partial = None
-        if step.span.variant.split_k:
-            partial = x.new_empty((splits * tokens * n if splits > 1 else 4,), dtype=torch.float32)
-        operand = operand or step.activations.prepare(aligned(x), get("weight_input_scale"))
-        x, x_scales, row_scales = operand
-        bias = get("bias")
+        if config.variant.split_k:
+            partial_size = splits * tokens * n if splits > 1 else _UNUSED_PARTIAL_SIZE
+            partial = x.new_empty((partial_size,), dtype=torch.float32)
+        if operand is None:
+            operand = config.activations.prepare(aligned(x), buffers.get("weight_input_scale"))
+        x_values, x_scales, x_row_scales = operand
+        bias = buffers.get("bias")
+        bias_size = self.spec.n
+        if bias is None:
+            # The same binary then reads nothing, so any tensor of the right dtype will do.
+            bias = out
+            bias_size = 0
+
         self.runtime.launch(
-            step.binary, (tiles, splits, 1), x, x_scales, row_scales,
-            buffers["weight_values"], get("weight_scales"), get("weight_global_scale"),
-            out if bias is None else bias, out, partial,
-            tokens, n, self._k, x.stride(0), 0 if bias is None else self.spec.n,
-        )  # fmt: skip
+            config.binary,
+            grid,
+            x_values,
+            x_scales,
+            x_row_scales,
+            buffers["weight_values"],
+            buffers.get("weight_scales"),
+            buffers.get("weight_global_scale"),
+            bias,
+            out,
+            partial,
+            tokens,
+            n,
+            self._k,
+            x_values.stride(0),
+            bias_size,
+        )
         if splits > 1:
             size = tokens * n
-            self.runtime.launch(
-                self._sum, (-(-size // _SUM_BLOCK), 1, 1), partial, out, size, splits
-            )
-        return (
-            out
-            if n == self.spec.n
-            else out[:, : self.spec.n].clone(memory_format=torch.contiguous_format)
-        )
+            grid = ceil_div(size, _SUM_BLOCK), 1, 1
+            self.runtime.launch(self._sum, grid, partial, out, size, splits)
+        if n != self.spec.n:
+            return without_padding(out, self.spec.n)
+        return out

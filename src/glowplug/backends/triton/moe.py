@@ -1,8 +1,13 @@
-"""The MoE plan and launcher: sort, gate and up, down, sum."""
+"""The MoE plan and launcher.
+
+As in `kernels/moe.py`, a token's `top_k` choices of expert are its routes. They have nothing to do
+with the `Route` objects that describe a plan in reports.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +22,8 @@ from glowplug.backends.triton.activations import (
 from glowplug.backends.triton.base import VECTOR, aligned, index_words
 from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, MAP_ROUTES, SORT_ROUTES, SUM_ROUTES
 from glowplug.backends.triton.layout import TILE
-from glowplug.backends.triton.tables import Table
-from glowplug.backends.triton.weighted import Span, WeightedPlan
+from glowplug.backends.triton.tables import Table, Variant
+from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8, ceil_div, round_up
 from glowplug.jit.binary import Binary
@@ -29,57 +34,110 @@ from glowplug.ops.moe import activation_dtype
 
 # Up to this many routes, each program finds its own rows and the sort is not launched.
 UNSORTED_ROUTES = 128
+# Only the variants for decoding, whose tiles have this many rows, are built with that path.
+_UNSORTED_BLOCK_M = 16
 MAX_TOP_K = 64
-_SUM_BLOCK = _MAP_BLOCK = 1024
+# `sort_routes` describes a tile by its expert, its start and its number of routes.
+_TILE_FIELDS = 3
+_SUM_BLOCK = 1024
+_MAP_BLOCK = 1024
 MAP_BINARY = MAP_ROUTES.binary(
-    **dict.fromkeys(("ids_ptr", "map_ptr", "out_ptr"), torch.int32), BLOCK=_MAP_BLOCK, warps=4
+    ids_ptr=torch.int32, map_ptr=torch.int32, out_ptr=torch.int32, BLOCK=_MAP_BLOCK, warps=4
 )
 
 
 def local_ids(runtime: Runtime, topk_ids: Tensor, expert_map: Tensor) -> Tensor:
-    (ids, stride), routes = index_words(topk_ids), topk_ids.numel()
+    """Turn global expert ids into this rank's, as int32. An expert on another rank becomes -1."""
+    ids, stride_ids = index_words(topk_ids)
+    num_routes = topk_ids.numel()
     out = ids.new_empty(topk_ids.shape)
-    grid = ceil_div(routes, _MAP_BLOCK), 1, 1
-    runtime.launch(MAP_BINARY, grid, ids, expert_map, out, routes, stride, len(expert_map))
+    grid = ceil_div(num_routes, _MAP_BLOCK), 1, 1
+    runtime.launch(MAP_BINARY, grid, ids, expert_map, out, num_routes, stride_ids, len(expert_map))
     return out
 
 
 @dataclass(frozen=True)
-class _Step:
-    span: Span
+class _Config:
+    """What is launched for one range of token counts."""
+
+    span: TokenRange
+    variant: Variant
+    # These prepare the inputs of the first product and of the second.
     inputs: Activations
     hidden: Activations
     gate_up: Binary
     down: Binary
+    # The most routes that need no sort.
     unsorted_routes: int
-    # The first product's epilogue quantizes its result, as it can when a tile spans a scale block.
+    # The first product quantizes its own result, as it can when a tile spans a block of scales.
     fused_quantizer: bool
 
 
-def _weight(buffers: Buffers, role: str) -> Iterator[Tensor | None]:
-    return (buffers.get(f"{role}_{field}") for field in ("values", "scales", "global_scale"))
+class _Routing(NamedTuple):
+    """One call's routes, grouped into tiles that each belong to one expert."""
+
+    ids: Tensor
+    stride_ids: int
+    num_routes: int
+    # The outputs of `sort_routes`. Without a sort, the kernels do not read them.
+    order: Tensor
+    tiles: Tensor
+    num_tiles: int
+
+
+class _BufferNames(NamedTuple):
+    """The names under which a layer holds one matrix."""
+
+    values: str
+    scales: str
+    global_scale: str
+    bias: str
+
+
+def _buffer_names(role: str) -> _BufferNames:
+    return _BufferNames(f"{role}_values", f"{role}_scales", f"{role}_global_scale", f"{role}_bias")
+
+
+def _refuse_unsupported(spec: MoeSpec) -> None:
+    if spec.hidden_size % VECTOR:
+        raise Refusal(
+            f"Triton's MoE needs a hidden size that is a multiple of {VECTOR}; "
+            f"it is {spec.hidden_size}"
+        )
+    if spec.top_k > MAX_TOP_K:
+        raise Refusal(f"Triton's MoE needs top_k of at most {MAX_TOP_K}; it is {spec.top_k}")
+
+
+def _result_dtype(spec: MoeSpec) -> torch.dtype:
+    """Return the dtype of both products' results, for which float16 has too little range.
+
+    Quantized weights can be decoded to bfloat16 instead. Float16 weights cannot, so their results
+    are in float32, and `ScaledFloat16` narrows them for the second product.
+    """
+    if spec.dtype == torch.float16 and not get_format(spec.format).quantized:
+        return torch.float32
+    return activation_dtype(spec.dtype)
 
 
 class TritonMoe(WeightedPlan[MoeSpec]):
+    """Sorts routes by expert, runs gate and up, then down, and sums each token's routes."""
+
     def __init__(self, spec: MoeSpec, runtime: Runtime, table: Table) -> None:
-        if spec.hidden_size % VECTOR:
-            raise Refusal(
-                f"Triton's MoE needs a hidden size that is a multiple of {VECTOR}; "
-                f"it is {spec.hidden_size}"
-            )
-        if spec.top_k > MAX_TOP_K:
-            raise Refusal(f"Triton's MoE needs top_k of at most {MAX_TOP_K}; it is {spec.top_k}")
-        # The table's sizes are the mean number of routes per expert.
-        named = spec.global_experts or spec.num_experts
-        super().__init__(spec, runtime, table, lambda size: size * named // spec.top_k)
+        _refuse_unsupported(spec)
+        # The table's sizes are the mean number of routes per expert, over all ranks.
+        all_experts = spec.num_experts if spec.global_experts is None else spec.global_experts
+        super().__init__(
+            spec, runtime, table, tokens_for=lambda size: size * all_experts // spec.top_k
+        )
+        # The intermediate size, padded to whole tiles.
         self._width = round_up(spec.intermediate_size, TILE)
-        # The dtype of both products' results, for which float16 has too little range. Quantized
-        # weights can be decoded to bfloat16. Float16 weights need rows that are scaled to fit.
-        self._result_dtype = activation_dtype(spec.dtype)
-        if spec.dtype == torch.float16 and not get_format(spec.format).quantized:
-            self._result_dtype = torch.float32
-        self._steps = [self._step(span) for span in self.spans]
-        self._ends = [span.last for span in self.spans]
+        self._result_dtype = _result_dtype(spec)
+        # The first matrix goes through the activation function. An ungated layer has no gate
+        # buffers, so all of its second matrix is None.
+        self._first = _buffer_names("gate" if spec.gated else "up")
+        self._second = _buffer_names("up" if spec.gated else "gate")
+        self._configs = [self._config(span) for span in self.spans]
+        self._last_tokens = [span.last for span in self.spans]
         self._sort = SORT_ROUTES.binary(
             ids_ptr=torch.int32, order_ptr=torch.int32, tiles_ptr=torch.int32, BLOCK=4096, warps=16
         )
@@ -91,135 +149,247 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             BLOCK=_SUM_BLOCK,
             warps=4,
         )
-        self.routes = tuple(route for step in self._steps for route in self._routes(step))
+        self.routes = tuple(self._routes())
 
-    def _step(self, span: Span) -> _Step:
-        spec, variant = self.spec, span.variant
-        inputs, hidden = self.activations(span), self._hidden_activations(span)
-        fused = isinstance(hidden, Fp8Activations) and variant.block_n == TILE
-        unsorted = UNSORTED_ROUTES if variant.block_m == 16 else 0
-        shared = {
-            "bias_ptr": spec.dtype if spec.bias else None,
+    def _config(self, span: TokenRange) -> _Config:
+        spec = self.spec
+        variant = span.variant
+        inputs = self.activations(span)
+        hidden = self._hidden_activations(span)
+        fused_quantizer = isinstance(hidden, Fp8Activations) and variant.block_n == TILE
+        unsorted_routes = UNSORTED_ROUTES if variant.block_m == _UNSORTED_BLOCK_M else 0
+        bias_dtype = spec.dtype if spec.bias else None
+        shared: dict[str, Any] = {
+            "bias_ptr": bias_dtype,
             "ids_ptr": torch.int32,
             "order_ptr": torch.int32,
             "tiles_ptr": torch.int32,
-            "UNSORTED_ROUTES": unsorted,
+            "UNSORTED_ROUTES": unsorted_routes,
         }
-        first = self.product(variant, inputs, spec.hidden_size)
-        second = first | shared if spec.gated else {}
+        first_loop = self.main_loop_arguments(variant, inputs, spec.hidden_size)
         gate_up = EXPERT_GEMM.binary(
-            **first,
+            **first_loop,
             **shared,
-            up_ptr=second.get("w_ptr"),
-            up_scale_ptr=second.get("scale_ptr"),
-            up_global_ptr=second.get("global_ptr"),
-            up_bias_ptr=second.get("bias_ptr"),
-            ACT_FN=spec.act_fn,
-            out_ptr=FP8 if fused else self._result_dtype,
-            out_scale_ptr=torch.float32 if fused else None,
+            up_ptr=first_loop["w_ptr"] if spec.gated else None,
+            up_scale_ptr=first_loop["scale_ptr"] if spec.gated else None,
+            up_global_ptr=first_loop["global_ptr"] if spec.gated else None,
+            up_bias_ptr=bias_dtype if spec.gated else None,
+            out_ptr=FP8 if fused_quantizer else self._result_dtype,
+            out_scale_ptr=torch.float32 if fused_quantizer else None,
             route_weight_ptr=None,
+            ACT_FN=spec.act_fn,
         )
         down = EXPERT_GEMM.binary(
-            **self.product(variant.down or variant, hidden, self._width),
+            **self.main_loop_arguments(variant.for_down, hidden, self._width),
             **shared,
-            **dict.fromkeys(("up_ptr", "up_scale_ptr", "up_global_ptr", "up_bias_ptr")),
-            out_scale_ptr=None,
-            ACT_FN=False,
+            up_ptr=None,
+            up_scale_ptr=None,
+            up_global_ptr=None,
+            up_bias_ptr=None,
             out_ptr=self._result_dtype,
+            out_scale_ptr=None,
             route_weight_ptr=torch.float32,
+            ACT_FN=False,
         )
-        return _Step(span, inputs, hidden, gate_up, down, unsorted, fused)
+        return _Config(
+            span=span,
+            variant=variant,
+            inputs=inputs,
+            hidden=hidden,
+            gate_up=gate_up,
+            down=down,
+            unsorted_routes=unsorted_routes,
+            fused_quantizer=fused_quantizer,
+        )
 
-    def _hidden_activations(self, span: Span) -> Activations:
+    def _hidden_activations(self, span: TokenRange) -> Activations:
         if self._result_dtype == torch.float32:
             return ScaledFloat16(self.spec, self.runtime)
         return self.activations(span, self._result_dtype, by_expert=True)
 
-    def _routes(self, step: _Step) -> Iterator[Route]:
-        span = step.span
-        last_unsorted = min(span.last, step.unsorted_routes // self.spec.top_k)
-        if span.first <= last_unsorted:
-            yield self.route(span, span.first, last_unsorted, "no sort")
-        if last_unsorted < span.last:
-            yield self.route(
-                span, max(span.first, last_unsorted + 1), span.last, "sorted by expert"
-            )
+    def _routes(self) -> Iterator[Route]:
+        for config in self._configs:
+            span = config.span
+            last_unsorted = min(span.last, config.unsorted_routes // self.spec.top_k)
+            first_sorted = max(span.first, last_unsorted + 1)
+            if span.first <= last_unsorted:
+                yield self.route(span, span.first, last_unsorted, "no sort")
+            if first_sorted <= span.last:
+                yield self.route(span, first_sorted, span.last, "sorted by expert")
 
-    def _reachable(self, limits: Limits) -> Iterator[tuple[_Step, int]]:
-        """Yield each step within `limits`, with its most tokens."""
-        for step in self._steps:
-            if step.span.first <= limits.tokens:
-                yield step, min(step.span.last, limits.tokens)
+    def _configs_within(self, limits: Limits) -> Iterator[tuple[_Config, int]]:
+        """Yield each config that a call within `limits` may take, with its largest token count."""
+        for config in self._configs:
+            if config.span.first <= limits.tokens:
+                yield config, min(config.span.last, limits.tokens)
 
     def binaries(self, limits: Limits) -> list[Binary]:
-        binaries = [self._sum, *[MAP_BINARY] * bool(self.spec.global_experts)]
-        for step, tokens in self._reachable(limits):
-            binaries += [*step.inputs.binaries, step.gate_up, *step.hidden.binaries, step.down]
-            if tokens * self.spec.top_k > step.unsorted_routes:
+        binaries = [self._sum]
+        if self.spec.global_experts is not None:
+            binaries.append(MAP_BINARY)
+        for config, tokens in self._configs_within(limits):
+            binaries += [*config.inputs.binaries, config.gate_up]
+            binaries += [*config.hidden.binaries, config.down]
+            if tokens * self.spec.top_k > config.unsorted_routes:
                 binaries.append(self._sort)
         return binaries
 
     def scratch_bytes(self, limits: Limits) -> int:
-        spec, most = self.spec, 0
-        for step, tokens in self._reachable(limits):
-            routes = tokens * spec.top_k
-            size = 4 * (2 * routes + 3 * self._sorted_tiles(step, routes))
-            size += step.inputs.scratch_bytes(tokens, spec.hidden_size)
-            size += step.hidden.scratch_bytes(routes, self._width)
-            results = spec.hidden_size + (0 if step.fused_quantizer else self._width)
-            size += self._result_dtype.itemsize * routes * results
+        spec = self.spec
+        most = 0
+        for config, tokens in self._configs_within(limits):
+            num_routes = tokens * spec.top_k
+            # Each route has a local expert id and a place in the sorted order.
+            indices = 2 * num_routes + _TILE_FIELDS * self._num_sorted_tiles(config, num_routes)
+            result_columns = spec.hidden_size
+            if not config.fused_quantizer:
+                result_columns += self._width
+            size = (
+                indices * torch.int32.itemsize
+                + config.inputs.scratch_bytes(tokens, spec.hidden_size)
+                + config.hidden.scratch_bytes(num_routes, self._width)
+                + num_routes * result_columns * self._result_dtype.itemsize
+            )
             most = max(most, size)
         return most
 
-    def _sorted_tiles(self, step: _Step, routes: int) -> int:
-        return routes // step.span.variant.block_m + self.spec.num_experts
+    def _num_sorted_tiles(self, config: _Config, num_routes: int) -> int:
+        """Each expert's routes may end in one tile that is not full."""
+        return num_routes // config.variant.block_m + self.spec.num_experts
 
     def run(self, buffers: Buffers, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        spec, launch, width = self.spec, self.runtime.launch, self._width
-        tokens, size, experts = x.shape[0], spec.hidden_size, spec.num_experts
-        routes = tokens * spec.top_k
-        step = self._steps[bisect_left(self._ends, tokens)]
-        variant = step.span.variant
-
-        if spec.global_experts:
+        """x: [tokens, hidden_size]; topk_ids, topk_weights: [tokens, top_k] -> as `x`."""
+        spec = self.spec
+        tokens = x.shape[0]
+        config = self._configs[bisect_left(self._last_tokens, tokens)]
+        if spec.global_experts is not None:
             topk_ids = local_ids(self.runtime, topk_ids, buffers["expert_map"])
+        routing = self._group_by_expert(config, topk_ids, num_routes=tokens * spec.top_k)
+        hidden = self._run_gate_up(config, buffers, x, routing)
+        routed = self._run_down(config, buffers, hidden, routing, topk_weights)
+
+        out = x.new_empty((tokens, spec.hidden_size))
+        self.runtime.launch(
+            self._sum,
+            (tokens, ceil_div(spec.hidden_size, _SUM_BLOCK), 1),
+            routed,
+            routing.ids,
+            out,
+            spec.hidden_size,
+            routing.stride_ids,
+            spec.num_experts,
+        )
+        return out
+
+    def _group_by_expert(self, config: _Config, topk_ids: Tensor, num_routes: int) -> _Routing:
         ids, stride_ids = index_words(topk_ids)
-        order, tiles, num_tiles = ids, ids, routes
-        if routes > step.unsorted_routes:
-            num_tiles = self._sorted_tiles(step, routes)
-            order, tiles = ids.new_empty((routes,)), ids.new_empty((num_tiles, 3))
-            launch(
-                self._sort, (experts, 1, 1), ids, order, tiles, routes, stride_ids, variant.block_m
-            )
+        if num_routes <= config.unsorted_routes:
+            return _Routing(ids, stride_ids, num_routes, order=ids, tiles=ids, num_tiles=num_routes)
+        num_tiles = self._num_sorted_tiles(config, num_routes)
+        order = ids.new_empty((num_routes,))
+        tiles = ids.new_empty((num_tiles, _TILE_FIELDS))
+        self.runtime.launch(
+            self._sort,
+            (self.spec.num_experts, 1, 1),
+            ids,
+            order,
+            tiles,
+            num_routes,
+            stride_ids,
+            config.variant.block_m,
+        )
+        return _Routing(ids, stride_ids, num_routes, order, tiles, num_tiles)
 
-        inputs = step.inputs.prepare(aligned(x), buffers.get("shared_input_scale"))
-        hidden: Operand
-        if step.fused_quantizer:
-            hidden = *Fp8Activations.allocate(x, routes, width), None
+    def _run_gate_up(
+        self, config: _Config, buffers: Buffers, x: Tensor, routing: _Routing
+    ) -> Operand:
+        """Return the activated rows `[num_routes, width]`, prepared for the down product."""
+        spec = self.spec
+        first, second = self._first, self._second
+        inputs = config.inputs.prepare(aligned(x), buffers.get("shared_input_scale"))
+        x_values, x_scales, x_row_scales = inputs
+        out_scales = None
+        if config.fused_quantizer:
+            out, out_scales = Fp8Activations.allocate(x, routing.num_routes, self._width)
         else:
-            hidden = x.new_empty((routes, width), dtype=self._result_dtype), None, None
-        # An ungated layer has no gate buffers, so all of its second weight is None.
-        first, second = ("gate", "up") if spec.gated else ("up", "gate")
-        launch(
-            step.gate_up, (num_tiles * (width // variant.block_n), 1, 1), *inputs,
-            *_weight(buffers, first), *_weight(buffers, second),
-            buffers.get(f"{first}_bias"), buffers.get(f"{second}_bias"), hidden[0], hidden[1], None,
-            ids, order, tiles, routes, spec.top_k, experts, width, size,
-            inputs[0].stride(0), stride_ids, spec.intermediate_size, spec.swiglu_limit,
-        )  # fmt: skip
-        if not step.fused_quantizer:
-            scale = buffers.get("down_input_scale")
-            hidden = step.hidden.prepare(hidden[0], scale, (ids, stride_ids, experts))
+            out = x.new_empty((routing.num_routes, self._width), dtype=self._result_dtype)
+        column_tiles = self._width // config.variant.block_n
+        self.runtime.launch(
+            config.gate_up,
+            (routing.num_tiles * column_tiles, 1, 1),
+            x_values,
+            x_scales,
+            x_row_scales,
+            buffers.get(first.values),
+            buffers.get(first.scales),
+            buffers.get(first.global_scale),
+            buffers.get(second.values),
+            buffers.get(second.scales),
+            buffers.get(second.global_scale),
+            buffers.get(first.bias),
+            buffers.get(second.bias),
+            out,
+            out_scales,
+            None,  # route_weight_ptr
+            routing.ids,
+            routing.order,
+            routing.tiles,
+            routing.num_routes,
+            spec.top_k,  # routes_per_row
+            spec.num_experts,
+            self._width,  # n
+            spec.hidden_size,  # k
+            x_values.stride(0),
+            routing.stride_ids,
+            spec.intermediate_size,  # bias_size
+            spec.swiglu_limit,
+        )
+        if config.fused_quantizer:
+            return out, out_scales, None
+        experts = routing.ids, routing.stride_ids, spec.num_experts
+        return config.hidden.prepare(out, buffers.get("down_input_scale"), experts)
 
-        routed = x.new_empty((routes, size), dtype=self._result_dtype)
-        column_tiles = ceil_div(size, (variant.down or variant).block_n)
-        launch(
-            step.down, (num_tiles * column_tiles, 1, 1), *hidden,
-            *_weight(buffers, "down"), None, None, None, buffers.get("down_bias"), None,
-            routed, None, topk_weights.contiguous(), ids, order, tiles,
-            routes, 1, experts, size, width, hidden[0].stride(0), stride_ids, size, 0.0,
-        )  # fmt: skip
-        out = x.new_empty((tokens, size))
-        grid = tokens, ceil_div(size, _SUM_BLOCK), 1
-        launch(self._sum, grid, routed, ids, out, size, stride_ids, experts)
+    def _run_down(
+        self,
+        config: _Config,
+        buffers: Buffers,
+        hidden: Operand,
+        routing: _Routing,
+        topk_weights: Tensor,
+    ) -> Tensor:
+        """Return each route's weighted result, `[num_routes, hidden_size]`."""
+        spec = self.spec
+        x_values, x_scales, x_row_scales = hidden
+        out = x_values.new_empty((routing.num_routes, spec.hidden_size), dtype=self._result_dtype)
+        column_tiles = ceil_div(spec.hidden_size, config.variant.for_down.block_n)
+        self.runtime.launch(
+            config.down,
+            (routing.num_tiles * column_tiles, 1, 1),
+            x_values,
+            x_scales,
+            x_row_scales,
+            buffers.get("down_values"),
+            buffers.get("down_scales"),
+            buffers.get("down_global_scale"),
+            None,  # up_ptr
+            None,  # up_scale_ptr
+            None,  # up_global_ptr
+            buffers.get("down_bias"),
+            None,  # up_bias_ptr
+            out,
+            None,  # out_scale_ptr
+            topk_weights.contiguous(),
+            routing.ids,
+            routing.order,
+            routing.tiles,
+            routing.num_routes,
+            1,  # routes_per_row
+            spec.num_experts,
+            spec.hidden_size,  # n
+            self._width,  # k
+            x_values.stride(0),
+            routing.stride_ids,
+            spec.hidden_size,  # bias_size
+            0.0,  # limit
+        )
         return out

@@ -1,39 +1,75 @@
-"""Variant tables: `kernels/sm<arch>.toml`, or a user's own. `docs/kernels.md` has the format."""
+"""Variant tables: which tiles each kernel uses for each size, on one architecture.
 
-import json
+The built-in tables are `kernels/sm<arch>.toml`, and `GLOWPLUG_TABLES` points to a user's own.
+`docs/kernels.md` describes the format, and `table_schema.py` checks it.
+"""
+
+import logging
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from glowplug._util.checks import check_choice, check_count, check_flag
+from glowplug._util.checks import check_choice
 from glowplug._util.files import check_table, check_version, data_folder, read_mapping
+from glowplug._util.schema import convert
 from glowplug.formats import FORMATS
+
+if TYPE_CHECKING:
+    from tomlkit.items import InlineTable
+    from tomlkit.items import Table as TomlTable
+
+    from glowplug.backends.triton.table_schema import TableFile
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 TABLES_VARIABLE = "GLOWPLUG_TABLES"
-MAX_VARIANTS = 16
 
-_SECTION_KEYS = ("a16", "quantized", "quantize_above", "measured_on")
-_TILES = (16, 32, 64, 128, 256)
+_TILE_SIZES = (16, 32, 64, 128, 256)
 # A tile of weights lies within one 128 x 128 tile of the layout, and FP4 needs 64 along K.
-_WEIGHTED = {"block_m": _TILES, "block_n": _TILES[:-1], "block_k": (64, 128)}
+_WEIGHT_TILES = {"block_m": _TILE_SIZES, "block_n": (16, 32, 64, 128), "block_k": (64, 128)}
 _LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": tuple(range(1, 10))}
-_FILL = {"programs_per_sm": (1, 2, 3, 4, 6, 8, 12, 16)}
+_PROGRAMS_PER_SM = (1, 2, 3, 4, 6, 8, 12, 16)
 _FLAG = (False, True)
-# Per op, the keys of a variant and the values that each may take.
+# Per op, the keys of a variant and the values that each may take. The tuner searches these.
 CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
-    "gemm": {**_WEIGHTED, **_LAUNCH, "swap": _FLAG, "split_k": _FLAG, **_FILL},
-    "moe": {**_WEIGHTED, **_LAUNCH, "swap": _FLAG},
-    "attention": {"block_m": _TILES, "block_n": _TILES, **_LAUNCH, **_FILL},
+    "gemm": {
+        **_WEIGHT_TILES,
+        **_LAUNCH,
+        "swap": _FLAG,
+        "split_k": _FLAG,
+        "programs_per_sm": _PROGRAMS_PER_SM,
+    },
+    "moe": {**_WEIGHT_TILES, **_LAUNCH, "swap": _FLAG},
+    "attention": {
+        "block_m": _TILE_SIZES,
+        "block_n": _TILE_SIZES,
+        **_LAUNCH,
+        "programs_per_sm": _PROGRAMS_PER_SM,
+    },
 }
 
 
 @dataclass(frozen=True)
 class Variant:
-    """One way to tile a kernel, for sizes up to `up_to`. `down` tiles MoE's second product."""
+    """One way to tile a kernel.
+
+    Attributes:
+        block_m, block_n, block_k: A tile's tokens, outputs and inputs. For attention, `block_m`
+            counts rows of queries and `block_n` keys.
+        warps: The warps of one program.
+        stages: The depth of the pipeline that loads tiles ahead.
+        swap: Make the weights the left operand of the product.
+        split_k: Split K between programs when there are too few tiles to fill the GPU.
+        programs_per_sm: How many programs for each SM a split of K or of the keys aims for.
+        up_to: The largest size that takes this variant, or None for no limit. A size is the token
+            count for GEMM, the mean tokens per expert for MoE, and the head size for attention.
+        down: The variant of MoE's second product, if it differs.
+    """
 
     block_m: int
     block_n: int
@@ -46,15 +82,25 @@ class Variant:
     up_to: int | None = None
     down: "Variant | None" = None
 
+    @property
+    def for_down(self) -> "Variant":
+        """The variant that MoE's second product runs with."""
+        return self if self.down is None else self.down
+
     def __str__(self) -> str:
-        return _inline(self, {f.name: f.default for f in fields(self)})
+        """Return this variant as it stands in a table's file."""
+        return _variant_as_toml(self).as_string()
 
 
 @dataclass(frozen=True)
 class Section:
-    """`lists` is `a16` and `quantized`, or for attention `decode` and `prefill`.
+    """The variants of one op and format.
 
-    `auto` quantizes activations above `quantize_above`. `measured_on` is None for a guess.
+    Attributes:
+        lists: Variants by rising `up_to`. The keys are `a16` and, where tensor cores take the
+            format, `quantized`. For attention they are `decode` and `prefill`.
+        quantize_above: The size above which `activations="auto"` quantizes.
+        measured_on: What the variants were timed on, or None if they are a guess.
     """
 
     lists: Mapping[str, tuple[Variant, ...]]
@@ -64,7 +110,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Table:
-    """Sections by name: `gemm.<format>`, `moe.<format>` and `attention`."""
+    """One architecture's sections, by name: `gemm.<format>`, `moe.<format>` and `attention`."""
 
     arch: int
     sections: Mapping[str, Section]
@@ -77,121 +123,158 @@ class Table:
         return replace(self, sections={**self.sections, name: section})
 
     def to_toml(self) -> str:
-        lines = [f"version = {VERSION}", f"arch = {self.arch}"]
-        lines.append(f"measured = {json.dumps(self.measured)}")
+        """Return the text that `read_table` reads back as this table."""
+        import tomlkit
+
+        document: dict[str, Any] = {
+            "version": VERSION,
+            "arch": self.arch,
+            "measured": self.measured,
+        }
         for name, section in self.sections.items():
-            lines += ["", f"[{name}]"]
-            if section.measured_on:
-                lines.append(f"measured_on = {json.dumps(section.measured_on, ensure_ascii=False)}")
-            if section.quantize_above:
-                lines.append(f"quantize_above = {section.quantize_above}")
-            for kind, variants in section.lists.items():
-                lines += [f"{kind} = [", *(f"  {variant}," for variant in variants), "]"]
-        return "\n".join(lines) + "\n"
+            op, _, format = name.partition(".")
+            if format:
+                document.setdefault(op, {})[format] = _section_as_toml(section)
+            else:
+                document[op] = _section_as_toml(section)
+        return tomlkit.dumps(document)
 
 
-def _inline(variant: Variant, implied: Mapping[str, Any]) -> str:
-    """Write a variant as a TOML inline table, leaving out the values that are `implied`."""
-    values = {"up_to": variant.up_to, **vars(variant), "down": None}
-    items = [f"{k} = {json.dumps(v)}" for k, v in values.items() if v not in (None, implied[k])]
+def _section_as_toml(section: Section) -> "TomlTable":
+    import tomlkit
+
+    table = tomlkit.table()
+    if section.measured_on:
+        table["measured_on"] = section.measured_on
+    if section.quantize_above:
+        table["quantize_above"] = section.quantize_above
+    for kind, variants in section.lists.items():
+        rows = tomlkit.array()
+        rows.extend(_variant_as_toml(variant) for variant in variants)
+        table[kind] = rows.multiline(True)
+    return table
+
+
+def _variant_as_toml(variant: Variant, parent: Variant | None = None) -> "InlineTable":
+    """Leave out the defaults, or for a `down` variant the values that it shares with `parent`."""
+    import tomlkit
+
+    if parent is None:
+        implied = {each.name: each.default for each in fields(Variant)}
+    else:
+        implied = vars(parent)
+    row = tomlkit.inline_table()
+    if variant.up_to is not None:
+        row["up_to"] = variant.up_to
+    for key, value in vars(variant).items():
+        if key not in ("up_to", "down") and value != implied[key]:
+            row[key] = value
     if variant.down is not None:
-        items.append(f"down = {_inline(variant.down, vars(variant))}")
-    return f"{{ {', '.join(items)} }}"
+        row["down"] = _variant_as_toml(variant.down, parent=variant)
+    return row
 
 
-def _settings(name: str, row: Mapping[str, Any], op: str) -> dict[str, Any]:
-    values = {key: value for key, value in row.items() if key in CHOICES[op]}
-    for key, value in values.items():
-        choices = CHOICES[op][key]
-        if type(value) is not type(choices[0]) or value not in choices:
-            allowed = ", ".join(map(json.dumps, choices))
-            raise ValueError(f"{name}.{key} must be one of {allowed}, got {value!r:.40}")
-    return values
+def read_table(path: Path) -> Table:
+    """Read one table's file. A fault in it raises `ValueError`, which names the file and field."""
+    data = read_mapping(path)
+    check_version(str(path), data.get("version"), VERSION)
+    try:
+        return _parse_table(data)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
 
 
-def _variant(name: str, row: Any, op: str) -> Variant:
-    check_table(name, row, [*CHOICES[op], "up_to", *["down"] * (op == "moe")])
-    if missing := [f.name for f in fields(Variant) if f.default is MISSING and f.name not in row]:
-        raise ValueError(f"{name} lacks {missing[0]}")
-    variant, down = Variant(**_settings(name, row, op)), None
-    if "down" in row:
-        # Both products run on the same tiles of routes.
-        keys = [key for key in CHOICES[op] if key != "block_m"]
-        changes = check_table(f"{name}.down", row["down"], keys)
-        down = replace(variant, **_settings(f"{name}.down", changes, op))
-    up_to = check_count(f"{name}.up_to", row["up_to"]) if "up_to" in row else None
-    return replace(variant, up_to=up_to, down=down)
+def _parse_table(data: Mapping[str, Any]) -> Table:
+    from glowplug.backends.triton.table_schema import TableFile
+
+    file = convert("the table", data, TableFile)
+    sections = {name: _parse_section(name, entry) for name, entry in _weighted_entries(file)}
+    if "attention" in data:
+        sections["attention"] = _parse_section("attention", file.attention)
+    if file.measured:
+        for name, section in sections.items():
+            if not section.measured_on:
+                raise ValueError(f"measured is true, but {name} has no measured_on")
+    if isinstance(file.extends, str):
+        sections = _inherited_sections(file.extends, file.arch) | sections
+    return Table(file.arch, sections)
 
 
-def _variants(name: str, rows: Any, op: str) -> tuple[Variant, ...]:
-    if not isinstance(rows, list) or not 0 < len(rows) <= MAX_VARIANTS:
-        raise ValueError(f"{name} must be a list of 1 to {MAX_VARIANTS} variants")
-    variants = tuple(_variant(f"{name}[{index}]", row, op) for index, row in enumerate(rows))
-    ends = [variant.up_to for variant in variants[:-1]]
-    if variants[-1].up_to is not None or ends != sorted({end for end in ends if end}):
+def _weighted_entries(file: "TableFile") -> Iterator[tuple[str, Any]]:
+    """Yield the name and the keys of each section of GEMM and MoE, with its `like` resolved."""
+    for op, entries in ("gemm", file.gemm), ("moe", file.moe):
+        check_table(op, entries, FORMATS)
+        for format, entry in entries.items():
+            name = f"{op}.{format}"
+            if isinstance(entry, dict) and "like" in entry:
+                like = check_choice(f"{name}.like", entry["like"], entries)
+                other = check_table(f"{op}.{like}", entries[like])
+                if "like" in other:
+                    raise ValueError(f"{name}.like names {op}.{like}, which has a like of its own")
+                entry = {**other, **entry}
+                del entry["like"]
+            yield name, entry
+
+
+def _inherited_sections(extends: str, arch: int) -> dict[str, Section]:
+    """Return the sections that a table for `arch` gets from the built-in one that it extends."""
+    known = {f"sm{each}": each for each in architectures()}
+    base = built_in_table(known[check_choice("table", extends, known)])
+    if base.arch == arch:
+        return dict(base.sections)
+    # What was measured on another architecture is a guess for this one.
+    return {name: replace(section, measured_on=None) for name, section in base.sections.items()}
+
+
+def _parse_section(name: str, entry: Any) -> Section:
+    import msgspec
+
+    from glowplug.backends.triton.table_schema import SECTIONS
+
+    op, _, _ = name.partition(".")
+    checked = msgspec.to_builtins(convert(name, entry, SECTIONS[op]))
+    measured_on = checked.pop("measured_on")
+    quantize_above = checked.pop("quantize_above", 0)
+    # The other keys are the lists of variants.
+    lists = {kind: _parse_variants(f"{name}.{kind}", rows, op) for kind, rows in checked.items()}
+    return Section(lists, quantize_above, measured_on)
+
+
+def _parse_variants(name: str, rows: list[dict[str, Any]], op: str) -> tuple[Variant, ...]:
+    variants = tuple(_parse_variant(f"{name}[{index}]", row, op) for index, row in enumerate(rows))
+    limits = [variant.up_to for variant in variants if variant.up_to is not None]
+    only_last_is_open = variants[-1].up_to is None and len(limits) == len(variants) - 1
+    rises = all(lower < higher for lower, higher in pairwise(limits))
+    if not (only_last_is_open and rises):
         raise ValueError(f"{name}: up_to must rise, and only the last variant goes without it")
     return variants
 
 
-def _section(name: str, entry: Any) -> Section:
-    op = name.partition(".")[0]
-    kinds = ("decode", "prefill") if op == "attention" else ("a16", "quantized")
-    check_table(name, entry, [*kinds, "measured_on", *["quantize_above"] * (op != "attention")])
-    wanted = [kind for kind in kinds if kind in entry or kind != "quantized"]
-    measured_on = entry.get("measured_on")
-    if not isinstance(measured_on, str | None):
-        raise ValueError(f"{name}.measured_on must be text")
-    return Section(
-        {kind: _variants(f"{name}.{kind}", entry.get(kind), op) for kind in wanted},
-        check_count(f"{name}.quantize_above", entry.get("quantize_above", 0), minimum=0),
-        measured_on,
-    )
+def _parse_variant(name: str, row: Mapping[str, Any], op: str) -> Variant:
+    settings = dict(row)
+    up_to = settings.pop("up_to", None)
+    down_changes = settings.pop("down", None)
+    _check_choices(name, settings, op)
+    down = None
+    if down_changes is not None:
+        _check_choices(f"{name}.down", down_changes, op)
+        down = Variant(**(settings | down_changes))
+    return Variant(**settings, up_to=up_to, down=down)
 
 
-def _entries(data: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for op in ("gemm", "moe"):
-        entries = check_table(op, data.get(op, {}), FORMATS)
-        for form, entry in entries.items():
-            if isinstance(entry, dict) and "like" in entry:
-                other = entries[check_choice(f"{op}.{form}.like", entry["like"], entries)]
-                entry = {**check_table(f"{op}.{entry['like']}", other, _SECTION_KEYS), **entry}
-                del entry["like"]
-            yield f"{op}.{form}", entry
-    if "attention" in data:
-        yield "attention", data["attention"]
-
-
-def read_table(path: Path) -> Table:
-    data = read_mapping(path)
-    check_version(str(path), data.get("version"), VERSION)
-    try:
-        check_table("the table", data, ("version", "arch", "measured", "extends", *CHOICES))
-        arch = check_count("arch", data.get("arch"))
-        sections = {name: _section(name, entry) for name, entry in _entries(data)}
-        if check_flag("measured", data.get("measured", False)):
-            _require_measured_on(sections)
-        if "extends" in data:
-            names = {f"sm{known}": known for known in architectures()}
-            base = built_in_table(names[check_choice("table", data["extends"], names)])
-            # What was measured on another architecture is a guess for this one.
-            inherited = {
-                name: section if base.arch == arch else replace(section, measured_on=None)
-                for name, section in base.sections.items()
-            }
-            sections = inherited | sections
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from error
-    return Table(arch, sections)
-
-
-def _require_measured_on(sections: Mapping[str, Section]) -> None:
-    if guesses := [name for name, section in sections.items() if not section.measured_on]:
-        raise ValueError(f"measured is true, but {guesses[0]} has no measured_on")
+def _check_choices(name: str, settings: Mapping[str, int], op: str) -> None:
+    for key, value in settings.items():
+        choices = CHOICES[op][key]
+        if value not in choices:
+            allowed = ", ".join(map(str, choices))
+            raise ValueError(f"{name}.{key} must be one of {allowed}, got {value!r:.40}")
 
 
 @cache
 def architectures() -> list[int]:
-    return sorted(int(path.stem[2:]) for path in data_folder("kernels").glob("sm*.toml"))
+    """Return the architectures that have a built-in table, such as 90 for `sm90.toml`."""
+    files = data_folder("kernels").glob("sm*.toml")
+    return sorted(int(file.stem.removeprefix("sm")) for file in files)
 
 
 @cache
@@ -206,6 +289,7 @@ def chosen_tables() -> str:
 
 @cache
 def _user_tables(place: str) -> dict[int, Table]:
+    """Read the file or folder `place`, and return its tables by architecture."""
     path = Path(os.path.expanduser(place))
     files = [path]
     if os.path.isdir(path):
@@ -214,6 +298,7 @@ def _user_tables(place: str) -> dict[int, Table]:
     by_arch = {table.arch: table for table in tables}
     if not tables or len(by_arch) != len(tables):
         raise ValueError(f"{path} must hold variant tables, at most one for each architecture")
+    logger.debug("read variant tables for the architectures %s from %s", sorted(by_arch), path)
     return by_arch
 
 
@@ -223,16 +308,23 @@ def load_table(arch: int) -> Table:
     if not place:
         return built_in_table(arch)
     table = _user_tables(place).get(arch)
-    return built_in_table(arch) if table is None else completed(table, place)
+    if table is None:
+        return built_in_table(arch)
+    return completed(table, place)
 
 
 def completed(table: Table, source: str) -> Table:
     """Fill in, from the built-in table, each section and list that a user's leaves out."""
     sections = dict(built_in_table(table.arch).sections)
     for name, own in table.sections.items():
+        if name not in sections:
+            raise ValueError(f"{source}: SM{table.arch} has no kernel for {name}")
         base = sections[name]
-        if extra := own.lists.keys() - base.lists.keys():
-            raise ValueError(f"{source}: SM{table.arch} cannot run {name}.{extra.pop()} natively")
-        limit = own.quantize_above if "quantized" in own.lists else base.quantize_above
-        sections[name] = replace(own, lists={**base.lists, **own.lists}, quantize_above=limit)
+        for kind in own.lists:
+            if kind not in base.lists:
+                raise ValueError(f"{source}: SM{table.arch} cannot run {name}.{kind} natively")
+        # The threshold belongs with the list that it leads to.
+        quantize_above = own.quantize_above if "quantized" in own.lists else base.quantize_above
+        lists = {**base.lists, **own.lists}
+        sections[name] = replace(own, lists=lists, quantize_above=quantize_above)
     return replace(table, sections=sections)

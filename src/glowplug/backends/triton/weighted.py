@@ -9,7 +9,8 @@ import torch
 from glowplug._util.checks import MAX_COUNT
 from glowplug.backends.base import Refusal, Route
 from glowplug.backends.triton.activations import Activations, quantizer
-from glowplug.backends.triton.base import TritonPlan
+from glowplug.backends.triton.base import HOPPER, TCGEN05_ARCHS, TritonPlan
+from glowplug.backends.triton.formats import kernel_format
 from glowplug.backends.triton.layout import TILE, TiledLayout
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.formats import get_format
@@ -22,8 +23,8 @@ W = TypeVar("W", bound=WeightedSpec)
 
 
 @dataclass(frozen=True)
-class Span:
-    """The token counts from `first` to `last`, and how they are run."""
+class TokenRange:
+    """The token counts from `first` to `last`, their variant, and whether inputs are quantized."""
 
     first: int
     last: int
@@ -31,13 +32,29 @@ class Span:
     quantized: bool
 
 
-def native_product(format: str) -> str:
+def _is_block_scaled(format: str) -> bool:
+    """Whether the tensor cores apply the format's scales themselves, to blocks within a row."""
     form = get_format(format)
-    scaled = "block-scaled " if form.scale_dtype and form.block[0] == 1 else ""
-    return f"{scaled}FP{8 // form.weights_per_value} MMA"
+    return form.scale_dtype is not None and form.block[0] == 1
+
+
+def native_product(format: str) -> str:
+    """Name the tensor-core instruction that takes a format's packed values."""
+    bits = 8 // get_format(format).weights_per_value
+    if _is_block_scaled(format):
+        return f"block-scaled FP{bits} MMA"
+    return f"FP{bits} MMA"
 
 
 class WeightedPlan(TritonPlan[W]):
+    """The base of a plan whose kernel multiplies by weights with `kernels.tiles.multiply`.
+
+    Attributes:
+        section: The part of the variant table for this op and format.
+        native: Whether tensor cores can take the format's packed values here.
+        spans: Ranges that cover every token count, in rising order.
+    """
+
     layout: TiledLayout
 
     def __init__(
@@ -49,54 +66,72 @@ class WeightedPlan(TritonPlan[W]):
         if name not in table.sections:
             raise Refusal(f"Triton has no {spec.op} kernel for {spec.format}")
         self.section = table.sections[name]
-        wgmma_order = runtime.target.arch == 90 and get_format(spec.format).quantized
-        self.layout = TiledLayout(spec.format, wgmma_order, spec.row_scales)
-        variants = [variant for each in self.section.lists.values() for variant in each]
-        depths = {tile.block_k for v in variants for tile in (v, v.down or v)}
-        if get_format(spec.format).exponent_scales and depths != {TILE}:
+        self._form = get_format(spec.format)
+        self._tile_loader = kernel_format(spec.format).tile_loader
+        # The loaders read MX scales a word at a time, and a word covers a whole tile.
+        if self._form.exponent_scales and self._block_k_values() != {TILE}:
             raise Refusal(f"Triton needs block_k = {TILE} in the table's {name}")
-        no_native = self._why_not_native()
-        self.native = no_native is None
-        self.spans = list(self._spans(tokens_for))
-        if spec.why_16_bit is None and no_native:
-            outcome = "weights are decoded to 16 bits"
-            if spec.always_quantizes:
-                outcome += " and the activation format is emulated"
-            self.notes = (f"{no_native}, so {outcome}",)
-        else:
-            self.notes = spec.notes
+        self.layout = TiledLayout(
+            spec.format,
+            wgmma_order=runtime.target.arch == HOPPER and self._form.quantized,
+            row_scales=spec.row_scales,
+        )
+        why_not_native = self._why_not_native()
+        self.native = why_not_native is None
+        self.spans = list(self._token_ranges(tokens_for))
+        self.notes = self._notes(why_not_native)
+
+    def _block_k_values(self) -> set[int]:
+        values = set()
+        for variants in self.section.lists.values():
+            for variant in variants:
+                values |= {variant.block_k, variant.for_down.block_k}
+        return values
 
     def _why_not_native(self) -> str | None:
-        arch, version = self.runtime.target.arch, compiler.triton_version()
+        arch = self.runtime.target.arch
         if "quantized" not in self.section.lists:
             return f"SM{arch} has no {self.spec.format} tensor cores"
-        # On SM100 and its kin, old releases fail where gate and up share the activations' scales.
-        block_scaled = native_product(self.spec.format).startswith("block-scaled")
-        if arch in (100, 103, 110) and self.spec.op == "moe" and block_scaled and version < (3, 8):
-            return f"Triton {version[0]}.{version[1]} cannot build its block-scaled MMA on SM{arch}"
+        if arch in TCGEN05_ARCHS and self.spec.op == "moe" and _is_block_scaled(self.spec.format):
+            # Older releases fail where gate and up share the activations' scales.
+            major, minor = compiler.triton_version()
+            if (major, minor) < (3, 8):
+                return f"Triton {major}.{minor} cannot build its block-scaled MMA on SM{arch}"
         return None
 
-    def _spans(self, tokens_for: Callable[[int], int]) -> Iterator[Span]:
-        lists, spec = self.section.lists, self.spec
-        if spec.always_quantizes:
-            last_16_bit = 0
-        elif spec.why_16_bit is None and self.native:
-            last_16_bit = min(tokens_for(self.section.quantize_above), MAX_COUNT)
-        else:
-            last_16_bit = MAX_COUNT
-        quantized = lists["quantized" if self.native else "a16"]
+    def _notes(self, why_not_native: str | None) -> tuple[str, ...]:
+        if why_not_native is None or self.spec.why_16_bit is not None:
+            return self.spec.notes
+        note = f"{why_not_native}, so weights are decoded to 16 bits"
+        if self.spec.always_quantizes:
+            note += " and the activation format is emulated"
+        return (note,)
+
+    def _last_16_bit(self, tokens_for: Callable[[int], int]) -> int:
+        """Return the largest token count whose activations are not quantized."""
+        if self.spec.always_quantizes:
+            return 0
+        if self.spec.why_16_bit is None and self.native:
+            return min(tokens_for(self.section.quantize_above), MAX_COUNT)
+        return MAX_COUNT
+
+    def _token_ranges(self, tokens_for: Callable[[int], int]) -> Iterator[TokenRange]:
+        last_16_bit = self._last_16_bit(tokens_for)
+        a16_variants = self.section.lists["a16"]
+        # Emulated activations are in 16 bits, and so take those variants too.
+        quantized_variants = self.section.lists["quantized"] if self.native else a16_variants
         first = 1
-        for variants, limit in (lists["a16"], last_16_bit), (quantized, MAX_COUNT):
+        for variants, limit in (a16_variants, last_16_bit), (quantized_variants, MAX_COUNT):
             for variant in variants:
                 last = limit if variant.up_to is None else min(limit, tokens_for(variant.up_to))
                 if first <= last:
-                    yield Span(first, last, variant, quantized=first > last_16_bit)
+                    yield TokenRange(first, last, variant, quantized=first > last_16_bit)
                     first = last + 1
 
     def activations(
-        self, span: Span, dtype: torch.dtype | None = None, by_expert: bool = False
+        self, span: TokenRange, dtype: torch.dtype | None = None, by_expert: bool = False
     ) -> Activations:
-        """`dtype` is that of the rows to prepare, if it is not the layer's."""
+        """Return what prepares the inputs of `span`. `dtype` is theirs, if not the layer's."""
         spec = self.spec if dtype is None else replace(self.spec, dtype=dtype)
         if not span.quantized:
             return Activations(spec, self.runtime)
@@ -108,43 +143,58 @@ class WeightedPlan(TritonPlan[W]):
             by_expert=by_expert,
         )
 
-    def product(self, variant: Variant, activations: Activations, k: int) -> dict[str, Any]:
-        """Return the part of a binary's description that `kernels.tiles.multiply` needs."""
-        form = get_format(self.spec.format)
+    def main_loop_arguments(
+        self, variant: Variant, activations: Activations, k: int
+    ) -> dict[str, Any]:
+        """Return the arguments of `Kernel.binary` that `kernels.tiles.multiply` needs."""
+        form = self._form
         # Quantized activations are padded to whole tiles, as the weights are.
-        ragged = activations.mode == "a16" and k % variant.block_k != 0
+        ragged_k = activations.quantizer is None and k % variant.block_k != 0
         # `wgmma` takes its left operand from registers when that holds decoded weights.
-        decodes = form.quantized and activations.pointers["x_ptr"].itemsize == 2
-        waits = decodes and variant.swap and reuses_wgmma_registers(self.runtime.target.arch)
+        operand_in_registers = form.quantized and not activations.packed and variant.swap
+        wait_each_step = operand_in_registers and reuses_wgmma_registers(self.runtime.target.arch)
+        # The layout gives MX formats a global scale too.
+        has_global_scale = form.has_global_scale or form.exponent_scales
         return {
-            **activations.pointers,
+            "x_ptr": activations.value_dtype,
+            "x_scale_ptr": activations.scale_dtype,
+            "row_scale_ptr": activations.row_scale_dtype,
             "w_ptr": form.value_dtypes[0] if form.quantized else self.spec.dtype,
             "scale_ptr": form.scale_dtype,
-            "global_ptr": torch.float32 if form.has_global_scale or form.exponent_scales else None,
-            # Kernels see a scale per row in both.
-            "FORMAT": "fp8_channel" if form.name == "fp8_tensor" else form.name,
+            "global_ptr": torch.float32 if has_global_scale else None,
+            "FORMAT": self._tile_loader,
             "WGMMA_ORDER": self.layout.wgmma_order,
             "ROW_SCALES": self.layout.row_scales,
-            "RAGGED_K": ragged,
+            "RAGGED_K": ragged_k,
             "BLOCK_M": variant.block_m,
             "BLOCK_N": variant.block_n,
             "BLOCK_K": variant.block_k,
             "SWAP": variant.swap,
             "STAGES": variant.stages,
-            "WAIT_EACH_STEP": waits,
+            "WAIT_EACH_STEP": wait_each_step,
             "warps": variant.warps,
             "stages": variant.stages,
-            # The mask takes a few more than the tiles were chosen for.
-            "all_registers": ragged,
+            # The mask along K takes a few more registers than the tiles were chosen for.
+            "all_registers": ragged_k,
         }
 
-    def route(self, span: Span, first: int, last: int, *extras: str) -> Route:
-        product = "16-bit MMA"
+    def route(self, span: TokenRange, first: int, last: int, detail: str | None = None) -> Route:
+        """Describe, for reports, how the token counts from `first` to `last` of `span` run."""
+        operands = "bf16"
         if span.quantized and self.native:
             product = native_product(self.spec.format)
-        elif get_format(self.spec.format).quantized:
+            operands = self.spec.format
+        elif self._form.quantized:
             product = "weights decoded in registers"
-        method = ", ".join([product, f"{span.variant.block_m}-token tiles", *extras])
-        mode = "quantized" if span.quantized else "a16"
-        operands = self.spec.format if span.quantized and self.native else "bf16"
-        return Route(first, None if last == MAX_COUNT else last, mode, method, operands)
+        else:
+            product = "16-bit MMA"
+        method = f"{product}, {span.variant.block_m}-token tiles"
+        if detail is not None:
+            method += f", {detail}"
+        return Route(
+            min_tokens=first,
+            max_tokens=None if last == MAX_COUNT else last,
+            activations="quantized" if span.quantized else "a16",
+            method=method,
+            product=operands,
+        )
