@@ -55,7 +55,7 @@ def test_an_offloaded_model_on_glowplug_generates_without_graphs(monkeypatch):
     recorders, replays = [], []
 
     class Recorder:
-        suits = staticmethod(lambda device: True)
+        supports = staticmethod(lambda device: True)
 
         def __init__(self, device):
             recorders.append(self)

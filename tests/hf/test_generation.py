@@ -14,6 +14,7 @@ from tests.hf.support import cache_of, error, padded, tiny, transformers
 
 graphs = pytest.importorskip("glowplug.hf.graphs")
 pages = pytest.importorskip("glowplug.hf.pages")
+Sequences = pytest.importorskip("glowplug.hf.sequences").Sequences
 
 CACHE = (
     "cache"
@@ -112,7 +113,7 @@ def test_pages_hold_what_each_row_wrote_whatever_is_shared_or_dropped(seed):
     )
     pool.reserve(1)
     # Each batch beside plain lists of what it should hold, with 0 for padding.
-    batches, number = [(pages.Sequences(), [[], []])], 0
+    batches, number = [(Sequences(), [[], []])], 0
     for _ in range(40):
         sequences, rows = generator.choice(batches)
         action = (
@@ -133,7 +134,7 @@ def test_pages_hold_what_each_row_wrote_whatever_is_shared_or_dropped(seed):
             sequences.select(chosen)
             rows[:] = [rows[row] for row in chosen]
         elif action == "keep":
-            sequences.keep(count := generator.randint(1, len(rows[0])))
+            sequences.truncate(count := generator.randint(1, len(rows[0])))
             rows[:] = [row[:count] for row in rows]
         else:
             batches.append(copy.deepcopy((sequences, rows)))
@@ -151,7 +152,7 @@ def replays(monkeypatch):
     events = []
 
     class Recorder:
-        suits = staticmethod(lambda device: True)
+        supports = staticmethod(lambda device: True)
 
         def __init__(self, device):
             events.append("capture")

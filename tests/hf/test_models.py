@@ -328,3 +328,26 @@ def test_a_saved_state_dict_is_not_mistaken_for_a_checkpoint(tmp_path):
     gp.hf.convert(tiny("llama"), quantize="mxfp4").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="give this folder to WeightManager"):
         gp.hf.load(tmp_path)
+
+
+def test_loading_and_converting_are_logged(tmp_path, caplog):
+    stock = tiny("llama")
+    stock.save_pretrained(tmp_path)
+    with caplog.at_level("INFO", logger="glowplug.hf"):
+        gp.hf.load(tmp_path, **EXACT)
+        gp.hf.convert(stock)
+    loaded, converted = (r.message for r in caplog.records if r.name.startswith("glowplug.hf"))
+    assert loaded.startswith(f"Loaded {tmp_path} on cpu")
+    assert converted.startswith("Converted LlamaForCausalLM")
+    assert "16 modules on Glowplug, 1 left as they are" in converted
+
+
+def test_the_warning_for_an_unsupported_module_points_at_the_caller(tmp_path):
+    stock = tiny("starcoder2")
+    stock.save_pretrained(tmp_path)
+    with pytest.warns(UnsupportedWarning) as loading:
+        gp.hf.load(tmp_path, **EXACT)
+    with pytest.warns(UnsupportedWarning) as converting:
+        gp.hf.convert(stock)
+    for caught in loading, converting:
+        assert caught.pop(UnsupportedWarning).filename == __file__

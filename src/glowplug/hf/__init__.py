@@ -1,4 +1,8 @@
-"""Run transformers models on Glowplug."""
+"""Run transformers models on Glowplug.
+
+`load` builds a model from a checkpoint, and `convert` takes one that is in memory. Both return an
+ordinary transformers model whose linear layers, experts and attention are Glowplug's.
+"""
 
 try:
     import transformers  # noqa: F401

@@ -1,4 +1,4 @@
-"""A batch's pages, as a transformers `Cache`."""
+"""The paged KV cache of one batch, as a transformers `Cache`."""
 
 from typing import Any, NoReturn
 
@@ -6,11 +6,17 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 
-from glowplug.hf.pages import Sequences
+from glowplug.hf.sequences import Sequences
+
+# What transformers takes to mean that a cache has no maximum length.
+_UNLIMITED = -1
 
 
 class PagedLayer(CacheLayerMixin):
-    """All layers share one set of pages, so a cache has just one of these."""
+    """Applies transformers' cache operations to a batch's page tables.
+
+    All attention layers use the same page tables, so a cache has only one of these.
+    """
 
     is_sliding = False
     is_croppable = True
@@ -23,16 +29,18 @@ class PagedLayer(CacheLayerMixin):
     def lazy_initialization(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("this cache holds pages, which only a model on Glowplug can use")
 
+    # Only transformers' own attention calls this. Ours writes to the pages itself.
     update = lazy_initialization
 
     def get_seq_length(self) -> int:
-        return self.sequences.mask.shape[1]
+        return self.sequences.num_positions
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Return the length and the offset of the keys."""
         return self.get_seq_length() + query_length, 0
 
     def get_max_length(self) -> int:
-        return -1
+        return _UNLIMITED
 
     get_max_cache_shape = get_max_length
 
@@ -40,39 +48,57 @@ class PagedLayer(CacheLayerMixin):
         self.sequences.clear()
 
     def crop(self, tokens_to_remove: int) -> None:
-        """A negative number is removed. A positive one is kept, as older transformers mean it."""
+        """Remove `-n` positions from the end. Older transformers pass `n`, the number to keep."""
         count = int(tokens_to_remove)
-        self.sequences.keep(count if count > 0 else max(0, self.get_seq_length() + count))
+        if count > 0:
+            self.sequences.truncate(count)
+        else:
+            self.sequences.truncate(max(0, self.get_seq_length() + count))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        rows = torch.arange(len(self.sequences.tables), device="cpu")
-        if len(rows):
-            self.sequences.select(rows[torch.as_tensor(indices).cpu()].tolist())
+        num_rows = len(self.sequences.tables)
+        if num_rows == 0:
+            return
+        # Indexing a tensor also resolves boolean masks and negative indices.
+        rows = torch.arange(num_rows, device="cpu")[torch.as_tensor(indices).cpu()]
+        self.sequences.select(rows.tolist())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        rows = range(len(self.sequences.tables))
-        self.sequences.select([row for row in rows for _ in range(repeats)])
+        rows = []
+        for row in range(len(self.sequences.tables)):
+            rows += [row] * repeats
+        self.sequences.select(rows)
 
 
 class PagedCache(Cache):
-    """Holds pages of the model that fills it, until it is reset or freed. Copies share pages."""
+    """A KV cache for a model on Glowplug, to pass wherever transformers takes a cache.
+
+    It starts empty, and takes pages from the model that fills it. They go back to that model when
+    the cache is reset or freed. A deep copy shares the pages until one of the two writes to them,
+    so a common prefix is stored once.
+    """
 
     def __init__(self) -> None:
         super().__init__(layers=[PagedLayer()])
 
 
 def sequences_of(cache: Any) -> Sequences:
-    """An empty `DynamicCache`, such as `generate` makes, becomes a paged one in place."""
+    """Return the sequences that a cache holds.
+
+    An empty `DynamicCache`, such as `generate` makes, is turned into a paged one in place.
+    """
     layers = getattr(cache, "layers", None)
     if layers and isinstance(layers[0], PagedLayer):
         return layers[0].sequences
-    if type(cache) is not DynamicCache or cache.offloading or cache.get_seq_length():
+    if type(cache) is not DynamicCache or cache.offloading or cache.get_seq_length() > 0:
         raise ValueError(
             f"a model on Glowplug keeps its keys in pages, and cannot use this "
             f"{type(cache).__name__}; give a PagedCache or none, and no cache_implementation"
         )
-    cache.layers, cache.layer_class_to_replicate = [layer := PagedLayer()], None
+    layer = PagedLayer()
+    cache.layers = [layer]
+    cache.layer_class_to_replicate = None
     return layer.sequences

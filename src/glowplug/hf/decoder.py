@@ -1,100 +1,140 @@
-"""What stands before a decoder's `forward`: it gives each step its pages, or replays a graph."""
+"""Wraps a decoder's forward: allocates KV pages, then runs eagerly or replays a CUDA graph."""
 
+import inspect
 import threading
-import weakref
 from collections.abc import Iterable
-from inspect import signature
 from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from glowplug.backends.units import AfterKernels, WarmupUnit
-from glowplug.errors import ReloadError
-from glowplug.formats.base import ceil_div
 from glowplug.hf import graphs
-from glowplug.hf.attention import NAME, Step, describe
 from glowplug.hf.cache import PagedCache, sequences_of
-from glowplug.hf.pages import PagePool, Sequences
-from glowplug.layers import MoE, PagedAttention
-from glowplug.layers.base import Layer
+from glowplug.hf.decoder_state import DecoderState
+from glowplug.hf.inputs import check_inputs, mask_of_new_positions, mask_of_packed_sequences
+from glowplug.hf.pages import PagePool
+from glowplug.hf.sequences import Sequences
+from glowplug.hf.step import Step, pack_metadata
 from glowplug.ops.limits import Limits
 
 DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8)
-# transformers renamed the argument.
-_CACHE_NAMES = ("cache", "past_key_values")
-_EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+# The name of the cache argument, in newer and in older transformers.
+_CACHE_ARGUMENTS = ("cache", "past_key_values")
 
 
 class PagedDecoder:
     """Takes the place of `decoder.forward`, and is the decoder's warmup provider."""
 
     def __init__(self, decoder: nn.Module, cache_tokens: int | None) -> None:
-        # Weak, so that a deleted model frees its memory at once.
-        self._owner = weakref.ref(decoder)
-        self._cache_tokens = cache_tokens
-        whole = signature(type(decoder).forward)
-        self.__signature__ = whole.replace(parameters=list(whole.parameters.values())[1:])
-        self._names = list(self.__signature__.parameters)
-        self._cache_name = next(name for name in _CACHE_NAMES if name in self._names)
+        self._state = DecoderState(decoder, cache_tokens)
         self._lock = threading.RLock()
-        self._pool: PagePool | None = None
-        self._graphs: graphs.DecodeGraphs | None = None
-        self._sizes: tuple[int, ...] = ()
-        self._max_seq_len = 0
-        self._bindings = -1
-        self._suits_graphs = self._has_experts = False
+        # transformers inspects `forward` to see which arguments a model takes.
+        signature = inspect.signature(type(decoder).forward)
+        _, *parameters = signature.parameters.values()
+        self.__signature__ = signature.replace(parameters=parameters)
+        self._parameter_names = [parameter.name for parameter in parameters]
+        self._cache_name = next(name for name in _CACHE_ARGUMENTS if name in self._parameter_names)
 
     def __getstate__(self) -> tuple[nn.Module, int | None]:
-        return self._decoder, self._cache_tokens
+        """A copy of a model starts without pages and graphs."""
+        return self._state.decoder, self._state.cache_tokens
 
     def __setstate__(self, state: tuple[nn.Module, int | None]) -> None:
         PagedDecoder.__init__(self, *state)
 
     @property
-    def _decoder(self) -> Any:
-        if (decoder := self._owner()) is None:
-            raise ReferenceError("the model has been deleted")
-        return decoder
-
-    @property
     def pool(self) -> PagePool:
-        """The pages, which start anew if the model has moved or changed its dtype."""
-        if self._pool is None or self._bindings != Layer.bindings:
-            self._layers = [m for m in self._decoder.modules() if isinstance(m, PagedAttention)]
-            specs, device = tuple(layer.spec for layer in self._layers), self._layers[0].device
-            if self._pool is None or (self._pool.specs, self._pool.device) != (specs, device):
-                limit = self._cache_tokens and ceil_div(self._cache_tokens, specs[0].page_size)
-                self._pool = PagePool(specs, device, limit)
-                for layer, pages in zip(self._layers, self._pool.layers, strict=True):
-                    vars(layer)["pages"] = pages
-            self._suits_graphs = graphs.can_capture(self._decoder, device)
-            self._has_experts = any(isinstance(m, MoE) for m in self._decoder.modules())
-            self._bindings = Layer.bindings
-            if self._graphs is not None and self._graphs.is_stale(self._pool, thorough=True):
-                self._graphs = None
-        return self._pool
+        return self._state.current_pool()
 
-    def _capture(self) -> graphs.DecodeGraphs:
-        pool = self.pool
-        if self._graphs is None or self._graphs.is_stale(pool):
-            # The old ones give back their memory first.
-            self._graphs = None
-            sizes, length = self._sizes, self._max_seq_len
-            self._graphs = graphs.DecodeGraphs(self._decoder, self._decode, pool, sizes, length)
-        return self._graphs
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self._parameter_names, args, strict=False)) | kwargs
+        if arguments.get("output_attentions") or arguments.get("is_causal") is False:
+            raise ValueError("paged attention is always causal, and gives no attention weights")
+        return_dict = arguments.pop("return_dict", None)
+        cache = self._pop_cache(arguments)
+        output = self._run_step(arguments, cache)
+        output = type(output)(**{**output, self._cache_name: cache})
+        return output.to_tuple() if return_dict is False else output
 
-    def _decode(self, ids: Tensor, positions: Tensor, step: Step) -> Any:
-        return self._forward(
-            step, input_ids=ids, position_ids=positions, **dict.fromkeys(_EXTRA_OUTPUTS, False)
-        )
+    def _pop_cache(self, arguments: dict[str, Any]) -> Any:
+        """Remove the cache's arguments. Return the given cache, a new one, or None for no cache."""
+        cache = None
+        for name in _CACHE_ARGUMENTS:
+            given = arguments.pop(name, None)
+            if cache is None:
+                cache = given
+        use_cache = arguments.pop("use_cache", None)
+        if cache is not None:
+            return cache
+        if use_cache is None:
+            use_cache = self._state.decoder.config.use_cache
+        return PagedCache() if use_cache else None
 
-    def _forward(self, step: Step, **arguments: Any) -> Any:
-        decoder = self._decoder
-        return type(decoder).forward(
-            decoder, **arguments, use_cache=False, return_dict=True, glowplug_step=step
+    def _run_step(self, arguments: dict[str, Any], cache: Any) -> Any:
+        with self._lock:
+            # Without a cache, the pages are held for this step only.
+            sequences = Sequences() if cache is None else sequences_of(cache)
+            num_cached = sequences.num_positions
+            try:
+                prepared = self._prepare_or_replay(arguments, sequences, cache is not None)
+                if isinstance(prepared, Step):
+                    return self._state.run_eagerly(prepared, **arguments)
+                return prepared
+            except BaseException:
+                # A step that fails leaves the cache as it was.
+                sequences.truncate(num_cached)
+                raise
+
+    @torch.compiler.disable
+    def _prepare_or_replay(
+        self, arguments: dict[str, Any], sequences: Sequences, has_cache: bool
+    ) -> Any:
+        """Do all of a step that `torch.compile` must not trace, starting with taking its pages.
+
+        Returns the decoder's output if a CUDA graph has run the step. Otherwise returns the `Step`
+        to run eagerly, and leaves `arguments` ready for that.
+        """
+        state = self._state
+        pool = state.current_pool()
+        state.check_can_run()
+
+        input_ids = arguments.get("input_ids")
+        inputs = check_inputs(input_ids, arguments.get("inputs_embeds"))
+        num_rows, num_new = inputs.shape[:2]
+        attention_mask = arguments.pop("attention_mask", None)
+        input_mask = mask_of_new_positions(attention_mask, sequences, num_rows, num_new)
+
+        # This has a row for each sequence. An input row may have several packed into it.
+        sequence_mask = input_mask
+        position_ids = arguments.get("position_ids")
+        if position_ids is None:
+            start = sequences.num_positions
+            position_ids = torch.arange(start, start + num_new, device=inputs.device)[None]
+            arguments["position_ids"] = position_ids
+        elif attention_mask is None and not has_cache:
+            if position_ids.ndim == 2 and not position_ids.is_meta:
+                sequence_mask = mask_of_packed_sequences(position_ids.expand(num_rows, -1))
+        slots = sequences.extend(pool, sequence_mask)
+
+        has_padding = not input_mask.all()
+        is_decode_step = input_ids is not None and num_new == 1 and not has_padding
+        if is_decode_step and state.can_replay(arguments, sequences):
+            return state.current_graphs().replay(inputs, position_ids, sequences, slots)
+
+        # The layers need their cache tensors even if the batch is all padding.
+        pool.reserve(1)
+        token_indices = None
+        if has_padding:
+            token_indices = torch.from_numpy(np.flatnonzero(input_mask)).to(pool.device)
+        query_lens = sequence_mask.sum(1)
+        return Step.from_metadata(
+            pack_metadata(sequences, slots, query_lens).to(pool.device),
+            num_tokens=len(slots),
+            num_seqs=len(query_lens),
+            max_query_len=int(query_lens.max()),
+            token_indices=token_indices,
         )
 
     def get_b12x_warmup_unit(
@@ -105,144 +145,39 @@ class PagedDecoder:
     def get_unit_within(
         self, layer: nn.Module, limits: Limits, meta: Any = None
     ) -> WarmupUnit | None:
-        if not graphs.CudaRecorder.suits(self.pool.device):
+        """Return the unit that captures the decode graphs, once all kernels are loaded."""
+        if not graphs.CudaRecorder.supports(self.pool.device):
             return None
-        usual = (n for n in DEFAULT_CAPTURE_SIZES if n <= min(limits.max_seqs, limits.tokens))
-        sizes = tuple(sorted({n for n in limits.cudagraph_capture_sizes or usual if n > 0}))
+        capture_sizes = _capture_sizes(limits)
 
-        def prepare() -> None:
+        def capture() -> None:
             with self._lock:
-                pool = self.pool
-                if not (sizes and self._suits_graphs):
-                    return
-                pool.make_room(ceil_div(limits.max_seq_len, pool.page_size))
-                if (sizes, limits.max_seq_len) != (self._sizes, self._max_seq_len):
-                    self._graphs, self._sizes, self._max_seq_len = None, sizes, limits.max_seq_len
-                try:
-                    self._capture()
-                except BaseException:
-                    self._sizes = ()
-                    raise
+                self._state.enable_graphs(capture_sizes, limits.max_seq_len)
 
-        key = self, sizes, limits.max_seq_len
-        return WarmupUnit("decode steps", key, AfterKernels(prepare))
+        key = (self, capture_sizes, limits.max_seq_len)
+        return WarmupUnit("decode steps", key, AfterKernels(capture))
 
-    def __call__(self, *positional: Any, **named: Any) -> Any:
-        decoder = self._decoder
-        config = decoder.config
-        arguments = dict(zip(self._names, positional, strict=False)) | named
-        if arguments.get("output_attentions") or arguments.get("is_causal") is False:
-            raise ValueError("paged attention is always causal, and gives no attention weights")
-        given = [arguments.pop(name, None) for name in _CACHE_NAMES]
-        cache = next((each for each in given if each is not None), None)
-        use_cache, return_dict = (
-            arguments.pop(name, None) for name in ("use_cache", "return_dict")
-        )
-        if cache is None and (config.use_cache if use_cache is None else use_cache):
-            cache = PagedCache()
-        output = self._step(arguments, cache)
-        output = type(output)(**{**output, self._cache_name: cache})
-        return output.to_tuple() if return_dict is False else output
 
-    def _step(self, arguments: dict[str, Any], cache: Any) -> Any:
-        with self._lock:
-            sequences = Sequences() if cache is None else sequences_of(cache)
-            before = sequences.mask.shape[1]
-            try:
-                step = self._prepare(arguments, sequences, cached=cache is not None)
-                return self._forward(step, **arguments) if isinstance(step, Step) else step
-            except BaseException:
-                sequences.keep(before)
-                raise
-
-    @torch.compiler.disable
-    def _prepare(self, arguments: dict[str, Any], sequences: Sequences, cached: bool) -> Any:
-        """Take pages and return the `Step`, or the output if a graph has run it."""
-        pool, ids, embeddings = (
-            self.pool,
-            arguments.get("input_ids"),
-            arguments.get("inputs_embeds"),
-        )
-        config = self._decoder.config
-        experts = config._experts_implementation if self._has_experts else NAME
-        if (config._attn_implementation, experts) != (NAME, NAME):
-            raise ValueError("the attention and experts of a model on Glowplug cannot be changed")
-        if fault := self._layers[0]._fault:
-            raise ReloadError(fault)
-        inputs = embeddings if ids is None else ids
-        if not isinstance(inputs, Tensor) or inputs.ndim != 2 + (ids is None) or not inputs.numel():
-            raise ValueError(
-                "give input_ids as [batch, positions], or inputs_embeds, and not empty"
-            )
-        (rows, count), past = inputs.shape[:2], sequences.mask.shape[1]
-        mask, positions = arguments.pop("attention_mask", None), arguments.get("position_ids")
-        new = filled = _new_tokens(mask, sequences, rows, count)
-        if positions is None:
-            positions = torch.arange(past, past + count, device=inputs.device)[None]
-            arguments["position_ids"] = positions
-        elif mask is None and not cached and positions.ndim == 2 and not positions.is_meta:
-            new = _packed_sequences(positions.expand(rows, -1))
-        slots = sequences.extend(pool, new)
-        if (
-            ids is not None
-            and new.shape[1] == 1
-            and new.all()
-            and self._replays(arguments, sequences)
-        ):
-            return self._capture().run(ids, positions, sequences, slots)
-        pool.reserve(1)
-        counts, tokens = new.sum(1), None
-        if not filled.all():
-            tokens = torch.from_numpy(np.flatnonzero(filled)).to(pool.device)
-        data = describe(sequences, slots, counts).to(pool.device)
-        return Step.of(data, len(slots), len(new), int(counts.max()), tokens)
-
-    def _replays(self, arguments: dict[str, Any], sequences: Sequences) -> bool:
-        config = self._decoder.config
-        others = {name: getattr(config, name, None) for name in _EXTRA_OUTPUTS}
-        others |= {name: value for name, value in arguments.items() if value is not None}
-        return (
-            arguments["input_ids"].shape[1] == 1
-            and len(sequences.tables) <= max(self._sizes, default=0)
-            and sequences.lengths.max() <= self._max_seq_len
-            and self._suits_graphs
-            and {n for n, v in others.items() if v is not None and v is not False}
-            == {"input_ids", "position_ids"}
-        )
+def _capture_sizes(limits: Limits) -> tuple[int, ...]:
+    """Return the batch sizes that get a graph, in ascending order."""
+    if limits.cudagraph_capture_sizes:
+        return tuple(sorted({size for size in limits.cudagraph_capture_sizes if size > 0}))
+    largest_batch = min(limits.max_seqs, limits.tokens)
+    return tuple(size for size in DEFAULT_CAPTURE_SIZES if size <= largest_batch)
 
 
 class MoveWatcher(nn.Module):
-    """As a decoder's last child, it frees the pages as soon as the model has moved."""
+    """Frees the KV pages as soon as the model is moved or cast, and not only at its next step.
 
-    def __init__(self, runner: PagedDecoder) -> None:
+    `nn.Module.to` calls `_apply` on each child in order. As the decoder's last child, this one is
+    called when all layers have moved.
+    """
+
+    def __init__(self, paged_decoder: PagedDecoder) -> None:
         super().__init__()
-        self._runner = runner
+        self._paged_decoder = paged_decoder
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        _ = self._runner.pool
+        # Asking for the pool replaces one that no longer fits the layers.
+        _ = self._paged_decoder.pool
         return self
-
-
-def _new_tokens(mask: Any, sequences: Sequences, rows: int, count: int) -> NDArray[np.bool_]:
-    """Return which of the new positions hold tokens. The mask is read on the host."""
-    past = sequences.mask.shape[1]
-    if mask is None:
-        return np.ones((rows, count), bool)
-    if not isinstance(mask, Tensor) or mask.shape != (rows, past + count):
-        found = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise ValueError(
-            f"attention_mask must be [{rows}, {past + count}], with the cached positions; paged "
-            f"attention takes no other kind, and got {found}"
-        )
-    given = mask.bool().cpu().numpy()
-    if past and len(sequences.mask) == rows and not np.array_equal(given[:, :past], sequences.mask):
-        raise ValueError("attention_mask differs from the one that the cache was filled under")
-    return given[:, past:]
-
-
-def _packed_sequences(positions: Tensor) -> NDArray[np.bool_]:
-    """Where positions do not run on, a new sequence starts. Return a mask with a row for each."""
-    numbers = positions.cpu().numpy()
-    starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:, :1] - 2) != 1)
-    lengths = np.diff(starts, append=numbers.size)
-    return np.arange(lengths.max()) < lengths[:, None]

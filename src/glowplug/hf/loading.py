@@ -1,26 +1,35 @@
-"""`load`: from a checkpoint to a transformers model that never holds dense weights."""
+"""Load a checkpoint into a transformers model that never holds dense weights."""
 
+import logging
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from glowplug._util.files import find_file, read_mapping
 from glowplug.checkpoints.sources import Files
 from glowplug.checkpoints.tensors import FIELD_OF_SUFFIX
 from glowplug.errors import UnknownNamesError
-from glowplug.hf.conversion import check_backends, check_cache_tokens, convert, find_device, finish
+from glowplug.hf.checks import check_backend_accepts, check_cache_tokens, resolve_device
+from glowplug.hf.conversion import swap_dense_layers
 from glowplug.hf.hub import download_weights, find_folder
-from glowplug.hf.layers import Planner
+from glowplug.hf.install import install
 from glowplug.hf.names import Renamer
+from glowplug.hf.planner import Planner
+from glowplug.hf.report import ConversionReport, warn_of_unsupported
+from glowplug.hf.skeleton import build_skeleton, load_with_transformers, read_generation_config
+from glowplug.hf.swaps import SwapBuilder
 from glowplug.models.resolve import read_folder
+from glowplug.models.shapes import ModelShapes
 from glowplug.models.specs import to_specs
-from glowplug.selection import check_backend_choice
+from glowplug.selection import BackendChoice, check_backend_choice
 from glowplug.warmup.api import head_starts, start_building
 from glowplug.weights import WeightManager
+
+logger = logging.getLogger(__name__)
 
 
 def load(
@@ -30,152 +39,147 @@ def load(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str = torch.bfloat16,
     kv_dtype: torch.dtype | str | None = None,
-    backend: str = "auto",
+    backend: BackendChoice = "auto",
     activations: str = "auto",
     page_size: int = 64,
     cache_tokens: int | None = None,
 ) -> PreTrainedModel:
     """Load a causal language model from a folder or the hub, with its layers on Glowplug.
 
-    quantize: the format for an unquantized checkpoint.
-    device: by default the GPU, if there is one. On "meta", only the config is read.
-    kv_dtype: by default FP8 if the checkpoint says so, else `dtype`.
-    cache_tokens: a fixed size for the KV cache of all sequences. By default it grows as needed.
+    A quantized checkpoint stays packed, and a dense one is quantized a layer at a time. Only
+    safetensors files are read, and a folder's own code is never run. On a GPU, the model's kernels
+    compile in the background meanwhile. A module that Glowplug cannot take stays as it is, with an
+    `UnsupportedWarning`.
 
-    The model's `glowplug_report` lists the modules that were left as they are.
+    Args:
+        model: A folder, its `config.json`, or a hub id.
+        quantize: The format for an unquantized checkpoint, such as `"nvfp4"`. The head and routers
+            stay as they are. By default nothing is quantized.
+        device: By default the GPU, if there is one. With `"meta"`, only the config is read.
+        dtype: The dtype of activations and of unquantized weights.
+        kv_dtype: The dtype of the KV cache. By default FP8 if the checkpoint says so, else `dtype`.
+        backend: `"auto"`, the name of the one back end to use, or a list of names in order of
+            preference.
+        activations: Whether the layers quantize their inputs, as for `Linear`.
+        page_size: The number of tokens in a page of the KV cache.
+        cache_tokens: A fixed size for the KV cache of all sequences. By default it grows as needed.
+
+    Returns:
+        A transformers model, set up for inference. Its `glowplug_report` lists the modules that
+        were converted, and gives the reason for each that was not.
+
+    Raises:
+        TypeError: `model` is neither a path nor a string.
+        ValueError: An argument is invalid, the config or its quantization is not supported, or the
+            weights do not fit the config.
+        NoBackendError: No back end that `backend` allows can run one of the layers.
+        OSError: The hub did not give one of the files.
     """
-    place = find_device(device)
-    check_backend_choice(backend)
+    started = time.perf_counter()
+    device = resolve_device(device)
+    backend = check_backend_choice(backend)
     check_cache_tokens(cache_tokens)
-    folder, repo = find_folder(model)
-    shapes, quantization = read_folder(repo or folder.name, folder)
+    folder, hub_id = find_folder(model)
+    name = hub_id or os.fspath(folder)
+
+    shapes, quantization = read_folder(hub_id or folder.name, folder)
+    # Where one of these is None, the config's setting stays.
     given = {"dtype": dtype, "kv_dtype": kv_dtype, "quantize": quantize, "page_size": page_size}
-    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    settings = replace(shapes.settings, activations=activations, **chosen)
+    overrides: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    settings = replace(shapes.settings, activations=activations, **overrides)
     specs = to_specs(shapes, settings)
     for scheme in quantization.used():
         if scheme.refusal:
-            raise ValueError(f"{repo or folder}: {scheme.refusal}")
-    has_weights = place.type != "meta"
-    head_start = (
-        start_building((g.spec for g in specs.layers), place, backend) if has_weights else None
-    )
+            raise ValueError(f"{name}: {scheme.refusal}")
+
+    has_weights = device.type != "meta"
+    builder = SwapBuilder(settings, backend, formats_from_config=not has_weights)
+    background_build = None
+    if has_weights:
+        background_build = start_building((group.spec for group in specs.layers), device, backend)
     try:
-        config = _config(folder)
-        network = _skeleton(folder, config, settings.dtype, place)
-        if repo and has_weights:
-            download_weights(repo, folder)
-        stored = _quantized_modules(network, folder) if has_weights else set()
-        planner = Planner(network, shapes, settings, backend, stored, as_configured=not has_weights)
-        swaps = planner.swaps()
-        check_backends(swaps, [place] * len(swaps), backend)
-        for swap in swaps:
-            swap.apply(network)
-        try:
-            if has_weights:
-                WeightManager(network, rename=Renamer.of(network)).load(folder, place)
-        except UnknownNamesError as error:
-            if stored or (network := _stock(folder, _config(folder), settings.dtype)) is None:
-                kept = "".join(
-                    f"; {path} is not supported: {why}"
-                    for path, why in [*planner.report.unsupported.items()][:1]
-                )
-                raise ValueError(f"{repo or folder}: {error}{kept}") from error
-            network = convert(
-                network, quantize=quantize, device=place, kv_dtype=settings.kv_dtype,
-                backend=backend, activations=activations, page_size=page_size,
-                cache_tokens=cache_tokens,
-            )  # fmt: skip
-        else:
-            if path := find_file(folder, "generation_config.json"):
-                network.generation_config = _built(
-                    path, GenerationConfig.from_dict, read_mapping(path)
-                )
-            finish(network, planner.report, cache_tokens)
+        network, report = _build_model(folder, hub_id, shapes, builder, device)
+        install(network, report, cache_tokens)
+        warn_of_unsupported(report)
     except BaseException:
-        if head_start is not None:
-            head_start.cancel()
+        if background_build is not None:
+            background_build.cancel()
         raise
-    if head_start is not None:
-        head_starts[network] = head_start
-    network.name_or_path = network.config.name_or_path = repo or os.fspath(folder)
+    if background_build is not None:
+        # `warm_up` finds it here, and takes over.
+        head_starts[network] = background_build
+
+    network.name_or_path = name
+    network.config.name_or_path = name
+    seconds = time.perf_counter() - started
+    logger.info("Loaded %s on %s in %.1f s: %s", name, device, seconds, report.summary())
     return network
 
 
-def _stock(folder: Path, config: Any, dtype: torch.dtype) -> Any:
-    """Have transformers read a dense checkpoint whose names only it knows. None if it cannot."""
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False,
-            output_loading_info=True,
-        )  # fmt: skip
-    except Exception:
-        return None
-    model, faults = loaded
-    return None if any(faults.values()) else model
+def _build_model(
+    folder: Path,
+    hub_id: str | None,
+    shapes: ModelShapes,
+    builder: SwapBuilder,
+    device: torch.device,
+) -> tuple[PreTrainedModel, ConversionReport]:
+    """Build the model without weights, swap its layers, and then read the checkpoint into it."""
+    has_weights = device.type != "meta"
+    # The skeleton comes first, so that a bad config is refused before any download.
+    model = build_skeleton(folder, builder.settings.dtype, device)
+    if has_weights and hub_id is not None:
+        download_weights(hub_id, folder)
+    quantized_paths = _find_quantized_modules(model, folder) if has_weights else set()
+
+    planner = Planner(model, shapes, builder, quantized_paths)
+    swaps = planner.plan()
+    for swap in swaps:
+        check_backend_accepts(swap, device, builder.backend)
+    for swap in swaps:
+        swap.apply(model)
+
+    if has_weights:
+        try:
+            WeightManager(model, rename=Renamer.for_model(model)).load(folder, device)
+        except UnknownNamesError as error:
+            # transformers knows more of the older names, but can only read dense weights.
+            dense_model = None
+            if not quantized_paths:
+                dense_model = load_with_transformers(folder, builder.settings.dtype)
+            if dense_model is None:
+                hint = _first_unsupported(planner.report)
+                raise ValueError(f"{hub_id or folder}: {error}{hint}") from error
+            logger.debug("transformers has read %s, since some of its names are unknown", folder)
+            return dense_model, swap_dense_layers(dense_model, builder, device)
+
+    generation_config = read_generation_config(folder)
+    if generation_config is not None:
+        model.generation_config = generation_config
+    return model, planner.report
 
 
-def _built(path: Path, make: Any, *arguments: Any, **named: Any) -> Any:
-    """transformers raises errors of many kinds for a bad file."""
-    try:
-        return make(*arguments, **named)
-    except Exception as error:
-        raise ValueError(f"{path}: transformers cannot use it: {error!s:.300}") from error
+def _first_unsupported(report: ConversionReport) -> str:
+    """Return the end of an error message: an unsupported module is a likely cause of bad names."""
+    if not report.unsupported:
+        return ""
+    path, reason = next(iter(report.unsupported.items()))
+    return f"; {path} is not supported: {reason}"
 
 
-def _config(folder: Path) -> Any:
-    path = find_file(folder, "config.json") or folder / "config.json"
-    values = read_mapping(path)
-    kind = str(values.get("model_type")).lower()
-    if kind not in CONFIG_MAPPING:
-        raise ValueError(
-            f"{path}: transformers has no model of type {kind:.60}, "
-            "and a folder's own code is never run"
-        )
-    # The layers hold the formats. The others would have transformers fetch and run code.
-    dropped = ("quantization_config", "compression_config", "auto_map", "implementation")
-    return _built(
-        path, CONFIG_MAPPING[kind].from_dict, _cleaned(values, dropped) | {"model_type": kind}
-    )
-
-
-def _skeleton(folder: Path, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """Build the model with its parameters on the meta device, and its computed buffers in place."""
-    with torch.device("meta"):
-        model = _built(
-            folder / "config.json",
-            AutoModelForCausalLM.from_config,
-            config,
-            dtype=dtype,
-            trust_remote_code=False,
-        )
-    for module in model.modules():
-        for name in module._non_persistent_buffers_set:
-            if (buffer := module._buffers.get(name)) is not None:
-                module._buffers[name] = torch.zeros_like(buffer, device=device)
-    model.initialize_weights()
-    model.tie_weights()
-    return model
-
-
-def _cleaned(value: Any, dropped: tuple[str, ...], depth: int = 6) -> Any:
-    """Leave out keys that hold any of `dropped`, and read transformers' spelling of infinity."""
-    if isinstance(value, list) and depth:
-        return [_cleaned(each, dropped, depth - 1) for each in value]
-    if not (isinstance(value, dict) and depth):
-        return value
-    if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
-        return float(value["__float__"])
-    kept = (key for key in value if not any(part in key for part in dropped))
-    return {key: _cleaned(value[key], dropped, depth - 1) for key in kept}
-
-
-def _quantized_modules(model: Any, folder: Path) -> set[str]:
-    rename = Renamer.of(model)
-    split = [(rename(name) or "").rpartition(".") for name in Files(folder).names]
-    if any(leaf == "glowplug_version" for *_, leaf in split):
-        raise ValueError(
-            f"{folder} holds a state dict of Glowplug's, which names no formats; load the original "
-            "checkpoint, and give this folder to WeightManager.reload"
-        )
-    return {path for path, _, leaf in split if FIELD_OF_SUFFIX.get(f".{leaf}") == "scales"}
+def _find_quantized_modules(model: PreTrainedModel, folder: Path) -> set[str]:
+    """Return the paths of the modules for which the checkpoint stores weight scales."""
+    rename = Renamer.for_model(model)
+    paths = set()
+    for stored_name in Files(folder).names:
+        name = rename(stored_name)
+        if name is None:
+            continue
+        path, _, suffix = name.rpartition(".")
+        if suffix == "glowplug_version":
+            raise ValueError(
+                f"{folder} holds a state dict of Glowplug's, which names no formats; load the "
+                "original checkpoint, and give this folder to WeightManager.reload"
+            )
+        if FIELD_OF_SUFFIX.get(f".{suffix}") == "scales":
+            paths.add(path)
+    return paths

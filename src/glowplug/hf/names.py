@@ -1,56 +1,65 @@
-"""Checkpoints' names for modules that transformers has since renamed."""
+"""Map a checkpoint's tensor names to those of a model whose modules transformers has renamed."""
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
-# A pattern, what replaces it, and the text in a module's path that shows a model to be renamed.
-_RENAMES = (
-    (
-        r"\.block_sparse_moe\.input_linear\.",
-        ".block_sparse_moe.experts.gate_up_proj.",
-        "block_sparse_moe.experts",
+from torch import nn
+
+# Pairs of a pattern and its replacement, applied in order. Each group applies to a model in which
+# some module's path contains the key, since that shows the model to use the new names.
+_RENAMES = {
+    "block_sparse_moe.experts": (
+        (r"\.block_sparse_moe\.input_linear\.", ".block_sparse_moe.experts.gate_up_proj."),
+        (r"\.block_sparse_moe\.output_linear\.", ".block_sparse_moe.experts.down_proj."),
+        (r"\.block_sparse_moe\.router\.layer\.", ".block_sparse_moe.router."),
     ),
-    (
-        r"\.block_sparse_moe\.output_linear\.",
-        ".block_sparse_moe.experts.down_proj.",
-        "block_sparse_moe.experts",
+    "mlp.experts": ((r"\.block_sparse_moe\.", ".mlp."),),
+    "model.language_model": (
+        (r"^language_model\.model\.", "model.language_model."),
+        (r"^language_model\.lm_head\.", "lm_head."),
+        (r"^(vision_tower|multi_modal_projector)\.", r"model.\1."),
     ),
-    (
-        r"\.block_sparse_moe\.router\.layer\.",
-        ".block_sparse_moe.router.",
-        "block_sparse_moe.experts",
-    ),
-    (r"\.block_sparse_moe\.", ".mlp.", "mlp.experts"),
-    (r"^language_model\.model\.", "model.language_model.", "model.language_model"),
-    (r"^language_model\.lm_head\.", "lm_head.", "model.language_model"),
-    (r"^(vision_tower|multi_modal_projector)\.", r"model.\1.", "model.language_model"),
-)
-_TOWERS = r"^(model\.)?(visual|vision_model|vision_tower|audio_tower|multi_modal_projector)\."
+}
+# A text-only model can load the text decoder of a multimodal checkpoint, and skip the rest.
+_TEXT_DECODER_RENAMES = ((r"^model\.language_model\.", "model."), (r"^language_model\.", ""))
+_OTHER_MEDIA = r"^(model\.)?(visual|vision_model|vision_tower|audio_tower|multi_modal_projector)\."
 
 
 @dataclass(frozen=True)
 class Renamer:
-    """The `rename` of a `WeightManager`. `skipped` match names, unless they are its `own`."""
+    """The `rename` function that `WeightManager` uses for a transformers model.
+
+    Attributes:
+        renames: Pairs of a pattern and its replacement.
+        skip_patterns: Patterns of the names that are not loaded.
+        parameter_names: The model's own names, which are loaded even if a skip pattern matches.
+    """
 
     renames: tuple[tuple[str, str], ...]
-    skipped: tuple[str, ...]
-    own: frozenset[str]
+    skip_patterns: tuple[str, ...]
+    parameter_names: frozenset[str]
 
     @classmethod
-    def of(cls, model: Any) -> "Renamer":
-        paths = "\n".join(path for path, _ in model.named_modules())
-        renames = tuple((old, new) for old, new, sign in _RENAMES if sign in paths)
-        skipped = tuple(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
-        if "\nmodel.layers\n" in paths:
-            # It may be the text decoder of a multimodal checkpoint.
-            renames += ((r"^model\.language_model\.", "model."), (r"^language_model\.", ""))
-            skipped += (_TOWERS,)
-        return cls(renames, skipped, frozenset(name for name, _ in model.named_parameters()))
+    def for_model(cls, model: nn.Module) -> Self:
+        paths = [path for path, _ in model.named_modules()]
+        renames: list[tuple[str, str]] = []
+        for path_part, group in _RENAMES.items():
+            if any(path_part in path for path in paths):
+                renames += group
+        skip_patterns = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+        is_text_only = "model.layers" in paths
+        if is_text_only:
+            renames += _TEXT_DECODER_RENAMES
+            skip_patterns.append(_OTHER_MEDIA)
+        parameter_names = frozenset(name for name, _ in model.named_parameters())
+        return cls(tuple(renames), tuple(skip_patterns), parameter_names)
 
     def __call__(self, name: str) -> str | None:
-        if name not in self.own and any(re.search(pattern, name) for pattern in self.skipped):
+        """Return the model's name for a tensor of a checkpoint, or None to skip the tensor."""
+        is_own = name in self.parameter_names
+        if not is_own and any(re.search(pattern, name) for pattern in self.skip_patterns):
             return None
-        for old, new in self.renames:
-            name = re.sub(old, new, name)
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
         return name

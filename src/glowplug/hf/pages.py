@@ -1,206 +1,161 @@
-"""A model's KV pages, and which of them each sequence of a batch holds."""
+"""The memory of a model's KV cache: a pool of pages with reference counts."""
 
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from glowplug._util.resources import spare_gpu_bytes
-from glowplug.formats.base import ceil_div
 from glowplug.ops import AttentionSpec
+
+_GIB = 2**30
+_ADVICE = "use fewer or shorter sequences, or drop caches that are no longer needed"
 
 
 class OutOfPagesError(RuntimeError):
-    """The KV cache has no room for a step. The cache is as it was before that step."""
+    """The KV cache has no room for a step.
+
+    Either `cache_tokens` or the device's memory is used up. The cache is as it was before that
+    step, so generation can go on once other caches have been dropped.
+    """
 
 
 class LayerPages:
-    """One layer's keys and values. The layer holds this, so that compiled blocks need no index."""
+    """One layer's keys and values: `[num_pages, page_size, num_kv_heads, head_dim]` each.
+
+    The attention layer holds this object. A lookup by layer index would give each compiled block
+    a graph of its own.
+    """
 
     k: Tensor
     v: Tensor
 
     def __getstate__(self) -> None:
-        """A copy of a model makes a pool of its own."""
+        """Leave the tensors out of copies and pickles: a copied model makes its own pool."""
 
 
 class PagePool:
-    """A page has the same number in every layer. Without a `limit`, the pool grows as needed.
+    """The KV pages of all attention layers. A page number means the same tokens in every layer.
 
-    stamp: changes whenever the tensors do.
+    Args:
+        specs: The spec of each attention layer.
+        device: Where the pages are.
+        limit: A fixed number of pages, or None for a pool that grows as needed.
+
+    Attributes:
+        storage_id: An object that is replaced whenever the tensors are. CUDA graphs that were
+            captured under another are stale.
     """
 
     def __init__(
         self, specs: Sequence[AttentionSpec], device: torch.device, limit: int | None
     ) -> None:
-        self.specs, self.device, self.limit = tuple(specs), device, limit
+        self.specs = tuple(specs)
+        self.device = device
+        self.limit = limit
         self.page_size = specs[0].page_size
         self.layers = [LayerPages() for _ in specs]
-        self.stamp = object()
-        self._holders: list[int] = []
-        self._free: list[int] = []
-        # The garbage collector may release pages in any thread, and in the middle of `take`.
+        self.storage_id = object()
+        self._ref_counts: list[int] = []
+        self._free_pages: list[int] = []
+        # The garbage collector may release pages in any thread, even in the middle of `allocate`.
         self._lock = threading.RLock()
 
     @property
     def page_bytes(self) -> int:
-        sizes = (s.num_kv_heads * s.head_dim * (s.kv_dtype or s.dtype).itemsize for s in self.specs)
-        return 2 * self.page_size * sum(sizes)
+        """The memory that one page takes: keys and values, in all layers."""
+        key_bytes_per_token = 0
+        for spec in self.specs:
+            dtype = spec.kv_dtype or spec.dtype
+            key_bytes_per_token += spec.num_kv_heads * spec.head_dim * dtype.itemsize
+        return 2 * key_bytes_per_token * self.page_size
+
+    @property
+    def capacity(self) -> int:
+        """The number of pages that have memory."""
+        return len(self._ref_counts)
 
     @property
     def used(self) -> int:
-        return len(self._holders) - len(self._free)
+        """The number of pages that some sequence holds."""
+        return len(self._ref_counts) - len(self._free_pages)
 
-    def reserve(self, pages: int) -> None:
-        """Grow to `pages`, or to the limit if there is one. Each layer moves in its turn."""
-        pages, old = self.limit or pages, len(self._holders)
-        if pages <= old:
+    def reserve(self, num_pages: int) -> None:
+        """Grow to `num_pages`. A pool with a limit grows straight to that limit."""
+        old_capacity = self.capacity
+        new_capacity = num_pages if self.limit is None else self.limit
+        if new_capacity <= old_capacity:
             return
-        self.stamp = object()
+        self.storage_id = object()
+        # One layer at a time, so that the old and the new pool are never both whole in memory.
         with torch.inference_mode(False):
             for layer, spec in zip(self.layers, self.specs, strict=True):
-                shape = pages, self.page_size, spec.num_kv_heads, spec.head_dim
-                k, v = (torch.empty(shape, dtype=spec.kv_dtype, device=self.device) for _ in "kv")
-                if old:
-                    k[:old], v[:old] = layer.k[:old], layer.v[:old]
-                for tensor in k, v:
-                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+                k = self._new_tensor(spec, new_capacity)
+                v = self._new_tensor(spec, new_capacity)
+                if old_capacity > 0:
+                    k[:old_capacity] = layer.k[:old_capacity]
+                    v[:old_capacity] = layer.v[:old_capacity]
                 layer.k, layer.v = k, v
         with self._lock:
-            self._holders += [0] * (pages - old)
-            self._free[:0] = reversed(range(old, pages))
+            self._ref_counts += [0] * (new_capacity - old_capacity)
+            # Pages are taken from the end of the list, so the new ones are used last.
+            self._free_pages[:0] = reversed(range(old_capacity, new_capacity))
 
-    def take(self, count: int) -> list[int]:
-        needed = self.used + count
-        need = f"{needed} pages of {self.page_size} tokens"
-        advice = "use fewer or shorter sequences, or drop caches that are no longer needed"
-        if self.limit is not None and needed > self.limit:
-            raise OutOfPagesError(
-                f"the KV cache needs {need} and has {self.limit}; raise cache_tokens, {advice}"
-            )
-        if needed > len(self._holders):
-            try:
-                self.make_room(2 * len(self._holders), needed)
-            except torch.OutOfMemoryError as error:
-                size = f"{needed * self.page_bytes / 2**30:.1f} GiB"
-                raise OutOfPagesError(
-                    f"the KV cache needs {need} ({size}), which {self.device} has no room for; "
-                    f"{advice}"
-                ) from error
-        with self._lock:
-            pages = [self._free.pop() for _ in range(count)]
-            self.hold(pages, 1)
-        return pages
+    def _new_tensor(self, spec: AttentionSpec, num_pages: int) -> Tensor:
+        shape = (num_pages, self.page_size, spec.num_kv_heads, spec.head_dim)
+        tensor = torch.empty(shape, dtype=spec.kv_dtype, device=self.device)
+        # Compiled blocks must not compile again when the pool grows.
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return tensor
 
     def make_room(self, wanted: int, needed: int = 1) -> None:
         """Grow to `wanted` pages, but beyond `needed` take at most half of the free memory."""
         if self.device.type == "cuda":
-            spare = spare_gpu_bytes(self.device) // 2 // self.page_bytes
-            wanted = min(wanted, len(self._holders) + spare)
+            affordable = spare_gpu_bytes(self.device) // 2 // self.page_bytes
+            wanted = min(wanted, self.capacity + affordable)
         self.reserve(max(wanted, needed))
 
-    def hold(self, pages: Sequence[int], change: int) -> None:
+    def allocate(self, count: int) -> list[int]:
+        """Return `count` free pages, each with one reference. The pool grows if it has to."""
+        needed = self.used + count
+        if needed > len(self._ref_counts):
+            self._grow(needed)
+        with self._lock:
+            pages = [self._free_pages.pop() for _ in range(count)]
+            self.retain(pages)
+        return pages
+
+    def _grow(self, needed: int) -> None:
+        need = f"the KV cache needs {needed} pages of {self.page_size} tokens"
+        if self.limit is not None and needed > self.limit:
+            raise OutOfPagesError(f"{need} and has {self.limit}; raise cache_tokens, {_ADVICE}")
+        try:
+            self.make_room(wanted=2 * self.capacity, needed=needed)
+        except torch.OutOfMemoryError as error:
+            size_gib = needed * self.page_bytes / _GIB
+            raise OutOfPagesError(
+                f"{need} ({size_gib:.1f} GiB), which {self.device} has no room for; {_ADVICE}"
+            ) from error
+
+    def retain(self, pages: Iterable[int]) -> None:
+        """Add a reference to each page."""
         with self._lock:
             for page in pages:
-                self._holders[page] += change
-                if not self._holders[page]:
-                    self._free.append(page)
+                self._ref_counts[page] += 1
 
-    def holders(self, page: int) -> int:
-        return self._holders[page]
+    def release(self, pages: Iterable[int]) -> None:
+        """Drop a reference to each page, and free those that have none left."""
+        with self._lock:
+            for page in pages:
+                self._ref_counts[page] -= 1
+                if self._ref_counts[page] == 0:
+                    self._free_pages.append(page)
 
-    def copy(self, source: int, destination: int) -> None:
-        for tensor in (tensor for layer in self.layers for tensor in (layer.k, layer.v)):
-            tensor[destination] = tensor[source]
+    def ref_count(self, page: int) -> int:
+        return self._ref_counts[page]
 
-
-class Sequences:
-    """One batch. Padding takes no slot, and rows that began alike share their pages.
-
-    mask: `[rows, positions]`, true where a position holds a token.
-    """
-
-    pool: PagePool | None = None
-
-    def __init__(self) -> None:
-        self.tables: list[list[int]] = []
-        self.mask: NDArray[np.bool_] = np.zeros((0, 0), bool)
-        self.lengths: NDArray[np.int64] = np.zeros(0, np.int64)
-
-    def extend(self, pool: PagePool, new: NDArray[np.bool_]) -> NDArray[np.int64]:
-        """Add positions to each row, and return the slots of those that hold tokens."""
-        if not self.mask.size:
-            self.clear()
-            self.pool, self.tables = pool, [[] for _ in new]
-            self.mask, self.lengths = new[:, :0], np.zeros(len(new), np.int64)
-        if pool is not self.pool:
-            raise ValueError("the cache was filled by another model, or before this one was moved")
-        if len(new) != len(self.tables):
-            raise ValueError(
-                f"the cache holds {len(self.tables)} rows, and the input has {len(new)}"
-            )
-        size, starts, ends = pool.page_size, self.lengths.tolist(), self.lengths + new.sum(1)
-        rows = list(zip(self.tables, starts, ends.tolist(), strict=True))
-        # A row that writes into a page which another still holds needs a copy of its own.
-        copiers, leaving = [], dict[int, int]()
-        for table, start, end in rows:
-            if (
-                start % size
-                and end > start
-                and pool.holders(table[-1]) - leaving.get(table[-1], 0) > 1
-            ):
-                leaving[table[-1]] = leaving.get(table[-1], 0) + 1
-                copiers.append(table)
-        counts = [ceil_div(end, size) - len(table) for table, _, end in rows]
-        fresh = iter(pool.take(len(copiers) + sum(counts)))
-        for table in copiers:
-            shared, table[-1] = table[-1], next(fresh)
-            pool.copy(shared, table[-1])
-            pool.hold([shared], -1)
-        slots = []
-        for (table, start, end), count in zip(rows, counts, strict=True):
-            table += [next(fresh) for _ in range(count)]
-            positions, pages = np.arange(start, end), np.array(table[start // size :], np.int64)
-            slots.append(pages[positions // size - start // size] * size + positions % size)
-        self.mask, self.lengths = np.concatenate([self.mask, new], 1), ends
-        return np.concatenate(slots)
-
-    def select(self, rows: Sequence[int]) -> None:
-        """Keep `rows`, which may repeat."""
-        if self.pool is None:
-            return
-        old, self.tables = self.tables, [list(self.tables[row]) for row in rows]
-        for tables, change in (self.tables, 1), (old, -1):
-            self.pool.hold([page for table in tables for page in table], change)
-        self.mask, self.lengths = self.mask[list(rows)], self.lengths[list(rows)]
-
-    def keep(self, positions: int) -> None:
-        """Drop all but the first `positions`."""
-        if self.pool is None:
-            return
-        self.mask = self.mask[:, :positions]
-        self.lengths = self.mask.sum(1)
-        for table, length in zip(self.tables, self.lengths.tolist(), strict=True):
-            count = ceil_div(length, self.pool.page_size)
-            self.pool.hold(table[count:], -1)
-            del table[count:]
-
-    def clear(self) -> None:
-        self.select([])
-        self.pool, self.mask = None, self.mask[:0, :0]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Sequences":
-        twin = Sequences()
-        if self.pool is not None:
-            twin.pool, twin.mask, twin.lengths = self.pool, self.mask, self.lengths
-            twin.tables = [list(table) for table in self.tables]
-            self.pool.hold([page for table in self.tables for page in table], 1)
-        return twin
-
-    def __del__(self) -> None:
-        if self.pool is not None:
-            self.pool.hold([page for table in self.tables for page in table], -1)
+    def copy_page(self, source: int, destination: int) -> None:
+        for layer in self.layers:
+            layer.k[destination] = layer.k[source]
+            layer.v[destination] = layer.v[source]

@@ -1,0 +1,61 @@
+"""Check a decoder's inputs, and work out on the host which of their positions hold tokens."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from glowplug.hf.sequences import Sequences
+
+
+def check_inputs(input_ids: Any, inputs_embeds: Any) -> Tensor:
+    """Return whichever of the two is given. Its shape starts with `[batch, positions]`."""
+    if input_ids is not None:
+        inputs, expected_ndim = input_ids, 2
+    else:
+        inputs, expected_ndim = inputs_embeds, 3
+    if not isinstance(inputs, Tensor) or inputs.ndim != expected_ndim or inputs.numel() == 0:
+        raise ValueError("give input_ids as [batch, positions], or inputs_embeds, and not empty")
+    return inputs
+
+
+def mask_of_new_positions(
+    attention_mask: Any, sequences: Sequences, num_rows: int, num_new: int
+) -> NDArray[np.bool_]:
+    """Return `[num_rows, num_new]`, true where a new position holds a token.
+
+    attention_mask: transformers' mask, which covers the positions cached in `sequences` too.
+    """
+    if attention_mask is None:
+        return np.ones((num_rows, num_new), bool)
+
+    num_cached = sequences.num_positions
+    expected_shape = (num_rows, num_cached + num_new)
+    is_tensor = isinstance(attention_mask, Tensor)
+    if not is_tensor or attention_mask.shape != expected_shape:
+        found = list(attention_mask.shape) if is_tensor else type(attention_mask).__name__
+        raise ValueError(
+            f"attention_mask must be {list(expected_shape)}, with the cached positions; paged "
+            f"attention takes no other kind, and got {found}"
+        )
+
+    mask = attention_mask.bool().cpu().numpy()
+    # `Sequences.extend` has its own error for a cache with another number of rows.
+    can_compare = num_cached > 0 and len(sequences.mask) == num_rows
+    if can_compare and not np.array_equal(mask[:, :num_cached], sequences.mask):
+        raise ValueError("attention_mask differs from the one that the cache was filled under")
+    return mask[:, num_cached:]
+
+
+def mask_of_packed_sequences(position_ids: Tensor) -> NDArray[np.bool_]:
+    """Return a mask with one row for each sequence that is packed into `[batch, positions]`.
+
+    As in transformers, a sequence starts wherever a position id is not the previous one plus 1.
+    """
+    positions = position_ids.cpu().numpy()
+    is_start = np.ones(positions.shape, bool)
+    is_start[:, 1:] = np.diff(positions) != 1
+    starts = np.flatnonzero(is_start)
+    lengths = np.diff(starts, append=positions.size)
+    return np.arange(lengths.max()) < lengths[:, None]

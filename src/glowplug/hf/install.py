@@ -1,0 +1,58 @@
+"""The last step of `load` and `convert`: make the model call the layers that were swapped in."""
+
+import copy
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+# Importing these two registers their implementations with transformers.
+from glowplug.hf import attention, experts  # noqa: F401
+from glowplug.hf.decoder import MoveWatcher, PagedDecoder
+from glowplug.hf.names import Renamer
+from glowplug.hf.report import ConversionReport
+from glowplug.hf.rotary import broadcast_rotary_products
+from glowplug.hf.structure import IMPLEMENTATION, text_decoder
+from glowplug.layers import MoE, PagedAttention
+
+
+def install(model: Any, report: ConversionReport, cache_tokens: int | None) -> None:
+    """Point the model's attention, experts and cache at Glowplug, and set it up for inference."""
+    _copy_configs(model)
+    broadcast_rotary_products(model)
+
+    decoder: Any = text_decoder(model)
+    for module in decoder.modules():
+        if isinstance(getattr(module, "moe", None), MoE):
+            module.config._experts_implementation = IMPLEMENTATION
+        elif isinstance(getattr(module, "paged", None), PagedAttention):
+            module.config._attn_implementation = IMPLEMENTATION
+            decoder.config._attn_implementation = IMPLEMENTATION
+    if decoder.config._attn_implementation == IMPLEMENTATION:
+        _install_paged_cache(model, decoder, cache_tokens)
+
+    # `WeightManager` applies this to the names in a checkpoint.
+    model.glowplug_rename = Renamer.for_model(model)
+    model.glowplug_report = report
+    model.eval().requires_grad_(False)
+
+
+def _copy_configs(model: nn.Module) -> None:
+    """Give the model its own configs. Another model that shares them must keep its attention."""
+    # With one memo, modules that shared a config share its copy.
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        config = vars(module).get("config")
+        if isinstance(config, PreTrainedConfig):
+            module.config = copy.deepcopy(config, memo)  # type: ignore[assignment]
+
+
+def _install_paged_cache(model: Any, decoder: Any, cache_tokens: int | None) -> None:
+    paged_decoder = PagedDecoder(decoder, cache_tokens)
+    decoder.forward = paged_decoder
+    decoder.b12x_warmup_provider = paged_decoder
+    decoder.add_module("glowplug_pages", MoveWatcher(paged_decoder))
+    if getattr(model, "generation_config", None) is not None:
+        # `generate` must make a `DynamicCache`, the only kind that can become a paged one.
+        model.generation_config = copy.deepcopy(model.generation_config)
+        model.generation_config.cache_implementation = None

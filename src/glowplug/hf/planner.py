@@ -1,0 +1,185 @@
+"""Decide which modules of a transformers model are replaced by Glowplug's layers."""
+
+import inspect
+from collections.abc import Collection, Mapping
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from glowplug.hf import structure
+from glowplug.hf.report import ConversionReport
+from glowplug.hf.swaps import Swap, SwapBuilder, UnsupportedModule
+from glowplug.hf.weight_readers import find_weight_reader
+from glowplug.models.shapes import ModelShapes, Shape
+
+# A parameter with a shorter side than this, such as a convolution's, is no GEMM's weight.
+_MIN_MATRIX_SIZE = 16
+
+
+class Planner:
+    """Plans the swaps for one model, and notes in `report` why any other module stays.
+
+    Args:
+        model: The model. Planning does not change it.
+        shapes: The layers that the model's config describes. `glowplug warmup` builds its binaries
+            from the same description.
+        builder: Makes the layers.
+        quantized_paths: The modules whose weights the checkpoint stores quantized. They are
+            replaced wherever they are, since transformers' modules could not hold those weights.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        shapes: ModelShapes,
+        builder: SwapBuilder,
+        quantized_paths: Collection[str] = (),
+    ) -> None:
+        self.report = ConversionReport()
+        self._model = model
+        self._decoder = structure.text_decoder(model)
+        self._shapes = shapes
+        self._builder = builder
+        self._quantized_paths = quantized_paths
+        # The last entry of `shapes.blocks` holds the head.
+        self._num_blocks = len(shapes.blocks) - 1
+
+    def plan(self) -> list[Swap]:
+        decoder_module_ids = {id(module) for module in self._decoder.modules()}
+        swaps: list[Swap] = []
+        attentions: dict[str, nn.Module] = {}
+        for path, module in self._model.named_modules():
+            in_decoder = id(module) in decoder_module_ids
+            try:
+                # A subclass of `nn.Linear` may compute anything, so it is not replaced.
+                if type(module) is nn.Linear:
+                    swap = self._plan_linear(path, module, in_decoder=in_decoder)
+                    if swap is not None:
+                        swaps.append(swap)
+                elif not in_decoder:
+                    continue
+                elif structure.is_unconverted_experts(module):
+                    swaps.append(self._plan_experts(path, module))
+                elif structure.is_attention(module):
+                    attentions[path] = module
+                elif _is_unknown_layer(path, module):
+                    kind = type(module).__name__
+                    raise UnsupportedModule(f"{kind} is no layer that Glowplug knows")
+            except UnsupportedModule as error:
+                self.report.add_unsupported(path, str(error))
+        swaps += self._plan_attention(attentions)
+        self.report.converted += [swap.path for swap in swaps]
+        return swaps
+
+    def _plan_linear(self, path: str, module: nn.Linear, *, in_decoder: bool) -> Swap | None:
+        """Return None for a linear layer that is kept on purpose."""
+        is_head = module is self._model.get_output_embeddings()
+        shape = self._find_shape(path, "gemm") if in_decoder or is_head else None
+        if shape is not None:
+            quantize = not shape.keep
+        else:
+            quantize = structure.block_index(path) is not None and not structure.is_router(path)
+
+        if not self._is_stored_quantized(path, shape):
+            reason = None
+            if is_head:
+                reason = "an unquantized head runs on cuBLAS as it is"
+            elif not in_decoder:
+                reason = "it is outside the text decoder"
+            elif not quantize:
+                reason = "it steers other layers, or is outside the blocks, so it stays unquantized"
+            if reason is not None:
+                self.report.kept[path] = reason
+                return None
+
+        reader = find_weight_reader(self._model, path)
+        if reader is not None:
+            raise UnsupportedModule(f"{type(reader).__name__} reads its weight directly")
+        return self._builder.linear(path, module, shape, quantize=quantize)
+
+    def _is_stored_quantized(self, path: str, shape: Shape | None) -> bool:
+        if path in self._quantized_paths:
+            return True
+        return self._builder.formats_from_config and shape is not None and "format" in shape.fields
+
+    def _plan_experts(self, path: str, module: nn.Module) -> Swap:
+        shape = self._find_shape(path, "moe")
+        if shape is None:
+            raise UnsupportedModule(self._why_not_in_config("experts"))
+        return self._builder.experts(path, module, shape)
+
+    def _plan_attention(self, attentions: Mapping[str, nn.Module]) -> list[Swap]:
+        """One cache serves the whole model, so either all of its attention is paged or none."""
+        reason = self._why_no_paged_attention(attentions)
+        if reason is not None:
+            paths = list(attentions) if attentions else ["attention"]
+            for path in paths:
+                self.report.add_unsupported(path, reason)
+            return []
+        if any(hasattr(module, "paged") for module in attentions.values()):
+            return []
+        swaps = []
+        for path, module in attentions.items():
+            shape = self._find_shape(path, "attention")
+            assert shape is not None
+            swaps.append(self._builder.attention(path, module, shape))
+        return swaps
+
+    def _why_no_paged_attention(self, attentions: Mapping[str, nn.Module]) -> str | None:
+        layer_indices = [module.layer_idx for module in attentions.values()]
+        has_one_per_block = bool(attentions) and layer_indices == list(range(self._num_blocks))
+        all_in_config = all(self._find_shape(path, "attention") for path in attentions)
+        if not (has_one_per_block and all_in_config):
+            return self._why_not_in_config("self_attn", "linear_attn")
+
+        config = self._model.config
+        if config.get_text_config() is not config:
+            return "a model with other media may need masks that are not causal"
+        if "logits_to_keep" in inspect.signature(self._decoder.forward).parameters:
+            return "its later blocks may run on only some of the positions"
+
+        devices = set()
+        for module in attentions.values():
+            devices |= {parameter.device for parameter in module.parameters()}
+        if len(devices) > 1:
+            return "its layers are on several devices"
+        return None
+
+    def _find_shape(self, path: str, op: str) -> Shape | None:
+        """Return the config's description of the module at `path`, if it has one."""
+        if not self._shapes.blocks:
+            return None
+        index = structure.block_index(path)
+        if index is None:
+            _, block_shapes = self._shapes.blocks[-1]
+        elif index < self._num_blocks:
+            _, block_shapes = self._shapes.blocks[index]
+        else:
+            return None
+
+        candidates = [shape for shape in block_shapes if shape.op == op]
+        if op == "gemm":
+            # A block has several GEMMs. Each one's name is the end of its module's path.
+            candidates = [shape for shape in candidates if f".{path}".endswith(f".{shape.name}")]
+        return max(candidates, key=lambda shape: len(shape.name), default=None)
+
+    def _why_not_in_config(self, *part_names: str) -> str:
+        """Return the config reader's reason for leaving out one of the parts, or the model."""
+        for name in (*part_names, "model"):
+            reason = self._shapes.unsupported.get(name)
+            if reason:
+                # What follows a semicolon is advice for users of `glowplug warmup`.
+                return reason.partition(";")[0]
+        return "the config does not describe it"
+
+
+def _is_unknown_layer(path: str, module: nn.Module) -> bool:
+    """Whether a module of a block holds a weight matrix that users expect to be quantized."""
+    if structure.block_index(path) is None or structure.is_router(path):
+        return False
+    if isinstance(module, nn.Embedding):
+        return False
+    return any(
+        parameter.ndim >= 2 and min(parameter.shape[-2:]) >= _MIN_MATRIX_SIZE
+        for parameter in module.parameters(recurse=False)
+    )

@@ -1,0 +1,42 @@
+"""Recognise the parts of a transformers model, which share no base classes, by convention."""
+
+import re
+
+from torch import nn
+from transformers import PreTrainedModel
+
+# The name under which Glowplug's attention and experts are registered with transformers.
+IMPLEMENTATION = "glowplug"
+
+_BLOCK_INDEX = re.compile(r"(?:^|\.)([0-9]+)\.")
+_ROUTER = re.compile(r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate)$")
+
+
+def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the part of `model` that holds the decoder blocks."""
+    decoder = model.get_decoder()
+    if isinstance(decoder, PreTrainedModel):
+        return decoder
+    # `get_decoder` goes by the attribute's name, and some models call their head "decoder".
+    return model.base_model
+
+
+def block_index(path: str) -> int | None:
+    """Return the 3 of `model.layers.3.mlp`, or None for a module that is in no block."""
+    found = _BLOCK_INDEX.search(path)
+    return None if found is None else int(found[1])
+
+
+def is_router(path: str) -> bool:
+    """Whether the module at `path` chooses or weights the experts of an MoE block."""
+    return _ROUTER.search(path) is not None
+
+
+def is_attention(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Attention") and hasattr(module, "layer_idx")
+
+
+def is_unconverted_experts(module: nn.Module) -> bool:
+    """Whether `module` holds an MoE block's experts, and has not been given a Glowplug `MoE`."""
+    # transformers' decorator `use_experts_implementation` sets `is_concatenated`.
+    return hasattr(module, "is_concatenated") and not hasattr(module, "moe")

@@ -1,0 +1,170 @@
+"""Build the Glowplug layer that replaces one module of a transformers model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from glowplug.formats import QuantizedWeight
+from glowplug.formats.quantizer import empty_weight
+from glowplug.layers import Linear, MoE, PagedAttention
+from glowplug.layers.stateful import StatefulLayer
+from glowplug.models.shapes import Settings, Shape
+from glowplug.selection import BackendChoice
+
+_META = torch.device("meta")
+
+
+class UnsupportedModule(Exception):
+    """No Glowplug layer can replace a module. The message says why."""
+
+
+@dataclass(frozen=True)
+class Swap:
+    """A replacement that has been planned, and changes nothing until it is applied.
+
+    Attributes:
+        path: The path of `module` in the model.
+        module: transformers' module.
+        layer: The layer that takes over. It starts on the meta device, without weights.
+        weights: The parameters of `module` that `layer` is to hold instead, by name.
+    """
+
+    path: str
+    module: nn.Module
+    layer: StatefulLayer
+    weights: Mapping[str, Tensor]
+
+    def apply(self, model: nn.Module) -> None:
+        if isinstance(self.layer, Linear):
+            model.set_submodule(self.path, self.layer)
+            return
+        # Attention and experts modules stay, and call the layer through transformers' interfaces.
+        for name in self.weights:
+            self.module.register_parameter(name, None)
+        child_name = "moe" if isinstance(self.layer, MoE) else "paged"
+        self.module.add_module(child_name, self.layer)
+
+
+@dataclass(frozen=True)
+class SwapBuilder:
+    """Makes a `Swap` from a module and the `Shape` that the model's config gives for it.
+
+    Attributes:
+        formats_from_config: No weights will be loaded, so layers take the formats that the config
+            names. Otherwise a checkpoint's formats arrive with its weights.
+    """
+
+    settings: Settings
+    backend: BackendChoice
+    formats_from_config: bool = False
+
+    def linear(self, path: str, module: nn.Linear, shape: Shape | None, *, quantize: bool) -> Swap:
+        size = (module.out_features, module.in_features)
+        weight = self._empty_weight(size, shape, quantize=quantize)
+        bias = None if module.bias is None else torch.empty_like(module.bias, device=_META)
+        layer = Linear(
+            weight,
+            bias,
+            dtype=self.settings.dtype,
+            backend=self.backend,
+            activations=self.settings.activations,
+        )
+        return Swap(path, module, layer, dict(module.named_parameters()))
+
+    def experts(self, path: str, module: Any, shape: Shape) -> Swap:
+        fields = shape.fields
+        is_gpt_oss = fields["act_fn"] == "swigluoai"
+        _check_experts(module, fields, is_gpt_oss=is_gpt_oss)
+
+        names = ("top_k", "act_fn", "swiglu_limit")
+        options = {name: fields[name] for name in names if name in fields}
+        if is_gpt_oss:
+            # Older transformers ignore the config's limit, so the module's own counts.
+            options["swiglu_limit"] = getattr(module, "limit", fields["swiglu_limit"])
+
+        num_experts = fields["num_experts"]
+        hidden_size = fields["hidden_size"]
+        intermediate_size = fields["intermediate_size"]
+        up = self._empty_weight((num_experts, intermediate_size, hidden_size), shape)
+        down = self._empty_weight((num_experts, hidden_size, intermediate_size), shape)
+        gate = up if module.has_gate else None
+        up_bias = None
+        if module.has_bias:
+            up_bias = torch.empty(num_experts, intermediate_size, device=_META)
+        layer = MoE(
+            gate,
+            up,
+            down,
+            up_bias=up_bias,
+            dtype=self.settings.dtype,
+            backend=self.backend,
+            activations=self.settings.activations,
+            **options,
+        )
+        return Swap(path, module, layer, dict(module.named_parameters()))
+
+    def attention(self, path: str, module: nn.Module, shape: Shape) -> Swap:
+        fields = dict(shape.fields)
+        weights = {}
+        sinks = None
+        if fields.pop("sinks", False):
+            weights["sinks"] = module.get_parameter("sinks")
+            sinks = torch.empty_like(weights["sinks"], device=_META)
+        layer = PagedAttention(
+            **fields,
+            sinks=sinks,
+            page_size=self.settings.page_size,
+            dtype=self.settings.dtype,
+            kv_dtype=self.settings.kv_dtype,
+            device=_META,
+            backend=self.backend,
+        )
+        return Swap(path, module, layer, weights)
+
+    def _empty_weight(
+        self, size: tuple[int, ...], shape: Shape | None, *, quantize: bool = True
+    ) -> QuantizedWeight:
+        """Return a weight on the meta device, in the format that its layer starts with."""
+        configured: Mapping[str, Any] = {}
+        if self.formats_from_config and shape is not None:
+            configured = shape.fields
+
+        if configured.get("format"):
+            format_name = configured["format"]
+        elif quantize and self.settings.quantize is not None:
+            format_name = self.settings.quantize
+        else:
+            format_name = "bf16"
+        try:
+            weight = empty_weight(format_name, size, self.settings.dtype, _META)
+        except ValueError as error:
+            raise UnsupportedModule(str(error)) from error
+
+        input_scale = None
+        if configured.get("calibrated"):
+            input_scale = torch.empty((), dtype=torch.float32, device=_META)
+        weight_only = bool(configured.get("weight_only"))
+        return replace(weight, input_scale=input_scale, weight_only=weight_only)
+
+
+def _check_experts(module: Any, fields: Mapping[str, Any], *, is_gpt_oss: bool) -> None:
+    """Raise unless the module stores its weights in one of the two ways that can be loaded."""
+    num_experts = fields["num_experts"]
+    if is_gpt_oss:
+        # Transposed, with the columns of the gate and up projections interleaved.
+        is_known_order = module.is_transposed and not module.is_concatenated
+        down_shape = (num_experts, fields["intermediate_size"], fields["hidden_size"])
+    else:
+        is_known_order = module.is_concatenated and not module.is_transposed
+        down_shape = (num_experts, fields["hidden_size"], fields["intermediate_size"])
+
+    if not is_known_order:
+        raise UnsupportedModule("the order of its weights is not supported")
+    if getattr(module, "has_post_expert_norm", False):
+        raise UnsupportedModule("a norm after each expert is not supported")
+    down = dict(module.named_parameters()).get("down_proj")
+    if down is None or down.shape != down_shape:
+        raise UnsupportedModule("its weights are not of the shapes that the config gives")
