@@ -96,7 +96,7 @@ def test_only_layers_that_are_set_up_and_can_quantize_get_more_binaries():
 def sweep(layer, counts):
     buffers = list(layer.buffers())
     for kind, names in ("rms_norm", ["x", "residual"]), ("silu_mul", ["gate", "up"]):
-        key = fused_key(kind, names, OPTIONS[kind], [layer._key])
+        key = fused_key(kind, names, OPTIONS[kind], [layer.op_key])
         for tokens in counts:
             x = torch.empty(tokens, layer.in_features, dtype=BF16, device="meta")
             # On meta tensors the op itself would only work out shapes.

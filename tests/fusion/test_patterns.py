@@ -262,7 +262,7 @@ def test_the_op_keeps_torchs_rules():
 
     layer, x = linear(32, K), uneven(2, 3, K, dtype=BF16)
     options = {"weight_offset": 0.0, "eps": 1e-6, "rounds_twice": False}
-    key = fused_key("rms_norm", ["x", "residual"], options, [layer._key])
+    key = fused_key("rms_norm", ["x", "residual"], options, [layer.op_key])
     arguments = [x.transpose(0, 1), x.transpose(0, 1) * 2], list(layer.buffers()), key
     torch.library.opcheck(fused_linear, arguments, test_utils="test_faketensor")
 

@@ -1,8 +1,12 @@
-"""Read the nodes of a Dynamo graph, which spells one operation in many ways."""
+"""Questions about the nodes of a Dynamo graph, in which one operation has many spellings.
+
+Most functions accept any argument of a node, such as a number or None, so that patterns can be
+chained without checks in between.
+"""
 
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,111 +15,206 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-_TORCH_NAMES = ("add", "div", "flatten", "mean", "mul", "pow", "reshape", "rms_norm", "rsqrt")
-_FUNCTIONS: dict[Any, str] = {
-    **{getattr(torch, name): name for name in (*_TORCH_NAMES, "sigmoid", "sqrt", "square")},
-    **{getattr(F, name): name for name in ("dropout", "rms_norm", "sigmoid", "silu")},
-    **{getattr(operator, name): name for name in ("add", "mul", "pow")},
+# For each function that a pattern looks for, its name as a tensor method.
+_OPERATION_NAMES: dict[Any, str] = {
+    torch.add: "add",
+    operator.add: "add",
+    torch.div: "div",
     operator.truediv: "div",
+    F.dropout: "dropout",
+    torch.flatten: "flatten",
+    torch.mean: "mean",
+    torch.mul: "mul",
+    operator.mul: "mul",
+    torch.pow: "pow",
+    operator.pow: "pow",
+    torch.reshape: "reshape",
+    torch.rms_norm: "rms_norm",
+    F.rms_norm: "rms_norm",
+    torch.rsqrt: "rsqrt",
+    torch.sigmoid: "sigmoid",
+    F.sigmoid: "sigmoid",
+    F.silu: "silu",
+    torch.sqrt: "sqrt",
+    torch.square: "square",
 }
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
+_RESHAPES = ("reshape", "view", "flatten")
 _IN_PLACE_OPERATORS = {
-    "setitem", "delitem", "iadd", "iand", "iconcat", "ifloordiv", "ilshift", "imatmul", "imod",
-    "imul", "ior", "ipow", "irshift", "isub", "itruediv", "ixor",
-}  # fmt: skip
-_PLAIN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator")
+    "setitem",
+    "delitem",
+    "iadd",
+    "iand",
+    "iconcat",
+    "ifloordiv",
+    "ilshift",
+    "imatmul",
+    "imod",
+    "imul",
+    "ior",
+    "ipow",
+    "irshift",
+    "isub",
+    "itruediv",
+    "ixor",
+}
+# A function from one of these modules shows by its name or arguments whether it has side effects.
+_KNOWN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator")
 
 
-def example(node: Any) -> Any:
-    """The fake value that Dynamo traced a node with."""
+def example_value(node: Any) -> Any:
+    """Return the fake value that Dynamo traced a node with."""
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
 def is_tensor(node: Any) -> bool:
-    return isinstance(example(node), Tensor)
+    return isinstance(example_value(node), Tensor)
 
 
-def name_of(node: Any) -> str | None:
+def dtype_of(node: Any) -> torch.dtype | None:
+    """Return the dtype of a node that is a tensor, else None."""
+    value = example_value(node)
+    return value.dtype if isinstance(value, Tensor) else None
+
+
+def operation_name(node: Any) -> str | None:
+    """Return "mul" for each of `a * b`, `torch.mul(a, b)` and `a.mul(b)`, and so on."""
     if not isinstance(node, Node):
         return None
     if node.op == "call_method":
         return str(node.target)
-    return _FUNCTIONS.get(node.target) if node.op == "call_function" else None
+    if node.op == "call_function":
+        return _OPERATION_NAMES.get(node.target)
+    return None
 
 
-def call(node: Any, name: str, *required: str, **defaults: Any) -> list[Any] | None:
-    """Return the arguments in order, if `node` calls `name` with these parameters and no other."""
-    names = [*required, *defaults]
-    if name_of(node) != name or len(node.args) > len(names):
+def match_call(node: Any, operation: str, *required: str, **defaults: Any) -> list[Any] | None:
+    """Return a call's arguments in the order of the parameters, however they were passed.
+
+    The parameters are `required` and then `defaults`. Returns None if `node` is another operation,
+    or has an argument that is not among them, such as the `alpha` of an addition.
+    """
+    parameters = [*required, *defaults]
+    if operation_name(node) != operation or len(node.args) > len(parameters):
         return None
-    given = defaults | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    return [given[name] for name in names] if set(given) == set(names) else None
+    arguments = dict(defaults)
+    arguments.update(zip(parameters, node.args, strict=False))
+    arguments.update(node.kwargs)
+    if set(arguments) != set(parameters):
+        return None
+    return [arguments[name] for name in parameters]
 
 
-def either_order(node: Any, name: str) -> Iterator[tuple[Any, Any]]:
-    if arguments := call(node, name, "input", "other"):
-        yield arguments[0], arguments[1]
-        yield arguments[1], arguments[0]
+def match_unary(node: Any, operation: str) -> Any:
+    """Return the `x` of `operation(x)`, or None."""
+    arguments = match_call(node, operation, "input")
+    return None if arguments is None else arguments[0]
 
 
-def is_number(value: Any, wanted: float) -> bool:
-    return isinstance(value, int | float) and value == wanted
+def match_power(node: Any, exponent: float) -> Any:
+    """Return the `x` of `x ** exponent`, or None."""
+    arguments = match_call(node, "pow", "input", "exponent")
+    if arguments is None:
+        return None
+    base, found_exponent = arguments
+    return base if is_number(found_exponent, exponent) else None
 
 
-def constant(value: Any) -> float | None:
-    """Return a Python number. With `dynamic=True` that is symbolic, and this adds a guard on it."""
-    if isinstance(symbol := example(value), torch.SymFloat) and symbol.node.has_hint():
+def operands_in_either_order(node: Any, operation: str) -> Iterator[tuple[Any, Any]]:
+    """Yield both orders of a commutative operation's operands, or nothing for another node."""
+    arguments = match_call(node, operation, "input", "other")
+    if arguments is not None:
+        left, right = arguments
+        yield left, right
+        yield right, left
+
+
+def is_number(value: Any, expected: float) -> bool:
+    return isinstance(value, int | float) and value == expected
+
+
+def as_constant(value: Any) -> float | None:
+    """Return the value of an argument that is a number, else None.
+
+    With `dynamic=True` a float is symbolic. Reading it makes Dynamo guard on its value.
+    """
+    symbol = example_value(value)
+    if isinstance(symbol, torch.SymFloat) and symbol.node.has_hint():
         return float(symbol)
     return float(value) if isinstance(value, int | float) else None
 
 
-def same_shape(first: Any, second: Any) -> bool:
-    """Whether two shapes are equal at every call of the graph."""
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
+def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two shapes, which may be symbolic, are equal at every call of the graph."""
+    if len(first) != len(second):
+        return False
+    return all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
 
 
 def cast_input(node: Any) -> Node | None:
     """Return the input of a node that changes at most the dtype and the strides."""
-    if name_of(node) in _CASTS and is_tensor(node) and is_tensor(source := node.args[0]):
-        return source if example(source).device == example(node).device else None
+    if operation_name(node) not in _CASTS or not is_tensor(node):
+        return None
+    source = node.args[0]
+    if is_tensor(source) and example_value(source).device == example_value(node).device:
+        return source
     return None
 
 
-def rows_input(node: Any) -> Node | None:
+def row_preserving_input(node: Any) -> Node | None:
     """Return the input of a node that keeps its dtype, its rows and their order."""
-    source = cast_input(node)
-    if name_of(node) in ("reshape", "view", "flatten") and node.args:
+    if operation_name(node) in _RESHAPES and node.args:
         source = node.args[0]
-    elif arguments := call(node, "dropout", "input", p=0.5, training=True, inplace=False):
-        idle = arguments[2] is False or is_number(arguments[1], 0)
-        source = arguments[0] if idle else None
-    if not is_tensor(source) or example(source).dtype != example(node).dtype:
+    else:
+        source = cast_input(node) or _inactive_dropout_input(node)
+    if not is_tensor(source) or dtype_of(source) != dtype_of(node):
         return None
-    return source if same_shape(example(source).shape[-1:], example(node).shape[-1:]) else None
+    same_width = same_shape(example_value(source).shape[-1:], example_value(node).shape[-1:])
+    return source if same_width else None
+
+
+def _inactive_dropout_input(node: Any) -> Any:
+    arguments = match_call(node, "dropout", "input", p=0.5, training=True, inplace=False)
+    if arguments is None:
+        return None
+    source, probability, training, _ = arguments
+    return source if training is False or is_number(probability, 0) else None
 
 
 def reads_only_metadata(user: Node, node: Node) -> bool:
+    """Whether `user` needs only the shape, dtype or device of `node`, and not its values."""
     if user.target is getattr:
         return user.args[1] in ("shape", "dtype", "device", "ndim")
-    if name_of(user) in ("to", "type_as"):
+    name = operation_name(user)
+    if name in ("to", "type_as"):
+        # As in `other.type_as(node)`.
         return user.args[0] is not node
-    return name_of(user) in ("size", "dim", "numel") or user.target is torch.ops.aten.sym_size.int
+    return name in ("size", "dim", "numel") or user.target is torch.ops.aten.sym_size.int
 
 
 def is_pure(node: Node) -> bool:
     """Whether a node is known to change no tensor and no mode, so that work may move across it."""
-    if node.op in ("placeholder", "get_attr") or node.target is getattr:
-        return True
     target: Any = node.target
+    if node.op in ("placeholder", "get_attr") or target is getattr:
+        return True
     if isinstance(target, torch._ops.OpOverload):
-        return not target._schema.is_mutable and bool(target._schema.returns)
-    name = target if node.op == "call_method" else getattr(target, "__name__", "_")
-    if node.op != "call_method" and getattr(target, "__module__", None) not in _PLAIN_MODULES:
+        # An op that returns nothing is called for its side effects.
+        return not target._schema.is_mutable and len(target._schema.returns) > 0
+
+    if node.op == "call_method":
+        name = target
+    elif getattr(target, "__module__", None) in _KNOWN_MODULES and hasattr(target, "__name__"):
+        name = target.__name__
+    else:
         return False
     if name.startswith("_") or name.endswith("_") or name in _IN_PLACE_OPERATORS:
         return False
-    given = node.kwargs
+
+    arguments = dict(node.kwargs)
     if inspect.isfunction(target):
-        given = dict(zip(inspect.signature(target).parameters, node.args, strict=False)) | given
-    return not given.get("inplace") and given.get("out") is None and example(node) is not None
+        # `inplace` may be passed by position.
+        parameters = inspect.signature(target).parameters
+        arguments.update(zip(parameters, node.args, strict=False))
+    if arguments.get("inplace") or arguments.get("out") is not None:
+        return False
+    return example_value(node) is not None

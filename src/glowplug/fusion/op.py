@@ -1,42 +1,46 @@
-"""The custom op that takes the place of a match: its producer, and every `Linear` that it feeds.
+"""The custom op that replaces a site: a norm or gate, and every `Linear` that it feeds.
 
-Whether activations are quantized, and so the shape and type of what passes between the two, depends
-on the token count. One op keeps that choice out of the graph.
+Whether activations are quantized depends on the token count, and so do the shape and dtype of what
+passes between the two. Making them one op keeps that choice out of the graph.
 """
 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from glowplug.backends.torch.base import TorchPlan
 from glowplug.formats import get_format
 from glowplug.fusion.kinds import KINDS, Kind
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.calls import run_plan
 from glowplug.layers.custom_ops import parse_key
-from glowplug.selection import select_on
+from glowplug.ops import GemmSpec
+from glowplug.selection import BackendChoice, select_on
 
-# The inputs that have no row per token.
-PER_COLUMN = ("weight",)
+# The inputs that have a value for each column. All others have a row for each token.
+PER_COLUMN_INPUTS = ("weight",)
+# The buffer in which a calibrated layer stores the scale of its input.
+_INPUT_SCALE = "weight_input_scale"
 
 
-class _Call(NamedTuple):
+class _FusedCall(NamedTuple):
+    """What a key of `fused_key` says. `layers` has each one's spec, back end and buffer names."""
+
     kind: Kind
-    inputs: list[str]
+    input_names: list[str]
     options: dict[str, Any]
-    # Each layer's spec, back end and buffer names.
-    layers: list[tuple[Any, str, list[str]]]
+    layers: list[tuple[GemmSpec, BackendChoice, list[str]]]
 
 
 class _Layer(NamedTuple):
-    position: int
+    """One of a call's layers, with the index of its output."""
+
+    output_index: int
     plan: Any
     buffers: dict[str, Tensor]
 
@@ -44,108 +48,157 @@ class _Layer(NamedTuple):
 def fused_key(
     kind: str, inputs: Sequence[str], options: Mapping[str, Any], layer_keys: Sequence[str]
 ) -> str:
-    return json.dumps([kind, list(inputs), options, [json.loads(key) for key in layer_keys]])
+    """Return the op's `key`, since a custom op takes only tensors and plain values."""
+    layers = [json.loads(key) for key in layer_keys]
+    return json.dumps([kind, list(inputs), options, layers])
 
 
 @cache
-def _parse(key: str) -> _Call:
-    kind, inputs, options, layers = json.loads(key)
-    return _Call(KINDS[kind], inputs, options, [parse_key(json.dumps(each)) for each in layers])
+def _parse_fused_key(key: str) -> _FusedCall:
+    kind, input_names, options, layers = json.loads(key)
+    parsed_layers = [parse_key(json.dumps(layer)) for layer in layers]
+    return _FusedCall(KINDS[kind], input_names, options, parsed_layers)
 
 
 @torch.library.custom_op("glowplug::fused_linear", mutates_args=())
 def fused_linear(inputs: list[Tensor], buffers: list[Tensor], key: str) -> list[Tensor]:
-    """Return `[tokens, n]` for each layer, and then `x + residual` if there is a residual."""
-    first, call = inputs[0], _parse(key)
-    if not first.numel():
-        return _fused_like(inputs, buffers, key)
-    named = {
-        name: t if t.ndim == 2 or name in PER_COLUMN else t.reshape(-1, t.shape[-1])
-        for name, t in zip(call.inputs, inputs, strict=True)
-    }
-    runtime, unread = runtime_for(first.device), iter(buffers)
-    on_kernels: list[_Layer] = []
-    on_torch: list[_Layer] = []
-    for position, (spec, backend, names) in enumerate(call.layers):
+    """Return `[tokens, n]` for each layer, and then `x + residual` if there is a residual.
+
+    inputs: the producer's tensors, in the order that the key names them.
+    buffers: those of all layers, one layer after another.
+    """
+    call = _parse_fused_key(key)
+    first_input = inputs[0]
+    if first_input.numel() == 0:
+        return _empty_outputs(inputs, buffers, key)
+
+    named_inputs = {}
+    for name, tensor in zip(call.input_names, inputs, strict=True):
+        if tensor.ndim != 2 and name not in PER_COLUMN_INPUTS:
+            tensor = tensor.reshape(-1, tensor.shape[-1])
+        named_inputs[name] = tensor
+
+    runtime = runtime_for(first_input.device)
+    remaining_buffers = iter(buffers)
+    kernel_layers: list[_Layer] = []
+    other_layers: list[_Layer] = []
+    for index, (spec, backend, buffer_names) in enumerate(call.layers):
         plan = select_on(spec, runtime, backend).plan
-        layer = _Layer(position, plan, dict(zip(names, unread, strict=False)))
-        (on_torch if isinstance(plan, TorchPlan) else on_kernels).append(layer)
-    results = dict(_run_kernels(call, named, on_kernels))
-    if on_torch:
-        results.update(_run_torch(call, named, on_torch))
-    outputs = [results[position].contiguous() for position in range(len(results))]
-    if "residual" in call.inputs:
-        outputs.append(named["x"].view(first.shape))
+        layer = _Layer(index, plan, dict(zip(buffer_names, remaining_buffers, strict=False)))
+        if plan.takes_quantized_input and not plan.is_fallback:
+            kernel_layers.append(layer)
+        else:
+            other_layers.append(layer)
+
+    results = _run_with_fused_kernel(call, named_inputs, kernel_layers)
+    if other_layers:
+        results |= _run_with_torch_ops(call, named_inputs, other_layers)
+    outputs = [results[index].contiguous() for index in range(len(results))]
+    if "residual" in call.input_names:
+        outputs.append(named_inputs["x"].view(first_input.shape))
     return outputs
 
 
-def _by_input_scale(layers: Sequence[_Layer]) -> list[list[_Layer]]:
-    """Group the layers that share an operand. Equal scales will not do: a reload may part them."""
-    groups = defaultdict(list)
-    for layer in layers:
-        groups[id(layer.buffers.get("weight_input_scale"))].append(layer)
-    return list(groups.values())
+def _run_with_fused_kernel(
+    call: _FusedCall, inputs: dict[str, Tensor], layers: Sequence[_Layer]
+) -> dict[int, Tensor]:
+    """Launch the kernel for each form of operand, and return the layers' outputs by index.
 
-
-def _run_kernels(
-    call: _Call, inputs: dict[str, Tensor], layers: Sequence[_Layer]
-) -> Iterator[tuple[int, Tensor]]:
-    """Launch once per form of operand. The first launch puts the sum, if any, in `inputs`."""
-    rows = inputs[call.inputs[0]]
-    forms: dict[Any, tuple[Any, list[_Layer]]] = {}
+    The first launch does the residual addition. It leaves the sum in `inputs` as "x", in place of
+    both terms.
+    """
+    rows = inputs[call.input_names[0]]
+    # Layers whose quantizers have the same binary read the same form of operand.
+    by_binary: dict[Any, tuple[Any, list[_Layer]]] = {}
     for layer in layers:
         quantizer = call.kind.quantizer(layer.plan, rows.shape[0])
-        forms.setdefault(quantizer.binary, (quantizer, []))[1].append(layer)
-    for quantizer, alike in forms.values():
-        groups = iter(_by_input_scale(alike) if quantizer.static else [alike])
-        while batch := list(islice(groups, quantizer.max_copies)):
-            scales = [group[0].buffers["weight_input_scale"] for group in batch if quantizer.static]
-            operands, total = quantizer.run(scales, **inputs, **call.options)
-            if total is not None:
-                inputs["x"] = total
+        _, same_form = by_binary.setdefault(quantizer.binary, (quantizer, []))
+        same_form.append(layer)
+
+    results = {}
+    for quantizer, same_form in by_binary.values():
+        # Each group gets one operand, and one launch writes up to `max_copies` of them.
+        groups = _group_by_input_scale(same_form) if quantizer.static else [same_form]
+        for start in range(0, len(groups), quantizer.max_copies):
+            launch_groups = groups[start : start + quantizer.max_copies]
+            input_scales = []
+            if quantizer.static:
+                input_scales = [group[0].buffers[_INPUT_SCALE] for group in launch_groups]
+            operands, residual_sum = quantizer.run(input_scales, **inputs, **call.options)
+            if residual_sum is not None:
+                inputs["x"] = residual_sum
                 del inputs["residual"]
-            for group, operand in zip(batch, operands, strict=True):
-                for position, plan, buffers in group:
-                    yield position, run_plan(plan, buffers, rows, operand)
+            for group, operand in zip(launch_groups, operands, strict=True):
+                for index, plan, buffers in group:
+                    results[index] = run_plan(plan, buffers, rows, operand)
+    return results
 
 
-def _run_torch(
-    call: _Call, inputs: dict[str, Tensor], layers: Sequence[_Layer]
-) -> Iterator[tuple[int, Tensor]]:
+def _run_with_torch_ops(
+    call: _FusedCall, inputs: dict[str, Tensor], layers: Sequence[_Layer]
+) -> dict[int, Tensor]:
+    """The same as `_run_with_fused_kernel`, for plans that cannot read the kernel's operands."""
     if "residual" in inputs:
         inputs["x"] = (inputs["x"] + inputs.pop("residual")).contiguous()
     x = call.kind.compute(**inputs, **call.options)
-    for group in _by_input_scale(layers):
-        rounded: dict[str, Tensor] = {}
-        for position, plan, buffers in group:
-            name, scale = plan.spec.format, buffers.get("weight_input_scale")
-            if plan.spec.always_quantizes and name not in rounded:
-                rounded[name] = get_format(name).round_activations(x.float(), scale)
-            yield (
-                position,
-                run_plan(plan, buffers, x, rounded[name] if plan.spec.always_quantizes else None),
-            )
+
+    results = {}
+    for group in _group_by_input_scale(layers):
+        rounded_by_format: dict[str, Tensor] = {}
+        for index, plan, buffers in group:
+            if not (plan.takes_quantized_input and plan.spec.always_quantizes):
+                results[index] = run_plan(plan, buffers, x)
+                continue
+            format_name = plan.spec.format
+            if format_name not in rounded_by_format:
+                rounded_by_format[format_name] = get_format(format_name).round_activations(
+                    x.float(), buffers.get(_INPUT_SCALE)
+                )
+            results[index] = run_plan(plan, buffers, x, rounded_by_format[format_name])
+    return results
 
 
-def _fused_like(inputs: list[Tensor], buffers: list[Tensor], key: str) -> list[Tensor]:
-    first, call = inputs[0], _parse(key)
-    tokens = math.prod(first.shape[:-1])
-    outputs = [first.new_empty((tokens, spec.n)) for spec, _, _ in call.layers]
-    return outputs + [first.new_empty(first.shape)] * ("residual" in call.inputs)
+def _group_by_input_scale(layers: Sequence[_Layer]) -> list[list[_Layer]]:
+    """Group the layers that hold the very same scale tensor, or none, and can share an operand.
+
+    Equal values are not enough, since a reload may change only one of them.
+    """
+    groups = defaultdict(list)
+    for layer in layers:
+        groups[id(layer.buffers.get(_INPUT_SCALE))].append(layer)
+    return list(groups.values())
 
 
-def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.wanted = [(list(x.shape), x.dtype) if x.requires_grad else None for x in inputs[0]]
-    ctx.buffers = len(inputs[1])
-    # The sum does not depend on the norm's weight, and its terms need no gradient.
-    if "residual" in _parse(inputs[2]).inputs:
+def _empty_outputs(inputs: list[Tensor], buffers: list[Tensor], key: str) -> list[Tensor]:
+    call = _parse_fused_key(key)
+    first_input = inputs[0]
+    num_tokens = math.prod(first_input.shape[:-1])
+    outputs = [first_input.new_empty((num_tokens, spec.n)) for spec, _, _ in call.layers]
+    if "residual" in call.input_names:
+        outputs.append(first_input.new_empty(first_input.shape))
+    return outputs
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, buffers, key = inputs
+    ctx.gradient_types = [(list(x.shape), x.dtype) if x.requires_grad else None for x in tensors]
+    ctx.num_buffers = len(buffers)
+    if "residual" in _parse_fused_key(key).input_names:
+        # The sum does not depend on the norm's weight, and its terms need no gradient.
         ctx.mark_non_differentiable(output[-1])
 
 
-def _refuse_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    refuse = torch.ops.glowplug.no_backward
-    return [each and refuse(grads[0], *each) for each in ctx.wanted], [None] * ctx.buffers, None
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    """Return gradients that can be traced, and that raise if they are ever computed."""
+    input_grads: list[Tensor | None] = []
+    for gradient_type in ctx.gradient_types:
+        if gradient_type is None:
+            input_grads.append(None)
+        else:
+            shape, dtype = gradient_type
+            input_grads.append(torch.ops.glowplug.no_backward(grads[0], shape, dtype))
+    return input_grads, [None] * ctx.num_buffers, None
 
 
-fused_linear.register_fake(_fused_like)
-fused_linear.register_autograd(_refuse_gradients, setup_context=_note_inputs)
+fused_linear.register_fake(_empty_outputs)
+fused_linear.register_autograd(_backward, setup_context=_setup_context)

@@ -1,144 +1,220 @@
-"""Find what computes a `Linear`'s input. Each pattern is read backwards from its result."""
+"""Recognise what computes a `Linear`'s input. Each pattern is read backwards from its result.
+
+`dtype` is always the layer's 16-bit dtype. A model may compute in that, in float32, or in both.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from glowplug.fusion.nodes import (
-    call,
+    as_constant,
     cast_input,
-    constant,
-    either_order,
-    example,
+    dtype_of,
+    example_value,
     is_number,
     is_tensor,
+    match_call,
+    match_power,
+    match_unary,
+    operands_in_either_order,
     same_shape,
 )
 
 
 @dataclass(frozen=True)
 class Producer:
-    """The tensors and the settings that a kind takes, by name. The first input has the rows."""
+    """A matched computation, as the keyword arguments of its kind's `compute` and launcher.
+
+    Attributes:
+        inputs: The tensors. The first has a row for each token.
+        options: The constants.
+    """
 
     inputs: dict[str, Node]
     options: dict[str, Any]
 
 
-def uncast(node: Any, dtype: torch.dtype) -> tuple[Any, bool]:
-    """Look through casts between float32 and `dtype`. Also say if a value was held in `dtype`."""
-    rounded, allowed = False, (dtype, torch.float32)
-    while is_tensor(node) and example(node).dtype in allowed:
-        rounded |= example(node).dtype == dtype
+class _Normalization(NamedTuple):
+    """`x / sqrt(mean(x**2) + eps)`. `weight` is the one that a call of `rms_norm` was given."""
+
+    x: Node
+    eps: float
+    weight: Node | None = None
+
+
+def match_rms_norm(result: Node, dtype: torch.dtype) -> Producer | None:
+    """Match a normalization on its own, or multiplied by a weight."""
+    producer = _match_weighted_norm(result, None, dtype, rounds_twice=False)
+    if producer is not None:
+        return producer
+    for operand, factor in operands_in_either_order(result, "mul"):
+        normalized, was_rounded = _skip_casts(operand, dtype)
+        producer = _match_weighted_norm(normalized, factor, dtype, rounds_twice=was_rounded)
+        if producer is not None:
+            return producer
+    return None
+
+
+def match_silu_mul(result: Node, dtype: torch.dtype) -> Producer | None:
+    """Match `silu(gate) * up`."""
+    for operand, factor in operands_in_either_order(result, "mul"):
+        activated, was_rounded = _skip_casts(operand, dtype)
+        gate = _match_silu(activated)
+        up = _skip_exact_casts(factor)
+        if not (is_tensor(gate) and is_tensor(up)):
+            continue
+        if same_shape(example_value(gate).shape, example_value(up).shape):
+            return Producer({"gate": gate, "up": up}, {"rounds_twice": was_rounded})
+    return None
+
+
+def _skip_casts(node: Any, dtype: torch.dtype) -> tuple[Any, bool]:
+    """Go back through casts between float32 and `dtype`.
+
+    Returns the node before them, or None if `node` has a third dtype, and whether the value was in
+    `dtype` at any point. The kernel rounds where the model does, so it has to know.
+    """
+    allowed = (dtype, torch.float32)
+    if dtype_of(node) not in allowed:
+        return None, False
+    was_rounded = False
+    while True:
+        if dtype_of(node) == dtype:
+            was_rounded = True
         source = cast_input(node)
-        if source is None or example(source).dtype not in allowed:
-            return node, rounded
+        if dtype_of(source) not in allowed:
+            return node, was_rounded
         node = source
-    return None, rounded
 
 
-def _unwidened(node: Any) -> Any:
-    """Look through the casts that change no value."""
+def _skip_exact_casts(node: Any) -> Any:
+    """Go back through the casts that change no value."""
     while (source := cast_input(node)) is not None:
-        before, after = example(source).dtype, example(node).dtype
-        if before != after and (before.itemsize, after) != (2, torch.float32):
+        before, after = example_value(source).dtype, example_value(node).dtype
+        is_widening = before.itemsize == 2 and after == torch.float32
+        if before != after and not is_widening:
             break
         node = source
     return node
 
 
-def _in_float32(node: Any) -> bool:
-    return is_tensor(node) and example(node).dtype == torch.float32
+def _match_weighted_norm(
+    normalized: Any, factor: Any, dtype: torch.dtype, *, rounds_twice: bool
+) -> Producer | None:
+    """Match `normalized * factor`, or only `normalized` if `factor` is None."""
+    norm = _match_rms_norm_call(normalized) or _match_written_out_norm(normalized, dtype)
+    if norm is None:
+        return None
+    if norm.weight is not None and factor is not None:
+        # The kernel applies only one weight.
+        return None
+
+    inputs = {"x": norm.x}
+    weight_offset = 0.0
+    scale = factor if norm.weight is None else norm.weight
+    if scale is not None:
+        weight = _match_weight(scale, norm.x, dtype)
+        if weight is None:
+            return None
+        inputs["weight"], weight_offset = weight
+    options = {"weight_offset": weight_offset, "eps": norm.eps, "rounds_twice": rounds_twice}
+    return Producer(inputs, options)
 
 
-def _squared(node: Any) -> Any:
-    if (power := call(node, "pow", "input", "exponent")) and is_number(power[1], 2):
-        return _unwidened(power[0])
-    if square := call(node, "square", "input"):
-        return _unwidened(square[0])
-    pair = [_unwidened(each) for each in call(node, "mul", "input", "other") or ()]
-    return pair[0] if pair and pair[0] is pair[1] else None
+def _match_rms_norm_call(node: Any) -> _Normalization | None:
+    """Match `F.rms_norm` over the last dimension."""
+    arguments = match_call(node, "rms_norm", "input", "normalized_shape", weight=None, eps=None)
+    if arguments is None:
+        return None
+    x, normalized_shape, weight, given_eps = arguments
+    # The default is that of the type that torch computes in.
+    eps = torch.finfo(torch.float32).eps if given_eps is None else as_constant(given_eps)
+    is_one_dimension = isinstance(normalized_shape, list | tuple) and len(normalized_shape) == 1
+    if eps is None or not is_one_dimension:
+        return None
+    return _Normalization(_skip_exact_casts(x), eps, weight)
 
 
-def _epsilon(node: Any, x: Node) -> float | None:
-    """Match `mean(x**2, -1) + eps`. Squares in 16 bits may overflow, which is not rounding."""
-    for mean, eps in either_order(node, "add"):
-        if not (arguments := call(mean, "mean", "input", "dim", keepdim=False)):
+def _match_written_out_norm(node: Any, dtype: torch.dtype) -> _Normalization | None:
+    """Match `x * rsqrt(v)`, `x * v ** -0.5` or `x / sqrt(v)`, where v is `mean(x**2) + eps`."""
+    candidates = []
+    for x, factor in operands_in_either_order(node, "mul"):
+        inverse_root, _ = _skip_casts(factor, dtype)
+        variance = match_power(inverse_root, -0.5) or match_unary(inverse_root, "rsqrt")
+        candidates.append((x, variance))
+    quotient = match_call(node, "div", "input", "other")
+    if quotient is not None:
+        x, root = quotient
+        candidates.append((x, match_unary(root, "sqrt")))
+
+    for x, variance in candidates:
+        if not is_tensor(x):
+            continue
+        x = _skip_exact_casts(x)
+        eps = _match_mean_square_plus_eps(variance, x)
+        if eps is not None:
+            return _Normalization(x, eps)
+    return None
+
+
+def _match_mean_square_plus_eps(node: Any, x: Node) -> float | None:
+    """Return the `eps` of `mean(x**2, -1, keepdim=True) + eps`, or None."""
+    for mean, eps in operands_in_either_order(node, "add"):
+        arguments = match_call(mean, "mean", "input", "dim", keepdim=False)
+        if arguments is None:
             continue
         squares, dim, keepdim = arguments
-        dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
-        last = is_number(dim, -1) or is_number(dim, example(x).ndim - 1)
-        if last and keepdim is True and _in_float32(squares) and _squared(squares) is x:
-            return constant(eps)
+        if isinstance(dim, list | tuple) and len(dim) == 1:
+            dim = dim[0]
+        is_last_dim = is_number(dim, -1) or is_number(dim, example_value(x).ndim - 1)
+        # Squares in 16 bits may overflow, so the kernel's float32 would differ by more than rounding.
+        in_float32 = dtype_of(squares) == torch.float32
+        if is_last_dim and keepdim is True and in_float32 and _match_square(squares) is x:
+            return as_constant(eps)
     return None
 
 
-def _normalised(node: Any, dtype: torch.dtype) -> tuple[Node, float, Any] | None:
-    """Match `x / rms(x)`. Return x, epsilon, and the weight if `rms_norm` was given one."""
-    if arguments := call(node, "rms_norm", "input", "normalized_shape", weight=None, eps=None):
-        x, shape, weight, eps = arguments
-        # The default is that of the type that torch computes in.
-        eps = torch.finfo(torch.float32).eps if eps is None else constant(eps)
-        one_dimension = isinstance(shape, list | tuple) and len(shape) == 1
-        return (_unwidened(x), eps, weight) if one_dimension and eps is not None else None
-    candidates = []
-    for x, factor in either_order(node, "mul"):
-        factor = uncast(factor, dtype)[0]
-        power = call(factor, "pow", "input", "exponent")
-        root = power if power and is_number(power[1], -0.5) else call(factor, "rsqrt", "input")
-        candidates.append((x, root))
-    if quotient := call(node, "div", "input", "other"):
-        candidates.append((quotient[0], call(quotient[1], "sqrt", "input")))
-    for x, root in candidates:
-        if root and is_tensor(x) and (eps := _epsilon(root[0], _unwidened(x))) is not None:
-            return _unwidened(x), eps, None
-    return None
+def _match_square(node: Any) -> Any:
+    """Return the `x` of `x ** 2`, `square(x)` or `x * x`, or None."""
+    base = match_power(node, 2) or match_unary(node, "square")
+    if base is not None:
+        return _skip_exact_casts(base)
+    factors = match_call(node, "mul", "input", "other")
+    if factors is None:
+        return None
+    left, right = map(_skip_exact_casts, factors)
+    return left if left is right else None
 
 
-def _weight(node: Any, x: Node, dtype: torch.dtype) -> tuple[Node, float] | None:
-    """Match a weight per column, and the 1 that Gemma adds to it."""
-    node, offset = _unwidened(node), 0.0
-    for weight, one in either_order(node, "add"):
-        if is_number(one, 1) and _in_float32(node):
-            node, offset = _unwidened(weight), 1.0
-    fits = is_tensor(node) and same_shape(example(node).shape, example(x).shape[-1:])
-    return (node, offset) if fits and example(node).dtype in (dtype, torch.float32) else None
+def _match_weight(node: Any, x: Node, dtype: torch.dtype) -> tuple[Node, float] | None:
+    """Match one weight for each column of `x`. Return it, and the 1 that Gemma adds to it or 0."""
+    weight = _skip_exact_casts(node)
+    offset = 0.0
+    if dtype_of(weight) == torch.float32:
+        for term, constant in operands_in_either_order(weight, "add"):
+            if is_number(constant, 1):
+                weight = _skip_exact_casts(term)
+                offset = 1.0
+                break
+    if dtype_of(weight) not in (dtype, torch.float32):
+        return None
+    if not same_shape(example_value(weight).shape, example_value(x).shape[-1:]):
+        return None
+    return weight, offset
 
 
-def rms_norm(result: Node, dtype: torch.dtype) -> Producer | None:
-    candidates: list[tuple[Any, Any, bool]] = [(result, None, False)]
-    for normed, scale in either_order(result, "mul"):
-        source, rounded = uncast(normed, dtype)
-        candidates.append((source, scale, rounded))
-    for normed, scale, rounded in candidates:
-        if (found := _normalised(normed, dtype)) is None:
-            continue
-        x, eps, own_weight = found
-        scales = [each for each in (own_weight, scale) if each is not None]
-        weight = _weight(scales[0], x, dtype) if len(scales) == 1 else None
-        if scales and weight is None:
-            continue
-        inputs = {"x": x} if weight is None else {"x": x, "weight": weight[0]}
-        offset = 0.0 if weight is None else weight[1]
-        return Producer(inputs, {"weight_offset": offset, "eps": eps, "rounds_twice": rounded})
-    return None
-
-
-def _silu_input(node: Any) -> Any:
-    if (arguments := call(node, "silu", "input", inplace=False)) and arguments[1] is False:
-        return _unwidened(arguments[0])
-    for gate, other in either_order(node, "mul"):
-        sigmoid = call(other, "sigmoid", "input")
-        if sigmoid and _unwidened(sigmoid[0]) is _unwidened(gate):
-            return _unwidened(gate)
-    return None
-
-
-def silu_mul(result: Node, dtype: torch.dtype) -> Producer | None:
-    for activated, up in either_order(result, "mul"):
-        source, rounded = uncast(activated, dtype)
-        gate, up = _silu_input(source), _unwidened(up)
-        if is_tensor(gate) and is_tensor(up) and same_shape(example(gate).shape, example(up).shape):
-            return Producer({"gate": gate, "up": up}, {"rounds_twice": rounded})
+def _match_silu(node: Any) -> Any:
+    """Return the `gate` of `silu(gate)` or `gate * sigmoid(gate)`, or None."""
+    arguments = match_call(node, "silu", "input", inplace=False)
+    if arguments is not None:
+        gate, inplace = arguments
+        return _skip_exact_casts(gate) if inplace is False else None
+    for operand, factor in operands_in_either_order(node, "mul"):
+        gate = _skip_exact_casts(operand)
+        sigmoid_input = match_unary(factor, "sigmoid")
+        if sigmoid_input is not None and _skip_exact_casts(sigmoid_input) is gate:
+            return gate
     return None
