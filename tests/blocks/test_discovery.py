@@ -3,7 +3,13 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from glowplug.blocks import get_blocks_attr_names, get_blocks_from_dit, set_blocks_attr_names
+from glowplug.blocks import (
+    get_blocks_attr_names,
+    get_blocks_from_dit,
+    offload_blocks,
+    regionally_compile,
+    set_blocks_attr_names,
+)
 from tests.blocks.support import Block, Model
 
 
@@ -115,3 +121,26 @@ def test_an_empty_list_does_not_hide_the_old_spelling_beside_it():
 
     with pytest.warns(DeprecationWarning, match="deprecated"):
         assert get_blocks_attr_names(Both()) == ["blocks.1"]
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        get_blocks_from_dit,
+        lambda model: regionally_compile(model, backend="eager"),
+        lambda model: offload_blocks(model, "cpu"),
+    ],
+    ids=["get_blocks_from_dit", "regionally_compile", "offload_blocks"],
+)
+def test_the_warning_for_a_childs_old_spelling_points_at_the_caller(tool):
+    class Old(nn.Module):
+        _layerwise_offload_blocks_attr = "blocks"
+
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([nn.Linear(2, 2)])
+
+    with pytest.warns(DeprecationWarning, match="deprecated") as caught:
+        tool(nn.Sequential(nn.Sequential(Old())))
+    ours = [each for each in caught if "Old._layerwise" in str(each.message)]
+    assert [each.filename for each in ours] == [__file__]

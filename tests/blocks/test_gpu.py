@@ -8,7 +8,7 @@ import torch
 
 import glowplug as gp
 from glowplug.blocks import chunk_modules, offload_blocks, regionally_compile, restore_blocks
-from glowplug.blocks.forward import Forward
+from glowplug.blocks.forward import BlockForward
 from tests.blocks.support import Block, Model, packed, rows
 from tests.support import FORMATS, assert_rows_close
 
@@ -30,7 +30,7 @@ def stall(stream):
 
 
 def copy_stream(model):
-    return Forward.installed(model.blocks[0]).streamer._stream
+    return BlockForward.installed_on(model.blocks[0]).streamer._copy_stream
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3])

@@ -8,9 +8,10 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from glowplug.blocks.discovery import Names, check_names, children, has_forward, unwrap
-from glowplug.blocks.forward import CHUNKED, Chunked, Forward
-from glowplug.blocks.slicing import Slicer, Slicing
+from glowplug.blocks.forward import CHUNKED_ATTRIBUTE, BlockForward, ChunkedFunction
+from glowplug.blocks.modules import has_forward, unwrap, unwrapped_children
+from glowplug.blocks.names import Names, check_names
+from glowplug.blocks.slicing import BatchSlicer, ChunkOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound=nn.Module)
@@ -22,12 +23,34 @@ def chunk_mbs_forward(
     chunk_arg_indexs: Sequence[int] | int | None = None,
     chunk_kwarg_names: Names | None = None,
 ) -> Callable[[F], F]:
-    """Make a function run at most `chunk_mbs` rows of its batch at a time, and join the outputs.
+    """Return a decorator that makes a function run its batch in micro-batches.
 
-    chunk_arg_indexs: the positional parameters to slice, not counting `self`.
-    chunk_kwarg_names: the names of parameters to slice. With neither, all are sliced.
+    The function's tensor arguments are sliced along `batch_dim`, also within tuples, lists, dicts
+    and dataclasses, and its outputs are joined along it. A tensor whose batch size is 1 is passed
+    whole to every call, and a batch that fits is passed straight through. The decorated function
+    raises `ValueError` if the batch sizes of its inputs differ, or if its outputs cannot be joined.
+
+    Args:
+        chunk_mbs: The micro-batch size: the most rows that one call gets.
+        batch_dim: The dimension of the batch, in the inputs and in the outputs.
+        chunk_arg_indexs: The positions of the parameters to slice, not counting `self`. A negative
+            index counts from the last positional parameter.
+        chunk_kwarg_names: The names of the parameters to slice. Both this and `chunk_arg_indexs`
+            find an argument however it is passed. With neither, all arguments are sliced.
+
+    Returns:
+        A decorator for a function or a method. For a module, use `chunk_modules`.
+
+    Raises:
+        ValueError: An argument is out of range. The decorator raises it too, if the function lacks
+            one of the parameters.
     """
-    slicing = Slicing(chunk_mbs, batch_dim, chunk_arg_indexs, chunk_kwarg_names)
+    options = ChunkOptions.from_arguments(
+        chunk_mbs=chunk_mbs,
+        batch_dim=batch_dim,
+        chunk_arg_indexs=chunk_arg_indexs,
+        chunk_kwarg_names=chunk_kwarg_names,
+    )
 
     def decorate(function: F) -> F:
         if isinstance(function, nn.Module) or not callable(function):
@@ -37,32 +60,27 @@ def chunk_mbs_forward(
             )
         label = getattr(function, "__qualname__", "the function")
         if isinstance(function, MethodType):
-            # A deep copy of the owner binds a method to the copy, which it cannot do for a closure.
-            slicer = Slicer(slicing, function, label, bound=True)
-            return cast(F, MethodType(_chunked(function.__func__, slicer, True), function.__self__))
-        slicer = Slicer(slicing, function, label)
-        return cast(F, _chunked(function, slicer, slicer.is_method))
+            # Return a method too: a deep copy of the owner rebinds methods, but not closures.
+            slicer = BatchSlicer(options, function, label, is_bound=True)
+            wrapper = _wrap(function.__func__, slicer, takes_self=True)
+            return cast(F, MethodType(wrapper, function.__self__))
+        slicer = BatchSlicer(options, function, label)
+        return cast(F, _wrap(function, slicer, takes_self=slicer.takes_self))
 
     return decorate
 
 
-def _chunked(function: Callable[..., Any], slicer: Slicer, is_method: bool) -> Callable[..., Any]:
+def _wrap(
+    function: Callable[..., Any], slicer: BatchSlicer, *, takes_self: bool
+) -> Callable[..., Any]:
     @wraps(function)
-    def chunked(*args: Any, **kwargs: Any) -> Any:
-        if is_method and args:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if takes_self and args:
             return slicer(partial(function, args[0]), args[1:], kwargs)
         return slicer(function, args, kwargs)
 
-    vars(chunked)[CHUNKED] = Chunked(chunked, function, slicer)
-    return chunked
-
-
-def _matches(module: nn.Module, path: str, pattern: str) -> Iterator[nn.Module]:
-    if has_forward(module) and (path or not pattern) and fnmatchcase(path, pattern):
-        yield module
-    else:
-        for name, child in children(module, path):
-            yield from _matches(child, name, pattern)
+    vars(wrapper)[CHUNKED_ATTRIBUTE] = ChunkedFunction(wrapper, function, slicer)
+    return wrapper
 
 
 def chunk_modules(
@@ -73,26 +91,65 @@ def chunk_modules(
     chunk_arg_indexs: Sequence[int] | int | None = None,
     chunk_kwarg_names: Names | None = None,
 ) -> M:
-    """Apply `chunk_mbs_forward` in place to the outermost modules that each wildcard matches.
+    """Make some of a model's modules run their batch in micro-batches, in place.
 
-    It takes the place of any earlier chunking of those modules. Returns the model.
+    This replaces any earlier chunking of those modules.
+
+    Args:
+        model: The model.
+        patterns: Wildcards for module paths, such as `"blocks.*.mlp"`. Each selects the outermost
+            modules that it matches and that have a `forward`. `*` also matches dots, and `""` is
+            the model itself.
+        chunk_mbs: As for `chunk_mbs_forward`.
+        batch_dim: As for `chunk_mbs_forward`.
+        chunk_arg_indexs: As for `chunk_mbs_forward`.
+        chunk_kwarg_names: As for `chunk_mbs_forward`.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: A pattern matches nothing, or a module's `forward` lacks one of the parameters.
+            The model is then unchanged.
     """
     root = unwrap(model)
-    slicing = Slicing(chunk_mbs, batch_dim, chunk_arg_indexs, chunk_kwarg_names)
-    found: dict[nn.Module, Forward] = {}
-    if not (wanted := check_names("patterns", patterns)):
+    options = ChunkOptions.from_arguments(
+        chunk_mbs=chunk_mbs,
+        batch_dim=batch_dim,
+        chunk_arg_indexs=chunk_arg_indexs,
+        chunk_kwarg_names=chunk_kwarg_names,
+    )
+    patterns = check_names("patterns", patterns)
+    if not patterns:
         raise ValueError("patterns is empty")
-    for pattern in wanted:
-        if not (matches := list(_matches(root, "", pattern))):
+
+    forwards: dict[nn.Module, BlockForward] = {}
+    for pattern in patterns:
+        matches = list(_outermost_matches(root, "", pattern))
+        if not matches:
             raise ValueError(
                 f"the pattern {pattern!r} matches no module of {type(root).__name__} that has a "
                 "forward method"
             )
-        found |= {module: Forward.of(module) for module in matches}
-    slicers = [
-        Slicer(slicing, f, f"{type(m).__name__}.forward", bound=True) for m, f in found.items()
-    ]
-    for forward, slicer in zip(found.values(), slicers, strict=True):
-        forward.slicer = slicer
+        for module in matches:
+            forwards[module] = BlockForward.for_module(module)
+
+    # Making a slicer checks the parameters, so make them all before changing any module.
+    slicers = {}
+    for module, forward in forwards.items():
+        label = f"{type(module).__name__}.forward"
+        slicers[module] = BatchSlicer(options, forward, label, is_bound=True)
+    for module, forward in forwards.items():
+        forward.slicer = slicers[module]
         forward.install()
     return model
+
+
+def _outermost_matches(module: nn.Module, path: str, pattern: str) -> Iterator[nn.Module]:
+    # The model's own path is empty. "*" would match that, but is meant for its children.
+    is_match = fnmatchcase(path, pattern) if path else pattern == ""
+    if is_match and has_forward(module):
+        yield module
+        return
+    for child_path, child in unwrapped_children(module, path):
+        yield from _outermost_matches(child, child_path, pattern)

@@ -1,101 +1,33 @@
-"""`offload_blocks`, and its undoing."""
+"""Keep a model's blocks in host memory, and undo that."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from glowplug._util.checks import check_count, check_device, check_flag
-from glowplug.blocks import host
-from glowplug.blocks.discovery import Names, get_blocks_from_dit, unwrap
-from glowplug.blocks.forward import Forward
-from glowplug.blocks.streaming import Streamer
+from glowplug.blocks.discovery import find_blocks
+from glowplug.blocks.forward import BlockForward
+from glowplug.blocks.host_weights import move_to_host, weights_of
+from glowplug.blocks.modules import join_path, unwrap
+from glowplug.blocks.names import Names
+from glowplug.blocks.streaming import ResidentPaths, WeightStreamer
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.base import Layer
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.selection import select_on
 
+logger = logging.getLogger(__name__)
+
 M = TypeVar("M", bound=nn.Module)
 
 # Of an offloaded model: the device that its blocks came from.
-_ORIGIN = "_glowplug_offloaded_from"
-# `Layer` and `glowplug.hf` read this.
-_ON_HOST = "_weights_on_host"
-
-
-def _refuse_move(*arguments: Any, **named: Any) -> NoReturn:
-    raise ValueError("offloaded blocks cannot be moved or cast; call restore_blocks first")
-
-
-def _find_device(device: Any) -> torch.device:
-    place = check_device(f"cuda:{device}" if type(device) is int else device)
-    if place.type not in ("cuda", "cpu", "meta"):
-        raise ValueError(f"device must be a CUDA device, the CPU or meta, got {place}")
-    if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"there is no {place}: torch finds {torch.cuda.device_count()} GPUs")
-    return torch.empty(0, device=place).device
-
-
-def _outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
-    if module not in blocks:
-        yield module
-        for child in module.children():
-            yield from _outside(child, blocks)
-
-
-def _resident(model: nn.Module, blocks: list[nn.Module]) -> list[frozenset[str]]:
-    """Return for each block the weights that it shares with another, or with the rest."""
-    users: Counter[int] = Counter()
-    for group in (_outside(model, set(blocks)), *(block.modules() for block in blocks)):
-        tables = (table for m in group for table in (m._parameters, m._buffers))
-        users.update({id(tensor) for table in tables for tensor in table.values()})
-    return [
-        frozenset(each.path for each in host.weights_of(block) if users[id(each.tensor)] > 1)
-        for block in blocks
-    ]
-
-
-def _check_model(model: nn.Module, blocks: list[nn.Module], device: torch.device) -> None:
-    modules = dict(model.named_modules())
-    for name, module in modules.items():
-        forward = Forward.installed(module)
-        if vars(module).get("_apply") is _refuse_move:
-            raise ValueError("the model is offloaded already; call restore_blocks first")
-        if "_fsdp_wrapped_module" in module._modules:
-            raise TypeError(f"FSDP manages the weights of {name or 'the model'}")
-        if forward and forward.compiler and (reason := forward.compiler.why_no_offload):
-            raise ValueError(f"blocks cannot be offloaded, since {name} is compiled with {reason}")
-        if isinstance(module, Layer):
-            select_on(module.spec, runtime_for(device), module._requested)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_meta and tensor.numel():
-            raise ValueError(f"{name} is on the meta device; load the model on the CPU first")
-    for block in blocks:
-        if any(isinstance(module, torch.jit.ScriptModule) for module in block.modules()):
-            raise TypeError("a block that is or holds a TorchScript module cannot be offloaded")
-        for path, _, _, tensor in host.weights_of(block):
-            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
-                raise TypeError(
-                    f"only plain, dense tensors can be offloaded, and {path} of "
-                    f"{type(block).__name__} is a {type(tensor).__name__} in {tensor.layout}"
-                )
-
-
-def _send_to_host(
-    block: nn.Module, resident: frozenset[str], device: torch.device, pin: bool
-) -> None:
-    """Layers select their back end for `device`, and pack for it, without going there."""
-    for prefix, module in block.named_modules():
-        if not isinstance(module, WeightedLayer):
-            continue
-        if f"{prefix}.{module._packed_names[0]}".lstrip(".") not in resident:
-            host.settle([w for w in host.weights_of(module) if w.table is module._buffers], pin)
-            module._weights_on_host, module._device = True, device
-            module._rebind()
-    if not isinstance(block, Layer):
-        vars(block)[_ON_HOST] = True
+_ORIGIN_ATTRIBUTE = "_glowplug_offloaded_from"
+# Of an offloaded block: True. `Layer` has a property of this name, and `glowplug.hf` reads both.
+_ON_HOST_ATTRIBUTE = "weights_on_host"
 
 
 def offload_blocks(
@@ -108,73 +40,231 @@ def offload_blocks(
 ) -> M:
     """Keep the blocks' weights in host memory, and move the rest of the model to `device`.
 
-    block_attrs: dotted paths of the blocks in the order that they run, in place of what the model
-        declares.
-    slots: how many blocks are on the device at a time. One of them runs while the others arrive.
-    pin_memory: without it, copies do not overlap with compute.
+    Each block runs from a slot of device memory, while the next ones are copied to the other slots.
+    The model may start on the CPU, and so never has to fit on the device. Until `restore_blocks`,
+    it cannot be moved or cast, captured in a CUDA graph, or run backward.
 
-    Works in place and returns the model. `restore_blocks` undoes it.
+    Args:
+        model: The model, which is changed in place.
+        device: Where the model is to run.
+        block_attrs: Dotted paths of the blocks, in the order that they run, in place of what the
+            model declares.
+        slots: How many blocks are on the device at a time.
+        pin_memory: Whether the host's copy is pinned. Without it, copies do not overlap with
+            compute.
+
+    Returns:
+        `model`.
+
+    Raises:
+        TypeError: The model uses FSDP, or a block holds TorchScript or a tensor subclass.
+        ValueError: The model has no blocks with weights, is already offloaded, is on the meta
+            device, or is compiled with CUDA graphs or frozen weights.
+        NoBackendError: A layer's pinned back end cannot run on `device`.
     """
-    root, place = unwrap(model), _find_device(device)
-    count = check_count("slots", slots)
-    pin = check_flag("pin_memory", pin_memory) and place.type == "cuda"
-    blocks = get_blocks_from_dit(root, block_attrs)[1]
-    _check_model(model, blocks, place)
-    pairs = list(zip(blocks, _resident(root, blocks), strict=True))
-    origin = next((w.tensor.device for pair in pairs for w in host.weights_of(*pair)), None)
-    if origin is None:
+    root = unwrap(model)
+    device = _resolve_device(device)
+    num_slots = check_count("slots", slots)
+    pin = check_flag("pin_memory", pin_memory) and device.type == "cuda"
+    blocks = find_blocks(root, block_attrs)
+    blocks.check_not_empty()
+    _check_model(model, device)
+    for block in blocks.modules:
+        _check_block(block)
+
+    resident_paths = _find_shared_weights(root, blocks.modules)
+    first_tensor = next(_offloaded_tensors(resident_paths), None)
+    if first_tensor is None:
         raise ValueError("the blocks have no weights of their own to offload")
-    if pin:
-        torch.cuda.init()
-    streamer = Streamer(pairs, place, count, pin)
-    vars(root)[_ORIGIN] = origin
+    vars(root)[_ORIGIN_ATTRIBUTE] = first_tensor.device
+    # Let its memory go when it is moved.
+    del first_tensor
+
     try:
+        if pin:
+            torch.cuda.init()
+        streamer = WeightStreamer(resident_paths, device, num_slots=num_slots, pin=pin)
         with torch.inference_mode(False), torch.no_grad():
-            for block, resident in pairs:
-                _send_to_host(block, resident, place, pin)
-                forward = Forward.of(block)
+            for block, paths in resident_paths.items():
+                _offload_layers(block, paths, device, pin=pin)
+                forward = BlockForward.for_module(block)
                 forward.streamer = streamer
                 forward.install()
             streamer.prepare()
-            weights = [w.tensor for pair in pairs for w in host.weights_of(*pair)]
-            staying = {id(tensor) for weight in weights for tensor in (weight, weight.grad)}
-            root._apply(lambda tensor: tensor if id(tensor) in staying else tensor.to(place))
+            _move_all_but(root, _offloaded_tensors(resident_paths), device)
     except BaseException:
         restore_blocks(root)
         raise
-    inner = {module for block in blocks for module in block.modules()}
-    for module in root.modules():
-        if not inner.isdisjoint(module.modules()):
-            # Every move and cast goes through `_apply`, from the outside in.
-            vars(module)["_apply"] = _refuse_move
+    _forbid_moves(root, blocks.modules)
+    name = type(root).__name__
+    logger.info("Offloaded %d blocks of %s, which runs on %s", len(blocks.modules), name, device)
     return model
 
 
 def restore_blocks(model: M, device: torch.device | str | int | None = None) -> M:
-    """Undo `offload_blocks`, free the slots, and return the model with all of it on `device`.
+    """Undo `offload_blocks`: free the slots, and put the whole model on one device.
 
-    By default that is where its blocks were before.
+    Args:
+        model: A model whose blocks are offloaded. It is changed in place.
+        device: Where the model is to be. By default that is where its blocks were before.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: The model is not offloaded, or was offloaded to the meta device.
     """
     root = unwrap(model)
-    if _ORIGIN not in vars(root):
+    if _ORIGIN_ATTRIBUTE not in vars(root):
         raise ValueError(f"offload_blocks has not been applied to this {type(root).__name__}")
-    place = vars(root)[_ORIGIN] if device is None else _find_device(device)
+    destination = vars(root)[_ORIGIN_ATTRIBUTE] if device is None else _resolve_device(device)
     tensors = (*root.parameters(), *root.buffers())
-    if place.type != "meta" and any(tensor.is_meta for tensor in tensors):
+    if destination.type != "meta" and any(tensor.is_meta for tensor in tensors):
         raise ValueError("the weights outside the blocks went to the meta device, and are lost")
-    del vars(root)[_ORIGIN]
+
+    del vars(root)[_ORIGIN_ATTRIBUTE]
     blocks = []
     for module in root.modules():
-        if vars(module).get("_apply") is _refuse_move:
+        if _is_move_forbidden(module):
             del vars(module)["_apply"]
-        if vars(module).pop(_ON_HOST, False) and isinstance(module, Layer):
-            module._device = torch.device("cpu")
-        if (forward := Forward.installed(module)) and forward.streamer:
+        if isinstance(module, Layer):
+            module.stop_offloading()
+        else:
+            vars(module).pop(_ON_HOST_ATTRIBUTE, None)
+        forward = BlockForward.installed_on(module)
+        if forward is not None and forward.streamer is not None:
             forward.streamer = None
-            forward.remove_if_idle()
+            forward.uninstall_if_unused()
             blocks.append(module)
+
     with torch.inference_mode(False):
-        nn.Module.to(root, place)
-    for block in blocks if place.type == "cpu" else ():
-        host.settle([w for w in host.weights_of(block) if w.tensor.is_pinned()], pin=False)
+        nn.Module.to(root, destination)
+    if destination.type == "cpu":
+        # That moved nothing in the blocks, so their weights are still pinned.
+        for block in blocks:
+            pinned = [weight for weight in weights_of(block) if weight.tensor.is_pinned()]
+            move_to_host(pinned, pin=False)
+    logger.info("Restored the blocks of %s to %s", type(root).__name__, destination)
     return model
+
+
+def _resolve_device(device: Any) -> torch.device:
+    """Return the device with its index filled in."""
+    checked = check_device(f"cuda:{device}" if type(device) is int else device)
+    if checked.type not in ("cuda", "cpu", "meta"):
+        raise ValueError(f"device must be a CUDA device, the CPU or meta, got {checked}")
+    if checked.type == "cuda":
+        index = 0 if checked.index is None else checked.index
+        if index >= torch.cuda.device_count():
+            raise ValueError(f"there is no {checked}: torch finds {torch.cuda.device_count()} GPUs")
+    return torch.empty(0, device=checked).device
+
+
+def _check_model(model: nn.Module, device: torch.device) -> None:
+    for path, module in model.named_modules():
+        if _is_move_forbidden(module):
+            raise ValueError("the model is offloaded already; call restore_blocks first")
+        if "_fsdp_wrapped_module" in module._modules:
+            raise TypeError(f"FSDP manages the weights of {path or 'the model'}")
+        forward = BlockForward.installed_on(module)
+        if forward is not None and forward.compiler is not None:
+            conflict = forward.compiler.offload_conflict
+            if conflict is not None:
+                raise ValueError(
+                    f"blocks cannot be offloaded, since {path} is compiled with {conflict}"
+                )
+        if isinstance(module, Layer):
+            # This raises if the layer's back end refuses the device.
+            select_on(module.spec, runtime_for(device), module.requested_backend)
+    for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta and tensor.numel() > 0:
+            raise ValueError(f"{path} is on the meta device; load the model on the CPU first")
+
+
+def _check_block(block: nn.Module) -> None:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in block.modules()):
+        raise TypeError("a block that is or holds a TorchScript module cannot be offloaded")
+    for weight in weights_of(block):
+        tensor = weight.tensor
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            raise TypeError(
+                f"only plain, dense tensors can be offloaded, and {weight.path} of "
+                f"{type(block).__name__} is a {type(tensor).__name__} in {tensor.layout}"
+            )
+
+
+def _find_shared_weights(root: nn.Module, blocks: list[nn.Module]) -> ResidentPaths:
+    """Return each block's weights that another block, or the rest of the model, uses too."""
+    num_users = Counter(_tensor_ids(_modules_outside(root, set(blocks))))
+    for block in blocks:
+        num_users.update(_tensor_ids(block.modules()))
+    shared_paths = {}
+    for block in blocks:
+        shared = [weight for weight in weights_of(block) if num_users[id(weight.tensor)] > 1]
+        shared_paths[block] = frozenset(weight.path for weight in shared)
+    return shared_paths
+
+
+def _modules_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    if module not in blocks:
+        yield module
+        for child in module.children():
+            yield from _modules_outside(child, blocks)
+
+
+def _tensor_ids(modules: Iterable[nn.Module]) -> set[int]:
+    ids: set[int] = set()
+    for module in modules:
+        ids.update(map(id, module._parameters.values()))
+        ids.update(map(id, module._buffers.values()))
+    return ids
+
+
+def _offloaded_tensors(resident_paths: ResidentPaths) -> Iterator[Tensor]:
+    for block, paths in resident_paths.items():
+        for weight in weights_of(block, paths):
+            yield weight.tensor
+
+
+def _offload_layers(
+    block: nn.Module, resident_paths: frozenset[str], device: torch.device, *, pin: bool
+) -> None:
+    """Have Glowplug's layers select a back end for `device` and pack for it, on the host."""
+    for prefix, module in block.named_modules():
+        if not isinstance(module, WeightedLayer):
+            continue
+        if join_path(prefix, module.packed_names[0]) in resident_paths:
+            continue
+        buffers = [weight for weight in weights_of(module) if weight.table is module._buffers]
+        move_to_host(buffers, pin=pin)
+        module.start_offloading(device)
+    if not isinstance(block, Layer):
+        vars(block)[_ON_HOST_ATTRIBUTE] = True
+
+
+def _move_all_but(root: nn.Module, staying: Iterable[Tensor], device: torch.device) -> None:
+    staying_ids = set()
+    for tensor in staying:
+        staying_ids.add(id(tensor))
+        if tensor.grad is not None:
+            staying_ids.add(id(tensor.grad))
+    root._apply(lambda tensor: tensor if id(tensor) in staying_ids else tensor.to(device))
+
+
+def _forbid_moves(root: nn.Module, blocks: list[nn.Module]) -> None:
+    """Make moves and casts raise for the blocks, and for the modules within and around them."""
+    offloaded: set[nn.Module] = set()
+    for block in blocks:
+        offloaded.update(block.modules())
+    for module in root.modules():
+        if not offloaded.isdisjoint(module.modules()):
+            # Every move and cast goes through `_apply`, from the outside in.
+            vars(module)["_apply"] = _refuse_move
+
+
+def _is_move_forbidden(module: nn.Module) -> bool:
+    return vars(module).get("_apply") is _refuse_move
+
+
+def _refuse_move(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError("offloaded blocks cannot be moved or cast; call restore_blocks first")

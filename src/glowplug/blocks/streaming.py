@@ -1,202 +1,122 @@
-"""Brings each block's weights into a device slot while the block before it runs."""
+"""Copy each block's weights into a device slot while the block before it runs."""
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from glowplug.blocks import host
+from glowplug.blocks.host_weights import (
+    BlockWeight,
+    distinct_tensors,
+    move_to_host,
+    slot_bytes,
+    views_in_slot,
+    weights_of,
+)
 from glowplug.blocks.trees import map_leaves, tensors_in
+
+# The blocks in the order that they run, each with the paths of its weights that stay on the device.
+ResidentPaths = Mapping[nn.Module, frozenset[str]]
+# The weights of the running block, each with the view that has been put in its place.
+_Swapped = list[tuple[BlockWeight, Tensor]]
 
 
 @dataclass
 class _Block:
-    """tensors: the host's, which `views` mirror in the block's slot. places: their identities.
+    """An offloaded block.
 
-    versions: those of `views` when the block's last call began.
+    Attributes:
+        host_tensors: Its weights on the host, each tensor once.
+        views: For each of those, its counterpart in the block's slot.
+        fingerprint: Identifies the tensors that `views` were laid out for, or is None if the views
+            are to be laid out again.
+        view_versions: The version counters of `views` when the block's last call began.
     """
 
-    module: Callable[[], nn.Module | None]
-    resident: frozenset[str]
-    tensors: list[Tensor] = field(default_factory=list)
-    places: list[tuple[Any, ...]] | None = None
+    module_ref: Callable[[], nn.Module | None]
+    resident_paths: frozenset[str]
+    host_tensors: list[Tensor] = field(default_factory=list)
     views: list[Tensor] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    fingerprint: list[tuple[Any, ...]] | None = None
+    view_versions: list[int] = field(default_factory=list)
 
 
 @dataclass
 class _Slot:
-    """filled, drained: events after the last copy into `memory`, and after its last reader.
+    """Device memory for one block at a time.
 
-    holds: the block that was copied and has not run since, with its tensors' versions.
+    Attributes:
+        copy_done: An event after the last copy into `memory`.
+        compute_done: An event after the last kernel that reads `memory`.
+        prefetched: The index of the block that was copied here and has not run since, and the
+            version counters that its host tensors had then.
     """
 
     memory: Tensor
-    filled: Any
-    drained: Any
-    holds: tuple[int, list[int]] | None = None
+    copy_done: Any
+    compute_done: Any
+    prefetched: tuple[int, list[int]] | None = None
 
 
-def _places(weights: list[host.Weight]) -> list[tuple[Any, ...]]:
-    return [(id(t), t.data_ptr(), t.shape, t.dtype) for t in (each.tensor for each in weights)]
-
-
-def _refuse_backward(grad: Tensor) -> None:
-    raise RuntimeError("offloaded blocks have no backward pass: their slots hold other weights now")
-
-
-class Streamer:
-    """Block `i` runs from slot `i % count`, while the next `count - 1` blocks are copied.
+class WeightStreamer:
+    """Runs block `i` from slot `i % num_slots`, while the next `num_slots - 1` blocks are copied.
 
     A copy serves one call, and none is kept for the next pass over the blocks. A write between
-    passes is therefore seen even if it goes through `.data`, which leaves no trace.
+    passes is therefore seen even if it goes through `.data`, which changes no version counter.
     """
 
     def __init__(
-        self,
-        blocks: Sequence[tuple[nn.Module, frozenset[str]]],
-        device: torch.device,
-        count: int,
-        pin: bool,
+        self, blocks: ResidentPaths, device: torch.device, *, num_slots: int, pin: bool
     ) -> None:
-        self._blocks = [_Block(weakref.ref(module), resident) for module, resident in blocks]
-        self._indices = {id(module): index for index, (module, _) in enumerate(blocks)}
-        self._device, self._count, self._pin = device, min(count, len(blocks)), pin
+        self._blocks = [_Block(weakref.ref(module), paths) for module, paths in blocks.items()]
+        self._index_by_module_id = {id(module): index for index, module in enumerate(blocks)}
+        self._device = device
+        self._num_slots = min(num_slots, len(blocks))
+        self._pin = pin
+        # `prepare` makes these two.
         self._slots: list[_Slot] = []
-        self._stream: Any = None
+        self._copy_stream: Any = None
         self._lock = threading.RLock()
-        self._running: int | None = None
-        self._last = -1
+        self._running_index: int | None = None
+        self._previous_index = -1
 
     def __getstate__(self) -> tuple[Any, ...]:
-        blocks = [
-            (m, block.resident) for block in self._blocks if (m := block.module()) is not None
-        ]
-        return blocks, self._device, self._count, self._pin
+        """A copy of a model makes its own slots, at its first call."""
+        blocks = {}
+        for block in self._blocks:
+            module = block.module_ref()
+            if module is not None:
+                blocks[module] = block.resident_paths
+        return blocks, self._device, self._num_slots, self._pin
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Streamer.__init__(self, *state)
+        blocks, device, num_slots, pin = state
+        WeightStreamer.__init__(self, blocks, device, num_slots=num_slots, pin=pin)
 
     @property
-    def _api(self) -> Any:
-        """`torch.cpu` has the same streams and events, which do nothing."""
+    def _device_api(self) -> Any:
+        """`torch.cuda`, or `torch.cpu`, which has the same streams and events that do nothing."""
         return torch.cuda if self._device.type == "cuda" else torch.cpu
 
     def prepare(self) -> None:
         """Move all weights to the host, and only then take the device memory for the slots."""
-        api, sizes = self._api, [0] * self._count
-        self._stream = torch.cuda.Stream(self._device) if api is torch.cuda else api.Stream()
+        if self._device.type == "cuda":
+            self._copy_stream = torch.cuda.Stream(self._device)
+        else:
+            self._copy_stream = torch.cpu.Stream()
+        sizes = [0] * self._num_slots
         for index, block in enumerate(self._blocks):
-            if (module := block.module()) is not None:
-                weights = host.settle(host.weights_of(module, block.resident), self._pin)
-                size = sum(map(host.padded_bytes, host.distinct(weights)))
-                sizes[index % self._count] = max(sizes[index % self._count], size)
+            module = block.module_ref()
+            if module is None:
+                continue
+            weights = move_to_host(weights_of(module, block.resident_paths), pin=self._pin)
+            slot_index = index % self._num_slots
+            sizes[slot_index] = max(sizes[slot_index], slot_bytes(distinct_tensors(weights)))
         self._slots = [self._new_slot(size) for size in sizes]
-
-    def _new_slot(self, size: int) -> _Slot:
-        with torch.inference_mode(False):
-            memory = torch.empty(size, dtype=torch.uint8, device=self._device)
-        slot = _Slot(memory, self._api.Event(), self._api.Event())
-        # Work that is still queued may use this memory under its former owner's name.
-        slot.drained.record(self._api.current_stream(self._device))
-        if memory.is_cuda:
-            memory.record_stream(self._stream)
-        return slot
-
-    def _fetch(self, index: int) -> list[host.Weight]:
-        """Start copying a block to its slot, unless its present values are on their way."""
-        block, at = self._blocks[index], index % self._count
-        if (module := block.module()) is None:
-            return []
-        weights = host.weights_of(module, block.resident)
-        if block.places != _places(weights):
-            weights = host.settle(weights, self._pin)
-            block.tensors = host.distinct(weights)
-            if (size := sum(map(host.padded_bytes, block.tensors))) > len(self._slots[at].memory):
-                for other in self._blocks[at :: self._count]:
-                    other.places, other.views = None, []
-                self._slots[at] = self._new_slot(size)
-            block.views = host.views_like(block.tensors, self._slots[at].memory)
-            block.places, self._slots[at].holds = _places(weights), None
-        slot, wanted = self._slots[at], (index, [tensor._version for tensor in block.tensors])
-        if slot.holds != wanted:
-            slot.holds = None
-            with self._api.stream(self._stream):
-                slot.drained.wait(self._stream)
-                for view, tensor in zip(block.views, block.tensors, strict=True):
-                    view.copy_(tensor, non_blocking=True)
-                slot.filled.record(self._stream)
-            slot.holds = wanted
-        return weights
-
-    @torch.compiler.disable
-    def _enter(self, index: int, swapped: list[tuple[host.Weight, Tensor]]) -> None:
-        """Point the block at its slot. `swapped` gets each change as it is made."""
-        if not self._slots:
-            self.prepare()
-        if index <= self._last:
-            for slot in self._slots:
-                slot.holds = None
-        self._last = index
-        with torch.inference_mode(False), torch.no_grad():
-            weights = self._fetch(index)
-            for ahead in range(index + 1, min(index + self._count, len(self._blocks))):
-                self._fetch(ahead)
-        block, slot = self._blocks[index], self._slots[index % self._count]
-        stream, slot.holds = self._api.current_stream(self._device), None
-        slot.filled.wait(stream)
-        if slot.memory.is_cuda:
-            slot.memory.record_stream(stream)
-        block.versions = [view._version for view in block.views]
-        views = dict(zip(map(id, block.tensors), block.views, strict=True))
-        for weight in weights:
-            view = views[id(weight.tensor)]
-            # Autocast would keep a device copy of each weight that requires gradients.
-            view.requires_grad = weight.tensor.requires_grad and torch.is_grad_enabled()
-            swapped.append((weight, view))
-            weight.table[weight.name] = view
-
-    @staticmethod
-    def _keep_writes(block: _Block) -> None:
-        """Copy back the weights that the call has changed in place."""
-        for view, tensor, version in zip(block.views, block.tensors, block.versions, strict=True):
-            if view._version != version and not view.is_meta:
-                with torch.no_grad():
-                    tensor.copy_(view)
-
-    @torch.compiler.disable
-    def _leave(self, index: int, swapped: list[tuple[host.Weight, Tensor]]) -> None:
-        for weight, view in swapped:
-            if weight.table.get(weight.name) is view:
-                weight.table[weight.name] = weight.tensor
-        if swapped:
-            self._keep_writes(self._blocks[index])
-            slot = self._slots[index % self._count]
-            slot.drained.record(self._api.current_stream(self._device))
-            # The caller may write to the host's copy next. This block's work is queued by now, so
-            # the device stays busy during the wait.
-            slot.filled.synchronize()
-
-    @torch.compiler.disable
-    def _detach(self, index: int, output: Any) -> Any:
-        """Let nothing of the output depend on the slot, which the next blocks overwrite."""
-        storage = self._slots[index % self._count].memory.untyped_storage()
-
-        def in_slot(leaf: Any) -> bool:
-            plain = type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided
-            return plain and leaf.untyped_storage() is storage
-
-        if any(map(in_slot, tensors := tensors_in(output))):
-            output = map_leaves(lambda leaf: leaf.clone() if in_slot(leaf) else leaf, output)
-            tensors = tensors_in(output)
-        for tensor in tensors:
-            if tensor.grad_fn is not None:
-                tensor.register_hook(_refuse_backward)
-        return output
 
     @torch.compiler.disable(recursive=False)
     def run(self, module: nn.Module, call: Callable[[], Any]) -> Any:
@@ -205,17 +125,159 @@ class Streamer:
             raise RuntimeError(
                 "offloaded blocks cannot be captured in a CUDA graph; call restore_blocks first"
             )
-        index = self._indices[id(module)]
-        swapped: list[tuple[host.Weight, Tensor]] = []
+        index = self._index_by_module_id[id(module)]
+        swapped: _Swapped = []
         with self._lock:
-            if self._running == index:
+            if self._running_index == index:
+                # The block calls itself, and its weights are in place.
                 return call()
-            if self._running is not None:
+            if self._running_index is not None:
                 raise RuntimeError("an offloaded block cannot call another: they share slots")
             try:
-                self._running = index
-                self._enter(index, swapped)
-                return self._detach(index, call())
+                self._running_index = index
+                self._swap_in(index, swapped)
+                return self._detach_from_slot(index, call())
             finally:
-                self._running = None
-                self._leave(index, swapped)
+                self._running_index = None
+                self._swap_out(index, swapped)
+
+    @torch.compiler.disable
+    def _swap_in(self, index: int, swapped: _Swapped) -> None:
+        """Point the block at its slot, and start copying the blocks that follow it.
+
+        Each change goes into `swapped` as it is made, so that it can be undone after an error.
+        """
+        if not self._slots:
+            self.prepare()
+        starts_new_pass = index <= self._previous_index
+        if starts_new_pass:
+            for slot in self._slots:
+                slot.prefetched = None
+        self._previous_index = index
+        with torch.inference_mode(False), torch.no_grad():
+            weights = self._start_copy(index)
+            for next_index in range(index + 1, min(index + self._num_slots, len(self._blocks))):
+                self._start_copy(next_index)
+
+        block = self._blocks[index]
+        slot = self._slots[index % self._num_slots]
+        slot.prefetched = None
+        compute_stream = self._device_api.current_stream(self._device)
+        slot.copy_done.wait(compute_stream)
+        if slot.memory.is_cuda:
+            slot.memory.record_stream(compute_stream)
+
+        block.view_versions = [view._version for view in block.views]
+        view_by_host_id = dict(zip(map(id, block.host_tensors), block.views, strict=True))
+        for weight in weights:
+            view = view_by_host_id[id(weight.tensor)]
+            # Autocast would keep a device copy of each weight that requires gradients.
+            view.requires_grad = weight.tensor.requires_grad and torch.is_grad_enabled()
+            swapped.append((weight, view))
+            weight.table[weight.name] = view
+
+    @torch.compiler.disable
+    def _swap_out(self, index: int, swapped: _Swapped) -> None:
+        """Point the block back at its host tensors, and release its slot."""
+        if not swapped:
+            return
+        for weight, view in swapped:
+            # A weight that the call has replaced stays as the call left it.
+            if weight.table.get(weight.name) is view:
+                weight.table[weight.name] = weight.tensor
+        _copy_back_writes(self._blocks[index])
+        slot = self._slots[index % self._num_slots]
+        slot.compute_done.record(self._device_api.current_stream(self._device))
+        # The caller may write to the host's copy next. This block's work is queued by now, so
+        # the device stays busy during the wait.
+        slot.copy_done.synchronize()
+
+    @torch.compiler.disable
+    def _detach_from_slot(self, index: int, output: Any) -> Any:
+        """Let nothing of the output depend on the slot, which the next blocks overwrite."""
+        storage = self._slots[index % self._num_slots].memory.untyped_storage()
+
+        def is_in_slot(leaf: Any) -> bool:
+            is_plain = type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided
+            return is_plain and leaf.untyped_storage() is storage
+
+        tensors = tensors_in(output)
+        if any(map(is_in_slot, tensors)):
+            output = map_leaves(lambda leaf: leaf.clone() if is_in_slot(leaf) else leaf, output)
+            tensors = tensors_in(output)
+        for tensor in tensors:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(_refuse_backward)
+        return output
+
+    def _start_copy(self, index: int) -> list[BlockWeight]:
+        """Start copying a block to its slot, unless its present values are on their way."""
+        block = self._blocks[index]
+        module = block.module_ref()
+        if module is None:
+            return []
+        weights = weights_of(module, block.resident_paths)
+        if block.fingerprint != _fingerprint(weights):
+            # It is the block's first call, or someone has replaced one of its weights.
+            weights = move_to_host(weights, pin=self._pin)
+            self._lay_out(index, weights)
+
+        slot = self._slots[index % self._num_slots]
+        wanted = (index, [tensor._version for tensor in block.host_tensors])
+        if slot.prefetched != wanted:
+            # If a copy fails, the slot holds neither the old block nor the new one.
+            slot.prefetched = None
+            with self._device_api.stream(self._copy_stream):
+                slot.compute_done.wait(self._copy_stream)
+                for view, tensor in zip(block.views, block.host_tensors, strict=True):
+                    view.copy_(tensor, non_blocking=True)
+                slot.copy_done.record(self._copy_stream)
+            slot.prefetched = wanted
+        return weights
+
+    def _lay_out(self, index: int, weights: list[BlockWeight]) -> None:
+        """Make the block's views in its slot, which is replaced if it is too small."""
+        block = self._blocks[index]
+        slot_index = index % self._num_slots
+        block.host_tensors = distinct_tensors(weights)
+        size = slot_bytes(block.host_tensors)
+        if size > len(self._slots[slot_index].memory):
+            for sharing_block in self._blocks[slot_index :: self._num_slots]:
+                sharing_block.fingerprint = None
+                sharing_block.views = []
+            self._slots[slot_index] = self._new_slot(size)
+        slot = self._slots[slot_index]
+        block.views = views_in_slot(block.host_tensors, slot.memory)
+        block.fingerprint = _fingerprint(weights)
+        slot.prefetched = None
+
+    def _new_slot(self, size_bytes: int) -> _Slot:
+        api = self._device_api
+        with torch.inference_mode(False):
+            memory = torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
+        slot = _Slot(memory, copy_done=api.Event(), compute_done=api.Event())
+        # torch may reuse memory that queued kernels still need, so the first copy waits for them.
+        slot.compute_done.record(api.current_stream(self._device))
+        if memory.is_cuda:
+            memory.record_stream(self._copy_stream)
+        return slot
+
+
+def _fingerprint(weights: list[BlockWeight]) -> list[tuple[Any, ...]]:
+    """Return a value that changes if a weight is replaced, or its `.data` is."""
+    tensors = [weight.tensor for weight in weights]
+    return [(id(tensor), tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def _copy_back_writes(block: _Block) -> None:
+    """Update the host's copy of the weights that the call has changed in place."""
+    for view, version, tensor in zip(
+        block.views, block.view_versions, block.host_tensors, strict=True
+    ):
+        if view._version != version and not view.is_meta:
+            with torch.no_grad():
+                tensor.copy_(view)
+
+
+def _refuse_backward(grad: Tensor) -> None:
+    raise RuntimeError("offloaded blocks have no backward pass: their slots hold other weights now")

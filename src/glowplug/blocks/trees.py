@@ -10,8 +10,44 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 
-def _parts(leaf: Any) -> Any:
-    """Return the contents of such a container as a plain one, or None for a true leaf."""
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Return the tensors at any depth of `tree`."""
+    tensors = []
+    for leaf in pytree.tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+            continue
+        contents = _contents_of(leaf)
+        if contents is not None:
+            tensors += tensors_in(contents)
+    return tensors
+
+
+def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+    """Return a tree like the first, in which each leaf is `function` of that leaf of all trees."""
+
+    def visit(*leaves: Any) -> Any:
+        contents = [_contents_of(leaf) for leaf in leaves]
+        if any(each is None for each in contents):
+            return function(*leaves)
+        return _with_contents(leaves[0], map_leaves(function, *contents))
+
+    first_leaves, structure = pytree.tree_flatten(trees[0])
+    leaves_by_tree = [first_leaves]
+    for tree in trees[1:]:
+        leaves, other_structure = pytree.tree_flatten(tree)
+        if other_structure != structure:
+            raise ValueError(
+                f"the outputs differ in structure: {pytree.treespec_pprint(structure)} and "
+                f"{pytree.treespec_pprint(other_structure)}"
+            )
+        leaves_by_tree.append(leaves)
+    results = [visit(*leaves) for leaves in zip(*leaves_by_tree, strict=True)]
+    return pytree.tree_unflatten(results, structure)
+
+
+def _contents_of(leaf: Any) -> dict[Any, Any] | list[Any] | None:
+    """Return the contents of a container that torch took for a leaf, or None for a true leaf."""
     if isinstance(leaf, (Tensor, nn.Module, type)):
         return None
     if isinstance(leaf, (dict, UserDict)):
@@ -19,44 +55,23 @@ def _parts(leaf: Any) -> Any:
     if isinstance(leaf, list):
         return list(leaf)
     if is_dataclass(leaf):
-        return {f.name: getattr(leaf, f.name) for f in fields(leaf) if hasattr(leaf, f.name)}
+        names = [field.name for field in fields(leaf)]
+        return {name: getattr(leaf, name) for name in names if hasattr(leaf, name)}
     return None
 
 
-def _with_parts(container: Any, parts: Any) -> Any:
-    """A copy skips `__init__`, which may take other arguments or change the values."""
-    new = copy.copy(container)
-    for key, part in enumerate(parts) if isinstance(parts, list) else parts.items():
-        if isinstance(new, (dict, UserDict, list)):
-            new[key] = part
-        else:
-            object.__setattr__(new, str(key), part)
-    return new
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    found = []
-    for leaf in pytree.tree_leaves(tree):
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        elif (parts := _parts(leaf)) is not None:
-            found += tensors_in(parts)
-    return found
-
-
-def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
-    """Return the first tree with `function` of the corresponding leaves in each leaf's place."""
-
-    def visit(*leaves: Any) -> Any:
-        parts = [_parts(leaf) for leaf in leaves]
-        if any(each is None for each in parts):
-            return function(*leaves)
-        return _with_parts(leaves[0], map_leaves(function, *parts))
-
-    flat = [pytree.tree_flatten(tree) for tree in trees]
-    for _, structure in flat[1:]:
-        if structure != flat[0][1]:
-            shapes = (pytree.treespec_pprint(each) for each in (flat[0][1], structure))
-            raise ValueError(f"the outputs differ in structure: {' and '.join(shapes)}")
-    columns = zip(*[leaves for leaves, _ in flat], strict=True)
-    return pytree.tree_unflatten([visit(*column) for column in columns], flat[0][1])
+def _with_contents(container: Any, contents: dict[Any, Any] | list[Any]) -> Any:
+    """Return a copy of `container` with other contents."""
+    # A copy skips `__init__`, which may take other arguments or change the values.
+    result = copy.copy(container)
+    if isinstance(contents, list):
+        for index, item in enumerate(contents):
+            result[index] = item
+    elif isinstance(result, (dict, UserDict)):
+        for key, item in contents.items():
+            result[key] = item
+    else:
+        for name, item in contents.items():
+            # The dataclass may be frozen.
+            object.__setattr__(result, name, item)
+    return result

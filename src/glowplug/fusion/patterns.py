@@ -170,7 +170,7 @@ def _match_mean_square_plus_eps(node: Any, x: Node) -> float | None:
         if isinstance(dim, list | tuple) and len(dim) == 1:
             dim = dim[0]
         is_last_dim = is_number(dim, -1) or is_number(dim, example_value(x).ndim - 1)
-        # Squares in 16 bits may overflow, so the kernel's float32 would differ by more than rounding.
+        # Squares in 16 bits may overflow, which the kernel's float32 squares would not.
         in_float32 = dtype_of(squares) == torch.float32
         if is_last_dim and keepdim is True and in_float32 and _match_square(squares) is x:
             return as_constant(eps)

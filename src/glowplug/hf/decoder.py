@@ -108,14 +108,14 @@ class PagedDecoder:
 
         # This has a row for each sequence. An input row may have several packed into it.
         sequence_mask = input_mask
+        may_be_packed = attention_mask is None and not has_cache
         position_ids = arguments.get("position_ids")
         if position_ids is None:
             start = sequences.num_positions
             position_ids = torch.arange(start, start + num_new, device=inputs.device)[None]
             arguments["position_ids"] = position_ids
-        elif attention_mask is None and not has_cache:
-            if position_ids.ndim == 2 and not position_ids.is_meta:
-                sequence_mask = mask_of_packed_sequences(position_ids.expand(num_rows, -1))
+        elif may_be_packed and position_ids.ndim == 2 and not position_ids.is_meta:
+            sequence_mask = mask_of_packed_sequences(position_ids.expand(num_rows, -1))
         slots = sequences.extend(pool, sequence_mask)
 
         has_padding = not input_mask.all()

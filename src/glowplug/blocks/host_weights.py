@@ -1,0 +1,124 @@
+"""List a block's weights, move them to host memory, and lay them out in a device slot."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from glowplug.blocks.modules import join_path
+from glowplug.formats.base import round_up
+from glowplug.layers.weighted import WeightedLayer
+
+# As torch's allocator aligns, which is more than any kernel asks for.
+_ALIGNMENT_BYTES = 512
+
+
+class BlockWeight(NamedTuple):
+    """A tensor of a block, and where the block keeps it.
+
+    Attributes:
+        path: The tensor's dotted name within the block.
+        table: The `_parameters` or `_buffers` of the module that holds it.
+        name: Its key in `table`.
+    """
+
+    path: str
+    table: dict[str, Any]
+    name: str
+    tensor: Tensor
+
+
+def weights_of(block: nn.Module, resident_paths: Collection[str] = ()) -> list[BlockWeight]:
+    """Return what can be offloaded: parameters, and the packed buffers of Glowplug's layers.
+
+    Other buffers are state that a call may write to.
+
+    resident_paths: the weights to leave out, since they stay on the device.
+    """
+    weights = []
+    for prefix, module in block.named_modules():
+        for table, name in _weight_entries(module):
+            path = join_path(prefix, name)
+            if table[name] is not None and path not in resident_paths:
+                weights.append(BlockWeight(path, table, name, table[name]))
+    return weights
+
+
+def _weight_entries(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    for name in module._parameters:
+        yield module._parameters, name
+    if isinstance(module, WeightedLayer):
+        if module.weights_on_host:
+            # Selecting a plan may repack, which must happen to the host's copy and not to a slot.
+            module.get_plan()
+        for name in module.packed_names:
+            yield module._buffers, name
+
+
+def move_to_host(weights: list[BlockWeight], *, pin: bool) -> list[BlockWeight]:
+    """Move the weights that are not there yet, and return all with their tensors on the host."""
+    # By id, so that weights which share a tensor still do afterwards.
+    host_tensors: dict[int, Tensor] = {}
+    moved = []
+    with torch.inference_mode(False), torch.no_grad():
+        for weight in weights:
+            key = id(weight.tensor)
+            if key not in host_tensors:
+                host_tensors[key] = _to_host(weight.tensor, pin)
+            weight.table[weight.name] = host_tensors[key]
+            moved.append(weight._replace(tensor=host_tensors[key]))
+    return moved
+
+
+def _to_host(tensor: Tensor, pin: bool) -> Tensor:
+    if _is_usable_host_tensor(tensor, pin):
+        return tensor
+    host_copy = torch.empty_like(tensor, device="cpu", pin_memory=pin).copy_(tensor)
+    if not isinstance(tensor, nn.Parameter):
+        return host_copy
+    if tensor.is_inference():
+        return nn.Parameter(host_copy, tensor.requires_grad)
+    # The parameter stays the same object, since an optimizer may hold it.
+    tensor.data = host_copy
+    if tensor.grad is not None:
+        tensor.grad = tensor.grad.cpu()
+    return tensor
+
+
+def _is_usable_host_tensor(tensor: Tensor, pin: bool) -> bool:
+    # An inference tensor has no version counter, so writes to it would go unseen.
+    if not tensor.is_cpu or tensor.is_inference():
+        return False
+    can_be_pinned = tensor.numel() > 0 and torch.cuda.is_initialized()
+    if can_be_pinned and tensor.is_pinned() != pin:
+        return False
+    # Its view in a slot gets the same strides, so it must have neither gaps nor overlaps.
+    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+
+
+def distinct_tensors(weights: Iterable[BlockWeight]) -> list[Tensor]:
+    tensors_by_id = {id(weight.tensor): weight.tensor for weight in weights}
+    return list(tensors_by_id.values())
+
+
+def slot_bytes(tensors: Iterable[Tensor]) -> int:
+    """Return the memory that `views_in_slot` needs."""
+    return sum(round_up(tensor.nbytes, _ALIGNMENT_BYTES) for tensor in tensors)
+
+
+def views_in_slot(tensors: Iterable[Tensor], memory: Tensor) -> list[Tensor]:
+    """Return a view of `memory` for each tensor, with the same shape, strides and type."""
+    views = []
+    offset_bytes = 0
+    for tensor in tensors:
+        view = memory.new_empty(0, dtype=tensor.dtype)
+        storage_offset = offset_bytes // tensor.itemsize
+        view.set_(memory.untyped_storage(), storage_offset, tensor.shape, tensor.stride())
+        if isinstance(tensor, nn.Parameter):
+            view = nn.Parameter(view, requires_grad=False)
+            # Keep any attributes that a library has set on the parameter.
+            vars(view).update(vars(tensor))
+        views.append(view)
+        offset_bytes += round_up(tensor.nbytes, _ALIGNMENT_BYTES)
+    return views
