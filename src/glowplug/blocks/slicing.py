@@ -267,7 +267,8 @@ def _starts_with_self(parameters: list[Parameter], function: Callable[..., Any])
     if parameters[0].name == "cls":
         # Outside a class, `cls` is an ordinary name, as for a class token.
         scope, _, _ = getattr(function, "__qualname__", "").rpartition(".")
-        return scope != "" and not scope.endswith("<locals>")
+        # A scope such as "f.<locals>" is a function's.
+        return scope != "" and not scope.endswith(">")
     return parameters[0].name == "self"
 
 
