@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import glowplug as gp
+from tests.fusion.support import outside_backend
 from tests.hf.support import cache_of, error, padded, tiny, transformers
 
 graphs = pytest.importorskip("glowplug.hf.graphs")
@@ -183,6 +184,17 @@ def test_decode_steps_replay_the_graph_of_the_next_size(replays, family):
         batch, replays[:] = padded(*lengths), []
         assert torch.equal(*(m.generate(**batch, max_new_tokens=5) for m in (model, stock)))
         assert replays == expected
+
+
+@pytest.mark.parametrize("backend", ["auto", ["outside", "torch"]], ids=["chosen", "preferred"])
+def test_layers_on_a_back_end_from_outside_run_in_graphs(replays, backend):
+    with outside_backend() as calls:
+        (model, stock), batch = pair("mixtral", backend=backend), padded(5, 2, 3)
+        gp.warm_up(model, cudagraph_capture_sizes=[4], max_seq_len=64)
+        replays.clear()
+        assert torch.equal(*(m.generate(**batch, max_new_tokens=4) for m in (model, stock)))
+        assert replays == [4] * 3
+        assert set(calls) == {"gemm", "moe", "attention"}
 
 
 def test_graphs_are_captured_again_only_if_an_address_has_moved(replays):

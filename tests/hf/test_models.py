@@ -351,3 +351,15 @@ def test_the_warning_for_an_unsupported_module_points_at_the_caller(tmp_path):
         gp.hf.convert(stock)
     for caught in loading, converting:
         assert caught.pop(UnsupportedWarning).filename == __file__
+
+
+def test_a_list_of_back_ends_is_an_order_of_preference(tmp_path):
+    stock = tiny("mixtral")
+    stock.save_pretrained(tmp_path)
+    # Triton refuses these layers on the CPU, so as a pin it would raise.
+    order = ["triton", "torch"]
+    loaded = gp.hf.load(tmp_path, backend=order, **EXACT)
+    for model in loaded, gp.hf.convert(copy.deepcopy(stock), backend=order):
+        choices = {(layer.requested_backend, layer.backend) for layer in layers_of(model)}
+        assert choices == {(("triton", "torch"), "torch")}
+        assert_alike(model, stock)

@@ -1,6 +1,7 @@
 """Recognise the parts of a transformers model, which share no base classes, by convention."""
 
 import re
+from typing import cast
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -18,7 +19,7 @@ def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
     if isinstance(decoder, PreTrainedModel):
         return decoder
     # `get_decoder` goes by the attribute's name, and some models call their head "decoder".
-    return model.base_model
+    return cast(PreTrainedModel, model.base_model)
 
 
 def block_index(path: str) -> int | None:
