@@ -9,7 +9,7 @@ import pytest
 import glowplug as gp
 from glowplug.jit import compiler
 from glowplug.jit.runtime import offline_runtime
-from glowplug.warmup import api as startup
+from glowplug.warmup import head_start
 from tests.hf.support import tiny
 from tests.support import python
 
@@ -41,11 +41,11 @@ def test_binaries_are_built_while_the_weights_load(tmp_path, monkeypatch):
     tiny("llama").save_pretrained(tmp_path)
     runtime, load = offline_runtime(gp.Target.parse("sm90")), gp.WeightManager.load
     begun, release, build = threading.Event(), threading.Event(), compiler.build
-    monkeypatch.setattr(startup, "runtime_for", lambda device: runtime)
+    monkeypatch.setattr(head_start, "runtime_for", lambda device: runtime)
     monkeypatch.setattr(compiler, "build", lambda *a: (begun.set(), release.wait(60), build(*a))[2])
     monkeypatch.setattr(gp.WeightManager, "load", lambda *a: begun.wait(60) and load(*a))
     model = gp.hf.load(tmp_path, quantize="fp8_block", device="cpu")
-    handle = startup.head_starts[model]
+    handle = head_start.head_starts[model]
     assert (begun.is_set(), handle.done) == (True, False)
     gp.warm_up(model)
     with pytest.raises(CancelledError):
