@@ -74,7 +74,7 @@ def generate(
         device=device,
         dtype=dtype,
         kv_dtype=kv_dtype,
-        backend=backend_choice,  # type: ignore[arg-type]
+        backend=backend_choice,
         activations=activations,
     )
     load_seconds = time.perf_counter() - start
