@@ -105,8 +105,10 @@ def test_rows_are_the_oracles_rounded_once(device, kind, dtype, k):
 def test_forms_of_the_norm(device, weight_dtype, offset, twice, adds):
     inputs = inputs_of("rms_norm", 2, 1100, BF16)
     inputs["weight"] = torch.randn(1100, dtype=weight_dtype)
-    for name in ["weight"] * (weight_dtype is None) + ["residual"] * (not adds):
-        del inputs[name]
+    if weight_dtype is None:
+        del inputs["weight"]
+    if not adds:
+        del inputs["residual"]
     options = {"weight_offset": offset, "eps": 0.5, "rounds_twice": twice}
     y, total = unquantized("rms_norm", inputs, device, **options)
     assert (y.cpu() != oracle(inputs, **options).to(BF16)).float().mean() < 0.01
@@ -205,7 +207,7 @@ def test_one_launch_on_both_sides_of_the_switch_to_quantizing(device, launched, 
     inputs = inputs_of(kind, tokens, 141, BF16)
     y = fused(kind, [layer], inputs)[0]
     assert y.shape == (tokens, 24)
-    assert names(launched) == [f"{kind}_quantize", "gemm"] * bool(tokens)
+    assert names(launched) == ([f"{kind}_quantize", "gemm"] if tokens else [])
     if tokens:
         x = oracle(inputs, **OPTIONS[kind]).to(BF16)
         assert_rows_close(y, reference(x, w, bias, quantized=is_quantized(layer, tokens)))

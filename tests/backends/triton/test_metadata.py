@@ -167,15 +167,37 @@ def test_b12x_is_given_only_sound_metadata(device, longest, seed):
     enter = ENTER_BUCKET.binary(
         **dict.fromkeys([*metadata, *(f"new_{name}" for name in metadata)], index),
         **dict.fromkeys(("q_ptr", "new_q_ptr"), rows_dtype),
-        v_ptr=BF16, GROUP=2, HEAD_DIM=64, PAGE_SIZE=64, warps=4,
-    )  # fmt: skip
+        v_ptr=BF16,
+        GROUP=2,
+        HEAD_DIM=64,
+        PAGE_SIZE=64,
+        warps=4,
+    )
     new_table, new_lens, new_starts = (table.new_empty(size) for size in ((8, 16), 8, 9))
     rows = q.new_empty((8, 2, 64)) if decode else None
     launch(
-        enter, (8, 1, 1), table, lens, starts, q if decode else None, v_cache,
-        new_table, new_lens, new_starts, rows,
-        0, tokens, seqs, pages, max_keys, max_keys, 16, 1, width, *q.stride()[:2],
-    )  # fmt: skip
+        enter,
+        (8, 1, 1),
+        table,
+        lens,
+        starts,
+        q if decode else None,
+        v_cache,
+        new_table,
+        new_lens,
+        new_starts,
+        rows,
+        0,
+        tokens,
+        seqs,
+        pages,
+        max_keys,
+        max_keys,
+        16,
+        1,
+        width,
+        *q.stride()[:2],
+    )
     assert 0 <= new_table.min() <= new_table.max() < pages
     assert 0 <= new_lens.min() <= new_lens.max() <= max_keys
     assert new_starts.tolist() == sorted(new_starts.tolist())

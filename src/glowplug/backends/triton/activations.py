@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div, round_up
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.formats import kernel_format
 from glowplug.backends.triton.kernels.quantize import (
@@ -18,7 +19,7 @@ from glowplug.backends.triton.kernels.quantize import (
 )
 from glowplug.backends.triton.layout import TILE
 from glowplug.formats import get_format
-from glowplug.formats.base import FP8, ceil_div, round_up
+from glowplug.formats.base import FP8
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops.spec import WeightedSpec

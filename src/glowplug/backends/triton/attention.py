@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT, dtype_name
+from glowplug._util.integers import ceil_div
 from glowplug.backends.base import Buffers, Refusal, Route
 from glowplug.backends.triton.base import (
     HOPPER,
@@ -29,7 +30,6 @@ from glowplug.backends.triton.base import (
 from glowplug.backends.triton.kernels.attention import ATTENTION, MERGE_SPLITS
 from glowplug.backends.triton.kernels.kv_cache import WRITE_KV
 from glowplug.backends.triton.tables import Table, Variant
-from glowplug.formats.base import ceil_div
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec

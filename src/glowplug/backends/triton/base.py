@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from glowplug._util.integers import round_up
 from glowplug.backends.base import Buffers, Plan
 from glowplug.backends.triton.tables import Table
 from glowplug.backends.units import LoadBinaries, WarmupUnit
-from glowplug.formats.base import round_up
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
@@ -27,7 +27,7 @@ TCGEN05_ARCHS = (100, 103, 110)
 class TritonPlan(Plan, Generic[S]):
     """A plan that launches Triton kernels. Subclass it to run an op on the Triton back end.
 
-    A subclass has four parts:
+    Name the subclass in `PLANS`, in this package's `__init__.py`. It has four parts:
 
     1. `__init__(spec, runtime, table)` raises `Refusal` if it cannot run the spec. Otherwise it
        describes each binary that it may launch with `Kernel.binary`, which compiles nothing, and
@@ -74,9 +74,11 @@ class TritonPlan(Plan, Generic[S]):
         table: The variant table for that GPU. An op with fixed tiles can ignore it.
     """
 
+    spec: S
+    runtime: Runtime
+
     def __init__(self, spec: S, runtime: Runtime, table: Table) -> None:
-        self.spec = spec
-        self.runtime = runtime
+        super().__init__(spec, runtime)
         self.table = table
         self._last_unit: tuple[Limits, WarmupUnit] | None = None
 

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div, round_up
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR, aligned, without_padding
 from glowplug.backends.triton.kernels.fused import RMS_NORM_QUANTIZE, SILU_MUL_QUANTIZE
 from glowplug.backends.triton.layout import TILE
 from glowplug.formats import get_format
-from glowplug.formats.base import ceil_div, round_up
 from glowplug.jit.binary import Kernel
 from glowplug.ops import GemmSpec
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div, round_up
 from glowplug.backends.base import Buffers, Route
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR, aligned, without_padding
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
-from glowplug.formats.base import ceil_div, round_up
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec
@@ -53,6 +53,8 @@ class _Config:
 
 class TritonGemm(WeightedPlan[GemmSpec]):
     """Launches the activation quantizer if there is one, `gemm`, and `sum_splits` after split-K."""
+
+    takes_quantized_input = True
 
     def __init__(self, spec: GemmSpec, runtime: Runtime, table: Table) -> None:
         super().__init__(spec, runtime, table, tokens_for=lambda size: size)

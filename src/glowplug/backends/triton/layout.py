@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div
 from glowplug.backends.base import Layout
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import ceil_div
 from glowplug.formats.mx import powers_of_two
 
 TILE = 128

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div, round_up
 from glowplug.backends.base import Buffers, Refusal, Route
 from glowplug.backends.triton.activations import (
     Activations,
@@ -25,7 +26,7 @@ from glowplug.backends.triton.layout import TILE
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
 from glowplug.formats import get_format
-from glowplug.formats.base import FP8, ceil_div, round_up
+from glowplug.formats.base import FP8
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec

@@ -177,7 +177,7 @@ def _step_fp8_block(
     if config.ROW_SCALES:
         first_scale_ptr = weights.scale_ptr + tile * 128 + _row_in_panel(position.first_row)
         scale = tl.load(first_scale_ptr + tl.arange(0, config.BLOCK_N))
-        scale = _per_token(scale, not config.SWAP)  # These lie along the other axis.
+        scale = _per_output(scale, config.SWAP)
     else:
         scale = tl.load(weights.scale_ptr + tile)
     if x.dtype.primitive_bitwidth == 8:
@@ -377,3 +377,12 @@ def _per_token(values: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
         return values[None, :]
     else:
         return values[:, None]
+
+
+@triton.jit
+def _per_output(values: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    """Shape one value per row of weights to broadcast over the accumulator."""
+    if SWAP:
+        return values[:, None]
+    else:
+        return values[None, :]
