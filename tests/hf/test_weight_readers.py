@@ -1,10 +1,7 @@
 """Linear layers whose weight another module uses stay as they are."""
 
-import re
-from pathlib import Path
-
 import pytest
-from packaging.version import Version
+import torch
 from torch import nn
 
 from tests.hf.support import transformers
@@ -19,13 +16,33 @@ def holding(cls, **children):
     return module
 
 
-def test_a_listed_class_and_its_subclasses_keep_only_the_listed_layers():
-    listed = type("JambaMambaMixer", (nn.Module,), {})
-    for cls in listed, type("Mine", (listed,), {}):
-        mixer = holding(cls, dt_proj=nn.Linear(2, 2), in_proj=nn.Linear(2, 2))
-        model = holding(nn.Module, block=holding(nn.Module, mixer=mixer))
-        assert weight_readers.find_weight_reader(model, "block.mixer.dt_proj") is mixer
-        assert weight_readers.find_weight_reader(model, "block.mixer.in_proj") is None
+class Mixer(nn.Module):
+    """Uses four weights in four ways, and only calls `called`."""
+
+    def forward(self, x):
+        scaled = [x * self.in_comprehension.weight.sum() for _ in range(2)]
+        return self.called(scaled[0]) @ self.in_forward.weight + self.norm.weight
+
+    @property
+    def dtype(self):
+        return self.in_property.weight.dtype
+
+    @torch.no_grad()
+    def clip(self):
+        self.in_decorated.weight.clamp_(-1, 1)
+
+    def _init_weights(self):
+        self.called.weight.zero_()
+
+
+@pytest.mark.parametrize("cls", [Mixer, type("Subclass", (Mixer,), {})])
+def test_a_user_s_class_keeps_only_the_layers_whose_weight_it_uses(cls):
+    used = "in_forward", "in_comprehension", "in_property", "in_decorated"
+    mixer = holding(cls, **{name: nn.Linear(2, 2) for name in (*used, "called")})
+    model = holding(nn.Module, block=holding(nn.Module, mixer=mixer))
+    for name in used:
+        assert weight_readers.find_weight_reader(model, f"block.mixer.{name}") is mixer
+    assert weight_readers.find_weight_reader(model, "block.mixer.called") is None
 
 
 def test_only_an_inner_model_keeps_its_tied_head():
@@ -37,19 +54,9 @@ def test_only_an_inner_model_keeps_its_tied_head():
     assert weight_readers.find_weight_reader(inner, "lm_head") is None
 
 
-@pytest.mark.skipif(
-    Version(transformers.__version__) < Version("5.27"), reason="the table was made for 5.27"
-)
-def test_the_table_has_every_module_of_transformers_that_reads_a_weight():
-    found = set()
-    for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
-        for definition in path.read_text(encoding="utf-8").split("\nclass ")[1:]:
-            name, _, body = definition.partition("(nn.Module):")
-            if not name.isidentifier() or ".weight" not in body:
-                continue
-            linears = set(re.findall(r"self\.(\w+) = nn\.Linear\(", body))
-            read = set(re.findall(r"self\.(\w+)\.weight\b", body))
-            found |= {(name, layer) for layer in linears & read}
-    assert ("JambaMambaMixer", "dt_proj") in found
-    table = weight_readers.WEIGHT_READERS
-    assert {(name, layer) for name, layer in found if layer not in table.get(name, ())} == set()
+def test_t5_keeps_the_layer_whose_dtype_it_asks_for_and_not_those_that_it_initialises():
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    model = transformers.T5EncoderModel(config)
+    linears = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+    kept = [path for path in linears if weight_readers.find_weight_reader(model, path)]
+    assert kept == ["encoder.block.0.layer.1.DenseReluDense.wo"]

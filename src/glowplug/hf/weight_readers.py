@@ -1,102 +1,20 @@
-"""The modules of transformers that use a linear layer's `weight` instead of only calling it.
+"""Find the modules that use a linear layer's `weight` instead of only calling the layer.
 
-Glowplug's `Linear` has no `weight`, so such a layer must stay an `nn.Linear`. If a class is missing
-here, its model converts, and raises `AttributeError` when it reads the weight. Add it to the table.
+Glowplug's `Linear` has no `weight`, so such a layer must stay an `nn.Linear`. Mamba's mixer, for
+one, multiplies by `self.dt_proj.weight`, and T5 asks for `self.wo.weight.dtype`.
+
+A list of such classes would miss users' own, and those of each new release of transformers. So this
+asks Python which attributes a class's methods access.
 """
 
-from torch import nn
+import dis
+import inspect
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from types import CodeType
 
-# For a class, the attribute names of the linear layers within it, at any depth, whose weight it
-# uses. The table covers transformers 5.27, and a test compares it with later releases.
-WEIGHT_READERS = {
-    "AXK2Indexer": ["weights_proj"],
-    "BambaMixer": ["out_proj"],
-    "BloomAttention": ["dense"],
-    "BloomMLP": ["dense_4h_to_h"],
-    "BridgeTowerMLMHead": ["decoder"],
-    "ConditionalDetrMHAttentionMap": ["k_proj"],
-    "Cosmos3EdgeVisionEmbeddings": ["patch_embedding"],
-    "DabDetrMHAttentionMap": ["k_linear"],
-    "DeepseekV32Indexer": ["weights_proj"],
-    "DetrMHAttentionMap": ["k_proj"],
-    "DisentangledSelfAttention": ["in_proj"],
-    "Dots3NoteTextIndexer": ["weights_proj"],
-    "ErgoDecoderLayer": ["o_proj"],
-    "Ernie4_5_VLMoePatchEmbed": ["proj"],
-    "EsmContactPredictionHead": ["regression"],
-    "EsmFold2AtomEncoder": ["atom_linear"],
-    "EsmFold2ConfidenceHead": ["pae_head"],
-    "EsmFold2DiffusionConditioning": ["noise_proj", "pair_proj"],
-    "EsmFold2DiffusionModule": ["coords_linear"],
-    "EsmFold2InputEmbedder": ["token_bonds"],
-    "EsmFold2LanguageModelEncoder": ["pair_proj"],
-    "EsmFold2Model": ["distogram_head"],
-    "EsmFold2MSAEncoder": ["embed"],
-    "EsmFold2RelativePositionEncoding": ["embed"],
-    "EsmFoldSelfAttention": ["g_proj"],
-    "FalconH1Mixer": ["out_proj"],
-    "FalconMambaMixer": ["dt_proj"],
-    "FlavaMaskedPredictionHead": ["decoder"],
-    "Gemma3nTextAltUp": ["correction_coefs", "prediction_coefs"],
-    "Gemma4UnifiedMultimodalEmbedder": ["embedding_projection"],
-    "Gemma4UnifiedVisionEmbedder": ["patch_dense"],
-    "Gemma4VisionPatchEmbedder": ["input_proj"],
-    "Glm5NextTextIndexer": ["weights_proj"],
-    "GlmMoeDsaIndexer": ["weights_proj"],
-    "GPTNeoFlashAttention2": ["q_proj"],
-    "GradiumPhononTTSModel": ["audio_latent_proj", "audio_prompt_proj"],
-    "GraniteMoeHybridMambaLayer": ["out_proj"],
-    "GraniteSpeech5Encoder": ["input_linear"],
-    "HunYuanMoEV1Gate": ["wg"],
-    "HYV4Indexer": ["weights_proj"],
-    "HYV4VLIndexer": ["weights_proj"],
-    "Inkling2LoopMessageGate": ["down_proj"],
-    "InklingVisionModel": ["projection"],
-    "JambaMambaMixer": ["dt_proj"],
-    "Kosmos2_5VisionMlp": ["wo"],
-    "LayoutLMv2Encoder": ["rel_pos_bias", "rel_pos_x_bias", "rel_pos_y_bias"],
-    "LiquidCodecDecoderModel": ["quantizer_out_proj"],
-    "LongcatFlashTopkRouter": ["classifier"],
-    "LongT5DenseActDense": ["wo"],
-    "LSHSelfAttention": ["query_key", "value"],
-    "Mamba2Mixer": ["out_proj"],
-    "MambaMixer": ["dt_proj", "out_proj", "x_proj"],
-    "MaskFormerDetrMHAttentionMap": ["k_proj"],
-    "MiniCPMOcrViTWindowAttentionMerger": ["linear_1", "linear_2"],
-    "MiniCPMV4_6ViTWindowAttentionMerger": ["linear_1", "linear_2"],
-    "MiniCPMV4_7ViTWindowAttentionMerger": ["linear_1", "linear_2"],
-    "MistralLarge4TextIndexer": ["weights_proj"],
-    "MobileBertLMPredictionHead": ["decoder", "dense"],
-    "Molmo3PatchPositionEmbedding": ["proj"],
-    "MT5DenseActDense": ["wo"],
-    "MT5DenseGatedActDense": ["wo"],
-    "MuseGlimmerVisionPatchEmbedder": ["patch_embedding"],
-    "MuseSparkVisionPatchEmbedder": ["patch_embedding"],
-    "NemotronHMamba2Mixer": ["out_proj"],
-    "NeoMMEMultiVectorHead": ["proj"],
-    "NllbMoeDenseActDense": ["fc2"],
-    "Pix2StructTextDenseGatedActDense": ["wo"],
-    "Pix2StructVisionMlp": ["wo"],
-    "PocketTTSModel": ["audio_latent_proj", "audio_prompt_proj"],
-    "Pop2PianoDenseActDense": ["wo"],
-    "Pop2PianoDenseGatedActDense": ["wo"],
-    "Qwen2VisionTransformerPretrainedModel": ["fc2"],
-    "RwkvModel": ["output", "value"],
-    "SeamlessM4TFeedForwardNetwork": ["fc2"],
-    "SeamlessM4Tv2FeedForwardNetwork": ["fc2"],
-    "Siglip2VisionEmbeddings": ["patch_embedding"],
-    "SwitchTransformersDenseActDense": ["wo"],
-    "T5DenseActDense": ["wo"],
-    "T5DenseGatedActDense": ["wo"],
-    "TDNNLayer": ["kernel"],
-    "TimesFm2_5ResidualBlock": ["input_layer"],
-    "UdopDenseActDense": ["wo"],
-    "UdopDenseGatedActDense": ["wo"],
-    "UMT5DenseActDense": ["wo"],
-    "UMT5DenseGatedActDense": ["wo"],
-    "WavLMAttention": ["k_proj", "out_proj", "q_proj", "v_proj"],
-    "Zamba2MambaMixer": ["out_proj"],
-}
+from torch import nn
 
 
 def find_weight_reader(model: nn.Module, path: str) -> nn.Module | None:
@@ -105,18 +23,49 @@ def find_weight_reader(model: nn.Module, path: str) -> nn.Module | None:
     parent = model
     for name in parent_names:
         parent = parent.get_submodule(name)
-        if _reads_weight(parent, layer_name) or _ties_weight(parent, layer_name):
+        if layer_name in _weight_owners(type(parent)) or _ties_weight(parent, layer_name):
             return parent
     return None
-
-
-def _reads_weight(module: nn.Module, layer_name: str) -> bool:
-    # A subclass inherits the code that reads the weight.
-    classes = type(module).__mro__
-    return any(layer_name in WEIGHT_READERS.get(cls.__name__, ()) for cls in classes)
 
 
 def _ties_weight(module: nn.Module, layer_name: str) -> bool:
     """Whether `module` is a model within the model, which ties that weight to another."""
     tied_names = getattr(type(module), "_tied_weights_keys", None) or ()
     return any(f".{name}".endswith(f".{layer_name}.weight") for name in tied_names)
+
+
+@cache
+def _weight_owners(cls: type) -> frozenset[str]:
+    """Return each `name` for which a method of the class, or of a base, has `name.weight`."""
+    names = set()
+    for code in _methods_of(cls):
+        if "weight" not in code.co_names:
+            continue
+        # EXTENDED_ARG only widens the number in the instruction after it.
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for owner, access in pairwise(steps):
+            if access.opname in ("LOAD_ATTR", "STORE_ATTR") and access.argval == "weight":
+                # Python 3.13 can load two variables in one instruction. The owner is the last.
+                names.add(owner.argval[-1] if isinstance(owner.argval, tuple) else owner.argval)
+    return frozenset(names)
+
+
+def _methods_of(cls: type) -> Iterator[CodeType]:
+    for base in cls.__mro__:
+        # What every model inherits, such as resizing the embeddings, does not run in a forward.
+        if base.__module__.startswith(("torch.", "transformers.modeling_utils")):
+            continue
+        for name, member in vars(base).items():
+            function = member.fget if isinstance(member, property) else member
+            # `_init_weights` fills the weights of a new model, long before any layer is swapped.
+            if inspect.isroutine(function) and name != "_init_weights":
+                code = getattr(inspect.unwrap(function), "__code__", None)
+                if code is not None:
+                    yield from _with_inner_functions(code)
+
+
+def _with_inner_functions(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner_functions(constant)
