@@ -2,8 +2,8 @@
 
 import torch
 
-from glowplug._util.checks import check_device, check_dtype
-from glowplug.backends.base import Backend, Buffers, Plan, Refusal, Route
+from glowplug._util.checks import check_dtype, resolve_device
+from glowplug.backends.base import Backend, Plan, Refusal, Route
 from glowplug.backends.layout import Layout
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.bench.selfcheck import Outcome, check_in_this_process
@@ -15,6 +15,7 @@ from glowplug.jit.hooks import CompileHook
 from glowplug.jit.launching import launch
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 from glowplug.selection import register_backend, registered_for_now, unregister_backend
 
@@ -79,13 +80,9 @@ def check_backend(
     Raises:
         BackendCheckError: if a case raises or gives wrong values, or if all were refused.
     """
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    device, dtype = check_device(device), check_dtype("dtype", dtype)
+    device, dtype = resolve_device(device), check_dtype("dtype", dtype)
     if device.type == "meta":
         raise ValueError("the meta device computes no values, so nothing can be checked on it")
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
     with registered_for_now(backend) as name:
         outcomes = check_in_this_process(name, device, dtype)
 

@@ -10,13 +10,14 @@ from functools import partial
 
 from glowplug._util.checks import check_choice
 from glowplug.backends import backend_names, get_backend, registry
-from glowplug.backends.base import Backend, Buffers, Plan, Refusal, Route
+from glowplug.backends.base import Backend, Plan, Refusal, Route
 from glowplug.backends.registry import AUTO
 from glowplug.backends.triton.tables import chosen_tables
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.errors import FallbackWarning, NoBackendError, TrialError
 from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
 from glowplug.ops import Spec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 from glowplug.target import Target
 

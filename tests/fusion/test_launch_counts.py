@@ -62,7 +62,7 @@ def test_counts(device, launched, layers, recipe, attention, switches, compiler)
     report, counts = fusion.report, {"rms_norm": 2 * layers * norm, "silu_mul": layers * silu}
     assert (report.counts, report.triton_counts, report.skipped) == (counts, counts, ())
     assert sum(match.residual for match in report.matches) == (2 * layers - 1) * norm
-    kernels = Counter(binary.name.partition("[")[0] for binary in launched)
+    kernels = Counter(binary.kernel.name for binary in launched)
     assert {kind: kernels[f"{kind}_quantize"] for kind in counts} == counts
     plain = sum(count for name, count in kernels.items() if name.startswith("quantize"))
     assert plain == layers * (7 - 5 * norm - silu)

@@ -25,7 +25,7 @@ def test_a_checkpoint_gives_its_stored_logits(device, launched, name):
     # bfloat16 may tip a close routing decision, which moves that token's row.
     assert rows.median() < 0.015
     assert error(logits, expected["logits"]) < 0.03
-    kernels = {binary.name.partition("[")[0] for binary in launched}
+    kernels = {binary.kernel.name for binary in launched}
     assert kernels >= {"gemm", "attention", "write_kv", *["expert_gemm"] * ("moe" in name)}
 
 

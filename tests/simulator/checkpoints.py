@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from glowplug.checkpoints.sources import Files
+from glowplug.checkpoints.sources import FileSource
 
 _SIZES = {
     "vocab_size": 256,
@@ -50,7 +50,7 @@ def write_other_weights(source: Path, folder: Path) -> None:
     one, as after a step of training. With scrambled weights it would amplify rounding errors until
     no two correct back ends agreed.
     """
-    files, generator = Files(source), torch.Generator().manual_seed(0)
+    files, generator = FileSource(source), torch.Generator().manual_seed(0)
     tensors = files.read(files.names)
     for name, tensor in tensors.items():
         if tensor.ndim > 1 and _IN_A_BLOCK.search(name) and "scale" not in name:

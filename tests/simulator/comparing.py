@@ -124,7 +124,7 @@ def _compare(
 
 def _allowed_distance(binary: Binary, dtype: torch.dtype, sizes: Tensor, largest: Tensor) -> Tensor:
     """Return, for each element, one step of its dtype plus the noise of the kernel's arithmetic."""
-    kernel = binary.name.partition("[")[0]
+    kernel = binary.kernel.name
     if kernel in _EXACT_KERNELS or not dtype.is_floating_point:
         return torch.zeros_like(sizes)
     # The FP8 tensor cores of SM89 and SM90 keep only about 14 bits of a sum.

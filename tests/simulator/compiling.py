@@ -5,7 +5,7 @@ import uuid
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from glowplug.cache.entries import cache_folder
+from glowplug.cache.folders import cache_folder
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
 from glowplug.jit.toolchain import backend_for

@@ -19,7 +19,7 @@ class Fault:
     count: int = 0
 
     def __call__(self, binary: Binary, ptx: str) -> str:
-        if binary.name.partition("[")[0] != self.kernel:
+        if binary.kernel.name != self.kernel:
             return ptx
         edited = re.sub(self.pattern, self.replacement, ptx, count=self.count)
         assert edited != ptx, f"replacing {self.pattern} changes nothing in {binary}"

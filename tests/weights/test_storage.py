@@ -1,4 +1,4 @@
-"""`reuse_packed_weight_storage`. `b12x/test_compiles.py` tries it on b12x's own objects."""
+"""`reuse_packed_weight_storage`. `b12x/test_packed_objects.py` tries it on b12x's own objects."""
 
 import logging
 import math

@@ -87,6 +87,18 @@ def check_device(value: Any) -> torch.device:
         raise ValueError(f"unknown device {value!r:.60}") from error
 
 
+def resolve_device(device: Any) -> torch.device:
+    """Return the device with its index filled in. None means the GPU, if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    checked = check_device(f"cuda:{device}" if type(device) is int else device)
+    if checked.type == "cuda":
+        index = 0 if checked.index is None else checked.index
+        if index >= torch.cuda.device_count():
+            raise ValueError(f"there is no {checked}: torch finds {torch.cuda.device_count()} GPUs")
+    return torch.empty(0, device=checked).device
+
+
 def check_tensor(
     name: str,
     value: Any,

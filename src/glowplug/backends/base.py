@@ -1,23 +1,20 @@
 """The contract of a back end: for a spec, it gives a plan or the reason that there is none."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from glowplug.backends.layout import Fields as Fields
-from glowplug.backends.layout import Layout as Layout
+from glowplug.backends.layout import Layout
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.cache.base import Store
 from glowplug.jit.binary import Binary
 from glowplug.jit.hooks import CompileHook
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 from glowplug.target import Target
-
-# A layer's tensors by name. A weight's are named `<role>_<field>`, such as `gate_values`.
-Buffers = Mapping[str, Any]
 
 
 class Refusal(Exception):

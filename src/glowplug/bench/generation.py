@@ -17,7 +17,7 @@ from glowplug.bench.cases import Generation, Workload
 from glowplug.bench.fresh_process import run_child
 from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.results import NOT_REACHED, Result, reason
-from glowplug.bench.timing import Budget, Timing
+from glowplug.bench.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.bench.watcher import watching
 from glowplug.jit.runtime import runtime_for
 from glowplug.warmup.api import warm_up
@@ -68,7 +68,7 @@ def blank_result(case: Generation) -> Result:
 
 def tokens_per_second(timing: Timing, batch: int) -> float:
     """Return the throughput of decode steps that each take `timing`."""
-    return 1e6 * batch / timing.time_us
+    return US_PER_SECOND * batch / timing.time_us
 
 
 def measure_generation(case: Generation, device: torch.device, backend: str) -> Result:
@@ -187,7 +187,7 @@ class _StepClock:
     @property
     def step_us(self) -> float:
         start, end = self._start_and_end
-        return 1e6 * (end - start) / self._timed_steps
+        return US_PER_SECOND * (end - start) / self._timed_steps
 
 
 def _time_steps(model: Any, workload: Workload, **options: Any) -> Timing:
@@ -222,7 +222,7 @@ def time_peer(name: str, workload: Workload, device: torch.device, budget: Budge
             request = {"workload": asdict(workload), "device": str(device)}
             peer = Timing(**run_child(_COMPILED_PEER_PROGRAM, request, budget))
     except subprocess.TimeoutExpired:
-        peer = "the time budget ran out"
+        peer = OUT_OF_TIME
     except Exception as error:
         peer = reason(error)
     _free_memory()

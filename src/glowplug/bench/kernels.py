@@ -12,7 +12,7 @@ from glowplug.bench.machine import Ceilings, Rig
 from glowplug.bench.peers.base import Call, Peer, Unavailable, need_plain_op, peers_of_op
 from glowplug.bench.problems import Operands, Problem, make_problem
 from glowplug.bench.results import NOT_REACHED, Result, reason
-from glowplug.bench.timing import Budget, Timing
+from glowplug.bench.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.bench.watcher import watching
 from glowplug.layers.base import Layer
 from glowplug.ops.spec import WeightedSpec
@@ -116,14 +116,14 @@ class KernelBench:
             result.peers[name] = self._rig.timer(call.run)
 
         if self._budget.spent:
-            result.peers[peer.name] = "the time budget ran out"
+            result.peers[peer.name] = OUT_OF_TIME
         else:
             run_peer(peer, problem, result, check_and_time)
 
     def _shares_of_ceilings(self, problem: Problem, route: Route, timing: Timing) -> dict[str, Any]:
         """Compare a time with the GPU's bandwidth and matmul rate. The nearer one is the limit."""
-        bytes_per_second = 1e6 * problem.bytes / timing.time_us
-        flops_per_second = 1e6 * problem.flops / timing.time_us
+        bytes_per_second = US_PER_SECOND * problem.bytes / timing.time_us
+        flops_per_second = US_PER_SECOND * problem.flops / timing.time_us
         bandwidth_share = bytes_per_second / self._ceilings.bandwidth
         matmul_rate = self._ceilings.matmul.get(route.product)
         matmul_share = None if matmul_rate is None else flops_per_second / matmul_rate

@@ -9,10 +9,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from glowplug.backends.base import Layout
+from glowplug.backends.layout import Layout
 from glowplug.bench.cases import Case
 from glowplug.bench.results import Result, reason
-from glowplug.bench.timing import Run, Timing
+from glowplug.bench.timing import US_PER_SECOND, Run, Timing
 from glowplug.formats import QuantizedWeight, get_format, quantize
 from glowplug.jit.stub import stubbed_launches
 from glowplug.layers import LAYERS
@@ -148,7 +148,7 @@ def _time_in_turns(runs: list[Run], device: torch.device) -> list[Timing]:
             run()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            times.append((time.perf_counter() - start) * 1e6)
+            times.append((time.perf_counter() - start) * US_PER_SECOND)
         if time.perf_counter() >= deadline:
             break
     return [Timing.of(times) for times in times_us]

@@ -24,7 +24,7 @@ from glowplug.bench.peers.vllm_source import NOT_FOUND, VllmSource
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import Result, reason
 from glowplug.bench.suites import Start
-from glowplug.bench.timing import Budget, Timing
+from glowplug.bench.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.jit.stub import stubbed_launches
 from glowplug.models import read_model
 from glowplug.target import Target
@@ -93,7 +93,7 @@ def _summarize(start: Start, size: str, reports: list[Json]) -> Result:
         "cached": reports[0]["cached"],
         "warm_up_seconds": median(report["warm_up_seconds"] for report in reports),
     }
-    timing = Timing.of([1e6 * report["seconds"] for report in reports])
+    timing = Timing.of([US_PER_SECOND * report["seconds"] for report in reports])
     return Result("warmup", start.label, size, timing=timing, facts=facts)
 
 
@@ -109,11 +109,11 @@ def _add_vllm(
         with TemporaryDirectory(prefix="glowplug-") as cache:
             report = run_child(_VLLM_PROGRAM, request, budget, cache)
     except subprocess.TimeoutExpired:
-        cold.peers[vllm.NAME] = "the time budget ran out"
+        cold.peers[vllm.NAME] = OUT_OF_TIME
     except Unavailable as error:
         cold.peers[vllm.NAME] = reason(error)
     else:
-        cold.peers[vllm.NAME] = Timing.of([1e6 * report["seconds"]])
+        cold.peers[vllm.NAME] = Timing.of([US_PER_SECOND * report["seconds"]])
         cold.notes[vllm.NAME] = f"compile time alone, of {report['binaries']} binaries"
 
 
@@ -169,4 +169,4 @@ def time_vllm_compiles(start: Json, target: Json, package: str) -> Json:
                     peer.prepare(make_problem(call_case, operands)).run()
             except Unavailable as error:
                 sys.exit(str(error))
-    return {"binaries": len(compile_times_us), "seconds": sum(compile_times_us) / 1e6}
+    return {"binaries": len(compile_times_us), "seconds": sum(compile_times_us) / US_PER_SECOND}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from glowplug._util.integers import round_up
 from glowplug.blocks.modules import join_path
-from glowplug.formats.base import round_up
 from glowplug.layers.weighted import WeightedLayer
 
 # As torch's allocator aligns, which is more than any kernel asks for.

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
-from glowplug._util.checks import check_count, check_device, check_flag
+from glowplug._util.checks import check_count, check_device, check_flag, resolve_device
 from glowplug.blocks.discovery import find_blocks
 from glowplug.blocks.forward import BlockForward
 from glowplug.blocks.host_weights import move_to_host, weights_of
@@ -149,15 +149,10 @@ def restore_blocks(model: M, device: torch.device | str | int | None = None) -> 
 
 
 def _resolve_device(device: Any) -> torch.device:
-    """Return the device with its index filled in."""
-    checked = check_device(f"cuda:{device}" if type(device) is int else device)
-    if checked.type not in ("cuda", "cpu", "meta"):
-        raise ValueError(f"device must be a CUDA device, the CPU or meta, got {checked}")
-    if checked.type == "cuda":
-        index = 0 if checked.index is None else checked.index
-        if index >= torch.cuda.device_count():
-            raise ValueError(f"there is no {checked}: torch finds {torch.cuda.device_count()} GPUs")
-    return torch.empty(0, device=checked).device
+    is_gpu_index = type(device) is int
+    if not is_gpu_index and check_device(device).type not in ("cuda", "cpu", "meta"):
+        raise ValueError(f"device must be a CUDA device, the CPU or meta, got {device}")
+    return resolve_device(device)
 
 
 def _check_model(model: nn.Module, device: torch.device) -> None:

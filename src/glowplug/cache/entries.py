@@ -16,9 +16,12 @@ from typing import Any, Self
 from glowplug._util.counters import count
 from glowplug._util.threads import Busy
 from glowplug.cache.base import KEY_PATTERN, Store
-from glowplug.cache.folders import DRAFT_PATTERN, draft_beside, remove, writable
-from glowplug.cache.folders import cache_folder as cache_folder
-from glowplug.cache.folders import warn_unwritable as warn_unwritable
+from glowplug.cache.folders import (
+    DRAFT_PATTERN,
+    draft_beside,
+    remove,
+    writable,
+)
 from glowplug.cache.records import checksum, mark_used, read_record, seal
 
 RECORD = "entry.json"

@@ -229,10 +229,6 @@ class FileSource:
             raise ValueError(f"{file}: {_why_unreadable(file, error)}") from error
 
 
-# The former name, for the packages that still use it.
-Files = FileSource
-
-
 def _is_index(file: Path) -> bool:
     return file.name.lower().endswith(_INDEX_SUFFIX)
 

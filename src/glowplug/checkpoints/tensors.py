@@ -13,8 +13,6 @@ from glowplug._util.checks import FLOAT_DTYPES, dtype_name
 from glowplug.checkpoints import suffixes
 from glowplug.checkpoints.producers import read_quantization
 from glowplug.checkpoints.schemes import UNQUANTIZED, Quantization, Scheme
-from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX as FIELD_OF_SUFFIX
-from glowplug.checkpoints.suffixes import SUFFIXES as SUFFIXES
 from glowplug.formats import FORMATS, Format, get_format
 from glowplug.formats.base import EXPONENT_DTYPES, FLOAT_SCALE_DTYPES, PACKED_DTYPES
 from glowplug.formats.mx import powers_of_two

@@ -13,7 +13,7 @@ from glowplug.backends.triton import tables
 from glowplug.cli.output import say
 from glowplug.jit.runtime import Runtime
 from glowplug.selection import BackendChoice, check_backend_choice
-from glowplug.warmup.api import DEFAULT_TARGET, runtime_to_build_for
+from glowplug.warmup.request import DEFAULT_TARGET, runtime_to_build_for
 
 _BACKEND_NAMES = ", ".join(backend_names())
 # More digits than a 64-bit integer has.

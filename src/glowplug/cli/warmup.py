@@ -39,6 +39,7 @@ def warmup(
     sizes = None
     if capture_sizes is not None:
         sizes = options.parse_counts("--capture-sizes", capture_sizes)
+    backend_choice = options.parse_backend(backend)
     options.use_tables(tables)
     specs = read_model(model, **settings)
     try:
@@ -50,7 +51,7 @@ def warmup(
             max_seq_len=max_seq_len,
             dry_run=dry_run,
             target=target,
-            backend=backend,
+            backend=backend_choice,
             jobs=jobs,
             cache_dir=cache_dir,
             progress=True,

@@ -11,7 +11,7 @@ To add a format:
 
 1. Subclass `Format` in a file of this package.
 2. Add one line to `registry.py`.
-3. Write its tile loader in `backends/triton`, and its sections in the tables under `kernels/`.
+3. Write its tile loader and its table sections. `backends/triton/formats.py` says how.
 
 Other code asks the codec for a property. It does not compare format names.
 """
@@ -25,8 +25,7 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import FLOAT_DTYPES
-from glowplug._util.integers import ceil_div as ceil_div
-from glowplug._util.integers import round_up as round_up
+from glowplug._util.integers import ceil_div
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0

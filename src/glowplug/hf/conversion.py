@@ -7,8 +7,9 @@ from typing import TypeVar
 import torch
 from transformers import PreTrainedModel
 
+from glowplug._util.checks import resolve_device
 from glowplug.checkpoints.schemes import Quantization
-from glowplug.hf.checks import check_backend_accepts, check_cache_tokens, resolve_device
+from glowplug.hf.checks import check_backend_accepts, check_cache_tokens
 from glowplug.hf.install import install
 from glowplug.hf.planner import Planner
 from glowplug.hf.report import ConversionReport, warn_of_unsupported

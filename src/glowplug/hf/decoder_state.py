@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from glowplug._util.integers import ceil_div
 from glowplug.errors import ReloadError
-from glowplug.formats.base import ceil_div
 from glowplug.hf import graphs
 from glowplug.hf.pages import PagePool
 from glowplug.hf.sequences import Sequences

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from glowplug._util.graph_capture import garbage_collection_paused
-from glowplug.formats.base import ceil_div
+from glowplug._util.integers import ceil_div
 from glowplug.hf.pages import PagePool
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import Step, pack_metadata

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from glowplug._util.files import check_table, read_mapping
+from glowplug._util.files import read_mapping
+from glowplug._util.schema import convert
 from glowplug.checkpoints.sources import MAX_INDEX_BYTES
 from glowplug.models.resolve import download_config, is_hub_id
 
@@ -46,7 +47,7 @@ def download_weights(hub_id: str, folder: Path) -> None:
         raise ValueError(f"found no safetensors weights of {hub_id}; pickled ones are never loaded")
 
     index = read_mapping(folder / _INDEX_FILE, MAX_INDEX_BYTES)
-    weight_map = check_table("weight_map", index.get("weight_map"))
+    weight_map = convert(f"weight_map in {_INDEX_FILE}", index.get("weight_map"), dict[str, object])
     shard_names = set()
     for name in weight_map.values():
         # Anything but a plain file name is refused later, when the folder is read.

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from glowplug.checkpoints.sources import Files
-from glowplug.checkpoints.tensors import FIELD_OF_SUFFIX
+from glowplug._util.checks import resolve_device
+from glowplug.checkpoints.sources import FileSource
+from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX
 from glowplug.errors import UnknownNamesError
-from glowplug.hf.checks import check_backend_accepts, check_cache_tokens, resolve_device
+from glowplug.hf.checks import check_backend_accepts, check_cache_tokens
 from glowplug.hf.conversion import swap_dense_layers
 from glowplug.hf.hub import download_weights, find_folder
 from glowplug.hf.install import install
@@ -26,7 +27,7 @@ from glowplug.models.resolve import read_folder
 from glowplug.models.shapes import ModelShapes
 from glowplug.models.specs import to_specs
 from glowplug.selection import BackendChoice, check_backend_choice
-from glowplug.warmup.api import head_starts, start_building
+from glowplug.warmup.head_start import head_starts, start_building
 from glowplug.weights import WeightManager
 
 logger = logging.getLogger(__name__)
@@ -170,7 +171,7 @@ def _find_quantized_modules(model: PreTrainedModel, folder: Path) -> set[str]:
     """Return the paths of the modules for which the checkpoint stores weight scales."""
     rename = Renamer.for_model(model)
     paths = set()
-    for stored_name in Files(folder).names:
+    for stored_name in FileSource(folder).names:
         name = rename(stored_name)
         if name is None:
             continue

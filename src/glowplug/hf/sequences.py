@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glowplug.formats.base import ceil_div
+from glowplug._util.integers import ceil_div
 from glowplug.hf.pages import PagePool
 
 

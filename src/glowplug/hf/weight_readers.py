@@ -23,7 +23,8 @@ def find_weight_reader(model: nn.Module, path: str) -> nn.Module | None:
     parent = model
     for name in parent_names:
         parent = parent.get_submodule(name)
-        if layer_name in _weight_owners(type(parent)) or _ties_weight(parent, layer_name):
+        cls: type = type(parent)
+        if layer_name in _weight_owners(cls) or _ties_weight(parent, layer_name):
             return parent
     return None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from glowplug.cache.entries import warn_unwritable
+from glowplug.cache.folders import warn_unwritable
 
 # The folders of the compiles in progress.
 _scratch_folders: set[str] = set()

@@ -201,7 +201,6 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         """Bind after the spec, device or buffers changed. A refusal is raised by the next call."""
         self._plan = None
         Layer.rebind_count += 1
-        Layer.bindings = Layer.rebind_count
         try:
             self._bind()
         except NoBackendError:
@@ -291,10 +290,3 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         if first_buffer is not None:
             self._device = self._compute_device_for(first_buffer.device)
         self._rebind()
-
-    # Former names, for the packages that still use them.
-    bindings = 0
-    _requested = property(lambda self: self.requested_backend)
-    _key = property(lambda self: self.op_key)
-    _fault = property(lambda self: self.reload_error)
-    _packed_names = property(lambda self: self.packed_names)

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from glowplug.backends.base import Buffers
 from glowplug.jit.guard import record_late_call, this_thread
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
 

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from glowplug.backends.base import Layout, Plan
+from glowplug.backends.base import Plan
+from glowplug.backends.layout import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.staging.slicer import WeightSlicer

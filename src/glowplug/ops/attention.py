@@ -15,8 +15,9 @@ from glowplug._util.checks import (
     check_flag,
     check_positive,
 )
+from glowplug._util.integers import ceil_div
 from glowplug.formats import QuantizedWeight
-from glowplug.formats.base import FP8, ceil_div
+from glowplug.formats.base import FP8
 from glowplug.ops.base import Buffers, Op
 from glowplug.ops.limits import Limits
 from glowplug.ops.samples import MAX_SAMPLE_TOKENS, CallSize, RandomTensors, Sample

@@ -17,13 +17,9 @@ from glowplug.selection import BackendChoice, check_backend_choice
 from glowplug.target import Target
 from glowplug.warmup.background import WarmupHandle
 from glowplug.warmup.gpu import Device, check_gpu, current_gpu, devices_to_warm
-from glowplug.warmup.head_start import head_starts as head_starts
-from glowplug.warmup.head_start import start_building as start_building
 from glowplug.warmup.registry import WarmupRegistry
 from glowplug.warmup.report import WarmupReport
-from glowplug.warmup.request import DEFAULT_TARGET as DEFAULT_TARGET
 from glowplug.warmup.request import Request
-from glowplug.warmup.request import runtime_to_build_for as runtime_to_build_for
 from glowplug.warmup.run import Run
 
 

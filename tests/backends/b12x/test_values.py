@@ -84,7 +84,7 @@ def test_only_unused_slots_that_are_not_finite_change():
 def test_layers_compile_to_one_op():
     layer, w, bias = layers.linear("nvfp4")
     x = uneven(9, w.shape[1], dtype=layer.dtype)
-    y = torch.ops.glowplug.linear(x, list(layer.buffers()), layer._key)
+    y = torch.ops.glowplug.linear(x, list(layer.buffers()), layer.op_key)
     assert_rows_close(y, gemm.reference(x, w, bias, quantized=True))
 
 

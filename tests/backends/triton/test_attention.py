@@ -116,7 +116,7 @@ def test_many_ragged_sequences(device):
 
 def test_long_decode_is_split_and_needs_no_prefill_launch(device, launched):
     check(attention(device, 4, 1), [(1, 3000)])
-    assert [binary.name.partition("[")[0] for binary in launched] == ["attention", "merge_splits"]
+    assert [binary.kernel.name for binary in launched] == ["attention", "merge_splits"]
 
 
 def test_other_sizes_and_a_custom_scale(device):
@@ -220,7 +220,7 @@ def test_windows_at_tile_edges(device, window):
 @pytest.mark.parametrize(("heads", "new"), [(8, 8), (4, 5), (16, 4)])
 def test_a_few_tokens_on_a_long_context_are_split(device, launched, heads, new):
     check(attention(device, heads, 1), [(new, 1500), (1, 70)])
-    assert [binary.name.partition("[")[0] for binary in launched] == ["attention", "merge_splits"]
+    assert [binary.kernel.name for binary in launched] == ["attention", "merge_splits"]
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

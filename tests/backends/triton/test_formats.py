@@ -5,7 +5,7 @@ import pytest
 import glowplug as gp
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.activations import quantizer
-from glowplug.backends.triton.formats import KERNEL_FORMATS, KernelFormat
+from glowplug.backends.triton.formats import TILE_LOADERS, kernel_format
 from glowplug.backends.triton.fused import SiluMulQuantizer
 from glowplug.backends.triton.gemm import TritonGemm
 from glowplug.backends.triton.moe import TritonMoe
@@ -42,7 +42,7 @@ def compile_errors(binary):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_has_a_loader_and_if_quantized_a_quantizer(name):
-    row = KERNEL_FORMATS[name]
+    row = kernel_format(name)
     spec = gp.GemmSpec(256, 256, format=name, activations="quantized")
     plan = plan_for(spec)
     products = [binary for binary in plan.binaries(Limits()) if binary.name.startswith("gemm[")]
@@ -53,21 +53,22 @@ def test_every_format_has_a_loader_and_if_quantized_a_quantizer(name):
 
 @pytest.mark.parametrize("spec", [GEMM, MOE], ids=["gemm", "moe"])
 def test_a_format_without_a_row_is_refused(monkeypatch, spec):
-    monkeypatch.delitem(KERNEL_FORMATS, "mxfp8")
+    monkeypatch.delitem(TILE_LOADERS, "mxfp8")
     with pytest.raises(Refusal, match="no tile loader for mxfp8"):
         plan_for(spec)
 
 
 @pytest.mark.parametrize("name", [None, "int4"])
 def test_a_format_without_a_quantizer_is_refused(monkeypatch, name):
-    monkeypatch.setitem(KERNEL_FORMATS, "mxfp8", KernelFormat("mxfp8", quantizer=name))
+    monkeypatch.setitem(TILE_LOADERS, "mxfp8", name)
     with pytest.raises(Refusal, match="no activation quantizer for mxfp8"):
         quantizer(GEMM, offline_runtime(TARGET))
 
 
 @pytest.mark.triton_version
 def test_an_unknown_tile_loader_does_not_compile(monkeypatch):
-    monkeypatch.setitem(KERNEL_FORMATS, "bf16", KernelFormat("int4", quantizer=None))
+    monkeypatch.setattr(type(FORMATS["bf16"]), "tile_loader", "int4")
+    monkeypatch.setitem(TILE_LOADERS, "int4", None)
     binary = plan_for(gp.GemmSpec(256, 256)).binaries(Limits(1))[0]
     assert "FORMAT names no tile loader" in compile_errors(binary)
 

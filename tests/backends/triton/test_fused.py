@@ -57,7 +57,7 @@ def oracle(inputs, weight_offset=0.0, eps=0.0, rounds_twice=False):
 
 
 def fused(kind, layers, inputs, **options):
-    key = fused_key(kind, inputs, OPTIONS[kind] | options, [layer._key for layer in layers])
+    key = fused_key(kind, inputs, OPTIONS[kind] | options, [layer.op_key for layer in layers])
     buffers = [buffer for layer in layers for buffer in layer.buffers()]
     return fused_linear([t.to(layers[0].device) for t in inputs.values()], buffers, key)
 
@@ -76,7 +76,7 @@ def unquantized(kind, inputs, device, **options):
 
 
 def names(launched):
-    return [binary.name.partition("[")[0] for binary in launched if "sum_splits" not in binary.name]
+    return [binary.kernel.name for binary in launched if "sum_splits" not in binary.name]
 
 
 @pytest.mark.parametrize(

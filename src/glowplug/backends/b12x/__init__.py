@@ -98,6 +98,5 @@ def plan(spec: Spec, runtime: Runtime | None) -> Plan:
 @functools.cache
 def adapter(spec: Spec, runtime: Runtime) -> Plan:
     """Return the one plan of a spec on a runtime. It remembers which buckets are warm."""
-    made = resolve_name(PLANS[spec.op])(spec, runtime)
-    made.takes_quantized_input = spec.op == "gemm"
-    return made
+    plan_class = resolve_name(PLANS[spec.op])
+    return plan_class(spec, runtime)

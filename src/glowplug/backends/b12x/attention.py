@@ -25,13 +25,14 @@ from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
 from glowplug.backends.b12x.library import get_b12x_paged_attention
 from glowplug.backends.b12x.trials import Trial
 from glowplug.backends.b12x.trials.attention import AttentionTrial
-from glowplug.backends.base import Buffers, Route
+from glowplug.backends.base import Route
 from glowplug.backends.triton.attention import TritonAttention
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.tables import load_table
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
 _DECODE_ROUTE = Route(1, 1, "a16", "decode, padded to a power of two sequences")

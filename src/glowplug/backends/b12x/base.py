@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from glowplug.backends.b12x.pool import BucketJob, Gpu
-from glowplug.backends.base import Buffers, Plan
+from glowplug.backends.base import Plan
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.errors import LateCompileError, TrialError
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.guard import report_miss
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
 if TYPE_CHECKING:

@@ -13,13 +13,15 @@ from glowplug.backends.b12x.limits import A16_MULTIPLES, no_kernel_for
 from glowplug.backends.b12x.template import fill_template, make_template
 from glowplug.backends.b12x.trials import Trial
 from glowplug.backends.b12x.trials.gemm import GemmTrial
-from glowplug.backends.base import Buffers, Layout, Route
+from glowplug.backends.base import Route
+from glowplug.backends.layout import Layout
 from glowplug.backends.triton.activations import Activations, Operand, quantizer
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.weighted import native_product
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
 # Up to this many tokens, b12x itself prefers 16-bit activations to quantized ones.
@@ -68,6 +70,8 @@ def _routes(spec: GemmSpec, max_a16_tokens: int) -> tuple[Route, ...]:
 
 class B12xGemm(B12xPlan[GemmSpec]):
     """b12x rounds a token count up to a power of two itself, so calls need no padding."""
+
+    takes_quantized_input = True
 
     def __init__(self, spec: GemmSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from glowplug._util.integers import round_up
-from glowplug.backends.base import Fields, Layout
+from glowplug.backends.layout import Fields, Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.base import positive
 

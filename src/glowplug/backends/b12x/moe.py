@@ -21,11 +21,12 @@ from glowplug.backends.b12x.limits import ACT_FNS, no_kernel_for
 from glowplug.backends.b12x.template import fill_template, make_template
 from glowplug.backends.b12x.trials import Trial
 from glowplug.backends.b12x.trials.moe import MoeTrial
-from glowplug.backends.base import Buffers, Route
+from glowplug.backends.base import Route
 from glowplug.backends.triton.moe import MAP_BINARY, local_ids
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
 # Up to this many tokens, b12x picks its kernel by the exact count, so each count is a bucket.

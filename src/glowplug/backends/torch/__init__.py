@@ -23,10 +23,7 @@ class TorchBackend(Backend):
     def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
         if spec.op not in PLANS:
             raise Refusal(f"torch has no plan for the op {spec.op}")
-        plan = PLANS[spec.op](spec, runtime)
-        plan.is_fallback = True
-        plan.takes_quantized_input = spec.op == "gemm"
-        return plan
+        return PLANS[spec.op](spec, runtime)
 
     def is_slow_for(self, spec: Spec) -> bool:
         return not suits_cublas(spec)

@@ -7,10 +7,11 @@ masks take the place of slices.
 import torch
 from torch import Tensor
 
-from glowplug.backends.base import Buffers, Route
+from glowplug.backends.base import Route
 from glowplug.backends.torch.base import TorchPlan, without_autocast
 from glowplug.formats.base import FP8_MAX
 from glowplug.ops.attention import AttentionPlan, AttentionSpec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
 # Queries are taken in chunks whose scores hold about this many values.

@@ -7,10 +7,11 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 from torch import Tensor
 
-from glowplug.backends.base import Buffers, Plan
+from glowplug.backends.base import Plan
 from glowplug.backends.units import WarmupUnit
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import OPS, Spec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 from glowplug.ops.samples import RandomTensors
 
@@ -41,6 +42,7 @@ class TorchPlan(Plan, Generic[S]):
 
     spec: S
     runtime: Runtime | None
+    is_fallback = True
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         return WarmupUnit(

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glowplug.backends.base import Buffers, Route
+from glowplug.backends.base import Route
 from glowplug.backends.torch.base import TorchPlan, without_autocast
 from glowplug.formats import get_format, quantize
 from glowplug.jit.runtime import Runtime
+from glowplug.ops.base import Buffers
 from glowplug.ops.gemm import GemmPlan, GemmSpec
 from glowplug.ops.limits import Limits
 from glowplug.ops.moe import MoePlan, MoeSpec, activate, activation_dtype
@@ -58,6 +59,8 @@ class _WeightedPlan(TorchPlan[W]):
 
 
 class TorchGemm(_WeightedPlan[GemmSpec], GemmPlan):
+    takes_quantized_input = True
+
     @without_autocast
     def run(self, buffers: Buffers, x: Tensor, rounded: Tensor | None = None) -> Tensor:
         """`rounded` is `x` as the activation quantizer leaves it, if the caller has that."""

@@ -51,9 +51,7 @@ def plan(spec: Spec, runtime: Runtime | None, table: Table | None = None) -> Pla
     _refuse_missing_fp8(spec, target)
     _refuse_old_assembler(target)
     plan_class = resolve_name(PLANS[spec.op])
-    made = plan_class(spec, runtime, table or load_table(target.arch))
-    made.takes_quantized_input = spec.op == "gemm"
-    return made
+    return plan_class(spec, runtime, table or load_table(target.arch))
 
 
 def _refuse_missing_fp8(spec: Spec, target: Target) -> None:

@@ -35,7 +35,7 @@ class Activations:
     """Prepares the activations for one kind of product. This base class leaves them as they are.
 
     Attributes:
-        quantizer: The quantizer's name in `formats.KERNEL_FORMATS`, or None.
+        quantizer: The quantizer's name in `formats.TILE_LOADERS`, or None.
         binaries: What `prepare` launches.
         value_dtype, scale_dtype, row_scale_dtype: The dtypes of the operand's three parts. A part
             that is absent has None.
@@ -293,7 +293,7 @@ def quantizer(
     by_expert: bool = False,
     plain: bool = False,
 ) -> Activations:
-    """Return the activation quantizer that `formats.KERNEL_FORMATS` names for the spec's format.
+    """Return the activation quantizer that `formats.TILE_LOADERS` names for the spec's format.
 
     Args:
         native: The GPU has tensor cores for the format. Otherwise the format is emulated.

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT, dtype_name
 from glowplug._util.integers import ceil_div
-from glowplug.backends.base import Buffers, Refusal, Route
+from glowplug.backends.base import Refusal, Route
 from glowplug.backends.triton.base import (
     HOPPER,
     TCGEN05_ARCHS,
@@ -33,6 +33,7 @@ from glowplug.backends.triton.tables import Table, Variant
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
 MAX_HEAD_DIM = 256

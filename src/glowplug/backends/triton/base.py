@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from glowplug._util.integers import round_up
-from glowplug.backends.base import Buffers, Plan
+from glowplug.backends.base import Plan
 from glowplug.backends.triton.tables import Table
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
 S = TypeVar("S", bound=Spec)

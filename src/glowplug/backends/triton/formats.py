@@ -2,8 +2,8 @@
 
 To run a new format on Triton:
 
-1. Add its row to `KERNEL_FORMATS`.
-2. If no tile loader fits, write one in `kernels/loaders.py`.
+1. Name its tile loader in its codec's `tile_loader`.
+2. If no tile loader fits, write one in `kernels/loaders.py`, and add it to `TILE_LOADERS`.
 3. If no quantizer fits, write its kernel in `kernels/quantize.py`, its launcher in
    `activations.py` and its branch in `kernels/fused.py`.
 4. Add the sections `gemm.<format>` and `moe.<format>` to the variant tables.
@@ -12,6 +12,7 @@ To run a new format on Triton:
 from dataclasses import dataclass
 
 from glowplug.backends.base import Refusal
+from glowplug.formats import get_format
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,20 @@ class KernelFormat:
     quantizer: str | None
 
 
-KERNEL_FORMATS = {
-    "bf16": KernelFormat(tile_loader="bf16", quantizer=None),
-    # A tensor's one scale is stored for each row, so the kernels see no difference between these.
-    "fp8_tensor": KernelFormat(tile_loader="fp8_channel", quantizer="fp8_row"),
-    "fp8_channel": KernelFormat(tile_loader="fp8_channel", quantizer="fp8_row"),
-    "fp8_block": KernelFormat(tile_loader="fp8_block", quantizer="fp8_block"),
-    "mxfp8": KernelFormat(tile_loader="mxfp8", quantizer="mxfp8"),
-    "mxfp4": KernelFormat(tile_loader="mxfp4", quantizer="mxfp4"),
-    "nvfp4": KernelFormat(tile_loader="nvfp4", quantizer="nvfp4"),
+# Each tile loader, with the quantizer of the activations that its weights are multiplied by.
+TILE_LOADERS: dict[str, str | None] = {
+    "bf16": None,
+    "fp8_channel": "fp8_row",
+    "fp8_block": "fp8_block",
+    "mxfp8": "mxfp8",
+    "mxfp4": "mxfp4",
+    "nvfp4": "nvfp4",
 }
 
 
 def kernel_format(format: str) -> KernelFormat:
-    """Return a format's row of `KERNEL_FORMATS`, or raise `Refusal` if it has none."""
-    if format not in KERNEL_FORMATS:
+    """Return how the kernels handle a format, or raise `Refusal` if they lack its tile loader."""
+    tile_loader = get_format(format).tile_loader
+    if tile_loader not in TILE_LOADERS:
         raise Refusal(f"Triton has no tile loader for {format}")
-    return KERNEL_FORMATS[format]
+    return KernelFormat(tile_loader, quantizer=TILE_LOADERS[tile_loader])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div, round_up
-from glowplug.backends.base import Buffers, Route
+from glowplug.backends.base import Route
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR, aligned, without_padding
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
@@ -16,6 +16,7 @@ from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
 MAX_SPLITS = 16

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div
-from glowplug.backends.base import Layout
+from glowplug.backends.layout import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.mx import powers_of_two
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div, round_up
-from glowplug.backends.base import Buffers, Refusal, Route
+from glowplug.backends.base import Refusal, Route
 from glowplug.backends.triton.activations import (
     Activations,
     Fp8Activations,
@@ -30,6 +30,7 @@ from glowplug.formats.base import FP8
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
+from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 from glowplug.ops.moe import activation_dtype
 

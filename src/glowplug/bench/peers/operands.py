@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div
 from glowplug.backends.b12x.layout import swizzle
 from glowplug.bench.peers.base import GemmProblem, MoeProblem, Unavailable
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import ceil_div
 
 
 class QuantizedInput(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from glowplug._util.integers import ceil_div
 from glowplug.bench.peers.base import (
     MOE_TOLERANCES,
     PREQUANTIZED,
@@ -26,7 +27,6 @@ from glowplug.bench.peers.base import (
 from glowplug.bench.peers.operands import quantized_input
 from glowplug.bench.peers.vllm_source import ATTENTION, GEMM, MOE, VllmSource
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import ceil_div
 from glowplug.ops import GemmSpec, Spec
 from glowplug.target import Target
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from glowplug.backends.base import Layout
+from glowplug.backends.layout import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.layers.staging.reading import ModuleWeights, read_module, split_off_input_scale
 from glowplug.layers.staging.slices import ALL_EXPERTS, SliceSet, WeightSlice

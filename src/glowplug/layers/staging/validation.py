@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glowplug.backends.base import Layout
+from glowplug.backends.layout import Layout
 from glowplug.formats import get_format
 from glowplug.layers.staging.assembly import WeightAssembler, scale_group
 from glowplug.layers.staging.slicer import Modules, WeightSlicer

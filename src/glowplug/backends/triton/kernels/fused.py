@@ -4,7 +4,7 @@ A program holds its part of one row as CHUNKS tensors of `[1, BLOCK]`, so that a
 rounded up to a power of two. The row is rounded to 16 bits wherever eager PyTorch rounds it, and
 then gets the very codes, scales and layout that `quantize.py` would give it.
 
-FORMAT is a name from `formats.KERNEL_FORMATS`, or `a16` for no quantization. `_store_operand` has a
+FORMAT is a quantizer in `formats.TILE_LOADERS`, or `a16` for none. `_store_operand` has a
 branch for each. A new kernel computes its chunks and hands them to `_store_operands`.
 """
 

@@ -1,7 +1,7 @@
 """The tile loaders: for each weight format, load one K step of weights and multiply by it.
 
 Weights lie as `layout.TiledLayout` packs them: panels of 128 rows, each a run of 128 x 128 tiles.
-`formats.KERNEL_FORMATS` names each format's loader, and that name arrives here as FORMAT. To add a
+Each format's codec names its `tile_loader`, and that name arrives here as FORMAT. To add a
 loader, write its `_step_` function and list it in `accumulate`.
 
 A loader has up to two paths. With 8-bit elements in `x`, the tensor cores take the packed operands
