@@ -13,6 +13,7 @@ import re
 import textwrap
 import types
 import typing
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -145,7 +146,7 @@ def result_type(function: Any) -> Any:
     annotation = inspect.signature(function).return_annotation
     is_wrapped_generator = inspect.isgeneratorfunction(getattr(function, "__wrapped__", None))
     if is_wrapped_generator and typing.get_args(annotation):
-        return typing.ContextManager[typing.get_args(annotation)[0]]
+        return AbstractContextManager[typing.get_args(annotation)[0]]
     return annotation
 
 
