@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from glowplug._util.checks import check_choice
+from glowplug._util.text import printable
 from glowplug.backends import backend_names, get_backend, registry
 from glowplug.backends.base import Backend, Plan, Refusal, Route
 from glowplug.backends.registry import AUTO
@@ -89,7 +90,7 @@ _selections: dict[tuple[Spec, Runtime | None, BackendChoice, str], Selection] = 
 # By back end: how it failed its check for a spec and a runtime that it had accepted.
 _withdrawn: dict[str, dict[tuple[Spec, Runtime | None], str]] = defaultdict(dict)
 # Each is called with a spec whose layers must select again.
-withdrawal_listeners: list[Callable[[Spec], None]] = []
+reselection_listeners: list[Callable[[Spec], None]] = []
 _warned: set[tuple[Spec, str]] = set()
 
 
@@ -98,7 +99,7 @@ def register_backend(name: str, backend: Backend, *, before: str | None = None) 
 
     Layers that exist select again, and repack their weights if they move to it. So register it
     before warmup and before capturing graphs. An installed package can register one through the
-    entry point group `glowplug.backends` instead.
+    entry point group `glowplug.backends` instead. This call replaces a plugin of the same name.
 
     Args:
         name: what `backend=` and reports call it.
@@ -149,6 +150,14 @@ def _remove(name: str) -> None:
     _withdrawn.pop(name, None)
 
 
+def _select_again_with_plugin(name: str) -> None:
+    """Importing a plugin may itself select, before the plugin has its place in the order."""
+    _select_again(_specs_affected_by(name))
+
+
+registry.plugin_listeners.append(_select_again_with_plugin)
+
+
 def _specs_affected_by(name: str) -> set[Spec]:
     return {
         spec
@@ -160,7 +169,7 @@ def _specs_affected_by(name: str) -> set[Spec]:
 def _select_again(specs: Collection[Spec]) -> None:
     _forget(lambda spec, choice: spec in specs)
     for spec in specs:
-        for listener in withdrawal_listeners:
+        for listener in reselection_listeners:
             listener(spec)
 
 
@@ -236,13 +245,25 @@ def _plan(name: str, spec: Spec, runtime: Runtime | None, was_named: bool) -> Pl
     reason = reason or _withdrawn[name].get((spec, runtime))
     if reason:
         raise Refusal(reason)
-    plan = backend.plan(spec, runtime)
+    try:
+        plan = backend.plan(spec, runtime)
+    except ImportError as error:
+        # A back end may put off importing its library until a spec needs it.
+        raise Refusal(printable(f"{name} cannot import what it needs: {error!s:.300}")) from error
+    _check_plan(name, plan)
+    # A back end that was asked for by name does all of the work itself.
+    return plan.pin() if was_named else plan
+
+
+def _check_plan(name: str, plan: object) -> None:
     if not isinstance(plan, Plan):
         raise TypeError(
             f"the back end {name} must return a Plan or raise Refusal, got {type(plan).__name__}"
         )
-    # A back end that was asked for by name hands no call to one that was not.
-    return plan.pin() if was_named else plan
+    if not hasattr(plan, "run"):
+        raise TypeError(f"{type(plan).__name__} of the back end {name} has no run method")
+    if plan.routes and plan.routes[0].min_tokens != 1:
+        raise ValueError(f"the first route of {type(plan).__name__} must start at 1 token")
 
 
 def _reasons(rejected: Mapping[str, str]) -> str:

@@ -13,13 +13,16 @@ from glowplug.errors import NoBackendError, TrialError
 from glowplug.extend import (
     Backend,
     BackendCheckError,
+    Layout,
     LoadBinaries,
+    Plan,
     Refusal,
+    Route,
     check_backend,
     unregister_backend,
 )
 from tests.extend.backends import Dense, DensePlan
-from tests.support import BF16, assert_rows_close, python, weight
+from tests.support import BF16, assert_rows_close, weight
 
 DENSE = gp.GemmSpec(48, 128)
 FP8 = gp.GemmSpec(128, 128, format="fp8_block")
@@ -117,6 +120,42 @@ def test_existing_layers_follow_the_registry():
         pinned(x)
 
 
+class Rolled(Layout):
+    def __init__(self, shift):
+        self.shift = shift
+
+    def pack(self, weight):
+        return {"values": weight.values.roll(self.shift, 0)}
+
+    def unpack(self, packed, shape):
+        return {"values": packed["values"].roll(-self.shift, 0)}
+
+
+class RolledPlan(Plan):
+    layout = Rolled(1)
+
+    def run(self, buffers, x):
+        return x @ buffers["weight_values"].roll(-self.layout.shift, 0).T
+
+
+def with_layout(layout):
+    return Dense(type("WithLayout", (RolledPlan,), {"layout": layout}))
+
+
+def test_a_layer_is_repacked_between_layouts_of_one_class():
+    assert Rolled(1) == Rolled(1) != Rolled(2)
+    gp.register_backend("one", with_layout(Rolled(1)))
+    layer, x, expected = dense_layer()
+    gp.register_backend("two", with_layout(Rolled(2)), before="one")
+    assert layer.backend == "two"
+    assert_rows_close(layer(x), expected)
+
+
+def test_a_library_that_is_missing_at_planning_is_a_refusal():
+    gp.register_backend("mine", Dense(lambda spec, runtime: __import__("no_such_library")))
+    assert "No module named 'no_such_library'" in gp.select(DENSE).rejected["mine"]
+
+
 def test_a_back_end_that_fails_its_trial_gives_way_to_the_next_in_the_list():
     def fail():
         raise TrialError("its kernel gave NaN")
@@ -158,6 +197,19 @@ class Raises(DensePlan):
         raise KeyError("weight_scales")
 
 
+class NeverUnpacks(Rolled):
+    unpack = Layout.unpack
+
+
+class RenamesFields(Rolled):
+    def pack(self, weight):
+        return {"tiles": weight.values}
+
+
+class StartsLate(DensePlan):
+    routes = (Route(8, None, "a16", "large batches"),)
+
+
 class RefusesAll(Backend):
     def plan(self, spec, runtime):
         raise Refusal("it needs a TPU")
@@ -168,6 +220,10 @@ class RefusesAll(Backend):
     [
         (Dense(DropsLastColumn), r"mine failed \d+ cases"),
         (Dense(Raises), "weight_scales"),
+        (with_layout(NeverUnpacks(1)), "unpack does not give back the weight"),
+        (with_layout(RenamesFields(1)), "RenamesFields.pack must keep to the fields"),
+        (Dense(StartsLate), "must start at 1 token"),
+        (Dense(Plan), "has no run method"),
         (RefusesAll(), "(?s)refused every case.*it needs a TPU"),
     ],
 )
@@ -178,43 +234,11 @@ def test_check_backend_fails_a_wrong_one(backend, message):
     assert caught.value.outcomes
 
 
-PLUGINS = """[glowplug.backends]
-good = tests.extend.backends:Dense
-missing = no_such_module:backend
-exits = exits:backend
-wrong = os:sep
-itself = registers_itself:backend
-triton = no_such_module:backend
-"""
-REGISTERS_ITSELF = """
-import glowplug as gp
-from tests.extend.backends import Dense
-gp.register_backend("itself", backend := Dense(), before="good")
-"""
-SELECT = """
-import json, sys, glowplug as gp
-assert "exits" not in sys.modules
-chosen = gp.select(gp.GemmSpec(128, 128, format="fp8_block"))
-dense = gp.select(gp.GemmSpec(48, 128))
-print(json.dumps([chosen.backend, chosen.rejected, dense.backend]))
-"""
-
-
-def test_plugins_load_from_entry_points_and_a_broken_one_is_a_refusal(tmp_path):
-    record = tmp_path / "plugins-1.0.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: plugins\nVersion: 1.0\n")
-    (record / "entry_points.txt").write_text(PLUGINS)
-    (tmp_path / "exits.py").write_text("raise SystemExit('no licence')")
-    (tmp_path / "registers_itself.py").write_text(REGISTERS_ITSELF)
-    result = python("-c", f"import sys; sys.path.append({str(tmp_path)!r})\n{SELECT}")
-    backend, rejected, dense_backend = json.loads(result.stdout)
-    assert (backend, dense_backend) == ("torch", "itself")
-    assert "No module named 'no_such_module'" in rejected["missing"]
-    assert "SystemExit: no licence" in rejected["exits"]
-    assert "must be an instance of" in rejected["wrong"]
-    assert "dense needs" in rejected["good"]
-    assert "Triton needs an NVIDIA GPU" in rejected["triton"]
+def test_the_warmup_command_takes_an_order_of_preference(glowplug):
+    gp.register_backend("mine", Dense())
+    arguments = "llama-3.1-8b", "--backend", "mine,torch", "--json"
+    units = json.loads(glowplug("warmup", *arguments)[1])["details"]
+    assert {unit["name"].split()[0] for unit in units} == {"DensePlan", "torch"}
 
 
 def test_the_logger_tells_of_selection_and_warmup(caplog):

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import shutil
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import glowplug as gp
 from glowplug.extend import (
@@ -20,6 +22,9 @@ from tests.extend.backends import Dense, DensePlan
 
 SPECS = [gp.GemmSpec(48, 128), gp.GemmSpec(64, 128), gp.GemmSpec(48, 256)]
 COMPILER = SimpleNamespace(version="1", compile=lambda k: f"code for k={k}".encode())
+
+# By K, the code that this process has loaded.
+LOADED = {}
 
 
 class ToyStore(EntryStore):
@@ -50,14 +55,19 @@ class ToyJob(BuildJob):
         entry, compiled = store.entry(self.key()), set()
         if entry.read() is None:
             about = {"name": self.name, "arch": self.arch, "toolchain": store.toolchain(self.arch)}
-            entry.write({"toy.bin": COMPILER.compile(self.k)}, about)
+            entry.write({"toy.sm120.bin": COMPILER.compile(self.k)}, about)
             compiled.add(self)
         return BuildResult(binaries={self: self.name}, compiled=compiled)
+
+    def load(self, store):
+        if self.k not in LOADED:
+            super().load(store)
+            LOADED[self.k] = store.entry(self.key()).read()["toy.sm120.bin"]
 
 
 class ToyPlan(DensePlan):
     def warmup_unit(self, limits, buffers=None):
-        load = LoadBinaries(self.runtime, (), jobs=(ToyJob(self.spec.k),))
+        load = LoadBinaries(self.runtime, jobs=(ToyJob(self.spec.k),))
         return gp.WarmupUnit(f"toy {self.spec}", self.spec, load)
 
 
@@ -74,6 +84,7 @@ class Toy(Dense):
 
 @pytest.fixture(autouse=True)
 def _registered():
+    LOADED.clear()
     gp.register_backend("toy", Toy(ToyPlan))
 
 
@@ -92,6 +103,53 @@ def test_equal_jobs_run_once_and_are_cached(tmp_path):
     assert counts(report) == (2, 2, 0)
     assert [unit.binaries for unit in report.units][1:] == [("toy[k=128]",), ("toy[k=256]",)]
     assert counts(warm(tmp_path)) == (2, 0, 2)
+
+
+@pytest.mark.parametrize("way", ["scheduler", "on the CPU", "frozen", "direct"])
+def test_its_files_are_loaded_however_the_unit_is_run(way, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOWPLUG_CACHE_DIR", str(tmp_path / "default"))
+    layer = gp.Linear(torch.randn(48, 128), backend="toy")
+    if way == "scheduler":
+        gp.warm_up(layer.spec, backend="toy", cache_dir=tmp_path / "chosen")
+    elif way == "on the CPU":
+        gp.warm_up(layer)
+    elif way == "frozen":
+        with gp.freeze("warn"), pytest.warns(RuntimeWarning, match="late compile of toy"):
+            gp.warm_up(layer)
+    else:
+        layer.b12x_warmup_provider.get_b12x_warmup_unit(layer, [1], None).compile()
+    assert LOADED == {128: b"code for k=128"}
+    with gp.freeze():
+        gp.warm_up(layer)
+
+
+@pytest.mark.parametrize("name", ["../toy.bin", ".hidden", "entry.json", "a b"])
+def test_a_name_that_no_bundle_could_carry_is_not_written(name, tmp_path):
+    with pytest.raises(ValueError, match="a file in the cache must be named"):
+        ToyStore(tmp_path).entry("0" * 64).write({name: b""}, about={})
+    assert not any(tmp_path.iterdir())
+
+
+def test_export_says_that_it_leaves_out_an_unknown_store(tmp_path, glowplug, monkeypatch):
+    monkeypatch.delenv("B12X_COMPILE_CACHE_DIR")
+    warm(tmp_path / "cache")
+    shutil.copytree(tmp_path / "cache" / "toy-v1", tmp_path / "cache" / "other-v1")
+    _, _, err = glowplug("cache", "export", tmp_path / "b.zip", "--cache-dir", tmp_path / "cache")
+    assert "the folder other-v1 is left out" in err
+
+
+def test_a_hooked_method_keeps_its_instance(monkeypatch):
+    class Compiler:
+        def compile(self, k):
+            return self, k
+
+    def listener(result, compiler, k):
+        report_miss("method", f"k={k}")
+
+    hook, compiler = CompileHook(Compiler, "compile", listener, package="toy"), Compiler()
+    monkeypatch.setattr(Toy, "compile_hooks", lambda self: [hook])
+    with gp.freeze("warn"), pytest.warns(RuntimeWarning, match="method for the call with k=3"):
+        assert compiler.compile(3) == (compiler, 3)
 
 
 def test_a_failing_job_fails_only_its_units(tmp_path, monkeypatch):
@@ -113,7 +171,7 @@ def test_its_files_are_bundled_verified_and_pruned(tmp_path, glowplug, monkeypat
     assert counts(warm(server)) == (2, 0, 2)
     assert [group["backend"] for group in cache(server, "info")["groups"]] == ["toy"]
 
-    next(server.glob("toy-v1/*/toy.bin")).write_bytes(b"damaged")
+    next(server.glob("toy-v1/*/toy.sm120.bin")).write_bytes(b"damaged")
     assert len(cache(server, "verify")["damaged"]) == 1
     assert counts(warm(server)) == (2, 1, 1)
 

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 import glowplug as gp
-from glowplug.extend import Kernel, Plan, launch
-from tests.extend.backends import Dense
+from glowplug.extend import Kernel, launch
+from tests.extend.backends import Dense, DensePlan
 
 pytestmark = pytest.mark.triton_version
 
@@ -30,6 +30,17 @@ def constexpr_first(block: tl.constexpr, source):
 
 @triton.jit
 def odd_scalar(source, flag: tl.int1):
+    pass
+
+
+@triton.jit
+def fill_where(mask, result, value: tl.constexpr = 1):
+    offsets = tl.arange(0, 64)
+    tl.store(result + offsets, value, mask=tl.load(mask + offsets))
+
+
+@triton.jit
+def clashes(source, stages: tl.constexpr):
     pass
 
 
@@ -55,6 +66,7 @@ class Add(torch.nn.Module):
 @pytest.mark.kernel
 def test_it_computes_the_right_values(device):
     module = Add(declare(64))
+    gp.warm_up(module)
     for size in 0, 1, 63, 64, 65:
         x = torch.randn(size, device=device)
         assert torch.equal(module(x), x + 0.5)
@@ -86,6 +98,19 @@ def test_a_kernel_or_a_variant_is_warmed_by_itself():
         gp.warm_up(declare())
 
 
+def test_constexpr_defaults_and_boolean_pointers():
+    kernel, pointers = Kernel(fill_where), {"mask": torch.bool, "result": torch.float32}
+    default = kernel.binary(**pointers)
+    assert default is kernel.binary(**pointers, value=1)
+    assert default is not kernel.binary(**pointers, value=1.0)
+    assert gp.warm_up(default, target="sm90").binaries == 1
+
+
+def test_a_module_without_tensors_is_warmed_for_the_device_that_is_not_the_cpu():
+    parts = torch.nn.Embedding(2, 2), torch.nn.Linear(2, 2, device="meta"), Add(declare(64))
+    assert gp.warm_up(torch.nn.Sequential(*parts), target="sm90", dry_run=True).binaries == 1
+
+
 def test_a_module_on_the_cpu_has_nothing_to_build():
     assert gp.warm_up(torch.nn.Sequential(torch.nn.Linear(2, 2), Add(declare(64)))).units == []
 
@@ -98,7 +123,7 @@ def test_a_list_of_something_else_fails_its_module():
 def test_a_plan_s_binaries_are_warmed():
     kernel = declare(64)
 
-    class AddPlan(Plan):
+    class AddPlan(DensePlan):
         def binaries(self, limits):
             return kernel.binaries
 
@@ -114,6 +139,7 @@ def test_a_plan_s_binaries_are_warmed():
         (lambda: Kernel(lambda x: x), "plain @triton.jit function"),
         (lambda: Kernel(triton.heuristics({})(add)), "no autotuning or heuristics"),
         (lambda: Kernel(constexpr_first), "must be its last parameters"),
+        (lambda: Kernel(clashes), "rename stages of clashes"),
         (lambda: Kernel(odd_scalar), "flag of odd_scalar .* annotated as int1"),
         (lambda: Kernel(add, multiples={"n": 16}), "no parameter 'n'"),
         (lambda: Kernel(add).binary(source=torch.float32, block=8), "dtype for the pointer result"),
@@ -134,6 +160,7 @@ X = torch.zeros(64)
     ("grid", "arguments", "message"),
     [
         (1, (X, X, 64, 1.0), "grid must be one, two or three sizes"),
+        ((1.0,), (X, X, 64, 1.0), "grid must be one, two or three sizes"),
         ((1, 2**16), (X, X, 64, 1.0), "cannot run on a grid of"),
         ((1,), (X, X, 64, 1.0, 64), "takes 4 arguments, without its constexprs; got 5"),
         ((1,), (X.half(), X, 64, 1.0), "source .* must be a float32 tensor, got torch.float16"),

@@ -97,8 +97,6 @@ class Plan(ABC):
         binaries = tuple(dict.fromkeys(self.binaries(limits)))
         name = f"{type(self).__name__} {self.spec}"
         key = type(self), self.spec, self.runtime, binaries
-        if self.runtime is None:
-            return WarmupUnit(name, key, compile=lambda: None)
         return WarmupUnit(name, key, LoadBinaries(self.runtime, binaries))
 
 

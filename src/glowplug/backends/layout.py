@@ -1,7 +1,6 @@
 """How a back end stores weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,13 +12,18 @@ from glowplug.formats.weight import TENSOR_FIELDS
 Fields = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
 class Layout:
     """How a back end arranges a weight in memory. This base class keeps a checkpoint's arrangement.
 
-    A subclass overrides `pack` and `unpack`, which must undo each other exactly. Layouts that
-    compare equal are interchangeable, so a layer that moves between them is not repacked.
+    A subclass overrides `pack` and `unpack`, which must undo each other exactly. Layouts of one
+    class with equal attributes are equal, and a layer that moves between them is not repacked.
     """
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
 
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
         """Return contiguous tensors by field. Only the values may share storage with `weight`."""
@@ -40,6 +44,12 @@ class Layout:
         buffers = {}
         for role, weight in weights.items():
             for field, tensor in self.pack(weight).items():
+                if field not in TENSOR_FIELDS:
+                    raise ValueError(
+                        f"{type(self).__name__}.pack must keep to the fields "
+                        f"{', '.join(TENSOR_FIELDS)}, got {field!r}; for other buffers, "
+                        "override pack_layer and unpack_layer"
+                    )
                 buffers[f"{role}_{field}"] = tensor
         return buffers
 

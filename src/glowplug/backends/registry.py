@@ -2,7 +2,9 @@
 
 import logging
 import re
+import sys
 import threading
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
@@ -22,36 +24,44 @@ _NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
 
 # Replaced at each change, never changed in place, so that readers need no lock.
 _backends: dict[str, Backend] = {}
-# Re-entrant, since importing a plugin may register a back end or make a layer.
-_lock = threading.RLock()
-_plugins_loading = False
+_lock = threading.Lock()
+# The names that entry points have claimed, whether or not they loaded.
+_plugin_names: set[str] = set()
 _plugins_loaded = False
+# Each is called with the name of a plugin that has just been added.
+plugin_listeners: list[Callable[[str], None]] = []
+
+
+class _ThreadState(threading.local):
+    loading_plugins = False
+
+
+_this_thread = _ThreadState()
 
 
 def add(name: str, backend: Backend, before: str | None = None) -> None:
     """Put a back end in the order of preference. `glowplug.register_backend` says how."""
     _check(name, backend)
     before = backend.before if before is None else before
+    if before is not None and before not in _backends:
+        _load_plugins()
     with _lock:
-        if before is not None and before not in _backends:
-            _load_plugins()
-        if name in _backends:
+        if name in _backends and name not in _plugin_names:
             raise ValueError(f"a back end named {name} is already registered")
-        if before is not None and before not in _backends:
-            known = ", ".join(_backends)
-            raise ValueError(f"cannot put {name} before {before!r:.70}; choose from {known}")
-        _insert(name, backend, len(_backends) if before is None else list(_backends).index(before))
+        _insert(name, backend, before)
+        _plugin_names.discard(name)
 
 
 def add_last(backend: Backend) -> str:
     """Put a back end behind the last resort, under an unused name, and return that."""
     stem = re.sub(r"\W", "_", type(backend).__name__, flags=re.ASCII)[:50]
+    _check(stem, backend)
+    _load_plugins()
     with _lock:
         name = stem
-        while name in registered():
+        while name in _backends:
             name += "_"
-        _check(name, backend)
-        _insert(name, backend, len(_backends))
+        _insert(name, backend, before=None)
     return name
 
 
@@ -82,25 +92,30 @@ def _check_store(name: str, backend: Backend) -> None:
             raise ValueError(f"the store of {name} has the prefix of {other.backend}'s")
 
 
-def _insert(name: str, backend: Backend, position: int) -> None:
+def _insert(name: str, backend: Backend, before: str | None) -> None:
+    """Put the back end before another, or last. It replaces one of the same name."""
     global _backends
-    ordered = list(_backends.items())
-    ordered.insert(position, (name, backend))
-    _backends = dict(ordered)
+    names = [other for other in _backends if other != name]
+    if before is not None and before not in names:
+        raise ValueError(f"cannot put {name} before {before!r:.70}; choose from {', '.join(names)}")
+    names.insert(len(names) if before is None else names.index(before), name)
+    backends = {**_backends, name: backend}
+    _backends = {other: backends[other] for other in names}
 
 
 def remove(name: str) -> None:
     global _backends
+    _load_plugins()
     with _lock:
-        if name not in registered():
+        if name not in _backends:
             raise ValueError(f"no back end named {name!r:.70} is registered")
         _backends = {other: backend for other, backend in _backends.items() if other != name}
+        _plugin_names.discard(name)
 
 
 def registered() -> dict[str, Backend]:
     """Return the back ends by name, the preferred one first."""
-    if not _plugins_loaded:
-        _load_plugins()
+    _load_plugins()
     return _backends
 
 
@@ -131,35 +146,61 @@ class _Unusable(Backend):
 
 
 def _load_plugins() -> None:
-    """Add the installed packages' back ends. This waits for first use, to keep the import quick."""
-    global _plugins_loading, _plugins_loaded
-    with _lock:
-        if _plugins_loading or _plugins_loaded:
-            return
-        _plugins_loading = True
-        try:
-            found = metadata.entry_points(group=ENTRY_POINT_GROUP)
-            for entry_point in sorted(found, key=lambda each: each.name):
-                _load_plugin(entry_point)
-            _plugins_loaded = True
-        finally:
-            _plugins_loading = False
+    """Add the installed packages' back ends. This waits for first use, to keep the import quick.
+
+    No lock is held while a plugin is imported: another thread may be importing it too, and waiting
+    to register it. So several threads may come through here, and the first to add a name wins.
+    """
+    global _plugins_loaded
+    # Importing a plugin may register a back end or make a layer, and so lead back here.
+    if _plugins_loaded or _this_thread.loading_plugins:
+        return
+    _this_thread.loading_plugins = True
+    try:
+        found = metadata.entry_points(group=ENTRY_POINT_GROUP)
+        plugins = {plugin.name: plugin for plugin in sorted(found, key=lambda each: each.name)}
+        untried = dict(plugins)
+        while untried:
+            _load_plugin(next(iter(untried)), untried)
+        _plugins_loaded = all(name in _backends or name == AUTO for name in plugins)
+    finally:
+        _this_thread.loading_plugins = False
 
 
-def _load_plugin(entry_point: metadata.EntryPoint) -> None:
-    name = entry_point.name
-    if name in _backends:
-        logger.info("the plugin %s is not loaded: %s is already registered", entry_point, name)
+def _load_plugin(name: str, untried: dict[str, metadata.EntryPoint]) -> None:
+    """Take one plugin out of `untried`, and add its back end or the reason that it has none."""
+    plugin = untried.pop(name)
+    if name in _backends or name == AUTO:
         return
     try:
-        loaded = entry_point.load()
+        loaded = plugin.load()
+        backend = loaded() if isinstance(loaded, type) else loaded
+        _check(name, backend)
+        if backend.before in untried:
+            _load_plugin(backend.before, untried)
+        _add_plugin(name, backend, backend.before)
+    except (Exception, SystemExit) as error:
+        if _is_being_imported(plugin):
+            # The plugin's own import has led here. It is tried again at the next use.
+            return
+        cause = f"{type(error).__name__}: {error}"
+        reason = printable(f"its plugin {plugin.value} failed to load: {cause:.300}")
+        logger.warning("the back end %s is unusable: %s", printable(name), reason)
+        # First in the order, so that every selection shows the reason.
+        _add_plugin(name, _Unusable(reason), before=next(iter(_backends)))
+    for listener in plugin_listeners:
+        listener(name)
+
+
+def _add_plugin(name: str, backend: Backend, before: str | None) -> None:
+    with _lock:
         # Importing the plugin may have registered it.
         if name not in _backends:
-            add(name, loaded() if isinstance(loaded, type) else loaded)
-    except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {error}"
-        reason = printable(f"its plugin {entry_point.value} failed to load: {cause:.300}")
-        logger.warning("the back end %s is unusable: %s", printable(name), reason)
-        if name not in _backends and name != AUTO:
-            # First in the order, so that every selection shows the reason.
-            _insert(name, _Unusable(reason), position=0)
+            _insert(name, backend, before)
+            _plugin_names.add(name)
+
+
+def _is_being_imported(plugin: metadata.EntryPoint) -> bool:
+    """Whether the plugin's module has begun to run and not ended. Python has no public test."""
+    module_spec = getattr(sys.modules.get(plugin.module), "__spec__", None)
+    return getattr(module_spec, "_initializing", False)

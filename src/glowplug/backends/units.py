@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 
 from glowplug.cache.base import BuildJob
+from glowplug.cache.contents import Cache
 from glowplug.cache.folders import cache_folder
 from glowplug.errors import TrialError
 from glowplug.jit.binary import Binary
@@ -32,18 +33,18 @@ class LoadBinaries:
     """A unit's `compile` that says what it needs, so that warmup can build that in parallel first.
 
     Attributes:
-        runtime: what loads the Triton binaries.
+        runtime: what loads the Triton binaries. With None, as on a CPU, they are left out.
         binaries: the Triton binaries.
         scratch_bytes: a bound on the temporary memory of one call.
         decode: those of the binaries that a single token needs. They are built first.
         jobs: the compiling of any other compiler.
-        try_out: loads what the jobs have built, and may check it. A `TrialError` from it makes
-            selection give up the back end for this spec.
+        try_out: runs the kernels once all is loaded. A `TrialError` from it makes selection give up
+            the back end for this spec.
         recover: set by selection. It takes that error, and returns the next back end's unit.
     """
 
-    runtime: Runtime
-    binaries: tuple[Binary, ...]
+    runtime: Runtime | None
+    binaries: tuple[Binary, ...] = ()
     scratch_bytes: int = 0
     _: KW_ONLY
     decode: tuple[Binary, ...] = ()
@@ -51,10 +52,13 @@ class LoadBinaries:
     try_out: Callable[[], None] | None = None
     recover: Callable[[TrialError], WarmupUnit] | None = None
 
-    def load(self) -> WarmupUnit | None:
+    def load(self, cache: Cache) -> WarmupUnit | None:
         """Load everything. Return the unit that has to run in this one's place, if any."""
-        for binary in self.binaries:
-            self.runtime.load(binary)
+        if self.runtime is not None:
+            for binary in self.binaries:
+                self.runtime.load(binary)
+        for job in self.jobs:
+            job.load(cache.store_of(job.store_type.prefix))
         if self.try_out is None:
             return None
         try:
@@ -69,10 +73,13 @@ class LoadBinaries:
 
     def __call__(self) -> None:
         """Run outside Glowplug's scheduler, as vLLM's does. Nothing is built in parallel."""
+        folder = cache_folder()
         with ExitStack() as stack:
-            for store_type in {job.store_type for job in self.jobs}:
-                stack.enter_context(store_type(cache_folder()).opened(for_sharing=False))
-            replacement = self.load()
+            stores = [
+                stack.enter_context(store_type(folder).opened(for_sharing=False))
+                for store_type in {job.store_type for job in self.jobs}
+            ]
+            replacement = self.load(Cache(folder, stores))
         if replacement is not None:
             replacement.compile()
 

@@ -17,12 +17,14 @@ from glowplug.bench import faults, races
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import check_answer, lists_routes, our_call
 from glowplug.bench.precompile import precompile
-from glowplug.bench.problems import Operands, make_problem
+from glowplug.bench.problems import Operands, Problem, make_problem
 from glowplug.bench.results import reason
 from glowplug.bench.watcher import watching
 from glowplug.bench.workers import LocalWorker, Worker, WorkerLost, start_worker
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import runtime_for
+from glowplug.layers.base import Layer
+from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import OPS, Spec
 from glowplug.ops.limits import Limits
 from glowplug.selection import Selection, select_on
@@ -140,6 +142,15 @@ def _cases(selection: Selection) -> list[Case]:
     return [Case.of(spec, size) for size in OPS[spec.op].sizes_to_check(route_starts)]
 
 
+def _check_unpacking(problem: Problem, layer: Layer) -> None:
+    """State dicts and moves between back ends need a layout whose `unpack` undoes its `pack`."""
+    if not isinstance(layer, WeightedLayer):
+        return
+    for role, weight in layer.unpack().items():
+        if not torch.equal(weight.dequantize(), problem.weights[role].dequantize()):
+            raise RuntimeError(f"the layout's unpack does not give back the {role} it packed")
+
+
 class Checker:
     """The work on the device. A worker calls its methods, so they take and return JSON values."""
 
@@ -203,6 +214,7 @@ class Checker:
         repeats = races.REPEATS if self._on_gpu else 0
         problem = make_problem(case, self._operands)
         layer = problem.layer(backend)
+        _check_unpacking(problem, layer)
         with watching(self._runtime, repeats) as watcher:
             problem.op.check_other_methods(layer, problem.sample)
             call = our_call(problem, layer)

@@ -174,6 +174,14 @@ class BuildJob(ABC):
         is then called again, with `wait`, after the other jobs.
         """
 
+    def load(self, store: Any) -> None:
+        """Make the job's files ready to use in this process. Its unit calls this, in its thread.
+
+        An override loads the files after calling this. They have usually been built by then, but
+        not under `freeze` or in another library's scheduler, so this builds what is missing.
+        """
+        self.build(store, wait=True)
+
     @classmethod
     def build_all(
         cls, jobs: Sequence[Self], context: BuildContext

@@ -25,6 +25,7 @@ from glowplug.cache.folders import (
 from glowplug.cache.records import checksum, mark_used, read_record, seal
 
 RECORD = "entry.json"
+_FILE_PATTERN = r"(?!entry\.json$)\w[\w.-]{0,199}"
 _LOCKS = ".locks"
 # After this long, the process that holds an entry's lock is taken to be stuck.
 _LOCK_SECONDS = 120
@@ -55,6 +56,12 @@ class Entry:
 
         `about` describes it, with the keys "name", "arch" and "toolchain".
         """
+        for name in files:
+            if not re.fullmatch(_FILE_PATTERN, name, re.ASCII):
+                raise ValueError(
+                    "a file in the cache must be named with up to 200 letters, digits, '_', '.' "
+                    f"or '-', and not {RECORD}; got {name!r:.220}"
+                )
         draft, damaged = draft_beside(self.path), draft_beside(self.path)
         try:
             draft.mkdir(parents=True)
@@ -112,7 +119,7 @@ class EntryStore(Store):
     """
 
     record_pattern = rf"[^/]+/{KEY_PATTERN}/{re.escape(RECORD)}"
-    file_pattern = r"(?!entry\.)\w{1,150}\.\w{1,20}"
+    file_pattern = _FILE_PATTERN
 
     def entry(self, key: str) -> Entry:
         """Return the entry of `key`, whether or not it exists."""
@@ -139,9 +146,6 @@ class EntryStore(Store):
 
     @contextmanager
     def opened(self, for_sharing: bool) -> Iterator[Self]:
-        if not for_sharing:
-            yield self
-            return
         with writable(self.cache_folder, f"{self.prefix}/[0-9a-f]*") as folder:
             yield type(self)(folder)
 

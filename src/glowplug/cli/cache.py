@@ -15,6 +15,7 @@ from glowplug.backends import open_cache
 from glowplug.cache import pruning
 from glowplug.cache.bundle import open_bundle, write_bundle
 from glowplug.cache.contents import Cache, Item, count_binaries, differences
+from glowplug.cache.entries import RECORD
 from glowplug.cache.folders import cache_folder, remove
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
@@ -146,6 +147,9 @@ def _warn_of_unlisted_binaries(cache: Cache) -> None:
                 f"warning: {len(unlisted)} of {store.backend}'s binaries are left out: "
                 "no warmup built them ahead"
             )
+    folders = {record.parents[1].name for record in cache.folder.glob(f"*/*/{RECORD}")}
+    for name in sorted(folders - {store.prefix for store in cache.stores}):
+        say(f"warning: the folder {name} is left out: its back end is not installed as a plugin")
 
 
 @app.command("import")

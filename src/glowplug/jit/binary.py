@@ -18,6 +18,7 @@ _POINTEE_TYPES = {
     torch.float64: "fp64",
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e5m2: "fp8e5",
+    torch.bool: "i1",
     torch.int8: "i8",
     torch.int16: "i16",
     torch.int32: "i32",
@@ -35,6 +36,7 @@ _KINDS = {
     "fp32": "fp32",
     "float32": "fp32",
 }
+_OPTIONS = ("warps", "stages", "all_registers")
 _INTEGER_BITS = {"i32": 32, "i64": 64}
 # CUDA's limits on the three axes of a grid.
 _MAX_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
@@ -76,6 +78,9 @@ class Kernel:
         constexprs = self._names_of(_CONSTEXPR)
         if constexprs and list(self._kinds)[-len(constexprs) :] != constexprs:
             raise TypeError(f"the constexprs of {self.name} must be its last parameters")
+        for name in _OPTIONS:
+            if self._kinds.get(name) in (_POINTER, _CONSTEXPR):
+                raise TypeError(f"rename {name} of {self.name}: Kernel.binary has such an option")
         for name in (*self.multiples, *self.unaligned):
             if name not in self._kinds:
                 raise TypeError(f"{self.name} has no parameter {name!r}")
@@ -121,8 +126,8 @@ class Kernel:
             stages: Triton's `num_stages`.
             all_registers: let a program use as many registers as an SM allows it. Left to itself,
                 the assembler may spill in a loop to fit one more program on an SM.
-            **arguments: a torch dtype for each pointer, and a value for each constexpr. A pointer
-                that this variant never reads is None, here and in launches.
+            **arguments: a torch dtype for each pointer, and a value for each constexpr that has no
+                default. A pointer that this variant never reads is None, here and in launches.
 
         Raises:
             TypeError: if an argument is missing, unknown or of the wrong kind.
@@ -131,7 +136,9 @@ class Kernel:
         constants = {name: self._take(arguments, name) for name in self._names_of(_CONSTEXPR)}
         if arguments:
             raise TypeError(f"{self.name} has no pointer or constexpr {next(iter(arguments))!r}")
-        key = tuple(pointers.values()), tuple(constants.values()), warps, stages, all_registers
+        # 1 and 1.0 are equal, but compile to different code.
+        exact_values = tuple((value, isinstance(value, float)) for value in constants.values())
+        key = tuple(pointers.values()), exact_values, warps, stages, all_registers
         if key in self._binaries:
             return self._binaries[key]
 
@@ -149,6 +156,9 @@ class Kernel:
         if name in arguments:
             return arguments.pop(name)
         if self._kinds[name] == _CONSTEXPR:
+            default = self.parameters[name].default
+            if default is not inspect.Parameter.empty:
+                return default
             raise TypeError(f"{self.name} needs a value for the constexpr {name}")
         raise TypeError(
             f"{self.name} needs a dtype for the pointer {name}; "

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from inspect import getattr_static
+from types import FunctionType, MethodType
 from typing import Any
 
 
@@ -39,6 +41,8 @@ class InstalledHook:
     def __init__(self, hook: CompileHook) -> None:
         self._hook = hook
         self._previous = getattr(hook.owner, hook.attribute)
+        as_defined = getattr_static(hook.owner, hook.attribute, None)
+        self._was_method = isinstance(as_defined, FunctionType)
         self._listening = True
         setattr(hook.owner, hook.attribute, self)
 
@@ -47,6 +51,12 @@ class InstalledHook:
         if self._listening:
             self._hook.listener(result, *arguments, **keywords)
         return result
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """In the place of a method, receive the instance as the method did."""
+        if instance is None or not self._was_method:
+            return self
+        return MethodType(self, instance)
 
     def remove(self) -> None:
         # If someone has since wrapped this hook in theirs, it must stay and pass calls on.

@@ -28,7 +28,8 @@ def launch(binary: Binary, grid: Sequence[int], *arguments: Any) -> None:
     """
     if not isinstance(binary, Binary):
         raise TypeError(f"launch needs a variant from Kernel.binary, got {type(binary).__name__}")
-    if not isinstance(grid, Sequence) or not 1 <= len(grid) <= _GRID_AXES:
+    has_sizes = isinstance(grid, Sequence) and all(isinstance(size, int) for size in grid)
+    if not has_sizes or not 1 <= len(grid) <= _GRID_AXES:
         raise TypeError(f"grid must be one, two or three sizes, got {grid!r:.60}")
     if 0 in grid:
         return

@@ -21,9 +21,9 @@ from glowplug.selection import (
     BackendChoice,
     Selection,
     check_backend_choice,
+    reselection_listeners,
     select_on,
     warn_if_slow,
-    withdrawal_listeners,
 )
 
 SpecT = TypeVar("SpecT", bound=Spec)
@@ -45,7 +45,7 @@ def _rebind_layers_of(spec: Spec) -> None:
             layer._rebind()
 
 
-withdrawal_listeners.append(_rebind_layers_of)
+reselection_listeners.append(_rebind_layers_of)
 
 
 class LayerWarmupProvider:

@@ -1,13 +1,13 @@
 """Warmup units for users' own Triton kernels."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
 
 import torch
 
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.jit.binary import Binary, Kernel
-from glowplug.jit.runtime import Runtime
+from glowplug.jit.runtime import Runtime, runtime_for
+from glowplug.parallel.ranks import devices_of
 
 # The attribute in which a module lists the kernels, or single variants, that it launches.
 ATTRIBUTE = "glowplug_kernels"
@@ -33,10 +33,15 @@ def kernels_of(module: torch.nn.Module) -> Iterator[Kernel | Binary]:
 def device_of(module: torch.nn.Module, model: torch.nn.Module) -> torch.device:
     """Return where the module runs: with its own tensors, else with the model's.
 
-    If neither has any, that is the meta device, which stands for the warmup's target.
+    Where they are on several devices, the CPU counts last. If there are none, the result is the
+    interpreter's CPU or else the meta device, which stands for the warmup's target.
     """
-    tensors = chain(module.parameters(), module.buffers(), model.parameters(), model.buffers())
-    return next((tensor.device for tensor in tensors), torch.device("meta"))
+    for owner in module, model:
+        devices = list(dict.fromkeys(devices_of(owner)))
+        if devices:
+            return next((device for device in devices if device.type != "cpu"), devices[0])
+    cpu = torch.device("cpu")
+    return cpu if runtime_for(cpu) is not None else torch.device("meta")
 
 
 def has_meta_kernels(model: torch.nn.Module) -> bool:

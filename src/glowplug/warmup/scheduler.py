@@ -45,7 +45,7 @@ def run_units(units: CountedUnits, run: Run) -> WarmupReport:
     _add_failures_of_other_ranks(report, run)
     if not report.failed:
         with run.ranks.together():
-            _run_tasks(final_tasks, run)
+            _run_tasks(final_tasks, open_cache(run.folder), run)
         _add_failures_of_other_ranks(report, run)
 
     report.seconds = time.perf_counter() - start
@@ -58,7 +58,8 @@ def run_units(units: CountedUnits, run: Run) -> WarmupReport:
 
 def _begin(units: CountedUnits) -> tuple[list[Task], WarmupReport]:
     tasks = [Task(unit, UnitReport(unit.name, count)) for unit, count in units]
-    runtimes = [unit.compile.runtime for unit, _ in units if isinstance(unit.compile, LoadBinaries)]
+    loads = [unit.compile for unit, _ in units if isinstance(unit.compile, LoadBinaries)]
+    runtimes = [load.runtime for load in loads if load.runtime is not None]
     target_names = dict.fromkeys(runtime.target.name for runtime in runtimes)
     report = WarmupReport(
         target=", ".join(target_names) or None,
@@ -83,7 +84,7 @@ def _warm_kernels(tasks: list[Task], run: Run) -> tuple[int, int]:
         with ranks.together():
             workload.build(jobs, cache, run)
             _warn_of_stale_entries(workload, cache)
-            replacements = _run_tasks(tasks, run)
+            replacements = _run_tasks(tasks, cache, run)
             first_round.close()
             binaries = workload.binaries | _warm_replacements(replacements, run)
     return len(binaries), num_received
@@ -96,7 +97,7 @@ def _warm_replacements(tasks: list[Task], run: Run) -> set[Hashable]:
         workload = Workload(tasks, run.frozen)
         with _building(workload, tasks, run) as cache:
             workload.build(workload.jobs, cache, run)
-            tasks = _run_tasks(tasks, run)
+            tasks = _run_tasks(tasks, cache, run)
         binaries |= workload.binaries
     return binaries
 
@@ -117,7 +118,7 @@ def _building(workload: Workload, tasks: list[Task], run: Run) -> Iterator[Cache
         yield Cache(run.folder, stores)
 
 
-def _run_tasks(tasks: list[Task], run: Run) -> list[Task]:
+def _run_tasks(tasks: list[Task], cache: Cache, run: Run) -> list[Task]:
     """Run each unit, and return the tasks that replace those whose back end failed its check.
 
     Units run in this thread, since one may launch kernels and expects its caller's CUDA state.
@@ -127,7 +128,7 @@ def _run_tasks(tasks: list[Task], run: Run) -> list[Task]:
     replacements = []
     for unit, report in tasks:
         run.check_cancelled()
-        replacement = _run_unit(unit, report) if report.error is None else None
+        replacement = _run_unit(unit, report, cache) if report.error is None else None
         if replacement is not None:
             report.name = replacement.name
             replacements.append(Task(replacement, report))
@@ -135,11 +136,11 @@ def _run_tasks(tasks: list[Task], run: Run) -> list[Task]:
     return replacements
 
 
-def _run_unit(unit: WarmupUnit, report: UnitReport) -> WarmupUnit | None:
+def _run_unit(unit: WarmupUnit, report: UnitReport, cache: Cache) -> WarmupUnit | None:
     start = time.perf_counter()
     try:
         if isinstance(unit.compile, LoadBinaries):
-            return unit.compile.load()
+            return unit.compile.load(cache)
         unit.compile()
     except Exception as error:
         report.error = error

@@ -51,16 +51,19 @@ class Workload:
         # Decoding becomes possible first, and no slow job is left to run alone at the end.
         self.jobs = sorted(self._reports, key=lambda job: (job not in self._for_decode, -job.cost))
         if frozen:
-            # Only a unit knows whether its other jobs are loaded. It reports its own misses.
+            # Another compiler may work in other processes, where `freeze` cannot see it. So its
+            # jobs are left to their units, which build them in this one.
             self.jobs = [job for job in self.jobs if job in self._loaders]
         self.binaries: set[Hashable] = set(self._loaders)
         self.compiled_jobs: set[tuple[int, str]] = set()
         self._credited: set[Hashable] = set()
 
     def _add_binaries(self, load: LoadBinaries, report: UnitReport) -> None:
-        report.binaries = tuple(binary.name for binary in load.binaries)
         report.scratch_bytes = load.scratch_bytes
         report.buckets = len(load.jobs)
+        if load.runtime is None:
+            return
+        report.binaries = tuple(binary.name for binary in load.binaries)
         if not load.runtime.compiles:
             return
         for binary in load.binaries:

@@ -74,6 +74,9 @@ class BucketJob(BuildJob):
         with closing(WorkerPool(*self.gpu, store.folder, size=1)) as workers:
             return self._from_receipt(store.folder) or self._ask(workers, store.folder)
 
+    def load(self, store: B12xStore) -> None:
+        """b12x loads a bucket when the plan tries it out, and compiles whatever is missing."""
+
     @classmethod
     def build_all(
         cls, jobs: Sequence["BucketJob"], context: BuildContext
