@@ -14,7 +14,7 @@ from glowplug.extend import Backend, Plan, Refusal, Route, check_backend
 class RowScaledPlan(Plan):
     """Applies the rows' scales to the small product instead of to the large weight."""
 
-    routes = (Route(1, None, "a16", "product first, scales after"),)
+    routes = (Route(1, None, activations="a16", method="product first, scales after"),)
 
     def run(self, buffers, x):
         # These are the fields of the layer's `QuantizedWeight`, as the default layout keeps them.

@@ -20,6 +20,7 @@ from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
 from glowplug.ops import Spec
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
+from glowplug.ops.spec import WeightedSpec
 from glowplug.target import Target
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,10 @@ class Selection:
 
     def route_for(self, tokens: int) -> Route:
         """Return the route that a call with this many tokens takes."""
+        if not self.routes:
+            quantizes = isinstance(self.spec, WeightedSpec) and self.spec.always_quantizes
+            activations = "quantized" if quantizes else "a16"
+            return Route(1, None, activations=activations, method="not stated")
         return next(route for route in reversed(self.routes) if route.min_tokens <= max(tokens, 1))
 
     @property

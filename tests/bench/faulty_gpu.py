@@ -99,7 +99,7 @@ def main():
     selfcheck._cases = lambda selection: [selfcheck.Case(selection.spec, 1)]
     selfcheck.warm_up = measurer.warm_up = gpu.warm_up
 
-    machine.find_rig = lambda: machine.Rig(CPU, runtime, lambda run: Timing(10, 9, 11))
-    machine.measure_ceilings = lambda rig: machine.Ceilings(1e12, {})
+    machine.find_bench_gpu = lambda: machine.BenchGpu(CPU, runtime, lambda run: Timing(10, 9, 11))
+    machine.measure_ceilings = lambda bench_gpu: machine.Ceilings(1e12, {})
     torch_peers.PEERS = [Peer("first", "gemm", gpu.peer), Peer("second", "gemm", gpu.peer)]
     worker_main.main()

@@ -38,8 +38,8 @@ def suite(tmp_path):
 
 @pytest.fixture
 def bench(glowplug, suite, monkeypatch):
-    rig = SimpleNamespace(device=torch.device("cpu"), target=gp.Target.parse("h100"))
-    monkeypatch.setattr("glowplug.bench.machine.find_rig", lambda: rig)
+    bench_gpu = SimpleNamespace(device=torch.device("cpu"), target=gp.Target.parse("h100"))
+    monkeypatch.setattr("glowplug.bench.machine.find_bench_gpu", lambda: bench_gpu)
     monkeypatch.setattr(generation, "gc", SimpleNamespace(collect=lambda: None))
 
     def run(*options):

@@ -56,8 +56,8 @@ def in_this_process(monkeypatch):
 
 
 @pytest.fixture
-def rig(device, monkeypatch, in_this_process):
-    real = machine.find_rig() if device.type == "cuda" else None
+def bench_gpu(device, monkeypatch, in_this_process):
+    real = machine.find_bench_gpu() if device.type == "cuda" else None
 
     def timer(call):
         if real is not None:
@@ -66,18 +66,18 @@ def rig(device, monkeypatch, in_this_process):
 
     # Test workers share a GPU, so graphs are captured and replayed there, but times mean nothing.
     monkeypatch.setattr(Timing, "of", lambda samples: None)
-    rig = machine.Rig(device, runtime_for(device), timer)
-    monkeypatch.setattr(machine, "find_rig", lambda: rig)
+    bench_gpu = machine.BenchGpu(device, runtime_for(device), timer)
+    monkeypatch.setattr(machine, "find_bench_gpu", lambda: bench_gpu)
     small = partial(machine.measure_ceilings, copy_bytes=2**22, side=128)
     monkeypatch.setattr(machine, "measure_ceilings", small)
     # Only the binaries that the cases launch are compiled.
     monkeypatch.setattr(measurer, "precompile", lambda *arguments, **options: None)
     monkeypatch.setattr(measurer, "warm_up", lambda *arguments, **options: None)
-    return rig
+    return bench_gpu
 
 
 @pytest.fixture
-def bench(rig, tmp_path, capsys):
+def bench(bench_gpu, tmp_path, capsys):
     def run_suite(*options, suite=SUITE):
         (tmp_path / "suite.toml").write_text(suite)
         paths = tmp_path / "suite.toml", "--output", tmp_path / "new" / "out.json"
@@ -197,21 +197,21 @@ def test_check_names_what_is_wrong(device, capsys, monkeypatch):
     ],
     ids=lambda case: case.layer,
 )
-def test_the_tuners_candidates_compute_the_right_values(rig, case):
-    table, trial = built_in_table(rig.target.arch), SpeedTrial(rig)
+def test_the_tuners_candidates_compute_the_right_values(bench_gpu, case):
+    table, trial = built_in_table(bench_gpu.target.arch), SpeedTrial(bench_gpu)
     times, generator = [], random.Random(0)
-    for space in spaces_of(section_name(case.spec), [case.spec], table, rig.runtime):
+    for space in spaces_of(section_name(case.spec), [case.spec], table, bench_gpu.runtime):
         sized = replace(
             case, spec=space.specs[0], tokens=40 if space.kind == "prefill" else case.tokens
         )
         variants = table.sections[space.section].lists[space.kind]
         candidates = [near for variant in variants for near in space.neighbours(variant)]
         for near in generator.sample(candidates, 3):
-            plan = space.plan(sized.spec, replace(near, up_to=None), table, rig.runtime)
+            plan = space.plan(sized.spec, replace(near, up_to=None), table, bench_gpu.runtime)
             with suppress(TooLargeError):
                 times.append(trial(sized, plan))
         # Every form that the search would go on to try can be planned.
         for _, sample in space.cases():
             for spec in space.related_specs(sample.spec):
-                assert space.plan(spec, replace(near, up_to=None), table, rig.runtime).routes
+                assert space.plan(spec, replace(near, up_to=None), table, bench_gpu.runtime).routes
     assert len(times) >= 2

@@ -138,8 +138,8 @@ def test_a_worker_that_cannot_start_ends_the_check(glowplug, monkeypatch):
     "faults", [[STICKY], pytest.param([CRASH, HANG], marks=pytest.mark.full)], ids=str
 )
 def test_bench_names_each_fault_and_goes_on(glowplug, monkeypatch, tmp_path, faults):
-    rig = SimpleNamespace(device=faulty_gpu.CPU, target=gp.Target.parse("sm90"))
-    monkeypatch.setattr(machine, "find_rig", lambda: rig)
+    bench_gpu = SimpleNamespace(device=faulty_gpu.CPU, target=gp.Target.parse("sm90"))
+    monkeypatch.setattr(machine, "find_bench_gpu", lambda: bench_gpu)
     sizes, suite = [*faults, HEALTHY, BAD_PEER], tmp_path / "suite.toml"
     layers = ", ".join(f"{{ n = {n}, k = {faulty_gpu.K} }}" for n in sizes)
     suite.write_text(f'version = 1\n[[cases]]\nop = "gemm"\ntokens = [1]\nlayers = [{layers}]')

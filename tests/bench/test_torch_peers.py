@@ -6,7 +6,7 @@ import torch
 import glowplug as gp
 from glowplug.backends.b12x.layout import swizzle
 from glowplug.bench.cases import Case
-from glowplug.bench.machine import Rig, measure_ceilings
+from glowplug.bench.machine import BenchGpu, measure_ceilings
 from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.peers.torch import PEERS
 from glowplug.bench.problems import Operands, make_problem
@@ -50,7 +50,7 @@ def test_ceilings(target, formats):
         shapes.append(run().shape)
         return Timing(1000, 1000, 1000)
 
-    ceilings = measure_ceilings(Rig(META, offline_runtime(gp.Target.parse(target)), timer))
+    ceilings = measure_ceilings(BenchGpu(META, offline_runtime(gp.Target.parse(target)), timer))
     assert shapes == [(2**28,), *[(8192, 8192)] * formats]
     assert ceilings.bandwidth == 2**31 * 1000
     assert set(ceilings.matmul.values()) == {2 * 8192**3 * 1000}

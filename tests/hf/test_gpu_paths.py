@@ -24,7 +24,7 @@ group = dist.group.WORLD
 assert RankGroup(group).device == torch.device("cuda", 0), RankGroup(group).device
 assert _timeout_of(group) == timeout, _timeout_of(group)
 # `gather` needs no collective for one rank, but `gather_bytes` always runs them.
-for team in RankGroup(group), BackgroundRankGroup(group):
+for ranks in RankGroup(group), BackgroundRankGroup(group):
     assert team.gather_bytes(b"hello") == [b"hello"]
 dist.destroy_process_group()
 """

@@ -91,6 +91,15 @@ def test_check_runs_it(glowplug):
     ]
 
 
+def test_check_can_run_one_op_alone(glowplug, monkeypatch):
+    monkeypatch.setattr(ops.OPS["gemm"], "specs_to_check", lambda dtype: [gp.GemmSpec(8, 16)])
+    for op in "gemm", "square":
+        out = glowplug("check", "--backend", "torch", "--op", op, "--json")[1]
+        assert {result["layer"].split()[0] for result in json.loads(out)["results"]} == {op}
+    status, _, err = glowplug("check", "--op", "cube")
+    assert (status, "unknown op 'cube'" in err) == (2, True)
+
+
 def test_check_finds_a_wrong_plan(monkeypatch):
     monkeypatch.setattr(TorchSquare, "run", lambda self, buffers, x: x * x.abs())
     outcomes = selfcheck.check_in_this_process("torch", CPU, torch.bfloat16)
@@ -99,14 +108,14 @@ def test_check_finds_a_wrong_plan(monkeypatch):
 
 
 def test_bench_times_it_and_the_peers_say_why_they_cannot(glowplug, tmp_path, monkeypatch):
-    class CpuRig:
+    class CpuAsGpu:
         device, runtime, target = CPU, None, gp.Target.parse("h100")
 
         def timer(self, run):
             return Timing(10, 9, 11)
 
-    monkeypatch.setattr(machine, "find_rig", CpuRig)
-    monkeypatch.setattr(machine, "measure_ceilings", lambda rig: machine.Ceilings(1e9, {}))
+    monkeypatch.setattr(machine, "find_bench_gpu", CpuAsGpu)
+    monkeypatch.setattr(machine, "measure_ceilings", lambda bench_gpu: machine.Ceilings(1e9, {}))
     (tmp_path / "suite.toml").write_text(SUITE)
     status, out, _ = glowplug("bench", tmp_path / "suite.toml", "--json")
     first, second = json.loads(out)["results"]

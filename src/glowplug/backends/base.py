@@ -61,7 +61,8 @@ class Plan(ABC):
 
     Attributes:
         layout: how the layer packs its weights for this plan.
-        routes: what runs at which token counts, in rising order.
+        routes: what runs at which token counts, in rising order from 1. A plan that lists none is
+            taken to quantize activations only if the spec demands it.
         notes: why a faster path of this back end is not taken.
         tolerance: a row's allowed relative error from the reference, if not the usual one.
         is_fallback: it is plain PyTorch, which runs anywhere but is slow on a GPU.
@@ -69,7 +70,7 @@ class Plan(ABC):
     """
 
     layout: Layout = Layout()
-    routes: tuple[Route, ...] = (Route(1, None, "a16", "one path"),)
+    routes: tuple[Route, ...] = ()
     notes: tuple[str, ...] = ()
     tolerance: float | None = None
     is_fallback: bool = False

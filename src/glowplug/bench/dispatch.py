@@ -32,7 +32,7 @@ class Measurement(NamedTuple):
 
 def case_keys(suite: Suite) -> Sequence[Hashable]:
     """Return a key for each case: the case itself or, in the warmup suite, its position."""
-    return suite.cases or suite.generations or range(len(suite.starts))
+    return suite.cases or suite.generations or range(len(suite.warmups))
 
 
 class _Job(NamedTuple):
@@ -114,9 +114,9 @@ class Dispatcher:
                 yield Measurement(suite, case, result)
 
     def _starts(self, suite: Suite) -> Iterator[Measurement]:
-        for position, start in enumerate(suite.starts):
-            blank = Result("warmup", start.label, "cold")
-            for result in self._request("start", blank, start=asdict(start)):
+        for position, warmup in enumerate(suite.warmups):
+            blank = Result("warmup", warmup.label, "cold")
+            for result in self._request("warmup", blank, case=asdict(warmup)):
                 yield Measurement(suite, position, result)
 
     def _generations(

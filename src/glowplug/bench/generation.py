@@ -49,7 +49,7 @@ time_compiled(sys.argv[1])
 """
 
 
-def why_not(on_gpu: bool) -> str | None:
+def why_cannot_run(on_gpu: bool) -> str | None:
     """Return the reason that this machine cannot run a generate suite, if there is one."""
     if not on_gpu:
         return NO_GPU
@@ -229,14 +229,19 @@ def time_peer(name: str, workload: Workload, device: torch.device, budget: Budge
     return peer
 
 
-def add_peer(result: Result, name: str, peer: Timing | str) -> None:
-    """Enter `EAGER` or `COMPILED` in a result, and `FASTER` once both have had their turn."""
-    result.peers[name] = peer
+def add_peer(result: Result, name: str, timing_or_reason: Timing | str) -> None:
+    """Enter the `EAGER` or `COMPILED` baseline in a result: its timing, or why it has none.
+
+    Both start as `NOT_REACHED`. Once both are known, this also enters the `FASTER` of the two.
+    """
+    result.peers[name] = timing_or_reason
     eager, compiled = result.peers[EAGER], result.peers[COMPILED]
+    both_were_tried = NOT_REACHED not in (eager, compiled)
     if isinstance(eager, Timing) and isinstance(compiled, Timing):
         result.peers[FASTER] = min(eager, compiled, key=lambda timing: timing.time_us)
-    elif NOT_REACHED not in (eager, compiled):
+    elif both_were_tried:
         result.peers[FASTER] = "it needs both of the others"
+    # Only a baseline with a timing gets its note on how it was run.
     timed_peers = [each for each, timing in result.peers.items() if isinstance(timing, Timing)]
     result.notes = {each: _NOTES[each] for each in timed_peers}
 

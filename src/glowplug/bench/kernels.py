@@ -5,40 +5,25 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from glowplug.backends.base import Plan, Route
+from glowplug.backends.base import Route
 from glowplug.bench import faults
 from glowplug.bench.cases import Case
-from glowplug.bench.machine import Ceilings, Rig
+from glowplug.bench.machine import BenchGpu, Ceilings
 from glowplug.bench.peers.base import Call, Peer, Unavailable, need_plain_op, peers_of_op
 from glowplug.bench.problems import Operands, Problem, make_problem
 from glowplug.bench.results import NOT_REACHED, Result, reason
 from glowplug.bench.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.bench.watcher import watching
 from glowplug.layers.base import Layer
-from glowplug.ops.spec import WeightedSpec
 
 
 def our_call(problem: Problem, layer: Layer) -> Call:
     """Return the call of one of our layers on the problem's inputs."""
     return Call(
         run=partial(layer, *problem.inputs),
-        quantized=_route_taken(problem, layer).activations == "quantized",
+        quantized=layer.selection.route_for(problem.case.tokens).activations == "quantized",
         tolerance=layer.selection.plan.tolerance,
     )
-
-
-def lists_routes(plan: Plan) -> bool:
-    """Whether a plan says what it runs. One may leave `routes` empty, or keep the default."""
-    return len(plan.routes) > 0 and plan.routes is not Plan.routes
-
-
-def _route_taken(problem: Problem, layer: Layer) -> Route:
-    """A plan that lists no routes is taken to quantize activations only if the spec demands it."""
-    if lists_routes(layer.selection.plan):
-        return layer.selection.route_for(problem.case.tokens)
-    quantizes = isinstance(problem.spec, WeightedSpec) and problem.spec.always_quantizes
-    activations = "quantized" if quantizes else "a16"
-    return Route(min_tokens=1, max_tokens=None, activations=activations, method="not stated")
 
 
 def check_answer(problem: Problem, call: Call) -> float:
@@ -72,14 +57,19 @@ class KernelBench:
     """Measures the cases of the suites whose `measure` is "device"."""
 
     def __init__(
-        self, rig: Rig, ceilings: Ceilings, peers: list[Peer], backend: str, budget: Budget
+        self,
+        bench_gpu: BenchGpu,
+        ceilings: Ceilings,
+        peers: list[Peer],
+        backend: str,
+        budget: Budget,
     ) -> None:
-        self._rig = rig
+        self._bench_gpu = bench_gpu
         self._ceilings = ceilings
         self._peers = peers
         self._backend = backend
         self._budget = budget
-        self._operands = Operands(rig.device)
+        self._operands = Operands(bench_gpu.device)
 
     def measure(self, case: Case) -> Iterator[Result]:
         """Yield the result once our own time is known, and again after each peer."""
@@ -101,19 +91,19 @@ class KernelBench:
     def _time_our_layer(self, problem: Problem, result: Result) -> None:
         layer = problem.layer(self._backend)
         call = our_call(problem, layer)
-        with watching(self._rig.runtime) as watcher:
+        with watching(self._bench_gpu.runtime) as watcher:
             result.facts |= {"backend": layer.backend, "error": check_answer(problem, call)}
         # Timed launches cannot wait for each other, so a fault there is blamed on them all.
         launched = " and ".join(watcher.launched) if watcher.launched else "the layer"
         with faults.running(f"the timing of {launched}", watcher.launched):
-            result.timing = self._rig.timer(call.run)
-        route = _route_taken(problem, layer)
+            result.timing = self._bench_gpu.timer(call.run)
+        route = layer.selection.route_for(problem.case.tokens)
         result.facts |= self._shares_of_ceilings(problem, route, result.timing)
 
     def _time_peer(self, peer: Peer, problem: Problem, result: Result) -> None:
         def check_and_time(name: str, call: Call) -> None:
             check_answer(problem, call)
-            result.peers[name] = self._rig.timer(call.run)
+            result.peers[name] = self._bench_gpu.timer(call.run)
 
         if self._budget.spent:
             result.peers[peer.name] = OUT_OF_TIME

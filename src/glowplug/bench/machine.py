@@ -25,7 +25,7 @@ _NVFP4_WEIGHTS_PER_SCALE = 16
 
 
 @dataclass(frozen=True)
-class Rig:
+class BenchGpu:
     """A device to benchmark on, with its runtime and its timer."""
 
     device: torch.device
@@ -37,14 +37,14 @@ class Rig:
         return self.runtime.target
 
 
-def find_rig() -> Rig | None:
+def find_bench_gpu() -> BenchGpu | None:
     """Return the current GPU, if there is one."""
     if Target.detect() is None:
         return None
     device = torch.device("cuda", torch.cuda.current_device())
     runtime = runtime_for(device)
     assert runtime is not None
-    return Rig(device, runtime, GraphTimer(device))
+    return BenchGpu(device, runtime, GraphTimer(device))
 
 
 @dataclass(frozen=True)
@@ -59,30 +59,30 @@ class Ceilings:
     matmul: dict[str, float]
 
 
-def measure_ceilings(rig: Rig, copy_bytes: int = 2**30, side: int = 8192) -> Ceilings:
+def measure_ceilings(bench_gpu: BenchGpu, copy_bytes: int = 2**30, side: int = 8192) -> Ceilings:
     """Time a copy of `copy_bytes`, and products of square matrices with `side` rows."""
-    operands = Operands(rig.device)
+    operands = Operands(bench_gpu.device)
     return Ceilings(
-        bandwidth=_measure_bandwidth(rig, operands, copy_bytes),
-        matmul=_measure_matmul_rates(rig, operands, side),
+        bandwidth=_measure_bandwidth(bench_gpu, operands, copy_bytes),
+        matmul=_measure_matmul_rates(bench_gpu, operands, side),
     )
 
 
-def _measure_bandwidth(rig: Rig, operands: Operands, copy_bytes: int) -> float:
+def _measure_bandwidth(bench_gpu: BenchGpu, operands: Operands, copy_bytes: int) -> float:
     source = operands.normal(copy_bytes // torch.float32.itemsize)
     destination = torch.empty_like(source)
-    timing = rig.timer(lambda: destination.copy_(source))
+    timing = bench_gpu.timer(lambda: destination.copy_(source))
     # Each byte is read once and written once.
     return 2 * copy_bytes * US_PER_SECOND / timing.time_us
 
 
-def _measure_matmul_rates(rig: Rig, operands: Operands, side: int) -> dict[str, float]:
+def _measure_matmul_rates(bench_gpu: BenchGpu, operands: Operands, side: int) -> dict[str, float]:
     flops = 2 * side**3
     rates = {}
-    for name, product in _torch_products(operands, side, rig.target.arch).items():
+    for name, product in _torch_products(operands, side, bench_gpu.target.arch).items():
         # Not every build of torch has every product.
         with suppress(RuntimeError, ValueError):
-            rates[name] = flops * US_PER_SECOND / rig.timer(product).time_us
+            rates[name] = flops * US_PER_SECOND / bench_gpu.timer(product).time_us
     # Formats of one width run at one rate.
     for weight_format in FORMATS.values():
         is_4_bit = weight_format.weights_per_value == 2

@@ -16,9 +16,9 @@ from glowplug.bench.peers import all_peers, vllm
 from glowplug.bench.peers.vllm_source import VllmSource
 from glowplug.bench.precompile import precompile
 from glowplug.bench.reload import measure_reloads
-from glowplug.bench.suites import Start
+from glowplug.bench.suites import WarmupCase
 from glowplug.bench.timing import Budget, Timing
-from glowplug.bench.warmup_time import measure_start
+from glowplug.bench.warmup_time import measure_warmup
 from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 from glowplug.target import Target
@@ -51,8 +51,8 @@ class Measurer:
     def __init__(
         self, target: Json, backend: str, vllm_package: str | None, deadline: float | None
     ) -> None:
-        self._rig = machine.find_rig()
-        self._device = torch.device("cpu") if self._rig is None else self._rig.device
+        self._bench_gpu = machine.find_bench_gpu()
+        self._device = torch.device("cpu") if self._bench_gpu is None else self._bench_gpu.device
         self._target = Target(**target)
         self._backend = backend
         self._vllm_package = None if vllm_package is None else Path(vllm_package)
@@ -62,23 +62,23 @@ class Measurer:
 
     def compile(self, cases: list[Json], max_tokens: int) -> None:
         """Build the binaries of all the cases in parallel."""
-        assert self._rig is not None
+        assert self._bench_gpu is not None
         specs = [Case.from_dict(case).spec for case in cases]
-        precompile(specs, self._rig.runtime, self._backend, Limits(max_tokens), progress=None)
+        precompile(specs, self._bench_gpu.runtime, self._backend, Limits(max_tokens), progress=None)
 
     def ceilings(self) -> Json:
         """Measure the GPU's bandwidth and matmul rates."""
-        assert self._rig is not None
-        return asdict(machine.measure_ceilings(self._rig))
+        assert self._bench_gpu is not None
+        return asdict(machine.measure_ceilings(self._bench_gpu))
 
     def kernel(self, case: Json, ceilings: Json, max_tokens: int) -> Iterator[Json]:
         """Measure device time. Yield the result once ours is known, and again after each peer."""
-        assert self._rig is not None
+        assert self._bench_gpu is not None
         if self._kernel_bench is None:
             self._kernel_bench = KernelBench(
-                rig=self._rig,
+                bench_gpu=self._bench_gpu,
                 ceilings=machine.Ceilings(**ceilings),
-                peers=all_peers(self._rig.target, self._vllm_package),
+                peers=all_peers(self._bench_gpu.target, self._vllm_package),
                 backend=self._backend,
                 budget=self._budget,
             )
@@ -107,20 +107,20 @@ class Measurer:
         """Measure reloads of a model's weights."""
         return map(asdict, measure_reloads(Case.from_dict(case), self._device, self._target))
 
-    def start(self, start: Json) -> Iterator[Json]:
+    def warmup(self, case: Json) -> Iterator[Json]:
         """Measure a warmup, cold and cached."""
-        results = measure_start(
-            Start(**start),
+        results = measure_warmup(
+            WarmupCase(**case),
             target=self._target,
-            on_gpu=self._rig is not None,
+            on_gpu=self._bench_gpu is not None,
             vllm_package=self._vllm_package,
             budget=self._budget,
         )
         return map(asdict, results)
 
-    def generate(self, workload: Json, form: str) -> Json:
+    def generate(self, workload: Json, format_name: str) -> Json:
         """Measure the decode steps of a model whose weights have the format `form`."""
-        case = Generation(Workload(**workload), format=form)
+        case = Generation(Workload(**workload), format=format_name)
         return asdict(generation.measure_generation(case, self._device, self._backend))
 
     def generation_peer(self, name: str, workload: Json) -> Json | str:

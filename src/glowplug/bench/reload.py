@@ -28,8 +28,8 @@ Weights = dict[str, QuantizedWeight]
 
 PEER = "copy_"
 # The timing stops after this many samples or this many seconds, whichever comes first.
-_SAMPLES = 15
-_SECONDS = 2.0
+_MAX_SAMPLES = 15
+_MAX_SECONDS = 2.0
 # The back end of the layers, and what the checkpoint holds. Each pair does more work than the one
 # before: torch only copies, Triton also repacks, and dense weights must first be quantized.
 _SCENARIOS = (("torch", "quantized"), ("triton", "quantized"), ("triton", "dense"))
@@ -40,7 +40,10 @@ def measure_reloads(case: Case, device: torch.device, target: Target) -> Iterato
     assert isinstance(case.spec, WeightedSpec)
     spec, num_layers, random = _plain_spec(case.spec), case.tokens, RandomTensors(device)
     dense, quantized = _random_weights(spec, random)
-    checkpoints = {"dense": _checkpoint(dense), "quantized": _checkpoint(quantized)}
+    checkpoints = {
+        "dense": _as_modelopt_tensors(dense),
+        "quantized": _as_modelopt_tensors(quantized),
+    }
     arguments = OPS[spec.op].layer_arguments(spec, quantized, random)
     for backend, source in _SCENARIOS:
         result = Result.of("reload", case, f"{num_layers} layers, {source}, {backend}")
@@ -73,7 +76,7 @@ def _random_weights(spec: WeightedSpec, random: RandomTensors) -> tuple[Weights,
     return dense, quantized
 
 
-def _checkpoint(weights: Weights) -> dict[str, Tensor]:
+def _as_modelopt_tensors(weights: Weights) -> dict[str, Tensor]:
     """Return one layer's tensors under ModelOpt's names, which list experts one by one."""
     tensors: dict[str, Tensor] = {}
     for role, weight in weights.items():
@@ -82,6 +85,7 @@ def _checkpoint(weights: Weights) -> dict[str, Tensor]:
             for expert in range(weight.shape[0]):
                 tensors |= _matrix_tensors(f"{expert}.{role}_proj.", weight[expert])
         else:
+            # A `Linear` has only this one weight, so its names need no prefix.
             tensors |= _matrix_tensors("", weight)
     return tensors
 
@@ -120,7 +124,7 @@ def _measure(
 
     expected = {name: tensor.clone() for name, tensor in layers[0].state_dict().items()}
     for buffer in model.buffers():
-        _as_bytes(buffer).zero_()
+        buffer.view(-1).view(torch.uint8).zero_()
     extra_bytes = peak_extra_bytes(reload, device)
     for name, tensor in layers[-1].state_dict().items():
         if not torch.equal(_as_bytes(tensor), _as_bytes(expected[name])):
@@ -141,8 +145,8 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 def _time_in_turns(runs: list[Run], device: torch.device) -> list[Timing]:
     """Time each run on the wall clock. They take turns, so that noise hits them alike."""
     times_us: list[list[float]] = [[] for _ in runs]
-    deadline = time.perf_counter() + _SECONDS
-    for _ in range(_SAMPLES):
+    deadline = time.perf_counter() + _MAX_SECONDS
+    for _ in range(_MAX_SAMPLES):
         for run, times in zip(runs, times_us, strict=True):
             start = time.perf_counter()
             run()

@@ -19,7 +19,7 @@ from glowplug.bench import generation, machine
 from glowplug.bench.cases import Case, Generation
 from glowplug.bench.dispatch import Dispatcher, Measurement, case_keys
 from glowplug.bench.goals import Goal
-from glowplug.bench.machine import Rig
+from glowplug.bench.machine import BenchGpu
 from glowplug.bench.measurer import Measurer
 from glowplug.bench.peers.vllm_source import package_version
 from glowplug.bench.result_file import ResultFile
@@ -68,14 +68,14 @@ class _Progress:
 
 @dataclass(kw_only=True)
 class Runner:
-    """Runs suites on `rig`, which is None on a machine without a GPU.
+    """Runs suites on `bench_gpu`, which is None on a machine without a GPU.
 
-    target: the rig's card or, with no rig, the one that the host's suites compile for.
+    target: that GPU or, with none, the one that the host's suites compile for.
     result_file: is rewritten as results arrive.
     on_result: is given each result once, before its peers are timed.
     """
 
-    rig: Rig | None
+    bench_gpu: BenchGpu | None
     target: Target
     budget: Budget
     backend: str
@@ -101,8 +101,8 @@ class Runner:
     def why_impossible(self, suite: Suite) -> str | None:
         """Return the reason that a suite cannot run on this machine at all, if there is one."""
         if suite.measure == "generate":
-            return generation.why_not(on_gpu=self.rig is not None)
-        if suite.measure == "device" and self.rig is None:
+            return generation.why_cannot_run(on_gpu=self.bench_gpu is not None)
+        if suite.measure == "device" and self.bench_gpu is None:
             return NO_GPU
         return None
 
@@ -112,7 +112,9 @@ class Runner:
             versions["vllm"] = package_version(self.vllm_package)
         return Report(
             target=self.target.name,
-            device=machine.describe_device(None if self.rig is None else self.rig.target),
+            device=machine.describe_device(
+                None if self.bench_gpu is None else self.bench_gpu.target
+            ),
             host=machine.describe_host(),
             versions=versions,
         )
@@ -125,7 +127,7 @@ class Runner:
             "vllm_package": None if self.vllm_package is None else str(self.vllm_package),
             "deadline": time.monotonic() + seconds_left if math.isfinite(seconds_left) else None,
         }
-        device = torch.device("cpu") if self.rig is None else self.rig.device
+        device = torch.device("cpu") if self.bench_gpu is None else self.bench_gpu.device
         return start_worker(device, Measurer, settings)
 
     def _measure(self, worker: Worker, progress: _Progress) -> None:
@@ -137,7 +139,11 @@ class Runner:
             progress.header.device.update(ceilings)
 
         dispatcher = Dispatcher(
-            worker, self.budget, self.target, on_gpu=self.rig is not None, on_ceilings=note_ceilings
+            worker,
+            self.budget,
+            self.target,
+            on_gpu=self.bench_gpu is not None,
+            on_ceilings=note_ceilings,
         )
         runnable = [suite for suite in progress.suites if self.why_impossible(suite) is None]
         for measurement in dispatcher.measure(runnable):
@@ -149,7 +155,7 @@ class Runner:
     def _report(self, progress: _Progress, why_incomplete: str) -> Report:
         """Return the results in the suites' own order. `why_incomplete` explains missing cases."""
         report = replace(progress.header, results=[], skipped={}, goals=[])
-        card = "" if self.rig is None else self.target.name
+        card = "" if self.bench_gpu is None else self.target.name
         for suite in progress.suites:
             keys = case_keys(suite)
             missing = 0

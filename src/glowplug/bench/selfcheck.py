@@ -15,7 +15,7 @@ from glowplug._util.checks import check_choice, check_dtype, dtype_name
 from glowplug.backends import backend_names
 from glowplug.bench import faults, races
 from glowplug.bench.cases import Case
-from glowplug.bench.kernels import check_answer, lists_routes, our_call
+from glowplug.bench.kernels import check_answer, our_call
 from glowplug.bench.precompile import precompile
 from glowplug.bench.problems import Operands, Problem, make_problem
 from glowplug.bench.results import reason
@@ -64,15 +64,22 @@ class Outcome:
 
 
 def self_check(
-    device: torch.device, dtype: torch.dtype, backend: str = "auto", progress: bool = False
+    device: torch.device,
+    dtype: torch.dtype,
+    backend: str = "auto",
+    progress: bool = False,
+    op: str | None = None,
 ) -> Iterator[Outcome]:
-    """Check `backend`, or with "auto" all of them, and yield each outcome as it is known."""
+    """Check `backend`, or with "auto" all of them, and yield each outcome as it is known.
+
+    Given the name of an `op`, only that op's cases run.
+    """
     # The least preferred back end is the simplest, so it goes first.
     names = reversed(backend_names()) if backend == "auto" else [backend]
     settings = {"device": str(device), "dtype": dtype_name(dtype), "progress": progress}
     with closing(start_worker(device, Checker, settings)) as worker:
         for name in names:
-            yield from _check_backend(worker, name)
+            yield from _check_backend(worker, name, op)
 
 
 def check_in_this_process(backend: str, device: torch.device, dtype: torch.dtype) -> list[Outcome]:
@@ -88,10 +95,10 @@ def check_in_this_process(backend: str, device: torch.device, dtype: torch.dtype
     return list(_check_backend(LocalWorker(checker), backend))
 
 
-def _check_backend(worker: Worker, backend: str) -> Iterator[Outcome]:
+def _check_backend(worker: Worker, backend: str, op: str | None = None) -> Iterator[Outcome]:
     """Drive the `Checker` in `worker`. If its process is lost, only the current case fails."""
     try:
-        listing = worker.call("list_cases", backend=backend)
+        listing = worker.call("list_cases", backend=backend, op=op)
     except WorkerLost as loss:
         yield Outcome(backend, layer=_ANY, size=_ANY, status="failed", reason=str(loss))
         return
@@ -137,7 +144,7 @@ def _cases(selection: Selection) -> list[Case]:
     """Return calls that together take every route of a plan."""
     spec, plan = selection.spec, selection.plan
     route_starts: Sequence[int] = _TOKEN_COUNTS_WITHOUT_ROUTES
-    if lists_routes(plan):
+    if plan.routes:
         route_starts = [route.min_tokens for route in plan.routes]
     return [Case.of(spec, size) for size in OPS[spec.op].sizes_to_check(route_starts)]
 
@@ -162,11 +169,13 @@ class Checker:
         self._progress = progress
         self._warmed: set[tuple[str, Spec]] = set()
 
-    def list_cases(self, backend: str) -> Json:
+    def list_cases(self, backend: str, op: str | None) -> Json:
         """Return the `cases` to check, and an outcome for each spec that is `without_plan`."""
         cases: list[Case] = []
         without_plan: list[Outcome] = []
         for spec in specs_to_check(self._dtype):
+            if op is not None and spec.op != op:
+                continue
             try:
                 cases += _cases(select_on(spec, self._runtime, backend))
             except NoBackendError as error:

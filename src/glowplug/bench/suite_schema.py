@@ -51,7 +51,7 @@ class GenerateEntry(Struct, forbid_unknown_fields=True):
 
 
 class WarmupEntry(Struct, forbid_unknown_fields=True):
-    """For "warmup": the fields of a `Start`."""
+    """For "warmup": the fields of a `WarmupCase`."""
 
     model: str
     settings: Table = field(default_factory=dict)

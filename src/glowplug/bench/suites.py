@@ -44,7 +44,7 @@ _REFUSED_KEYS = re.compile(r'"\w*(auto_map|implementation|quantization_config)\w
 
 
 @dataclass(frozen=True)
-class Start:
+class WarmupCase:
     """A case of the warmup suite: `glowplug warmup MODEL`, `repeats` times from an empty cache.
 
     Attributes:
@@ -84,7 +84,7 @@ class Suite:
     name: str
     measure: str
     cases: tuple[Case, ...] = ()
-    starts: tuple[Start, ...] = ()
+    warmups: tuple[WarmupCase, ...] = ()
     goals: tuple[Goal, ...] = ()
     generations: tuple[Generation, ...] = ()
 
@@ -146,8 +146,8 @@ def _build_suite(name: str, file: SuiteFile) -> Suite:
     # Each `[[cases]]` table, by the name that an error gives it.
     tables = {f"cases[{i}]": file.defaults | table for i, table in enumerate(file.cases)}
     if measure == "warmup":
-        starts = tuple(_read_start(where, table) for where, table in tables.items())
-        return Suite(name, measure, starts=starts)
+        warmups = tuple(_read_warmup_case(where, table) for where, table in tables.items())
+        return Suite(name, measure, warmups=warmups)
     if measure == "generate":
         generations = _read_generations(tables)
         return Suite(name, measure, generations=generations, goals=_read_goals(file, generations))
@@ -235,9 +235,9 @@ def _check_config(model: str, config: Table) -> None:
     read_config(model, config, Quantization())
 
 
-def _read_start(where: str, table: Table) -> Start:
+def _read_warmup_case(where: str, table: Table) -> WarmupCase:
     entry = convert(where, table, WarmupEntry)
     # Both raise on a mistake, which should show now and not in the middle of a run.
     _construct(Settings, f"{where}.settings", entry.settings)
     read_model(entry.model, **entry.settings)
-    return Start(**msgspec.structs.asdict(entry))
+    return WarmupCase(**msgspec.structs.asdict(entry))

@@ -23,7 +23,7 @@ from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.peers.vllm_source import NOT_FOUND, VllmSource
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import Result, reason
-from glowplug.bench.suites import Start
+from glowplug.bench.suites import WarmupCase
 from glowplug.bench.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.jit.stub import stubbed_launches
 from glowplug.models import read_model
@@ -53,31 +53,33 @@ print(json.dumps(time_vllm_compiles(**json.loads(sys.argv[1]))))
 _VLLM_TOKENS = (*range(1, 18), 32, 33, 64, 65, 96, 97, 128, 129, 512, 513, 1024, 1025, 8192)
 
 
-def measure_start(
-    start: Start, target: Target, on_gpu: bool, vllm_package: Path | None, budget: Budget
+def measure_warmup(
+    case: WarmupCase, target: Target, on_gpu: bool, vllm_package: Path | None, budget: Budget
 ) -> Iterator[Result]:
     """Yield the cold result and the cached one, or fewer if the budget runs out first."""
     try:
-        cold_reports, cached_reports = _run_warmups(start, None if on_gpu else target.name, budget)
+        cold_reports, cached_reports = _run_warmups(case, None if on_gpu else target.name, budget)
     except Unavailable as error:
-        yield Result("warmup", start.label, "cold", failure=reason(error))
+        yield Result("warmup", case.label, "cold", failure=reason(error))
         return
     if cold_reports:
-        cold = _summarize(start, "cold", cold_reports)
-        if not start.variations:
-            _add_vllm(cold, start, target, vllm_package, budget)
+        cold = _summarize(case, "cold", cold_reports)
+        if not case.variations:
+            _add_vllm(cold, case, target, vllm_package, budget)
         yield cold
     if cached_reports:
-        yield _summarize(start, "cached", cached_reports)
+        yield _summarize(case, "cached", cached_reports)
 
 
-def _run_warmups(start: Start, target: str | None, budget: Budget) -> tuple[list[Json], list[Json]]:
+def _run_warmups(
+    case: WarmupCase, target: str | None, budget: Budget
+) -> tuple[list[Json], list[Json]]:
     """Return the reports of the cold runs and of the cached ones that ended within the budget."""
-    request = {"start": asdict(start), "target": target}
+    request = {"case_fields": asdict(case), "target": target}
     cold_reports: list[Json] = []
     cached_reports: list[Json] = []
     with suppress(subprocess.TimeoutExpired):
-        for repeat in range(start.repeats):
+        for repeat in range(case.repeats):
             with TemporaryDirectory(prefix="glowplug-") as cache:
                 cold_reports.append(run_child(_OUR_PROGRAM, request, budget, cache))
                 if repeat == 0:
@@ -86,7 +88,7 @@ def _run_warmups(start: Start, target: str | None, budget: Budget) -> tuple[list
     return cold_reports, cached_reports
 
 
-def _summarize(start: Start, size: str, reports: list[Json]) -> Result:
+def _summarize(case: WarmupCase, size: str, reports: list[Json]) -> Result:
     facts = {
         "binaries": reports[0]["binaries"],
         "compiled": reports[0]["compiled"],
@@ -94,17 +96,17 @@ def _summarize(start: Start, size: str, reports: list[Json]) -> Result:
         "warm_up_seconds": median(report["warm_up_seconds"] for report in reports),
     }
     timing = Timing.of([US_PER_SECOND * report["seconds"] for report in reports])
-    return Result("warmup", start.label, size, timing=timing, facts=facts)
+    return Result("warmup", case.label, size, timing=timing, facts=facts)
 
 
 def _add_vllm(
-    cold: Result, start: Start, target: Target, package: Path | None, budget: Budget
+    cold: Result, case: WarmupCase, target: Target, package: Path | None, budget: Budget
 ) -> None:
     """Give `cold` the time that vLLM compiles for, or the reason that there is none."""
     if package is None:
         cold.peers[vllm.NAME] = NOT_FOUND
         return
-    request = {"start": asdict(start), "target": asdict(target), "package": str(package)}
+    request = {"case_fields": asdict(case), "target": asdict(target), "package": str(package)}
     try:
         with TemporaryDirectory(prefix="glowplug-") as cache:
             report = run_child(_VLLM_PROGRAM, request, budget, cache)
@@ -120,9 +122,9 @@ def _add_vllm(
 # The rest runs in the new processes.
 
 
-def time_warm_up(import_seconds: float, start: Json, target: str | None) -> Json:
+def time_warm_up(import_seconds: float, case_fields: Json, target: str | None) -> Json:
     """Warm up, and return the report. Its "seconds" include the imports."""
-    case = Start(**start)
+    case = WarmupCase(**case_fields)
     model: str | nn.Module = case.model
     settings = case.settings
     if case.copies is not None:
@@ -139,21 +141,21 @@ def time_warm_up(import_seconds: float, start: Json, target: str | None) -> Json
     return report.to_dict() | {"seconds": import_seconds + seconds, "warm_up_seconds": seconds}
 
 
-def _meta_layers(start: Start, copies: int) -> nn.ModuleList:
+def _meta_layers(case: WarmupCase, copies: int) -> nn.ModuleList:
     """Return `copies` layers on the meta device for each layer of the model."""
     layers, operands = nn.ModuleList(), Operands(torch.device("meta"))
-    for group in read_model(start.model, **start.settings).layers:
-        (case,) = sample_cases(group.spec, token_counts=[1])
-        layer = make_problem(case, operands).layer("auto")
+    for group in read_model(case.model, **case.settings).layers:
+        (one_token,) = sample_cases(group.spec, token_counts=[1])
+        layer = make_problem(one_token, operands).layer("auto")
         layers.extend(copy.copy(layer) for _ in range(group.count * copies))
     return layers
 
 
-def time_vllm_compiles(start: Json, target: Json, package: str) -> Json:
+def time_vllm_compiles(case_fields: Json, target: Json, package: str) -> Json:
     """Return how many `binaries` vLLM compiles to serve any token count, in how many `seconds`."""
     from triton import knobs
 
-    case, gpu = Start(**start), Target(**target)
+    case, gpu = WarmupCase(**case_fields), Target(**target)
     source = VllmSource(Path(package), gpu)
     operands = Operands(torch.device("meta"))
     model = read_model(case.model, **{**case.settings, "fuse_projections": True})

@@ -238,7 +238,12 @@ def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _find_by_class(model: nn.Module, declaration: _Declaration) -> Blocks:
-    # `_no_split_modules` has another purpose, and may name classes that this model does not use.
+    """Return the modules of the classes that the model declares as its blocks.
+
+    A list that holds nothing but blocks gives one path for all of them.
+    """
+    # Only `_repeated_blocks` must name classes that exist. The other attribute that may declare
+    # blocks, `_no_split_modules`, often names classes that this model does not use.
     if declaration.attribute == _REPEATED_BLOCKS:
         _check_classes_exist(model, declaration)
     paths = []

@@ -19,29 +19,31 @@ class BlockWeight(NamedTuple):
 
     Attributes:
         path: The tensor's dotted name within the block.
-        table: The `_parameters` or `_buffers` of the module that holds it.
-        name: Its key in `table`.
+        holder: The dict that it is in: its module's `_parameters` or `_buffers`.
+        name: Its key in `holder`.
     """
 
     path: str
-    table: dict[str, Any]
+    holder: dict[str, Any]
     name: str
     tensor: Tensor
 
 
 def weights_of(block: nn.Module, resident_paths: Collection[str] = ()) -> list[BlockWeight]:
-    """Return what can be offloaded: parameters, and the packed buffers of Glowplug's layers.
+    """Return what can be offloaded: parameters, and the packed buffers of each `WeightedLayer`.
 
-    Other buffers are state that a call may write to.
+    Other buffers stay on the device, since a call may write to them. An offloaded layer that has
+    no plan yet selects one here, which may repack its buffers.
 
-    resident_paths: the weights to leave out, since they stay on the device.
+    Args:
+        resident_paths: The weights to leave out, since they stay on the device.
     """
     weights = []
     for prefix, module in block.named_modules():
-        for table, name in _weight_entries(module):
+        for holder, name in _weight_entries(module):
             path = join_path(prefix, name)
-            if table[name] is not None and path not in resident_paths:
-                weights.append(BlockWeight(path, table, name, table[name]))
+            if holder[name] is not None and path not in resident_paths:
+                weights.append(BlockWeight(path, holder, name, holder[name]))
     return weights
 
 
@@ -66,7 +68,7 @@ def move_to_host(weights: list[BlockWeight], *, pin: bool) -> list[BlockWeight]:
             key = id(weight.tensor)
             if key not in host_tensors:
                 host_tensors[key] = _to_host(weight.tensor, pin)
-            weight.table[weight.name] = host_tensors[key]
+            weight.holder[weight.name] = host_tensors[key]
             moved.append(weight._replace(tensor=host_tensors[key]))
     return moved
 

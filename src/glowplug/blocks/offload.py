@@ -230,7 +230,7 @@ def _offload_layers(
             continue
         if join_path(prefix, module.packed_names[0]) in resident_paths:
             continue
-        buffers = [weight for weight in weights_of(module) if weight.table is module._buffers]
+        buffers = [weight for weight in weights_of(module) if weight.holder is module._buffers]
         move_to_host(buffers, pin=pin)
         module.start_offloading(device)
     if not isinstance(block, Layer):

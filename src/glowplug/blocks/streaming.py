@@ -174,7 +174,7 @@ class WeightStreamer:
             # Autocast would keep a device copy of each weight that requires gradients.
             view.requires_grad = weight.tensor.requires_grad and torch.is_grad_enabled()
             swapped.append((weight, view))
-            weight.table[weight.name] = view
+            weight.holder[weight.name] = view
 
     @torch.compiler.disable
     def _swap_out(self, index: int, swapped: _Swapped) -> None:
@@ -183,8 +183,8 @@ class WeightStreamer:
             return
         for weight, view in swapped:
             # A weight that the call has replaced stays as the call left it.
-            if weight.table.get(weight.name) is view:
-                weight.table[weight.name] = weight.tensor
+            if weight.holder.get(weight.name) is view:
+                weight.holder[weight.name] = weight.tensor
         _copy_back_writes(self._blocks[index])
         slot = self._slots[index % self._num_slots]
         slot.compute_done.record(self._device_api.current_stream(self._device))

@@ -69,28 +69,32 @@ class Pattern:
     Attributes:
         literals: Pieces of text that every match contains.
         min_length: The length of the shortest match.
-        nodes: About how large it is once compiled.
+        compiled_nodes: About how large it is once compiled.
     """
 
     text: str
     literals: tuple[str, ...]
     min_length: int
-    nodes: int
+    compiled_nodes: int
 
 
 def parse(text: str) -> Pattern:
-    """Check a regex. One that is invalid or unsupported raises `ValueError`."""
+    """Check a regex, and return the facts that let a matcher skip it or bound its cost.
+
+    A regex that is invalid or unsupported raises `ValueError`.
+    """
     try:
         if len(text) > MAX_REGEX_LENGTH:
             raise ValueError(f"it is longer than {MAX_REGEX_LENGTH} characters")
         # The parser warns of sets whose meaning a later Python may change.
         with warnings.catch_warnings(action="ignore"):
             tree = _parser.parse(text)
-        nodes = _count_nodes(tree)
+        # This also refuses unsupported syntax.
+        compiled_nodes = _count_nodes(tree)
         min_length, _ = tree.getwidth()
     except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise _unusable(text, error) from error
-    return Pattern(text, _required_literals(tree), min_length, nodes)
+    return Pattern(text, _required_literals(tree), min_length, compiled_nodes)
 
 
 def _unusable(text: str, cause: object) -> ValueError:
@@ -239,16 +243,16 @@ class PatternList:
     def _compile(self, pattern: Pattern) -> "regex.Pattern[str]":
         import regex
 
-        if pattern.nodes > MAX_NODES_PER_PATTERN:
+        if pattern.compiled_nodes > MAX_NODES_PER_PATTERN:
             raise _unusable(pattern.text, "its repeat counts make it too long to match")
-        if self._compiled_nodes + pattern.nodes > MAX_NODES_PER_LIST:
+        if self._compiled_nodes + pattern.compiled_nodes > MAX_NODES_PER_LIST:
             raise ValueError(f"the patterns are too large in all; stopped at {pattern.text!r:.60}")
         try:
             text = _escape_extensions(pattern.text)
             compiled = regex.compile(text, regex.VERSION0, cache_pattern=False)
         except (regex.error, ValueError, RecursionError) as error:
             raise _unusable(pattern.text, error) from error
-        self._compiled_nodes += pattern.nodes
+        self._compiled_nodes += pattern.compiled_nodes
         return compiled
 
 

@@ -15,7 +15,7 @@ from glowplug.selection import check_backend_choice
 from glowplug.target import Target
 
 if TYPE_CHECKING:
-    from glowplug.bench.machine import Rig
+    from glowplug.bench.machine import BenchGpu
     from glowplug.bench.results import Report
     from glowplug.bench.suites import Suite
 
@@ -63,12 +63,12 @@ def bench(
         require_matplotlib()
     baseline = None if compare is None else read_baseline(Path(os.path.expanduser(compare)))
     suites = _find_suites(names, settings)
-    rig = machine.find_rig()
-    card = _choose_card(rig, target)
+    bench_gpu = machine.find_bench_gpu()
+    card = _choose_card(bench_gpu, target)
     _check_goals(suites, card, vllm_package)
 
     runner = Runner(
-        rig=rig,
+        bench_gpu=bench_gpu,
         target=card,
         budget=time_budget,
         backend=backend,
@@ -104,13 +104,13 @@ def _find_suites(names: Sequence[str] | None, settings: options.Settings) -> lis
     return [find_suite(name, **settings) for name in distinct_names]
 
 
-def _choose_card(rig: "Rig | None", target: str | None) -> Target:
+def _choose_card(bench_gpu: "BenchGpu | None", target: str | None) -> Target:
     """Return this machine's GPU. Without one, `--target` says what to compile for."""
-    if rig is None:
+    if bench_gpu is None:
         return options.choose_runtime(target).target
-    if target and Target.parse(target).arch != rig.target.arch:
-        raise ValueError(f"bench runs on this {rig.target}, which is no {target}")
-    return rig.target
+    if target and Target.parse(target).arch != bench_gpu.target.arch:
+        raise ValueError(f"bench runs on this {bench_gpu.target}, which is no {target}")
+    return bench_gpu.target
 
 
 def _check_goals(suites: Sequence["Suite"], card: Target, vllm_package: Path | None) -> None:

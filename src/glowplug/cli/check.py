@@ -4,15 +4,17 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
+from typer import Option
 
-from glowplug._util.checks import check_dtype
+from glowplug._util.checks import check_choice, check_dtype
 from glowplug._util.files import check_output
 from glowplug.cli import options, status
 from glowplug.cli.output import print_json, print_line, print_machine, print_table, say
 from glowplug.jit import compiler
+from glowplug.ops import OPS
 from glowplug.selection import check_backend_choice
 from glowplug.target import Target
 
@@ -32,6 +34,7 @@ def check(
     tables: options.Tables = None,
     json: options.Json = False,
     output: options.JsonOutput = None,
+    op: Annotated[str | None, Option(help=f"Only this op ({', '.join(OPS)}).")] = None,
 ) -> int:
     """Compare every usable back end with the reference on this machine."""
     from glowplug.bench.result_file import ResultFile
@@ -41,13 +44,15 @@ def check(
     start = time.perf_counter()
     torch_dtype = check_dtype("dtype", dtype or "bfloat16")
     check_backend_choice(backend)
+    if op is not None:
+        check_choice("op", op, OPS)
     options.use_tables(tables)
     result_file = ResultFile(None if output is None else check_output(output))
     device, gpu = _set_up_device()
 
     report = _Report(gpu, start)
     try:
-        for outcome in self_check(device, torch_dtype, backend, progress=True):
+        for outcome in self_check(device, torch_dtype, backend, progress=True, op=op):
             report.outcomes.append(outcome)
             result_file.update(report.to_dict)
             if outcome.status != "skipped":
@@ -76,7 +81,11 @@ def check(
 
 
 def _set_up_device() -> tuple[torch.device, Target | None]:
-    """Return the device to check on, and its GPU. Triton's interpreter runs on the CPU."""
+    """Return the device to check on, and its GPU, which is None if the device is the CPU.
+
+    Under `TRITON_INTERPRET=1` this also turns the interpreter on. That runs on the CPU, with the
+    variants of this machine's GPU if it has one.
+    """
     gpu = Target.detect()
     if compiler.interpreting():
         from glowplug.testing import use_interpreter

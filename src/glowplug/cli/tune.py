@@ -72,18 +72,18 @@ def tune(
     options.use_tables(tables)
     specs = _find_specs(name, settings)
     requested_arch = None if target is None else Target.parse(target).arch
-    rig = None if dry_run else machine.find_rig()
-    if rig is None and not dry_run:
+    bench_gpu = None if dry_run else machine.find_bench_gpu()
+    if bench_gpu is None and not dry_run:
         say("error: tune times kernels on an NVIDIA GPU, and torch finds none; try --dry-run")
         return status.FAILED
-    runtime = options.choose_runtime(target) if rig is None else rig.runtime
+    runtime = options.choose_runtime(target) if bench_gpu is None else bench_gpu.runtime
     card = runtime.target
     if requested_arch is not None and requested_arch != card.arch:
         raise ValueError(f"tune runs on this {card}, which is no {target}")
     if card.arch not in architectures():
         raise ValueError(f"Triton's kernels do not run on {card}, which is SM{card.arch}")
     output_table = OutputTable(check_output(output or f"sm{card.arch}.toml"), card.arch)
-    table = output_table.completed()
+    table = output_table.with_built_in_defaults()
     sections = _sections_to_tune(specs, table, runtime, only)
 
     versions = machine.versions()
@@ -97,12 +97,12 @@ def tune(
             table=table,
             runtime=runtime,
             fit=FitTrial(card, Path(folder), jobs, time_budget),
-            speed=None if rig is None else SpeedTrial(rig),
+            speed=None if bench_gpu is None else SpeedTrial(bench_gpu),
             budget=time_budget,
         )
-        outcome = _run_steps(
-            tuner, sections * rounds, measured_on, save_to=None if dry_run else output_table
-        )
+        # Each round goes through all sections again.
+        steps = sections * rounds
+        outcome = _run_steps(tuner, steps, measured_on, save_to=None if dry_run else output_table)
 
     results = list(outcome.results.values())
     written_path = str(output_table.path) if results and not dry_run else None

@@ -75,6 +75,7 @@ class DecoderState:
                 limit = ceil_div(self.cache_tokens, specs[0].page_size)
             pool = self._pool = PagePool(specs, device, limit)
             for layer, pages in zip(layers, pool.layers, strict=True):
+                # For `hf/attention.py`. It is no buffer, so state dicts and moves leave it alone.
                 vars(layer)["pages"] = pages
 
         self._can_capture = graphs.can_capture(self.decoder, device)

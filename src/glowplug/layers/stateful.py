@@ -36,8 +36,10 @@ class StatefulLayer(Layer[SpecT], LayerStorage):
     ```
 
     They are then in the state dict, and `load_state_dict` and `WeightManager` write new values to
-    the same addresses. They move with the layer, but `.to(dtype)` does not cast them. Override
-    `check_tensors` to refuse bad values, and `_buffers_cast_with_layer` to have some cast.
+    the same addresses. Override `check_tensors` to refuse bad values.
+
+    They move with the layer. `.to(dtype)` changes the spec's dtype but casts only those that
+    `tensors_cast_with_layer` names, so name each one that a kernel reads in the layer's dtype.
     """
 
     # The packed tensors
@@ -113,12 +115,12 @@ class StatefulLayer(Layer[SpecT], LayerStorage):
 
     # Moving and casting
 
-    def _buffers_cast_with_layer(self) -> set[str]:
+    def tensors_cast_with_layer(self) -> set[str]:
         """Hook: return the names of the packed tensors that `.to(dtype)` casts."""
         return set()
 
     def _convert_packed_buffers(self, fn: TensorConversion) -> dict[str, Tensor]:
-        cast_names = self._buffers_cast_with_layer()
+        cast_names = self.tensors_cast_with_layer()
         converted = {}
         for name, buffer in self.packed_tensors().items():
             if name in cast_names:

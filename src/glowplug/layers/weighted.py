@@ -191,7 +191,7 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
                 state[f"{role}_{field}"] = tensor
         return state | self._extras_in(buffers)
 
-    def _buffers_cast_with_layer(self) -> set[str]:
+    def tensors_cast_with_layer(self) -> set[str]:
         names = {name for name in self.extra_names if name.endswith("bias")}
         if not get_format(self.spec.format).quantized:
             names |= {f"{role}_values" for role in self.weight_shapes}

@@ -65,19 +65,23 @@ class TensorStager:
         return update
 
     def _take_shard(self, path: str, target: Tensor, given: CheckpointModule) -> Tensor:
+        """Return this rank's part of the tensor. Call it for a module's weight before its bias.
+
+        If ranks split a weight by its inputs, their outputs are summed. The module is then noted,
+        so that its bias becomes zero on every rank but the first.
+        """
         shard = self._options.shard
         module_path, leaf = parent_of(path), leaf_of(path)
-        own = shard.locate(given.prefix, given.tensor.shape, target.shape)
-        if own is not None:
-            if own.dim == _OUTPUT_DIM and leaf_of(module_path) in self._options.fused:
+        own_range = shard.locate(given.prefix, given.tensor.shape, target.shape)
+        if own_range is not None:
+            if own_range.dim == _OUTPUT_DIM and leaf_of(module_path) in self._options.fused:
                 raise ValueError(
                     f"{path} is fused, and only a glowplug Linear can be split by parts"
                 )
-            if own.dim == _INPUT_DIM and leaf == "weight" and target.ndim == 2:
+            if own_range.dim == _INPUT_DIM and leaf == "weight" and target.ndim == 2:
                 self._row_parallel_modules.add(module_path)
 
         values = shard.take(given.prefix, given.tensor, target.shape)
         if leaf == "bias" and module_path in self._row_parallel_modules and shard.index > 0:
-            # The ranks' outputs are summed, so only the first may add the bias.
             return torch.zeros_like(values)
         return values

@@ -25,7 +25,9 @@ a16 = [{ block_m = 16, block_n = 16, warps = 4, stages = 2 }]
 @pytest.fixture
 def tune(glowplug, tmp_path, monkeypatch):
     runtime = offline_runtime(gp.Target("Some card", 120, 170, 101376))
-    monkeypatch.setattr(machine, "find_rig", lambda: machine.Rig(runtime.device, runtime, None))
+    monkeypatch.setattr(
+        machine, "find_bench_gpu", lambda: machine.BenchGpu(runtime.device, runtime, None)
+    )
     monkeypatch.setitem(space._SIZES, "gemm", (1, 16, 256))
     keys = ("block_m", "block_n", "stages")
     monkeypatch.setattr(space, "CHOICES", {"gemm": {k: space.CHOICES["gemm"][k] for k in keys}})

@@ -35,7 +35,7 @@ from glowplug.ops import AttentionSpec
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
-_DECODE_ROUTE = Route(1, 1, "a16", "decode, padded to a power of two sequences")
+_DECODE_ROUTE = Route(1, 1, activations="a16", method="decode, padded to a power of two sequences")
 # b12x's `window_left` for a query that sees all earlier keys.
 _NO_WINDOW = -1
 
@@ -69,18 +69,18 @@ class B12xAttention(B12xPlan[AttentionSpec]):
     def _unpinned_routes(self) -> tuple[Route, ...]:
         split_len = self._triton.split_len
         if split_len <= 1:
-            return _DECODE_ROUTE, Route(2, None, "a16", "extend")
+            return _DECODE_ROUTE, Route(2, None, activations="a16", method="extend")
         return (
             _DECODE_ROUTE,
-            Route(2, split_len, "a16", "Triton's decode, keys split across SMs"),
-            Route(split_len + 1, None, "a16", "extend"),
+            Route(2, split_len, activations="a16", method="Triton's decode, keys split across SMs"),
+            Route(split_len + 1, None, activations="a16", method="extend"),
         )
 
     def pin(self) -> Self:
         # The copy is shallow, so both plans share their prepared and warm buckets.
         pinned = copy.copy(self)
         pinned._pinned = True
-        pinned.routes = _DECODE_ROUTE, Route(2, None, "a16", "extend")
+        pinned.routes = _DECODE_ROUTE, Route(2, None, activations="a16", method="extend")
         pinned.notes = ()
         return pinned
 

@@ -55,7 +55,7 @@ def _max_a16_tokens(spec: GemmSpec) -> int:
 def _routes(spec: GemmSpec, max_a16_tokens: int) -> tuple[Route, ...]:
     a16_method = "weights decoded in registers"
     if max_a16_tokens == MAX_COUNT:
-        return (Route(1, None, "a16", a16_method),)
+        return (Route(1, None, activations="a16", method=a16_method),)
     quantized = Route(
         min_tokens=max_a16_tokens + 1,
         max_tokens=None,
@@ -65,7 +65,7 @@ def _routes(spec: GemmSpec, max_a16_tokens: int) -> tuple[Route, ...]:
     )
     if max_a16_tokens == 0:
         return (quantized,)
-    return Route(1, max_a16_tokens, "a16", a16_method), quantized
+    return Route(1, max_a16_tokens, activations="a16", method=a16_method), quantized
 
 
 class B12xGemm(B12xPlan[GemmSpec]):
@@ -154,18 +154,18 @@ class B12xGemm(B12xPlan[GemmSpec]):
         return self._api.mm(compact(x), weight, required_mode="a16", workspace=workspace)
 
     def _multiply_quantized(self, buffers: Buffers, x: Tensor, x_scales: Tensor | None) -> Tensor:
-        api, form, dtype = self._api, self.spec.format, self.spec.dtype
-        if form == "fp8_tensor":
+        api, format_name, dtype = self._api, self.spec.format, self.spec.dtype
+        if format_name == "fp8_tensor":
             return api.mm(x, self._fp8_tensor_weight(buffers), out_dtype=dtype)
         assert x_scales is not None
-        if form == "mxfp8":
+        if format_name == "mxfp8":
             return api.mm((x, x_scales.view(-1)), self._mxfp8_weight(buffers), out_dtype=dtype)
         w, w_scales = buffers["weight_values"], buffers["weight_scales"]
-        if form == "fp8_block":
+        if format_name == "fp8_block":
             return api.mm_block_fp8(x, x_scales, w, w_scales, out_dtype=dtype)
-        if form == "mxfp4":
+        if format_name == "mxfp4":
             return api.mm_mxfp4(x, x_scales, w, w_scales, out_dtype=dtype)
-        if form == "nvfp4":
+        if format_name == "nvfp4":
             return api.mm_nvfp4(x, x_scales, w, w_scales, buffers["weight_alpha"], out_dtype=dtype)
         raise no_kernel_for(self.spec)
 

@@ -133,9 +133,19 @@ class B12xMoe(B12xPlan[MoeSpec]):
         self.layout = ExpertLayout(spec.format)
         if self._quantizes:
             self.tolerance = _QUANTIZED_TOLERANCE
-            self.routes = (Route(1, None, "quantized", "fused, block-scaled FP4 MMA", "nvfp4"),)
+            self.routes = (
+                Route(
+                    1,
+                    None,
+                    activations="quantized",
+                    method="fused, block-scaled FP4 MMA",
+                    product="nvfp4",
+                ),
+            )
         else:
-            self.routes = (Route(1, None, "a16", "fused, weights decoded in registers"),)
+            self.routes = (
+                Route(1, None, activations="a16", method="fused, weights decoded in registers"),
+            )
         self.notes = spec.notes
         # Made at the first call. See `template`.
         self._weights_template: Any = None

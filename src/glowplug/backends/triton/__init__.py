@@ -68,11 +68,11 @@ def _fp8_part(spec: Spec) -> str | None:
     if isinstance(spec, AttentionSpec) and spec.fp8_cache:
         return "a KV cache"
     if isinstance(spec, WeightedSpec):
-        form = get_format(spec.format)
-        if FP8 in form.value_dtypes:
-            return f"the weights of {form.name}"
-        if form.scale_dtype == FP8:
-            return f"the block scales of {form.name}"
+        codec = get_format(spec.format)
+        if FP8 in codec.value_dtypes:
+            return f"the weights of {codec.name}"
+        if codec.scale_dtype == FP8:
+            return f"the block scales of {codec.name}"
     return None
 
 

@@ -161,20 +161,21 @@ class _PackedOrEmulated(Activations):
 
     _ROWS_PER_PROGRAM = 4
     _COLUMNS_AT_ONCE = 512
+    _WARPS = 4
 
     def __init__(self, spec: WeightedSpec, runtime: Runtime, *, native: bool, plain: bool) -> None:
         super().__init__(spec, runtime)
-        form = get_format(spec.format)
+        codec = get_format(spec.format)
         self.quantizer = kernel_format(spec.format).quantizer
         # How many elements hold the values and the block scales of 128 columns of a row.
         self._values_per_tile = TILE
         self._scales_per_tile = 0
         if native:
-            self.value_dtype = form.value_dtypes[0]
-            self._values_per_tile = TILE // form.weights_per_value
-            if form.scale_dtype is not None:
-                self.scale_dtype = form.scale_dtype
-                self._scales_per_tile = TILE // form.block[1]
+            self.value_dtype = codec.value_dtypes[0]
+            self._values_per_tile = TILE // codec.weights_per_value
+            if codec.scale_dtype is not None:
+                self.scale_dtype = codec.scale_dtype
+                self._scales_per_tile = TILE // codec.block[1]
                 self.plain = plain
         # b12x takes block scales for whole blocks of 128 rows.
         self._row_multiple = TILE if plain else 1
@@ -185,10 +186,11 @@ class _PackedOrEmulated(Activations):
             "x_ptr": spec.dtype,
             "out_ptr": self.value_dtype,
             "scale_ptr": self.scale_dtype,
+            # Whether the output is in the layout that b12x reads, instead of our GEMM's.
             "PLAIN": self.plain,
             "ROWS": self._ROWS_PER_PROGRAM,
             "BLOCK": self._COLUMNS_AT_ONCE,
-            "warps": 4,
+            "warps": self._WARPS,
         }
 
     def _allocate(self, like: Tensor, rows: int, k: int) -> tuple[Tensor, Tensor | None]:

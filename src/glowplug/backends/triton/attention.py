@@ -211,12 +211,18 @@ class TritonAttention(TritonPlan[AttentionSpec]):
     def _routes(self, verify_rows: int) -> tuple[Route, ...]:
         routes = []
         if self._decode_len > 0:
-            routes.append(Route(1, self._decode_len, "a16", "decode, keys split across SMs"))
+            routes.append(
+                Route(
+                    1, self._decode_len, activations="a16", method="decode, keys split across SMs"
+                )
+            )
         if self.split_len > self._decode_len:
             method = f"the same, in {verify_rows}-row tiles"
-            routes.append(Route(self._decode_len + 1, self.split_len, "a16", method))
+            routes.append(
+                Route(self._decode_len + 1, self.split_len, activations="a16", method=method)
+            )
         method = f"prefill, {self._prefill_rows}-row tiles"
-        routes.append(Route(self.split_len + 1, None, "a16", method))
+        routes.append(Route(self.split_len + 1, None, activations="a16", method=method))
         return tuple(routes)
 
     def binaries(self, limits: Limits) -> list[Binary]:

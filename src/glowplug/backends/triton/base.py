@@ -48,7 +48,7 @@ class TritonPlan(Plan, Generic[S]):
                 self._binary = DOUBLE.binary(
                     x_ptr=spec.dtype, out_ptr=spec.dtype, BLOCK=1024, warps=4
                 )
-                self.routes = (Route(1, None, "a16", "one pass"),)
+                self.routes = (Route(1, None, activations="a16", method="one pass"),)
 
             def binaries(self, limits):
                 return [self._binary]

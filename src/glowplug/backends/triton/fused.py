@@ -71,7 +71,7 @@ class FusedQuantizer(ABC):
     run: Callable[..., tuple[list[Operand], Tensor | None]]
 
     def __init__(self, spec: GemmSpec, activations: Activations) -> None:
-        form = get_format(spec.format)
+        codec = get_format(spec.format)
         quantized = activations.quantizer is not None
         self.runtime = activations.runtime
         self.static = quantized and spec.calibrated
@@ -79,11 +79,11 @@ class FusedQuantizer(ABC):
         self._unpadded_k = spec.k
         self._k = round_up(spec.k, VECTOR)
         self._tiles = ceil_div(spec.k, TILE)
-        self._scales_per_tile = TILE // form.block[1]
+        self._scales_per_tile = TILE // codec.block[1]
         if not quantized:
             self._value_columns = self._k
         elif activations.packed:
-            self._value_columns = self._tiles * TILE // form.weights_per_value
+            self._value_columns = self._tiles * TILE // codec.weights_per_value
         else:
             self._value_columns = self._tiles * TILE
 

@@ -118,17 +118,17 @@ class TiledLayout(Layout):
         return get_format(self.format).weights_per_value == 2
 
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        form = get_format(self.format)
+        codec = get_format(self.format)
         if self._has_scales_per_row:
             weight = weight.with_row_scales()
         packed = weight.tensors()
         packed["values"] = self._pack_values(weight.values)
-        if form.exponent_scales:
+        if codec.exponent_scales:
             row_largest = packed["scales"].amax(-1).clamp_min(1)
             packed["scales"] = packed["scales"] + (_TOP_EXPONENT - row_largest)[..., None]
             packed["global_scale"] = powers_of_two(row_largest)
         if "scales" in packed and self._has_scales_per_row:
-            packed["scales"] = _tile(packed["scales"], TILE // form.block[1])
+            packed["scales"] = _tile(packed["scales"], TILE // codec.block[1])
         if "global_scale" in packed:
             missing_rows = -weight.shape[-2] % TILE
             packed["global_scale"] = F.pad(packed["global_scale"], (0, missing_rows))
@@ -139,15 +139,15 @@ class TiledLayout(Layout):
         return packed
 
     def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
-        form = get_format(self.format)
+        codec = get_format(self.format)
         n, k = shape[-2:]
         fields = dict(packed)
         fields["values"] = self._unpack_values(fields["values"], n, k)
         if "scales" in fields and self._has_scales_per_row:
-            fields["scales"] = _untile(fields["scales"], n, ceil_div(k, form.block[1]))
+            fields["scales"] = _untile(fields["scales"], n, ceil_div(k, codec.block[1]))
         if "global_scale" in fields:
             fields["global_scale"] = fields["global_scale"][..., :n].contiguous()
-        if form.exponent_scales:
+        if codec.exponent_scales:
             bits = fields.pop("global_scale").view(torch.int32)
             row_largest = (bits >> _FLOAT32_FRACTION_BITS).to(torch.uint8)
             fields["scales"] = fields["scales"] - (_TOP_EXPONENT - row_largest)[..., None]

@@ -310,11 +310,14 @@ def load_table(arch: int) -> Table:
     table = _user_tables(place).get(arch)
     if table is None:
         return built_in_table(arch)
-    return completed(table, place)
+    return with_built_in_defaults(table, place)
 
 
-def completed(table: Table, source: str) -> Table:
-    """Fill in, from the built-in table, each section and list that a user's leaves out."""
+def with_built_in_defaults(table: Table, source: str) -> Table:
+    """Fill in, from the built-in table, each section and list that a user's table leaves out.
+
+    `source` is what error messages call the user's table.
+    """
     sections = dict(built_in_table(table.arch).sections)
     for name, own in table.sections.items():
         if name not in sections:
@@ -323,7 +326,7 @@ def completed(table: Table, source: str) -> Table:
         for kind in own.lists:
             if kind not in base.lists:
                 raise ValueError(f"{source}: SM{table.arch} cannot run {name}.{kind} natively")
-        # The threshold belongs with the list that it leads to.
+        # `quantize_above` comes from whichever table supplies the `quantized` list.
         quantize_above = own.quantize_above if "quantized" in own.lists else base.quantize_above
         lists = {**base.lists, **own.lists}
         sections[name] = replace(own, lists=lists, quantize_above=quantize_above)

@@ -34,8 +34,8 @@ class TokenRange:
 
 def _is_block_scaled(format: str) -> bool:
     """Whether the tensor cores apply the format's scales themselves, to blocks within a row."""
-    form = get_format(format)
-    return form.scale_dtype is not None and form.block[0] == 1
+    codec = get_format(format)
+    return codec.scale_dtype is not None and codec.block[0] == 1
 
 
 def native_product(format: str) -> str:
@@ -66,14 +66,14 @@ class WeightedPlan(TritonPlan[W]):
         if name not in table.sections:
             raise Refusal(f"Triton has no {spec.op} kernel for {spec.format}")
         self.section = table.sections[name]
-        self._form = get_format(spec.format)
+        self._codec = get_format(spec.format)
         self._tile_loader = kernel_format(spec.format).tile_loader
         # The loaders read MX scales a word at a time, and a word covers a whole tile.
-        if self._form.exponent_scales and self._block_k_values() != {TILE}:
+        if self._codec.exponent_scales and self._block_k_values() != {TILE}:
             raise Refusal(f"Triton needs block_k = {TILE} in the table's {name}")
         self.layout = TiledLayout(
             spec.format,
-            wgmma_order=runtime.target.arch == HOPPER and self._form.quantized,
+            wgmma_order=runtime.target.arch == HOPPER and self._codec.quantized,
             row_scales=spec.row_scales,
         )
         why_not_native = self._why_not_native()
@@ -147,20 +147,20 @@ class WeightedPlan(TritonPlan[W]):
         self, variant: Variant, activations: Activations, k: int
     ) -> dict[str, Any]:
         """Return the arguments of `Kernel.binary` that `kernels.tiles.multiply` needs."""
-        form = self._form
+        codec = self._codec
         # Quantized activations are padded to whole tiles, as the weights are.
         ragged_k = activations.quantizer is None and k % variant.block_k != 0
         # `wgmma` takes its left operand from registers when that holds decoded weights.
-        operand_in_registers = form.quantized and not activations.packed and variant.swap
+        operand_in_registers = codec.quantized and not activations.packed and variant.swap
         wait_each_step = operand_in_registers and reuses_wgmma_registers(self.runtime.target.arch)
         # The layout gives MX formats a global scale too.
-        has_global_scale = form.has_global_scale or form.exponent_scales
+        has_global_scale = codec.has_global_scale or codec.exponent_scales
         return {
             "x_ptr": activations.value_dtype,
             "x_scale_ptr": activations.scale_dtype,
             "row_scale_ptr": activations.row_scale_dtype,
-            "w_ptr": form.value_dtypes[0] if form.quantized else self.spec.dtype,
-            "scale_ptr": form.scale_dtype,
+            "w_ptr": codec.value_dtypes[0] if codec.quantized else self.spec.dtype,
+            "scale_ptr": codec.scale_dtype,
             "global_ptr": torch.float32 if has_global_scale else None,
             "FORMAT": self._tile_loader,
             "WGMMA_ORDER": self.layout.wgmma_order,
@@ -184,7 +184,7 @@ class WeightedPlan(TritonPlan[W]):
         if span.quantized and self.native:
             product = native_product(self.spec.format)
             operands = self.spec.format
-        elif self._form.quantized:
+        elif self._codec.quantized:
             product = "weights decoded in registers"
         else:
             product = "16-bit MMA"

@@ -32,9 +32,9 @@ class OutputTable:
         self.path = path
         self._table = Table(arch, sections)
 
-    def completed(self) -> Table:
+    def with_built_in_defaults(self) -> Table:
         """Return this table, with the built-in sections for those that it lacks."""
-        return tables.completed(self._table, str(self.path))
+        return tables.with_built_in_defaults(self._table, str(self.path))
 
     def save_section(self, name: str, section: Section) -> None:
         self._table = self._table.with_section(name, section)

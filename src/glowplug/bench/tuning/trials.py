@@ -10,7 +10,7 @@ from torch import Tensor
 from glowplug.backends.triton.base import TritonPlan
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import check_answer
-from glowplug.bench.machine import Rig
+from glowplug.bench.machine import BenchGpu
 from glowplug.bench.peers.base import Call
 from glowplug.bench.problems import Operands, Problem, make_problem
 from glowplug.bench.results import reason
@@ -84,9 +84,9 @@ class FitTrial:
 class SpeedTrial:
     """Times a plan on a case, in microseconds, and raises if its answer is wrong."""
 
-    def __init__(self, rig: Rig) -> None:
-        self._timer = rig.timer
-        self._operands = Operands(rig.device)
+    def __init__(self, bench_gpu: BenchGpu) -> None:
+        self._timer = bench_gpu.timer
+        self._operands = Operands(bench_gpu.device)
         # The last case's inputs and packed weights. No variant changes the layout of a weight, so
         # all candidates share them.
         self._problem: Problem | None = None

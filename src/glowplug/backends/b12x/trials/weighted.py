@@ -47,46 +47,46 @@ class WeightedTrial(Trial):
         Its codes and scales are drawn directly, which is much faster than quantizing. The scales
         differ by block and by expert, so that a misplaced one shows in the result.
         """
-        form = self._format
+        codec = self._format
         experts_shape, k = shape[:-2], shape[-1]
         values, magnitude = self._random_values(shape)
         scales = self._random_block_scales(shape, magnitude)
-        if form.scale_dtype == FP8:
+        if codec.scale_dtype == FP8:
             # These block scales are large, and the global scale has to make up for them.
             magnitude *= _TYPICAL_E4M3_SCALE
 
         global_scale = None
-        if form.has_global_scale:
+        if codec.has_global_scale:
             global_scale = self._random_float_scales(experts_shape, magnitude, k)
 
         input_scale = None
         if self._calibrated:
             # From once to twice the scale that just avoids clipping `largest_input`.
             scale_bytes = self._random_bytes(_MIN_SCALE_BYTE, _END_SCALE_BYTE, experts_shape)
-            input_scale = scale_bytes * (largest_input / _MIN_SCALE_BYTE / form.largest)
-        return QuantizedWeight(form.name, values, scales, global_scale, input_scale)
+            input_scale = scale_bytes * (largest_input / _MIN_SCALE_BYTE / codec.largest)
+        return QuantizedWeight(codec.name, values, scales, global_scale, input_scale)
 
     def _random_values(self, shape: tuple[int, ...]) -> tuple[Tensor, float]:
         """Return a weight's values, and their typical magnitude."""
-        form = self._format
-        codes = self._random_bytes(0, 256, form.values_shape(shape))
-        if form.name in ("nvfp4", "mxfp4"):
+        codec = self._format
+        codes = self._random_bytes(0, 256, codec.values_shape(shape))
+        if codec.name in ("nvfp4", "mxfp4"):
             return codes, _TYPICAL_FP4_VALUE
-        if form.name in ("fp8_tensor", "fp8_block", "mxfp8"):
+        if codec.name in ("fp8_tensor", "fp8_block", "mxfp8"):
             return codes.bitwise_and_(_E4M3_BELOW_TWO_MASK).view(FP8), _TYPICAL_FP8_VALUE
-        raise ValueError(f"there is no trial for {form.name} weights")
+        raise ValueError(f"there is no trial for {codec.name} weights")
 
     def _random_block_scales(self, shape: tuple[int, ...], magnitude: float) -> Tensor | None:
         """Return the block scales for values of a typical `magnitude`, if the format has any."""
-        form = self._format
-        if form.scale_dtype is None:
+        codec = self._format
+        if codec.scale_dtype is None:
             return None
         k = shape[-1]
-        scales_shape = form.scales_shape(shape)
-        if form.exponent_scales:
+        scales_shape = codec.scales_shape(shape)
+        if codec.exponent_scales:
             middle = _EXPONENT_BIAS - round(math.log2(magnitude * k**0.5))
             return self._random_bytes(middle - 2, middle + 2, scales_shape)
-        if form.scale_dtype == FP8:
+        if codec.scale_dtype == FP8:
             return self._random_bytes(*_E4M3_SCALE_CODES, scales_shape).view(FP8)
         return self._random_float_scales(scales_shape, magnitude, k)
 
