@@ -48,15 +48,9 @@ def attend(
 
     pages: LayerPages = layer.pages  # type: ignore[assignment]
     layer.write(k, v, pages.k, pages.v, step.slots)
-    out = layer(
-        q,
-        pages.k,
-        pages.v,
-        page_table=step.page_table,
-        seq_lens=step.seq_lens,
-        cu_seqlens_q=step.cu_seqlens_q,
-        max_query_len=step.max_query_len,
-    )
+    # By position, so that a user's forward hook on the layer sees all of them.
+    batch_layout = step.page_table, step.seq_lens, step.cu_seqlens_q, step.max_query_len
+    out = layer(q, pages.k, pages.v, *batch_layout)
 
     if token_indices is not None:
         padded = out.new_zeros(batch * positions, *out.shape[1:])
