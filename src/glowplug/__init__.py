@@ -2,7 +2,7 @@
 
 import importlib
 import logging
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from glowplug._util.counters import counters
 from glowplug._util.version import __version__ as __version__
@@ -19,7 +19,9 @@ from glowplug.target import Target
 from glowplug.warmup import WarmupError, WarmupRegistry
 from glowplug.warmup.api import start_warm_up, warm_up
 from glowplug.warmup.freeze import freeze
-from glowplug.weights import WeightManager, reuse_packed_weight_storage
+
+if TYPE_CHECKING:
+    from glowplug.weights import WeightManager, reuse_packed_weight_storage
 
 # vLLM's name for the same class.
 B12xWarmupUnit = WarmupUnit
@@ -58,8 +60,18 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Import a subpackage at its first use. `hf` imports transformers, which is slow."""
-    if name in ("blocks", "extend", "hf"):
+# These are imported at their first use. Many programs need none, and `hf` imports transformers.
+_LAZY_PACKAGES = ("blocks", "extend", "hf", "weights")
+_LAZY_FROM_WEIGHTS = ("WeightManager", "reuse_packed_weight_storage")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _LAZY_FROM_WEIGHTS:
+        return getattr(importlib.import_module(f"{__name__}.weights"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -8,7 +8,8 @@ from pathlib import Path
 from glowplug._util.files import read_mapping
 from glowplug._util.schema import convert
 from glowplug.checkpoints.sources import MAX_INDEX_BYTES
-from glowplug.models.resolve import download_config, is_hub_id
+from glowplug.models.config_files import download_config
+from glowplug.models.resolve import is_hub_id
 
 _WEIGHTS_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"

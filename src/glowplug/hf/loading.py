@@ -23,7 +23,7 @@ from glowplug.hf.planner import Planner
 from glowplug.hf.report import ConversionReport, warn_of_unsupported
 from glowplug.hf.skeleton import build_skeleton, load_with_transformers, read_generation_config
 from glowplug.hf.swaps import SwapBuilder
-from glowplug.models.resolve import read_folder
+from glowplug.models.config_files import read_folder
 from glowplug.models.shapes import ModelShapes
 from glowplug.models.specs import to_specs
 from glowplug.selection import BackendChoice, check_backend_choice

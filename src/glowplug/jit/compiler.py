@@ -15,9 +15,11 @@ from traceback import format_exception
 from typing import Any
 
 from glowplug._util.counters import count
+from glowplug.cache.entries import Entry
 from glowplug.cache.folders import cache_folder, warn_unwritable
 from glowplug.jit.binary import Binary
-from glowplug.jit.isolation import scratch_folder, uncached
+from glowplug.jit.isolation import uncached
+from glowplug.jit.keys import code_key
 from glowplug.jit.store import TritonStore
 from glowplug.jit.toolchain import backend_for, described_toolchain, toolchain
 from glowplug.target import Target
@@ -176,7 +178,8 @@ def recipe_for(binary: Binary, target: Target) -> Recipe:
         # These are memoised, but threads that arrive together would each do the slow first call.
         tools = toolchain(target.arch)
         settings = backend_for(target.arch).parse_options(options)
-        facts = json.dumps([tools, target.arch, source.hash(), settings.hash()], sort_keys=True)
+        code = code_key(binary, source)
+        facts = json.dumps([tools, target.arch, code, settings.hash()], sort_keys=True)
     about = {
         "name": binary.name,
         "arch": target.arch,
@@ -203,29 +206,35 @@ def _options_for(binary: Binary, target: Target) -> dict[str, Any]:
 
 def _obtain(binary: Binary, target: Target, folder: Path, wait: bool) -> Build:
     """Read the binary from the cache in `folder`, or compile it and put it there."""
-    from triton.compiler import CompiledKernel
-
     start = time.perf_counter()
     recipe = recipe_for(binary, target)
     entry = TritonStore(folder).entry(recipe.key)
-    files = entry.read()
-    if files is None:
+    result = _read(recipe, entry, start)
+    if result is None:
         with entry.locked(wait):
             # The process that held the lock may have built it.
-            files = entry.read()
-            if files is None:
+            result = _read(recipe, entry, start)
+            if result is None:
                 result = _compile(recipe, target)
                 _save(result, folder)
-                return result
-    # Triton reads from a copy of the checked bytes, since the entry may be pruned at any time.
-    with scratch_folder() as scratch:
-        for name, data in files.items():
-            (scratch / name).write_bytes(data)
-        paths = {name: str(scratch / name) for name in files}
+    return result
+
+
+def _read(recipe: Recipe, entry: Entry, start: float) -> Build | None:
+    """Return the binary in `entry`, or None if that is missing or damaged."""
+    from triton.compiler import CompiledKernel
+
+    files = entry.read()
+    if files is None:
+        return None
+    paths = {name: str(entry.path / name) for name in files}
+    try:
         kernel = CompiledKernel(recipe.source, paths, recipe.key)
+    except OSError:
+        # A sound entry is never rewritten, but it may have been pruned since it was checked.
+        return None
     count("binaries_from_cache")
-    seconds = time.perf_counter() - start
-    return recipe.to_build(kernel, files, compiled=False, seconds=seconds)
+    return recipe.to_build(kernel, files, compiled=False, seconds=time.perf_counter() - start)
 
 
 def _compile(recipe: Recipe, target: Target) -> Build:

@@ -1,5 +1,7 @@
 """The linear layer."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -9,11 +11,14 @@ from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_plan
-from glowplug.layers.staging.linear import LinearSlicer
+from glowplug.layers.storage import FusedNames
 from glowplug.layers.weight_checks import as_weight, check_scales, spec_fields_of
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import GemmSpec
 from glowplug.selection import BackendChoice
+
+if TYPE_CHECKING:
+    from glowplug.layers.staging.linear import LinearSlicer
 
 
 class Linear(WeightedLayer[GemmSpec]):
@@ -40,8 +45,6 @@ class Linear(WeightedLayer[GemmSpec]):
         NoBackendError: None of the requested back ends can run the layer.
     """
 
-    slicer_class = LinearSlicer
-
     def __init__(
         self,
         weight: QuantizedWeight | Tensor,
@@ -63,6 +66,11 @@ class Linear(WeightedLayer[GemmSpec]):
         self.out_features = n
         self.in_features = k
         self.parts = weight.parts
+
+    def make_slicer(self, path: str, fused: FusedNames) -> "LinearSlicer":
+        from glowplug.layers.staging.linear import LinearSlicer
+
+        return LinearSlicer(self, path, fused)
 
     def forward(self, x: Tensor) -> Tensor:
         """Multiply `x: [..., K]`, of the layer's dtype and device, and return `[..., N]`.

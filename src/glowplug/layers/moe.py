@@ -1,6 +1,7 @@
 """The mixture-of-experts layer."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,11 +12,14 @@ from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_plan
-from glowplug.layers.staging.moe import MoeSlicer
+from glowplug.layers.storage import FusedNames
 from glowplug.layers.weight_checks import Weights, as_weight, check_scales, spec_fields_of
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import MoeSpec
 from glowplug.selection import BackendChoice
+
+if TYPE_CHECKING:
+    from glowplug.layers.staging.moe import MoeSlicer
 
 _ID_DTYPES = (torch.int32, torch.int64)
 
@@ -49,8 +53,6 @@ class MoE(WeightedLayer[MoeSpec]):
         TypeError, ValueError: An argument has a wrong type, shape or value.
         NoBackendError: None of the requested back ends can run the layer.
     """
-
-    slicer_class = MoeSlicer
 
     def __init__(
         self,
@@ -104,6 +106,11 @@ class MoE(WeightedLayer[MoeSpec]):
         self._initial_expert_map: list[int] | None = None
         if expert_map is not None and not expert_map.is_meta:
             self._initial_expert_map = expert_map.tolist()
+
+    def make_slicer(self, path: str, fused: FusedNames) -> "MoeSlicer":
+        from glowplug.layers.staging.moe import MoeSlicer
+
+        return MoeSlicer(self, path, fused)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """Run each token through its experts, and sum their weighted outputs.

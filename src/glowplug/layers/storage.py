@@ -14,13 +14,15 @@ contract, so a layer that derives from either can be reloaded with no code of it
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from glowplug.checkpoints.schemes import Quantization
 from glowplug.parallel.shards import Shard
+
+if TYPE_CHECKING:
+    from glowplug.checkpoints.schemes import Quantization
 
 # Each layer's state dict holds the version of its format under this key.
 VERSION_KEY = "glowplug_version"
@@ -79,7 +81,7 @@ class CheckpointModule:
 
     prefix: str
     tensors: dict[str, Tensor]
-    quantization: Quantization | None
+    quantization: "Quantization | None"
 
     @property
     def tensor(self) -> Tensor:

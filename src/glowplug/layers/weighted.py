@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +11,6 @@ from glowplug.backends.base import Plan
 from glowplug.backends.layout import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.jit.runtime import runtime_for
-from glowplug.layers.staging.slicer import WeightSlicer
-from glowplug.layers.staging.validation import WeightedUpdate
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.layers.storage import (
     CheckpointModule,
@@ -25,6 +23,9 @@ from glowplug.layers.storage import (
 from glowplug.layers.weight_checks import Weights, fill_uncalibrated_experts, has_mixed_scales
 from glowplug.ops.spec import WeightedSpec
 from glowplug.selection import BackendChoice, select_on
+
+if TYPE_CHECKING:
+    from glowplug.layers.staging.slicer import WeightSlicer
 
 WeightedSpecT = TypeVar("WeightedSpecT", bound=WeightedSpec)
 
@@ -46,9 +47,6 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
         extra_names: The names of the extras.
         packed_layout: The layout that the weights are in now.
     """
-
-    # Finds the layer's weights in a checkpoint. Replace it to take other names or arrangements.
-    slicer_class: ClassVar[type[WeightSlicer]] = WeightSlicer
 
     def __init__(
         self,
@@ -171,8 +169,15 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
 
     # The layer storage contract
 
+    def make_slicer(self, path: str, fused: FusedNames) -> "WeightSlicer":
+        """Hook: return what knows the layer's checkpoint names, and cuts out this rank's part."""
+        # The code for reloading is imported at its first use, to keep `import glowplug` quick.
+        from glowplug.layers.staging.slicer import WeightSlicer
+
+        return WeightSlicer(self, path, fused)
+
     def describe_weights(self, path: str, fused: FusedNames) -> StorageDescription:
-        description = self.slicer_class(self, path, fused).describe()
+        description = self.make_slicer(path, fused).describe()
         # A trainer's dense weights come with no input scales, so the layer keeps its own.
         input_scales = [name for name in self.packed_names if name.endswith("input_scale")]
         return replace(description, optional_buffers=input_scales)
@@ -180,7 +185,9 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
     def stage_weights(
         self, path: str, modules: Mapping[Part, CheckpointModule], options: LoadOptions
     ) -> StagedUpdate:
-        return WeightedUpdate(self.slicer_class(self, path, options.fused), modules, options)
+        from glowplug.layers.staging.validation import WeightedUpdate
+
+        return WeightedUpdate(self.make_slicer(path, options.fused), modules, options)
 
     # The state dict, and casting
 

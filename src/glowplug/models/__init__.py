@@ -1,6 +1,7 @@
 """From a config file or a profile to the specs of a model's layers.
 
 1. `resolve.py` finds the file that a MODEL argument names.
+   `config_files.py` fetches and reads those of a checkpoint.
 2. `config.py` reads a `config.json`, and `profiles.py` a profile, into `ModelShapes`. For a config,
    `families.py` says how the blocks of each `model_type` are built.
 3. `specs.py` applies the `Settings`, such as quantization and tensor parallelism, to get specs.

@@ -23,8 +23,8 @@ Conventions:
 
 - Names in capitals are constexprs. An `if` on one, or on a pointer that is None, is decided while
   compiling.
-- Constants are named inside the function that uses them. A global constexpr would make cache keys
-  depend on compile order on Triton 3.6.
+- Constants are named inside the function that uses them, and helpers are imported by name. The
+  cache key (`jit/keys.py`) follows no other kind of global, and refuses one.
 - Helpers take related arguments as a NamedTuple, which costs nothing at run time. Build one that
   holds constexprs in the call itself: an assignment would turn them into tensors.
 - A `live` mask marks the rows of a tile that exist. `offsets` count elements from a pointer.
