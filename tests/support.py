@@ -1,6 +1,7 @@
 """Inputs and comparisons that tests of every back end share."""
 
 import itertools
+import math
 import os
 import subprocess
 import sys
@@ -92,7 +93,7 @@ def assert_rows_close(actual, expected, tolerance=1e-2):
 def uneven(*shape, dtype=torch.float32):
     """Normal values whose size varies by row and along K, so that a misplaced scale shows."""
     *lead, k = shape
-    along_k = (2 ** (2 * torch.rand(-(-k // 16)) - 1)).repeat_interleave(16)[:k]
+    along_k = (2 ** (2 * torch.rand(math.ceil(k / 16)) - 1)).repeat_interleave(16)[:k]
     return (torch.randn(shape) * along_k * 2 ** (2 * torch.rand(*lead, 1) - 1)).to(dtype)
 
 
@@ -143,7 +144,7 @@ class Batch:
     def make(cls, spec, sequences, padding=0, width=None):
         """`sequences` holds (new tokens, length) pairs."""
         size = spec.page_size
-        needs = [-(-length // size) for _, length in sequences]
+        needs = [math.ceil(length / size) for _, length in sequences]
         pages = torch.randperm(sum(needs) + 2).int()
         shape = len(pages), size, spec.num_kv_heads, spec.head_dim
         caches = [torch.full(shape, torch.nan).to(spec.kv_dtype) for _ in "kv"]

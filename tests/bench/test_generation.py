@@ -21,9 +21,15 @@ from tests.hf.test_generation import replays  # noqa: F401
 from tests.support import ROOT, SHARED, needs_shared
 
 TINY = {
-    "vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "prompt_tokens": 9, "new_tokens": 3,
-}  # fmt: skip
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "prompt_tokens": 9,
+    "new_tokens": 3,
+}
 
 
 @pytest.fixture

@@ -36,9 +36,16 @@ def test_llama(backend, compiler):
 @torch.no_grad()
 def test_a_diffusion_transformer(backend, compiler):
     model = pytest.importorskip("diffusers").WanTransformer3DModel(
-        num_attention_heads=2, attention_head_dim=12, in_channels=4, out_channels=4, text_dim=16,
-        freq_dim=16, ffn_dim=32, num_layers=3, rope_max_seq_len=8,
-    )  # fmt: skip
+        num_attention_heads=2,
+        attention_head_dim=12,
+        in_channels=4,
+        out_channels=4,
+        text_dim=16,
+        freq_dim=16,
+        ffn_dim=32,
+        num_layers=3,
+        rope_max_seq_len=8,
+    )
     inputs = torch.randn(2, 4, 2, 4, 4), torch.tensor([3, 700]), torch.randn(2, 5, 16)
     expected = model.eval()(*inputs)
     regionally_compile(model, backend=backend if compiler == "counting" else compiler)

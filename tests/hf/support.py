@@ -9,10 +9,16 @@ transformers = pytest.importorskip("transformers")
 
 CHECKPOINTS = sorted(SHARED.glob("checkpoints/*"))
 SIZES = {
-    "vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1,
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
     "eos_token_id": None,
-}  # fmt: skip
+}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama": {"attention_bias": True, "tie_word_embeddings": True},

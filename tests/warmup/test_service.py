@@ -104,9 +104,12 @@ def test_ctrl_c_stops_promptly_and_keeps_what_is_finished(tmp_path, glowplug):
     command = sys.executable, "-m", "glowplug", "warmup", "--cache-dir", tmp_path, "--jobs", "1"
     variables = os.environ | {"PYTHONPATH": str(ROOT / "src")}
     with subprocess.Popen(
-        command, env=variables, stderr=subprocess.PIPE, text=True,
+        command,
+        env=variables,
+        stderr=subprocess.PIPE,
+        text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:  # fmt: skip
+    ) as process:
         next(line for line in process.stderr if line.startswith("[1/"))
         process.send_signal(signal.SIGINT)
         assert process.wait(2) == 130

@@ -32,13 +32,14 @@ def quantized(dense, form):
     for moe in "split", "spread":
         groups += [[f"{moe}.gate_proj", f"{moe}.up_proj"], [f"{moe}.down_proj"]]
     return {
-        name: w for names in groups
+        name: w
+        for names in groups
         for name, w in zip(names, gp.quantize([dense[n] for n in names], form), strict=True)
-    }  # fmt: skip
+    }
 
 
 def make(weights, others, rank):
-    bias = others["o_proj.bias"] * (rank == 0) + 0
+    bias = others["o_proj.bias"].clone() if rank == 0 else torch.zeros_like(others["o_proj.bias"])
     model = nn.Module()
     model.qkv_proj = gp.Linear(gp.QuantizedWeight.cat([weights[f"{n}_proj"] for n in "qkv"]))
     model.o_proj = gp.Linear(weights["o_proj"], bias)

@@ -82,9 +82,16 @@ class Model(nn.Module):
         self.attn.qkv_proj = gp.Linear(fused, bias, **options)
         k_scale, v_scale = checkpoint.kv_scales
         self.attn.paged = gp.PagedAttention(
-            2, 1, 128, kv_dtype="fp8", k_scale=k_scale, v_scale=v_scale,
-            sinks=dense["attn.sinks"], device=device, backend=backend,
-        )  # fmt: skip
+            2,
+            1,
+            128,
+            kv_dtype="fp8",
+            k_scale=k_scale,
+            v_scale=v_scale,
+            sinks=dense["attn.sinks"],
+            device=device,
+            backend=backend,
+        )
         stacks = ([weights[f"experts.{e}.{name}"] for e in range(EXPERTS)] for name in PRODUCTS)
         self.experts = gp.MoE(*map(gp.QuantizedWeight.stack, stacks), top_k=2, **options)
 

@@ -1,6 +1,7 @@
 """The probe, limits, layouts and buckets. None of this needs b12x."""
 
 import json
+import math
 import random
 import sys
 import threading
@@ -202,7 +203,7 @@ def test_every_call_within_the_limits_has_a_warm_bucket(seed):
     )
     attention = b12x.adapter(gp.AttentionSpec(8, 2, 128), runtime)
     attention.warmup_unit(limits).compile.try_out()
-    pages = -(-limits.max_seq_len // 64)
+    pages = math.ceil(limits.max_seq_len / 64)
     for _ in range(200):
         tokens, seqs = draw(1, limits.tokens), draw(1, limits.max_seqs)
         assert seqs <= attention._warm_bucket(True, tokens, seqs, draw(1, pages)).seqs < 2 * seqs

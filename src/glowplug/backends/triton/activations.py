@@ -247,21 +247,10 @@ class _RowScaled(_PackedOrEmulated):
         ids, stride_ids, num_experts = experts if self._by_expert else _NO_EXPERTS
         # Finding a row's maximum takes the whole row, so only a stored scale lets K be split.
         splits = 1 if input_scale is None else ceil_div(k, self._COLUMNS_AT_ONCE)
-        self.runtime.launch(
-            self._binary,
-            (ceil_div(rows, self._ROWS_PER_PROGRAM), splits, 1),
-            x,
-            values,
-            scales,
-            row_scales,
-            input_scale,
-            ids,
-            rows,
-            k,
-            x.stride(0),
-            stride_ids,
-            num_experts,
-        )
+        grid = ceil_div(rows, self._ROWS_PER_PROGRAM), splits, 1
+        pointers = x, values, scales, row_scales, input_scale, ids
+        sizes = rows, k, x.stride(0), stride_ids, num_experts
+        self.runtime.launch(self._binary, grid, *pointers, *sizes)
         return values, scales, row_scales
 
 

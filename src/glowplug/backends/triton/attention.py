@@ -257,34 +257,20 @@ class TritonAttention(TritonPlan[AttentionSpec]):
     ) -> None:
         """Copy `k, v: [tokens, num_kv_heads, head_dim]` into `slots: [tokens]` of the caches."""
         spec = self.spec
-        stride_page, stride_slot, stride_head = _cache_strides(k_cache, v_cache)
+        cache_strides = _cache_strides(k_cache, v_cache)
         k = aligned(k)
         v = aligned(v)
         stride_k_token, stride_k_head, _ = k.stride()
         stride_v_token, stride_v_head, _ = v.stride()
         slot_words, stride_slots = index_words(slots)
         num_slots = k_cache.shape[0] * spec.page_size
-        self.runtime.launch(
-            self.writer,
-            (k.shape[0], ceil_div(spec.num_kv_heads * spec.head_dim, _WRITE_BLOCK), 1),
-            k,
-            v,
-            k_cache,
-            v_cache,
-            slot_words,
-            buffers.get("k_scale"),
-            buffers.get("v_scale"),
-            num_slots,
-            spec.num_kv_heads,
-            stride_slots,
-            stride_k_token,
-            stride_k_head,
-            stride_v_token,
-            stride_v_head,
-            stride_page,
-            stride_slot,
-            stride_head,
-        )
+        scales = buffers.get("k_scale"), buffers.get("v_scale")
+
+        pointers = k, v, k_cache, v_cache, slot_words, *scales
+        sizes = num_slots, spec.num_kv_heads
+        strides = stride_slots, stride_k_token, stride_k_head, stride_v_token, stride_v_head
+        grid = k.shape[0], ceil_div(spec.num_kv_heads * spec.head_dim, _WRITE_BLOCK), 1
+        self.runtime.launch(self.writer, grid, *pointers, *sizes, *strides, *cache_strides)
 
     def _choose_decode(self, longest: int, num_seqs: int) -> tuple[Binary, int]:
         """Return the split-KV binary for a batch, and the most rows of a sequence that it takes.

@@ -171,22 +171,11 @@ class FusedQuantizer(ABC):
             second_scale = input_scales[min(1, copies - 1)]
             third_scale = input_scales[-1]
 
-        self.runtime.launch(
-            self.binary,
-            (rows, self._parts, 1),
-            *own_arguments,
-            values,
-            scales,
-            row_scales,
-            first_scale,
-            second_scale,
-            third_scale,
-            copies,
-            stride_values,
-            stride_scales,
-            rows,
-            self._k,
-        )
+        outputs = values, scales, row_scales
+        stored_scales = first_scale, second_scale, third_scale
+        sizes = copies, stride_values, stride_scales, rows, self._k
+        grid = rows, self._parts, 1
+        self.runtime.launch(self.binary, grid, *own_arguments, *outputs, *stored_scales, *sizes)
         return list(
             zip(values.unbind(), _unbind(scales, copies), _unbind(row_scales, copies), strict=True)
         )

@@ -91,33 +91,14 @@ class Padding:
         if self._decode:
             q, padded_q = batch.q, padded.q
             stride_q_token, stride_q_head, _ = batch.q.stride()
+        inputs = batch.page_table, batch.seq_lens, batch.cu_seqlens_q, q, cache.v
+        outputs = padded.page_table, padded.seq_lens, padded.cu_seqlens_q, padded_q
+        batch_sizes = first_seq, num_tokens, num_seqs
+        cache_sizes = cache.num_pages, max_keys, window, padded_width, cache.page_step
+        strides = batch.page_table.stride(0), stride_q_token, stride_q_head
+        grid = padded_seqs, spec.num_kv_heads, 1
         self._runtime.launch(
-            self._pad,
-            (padded_seqs, spec.num_kv_heads, 1),
-            # Inputs.
-            batch.page_table,
-            batch.seq_lens,
-            batch.cu_seqlens_q,
-            q,
-            cache.v,
-            # Outputs.
-            padded.page_table,
-            padded.seq_lens,
-            padded.cu_seqlens_q,
-            padded_q,
-            # Sizes.
-            first_seq,
-            num_tokens,
-            num_seqs,
-            cache.num_pages,
-            max_keys,
-            window,
-            padded_width,
-            cache.page_step,
-            # Strides.
-            batch.page_table.stride(0),
-            stride_q_token,
-            stride_q_head,
+            self._pad, grid, *inputs, *outputs, *batch_sizes, *cache_sizes, *strides
         )
 
     def unpad(self, batch: Batch, padded_out: Tensor, out: Tensor) -> None:
