@@ -27,7 +27,7 @@ def test_the_memory_gauge_sees_temporaries():
 
 
 def test_extra_memory_does_not_grow_with_the_layers(glowplug, tmp_path, monkeypatch):
-    monkeypatch.setattr("glowplug.bench.reload._SAMPLES", 1)
+    monkeypatch.setattr("glowplug.bench.reload._MAX_SAMPLES", 1)
     # As small a share of these layers as it is of real ones.
     monkeypatch.setattr("glowplug.formats.quantizer._CHUNK_WEIGHTS", (2**13, 2**13))
     (tmp_path / "suite.toml").write_text(SUITE)

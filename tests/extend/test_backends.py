@@ -221,7 +221,7 @@ class RefusesAll(Backend):
         (Dense(DropsLastColumn), r"mine failed \d+ cases"),
         (Dense(Raises), "weight_scales"),
         (with_layout(NeverUnpacks(1)), "unpack does not give back the weight"),
-        (with_layout(RenamesFields(1)), "RenamesFields.pack must keep to the fields"),
+        (with_layout(RenamesFields(1)), "RenamesFields.pack must keep the names"),
         (Dense(StartsLate), "must start at 1 token"),
         (Dense(Plan), "has no run method"),
         (RefusesAll(), "(?s)refused every case.*it needs a TPU"),

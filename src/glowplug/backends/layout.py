@@ -26,7 +26,10 @@ class Layout:
         return hash(type(self))
 
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        """Return contiguous tensors by field. Only the values may share storage with `weight`."""
+        """Return contiguous tensors by field. Only the values may share storage with `weight`.
+
+        Tensors under other names than a weight's fields reach the plan too, but not `unpack`.
+        """
         return {
             field: tensor.clone(memory_format=torch.contiguous_format)
             for field, tensor in weight.tensors().items()
@@ -43,13 +46,13 @@ class Layout:
         """
         buffers = {}
         for role, weight in weights.items():
-            for field, tensor in self.pack(weight).items():
-                if field not in TENSOR_FIELDS:
-                    raise ValueError(
-                        f"{type(self).__name__}.pack must keep to the fields "
-                        f"{', '.join(TENSOR_FIELDS)}, got {field!r}; for other buffers, "
-                        "override pack_layer and unpack_layer"
-                    )
+            packed = self.pack(weight)
+            if "values" not in packed:
+                raise ValueError(
+                    f"{type(self).__name__}.pack must keep the names of a weight's fields, such as "
+                    f"values; got {', '.join(packed)}"
+                )
+            for field, tensor in packed.items():
                 buffers[f"{role}_{field}"] = tensor
         return buffers
 

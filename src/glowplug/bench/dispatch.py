@@ -127,7 +127,7 @@ class Dispatcher:
         results: dict[Generation, Result] = {}
         for case in cases:
             blank = generation.blank_result(case)
-            arguments = {"workload": workload_fields, "form": case.format}
+            arguments = {"workload": workload_fields, "format_name": case.format}
             for result in self._request("generate", blank, **arguments):
                 result.peers = dict.fromkeys(generation.PEERS, NOT_REACHED)
                 results[case] = result
