@@ -182,7 +182,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             partial = x.new_empty((partial_size,), dtype=torch.float32)
         if operand is None:
             operand = config.activations.prepare(aligned(x), buffers.get("weight_input_scale"))
-        x_values, _, _ = operand
+        x_values, x_scales, x_row_scales = operand
         bias = buffers.get("bias")
         bias_size = self.spec.n
         if bias is None:
@@ -190,13 +190,25 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             bias = out
             bias_size = 0
 
-        weight = (
+        # Spelled out, since building groups of arguments would add to the host time of every call.
+        self.runtime.launch(
+            config.binary,
+            grid,
+            x_values,
+            x_scales,
+            x_row_scales,
             buffers["weight_values"],
             buffers.get("weight_scales"),
             buffers.get("weight_global_scale"),
+            bias,
+            out,
+            partial,
+            tokens,
+            n,
+            self._k,
+            x_values.stride(0),
+            bias_size,
         )
-        sizes = tokens, n, self._k, x_values.stride(0), bias_size
-        self.runtime.launch(config.binary, grid, *operand, *weight, bias, out, partial, *sizes)
         if splits > 1:
             size = tokens * n
             grid = ceil_div(size, _SUM_BLOCK), 1, 1

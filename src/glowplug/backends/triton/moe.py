@@ -86,10 +86,6 @@ class _Routing(NamedTuple):
     tiles: Tensor
     num_tiles: int
 
-    @property
-    def pointers(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.ids, self.order, self.tiles
-
 
 class _BufferNames(NamedTuple):
     """The names under which a layer holds one matrix."""
@@ -98,13 +94,6 @@ class _BufferNames(NamedTuple):
     scales: str
     global_scale: str
     bias: str
-
-    def weight_in(self, buffers: Buffers) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """Return the matrix's values, block scales and global scale, as far as it has them."""
-        return buffers.get(self.values), buffers.get(self.scales), buffers.get(self.global_scale)
-
-
-_NO_WEIGHT = None, None, None
 
 
 def _buffer_names(role: str) -> _BufferNames:
@@ -149,7 +138,6 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         # buffers, so all of its second matrix is None.
         self._first = _buffer_names("gate" if spec.gated else "up")
         self._second = _buffer_names("up" if spec.gated else "gate")
-        self._down = _buffer_names("down")
         self._configs = [self._config(span) for span in self.spans]
         self._last_tokens = [span.last for span in self.spans]
         self._sort = SORT_ROUTES.binary(
@@ -321,26 +309,43 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         spec = self.spec
         first, second = self._first, self._second
         inputs = config.inputs.prepare(aligned(x), buffers.get("shared_input_scale"))
-        x_values, _, _ = inputs
+        x_values, x_scales, x_row_scales = inputs
         out_scales = None
         if config.fused_quantizer:
             out, out_scales = Fp8Activations.allocate(x, routing.num_routes, self._width)
         else:
             out = x.new_empty((routing.num_routes, self._width), dtype=self._result_dtype)
         column_tiles = self._width // config.variant.block_n
-        weights = *first.weight_in(buffers), *second.weight_in(buffers)
-        biases = buffers.get(first.bias), buffers.get(second.bias)
-        # Routing weights are applied by the down product.
-        route_weights = None
-        routes_per_row, n, k = spec.top_k, self._width, spec.hidden_size
-        bias_size = spec.intermediate_size
-
-        pointers = *inputs, *weights, *biases, out, out_scales, route_weights, *routing.pointers
-        sizes = routing.num_routes, routes_per_row, spec.num_experts, n, k
-        strides = x_values.stride(0), routing.stride_ids
-        grid = routing.num_tiles * column_tiles, 1, 1
+        # Both products spell their arguments out: building groups adds a tenth to the host time.
         self.runtime.launch(
-            config.gate_up, grid, *pointers, *sizes, *strides, bias_size, spec.swiglu_limit
+            config.gate_up,
+            (routing.num_tiles * column_tiles, 1, 1),
+            x_values,
+            x_scales,
+            x_row_scales,
+            buffers.get(first.values),
+            buffers.get(first.scales),
+            buffers.get(first.global_scale),
+            buffers.get(second.values),
+            buffers.get(second.scales),
+            buffers.get(second.global_scale),
+            buffers.get(first.bias),
+            buffers.get(second.bias),
+            out,
+            out_scales,
+            None,  # route_weight_ptr
+            routing.ids,
+            routing.order,
+            routing.tiles,
+            routing.num_routes,
+            spec.top_k,  # routes_per_row
+            spec.num_experts,
+            self._width,  # n
+            spec.hidden_size,  # k
+            x_values.stride(0),
+            routing.stride_ids,
+            spec.intermediate_size,  # bias_size
+            spec.swiglu_limit,
         )
         if config.fused_quantizer:
             return out, out_scales, None
@@ -357,20 +362,37 @@ class TritonMoe(WeightedPlan[MoeSpec]):
     ) -> Tensor:
         """Return each route's weighted result, `[num_routes, hidden_size]`."""
         spec = self.spec
-        x_values, _, _ = hidden
+        x_values, x_scales, x_row_scales = hidden
         out = x_values.new_empty((routing.num_routes, spec.hidden_size), dtype=self._result_dtype)
         column_tiles = ceil_div(spec.hidden_size, config.variant.for_down.block_n)
-        # This is the kernel of gate and up, with no second matrix, activation or quantizer.
-        weights = *self._down.weight_in(buffers), *_NO_WEIGHT
-        biases = buffers.get(self._down.bias), None
-        out_scales, swiglu_limit = None, 0.0
-        route_weights = topk_weights.contiguous()
-        routes_per_row, n, k = 1, spec.hidden_size, self._width
-        bias_size = spec.hidden_size
-
-        pointers = *hidden, *weights, *biases, out, out_scales, route_weights, *routing.pointers
-        sizes = routing.num_routes, routes_per_row, spec.num_experts, n, k
-        strides = x_values.stride(0), routing.stride_ids
-        grid = routing.num_tiles * column_tiles, 1, 1
-        self.runtime.launch(config.down, grid, *pointers, *sizes, *strides, bias_size, swiglu_limit)
+        self.runtime.launch(
+            config.down,
+            (routing.num_tiles * column_tiles, 1, 1),
+            x_values,
+            x_scales,
+            x_row_scales,
+            buffers.get("down_values"),
+            buffers.get("down_scales"),
+            buffers.get("down_global_scale"),
+            None,  # up_ptr
+            None,  # up_scale_ptr
+            None,  # up_global_ptr
+            buffers.get("down_bias"),
+            None,  # up_bias_ptr
+            out,
+            None,  # out_scale_ptr
+            topk_weights.contiguous(),
+            routing.ids,
+            routing.order,
+            routing.tiles,
+            routing.num_routes,
+            1,  # routes_per_row
+            spec.num_experts,
+            spec.hidden_size,  # n
+            self._width,  # k
+            x_values.stride(0),
+            routing.stride_ids,
+            spec.hidden_size,  # bias_size
+            0.0,  # limit
+        )
         return out
