@@ -19,6 +19,16 @@ def run_plan(plan: Any, buffers: Buffers, *inputs: Any) -> Tensor:
             record_late_call(plan.spec, plan.spec.limits_of_call(*inputs))
 
 
+def run_plan_on(plan: Any, buffers: Buffers, x: Tensor) -> Tensor:
+    """`run_plan` for one input. Without `*inputs`, a `Linear` takes less host time."""
+    earlier_misses = this_thread.misses
+    try:
+        return plan.run(buffers, x)
+    finally:
+        if this_thread.misses != earlier_misses:
+            record_late_call(plan.spec, plan.spec.limits_of_call(x))
+
+
 def write_cache(plan: Any, buffers: Buffers, k: Tensor, *others: Tensor) -> None:
     """Call an attention plan's `write(buffers, k, v, k_cache, v_cache, slots)`."""
     earlier_misses = this_thread.misses

@@ -10,7 +10,7 @@ from glowplug._util.checks import FLOAT_DTYPES, check_tensor
 from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
-from glowplug.layers.calls import run_plan
+from glowplug.layers.calls import run_plan, run_plan_on
 from glowplug.layers.storage import FusedNames
 from glowplug.layers.weight_checks import as_weight, check_scales, spec_fields_of
 from glowplug.layers.weighted import WeightedLayer
@@ -100,5 +100,5 @@ class Linear(WeightedLayer[GemmSpec]):
             elif x.requires_grad:
                 y = custom_ops.InferenceOnly.apply(run_plan, plan, self._buffers, rows)
             else:
-                y = run_plan(plan, self._buffers, rows)
+                y = run_plan_on(plan, self._buffers, rows)
         return y if is_matrix else y.view(*shape[:-1], spec.n)
