@@ -135,7 +135,8 @@ class RolledPlan(Plan):
     layout = Rolled(1)
 
     def run(self, buffers, x):
-        return x @ buffers["weight_values"].roll(-self.layout.shift, 0).T
+        values = buffers["weight_values"].roll(-self.layout.shift, 0)
+        return torch.nn.functional.linear(x, values, buffers.get("bias"))
 
 
 def with_layout(layout):
@@ -192,6 +193,16 @@ class DropsLastColumn(DensePlan):
         return super().run(buffers, x).index_fill(1, torch.tensor([self.spec.n - 1]), 0)
 
 
+class IgnoresBias(DensePlan):
+    def run(self, buffers, x):
+        return super().run({"weight_values": buffers["weight_values"]}, x)
+
+
+class NeedsBias(DensePlan):
+    def run(self, buffers, x):
+        return (x.float() @ buffers["weight_values"].float() + buffers["bias"]).to(x.dtype)
+
+
 class Raises(DensePlan):
     def run(self, buffers, x):
         raise KeyError("weight_scales")
@@ -219,6 +230,8 @@ class RefusesAll(Backend):
     ("backend", "message"),
     [
         (Dense(DropsLastColumn), r"mine failed \d+ cases"),
+        (Dense(IgnoresBias), "wrong answer with bias"),
+        (Dense(NeedsBias), "KeyError: 'bias'"),
         (Dense(Raises), "weight_scales"),
         (with_layout(NeverUnpacks(1)), "unpack does not give back the weight"),
         (with_layout(RenamesFields(1)), "RenamesFields.pack must keep the names"),

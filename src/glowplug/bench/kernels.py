@@ -26,14 +26,14 @@ def our_call(problem: Problem, layer: Layer) -> Call:
     )
 
 
-def check_answer(problem: Problem, call: Call) -> float:
+def check_answer(problem: Problem, call: Call, failure: str = "wrong answer") -> float:
     """Run the call and return its relative error, or raise `Unavailable` if that is too large."""
     output = call.finish(call.run())
     error = problem.error(output, call.quantized)
     allowed = call.tolerance or problem.tolerance(call.quantized)
     # Written so that an error of NaN fails too.
     if not error <= allowed:
-        raise Unavailable(f"wrong answer: relative error {error:.3g}, where {allowed} is allowed")
+        raise Unavailable(f"{failure}: relative error {error:.3g}, where {allowed} is allowed")
     return error
 
 

@@ -1,5 +1,6 @@
 """A case made ready to run: its random operands, its layer, and the check of a result."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -68,6 +69,12 @@ class Problem(Generic[S, Inputs]):
     def layer(self, backend: str) -> Layer:
         """Return a new layer with the problem's weights."""
         return LAYERS[self.op.name](**self.sample.layer_arguments, backend=backend)
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "Problem[S, Inputs]":
+        """Return the same call of a layer that is given more keywords, such as a bias."""
+        layer_arguments = {**self.sample.layer_arguments, **arguments}
+        sample = self.sample._replace(layer_arguments=layer_arguments)
+        return Problem(self.case, sample, self.device)
 
     def tolerance(self, quantized: bool) -> float:
         return self.op.tolerance(quantized)

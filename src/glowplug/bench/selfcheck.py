@@ -235,4 +235,14 @@ class Checker:
                     error = max(error, check_answer(problem, call))
             elif not watcher.repeated:
                 repeats = 0
+            error = max(error, self._check_optional_arguments(backend, problem))
         return _outcome(backend, case, "passed", error=error, repeats=repeats)
+
+    def _check_optional_arguments(self, backend: str, problem: Problem) -> float:
+        """Return the error of the same call with a bias, or whatever else the op may be given."""
+        arguments = problem.op.optional_arguments(problem.spec, self._operands)
+        if not arguments:
+            return 0.0
+        extended = problem.with_arguments(arguments)
+        call = our_call(extended, extended.layer(backend))
+        return check_answer(extended, call, failure=f"wrong answer with {', '.join(arguments)}")

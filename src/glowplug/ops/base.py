@@ -104,6 +104,13 @@ class Op(ABC, Generic[S]):
         """Return the calls to check, given the token counts at which a plan's routes start."""
         return [CallSize(tokens) for tokens in sorted({_ODD_TOKEN_COUNT, *route_starts})]
 
+    def optional_arguments(self, spec: S, random: RandomTensors) -> dict[str, Any]:
+        """Return keywords that the layer may have although its spec does not show them.
+
+        Each call is checked without them, and again with them in `sample.layer_arguments`.
+        """
+        return {}
+
     def check_other_methods(self, layer: Any, sample: Sample[S]) -> None:
         """Test what the layer offers besides `forward`, and raise if any of it is wrong."""
 

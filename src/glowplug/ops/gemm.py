@@ -95,7 +95,8 @@ class GemmOp(Op[GemmSpec]):
         return GemmInputs(x=random.normal(size.tokens, spec.k, dtype=spec.dtype))
 
     def reference(self, sample: Sample[GemmSpec], rows: Tensor, quantized: bool) -> Tensor:
-        return reference(sample.inputs.x[rows], sample.weights["weight"], quantized=quantized)
+        bias = sample.layer_arguments.get("bias")
+        return reference(sample.inputs.x[rows], sample.weights["weight"], bias, quantized=quantized)
 
     def specs_to_check(self, dtype: torch.dtype) -> Iterator[GemmSpec]:
         for format_fields in every_format():
@@ -106,6 +107,10 @@ class GemmOp(Op[GemmSpec]):
             if rows_per_block > 1 and spec.always_quantizes:
                 # Some back ends, such as b12x, take only whole blocks.
                 yield GemmSpec(n=1024, k=512, dtype=dtype, **format_fields)
+
+    def optional_arguments(self, spec: GemmSpec, random: RandomTensors) -> dict[str, Any]:
+        # Smaller than the product, so that it does not hide an error there.
+        return {"bias": random.normal(spec.n, dtype=spec.dtype) / 4}
 
     def count_bytes(self, sample: Sample[GemmSpec]) -> int:
         spec = sample.spec
