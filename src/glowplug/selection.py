@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +13,6 @@ from glowplug._util.text import printable
 from glowplug.backends import backend_names, get_backend, registry
 from glowplug.backends.base import Backend, Plan, Refusal, Route
 from glowplug.backends.registry import AUTO
-from glowplug.backends.triton.tables import chosen_tables
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.errors import FallbackWarning, NoBackendError, TrialError
 from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
@@ -90,8 +89,8 @@ class Selection:
         return successor.warmup_unit(limits)
 
 
-# By spec, runtime, choice of back ends and variant tables.
-_selections: dict[tuple[Spec, Runtime | None, BackendChoice, str], Selection] = {}
+# By spec, runtime, choice of back ends and their planning keys.
+_selections: dict[tuple[Spec, Runtime | None, BackendChoice, Hashable], Selection] = {}
 # By back end: how it failed its check for a spec and a runtime that it had accepted.
 _withdrawn: dict[str, dict[tuple[Spec, Runtime | None], str]] = defaultdict(dict)
 # Each is called with a spec whose layers must select again.
@@ -218,11 +217,17 @@ def select(
 
 def select_on(spec: Spec, runtime: Runtime | None, choice: BackendChoice) -> Selection:
     """Choose for a runtime, given a checked `choice`. Equal layers get the same plan."""
-    key = spec, runtime, choice, chosen_tables()
+    key = spec, runtime, choice, _planning_keys()
     selection = _selections.get(key)
     if selection is None:
         selection = _selections.setdefault(key, _select(spec, runtime, choice))
     return selection
+
+
+def _planning_keys() -> Hashable:
+    """Ask every back end, not only the candidates: a plan may hand calls to another's."""
+    keys = {name: backend.planning_key() for name, backend in registry.registered().items()}
+    return tuple((name, key) for name, key in keys.items() if key is not None)
 
 
 def _candidates(choice: BackendChoice) -> Sequence[str]:

@@ -108,6 +108,11 @@ class Target:
         index = torch.cuda.current_device() if device.index is None else device.index
         return _detect(index)
 
+    @property
+    def names_a_card(self) -> bool:
+        """Whether this is a certain card. For an architecture, `sm_count` is only a guess."""
+        return self.name != f"sm{self.arch}"
+
     def __str__(self) -> str:
         return self.name
 

@@ -152,6 +152,18 @@ def test_a_layer_is_repacked_between_layouts_of_one_class():
     assert_rows_close(layer(x), expected)
 
 
+def test_plans_are_shared_only_while_the_planning_key_stays(monkeypatch):
+    backend = Dense()
+    gp.register_backend("mine", backend)
+    first = gp.select(DENSE).plan
+    assert gp.select(DENSE).plan is first
+
+    monkeypatch.setattr(backend, "planning_key", lambda: "other-settings.toml")
+    second = gp.select(DENSE).plan
+    assert second is not first
+    assert gp.select(DENSE).plan is second
+
+
 def test_a_library_that_is_missing_at_planning_is_a_refusal():
     gp.register_backend("mine", Dense(lambda spec, runtime: __import__("no_such_library")))
     assert "No module named 'no_such_library'" in gp.select(DENSE).rejected["mine"]

@@ -1,7 +1,7 @@
 """The contract of a back end: for a spec, it gives a plan or the reason that there is none."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -124,6 +124,14 @@ class Backend(ABC):
         Raises:
             Refusal: if the back end's library, the device or the spec does not suit.
         """
+
+    def planning_key(self) -> Hashable:
+        """Return what its plans depend on besides the spec and the runtime, or None if nothing.
+
+        Equal layers share a plan only while this stays the same. An example is the name of a file
+        of settings, taken from the environment.
+        """
+        return None
 
     def why_not_by_default(self, spec: Spec, runtime: Runtime | None) -> str | None:
         """Return why `backend="auto"` should pass over this back end, although it may be named."""

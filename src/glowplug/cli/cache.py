@@ -134,8 +134,7 @@ def _items_for(targets: Sequence[Target], items: Sequence[Item], folder: Path) -
 def _suits(item: Item, target: Target) -> bool:
     if item.about["arch"] != target.arch:
         return False
-    names_no_card = target.name == f"sm{target.arch}"
-    return names_no_card or item.about.get("sms") in (None, target.sm_count)
+    return not target.names_a_card or item.about.get("sms") in (None, target.sm_count)
 
 
 def _warn_of_unlisted_binaries(cache: Cache) -> None:

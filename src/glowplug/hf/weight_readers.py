@@ -16,6 +16,8 @@ from types import CodeType
 
 from torch import nn
 
+from glowplug._util.code_objects import with_inner_code
+
 
 def find_weight_reader(model: nn.Module, path: str) -> nn.Module | None:
     """Return the outermost submodule of `model` that uses the weight of the layer at `path`."""
@@ -62,11 +64,4 @@ def _methods_of(cls: type) -> Iterator[CodeType]:
             if inspect.isroutine(function) and name != "_init_weights":
                 code = getattr(inspect.unwrap(function), "__code__", None)
                 if code is not None:
-                    yield from _with_inner_functions(code)
-
-
-def _with_inner_functions(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner_functions(constant)
+                    yield from with_inner_code(code)

@@ -11,6 +11,7 @@ from functools import cache
 from types import CodeType, ModuleType
 from typing import Any
 
+from glowplug._util.code_objects import with_inner_code
 from glowplug.jit.binary import Binary, Kernel
 
 _OUR_KERNELS = "glowplug.backends.triton.kernels."
@@ -66,7 +67,5 @@ def _is_triton(value: Any) -> bool:
 
 def _names_in(code: CodeType) -> Iterator[str]:
     """Yield the global and attribute names that the code mentions, in comprehensions too."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+    for part in with_inner_code(code):
+        yield from part.co_names

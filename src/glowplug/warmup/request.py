@@ -142,8 +142,7 @@ class Request:
 def _binaries_suit(built_for: Target, gpu: Target) -> bool:
     if built_for.arch != gpu.arch:
         return False
-    names_no_card = built_for.name == f"sm{built_for.arch}"
-    if names_no_card or built_for.sm_count == gpu.sm_count:
+    if not built_for.names_a_card or built_for.sm_count == gpu.sm_count:
         return True
     return not any(each.depends_on_sm_count(built_for) for each in backends.registered().values())
 

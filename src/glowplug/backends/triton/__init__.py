@@ -7,7 +7,7 @@ import torch
 from glowplug._util.checks import dtype_name
 from glowplug.backends.base import Plan, Refusal
 from glowplug.backends.compiled import CompiledBackend
-from glowplug.backends.triton.tables import Table, architectures, load_table
+from glowplug.backends.triton.tables import Table, architectures, chosen_tables, load_table
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime
@@ -31,6 +31,9 @@ _FIRST_PTXAS = {103: (12, 9), 110: (13, 0)}
 class TritonBackend(CompiledBackend):
     def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
         return plan(spec, runtime)
+
+    def planning_key(self) -> str | None:
+        return chosen_tables() or None
 
 
 def plan(spec: Spec, runtime: Runtime | None, table: Table | None = None) -> Plan:
