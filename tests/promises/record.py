@@ -63,6 +63,8 @@ EXPORTING_MODULES = (
     "glowplug.testing",
 )
 SINGLE_NAMES = ("glowplug.models.Settings", "glowplug.formats.producers.read_quantization")
+# These pages are for contributors, and say that what they import is not public.
+INTERNAL_PAGES = ("adding-an-op.md",)
 
 
 def documentation() -> str:
@@ -72,7 +74,7 @@ def documentation() -> str:
         *CHECKOUT.glob("docs/**/*.md"),
         *CHECKOUT.glob("examples/*.py"),
     ]
-    return "\n".join(file.read_text() for file in sorted(files))
+    return "\n".join(file.read_text() for file in sorted(files) if file.name not in INTERNAL_PAGES)
 
 
 def documented_paths() -> list[str]:
