@@ -226,8 +226,13 @@ def select_on(spec: Spec, runtime: Runtime | None, choice: BackendChoice) -> Sel
 
 def _planning_keys() -> Hashable:
     """Ask every back end, not only the candidates: a plan may hand calls to another's."""
-    keys = {name: backend.planning_key() for name, backend in registry.registered().items()}
-    return tuple((name, key) for name, key in keys.items() if key is not None)
+    # Under `torch.compile` each call of a layer comes here, and a plain loop takes the least time.
+    keys = []
+    for name, backend in registry.registered().items():
+        key = backend.planning_key()
+        if key is not None:
+            keys.append((name, key))
+    return tuple(keys)
 
 
 def _candidates(choice: BackendChoice) -> Sequence[str]:

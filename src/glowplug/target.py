@@ -110,7 +110,7 @@ class Target:
 
     @property
     def names_a_card(self) -> bool:
-        """Whether this is a certain card. For an architecture, `sm_count` is only a guess."""
+        """True for a card such as "h100". False for "sm90", whose `sm_count` is only typical."""
         return self.name != f"sm{self.arch}"
 
     def __str__(self) -> str:

@@ -129,7 +129,8 @@ class Backend(ABC):
         """Return what its plans depend on besides the spec and the runtime, or None if nothing.
 
         Equal layers share a plan only while this stays the same. An example is the name of a file
-        of settings, taken from the environment.
+        of settings, taken from the environment. Keep it quick: under `torch.compile`, every call of
+        a layer asks for it.
         """
         return None
 
