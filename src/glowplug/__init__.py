@@ -61,7 +61,7 @@ __all__ = [
 
 
 # These are imported at their first use. Many programs need none, and `hf` imports transformers.
-_LAZY_PACKAGES = ("blocks", "extend", "hf", "weights")
+_LAZY_PACKAGES = ("blocks", "decoder", "extend", "hf", "weights")
 _LAZY_FROM_WEIGHTS = ("WeightManager", "reuse_packed_weight_storage")
 
 

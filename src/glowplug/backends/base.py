@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from glowplug.backends.block import BlockPlan, LayerPlans
 from glowplug.backends.layout import Layout
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.cache.base import Store
@@ -13,6 +14,7 @@ from glowplug.jit.hooks import CompileHook
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 from glowplug.ops.base import Buffers
+from glowplug.ops.block import BlockSpec
 from glowplug.ops.limits import Limits
 from glowplug.target import Target
 
@@ -124,6 +126,14 @@ class Backend(ABC):
         Raises:
             Refusal: if the back end's library, the device or the spec does not suit.
         """
+
+    def plan_block(self, spec: BlockSpec, plans: LayerPlans, runtime: Runtime | None) -> BlockPlan:
+        """Return the fused kernels for a decoder block whose attention this back end runs.
+
+        Raises:
+            Refusal: if it has none. The block then calls its layers one by one.
+        """
+        raise Refusal("it has no kernels for a fused block")
 
     def planning_key(self) -> Hashable:
         """Return what its plans depend on besides the spec and the runtime, or None if nothing.

@@ -1,9 +1,11 @@
 """What the back ends with compiled GPU kernels share."""
 
 from glowplug.backends.base import Backend
+from glowplug.backends.block import BlockPlan, LayerPlans
 from glowplug.formats import get_format
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec, Spec
+from glowplug.ops.block import BlockSpec
 
 
 def suits_cublas(spec: Spec) -> bool:
@@ -21,3 +23,10 @@ class CompiledBackend(Backend):
         if suits_cublas(spec):
             return "unquantized GEMM goes to cuBLAS, which needs no compiling"
         return None
+
+    def plan_block(self, spec: BlockSpec, plans: LayerPlans, runtime: Runtime | None) -> BlockPlan:
+        # Whichever of them runs the layers, the work between those is done by our Triton kernels.
+        from glowplug.backends.triton.block.plan import TritonBlock
+
+        assert runtime is not None
+        return TritonBlock(spec, plans, runtime)

@@ -1,0 +1,63 @@
+"""The contract of a fused decoder block's plan. `Backend.plan_block` gives one."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from glowplug.jit.binary import Binary
+from glowplug.ops.block import Batch, BlockSpec, BlockTensors, Norm, Residual, Rotation
+from glowplug.ops.limits import Limits
+
+if TYPE_CHECKING:
+    from glowplug.backends.base import Plan
+
+
+class LayerPlans(NamedTuple):
+    """The plan of each layer of a `BlockSpec`. They may be of different back ends."""
+
+    qkv: "tuple[Plan, ...]"
+    attention: "Plan"
+    output: "Plan"
+    gate_up: "tuple[Plan, ...]"
+    down: "Plan | None"
+    moe: "Plan | None"
+
+
+class BlockPlan(ABC):
+    """A block, made ready to run on one device. It holds no tensors, so equal blocks share it.
+
+    Its inputs have been checked, and hold at least one token.
+
+    Attributes:
+        notes: Why some part of the block takes more launches than it could.
+    """
+
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, spec: BlockSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def run(
+        self,
+        tensors: BlockTensors,
+        residual: Residual,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        batch: Batch,
+        rotation: Rotation | None,
+    ) -> Residual:
+        """Run the block, and write the new keys and values to the caches."""
+
+    @abstractmethod
+    def finish(self, residual: Residual, norm: Norm | None) -> Tensor:
+        """Return the stream's value `[tokens, hidden_size]`, normalized if `norm` is given."""
+
+    @abstractmethod
+    def binaries(self, limits: Limits) -> list[Binary]:
+        """Return all that a call within `limits` may launch beyond the binaries of its layers."""
+
+    @abstractmethod
+    def scratch_bytes(self, limits: Limits) -> int:
+        """Return a bound on the temporary memory of one call within `limits`."""

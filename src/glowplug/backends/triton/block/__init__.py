@@ -1,0 +1,9 @@
+"""The fused decoder block. `plan.py` puts the other files' launchers in order.
+
+base.py        what the launchers share
+norms.py       the residual addition, the norm and the quantizer in one launch
+products.py    one product for several layers that read the same input
+activation.py  a dense MLP's activation, where no product does it
+attention.py   q/k norm, RoPE, the cache write and attention
+experts.py     the router and the experts
+"""

@@ -1,0 +1,252 @@
+"""A decoder block: what it computes between its layers, and the values that one call passes.
+
+A block is no `Op`. It is made of layers that each select a back end of their own, and its kernels
+do the work between them.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from glowplug._util.checks import check_choice, check_count, check_flag, check_positive
+from glowplug.ops.attention import AttentionSpec
+from glowplug.ops.base import Buffers
+from glowplug.ops.gemm import GemmSpec
+from glowplug.ops.moe import MoeSpec, check_act_fn
+
+NORMS = ("rms", "rms_float32", "rms_plus_one")
+ROPES = ("half", "interleaved", "none")
+MLP_ACT_FNS = ("silu", "gelu", "gelu_tanh")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockFeatures:
+    """What a decoder block computes between its layers. The defaults describe Llama's.
+
+    Biases, windows, sinks and the experts' activation belong to the layers.
+
+    Attributes:
+        norm: The kind of all its RMS norms. "rms" rounds the normalized row to the activations'
+            dtype before it applies the weight. "rms_float32" rounds only at the end, as gpt-oss
+            does. "rms_plus_one" does the same with `1 + weight`, as Gemma does.
+        norm_eps: Added to a row's mean square.
+        post_norms: The outputs of attention and of the MLP are normalized too, as in Gemma 2.
+        qk_norm: Each head of q and k is normalized before RoPE, as in Qwen3.
+        rope: "half" pairs value `i` of a head with value `i + rotary_dim / 2`. "interleaved" pairs
+            neighbours. "none" leaves q and k as they are.
+        rotary_dim: How many leading values of each head are rotated. None means all.
+        act_fn: The activation of a dense MLP: "silu", "gelu" or "gelu_tanh".
+        residual_scale: Multiplies the outputs of attention and of the MLP, as in Granite.
+        renormalize: A token's routing weights are a softmax over its chosen experts, and so sum
+            to 1. Otherwise the softmax is over all experts.
+
+    Raises:
+        TypeError, ValueError: A field has a wrong type or value.
+    """
+
+    norm: str = "rms"
+    norm_eps: float = 1e-6
+    post_norms: bool = False
+    qk_norm: bool = False
+    rope: str = "half"
+    rotary_dim: int | None = None
+    act_fn: str = "silu"
+    residual_scale: float = 1.0
+    renormalize: bool = True
+
+    def __post_init__(self) -> None:
+        checked: dict[str, object] = {
+            "norm": check_choice("norm", self.norm, NORMS),
+            "norm_eps": check_positive("norm_eps", self.norm_eps),
+            "rope": check_choice("rope", self.rope, ROPES),
+            "act_fn": check_choice("act_fn", check_act_fn("act_fn", self.act_fn), MLP_ACT_FNS),
+            "residual_scale": check_positive("residual_scale", self.residual_scale),
+        }
+        for name in ("post_norms", "qk_norm", "renormalize"):
+            checked[name] = check_flag(name, getattr(self, name))
+        if self.rotary_dim is not None:
+            rotary_dim = checked["rotary_dim"] = check_count("rotary_dim", self.rotary_dim)
+            if rotary_dim % 2:
+                raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def rotated_dim(self, head_dim: int) -> int:
+        """Return how many values of a head of this size are rotated."""
+        if self.rope == "none":
+            return 0
+        return head_dim if self.rotary_dim is None else self.rotary_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec:
+    """A decoder block without its tensors.
+
+    Attributes:
+        qkv: q, k and v, or one layer that holds them in that order.
+        gate_up: For a dense MLP, gate and up, or one layer that holds them in that order.
+        down: For a dense MLP, its last product.
+        moe: The experts that take the place of a dense MLP.
+
+    Raises:
+        ValueError: The layers do not fit together.
+    """
+
+    features: BlockFeatures
+    qkv: tuple[GemmSpec, ...]
+    attention: AttentionSpec
+    output: GemmSpec
+    gate_up: tuple[GemmSpec, ...] = ()
+    down: GemmSpec | None = None
+    moe: MoeSpec | None = None
+
+    def __post_init__(self) -> None:
+        is_dense = bool(self.gate_up) and self.down is not None and self.moe is None
+        is_sparse = not self.gate_up and self.down is None and self.moe is not None
+        if not (is_dense or is_sparse):
+            raise ValueError("a block needs either gate_up and down, or a router and moe")
+        if len({layer.dtype for layer in self.layers}) > 1:
+            raise ValueError("the layers of a block must have one dtype")
+        self._check_attention_sizes()
+        self._check_feed_forward_sizes()
+
+    def _check_attention_sizes(self) -> None:
+        head_dim = self.attention.head_dim
+        q_size = self.attention.num_heads * head_dim
+        kv_size = self.attention.num_kv_heads * head_dim
+        _check_parts("qkv", self.qkv, rows=(q_size, kv_size, kv_size), k=self.hidden_size)
+        if self.output.k != q_size:
+            raise ValueError(f"output must take {q_size} inputs, got {self.output.k}")
+        rotated = self.features.rotated_dim(head_dim)
+        if rotated > head_dim or rotated % 2:
+            raise ValueError(f"RoPE cannot rotate {rotated} values of a head of {head_dim}")
+
+    def _check_feed_forward_sizes(self) -> None:
+        hidden_size = self.hidden_size
+        if self.down is not None:
+            _check_parts("gate_up", self.gate_up, rows=(self.down.k, self.down.k), k=hidden_size)
+            if self.down.n != hidden_size:
+                raise ValueError(f"down must give {hidden_size} outputs, got {self.down.n}")
+        elif self.moe is not None and self.moe.hidden_size != hidden_size:
+            raise ValueError(f"moe must take {hidden_size} inputs, got {self.moe.hidden_size}")
+
+    @property
+    def layers(self) -> tuple[GemmSpec | AttentionSpec | MoeSpec, ...]:
+        """The specs of all its layers, in the order that they run."""
+        layers = (*self.qkv, self.attention, self.output, *self.gate_up, self.down, self.moe)
+        return tuple(layer for layer in layers if layer is not None)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.output.n
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.attention.dtype
+
+    def __str__(self) -> str:
+        feed_forward = "dense" if self.moe is None else "moe"
+        return f"block {self.hidden_size} {feed_forward}, {self.attention}"
+
+
+def _check_parts(name: str, parts: tuple[GemmSpec, ...], rows: tuple[int, ...], k: int) -> None:
+    """Raise unless `parts` have these numbers of rows, or are one layer that has them all."""
+    found = [(part.n, part.k) for part in parts]
+    separate = [(n, k) for n in rows]
+    if found not in (separate, [(sum(rows), k)]):
+        raise ValueError(f"{name} must be {separate}, or those joined in one layer; got {found}")
+
+
+class Batch(NamedTuple):
+    """Where the tokens of one step lie in the KV cache. It is the same for every block.
+
+    Attributes:
+        slots: int32 or int64 `[tokens]`, as for `PagedAttention.write`.
+        page_table: int32 `[seqs, width]`: each sequence's pages, in order.
+        seq_lens: int32 `[seqs]`: each sequence's length, counting its new tokens.
+        cu_seqlens_q: int32 `[seqs + 1]`: where each sequence's new tokens start, and the last ends.
+        max_query_len: An upper bound on any one sequence's new tokens: 1 for a decode batch.
+    """
+
+    slots: Tensor
+    page_table: Tensor
+    seq_lens: Tensor
+    cu_seqlens_q: Tensor
+    max_query_len: int
+
+
+class Rotation(NamedTuple):
+    """RoPE's angles for the tokens of one step.
+
+    Attributes:
+        cos: `[tokens, rotary_dim / 2]`, in the activations' dtype: one angle for each pair.
+        sin: The same.
+    """
+
+    cos: Tensor
+    sin: Tensor
+
+
+class Norm(NamedTuple):
+    """An RMS norm: its `weight: [width]` in the activations' dtype, and one of `NORMS`."""
+
+    weight: Tensor
+    kind: str
+    eps: float
+
+
+class Branch(NamedTuple):
+    """The output of attention or of an MLP, before it is added to the residual stream.
+
+    Its value is `scale * norm(sum of the parts)`. Each step rounds to the activations' dtype.
+
+    Attributes:
+        parts: `[count, tokens, width]`, in float32 or the activations' dtype: the splits of a
+            split-K product, or a token's experts, or the whole result as one part.
+    """
+
+    parts: Tensor
+    norm: Norm | None = None
+    scale: float = 1.0
+
+
+class Residual(NamedTuple):
+    """The residual stream between two blocks. Start one with `Residual(embeddings)`.
+
+    A fused block leaves its last addition to the next block's first kernel. So `hidden` alone is
+    not the stream's value: `DecoderBlock.finish` gives that.
+
+    Attributes:
+        hidden: `[tokens, hidden_size]`.
+        pending: What is still to be added to it, if anything.
+    """
+
+    hidden: Tensor
+    pending: Branch | None = None
+
+
+class Router(NamedTuple):
+    """A router's `weight: [experts, hidden_size]` and `bias: [experts]`, in the layers' dtype."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+class BlockTensors(NamedTuple):
+    """All that a block holds: the buffers of its layers, its norms and its router."""
+
+    attention_norm: Norm
+    qkv: tuple[Buffers, ...]
+    q_norm: Norm | None
+    k_norm: Norm | None
+    attention: Buffers
+    output: Buffers
+    attention_post_norm: Norm | None
+    mlp_norm: Norm
+    gate_up: tuple[Buffers, ...]
+    down: Buffers | None
+    router: Router | None
+    moe: Buffers | None
+    mlp_post_norm: Norm | None
