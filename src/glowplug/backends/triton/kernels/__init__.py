@@ -16,6 +16,7 @@ Their helpers:
     loaders.py     one step of that loop for each weight format
     decode.py      packed weights -> 16-bit floats
     encode.py      floats -> packed activations
+    activations.py the activation functions of an MLP
     softmax.py     the main loop of attention
     indices.py     safe reads of a batch's metadata
 

@@ -7,6 +7,7 @@ A route here is one of a token's `top_k` choices of expert, numbered `token * to
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.activations import activate
 from glowplug.backends.triton.kernels.encode import Region, clamp_magnitude, store_fp8_tile
 from glowplug.backends.triton.kernels.indices import load_indices
 from glowplug.backends.triton.kernels.loaders import Inputs, TileConfig, Weights
@@ -123,30 +124,6 @@ def _unsorted_tile(
 
 
 @triton.jit
-def _activate(x: tl.tensor, limit: tl.tensor, ACT_FN: tl.constexpr) -> tl.tensor:
-    """Each function keeps NaN, and maps zero to zero, which the padded columns rely on."""
-    if ACT_FN == "silu":
-        factor = tl.sigmoid(x)
-    elif ACT_FN == "gelu":
-        SQRT_HALF: tl.constexpr = 0.7071067811865476
-        factor = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
-    elif ACT_FN == "gelu_tanh":
-        # (1 + tanh(y)) / 2 is sigmoid(2 * y), and y is sqrt(2 / pi) * (x + 0.044715 * x**3).
-        LINEAR: tl.constexpr = 1.5957691216057308
-        CUBIC: tl.constexpr = 0.07135481627260025
-        factor = tl.sigmoid(x * (LINEAR + CUBIC * x * x))
-    elif ACT_FN == "relu2":
-        factor = tl.maximum(x, 0.0)
-    elif ACT_FN == "swigluoai":
-        ALPHA: tl.constexpr = 1.702
-        x = tl.where(x > limit, limit, x)
-        factor = tl.sigmoid(ALPHA * x)
-    else:
-        tl.static_assert(False, "ACT_FN names no activation function")
-    return x * factor
-
-
-@triton.jit
 def expert_gemm(
     x_ptr: tl.tensor,
     x_scale_ptr: tl.tensor,
@@ -251,7 +228,7 @@ def expert_gemm(
     if route_weight_ptr is not None:
         acc *= tl.load(route_weight_ptr + routes, live, other=0.0)[:, None]
     else:
-        acc = _activate(acc, limit, ACT_FN)
+        acc = activate(acc, limit, ACT_FN)
         if ACT_FN == "swigluoai":
             up = clamp_magnitude(up, limit) + 1.0
         if up_ptr is not None:
