@@ -20,11 +20,19 @@ from glowplug.ops.spec import ACTIVATIONS
 MAX_LAYERS = 1024
 # Well above any model's largest size, which is its vocabulary.
 MAX_SIZE = 2**22
+PDL_MODES = ("auto", "on", "off")
+
+
+def check_pdl(name: str, value: Any) -> str:
+    """Return the one of `PDL_MODES` that `value` names. True means "on", and False "off"."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return check_choice(name, lower_if_text(value), PDL_MODES)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The choices about how a model is served that change its binaries.
+    """The choices about how a model is served. All but `pdl` change its binaries.
 
     Each is a keyword of `warm_up`, a flag of `glowplug warmup` and `glowplug explain`, and a key in
     a profile's `[settings]`. Dtypes may be given by name, such as "fp16".
@@ -39,6 +47,10 @@ class Settings:
         quantize: The format to give the weights of an unquantized model.
         tp: The number of ranks that the model is split over. Specs are those of one rank.
         expert_parallel: Each of the `tp` ranks holds some experts whole, not a slice of each.
+        fuse: Run each decoder block whose features are known as a few fused kernels.
+        quantize_head: The format to give the head, which `quantize` leaves alone.
+        pdl: Whether a decode step uses programmatic dependent launch: "on" or True, "off" or
+            False, or "auto", for only where it has passed a check on the GPU.
 
     Raises:
         TypeError: A count is not an integer, or a flag is not a boolean.
@@ -53,6 +65,9 @@ class Settings:
     quantize: str | None = None
     tp: int = 1
     expert_parallel: bool = False
+    fuse: bool = True
+    quantize_head: str | None = None
+    pdl: str = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", check_dtype("dtype", self.dtype))
@@ -66,6 +81,10 @@ class Settings:
             object.__setattr__(self, "quantize", get_format(self.quantize).name)
         check_count("tp", self.tp)
         check_flag("expert_parallel", self.expert_parallel)
+        check_flag("fuse", self.fuse)
+        if self.quantize_head is not None:
+            object.__setattr__(self, "quantize_head", get_format(self.quantize_head).name)
+        object.__setattr__(self, "pdl", check_pdl("pdl", self.pdl))
 
 
 # A spec's field that has one of these names takes its value from the settings.
