@@ -35,6 +35,9 @@ def convert(
     activations: str = "auto",
     page_size: int = 64,
     cache_tokens: int | None = None,
+    fuse: bool = True,
+    quantize_head: str | None = None,
+    pdl: str | bool = "auto",
 ) -> M:
     """Put a dense transformers model on Glowplug, in place.
 
@@ -54,10 +57,16 @@ def convert(
         activations: Whether the layers quantize their inputs, as for `Linear`.
         page_size: The number of tokens in a page of the KV cache.
         cache_tokens: A fixed size for the KV cache of all sequences. By default it grows as needed.
+        fuse: Run each decoder block that is known to match as a few fused kernels. Module names,
+            state dicts and hooks work as they do without it.
+        quantize_head: The format for an unquantized head, such as `"fp8_channel"`. By default it
+            stays as it is.
+        pdl: Whether decode steps use programmatic dependent launch: `"on"` or True, `"off"` or
+            False, or `"auto"`, for only where warmup has checked it on the GPU.
 
     Returns:
-        `model`, set up for inference. Its `glowplug_report` lists the modules that were converted,
-        and gives the reason for each that was not.
+        `model`, set up for inference. Its `glowplug_report` lists the modules that were converted
+        and the blocks that are fused, and gives the reason for each that is not.
 
     Raises:
         TypeError: `model` is no transformers model.
@@ -76,6 +85,9 @@ def convert(
         page_size=page_size,
         activations=activations,
         quantize=quantize,
+        fuse=fuse,
+        quantize_head=quantize_head,
+        pdl=pdl,  # type: ignore[arg-type]
     )
     report = swap_dense_layers(model, SwapBuilder(settings, backend), destination)
     install(model, report, cache_tokens)

@@ -44,6 +44,9 @@ def load(
     activations: str = "auto",
     page_size: int = 64,
     cache_tokens: int | None = None,
+    fuse: bool = True,
+    quantize_head: str | None = None,
+    pdl: str | bool = "auto",
 ) -> PreTrainedModel:
     """Load a causal language model from a folder or the hub, with its layers on Glowplug.
 
@@ -64,10 +67,16 @@ def load(
         activations: Whether the layers quantize their inputs, as for `Linear`.
         page_size: The number of tokens in a page of the KV cache.
         cache_tokens: A fixed size for the KV cache of all sequences. By default it grows as needed.
+        fuse: Run each decoder block that is known to match as a few fused kernels. Module names,
+            state dicts and hooks work as they do without it.
+        quantize_head: The format for an unquantized head, such as `"fp8_channel"`. By default it
+            stays as it is.
+        pdl: Whether decode steps use programmatic dependent launch: `"on"` or True, `"off"` or
+            False, or `"auto"`, for only where warmup has checked it on the GPU.
 
     Returns:
         A transformers model, set up for inference. Its `glowplug_report` lists the modules that
-        were converted, and gives the reason for each that was not.
+        were converted and the blocks that are fused, and gives the reason for each that is not.
 
     Raises:
         TypeError: `model` is neither a path nor a string.
@@ -85,9 +94,16 @@ def load(
 
     shapes, quantization = read_folder(hub_id or folder.name, folder)
     # Where one of these is None, the config's setting stays.
-    given = {"dtype": dtype, "kv_dtype": kv_dtype, "quantize": quantize, "page_size": page_size}
+    given = {
+        "dtype": dtype,
+        "kv_dtype": kv_dtype,
+        "quantize": quantize,
+        "page_size": page_size,
+        "quantize_head": quantize_head,
+    }
     overrides: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    settings = replace(shapes.settings, activations=activations, **overrides)
+    overrides |= {"activations": activations, "fuse": fuse, "pdl": pdl}
+    settings = replace(shapes.settings, **overrides)
     specs = to_specs(shapes, settings)
     for scheme in quantization.used():
         if scheme.refusal:

@@ -16,11 +16,18 @@ class ConversionReport:
         kept: For the path of each module that was left as it is, the reason.
         unsupported: The entries of `kept` that Glowplug would run if it could. The other modules,
             such as an unquantized head, are kept on purpose.
+        fused: The paths of the decoder blocks that run as fused kernels.
+        unfused: For the path of each other decoder block, the reason.
+        dependent_launch: Whether decode steps use programmatic dependent launch, and why. It is
+            None until warmup has decided.
     """
 
     converted: list[str] = field(default_factory=list)
     kept: dict[str, str] = field(default_factory=dict)
     unsupported: dict[str, str] = field(default_factory=dict)
+    fused: list[str] = field(default_factory=list)
+    unfused: dict[str, str] = field(default_factory=dict)
+    dependent_launch: str | None = None
 
     def add_unsupported(self, path: str, reason: str) -> None:
         self.kept[path] = reason
