@@ -5,7 +5,7 @@ To run a new format on Triton:
 1. Name its tile loader in its codec's `tile_loader`.
 2. If no tile loader fits, write one in `kernels/loaders.py`, and add it to `TILE_LOADERS`.
 3. If no quantizer fits, write its kernel in `kernels/quantize.py`, its launcher in
-   `activations.py` and its branch in `kernels/fused.py`.
+   `activations.py` and its branch in `kernels/operands.py`.
 4. Add the sections `gemm.<format>` and `moe.<format>` to the variant tables.
 """
 

@@ -17,6 +17,8 @@ Their helpers:
     decode.py      packed weights -> 16-bit floats
     encode.py      floats -> packed activations
     activations.py the activation functions of an MLP
+    operands.py    a row in registers -> the operand of a product
+    parts.py       the sum of a result that was left in parts
     softmax.py     the main loop of attention
     indices.py     safe reads of a batch's metadata
 

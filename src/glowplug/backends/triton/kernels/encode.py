@@ -1,4 +1,4 @@
-"""Round float32 activations to FP8 or FP4 and store them. `quantize.py` and `fused.py` share this.
+"""Round float32 activations to FP8 or FP4 and store them, for `quantize.py` and `operands.py`.
 
 Rows are padded with zeros to whole tiles of 128. Block scales are `[k_tiles, num_rows, ...]`, so
 that the scales of one K step lie together. With PLAIN, values are in the order of a checkpoint and
