@@ -90,7 +90,7 @@ def convert(
         pdl=pdl,  # type: ignore[arg-type]
     )
     report = swap_dense_layers(model, SwapBuilder(settings, backend), destination)
-    install(model, report, cache_tokens)
+    install(model, report, settings, cache_tokens)
     warn_of_unsupported(report)
     seconds = time.perf_counter() - started
     logger.info("Converted %s in %.1f s: %s", type(model).__name__, seconds, report.summary())

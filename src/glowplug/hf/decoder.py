@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import weakref
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from glowplug.hf.inputs import check_inputs, mask_of_new_positions, mask_of_pack
 from glowplug.hf.pages import PagePool
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import Step, pack_metadata
+from glowplug.models.shapes import Settings
 from glowplug.ops.limits import Limits
 
 DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8)
@@ -27,8 +29,8 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values")
 class PagedDecoder:
     """Takes the place of `decoder.forward`, and is the decoder's warmup provider."""
 
-    def __init__(self, decoder: nn.Module, cache_tokens: int | None) -> None:
-        self._state = DecoderState(decoder, cache_tokens)
+    def __init__(self, decoder: nn.Module, settings: Settings, cache_tokens: int | None) -> None:
+        self._state = DecoderState(decoder, settings, cache_tokens)
         self._lock = threading.RLock()
         # transformers inspects `forward` to see which arguments a model takes.
         signature = inspect.signature(type(decoder).forward)
@@ -37,11 +39,11 @@ class PagedDecoder:
         self._parameter_names = [parameter.name for parameter in parameters]
         self._cache_name = next(name for name in _CACHE_ARGUMENTS if name in self._parameter_names)
 
-    def __getstate__(self) -> tuple[nn.Module, int | None]:
+    def __getstate__(self) -> tuple[nn.Module, Settings, int | None]:
         """A copy of a model starts without pages and graphs."""
-        return self._state.decoder, self._state.cache_tokens
+        return self._state.decoder, self._state.settings, self._state.cache_tokens
 
-    def __setstate__(self, state: tuple[nn.Module, int | None]) -> None:
+    def __setstate__(self, state: tuple[nn.Module, Settings, int | None]) -> None:
         PagedDecoder.__init__(self, *state)
 
     @property
@@ -175,9 +177,18 @@ class MoveWatcher(nn.Module):
 
     def __init__(self, paged_decoder: PagedDecoder) -> None:
         super().__init__()
-        self._paged_decoder = paged_decoder
+        # Weak, since the paged decoder watches the decoder's children, and this is one of them.
+        self._paged_decoder = weakref.ref(paged_decoder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_paged_decoder": self._paged_decoder()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_paged_decoder": weakref.ref(state["_paged_decoder"])})
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        # Asking for the pool replaces one that no longer fits the layers.
-        _ = self._paged_decoder.pool
+        paged_decoder = self._paged_decoder()
+        if paged_decoder is not None:
+            # Asking for the pool replaces one that no longer fits the layers.
+            _ = paged_decoder.pool
         return self

@@ -15,6 +15,7 @@ from glowplug.hf.step import Step
 from glowplug.hf.structure import IMPLEMENTATION
 from glowplug.layers import MoE, PagedAttention
 from glowplug.layers.base import Layer
+from glowplug.models.shapes import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +31,10 @@ class DecoderState:
     It has no lock of its own: `PagedDecoder` holds one during steps and captures.
     """
 
-    def __init__(self, decoder: nn.Module, cache_tokens: int | None) -> None:
+    def __init__(self, decoder: nn.Module, settings: Settings, cache_tokens: int | None) -> None:
         # Weak, so that a deleted model frees its memory at once.
         self._decoder_ref = weakref.ref(decoder)
+        self.settings = settings
         self.cache_tokens = cache_tokens
 
         # `_refresh` sets these.

@@ -14,9 +14,12 @@ from glowplug.hf.report import ConversionReport
 from glowplug.hf.rotary import broadcast_rotary_products
 from glowplug.hf.structure import IMPLEMENTATION, text_decoder
 from glowplug.layers import MoE, PagedAttention
+from glowplug.models.shapes import Settings
 
 
-def install(model: Any, report: ConversionReport, cache_tokens: int | None) -> None:
+def install(
+    model: Any, report: ConversionReport, settings: Settings, cache_tokens: int | None
+) -> None:
     """Point the model's attention, experts and cache at Glowplug, and set it up for inference."""
     _copy_configs(model)
     broadcast_rotary_products(model)
@@ -29,7 +32,7 @@ def install(model: Any, report: ConversionReport, cache_tokens: int | None) -> N
             module.config._attn_implementation = IMPLEMENTATION
             decoder.config._attn_implementation = IMPLEMENTATION
     if decoder.config._attn_implementation == IMPLEMENTATION:
-        _install_paged_cache(model, decoder, cache_tokens)
+        _install_paged_cache(model, decoder, settings, cache_tokens)
 
     # `WeightManager` applies this to the names in a checkpoint.
     model.glowplug_rename = Renamer.for_model(model)
@@ -47,8 +50,10 @@ def _copy_configs(model: nn.Module) -> None:
             module.config = copy.deepcopy(config, memo)  # type: ignore[assignment]
 
 
-def _install_paged_cache(model: Any, decoder: Any, cache_tokens: int | None) -> None:
-    paged_decoder = PagedDecoder(decoder, cache_tokens)
+def _install_paged_cache(
+    model: Any, decoder: Any, settings: Settings, cache_tokens: int | None
+) -> None:
+    paged_decoder = PagedDecoder(decoder, settings, cache_tokens)
     decoder.forward = paged_decoder
     decoder.b12x_warmup_provider = paged_decoder
     decoder.add_module("glowplug_pages", MoveWatcher(paged_decoder))

@@ -116,7 +116,7 @@ def load(
         background_build = start_building((group.spec for group in specs.layers), device, backend)
     try:
         network, report = _build_model(folder, hub_id, shapes, builder, device)
-        install(network, report, cache_tokens)
+        install(network, report, settings, cache_tokens)
         warn_of_unsupported(report)
     except BaseException:
         if background_build is not None:
