@@ -34,6 +34,7 @@ This page lists every public function and class, with its docstring. The manual 
 MODULES = (
     "glowplug",
     "glowplug.hf",
+    "glowplug.decoder",
     "glowplug.blocks",
     "glowplug.extend",
     "glowplug.testing",

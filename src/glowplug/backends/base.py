@@ -133,7 +133,7 @@ class Backend(ABC):
         Raises:
             Refusal: if it has none. The block then calls its layers one by one.
         """
-        raise Refusal("it has no kernels for a fused block")
+        raise Refusal("this back end has no kernels for a fused block")
 
     def planning_key(self) -> Hashable:
         """Return what its plans depend on besides the spec and the runtime, or None if nothing.

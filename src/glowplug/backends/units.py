@@ -41,6 +41,7 @@ class LoadBinaries:
         try_out: runs the kernels once all is loaded. A `TrialError` from it makes selection give up
             the back end for this spec.
         recover: set by selection. It takes that error, and returns the next back end's unit.
+        after_layers: it depends on the back ends of other units, so it runs after their trials.
     """
 
     runtime: Runtime | None
@@ -51,6 +52,7 @@ class LoadBinaries:
     jobs: tuple[BuildJob, ...] = ()
     try_out: Callable[[], None] | None = None
     recover: Callable[[TrialError], WarmupUnit] | None = None
+    after_layers: bool = False
 
     def load(self, cache: Cache) -> WarmupUnit | None:
         """Load everything. Return the unit that has to run in this one's place, if any."""

@@ -1,14 +1,22 @@
 """`DecoderBlock`: attention and an MLP, on kernels that also do the work between the layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn.modules import module as torch_modules
 
-from glowplug.backends.block import LayerPlans
-from glowplug.decoder import unfused
-from glowplug.decoder.planning import BlockSelection, select_for_plans
-from glowplug.jit.runtime import runtime_for
+from glowplug._util.checks import dtype_name
+from glowplug.backends.base import Plan
+from glowplug.backends.units import WarmupUnit
+from glowplug.decoder import checks, unfused
+from glowplug.decoder.planning import BlockSelection, select_for_plans, select_with_choices
+from glowplug.jit.guard import record_late_call, this_thread
+from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.layers import Linear, MoE, PagedAttention
+from glowplug.layers.base import Layer
 from glowplug.ops.block import (
     Batch,
     BlockFeatures,
@@ -19,10 +27,63 @@ from glowplug.ops.block import (
     Rotation,
     Router,
 )
+from glowplug.ops.limits import Limits
+
+# The fused kernels take the place of exactly these classes' `forward`.
+_LAYER_TYPES = (Linear, PagedAttention, MoE)
+
+
+class BlockWarmupProvider:
+    """Offers the unit of a block's fused kernels. Its layers offer their own."""
+
+    def get_b12x_warmup_unit(
+        self, block: "DecoderBlock", token_counts: Iterable[int], output_dtype: torch.dtype | None
+    ) -> WarmupUnit | None:
+        return self.get_unit_within(block, Limits(1, tuple(token_counts)))
+
+    def get_unit_within(
+        self, block: "DecoderBlock", limits: Limits, meta: Runtime | None = None
+    ) -> WarmupUnit | None:
+        """`meta` is the runtime to warm for if the block is on the meta device."""
+        device = block.attention.device
+        if device.type != "meta":
+            return block.selection.warmup_unit(limits)
+        choices = tuple(layer.requested_backend for layer in block.layers())
+        runtime = meta or runtime_for(device)
+        return select_with_choices(block.spec, runtime, choices).warmup_unit(limits)
 
 
 class DecoderBlock(nn.Module):
-    """Attention and an MLP, each with its norm and its residual connection."""
+    """Attention and an MLP, each with its norm and its residual connection, in few launches.
+
+    The block copies nothing. Its layers keep their weights, and are saved and reloaded as usual.
+    Where the fused kernels cannot run, it calls the layers one by one: see `why_unfused`.
+
+    A norm is any module with a `weight`, such as `nn.RMSNorm`. The block reads only that weight,
+    and `features` says what to do with it. Likewise it reads the router's `weight` and `bias`.
+
+    Args:
+        features: What the block computes between its layers.
+        attention_norm: The norm before attention.
+        qkv: The layers for q, k and v, or a list of one layer that holds them in that order.
+        attention: The paged attention.
+        output: The layer after attention.
+        mlp_norm: The norm before the MLP.
+        gate_up: For a dense MLP, the layers for gate and up, or a list of one that holds both.
+        down: For a dense MLP, its last layer.
+        router: For experts, a module such as `nn.Linear`, with a weight `[experts, hidden_size]`.
+        moe: The experts.
+        q_norm: With `features.qk_norm`, the norm of each head of q.
+        k_norm: The same for k.
+        attention_post_norm: With `features.post_norms`, the norm after `output`.
+        mlp_post_norm: With `features.post_norms`, the norm after the MLP.
+
+    Raises:
+        TypeError: A module has a wrong type.
+        ValueError: The modules do not fit each other, or `features`.
+    """
+
+    b12x_warmup_provider = BlockWarmupProvider()
 
     def __init__(
         self,
@@ -42,8 +103,18 @@ class DecoderBlock(nn.Module):
         attention_post_norm: nn.Module | None = None,
         mlp_post_norm: nn.Module | None = None,
     ) -> None:
+        checks.check_type("features", features, BlockFeatures)
+        checks.check_all_types("qkv", qkv, Linear)
+        checks.check_type("attention", attention, PagedAttention)
+        checks.check_type("output", output, Linear)
+        checks.check_all_types("gate_up", gate_up, Linear)
+        if down is not None:
+            checks.check_type("down", down, Linear)
+        if moe is not None:
+            checks.check_type("moe", moe, MoE)
+
         super().__init__()
-        self.features = features
+        self._features = features
         self.attention_norm = attention_norm
         self.qkv = nn.ModuleList(qkv)
         self.q_norm = q_norm
@@ -57,11 +128,47 @@ class DecoderBlock(nn.Module):
         self.router = router
         self.moe = moe
         self.mlp_post_norm = mlp_post_norm
+        # The plans of the layers at the last call, and the selection for them.
+        self._last_selection: tuple[tuple[Plan, ...], BlockSelection] | None = None
+        self._check_norms_and_router(self.spec)
+
+    def _check_norms_and_router(self, spec: BlockSpec) -> None:
+        features = self._features
+        row, head = (spec.hidden_size,), (spec.attention.head_dim,)
+        for names, shape, needed, needed_if in (
+            (("attention_norm", "mlp_norm"), row, True, "any features"),
+            (("q_norm", "k_norm"), head, features.qk_norm, "qk_norm"),
+            (("attention_post_norm", "mlp_post_norm"), row, features.post_norms, "post_norms"),
+        ):
+            for name in names:
+                module = getattr(self, name)
+                checks.check_weight_holder(name, module, shape, needed=needed, needed_if=needed_if)
+
+        router_shape = spec.num_routed_experts, spec.hidden_size
+        has_experts = spec.moe is not None
+        checks.check_weight_holder(
+            "router", self.router, router_shape, needed=has_experts, needed_if="moe"
+        )
+        bias = getattr(self.router, "bias", None)
+        if bias is not None and bias.shape != router_shape[:1]:
+            raise ValueError(
+                f"the router's bias must be [{router_shape[0]}], got {list(bias.shape)}"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A plan holds loaded binaries, which can be neither copied nor pickled.
+        return {**super().__getstate__(), "_last_selection": None}
+
+    @property
+    def features(self) -> BlockFeatures:
+        """What the block computes between its layers."""
+        return self._features
 
     @property
     def spec(self) -> BlockSpec:
+        """The block without its tensors. `warm_up` takes it, as it takes a layer's spec."""
         return BlockSpec(
-            features=self.features,
+            features=self._features,
             qkv=tuple(layer.spec for layer in self.qkv),
             attention=self.attention.spec,
             output=self.output.spec,
@@ -70,44 +177,64 @@ class DecoderBlock(nn.Module):
             moe=None if self.moe is None else self.moe.spec,
         )
 
+    def layers(self) -> list[Layer]:
+        """Return the block's `Linear`, `PagedAttention` and `MoE` layers, in the order they run."""
+        # Here and in `_tensors`, `_modules` is read directly: each `self.name` takes a microsecond.
+        modules: Any = self._modules
+        last = modules.get("down") or modules["moe"]
+        return [*modules["qkv"], modules["attention"], modules["output"], *modules["gate_up"], last]
+
     @property
     def selection(self) -> BlockSelection:
-        plans = LayerPlans(
-            qkv=tuple(layer.get_plan() for layer in self.qkv),
-            attention=self.attention.get_plan(),
-            output=self.output.get_plan(),
-            gate_up=tuple(layer.get_plan() for layer in self.gate_up),
-            down=None if self.down is None else self.down.get_plan(),
-            moe=None if self.moe is None else self.moe.get_plan(),
-        )
-        runtime = runtime_for(self.attention.device)
-        return select_for_plans(self.spec, plans, runtime, self.attention.backend)
+        """The fused kernels for the layers' present back ends, or the reason that there are none."""
+        return self._select(self.layers())
+
+    def _select(self, layers: list[Layer]) -> BlockSelection:
+        plans = tuple(layer.get_plan() for layer in layers)
+        if self._last_selection is None or self._last_selection[0] != plans:
+            devices = {layer.device for layer in layers}
+            if len(devices) > 1:
+                found = ", ".join(sorted(map(str, devices)))
+                raise ValueError(f"the layers of a block must be on one device, got {found}")
+            choices = tuple(layer.requested_backend for layer in layers)
+            selection = select_for_plans(self.spec, runtime_for(devices.pop()), choices, plans)
+            self._last_selection = plans, selection
+        return self._last_selection[1]
 
     def why_unfused(self) -> str | None:
-        """Return why the block would call its layers one by one now, or None if it is fused."""
-        return self.selection.refusal
+        """Return why a call would now run the layers one by one, or None if it would be fused.
 
-    def _norm(self, module):
+        That happens on a CPU, where a layer has a hook, and where the weights of the norms or the
+        router are not in the layers' dtype. It also happens under `torch.compile`.
+        """
+        layers = self.layers()
+        return _why_not_callable_directly(layers) or _why_unfit(
+            self._select(layers), self._tensors(), self.attention.device
+        )
+
+    def _norm(self, module: Any) -> Norm | None:
         if module is None:
             return None
-        return Norm(module.weight, self.features.norm, self.features.norm_eps)
+        return Norm(module.weight, self._features.norm, self._features.norm_eps)
 
     def _tensors(self) -> BlockTensors:
-        router = self.router
+        modules: Any = self._modules
+        norm: Any = self._norm
+        down, router, moe = modules.get("down"), modules.get("router"), modules.get("moe")
         return BlockTensors(
-            attention_norm=self._norm(self.attention_norm),
-            qkv=tuple(layer._buffers for layer in self.qkv),
-            q_norm=self._norm(self.q_norm),
-            k_norm=self._norm(self.k_norm),
-            attention=self.attention._buffers,
-            output=self.output._buffers,
-            attention_post_norm=self._norm(self.attention_post_norm),
-            mlp_norm=self._norm(self.mlp_norm),
-            gate_up=tuple(layer._buffers for layer in self.gate_up),
-            down=None if self.down is None else self.down._buffers,
+            attention_norm=norm(modules["attention_norm"]),
+            qkv=tuple(layer._buffers for layer in modules["qkv"]),
+            q_norm=norm(modules.get("q_norm")),
+            k_norm=norm(modules.get("k_norm")),
+            attention=modules["attention"]._buffers,
+            output=modules["output"]._buffers,
+            attention_post_norm=norm(modules.get("attention_post_norm")),
+            mlp_norm=norm(modules["mlp_norm"]),
+            gate_up=tuple(layer._buffers for layer in modules["gate_up"]),
+            down=None if down is None else down._buffers,
             router=None if router is None else Router(router.weight, getattr(router, "bias", None)),
-            moe=None if self.moe is None else self.moe._buffers,
-            mlp_post_norm=self._norm(self.mlp_post_norm),
+            moe=None if moe is None else moe._buffers,
+            mlp_post_norm=norm(modules.get("mlp_post_norm")),
         )
 
     def forward(
@@ -118,13 +245,127 @@ class DecoderBlock(nn.Module):
         batch: Batch,
         rotation: Rotation | None = None,
     ) -> Residual:
-        plan = self.selection.plan
-        if plan is None:
-            return unfused.run(self, self._tensors(), residual, k_cache, v_cache, batch, rotation)
-        return plan.run(self._tensors(), residual, k_cache, v_cache, batch, rotation)
+        """Run the block on the new tokens of all sequences, and store their keys and values.
+
+        Args:
+            residual: `Residual(embeddings)`, or what the block before this one has returned.
+            k_cache: `[pages, page_size, num_kv_heads, head_dim]`, as for `PagedAttention`.
+            v_cache: The same for values.
+            batch: Where the tokens lie in the caches.
+            rotation: RoPE's angles, unless `features.rope` is "none".
+
+        Returns:
+            The stream for the next block. After the last block, give it to `finish`.
+
+        Raises:
+            TypeError, ValueError: An input has another shape, dtype or device.
+            ReloadError: A reload has failed midway.
+        """
+        tensors = self._tensors()
+        if is_compiling():
+            return unfused.run(self, tensors, residual, k_cache, v_cache, batch, rotation)
+
+        layers = self.layers()
+        for layer in layers:
+            layer.check_usable()
+        attention: Any = self._modules["attention"]
+        device = attention.device
+        selection = None if _why_not_callable_directly(layers) else self._select(layers)
+        spec = self.spec if selection is None else selection.spec
+        num_tokens = checks.check_residual(spec, device, residual)
+        checks.check_batch(device, num_tokens, batch)
+        checks.check_rotation(spec, device, num_tokens, rotation)
+        attention.check_caches(k_cache, v_cache)
+
+        # The layers answer empty inputs themselves, and refuse to be differentiated.
+        is_empty = num_tokens == 0 or batch.page_table.numel() == 0 or k_cache.shape[0] == 0
+        needs_layers = is_empty or _needs_gradient(residual)
+        if selection is None or needs_layers or _why_unfit(selection, tensors, device):
+            return unfused.run(self, tensors, residual, k_cache, v_cache, batch, rotation)
+
+        assert selection.plan is not None
+        earlier_misses = this_thread.misses
+        try:
+            return selection.plan.run(tensors, residual, k_cache, v_cache, batch, rotation)
+        finally:
+            if this_thread.misses != earlier_misses:
+                limits = spec.attention.limits_of_call(
+                    residual.hidden, k_cache, v_cache, batch.page_table
+                )
+                record_late_call(spec, limits)
 
     def finish(self, residual: Residual, norm: nn.Module | None = None) -> Tensor:
-        plan = self.selection.plan
-        if plan is None:
+        """Return the value of the stream that this block has returned, in one launch.
+
+        Args:
+            residual: The result of `forward`.
+            norm: The model's final norm, which is applied as the block's own norms are.
+
+        Returns:
+            `[tokens, hidden_size]`.
+
+        Raises:
+            TypeError, ValueError: An input has another shape, dtype or device.
+        """
+        if is_compiling():
             return unfused.finish(residual, self._norm(norm))
-        return plan.finish(residual, self._norm(norm))
+        selection = self.selection
+        spec, device = selection.spec, self.attention.device
+        num_tokens = checks.check_residual(spec, device, residual)
+        final_norm = None
+        if norm is not None:
+            shape = (spec.hidden_size,)
+            checks.check_weight_holder("norm", norm, shape, needed=True, needed_if="a norm")
+            final_norm = self._norm(norm)
+        elif residual.pending is None:
+            return residual.hidden
+
+        weight = None if final_norm is None else final_norm.weight
+        suits_kernel = weight is None or (weight.dtype == spec.dtype and weight.device == device)
+        if (
+            selection.plan is None
+            or num_tokens == 0
+            or _needs_gradient(residual)
+            or not suits_kernel
+        ):
+            return unfused.finish(residual, final_norm)
+        earlier_misses = this_thread.misses
+        try:
+            return selection.plan.finish(residual, final_norm)
+        finally:
+            if this_thread.misses != earlier_misses:
+                record_late_call(spec, Limits(max_tokens=num_tokens, max_seqs=1, max_seq_len=1))
+
+
+def _needs_gradient(residual: Residual) -> bool:
+    return residual.hidden.requires_grad and torch.is_grad_enabled()
+
+
+def _why_not_callable_directly(layers: list[Layer]) -> str | None:
+    """The fused kernels read a layer's buffers, and skip whatever else a call of it would do."""
+    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+        return "a hook is registered for all modules"
+    for layer in layers:
+        if type(layer) not in _LAYER_TYPES:
+            return f"{type(layer).__name__} is not one of Glowplug's own layers"
+        if layer._forward_hooks or layer._forward_pre_hooks:
+            return f"its layer {layer.spec} has a hook"
+        if "forward" in vars(layer):
+            return f"the forward of its layer {layer.spec} has been replaced"
+    return None
+
+
+def _why_unfit(
+    selection: BlockSelection, tensors: BlockTensors, device: torch.device
+) -> str | None:
+    """Return why the block has no fused kernels, or why they cannot read its plain tensors."""
+    if selection.plan is None:
+        return selection.refusal
+    dtype = selection.spec.dtype
+    for tensor in tensors.plain():
+        if tensor.dtype != dtype or tensor.device != device:
+            return (
+                f"its norms and router must be {dtype_name(dtype)} on {device}; "
+                f"one is {dtype_name(tensor.dtype)} on {tensor.device}"
+            )
+    return None

@@ -56,7 +56,7 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
         return x
     normalized = F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps)
     if norm.kind == "rms":
-        return normalized.to(x.dtype) * norm.weight
+        return (normalized.to(x.dtype) * norm.weight).to(x.dtype)
     weight = norm.weight.float()
     if norm.kind == "rms_plus_one":
         weight = weight + 1
@@ -82,7 +82,7 @@ def rotate(heads: Tensor, rotation: Rotation | None, rope: str) -> Tensor:
 
 def route(x: Tensor, router: Router, top_k: int, features: BlockFeatures) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their float32 weights, `[tokens, top_k]` each."""
-    logits = F.linear(x, router.weight, router.bias).float()
+    logits = F.linear(x.to(router.weight.dtype), router.weight, router.bias).float()
     chosen_logits, ids = logits.topk(top_k)
     if features.renormalize:
         return ids, chosen_logits.softmax(-1)

@@ -134,7 +134,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         num_tokens = k.shape[0]
         check_tensor("v", v, (num_tokens, *token_shape), (spec.dtype,), device)
         check_tensor("slots", slots, (num_tokens,), _SLOT_DTYPES, device)
-        self._check_caches(k_cache, v_cache)
+        self.check_caches(k_cache, v_cache)
 
         if k.requires_grad or v.requires_grad:
             k, v = k.detach(), v.detach()
@@ -181,7 +181,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             raise ReloadError(self.reload_error)
         spec, device = self.spec, self._device
         check_tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), device)
-        self._check_caches(k_cache, v_cache)
+        self.check_caches(k_cache, v_cache)
         check_tensor("page_table", page_table, ("seqs", "width"), _INDEX_DTYPES, device)
         num_tokens, num_seqs = q.shape[0], page_table.shape[0]
         check_tensor("seq_lens", seq_lens, (num_seqs,), _INDEX_DTYPES, device)
@@ -204,7 +204,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             )
         return run_plan(plan, self._buffers, *inputs, max_query_len)
 
-    def _check_caches(self, k_cache: Tensor, v_cache: Tensor) -> None:
+    def check_caches(self, k_cache: Tensor, v_cache: Tensor) -> None:
+        """Raise `TypeError` or `ValueError` unless the caches suit this layer."""
         spec, device = self.spec, self._device
         assert spec.kv_dtype is not None
         page_shape = spec.page_size, spec.num_kv_heads, spec.head_dim

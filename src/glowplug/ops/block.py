@@ -129,8 +129,13 @@ class BlockSpec:
             _check_parts("gate_up", self.gate_up, rows=(self.down.k, self.down.k), k=hidden_size)
             if self.down.n != hidden_size:
                 raise ValueError(f"down must give {hidden_size} outputs, got {self.down.n}")
-        elif self.moe is not None and self.moe.hidden_size != hidden_size:
-            raise ValueError(f"moe must take {hidden_size} inputs, got {self.moe.hidden_size}")
+        if self.moe is not None:
+            if self.moe.hidden_size != hidden_size:
+                raise ValueError(f"moe must take {hidden_size} inputs, got {self.moe.hidden_size}")
+            if self.moe.top_k > self.num_routed_experts:
+                raise ValueError(
+                    f"a router cannot choose {self.moe.top_k} of {self.num_routed_experts} experts"
+                )
 
     @property
     def layers(self) -> tuple[GemmSpec | AttentionSpec | MoeSpec, ...]:
@@ -141,6 +146,13 @@ class BlockSpec:
     @property
     def hidden_size(self) -> int:
         return self.output.n
+
+    @property
+    def num_routed_experts(self) -> int:
+        """The number of experts that the router chooses from, over all ranks. 0 if it is dense."""
+        if self.moe is None:
+            return 0
+        return self.moe.num_experts if self.moe.global_experts is None else self.moe.global_experts
 
     @property
     def dtype(self) -> torch.dtype:
@@ -250,3 +262,18 @@ class BlockTensors(NamedTuple):
     router: Router | None
     moe: Buffers | None
     mlp_post_norm: Norm | None
+
+    def plain(self) -> list[Tensor]:
+        """Return the tensors that belong to no layer: those of the norms and the router."""
+        norms = (
+            self.attention_norm,
+            self.q_norm,
+            self.k_norm,
+            self.attention_post_norm,
+            self.mlp_norm,
+            self.mlp_post_norm,
+        )
+        tensors = [norm.weight for norm in norms if norm is not None]
+        if self.router is not None:
+            tensors += [tensor for tensor in self.router if tensor is not None]
+        return tensors

@@ -126,7 +126,7 @@ def _run_tasks(tasks: list[Task], cache: Cache, run: Run) -> list[Task]:
     if run.builds_only:
         return []
     replacements = []
-    for unit, report in tasks:
+    for unit, report in sorted(tasks, key=_waits_for_layers):
         run.check_cancelled()
         replacement = _run_unit(unit, report, cache) if report.error is None else None
         if replacement is not None:
@@ -134,6 +134,10 @@ def _run_tasks(tasks: list[Task], cache: Cache, run: Run) -> list[Task]:
             replacements.append(Task(replacement, report))
         run.finish_step(unit.name)
     return replacements
+
+
+def _waits_for_layers(task: Task) -> bool:
+    return isinstance(task.unit.compile, LoadBinaries) and task.unit.compile.after_layers
 
 
 def _run_unit(unit: WarmupUnit, report: UnitReport, cache: Cache) -> WarmupUnit | None:

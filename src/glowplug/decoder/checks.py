@@ -1,0 +1,77 @@
+"""Checks of a `DecoderBlock`'s modules and inputs. Its kernels check nothing themselves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from glowplug._util.checks import check_count, check_tensor
+from glowplug.ops.block import Batch, BlockSpec, Residual, Rotation
+
+_INDEX_DTYPES = (torch.int32,)
+_SLOT_DTYPES = (torch.int32, torch.int64)
+
+
+def check_type(name: str, value: Any, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be a {expected.__name__}, got {type(value).__name__}")
+
+
+def check_all_types(name: str, values: Any, expected: type) -> None:
+    if not isinstance(values, Sequence | nn.ModuleList):
+        raise TypeError(f"{name} must be a list of layers, got {type(values).__name__}")
+    for value in values:
+        check_type(f"each of {name}", value, expected)
+
+
+def check_weight_holder(
+    name: str, module: Any, shape: tuple[int, ...], *, needed: bool, needed_if: str
+) -> None:
+    """Check a norm or a router: a module with a `weight` of this shape, exactly if it is needed."""
+    if not needed:
+        if module is not None:
+            raise ValueError(f"{name} applies only with {needed_if}")
+        return
+    if module is None:
+        raise ValueError(f"a block with {needed_if} needs {name}")
+    weight = getattr(module, "weight", None)
+    if not isinstance(module, nn.Module) or not isinstance(weight, Tensor):
+        raise TypeError(f"{name} must be a module with a weight, got {type(module).__name__}")
+    if weight.shape != shape:
+        raise ValueError(f"the weight of {name} must be {list(shape)}, got {list(weight.shape)}")
+
+
+def check_residual(spec: BlockSpec, device: torch.device, residual: Residual) -> int:
+    """Return its number of tokens."""
+    check_type("residual", residual, Residual)
+    hidden, pending = residual
+    check_tensor("residual.hidden", hidden, ("tokens", spec.hidden_size), (spec.dtype,), device)
+    if pending is not None:
+        dtypes = spec.dtype, torch.float32
+        check_tensor("residual.pending", pending.parts, ("parts", *hidden.shape), dtypes, device)
+    return hidden.shape[0]
+
+
+def check_batch(device: torch.device, num_tokens: int, batch: Batch) -> None:
+    check_type("batch", batch, Batch)
+    check_tensor("slots", batch.slots, (num_tokens,), _SLOT_DTYPES, device)
+    check_tensor("page_table", batch.page_table, ("seqs", "width"), _INDEX_DTYPES, device)
+    num_seqs = batch.page_table.shape[0]
+    check_tensor("seq_lens", batch.seq_lens, (num_seqs,), _INDEX_DTYPES, device)
+    check_tensor("cu_seqlens_q", batch.cu_seqlens_q, (num_seqs + 1,), _INDEX_DTYPES, device)
+    check_count("max_query_len", batch.max_query_len, minimum=min(num_tokens, 1))
+
+
+def check_rotation(
+    spec: BlockSpec, device: torch.device, num_tokens: int, rotation: Rotation | None
+) -> None:
+    num_pairs = spec.features.rotated_dim(spec.attention.head_dim) // 2
+    if num_pairs == 0:
+        if rotation is not None:
+            raise ValueError('a block with rope="none" takes no rotation')
+        return
+    if not isinstance(rotation, Rotation):
+        raise TypeError(f"a block with RoPE needs a Rotation, got {type(rotation).__name__}")
+    check_tensor("cos", rotation.cos, (num_tokens, num_pairs), (spec.dtype,), device)
+    check_tensor("sin", rotation.sin, (num_tokens, num_pairs), (spec.dtype,), device)
