@@ -66,7 +66,7 @@ def _read_bytes(path: Path, limit: int) -> bytes:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path | str) -> Iterator[None]:
     """Turn a failed check of a file's content into a `ValueError` that names the file."""
     try:
         yield

@@ -3,16 +3,19 @@
 1. `resolve.py` finds the file that a MODEL argument names.
    `config_files.py` fetches and reads those of a checkpoint.
 2. `config.py` reads a `config.json`, and `profiles.py` a profile, into `ModelShapes`. For a config,
-   `families.py` says how the blocks of each `model_type` are built.
+   `families.py` says how the blocks of each `model_type` are built, and `features.py` what they
+   compute between their layers.
 3. `specs.py` applies the `Settings`, such as quantization and tensor parallelism, to get specs.
+   `roles.py` puts those of a block together.
 """
 
 from glowplug.models.resolve import DEFAULT_PROFILE, UnknownModelError, read_model
 from glowplug.models.shapes import Settings
-from glowplug.models.specs import LayerGroup, ModelSpecs
+from glowplug.models.specs import BlockGroup, LayerGroup, ModelSpecs
 
 __all__ = [
     "DEFAULT_PROFILE",
+    "BlockGroup",
     "LayerGroup",
     "ModelSpecs",
     "Settings",

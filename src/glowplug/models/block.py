@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from glowplug.models.config_values import ConfigValues
 from glowplug.models.export_names import ExportNames
-from glowplug.models.shapes import Part, Shape
+from glowplug.models.shapes import NOT_A_BLOCK, Part, Shape
+from glowplug.ops.block import BlockFeatures
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Block:
         index: Its position in the decoder.
         prefix: The checkpoint's name for it, such as `model.layers.3`.
         unsupported: For each of its parts that is left out, the reason.
+        features: What it computes between its layers, or why that is not known.
     """
 
     config: ConfigValues
@@ -41,6 +43,7 @@ class Block:
     export_names: ExportNames
     layers: list[BlockLayer] = field(default_factory=list)
     unsupported: dict[str, str] = field(default_factory=dict)
+    features: BlockFeatures | str = NOT_A_BLOCK
 
     @property
     def hidden_size(self) -> int:

@@ -19,7 +19,9 @@ from glowplug.models.config_values import ConfigValues
 from glowplug.models.export_names import ExportNames
 from glowplug.models.families import FAMILIES, Family
 from glowplug.models.layer_formats import with_formats
+from glowplug.models.roles import HEAD
 from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Settings, Shape
+from glowplug.ops.block import BlockFeatures
 
 _TEXT_CONFIG_KEYS = ("text_config", "llm_config", "language_config")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
@@ -77,9 +79,12 @@ def read_config(name: str, config: Mapping[str, Any], quantization: Quantization
     export_names = ExportNames(quantization.written)
     blocks_path = _blocks_path(model_type, export_names, is_wrapped=is_wrapped)
     blocks = _read_blocks(family, values, blocks_path, export_names)
+    for block in blocks:
+        block.features = _read_features(block, model_type, is_wrapped=is_wrapped)
     head = _read_head(config, ConfigValues(values), export_names)
 
     model = with_formats(name, [*blocks, head], quantization)
+    model.tied_head = any(layer.quantized_only_if_named for layer in head.layers)
     model.unsupported |= _parts_outside_decoder(config, ConfigValues(values))
     if quantization.cache_refusal:
         model.unsupported["kv_cache"] = quantization.cache_refusal
@@ -194,6 +199,15 @@ def _read_blocks(
     return blocks
 
 
+def _read_features(block: Block, model_type: str, *, is_wrapped: bool) -> BlockFeatures | str:
+    rule = FAMILIES[model_type].features
+    if rule is None:
+        return f"the blocks of {model_type} are not known to match the fused kernels"
+    if is_wrapped:
+        return "a multimodal model keeps transformers' own attention, which is not paged"
+    return rule.read(block)
+
+
 def _per_layer_overrides(values: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     """Return `per_layer_config`: by a block's index, the values that differ in that block."""
     tables = convert("per_layer_config", values.get("per_layer_config") or {}, dict[str, Any])
@@ -216,7 +230,7 @@ def _read_head(
         return block
     sizes = {"n": config.size("vocab_size"), "k": block.hidden_size}
     head = BlockLayer(
-        Shape("lm_head", "gemm", sizes, shard="n", keep=True),
+        Shape(HEAD, "gemm", sizes, shard="n", keep=True),
         modules=[export_names.full_name("lm_head", default="lm_head")],
         # A head that is tied to the embeddings has no weight of its own to be quantized.
         quantized_only_if_named=config.flag("tie_word_embeddings"),

@@ -1,7 +1,8 @@
 """The model families whose structure is known, by `model_type`.
 
 To add one, add an entry to `FAMILIES` and a case to `tests/models/test_configs.py`, which compares
-each family with the modules that transformers builds for it.
+each family with the modules that transformers builds for it. Give it `features` only if
+`decoder/unfused.py` computes exactly what transformers' block does.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,6 +13,8 @@ from typing import Any
 from glowplug.models import attention, feed_forward, layer_types, nemotron
 from glowplug.models.block import Block
 from glowplug.models.config_values import ConfigValues
+from glowplug.models.features import FeatureRule
+from glowplug.ops.block import BlockFeatures
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,8 @@ class Family:
         nested_defaults: The same for the main sizes, which only a `text_config` may leave out.
         blocks_path: What the family's original checkpoints call the list of blocks.
         count_blocks: Counts the blocks, where `num_hidden_layers` does not.
+        features: What its blocks compute between their layers. None if the fused kernels are not
+            known to match.
     """
 
     layer_type: layer_types.LayerTypeRule = layer_types.all_full
@@ -35,9 +40,13 @@ class Family:
     nested_defaults: Mapping[str, Any] = field(default_factory=dict)
     blocks_path: str = "model.layers"
     count_blocks: Callable[[ConfigValues], int] | None = None
+    features: FeatureRule | None = None
 
     def with_defaults(self, **defaults: Any) -> "Family":
         return replace(self, defaults={**self.defaults, **defaults})
+
+    def with_features(self, features: FeatureRule) -> "Family":
+        return replace(self, features=features)
 
 
 # Defaults that several families share. Multi-head attention has as many KV heads as query heads.
@@ -46,6 +55,11 @@ _TIED_HEAD = {"tie_word_embeddings": True}
 _WINDOW = {"sliding_window": 4096}
 _QWEN_DEFAULTS = {**_WINDOW, "max_window_layers": 28}
 _GEMMA_DEFAULTS = {**_TIED_HEAD, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}
+
+_LLAMA_FEATURES = FeatureRule()
+_GEMMA_BLOCK = BlockFeatures(norm="rms_plus_one", act_fn="gelu_tanh")
+_GLM_BLOCK = BlockFeatures(norm_eps=1.5625e-7, rope="interleaved")
+_GRANITE_FEATURES = FeatureRule(residual_scale_key="residual_multiplier")
 
 # Families that others are variations of.
 _MISTRAL = Family(
@@ -59,6 +73,7 @@ _MISTRAL = Family(
         "num_key_value_heads": 8,
         "vocab_size": 32000,
     },
+    features=_LLAMA_FEATURES,
 )
 _QWEN2 = Family(layer_type=layer_types.qwen2, defaults=_QWEN_DEFAULTS)
 _QWEN3_MOE = Family(
@@ -92,6 +107,7 @@ FAMILIES = {
             "num_attention_heads": 32,
             "vocab_size": 32000,
         },
+        features=_LLAMA_FEATURES,
     ),
     "llama4": Family(
         layer_type=layer_types.llama4,
@@ -101,8 +117,12 @@ FAMILIES = {
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
     "ministral3": Family(layer_type=layer_types.all_sliding, defaults={"head_dim": 128}),
-    "mixtral": Family(layer_type=layer_types.all_sliding, add_feed_forward=feed_forward.mixtral),
-    "qwen2": _QWEN2,
+    "mixtral": Family(
+        layer_type=layer_types.all_sliding,
+        add_feed_forward=feed_forward.mixtral,
+        features=FeatureRule(BlockFeatures(norm_eps=1e-5)),
+    ),
+    "qwen2": _QWEN2.with_features(_LLAMA_FEATURES),
     "qwen2_vl": _QWEN2.with_defaults(max_window_layers=80),
     "qwen2_5_vl": _QWEN2.with_defaults(max_window_layers=80),
     "qwen2_moe": Family(
@@ -110,20 +130,29 @@ FAMILIES = {
         add_feed_forward=partial(feed_forward.qwen_moe, shared_expert=True),
         defaults=_QWEN_DEFAULTS,
     ),
-    "qwen3": _QWEN2.with_defaults(head_dim=128),
+    "qwen3": _QWEN2.with_defaults(head_dim=128).with_features(
+        FeatureRule(BlockFeatures(qk_norm=True))
+    ),
     "qwen3_vl": Family(defaults={"head_dim": 128}),
-    "qwen3_moe": _QWEN3_MOE,
+    "qwen3_moe": _QWEN3_MOE.with_features(
+        FeatureRule(BlockFeatures(qk_norm=True), renormalize_key="norm_topk_prob")
+    ),
     "qwen3_vl_moe": replace(_QWEN3_MOE, layer_type=layer_types.all_full),
     "qwen3_next": replace(
         _QWEN3_5_MOE, add_attention=partial(attention.qwen_hybrid, joined_inputs=True)
     ),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
-    "gemma": Family(defaults=_GEMMA_DEFAULTS),
+    "gemma": Family(
+        defaults=_GEMMA_DEFAULTS, features=FeatureRule(_GEMMA_BLOCK, ambiguous_act_fns=("gelu",))
+    ),
     "gemma2": Family(
         layer_type=layer_types.full_every(2),
         add_attention=partial(attention.gemma, has_softcap=True),
         defaults={**_GEMMA_DEFAULTS, **_WINDOW, "attn_logit_softcapping": 50.0},
+        features=FeatureRule(
+            replace(_GEMMA_BLOCK, post_norms=True), act_fn_key="hidden_activation"
+        ),
     ),
     "gemma3": Family(
         layer_type=layer_types.full_every(6, key="sliding_window_pattern"),
@@ -137,6 +166,9 @@ FAMILIES = {
             "num_key_value_heads": 4,
             "vocab_size": 262208,
         },
+        features=FeatureRule(
+            replace(_GEMMA_BLOCK, post_norms=True, qk_norm=True), act_fn_key="hidden_activation"
+        ),
     ),
     "gemma4": Family(
         layer_type=layer_types.full_every(6),
@@ -149,6 +181,7 @@ FAMILIES = {
         add_attention=partial(attention.grouped_query, sinks=True),
         add_feed_forward=feed_forward.gpt_oss,
         defaults={"head_dim": 64, "sliding_window": 128},
+        features=FeatureRule(BlockFeatures(norm="rms_float32", norm_eps=1e-5), act_fn_key=None),
     ),
     "deepseek_v2": _DEEPSEEK_V3.with_defaults(first_k_dense_replace=0, n_shared_experts=2),
     "deepseek_v3": _DEEPSEEK_V3,
@@ -160,8 +193,10 @@ FAMILIES = {
         blocks_path="layers",
     ),
     "kimi_k2": _DEEPSEEK_V3,
-    "granite": _GRANITE,
-    "granitemoe": replace(_GRANITE, add_feed_forward=feed_forward.granite_moe),
+    "granite": _GRANITE.with_features(_GRANITE_FEATURES),
+    "granitemoe": replace(
+        _GRANITE, add_feed_forward=feed_forward.granite_moe, features=_GRANITE_FEATURES
+    ),
     "granitemoeshared": replace(
         _GRANITE, add_feed_forward=partial(feed_forward.granite_moe, shared_expert=True)
     ),
@@ -170,9 +205,12 @@ FAMILIES = {
         add_attention=partial(attention.grouped_query, joined_qkv=True),
         add_feed_forward=feed_forward.joined_mlp,
         defaults=_MULTI_HEAD,
+        features=FeatureRule(BlockFeatures(norm_eps=1e-5), partial_rotary_factor=1.0),
     ),
-    "glm": _GLM,
-    "glm4": _GLM,
+    "glm": _GLM.with_features(FeatureRule(_GLM_BLOCK, partial_rotary_factor=0.5)),
+    "glm4": _GLM.with_features(
+        FeatureRule(replace(_GLM_BLOCK, post_norms=True), partial_rotary_factor=0.5)
+    ),
     "glm4_moe": Family(
         add_feed_forward=feed_forward.deepseek,
         defaults={"first_k_dense_replace": 1, "n_shared_experts": 1},
@@ -195,6 +233,8 @@ FAMILIES = {
         layer_type=layer_types.full_every(4, key="sliding_window_pattern"),
         defaults={**_MULTI_HEAD, **_TIED_HEAD, **_WINDOW},
     ),
-    "smollm3": Family(layer_type=layer_types.smollm3, defaults=_TIED_HEAD),
+    "smollm3": Family(
+        layer_type=layer_types.smollm3, defaults=_TIED_HEAD, features=FeatureRule(skips_rope=True)
+    ),
     "seed_oss": Family(defaults={"head_dim": 128}),
 }

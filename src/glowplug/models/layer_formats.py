@@ -7,7 +7,7 @@ from dataclasses import replace
 from glowplug.checkpoints.schemes import UNQUANTIZED, Quantization, Scheme
 from glowplug.formats import get_format
 from glowplug.models.block import Block, BlockLayer
-from glowplug.models.shapes import ModelShapes, Shape
+from glowplug.models.shapes import ModelShapes, Shape, features_unless_incomplete
 
 
 def with_formats(name: str, blocks: Sequence[Block], quantization: Quantization) -> ModelShapes:
@@ -24,17 +24,20 @@ def with_formats(name: str, blocks: Sequence[Block], quantization: Quantization)
     quantizes_any = False
     for block in blocks:
         shapes = []
+        left_out = dict(block.unsupported)
         for layer in block.layers:
             scheme = _layer_scheme(layer, scheme_of_module, quantization)
             if scheme != UNQUANTIZED:
                 quantizes_any = True
             if scheme.refusal:
                 refusals[layer.shape.name][scheme.refusal] += 1
+                left_out[layer.shape.name] = scheme.refusal
             else:
                 shapes.append(_with_format(layer, scheme))
         for part, reason in block.unsupported.items():
             refusals[part][reason] += 1
         model.blocks.append((1, shapes))
+        model.features.append(features_unless_incomplete(block.features, left_out))
 
     if quantization.used() and not quantizes_any:
         example = f", such as {modules[0]:.120}" if modules else ""

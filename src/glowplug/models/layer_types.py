@@ -62,7 +62,7 @@ def _qwen2_moe_slides(block: Block) -> bool:
     return block.index % 2 == 0 and not _is_past_max_window_layers(block)
 
 
-def _has_rope(block: Block) -> bool:
+def has_rope(block: Block) -> bool:
     """In spite of its name, `no_rope_layers` holds 1 for a block that has rotary embeddings."""
     entry = block.config.layer_entry("no_rope_layers", block.index)
     if entry is not None:
@@ -71,7 +71,7 @@ def _has_rope(block: Block) -> bool:
 
 
 def _llama4_default(block: Block) -> str:
-    if _has_rope(block) and block.config.raw["attention_chunk_size"] is not None:
+    if has_rope(block) and block.config.raw["attention_chunk_size"] is not None:
         return CHUNKED
     return FULL
 
@@ -80,4 +80,4 @@ llama4 = listed_or(_llama4_default)
 qwen2 = sliding_if_enabled(_is_past_max_window_layers)
 qwen2_moe = sliding_if_enabled(_qwen2_moe_slides)
 qwen3_moe = sliding_if_enabled(lambda block: True)
-smollm3 = sliding_if_enabled(lambda block: not _has_rope(block))
+smollm3 = sliding_if_enabled(lambda block: not has_rope(block))

@@ -15,6 +15,7 @@ from glowplug._util.text import lower_if_text
 from glowplug.models.shapes import (
     MAX_LAYERS,
     MAX_SIZE,
+    NOT_A_BLOCK,
     SETTING_NAMES,
     ModelShapes,
     Settings,
@@ -53,6 +54,7 @@ def read_profile(path: Path) -> ModelShapes:
         )
         for block in profile.blocks:
             model.blocks.append((block.count, [_read_layer(table) for table in block.layers]))
+            model.features.append(NOT_A_BLOCK)
     return model
 
 

@@ -14,6 +14,7 @@ from glowplug._util.checks import (
 )
 from glowplug._util.text import lower_if_text
 from glowplug.formats import get_format
+from glowplug.ops.block import BlockFeatures
 from glowplug.ops.limits import Limits
 from glowplug.ops.spec import ACTIVATIONS
 
@@ -21,6 +22,8 @@ MAX_LAYERS = 1024
 # Well above any model's largest size, which is its vocabulary.
 MAX_SIZE = 2**22
 PDL_MODES = ("auto", "on", "off")
+# In `ModelShapes.features`, for layers outside the decoder's blocks, such as the head.
+NOT_A_BLOCK = "these layers are not a decoder block"
 
 
 def check_pdl(name: str, value: Any) -> str:
@@ -137,6 +140,9 @@ class ModelShapes:
         settings: The defaults that the file asks for.
         limits: The largest calls that the file asks warmup to prepare for.
         source: The file that error messages name.
+        features: For each entry of `blocks`, what it computes between its layers, or else why the
+            fused kernels are not known to match it.
+        tied_head: The head's weight is the embedding's.
     """
 
     name: str
@@ -145,3 +151,15 @@ class ModelShapes:
     settings: Settings = field(default_factory=Settings)
     limits: Limits = field(default_factory=Limits)
     source: str = ""
+    features: list[BlockFeatures | str] = field(default_factory=list)
+    tied_head: bool = False
+
+
+def features_unless_incomplete(
+    features: BlockFeatures | str, left_out: dict[str, str]
+) -> BlockFeatures | str:
+    """Return `features`, or the reason for the first part of the block that is `left_out`."""
+    if isinstance(features, str) or not left_out:
+        return features
+    part, reason = next(iter(left_out.items()))
+    return f"{part}: {reason}"

@@ -1,14 +1,24 @@
-"""Apply settings to shapes: quantize, shard, fuse, and count equal layers."""
+"""Apply settings to shapes: quantize, shard, fuse, and count equal layers and blocks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from glowplug._util.files import naming
 from glowplug.formats import get_format
-from glowplug.models.shapes import SETTING_NAMES, ModelShapes, Settings, Shape
+from glowplug.models.roles import HEAD, assemble_block
+from glowplug.models.shapes import (
+    NOT_A_BLOCK,
+    SETTING_NAMES,
+    ModelShapes,
+    Settings,
+    Shape,
+    features_unless_incomplete,
+)
 from glowplug.models.sharding import UnsupportedLayerError, sharded_fields
 from glowplug.ops import SPECS, GemmSpec, Spec
+from glowplug.ops.block import BlockFeatures, BlockSpec
 from glowplug.ops.limits import Limits
 from glowplug.ops.spec import WeightedSpec
 
@@ -23,40 +33,121 @@ class LayerGroup:
 
 
 @dataclass(frozen=True)
+class BlockGroup:
+    """`count` decoder blocks that have the same spec. Their layers are in `LayerGroup`s too."""
+
+    spec: BlockSpec
+    count: int
+
+
+@dataclass(frozen=True)
 class ModelSpecs:
-    """One rank's layers. `unsupported` gives the reason for each part that is not among them."""
+    """One rank's layers, and the decoder blocks that they make up.
+
+    Attributes:
+        unsupported: For each part of the model that is not among the layers, the reason.
+        blocks: The blocks to fuse. A back end may still refuse one.
+        unfused: For each reason that keeps blocks out of `blocks`, how many they are.
+        tied_head: The checkpoint's head has the embedding's weight.
+        norm_bytes: The weights of the norms, as far as the blocks' features are known.
+    """
 
     name: str
     layers: tuple[LayerGroup, ...]
     unsupported: dict[str, str]
     limits: Limits
+    blocks: tuple[BlockGroup, ...] = ()
+    unfused: dict[str, int] = field(default_factory=dict)
+    tied_head: bool = False
+    norm_bytes: int = 0
 
 
 def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
     """Return the layers that one rank runs. Settings that do not fit raise `ValueError`."""
+    _check_head(model, settings)
     counts: Counter[Spec] = Counter()
     names: defaultdict[Spec, list[str]] = defaultdict(list)
+    # Each block's spec, or the reason why it has none.
+    blocks: Counter[BlockSpec | str] = Counter()
     unsupported = dict(model.unsupported)
-    for repeats, shapes in model.blocks:
-        layers = []
-        for shape in shapes:
-            try:
-                layers.append((shape, _to_spec(shape, replace(settings, **shape.settings))))
-            except UnsupportedLayerError as reason:
-                _add_reason(unsupported, shape.name, str(reason))
-            except (OverflowError, TypeError, ValueError) as error:
-                raise ValueError(f"{model.source or model.name}: {shape.name}: {error}") from error
-
-        if settings.fuse_projections:
-            named_specs = list(_fuse_projections(layers))
-        else:
-            named_specs = [(shape.name, spec) for shape, spec in layers]
-        for name, spec in named_specs:
+    for (repeats, shapes), features in zip(model.blocks, model.features, strict=True):
+        with naming(model.source or model.name):
+            layers, left_out = block_layers(shapes, settings)
+        for name, reason in left_out.items():
+            _add_reason(unsupported, name, reason)
+        for name, spec in layers:
             counts[spec] += repeats
             if name not in names[spec]:
                 names[spec].append(name)
-    groups = tuple(LayerGroup(tuple(names[spec]), spec, count) for spec, count in counts.items())
-    return ModelSpecs(model.name, groups, unsupported, model.limits)
+        if features != NOT_A_BLOCK:
+            blocks[_block_spec(features_unless_incomplete(features, left_out), layers)] += repeats
+
+    known = tuple(BlockGroup(key, n) for key, n in blocks.items() if isinstance(key, BlockSpec))
+    unfused = {key: n for key, n in blocks.items() if isinstance(key, str)}
+    if known and not settings.fuse:
+        unfused["the setting fuse is off"] = sum(group.count for group in known)
+    return ModelSpecs(
+        name=model.name,
+        layers=tuple(LayerGroup(tuple(names[spec]), spec, n) for spec, n in counts.items()),
+        unsupported=unsupported,
+        limits=model.limits,
+        blocks=known if settings.fuse else (),
+        unfused=unfused,
+        tied_head=model.tied_head,
+        norm_bytes=_norm_bytes(known),
+    )
+
+
+def block_layers(
+    shapes: list[Shape], settings: Settings
+) -> tuple[list[tuple[str, Spec]], dict[str, str]]:
+    """Return a block's layers by name, and the reason for each that the settings leave out."""
+    layers = []
+    left_out: dict[str, str] = {}
+    for shape in shapes:
+        try:
+            layers.append((shape, _to_spec(shape, replace(settings, **shape.settings))))
+        except UnsupportedLayerError as reason:
+            _add_reason(left_out, shape.name, str(reason))
+        except (OverflowError, TypeError, ValueError) as error:
+            raise ValueError(f"{shape.name}: {error}") from error
+    if settings.fuse_projections:
+        return list(_fuse_projections(layers)), left_out
+    return [(shape.name, spec) for shape, spec in layers], left_out
+
+
+def _block_spec(features: BlockFeatures | str, layers: list[tuple[str, Spec]]) -> BlockSpec | str:
+    if isinstance(features, str):
+        return features
+    try:
+        return assemble_block(features, layers)
+    except ValueError as error:
+        return str(error)
+
+
+def _norm_bytes(groups: tuple[BlockGroup, ...]) -> int:
+    """Count the norms of these blocks, and the one that follows the last block."""
+    if not groups:
+        return 0
+    total = groups[-1].spec.hidden_size * groups[-1].spec.dtype.itemsize
+    for group in groups:
+        block = group.spec
+        values = (4 if block.features.post_norms else 2) * block.hidden_size
+        if block.features.qk_norm:
+            values += 2 * block.attention.head_dim
+        total += group.count * values * block.dtype.itemsize
+    return total
+
+
+def _check_head(model: ModelShapes, settings: Settings) -> None:
+    """Raise if `quantize_head` has no head to act on."""
+    shapes = [shape for _, block in model.blocks for shape in block]
+    if settings.quantize_head is None or any(shape.name == HEAD for shape in shapes):
+        return
+    # A profile of saved misses fixes the settings of every layer, and takes none from outside.
+    if not all(shape.settings for shape in shapes):
+        reason = model.unsupported.get(HEAD, f"no layer is named {HEAD}")
+        raise ValueError(f"{model.source or model.name}: cannot quantize the head: {reason}")
 
 
 def _add_reason(unsupported: dict[str, str], name: str, reason: str) -> None:
@@ -71,10 +162,11 @@ def _to_spec(shape: Shape, settings: Settings) -> Spec:
     spec = spec_type(**shape.fields, **_fields_from_settings(spec_type, settings))
 
     changes: dict[str, Any] = {}
-    if isinstance(spec, WeightedSpec) and settings.quantize and not shape.keep:
-        if get_format(spec.format).quantized and spec.format != settings.quantize:
-            raise ValueError(f"cannot quantize to {settings.quantize}: it is already {spec.format}")
-        changes["format"] = settings.quantize
+    format = _format_to_give(shape, settings)
+    if isinstance(spec, WeightedSpec) and format is not None:
+        if get_format(spec.format).quantized and spec.format != format:
+            raise ValueError(f"cannot quantize to {format}: it is already {spec.format}")
+        changes["format"] = format
     changes |= sharded_fields(shape, spec, settings, format=changes.get("format"))
     try:
         return replace(spec, **changes)
@@ -83,9 +175,15 @@ def _to_spec(shape: Shape, settings: Settings) -> Spec:
         raise UnsupportedLayerError(str(error)) from error
 
 
+def _format_to_give(shape: Shape, settings: Settings) -> str | None:
+    if shape.name == HEAD and settings.quantize_head is not None:
+        return settings.quantize_head
+    return None if shape.keep else settings.quantize
+
+
 def _fields_from_settings(spec_type: type[Spec], settings: Settings) -> dict[str, Any]:
     """Return the settings that are fields of this spec too, such as `dtype` and `page_size`."""
-    names = [field.name for field in fields(spec_type) if field.name in SETTING_NAMES]
+    names = [each.name for each in fields(spec_type) if each.name in SETTING_NAMES]
     return {name: getattr(settings, name) for name in names}
 
 

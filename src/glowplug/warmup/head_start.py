@@ -5,9 +5,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from glowplug.decoder.planning import select_block
 from glowplug.jit.guard import is_frozen
 from glowplug.jit.runtime import runtime_for
 from glowplug.ops import Spec
+from glowplug.ops.block import BlockSpec
 from glowplug.ops.limits import Limits
 from glowplug.selection import BackendChoice, select_on
 from glowplug.warmup.background import WarmupHandle
@@ -21,9 +23,9 @@ head_starts: WeakKeyDictionary[torch.nn.Module, WarmupHandle] = WeakKeyDictionar
 
 
 def start_building(
-    specs: Iterable[Spec], device: torch.device, backend: BackendChoice
+    specs: Iterable[Spec | BlockSpec], device: torch.device, backend: BackendChoice
 ) -> WarmupHandle | None:
-    """Fill the cache for these layers on another thread, if `device` needs binaries."""
+    """Fill the cache for these layers and blocks on another thread, if `device` needs binaries."""
     runtime = runtime_for(device)
     if runtime is None or not runtime.compiles or is_frozen():
         return None
@@ -33,7 +35,10 @@ def start_building(
     def build() -> WarmupReport:
         units = WarmupRegistry()
         for spec in distinct_specs:
-            units.add(select_on(spec, runtime, backend).warmup_unit(Limits()))
+            if not isinstance(spec, BlockSpec):
+                units.add(select_on(spec, runtime, backend).warmup_unit(Limits()))
+            elif unit := select_block(spec, runtime, backend).warmup_unit(Limits()):
+                units.add(unit)
         return run_units(units.counted(), run)
 
     return WarmupHandle(build, run)
