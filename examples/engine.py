@@ -1,7 +1,7 @@
-"""Continuous batching on the bare layers: each step is a ragged mix of prefill and decode.
+"""Continuous batching on fused decoder blocks: each step is a ragged mix of prefill and decode.
 
-The model is one block of random weights, with no position encoding. It needs no transformers.
-See docs/engine.md.
+The model has random weights: one block with a dense MLP, and one with experts. It needs no
+transformers. See docs/engine.md.
 """
 
 import math
@@ -9,10 +9,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import glowplug as gp
+from glowplug.decoder import Batch, BlockFeatures, DecoderBlock, Residual, Rotation
 
 # The model.
 VOCAB_SIZE = 256
@@ -20,9 +20,13 @@ HIDDEN_SIZE = 256
 NUM_HEADS = 4
 NUM_KV_HEADS = 2
 HEAD_DIM = 64
+MLP_SIZE = 512
 NUM_EXPERTS = 4
 EXPERT_SIZE = 128
 TOP_K = 2
+ROPE_BASE = 10_000
+FEATURES = BlockFeatures(norm="rms", norm_eps=1e-6, rope="half", act_fn="silu")
+DTYPE = torch.bfloat16
 
 # The engine. There are enough pages for MAX_SEQS requests of the greatest length.
 MAX_SEQS = 3
@@ -32,17 +36,6 @@ PAGES_PER_SEQ = MAX_SEQ_LEN // PAGE_SIZE
 NUM_PAGES = MAX_SEQS * PAGES_PER_SEQ
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-@dataclass
-class Batch:
-    """Where the sequences of one step lie in the KV cache."""
-
-    slots: Tensor  # [num_tokens]: where each new token goes
-    page_table: Tensor  # [num_seqs, PAGES_PER_SEQ]: each sequence's pages
-    seq_lens: Tensor  # [num_seqs]: each sequence's length, with its new tokens
-    cu_seqlens_q: Tensor  # [num_seqs + 1]: where each sequence's new tokens start
-    max_query_len: int  # the most new tokens of any sequence
 
 
 def random_weight(*shape: int) -> Tensor:
@@ -62,52 +55,49 @@ def random_moe() -> gp.MoE:
     return gp.MoE(packed_gate, packed_up, gp.quantize(down, "nvfp4"), top_k=TOP_K)
 
 
-class CachedAttention(nn.Module):
-    """Paged attention with its KV cache."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.paged = gp.PagedAttention(NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, page_size=PAGE_SIZE)
-        shape = (NUM_PAGES, PAGE_SIZE, NUM_KV_HEADS, HEAD_DIM)
-        self.register_buffer("k_cache", torch.zeros(shape, dtype=torch.bfloat16), persistent=False)
-        self.register_buffer("v_cache", torch.zeros(shape, dtype=torch.bfloat16), persistent=False)
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        self.paged.write(k, v, self.k_cache, self.v_cache, batch.slots)
-        return self.paged(
-            q,
-            self.k_cache,
-            self.v_cache,
-            batch.page_table,
-            batch.seq_lens,
-            batch.cu_seqlens_q,
-            max_query_len=batch.max_query_len,
-        )
+def random_block(*, has_experts: bool) -> DecoderBlock:
+    q_size, kv_size = NUM_HEADS * HEAD_DIM, NUM_KV_HEADS * HEAD_DIM
+    if has_experts:
+        mlp = {"router": nn.Linear(HIDDEN_SIZE, NUM_EXPERTS, dtype=DTYPE), "moe": random_moe()}
+    else:
+        gate, up = random_linear(HIDDEN_SIZE, MLP_SIZE), random_linear(HIDDEN_SIZE, MLP_SIZE)
+        mlp = {"gate_up": [gate, up], "down": random_linear(MLP_SIZE, HIDDEN_SIZE)}
+    return DecoderBlock(
+        FEATURES,
+        attention_norm=nn.RMSNorm(HIDDEN_SIZE, dtype=DTYPE),
+        qkv=[random_linear(HIDDEN_SIZE, size) for size in (q_size, kv_size, kv_size)],
+        attention=gp.PagedAttention(NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, page_size=PAGE_SIZE),
+        output=random_linear(q_size, HIDDEN_SIZE),
+        mlp_norm=nn.RMSNorm(HIDDEN_SIZE, dtype=DTYPE),
+        **mlp,
+    )
 
 
 class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embed = nn.Embedding(VOCAB_SIZE, HIDDEN_SIZE, dtype=torch.bfloat16)
-        self.qkv_proj = random_linear(HIDDEN_SIZE, (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_DIM)
-        self.attention = CachedAttention()
-        self.o_proj = random_linear(NUM_HEADS * HEAD_DIM, HIDDEN_SIZE)
-        self.router = nn.Linear(HIDDEN_SIZE, NUM_EXPERTS, dtype=torch.bfloat16)
-        self.moe = random_moe()
-        self.head = nn.Linear(HIDDEN_SIZE, VOCAB_SIZE, dtype=torch.bfloat16)
+        self.embed = nn.Embedding(VOCAB_SIZE, HIDDEN_SIZE, dtype=DTYPE)
+        self.blocks = nn.ModuleList([random_block(has_experts=each) for each in (False, True)])
+        self.norm = nn.RMSNorm(HIDDEN_SIZE, dtype=DTYPE)
+        self.head = nn.Linear(HIDDEN_SIZE, VOCAB_SIZE, dtype=DTYPE)
 
-    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        # Each block has a K cache and a V cache.
+        shape = (len(self.blocks), 2, NUM_PAGES, PAGE_SIZE, NUM_KV_HEADS, HEAD_DIM)
+        self.register_buffer("caches", torch.zeros(shape, dtype=DTYPE), persistent=False)
+        # RoPE's angle for each position and each pair of a head's values.
+        frequencies = ROPE_BASE ** -(torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
+        angles = torch.outer(torch.arange(MAX_SEQ_LEN), frequencies)
+        self.register_buffer("cos", angles.cos().to(DTYPE), persistent=False)
+        self.register_buffer("sin", angles.sin().to(DTYPE), persistent=False)
+
+    def forward(self, token_ids: Tensor, positions: Tensor, batch: Batch) -> Tensor:
         """Return logits for `token_ids`: the new tokens of all sequences, one after another."""
-        x = self.embed(token_ids)
-
-        heads = self.qkv_proj(F.rms_norm(x, [HIDDEN_SIZE])).unflatten(1, (-1, HEAD_DIM))
-        q, k, v = heads.split([NUM_HEADS, NUM_KV_HEADS, NUM_KV_HEADS], dim=1)
-        x = x + self.o_proj(self.attention(q, k, v, batch).flatten(1))
-
-        normed = F.rms_norm(x, [HIDDEN_SIZE])
-        expert_weights, expert_ids = self.router(normed).float().softmax(-1).topk(TOP_K)
-        x = x + self.moe(normed, expert_ids, expert_weights)
-        return self.head(x)
+        rotation = Rotation(self.cos[positions], self.sin[positions])
+        residual = Residual(self.embed(token_ids))
+        for block, (k_cache, v_cache) in zip(self.blocks, self.caches, strict=True):
+            residual = block(residual, k_cache, v_cache, batch, rotation)
+        # A block leaves its last addition to the kernel after it, which here is the final norm.
+        return self.head(self.blocks[-1].finish(residual, self.norm))
 
 
 @dataclass
@@ -130,12 +120,13 @@ def int32(values: list) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def prepare(running: list[Request]) -> tuple[Tensor, Batch]:
+def prepare(running: list[Request]) -> tuple[Tensor, Tensor, Batch]:
     """Gather the tokens that are not in the KV cache yet: a whole prompt, or the latest token."""
-    token_ids, slots, page_table, starts = [], [], [], [0]
+    token_ids, positions, slots, page_table, starts = [], [], [], [], [0]
     for request in running:
         for position in range(request.num_cached, len(request.tokens)):
             token_ids.append(request.tokens[position])
+            positions.append(position)
             slots.append(request.slot(position))
         starts.append(len(token_ids))
         padding = [0] * (PAGES_PER_SEQ - len(request.pages))
@@ -148,13 +139,13 @@ def prepare(running: list[Request]) -> tuple[Tensor, Batch]:
         cu_seqlens_q=int32(starts),
         max_query_len=max(len(request.tokens) - request.num_cached for request in running),
     )
-    return int32(token_ids), batch
+    return int32(token_ids), int32(positions), batch
 
 
 def step(model: Model, running: list[Request]) -> None:
     """Give each running request one more token, greedily."""
-    token_ids, batch = prepare(running)
-    logits = model(token_ids, batch)
+    token_ids, positions, batch = prepare(running)
+    logits = model(token_ids, positions, batch)
     last_rows = batch.cu_seqlens_q[1:] - 1
     next_tokens = logits[last_rows].argmax(-1).tolist()
     for request, token in zip(running, next_tokens, strict=True):

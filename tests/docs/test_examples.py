@@ -5,9 +5,9 @@ import runpy
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import glowplug as gp
+from tests.decoder.support import Design, oracle
 from tests.hf.real import smol_folder
 from tests.support import ROOT
 
@@ -35,24 +35,16 @@ def test_reload_learns_and_leaves_the_sampler_as_a_fresh_one(capsys):
         assert torch.equal(tensor.float(), fresh[name].to(tensor.dtype).float()), name
 
 
-class PlainAttention(torch.nn.Module):
-    """One whole sequence, with no pages."""
-
-    def forward(self, q, k, v, batch):
-        q, k, v = (t.transpose(0, 1).float() for t in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return out.transpose(0, 1).bfloat16()
-
-
 @torch.no_grad()
 def test_the_engine_gives_each_request_what_it_would_get_alone(capsys):
     example = run("engine")
     model, requests = example["model"], example["requests"]
     assert len(capsys.readouterr().out.splitlines()) == len(requests) > example["MAX_SEQS"]
-    model.attention = PlainAttention()
+    design = Design(example["FEATURES"], rope_base=example["ROPE_BASE"])
     for request, (prompt, new) in zip(requests, example["sizes"], strict=True):
         assert len(request.tokens) == prompt + new
         ids = torch.tensor(request.tokens, device=example["device"])
-        logits = model(ids[:-1], batch=None)[prompt - 1 :].float()
+        hidden = oracle(design, model.blocks, model.norm, model.embed(ids[:-1]).cpu())
+        logits = model.head(hidden.to(model.head.weight))[prompt - 1 :].float()
         # Rounding may break a near tie either way.
         assert (logits.amax(1) - logits.gather(1, ids[prompt:, None])[:, 0]).max() < 0.05

@@ -130,30 +130,7 @@ class DecoderBlock(nn.Module):
         self.mlp_post_norm = mlp_post_norm
         # The plans of the layers at the last call, and the selection for them.
         self._last_selection: tuple[tuple[Plan, ...], BlockSelection] | None = None
-        self._check_norms_and_router(self.spec)
-
-    def _check_norms_and_router(self, spec: BlockSpec) -> None:
-        features = self._features
-        row, head = (spec.hidden_size,), (spec.attention.head_dim,)
-        for names, shape, needed, needed_if in (
-            (("attention_norm", "mlp_norm"), row, True, "any features"),
-            (("q_norm", "k_norm"), head, features.qk_norm, "qk_norm"),
-            (("attention_post_norm", "mlp_post_norm"), row, features.post_norms, "post_norms"),
-        ):
-            for name in names:
-                module = getattr(self, name)
-                checks.check_weight_holder(name, module, shape, needed=needed, needed_if=needed_if)
-
-        router_shape = spec.num_routed_experts, spec.hidden_size
-        has_experts = spec.moe is not None
-        checks.check_weight_holder(
-            "router", self.router, router_shape, needed=has_experts, needed_if="moe"
-        )
-        bias = getattr(self.router, "bias", None)
-        if bias is not None and bias.shape != router_shape[:1]:
-            raise ValueError(
-                f"the router's bias must be [{router_shape[0]}], got {list(bias.shape)}"
-            )
+        checks.check_norms_and_router(self, self.spec)
 
     def __getstate__(self) -> dict[str, Any]:
         # A plan holds loaded binaries, which can be neither copied nor pickled.
@@ -186,7 +163,7 @@ class DecoderBlock(nn.Module):
 
     @property
     def selection(self) -> BlockSelection:
-        """The fused kernels for the layers' present back ends, or the reason that there are none."""
+        """The fused kernels for the layers' present back ends, or why there are none."""
         return self._select(self.layers())
 
     def _select(self, layers: list[Layer]) -> BlockSelection:
@@ -314,8 +291,7 @@ class DecoderBlock(nn.Module):
         num_tokens = checks.check_residual(spec, device, residual)
         final_norm = None
         if norm is not None:
-            shape = (spec.hidden_size,)
-            checks.check_weight_holder("norm", norm, shape, needed=True, needed_if="a norm")
+            checks.check_weight("norm", norm, (spec.hidden_size,))
             final_norm = self._norm(norm)
         elif residual.pending is None:
             return residual.hidden

@@ -25,16 +25,37 @@ def check_all_types(name: str, values: Any, expected: type) -> None:
         check_type(f"each of {name}", value, expected)
 
 
-def check_weight_holder(
-    name: str, module: Any, shape: tuple[int, ...], *, needed: bool, needed_if: str
-) -> None:
-    """Check a norm or a router: a module with a `weight` of this shape, exactly if it is needed."""
-    if not needed:
+def check_norms_and_router(block: Any, spec: BlockSpec) -> None:
+    features = spec.features
+    row, head = (spec.hidden_size,), (spec.attention.head_dim,)
+    router_shape = spec.num_routed_experts, spec.hidden_size
+    check_weight("attention_norm", block.attention_norm, row)
+    check_weight("mlp_norm", block.mlp_norm, row)
+    for name, shape, feature, has_feature in (
+        ("q_norm", head, "qk_norm", features.qk_norm),
+        ("k_norm", head, "qk_norm", features.qk_norm),
+        ("attention_post_norm", row, "post_norms", features.post_norms),
+        ("mlp_post_norm", row, "post_norms", features.post_norms),
+        ("router", router_shape, "moe", spec.moe is not None),
+    ):
+        module = getattr(block, name)
+        _check_given_only_with(name, module, feature, has_feature)
         if module is not None:
-            raise ValueError(f"{name} applies only with {needed_if}")
-        return
-    if module is None:
-        raise ValueError(f"a block with {needed_if} needs {name}")
+            check_weight(name, module, shape)
+    bias = getattr(block.router, "bias", None)
+    if bias is not None and bias.shape != router_shape[:1]:
+        raise ValueError(f"the router's bias must be [{router_shape[0]}], got {list(bias.shape)}")
+
+
+def _check_given_only_with(name: str, module: Any, feature: str, has_feature: bool) -> None:
+    if has_feature and module is None:
+        raise ValueError(f"a block with {feature} needs {name}")
+    if module is not None and not has_feature:
+        raise ValueError(f"{name} applies only with {feature}")
+
+
+def check_weight(name: str, module: Any, shape: tuple[int, ...]) -> None:
+    """Check a norm or a router, which is a module with a `weight` of this shape."""
     weight = getattr(module, "weight", None)
     if not isinstance(module, nn.Module) or not isinstance(weight, Tensor):
         raise TypeError(f"{name} must be a module with a weight, got {type(module).__name__}")
