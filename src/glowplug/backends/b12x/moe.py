@@ -22,7 +22,7 @@ from glowplug.backends.b12x.template import fill_template, make_template
 from glowplug.backends.b12x.trials import Trial
 from glowplug.backends.b12x.trials.moe import MoeTrial
 from glowplug.backends.base import Route
-from glowplug.backends.triton.moe import MAP_BINARY, local_ids
+from glowplug.backends.triton.routing import ExpertMapper
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
@@ -147,6 +147,7 @@ class B12xMoe(B12xPlan[MoeSpec]):
                 Route(1, None, activations="a16", method="fused, weights decoded in registers"),
             )
         self.notes = spec.notes
+        self._mapper = ExpertMapper(runtime)
         # Made at the first call. See `template`.
         self._weights_template: Any = None
         # For the `first_values` of each layer that has run, what evicts it from b12x's cache.
@@ -169,7 +170,7 @@ class B12xMoe(B12xPlan[MoeSpec]):
         return [Bucket(size) for size in sizes]
 
     def helpers(self, limits: Limits) -> list[Binary]:
-        return [MAP_BINARY] if self.spec.global_experts else []
+        return [self._mapper.binary] if self.spec.global_experts else []
 
     def scratch_bytes(self, bucket: Bucket) -> int:
         spec = self.spec
@@ -223,7 +224,7 @@ class B12xMoe(B12xPlan[MoeSpec]):
         if tokens > _MAX_TOKENS_PER_CALL:
             return self._run_in_chunks(buffers, x, topk_ids, topk_weights)
         if self.spec.global_experts:
-            topk_ids = local_ids(self.runtime, topk_ids, buffers["expert_map"])
+            topk_ids = self._mapper.local_ids(topk_ids, buffers["expert_map"])
         bucket = self._bucket(tokens)
         with self.on_device():
             b12x_plan = self.prepared(bucket, tokens)

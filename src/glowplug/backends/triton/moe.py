@@ -20,9 +20,10 @@ from glowplug.backends.triton.activations import (
     Operand,
     ScaledFloat16,
 )
-from glowplug.backends.triton.base import VECTOR, aligned, index_words
-from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, MAP_ROUTES, SORT_ROUTES, SUM_ROUTES
+from glowplug.backends.triton.base import VECTOR, aligned
+from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, SUM_ROUTES
 from glowplug.backends.triton.layout import TILE
+from glowplug.backends.triton.routing import ExpertMapper, RouteSorter, Routing
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
 from glowplug.formats import get_format
@@ -39,23 +40,7 @@ UNSORTED_ROUTES = 128
 # Only the variants for decoding, whose tiles have this many rows, are built with that path.
 _UNSORTED_BLOCK_M = 16
 MAX_TOP_K = 64
-# `sort_routes` describes a tile by its expert, its start and its number of routes.
-_TILE_FIELDS = 3
 _SUM_BLOCK = 1024
-_MAP_BLOCK = 1024
-MAP_BINARY = MAP_ROUTES.binary(
-    ids_ptr=torch.int32, map_ptr=torch.int32, out_ptr=torch.int32, BLOCK=_MAP_BLOCK, warps=4
-)
-
-
-def local_ids(runtime: Runtime, topk_ids: Tensor, expert_map: Tensor) -> Tensor:
-    """Turn global expert ids into this rank's, as int32. An expert on another rank becomes -1."""
-    ids, stride_ids = index_words(topk_ids)
-    num_routes = topk_ids.numel()
-    out = ids.new_empty(topk_ids.shape)
-    grid = ceil_div(num_routes, _MAP_BLOCK), 1, 1
-    runtime.launch(MAP_BINARY, grid, ids, expert_map, out, num_routes, stride_ids, len(expert_map))
-    return out
 
 
 @dataclass(frozen=True)
@@ -69,22 +54,9 @@ class _Config:
     hidden: Activations
     gate_up: Binary
     down: Binary
-    # The most routes that need no sort.
-    unsorted_routes: int
+    sorter: RouteSorter
     # The first product quantizes its own result, as it can when a tile spans a block of scales.
     fused_quantizer: bool
-
-
-class _Routing(NamedTuple):
-    """One call's routes, grouped into tiles that each belong to one expert."""
-
-    ids: Tensor
-    stride_ids: int
-    num_routes: int
-    # The outputs of `sort_routes`. Without a sort, the kernels do not read them.
-    order: Tensor
-    tiles: Tensor
-    num_tiles: int
 
 
 class _BufferNames(NamedTuple):
@@ -121,8 +93,20 @@ def _result_dtype(spec: MoeSpec) -> torch.dtype:
     return activation_dtype(spec.dtype)
 
 
+def _why_routes_are_summed(spec: MoeSpec) -> str | None:
+    if spec.global_experts is not None:
+        return "routes to another rank's experts have no result to read"
+    if _result_dtype(spec) not in (spec.dtype, torch.float32):
+        return "they are in bfloat16, and the layer is in float16"
+    return None
+
+
 class TritonMoe(WeightedPlan[MoeSpec]):
-    """Sorts routes by expert, runs gate and up, then down, and sums each token's routes."""
+    """Sorts routes by expert, runs gate and up, then down, and sums each token's routes.
+
+    Attributes:
+        why_routes_are_summed: The reason, if `run_as_parts` cannot leave that sum to its caller.
+    """
 
     def __init__(self, spec: MoeSpec, runtime: Runtime, table: Table) -> None:
         _refuse_unsupported(spec)
@@ -138,11 +122,12 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         # buffers, so all of its second matrix is None.
         self._first = _buffer_names("gate" if spec.gated else "up")
         self._second = _buffer_names("up" if spec.gated else "gate")
+        self.why_routes_are_summed = _why_routes_are_summed(spec)
+        # Whether inputs are quantized decides their form, so ranges share these.
+        self._inputs = {span.quantized: self.activations(span) for span in self.spans}
         self._configs = [self._config(span) for span in self.spans]
         self._last_tokens = [span.last for span in self.spans]
-        self._sort = SORT_ROUTES.binary(
-            ids_ptr=torch.int32, order_ptr=torch.int32, tiles_ptr=torch.int32, BLOCK=4096, warps=16
-        )
+        self._mapper = ExpertMapper(runtime)
         self._sum = SUM_ROUTES.binary(
             routed_ptr=self._result_dtype,
             ids_ptr=torch.int32,
@@ -156,7 +141,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
     def _config(self, span: TokenRange) -> _Config:
         spec = self.spec
         variant = span.variant
-        inputs = self.activations(span)
+        inputs = self._inputs[span.quantized]
         hidden = self._hidden_activations(span)
         fused_quantizer = isinstance(hidden, Fp8Activations) and variant.block_n == TILE
         unsorted_routes = UNSORTED_ROUTES if variant.block_m == _UNSORTED_BLOCK_M else 0
@@ -200,7 +185,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             hidden=hidden,
             gate_up=gate_up,
             down=down,
-            unsorted_routes=unsorted_routes,
+            sorter=RouteSorter(spec.num_experts, variant.block_m, unsorted_routes, self.runtime),
             fused_quantizer=fused_quantizer,
         )
 
@@ -212,7 +197,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
     def _routes(self) -> Iterator[Route]:
         for config in self._configs:
             span = config.span
-            last_unsorted = min(span.last, config.unsorted_routes // self.spec.top_k)
+            last_unsorted = min(span.last, config.sorter.unsorted_routes // self.spec.top_k)
             first_sorted = max(span.first, last_unsorted + 1)
             if span.first <= last_unsorted:
                 yield self.route(span, span.first, last_unsorted, "no sort")
@@ -228,12 +213,12 @@ class TritonMoe(WeightedPlan[MoeSpec]):
     def binaries(self, limits: Limits) -> list[Binary]:
         binaries = [self._sum]
         if self.spec.global_experts is not None:
-            binaries.append(MAP_BINARY)
+            binaries.append(self._mapper.binary)
         for config, tokens in self._configs_within(limits):
             binaries += [*config.inputs.binaries, config.gate_up]
             binaries += [*config.hidden.binaries, config.down]
-            if tokens * self.spec.top_k > config.unsorted_routes:
-                binaries.append(self._sort)
+            if tokens * self.spec.top_k > config.sorter.unsorted_routes:
+                binaries.append(config.sorter.binary)
         return binaries
 
     def scratch_bytes(self, limits: Limits) -> int:
@@ -241,13 +226,13 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         most = 0
         for config, tokens in self._configs_within(limits):
             num_routes = tokens * spec.top_k
-            # Each route has a local expert id and a place in the sorted order.
-            indices = 2 * num_routes + _TILE_FIELDS * self._num_sorted_tiles(config, num_routes)
+            local_ids_bytes = num_routes * torch.int32.itemsize
             result_columns = spec.hidden_size
             if not config.fused_quantizer:
                 result_columns += self._width
             size = (
-                indices * torch.int32.itemsize
+                local_ids_bytes
+                + config.sorter.scratch_bytes(num_routes)
                 + config.inputs.scratch_bytes(tokens, spec.hidden_size)
                 + config.hidden.scratch_bytes(num_routes, self._width)
                 + num_routes * result_columns * self._result_dtype.itemsize
@@ -255,22 +240,51 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             most = max(most, size)
         return most
 
-    def _num_sorted_tiles(self, config: _Config, num_routes: int) -> int:
-        """Each expert's routes may end in one tile that is not full."""
-        return num_routes // config.variant.block_m + self.spec.num_experts
+    def inputs_at(self, tokens: int) -> Activations:
+        """Return the form in which the first product takes this many tokens."""
+        return self._configs[bisect_left(self._last_tokens, tokens)].inputs
+
+    def inputs_within(self, limits: Limits) -> list[Activations]:
+        """Return each form that `inputs_at` gives within `limits`, once."""
+        return list(dict.fromkeys(config.inputs for config, _ in self._configs_within(limits)))
 
     def run(self, buffers: Buffers, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """x: [tokens, hidden_size]; topk_ids, topk_weights: [tokens, top_k] -> as `x`."""
-        spec = self.spec
         tokens = x.shape[0]
         config = self._configs[bisect_left(self._last_tokens, tokens)]
-        if spec.global_experts is not None:
-            topk_ids = local_ids(self.runtime, topk_ids, buffers["expert_map"])
-        routing = self._group_by_expert(config, topk_ids, num_routes=tokens * spec.top_k)
-        hidden = self._run_gate_up(config, buffers, x, routing)
+        if self.spec.global_experts is not None:
+            topk_ids = self._mapper.local_ids(topk_ids, buffers["expert_map"])
+        routing = config.sorter.group(topk_ids, tokens * self.spec.top_k)
+        inputs = config.inputs.prepare(aligned(x), buffers.get("shared_input_scale"))
+        hidden = self._run_gate_up(config, buffers, inputs, routing)
+        # The down product can reuse the memory of quantized inputs.
+        del inputs
         routed = self._run_down(config, buffers, hidden, routing, topk_weights)
+        return self._sum_routes(routed, routing, tokens)
 
-        out = x.new_empty((tokens, spec.hidden_size))
+    def run_as_parts(
+        self, buffers: Buffers, inputs: Operand, topk_ids: Tensor, topk_weights: Tensor
+    ) -> Tensor:
+        """Run on inputs in the form of `inputs_at`, for ids that all name an expert.
+
+        Returns `[top_k, tokens, hidden_size]`, whose sum is the result of `run`. With a reason in
+        `why_routes_are_summed`, it returns that sum as `[1, tokens, hidden_size]`.
+        """
+        tokens, top_k = topk_ids.shape
+        config = self._configs[bisect_left(self._last_tokens, tokens)]
+        if self.spec.global_experts is not None:
+            topk_ids = self._mapper.local_ids(topk_ids, buffers["expert_map"])
+        routing = config.sorter.group(topk_ids, tokens * top_k)
+        hidden = self._run_gate_up(config, buffers, inputs, routing)
+        routed = self._run_down(config, buffers, hidden, routing, topk_weights)
+        if self.why_routes_are_summed is not None:
+            return self._sum_routes(routed, routing, tokens)[None]
+        width = self.spec.hidden_size
+        return routed.as_strided((top_k, tokens, width), (width, top_k * width, 1))
+
+    def _sum_routes(self, routed: Tensor, routing: Routing, tokens: int) -> Tensor:
+        spec = self.spec
+        out = routed.new_empty((tokens, spec.hidden_size), dtype=spec.dtype)
         self.runtime.launch(
             self._sum,
             (tokens, ceil_div(spec.hidden_size, _SUM_BLOCK), 1),
@@ -283,38 +297,18 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         )
         return out
 
-    def _group_by_expert(self, config: _Config, topk_ids: Tensor, num_routes: int) -> _Routing:
-        ids, stride_ids = index_words(topk_ids)
-        if num_routes <= config.unsorted_routes:
-            return _Routing(ids, stride_ids, num_routes, order=ids, tiles=ids, num_tiles=num_routes)
-        num_tiles = self._num_sorted_tiles(config, num_routes)
-        order = ids.new_empty((num_routes,))
-        tiles = ids.new_empty((num_tiles, _TILE_FIELDS))
-        self.runtime.launch(
-            self._sort,
-            (self.spec.num_experts, 1, 1),
-            ids,
-            order,
-            tiles,
-            num_routes,
-            stride_ids,
-            config.variant.block_m,
-        )
-        return _Routing(ids, stride_ids, num_routes, order, tiles, num_tiles)
-
     def _run_gate_up(
-        self, config: _Config, buffers: Buffers, x: Tensor, routing: _Routing
+        self, config: _Config, buffers: Buffers, inputs: Operand, routing: Routing
     ) -> Operand:
         """Return the activated rows `[num_routes, width]`, prepared for the down product."""
         spec = self.spec
         first, second = self._first, self._second
-        inputs = config.inputs.prepare(aligned(x), buffers.get("shared_input_scale"))
         x_values, x_scales, x_row_scales = inputs
         out_scales = None
         if config.fused_quantizer:
-            out, out_scales = Fp8Activations.allocate(x, routing.num_routes, self._width)
+            out, out_scales = Fp8Activations.allocate(x_values, routing.num_routes, self._width)
         else:
-            out = x.new_empty((routing.num_routes, self._width), dtype=self._result_dtype)
+            out = x_values.new_empty((routing.num_routes, self._width), dtype=self._result_dtype)
         column_tiles = self._width // config.variant.block_n
         # Both products spell their arguments out: building groups adds a tenth to the host time.
         self.runtime.launch(
@@ -357,7 +351,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         config: _Config,
         buffers: Buffers,
         hidden: Operand,
-        routing: _Routing,
+        routing: Routing,
         topk_weights: Tensor,
     ) -> Tensor:
         """Return each route's weighted result, `[num_routes, hidden_size]`."""

@@ -5,5 +5,6 @@ norms.py       the residual addition, the norm and the quantizer in one launch
 products.py    one product for several layers that read the same input
 activation.py  a dense MLP's activation, where no product does it
 attention.py   q/k norm, RoPE, the cache write and attention
-experts.py     the router and the experts
+experts.py     the experts, after the router
+router.py      each token's choice of experts
 """

@@ -4,6 +4,7 @@ Entry kernels, which a plan launches:
 
     gemm.py        GEMM, and the sum that ends split-K
     moe.py         routing, the experts' GEMM, and the sum over a token's experts
+    router.py      each token's logits, its choice of experts and their weights
     attention.py   paged attention, and the merge that ends split-KV
     kv_cache.py    the write to the KV cache
     quantize.py    activation quantizers

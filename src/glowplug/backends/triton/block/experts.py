@@ -1,0 +1,90 @@
+"""The router and the experts of a fused block."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from glowplug.backends.base import Plan
+from glowplug.backends.triton.activations import Activations, Operand
+from glowplug.backends.triton.base import aligned
+from glowplug.backends.triton.block.base import Reader
+from glowplug.backends.triton.block.router import TokenRouter
+from glowplug.backends.triton.moe import TritonMoe
+from glowplug.jit.binary import Binary
+from glowplug.jit.runtime import Runtime
+from glowplug.ops import GemmSpec, MoeSpec
+from glowplug.ops.base import Buffers
+from glowplug.ops.block import BlockFeatures, Router
+from glowplug.ops.limits import Limits
+
+
+class BlockExperts(Reader):
+    """Routes each token and runs its experts, whose results the next kernel adds up.
+
+    Triton's experts take rows that the kernel before has quantized. Those of another back end take
+    16-bit rows, and give their sum as one part.
+    """
+
+    def __init__(self, plan: Plan, features: BlockFeatures, runtime: Runtime) -> None:
+        spec: MoeSpec = plan.spec
+        self._plan = plan
+        self._router = TokenRouter(spec, features.renormalize, runtime)
+        self.input_spec = GemmSpec(
+            n=spec.intermediate_size,
+            k=spec.hidden_size,
+            dtype=spec.dtype,
+            format=spec.format,
+            activations=spec.activations,
+            calibrated=spec.calibrated,
+            weight_only=spec.weight_only,
+        )
+        self._16_bit = Activations(spec, runtime)
+        self._triton_plan = plan if isinstance(plan, TritonMoe) else None
+        if self._triton_plan is None:
+            self.notes = ("the experts are on another back end, which takes launches of its own",)
+        elif self._triton_plan.why_routes_are_summed is not None:
+            reason = self._triton_plan.why_routes_are_summed
+            self.notes = (f"a launch of its own adds up the experts' results: {reason}",)
+
+    def activations_at(self, tokens: int) -> Activations:
+        if self._triton_plan is None:
+            return self._16_bit
+        return self._triton_plan.inputs_at(tokens)
+
+    def activations_within(self, limits: Limits) -> list[Activations]:
+        if self._triton_plan is None:
+            return [self._16_bit]
+        return self._triton_plan.inputs_within(limits)
+
+    def input_scales(self, buffers: Sequence[Buffers], tokens: int) -> list[Tensor]:
+        if not self.input_spec.calibrated or self.activations_at(tokens).quantizer is None:
+            return []
+        scale = buffers[0]["shared_input_scale"]
+        assert scale is not None
+        return [scale]
+
+    def binaries(self, limits: Limits) -> list[Binary]:
+        return [self._router.binary]
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        """Another back end's temporaries are left out, since its own warmup unit counts them."""
+        spec = self._plan.spec
+        rows_bytes = limits.tokens * spec.hidden_size * spec.dtype.itemsize
+        # The rows that the router reads, and the sum of the routes if that is formed.
+        size = 2 * rows_bytes + self._router.scratch_bytes(limits.tokens)
+        if self._triton_plan is not None:
+            size += self._triton_plan.scratch_bytes(limits)
+        return size
+
+    def run(
+        self, buffers: Buffers, router: Router, rows: Tensor, operands: Sequence[Operand]
+    ) -> Tensor:
+        """Return the parts of the layer's result: `[top_k or 1, tokens, hidden_size]`.
+
+        rows: `[tokens, hidden_size]` in 16 bits, aligned.
+        operands: The same rows as one operand, in the form of `activations_at(tokens)`.
+        """
+        ids, route_weights = self._router.run(router, rows)
+        if self._triton_plan is None:
+            return aligned(self._plan.run(buffers, rows, ids, route_weights))[None]
+        return self._triton_plan.run_as_parts(buffers, operands[0], ids, route_weights)

@@ -1,0 +1,97 @@
+"""The launcher of the router kernel."""
+
+import torch
+from torch import Tensor
+
+from glowplug._util.integers import ceil_div
+from glowplug.backends.base import Refusal
+from glowplug.backends.triton.base import VECTOR, aligned
+from glowplug.backends.triton.kernels.router import ROUTE_TOKENS
+from glowplug.jit.runtime import Runtime
+from glowplug.ops import MoeSpec
+from glowplug.ops.block import Router
+
+# A program holds the logits of all experts in registers.
+MAX_EXPERTS = 512
+# The smallest tile of the tensor cores. It is also the height for prefill, which spares a binary.
+_MIN_TILE = 16
+# None of these is measured. At batch 1 a single program reads the whole weight, so it keeps as
+# many bytes in flight as the smallest shared memory holds, which is SM120's 99 KiB.
+_PIPELINE_BYTES = 96 * 1024
+_BYTES_PER_STEP = 16 * 1024
+_MIN_BLOCK_K = 32
+_MAX_BLOCK_K = 256
+_MOST_EXPERTS_FOR_4_WARPS = 128
+
+
+class TokenRouter:
+    """Chooses each token's experts and their weights, in one launch.
+
+    Attributes:
+        binary: All that it launches, at any token count.
+    """
+
+    def __init__(self, spec: MoeSpec, renormalize: bool, runtime: Runtime) -> None:
+        num_experts = spec.num_experts if spec.global_experts is None else spec.global_experts
+        if num_experts > MAX_EXPERTS:
+            raise Refusal(f"the router takes at most {MAX_EXPERTS} experts; got {num_experts}")
+        if spec.top_k > num_experts:
+            raise Refusal(f"the router cannot choose {spec.top_k} of {num_experts} experts")
+        if spec.hidden_size % VECTOR:
+            raise Refusal(
+                f"the router needs a hidden size that is a multiple of {VECTOR}; "
+                f"it is {spec.hidden_size}"
+            )
+        self._runtime = runtime
+        self._num_experts = num_experts
+        self._top_k = spec.top_k
+        self._renormalize = int(renormalize)
+
+        block_experts = max(_MIN_TILE, 1 << (num_experts - 1).bit_length())
+        itemsize = spec.dtype.itemsize
+        block_k = _BYTES_PER_STEP // (block_experts * itemsize)
+        block_k = min(max(block_k, _MIN_BLOCK_K), _MAX_BLOCK_K)
+        num_buffers = _PIPELINE_BYTES // ((block_experts + _MIN_TILE) * block_k * itemsize)
+        self.binary = ROUTE_TOKENS.binary(
+            x_ptr=spec.dtype,
+            w_ptr=spec.dtype,
+            bias_ptr=spec.dtype,
+            ids_ptr=torch.int32,
+            route_weight_ptr=torch.float32,
+            BLOCK_TOKENS=_MIN_TILE,
+            BLOCK_EXPERTS=block_experts,
+            BLOCK_K=block_k,
+            warps=4 if block_experts <= _MOST_EXPERTS_FOR_4_WARPS else 8,
+            # The last stage is in registers.
+            stages=num_buffers + 1,
+        )
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """Return the memory of `run`'s results."""
+        return tokens * self._top_k * (torch.int32.itemsize + torch.float32.itemsize)
+
+    def run(self, router: Router, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """rows: aligned [tokens, hidden_size] -> int32 ids and float32 weights, [tokens, top_k]."""
+        tokens, hidden_size = rows.shape
+        weight = aligned(router.weight.contiguous())
+        bias = router.bias
+        ids = rows.new_empty((tokens, self._top_k), dtype=torch.int32)
+        route_weights = rows.new_empty((tokens, self._top_k), dtype=torch.float32)
+        self._runtime.launch(
+            self.binary,
+            (ceil_div(tokens, _MIN_TILE), 1, 1),
+            rows,
+            weight,
+            # Without a bias, the pointer is not read but still needs a tensor.
+            weight if bias is None else bias.contiguous(),
+            ids,
+            route_weights,
+            tokens,
+            self._num_experts,
+            self._top_k,
+            hidden_size,
+            rows.stride(0),
+            0 if bias is None else 1,
+            self._renormalize,
+        )
+        return ids, route_weights

@@ -1,0 +1,105 @@
+"""An MoE layer's router: each token's logits, its `top_k` experts and their weights."""
+
+import triton
+import triton.language as tl
+
+from glowplug.jit.binary import Kernel
+
+
+@triton.jit
+def _multiply(
+    x_ptrs: tl.tensor,
+    w_ptrs: tl.tensor,
+    live: tl.tensor,
+    is_expert: tl.tensor,
+    k: tl.tensor,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Return float32 `x @ w.T`. The pointers are those of the first value of each row."""
+    columns = tl.arange(0, BLOCK_K)[None, :]
+    x_ptrs = x_ptrs[:, None] + columns
+    w_ptrs = w_ptrs[:, None] + columns
+    acc = tl.zeros((live.shape[0], is_expert.shape[0]), tl.float32)
+    for first in range(0, k, BLOCK_K):
+        within_k = columns < k - first
+        x = tl.load(x_ptrs + first, live[:, None] & within_k, other=0.0)
+        w = tl.load(w_ptrs + first, is_expert[:, None] & within_k, other=0.0)
+        acc = tl.dot(x, w.T, acc)
+    return acc
+
+
+@triton.jit
+def _rank(logits: tl.tensor, is_expert: tl.tensor, top_k: tl.tensor) -> tl.tensor:
+    """Return each 16-bit logit's place among the `top_k` largest of its row, or else -1.
+
+    The rows are ranked by integer keys, with the logit in the upper half and the expert in the
+    lower. No two keys of a row are equal, so each place is given exactly once, even among NaNs.
+    """
+    MAGNITUDE: tl.constexpr = 0x7FFF
+    HALF_RANGE: tl.constexpr = 1 << 16
+    BELOW_ALL: tl.constexpr = -(1 << 31)
+    bits = logits.to(tl.int16, bitcast=True).to(tl.int32)
+    # These integers are in the order of the floats, and both zeros become 0.
+    ordered = tl.where(bits < 0, -(bits & MAGNITUDE), bits)
+    # Of equal logits, that of the lower expert gets the larger key.
+    tie_breaks = HALF_RANGE - 1 - tl.arange(0, logits.shape[1])
+    keys = tl.where(is_expert[None, :], ordered * HALF_RANGE + tie_breaks[None, :], BELOW_ALL)
+    ranks = tl.full(logits.shape, -1, tl.int32)
+    for rank in range(top_k):
+        is_largest = keys == tl.max(keys, 1)[:, None]
+        ranks = tl.where(is_largest, rank, ranks)
+        keys = tl.where(is_largest, BELOW_ALL, keys)
+    return ranks
+
+
+@triton.jit
+def route_tokens(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    route_weight_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    num_experts: tl.int32,
+    top_k: tl.int32,
+    k: tl.int32,
+    stride_x: tl.int64,
+    has_bias: tl.int32,
+    renormalize: tl.int32,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Choose the experts with the largest logits, `x @ w.T + bias`. Grid: (blocks of tokens,).
+
+    x: [num_tokens, k]; w: contiguous [num_experts, k]; bias: [num_experts].
+    ids, route_weight: [num_tokens, top_k], from the largest logit down. The weights are a softmax
+    over the chosen experts if `renormalize`, and otherwise over all.
+
+    One tile holds all experts, and `top_k` is at most their number.
+    """
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    live = tokens < num_tokens
+    is_expert = experts < num_experts
+
+    bias = tl.load(bias_ptr + experts, is_expert & (has_bias != 0), other=0.0)
+    x_ptrs = x_ptr + tokens * stride_x
+    w_ptrs = w_ptr + experts.to(tl.int64) * k
+    acc = _multiply(x_ptrs, w_ptrs, live, is_expert, k, BLOCK_K)
+    # A 16-bit linear layer rounds here, and the rounding can decide between two experts.
+    logits = (acc + bias.to(tl.float32)[None, :]).to(x_ptr.dtype.element_ty)
+
+    ranks = _rank(logits, is_expert, top_k)
+    chosen = ranks >= 0
+    in_softmax = tl.where(renormalize != 0, chosen, is_expert[None, :])
+    scores = tl.where(in_softmax, logits.to(tl.float32), -float("inf"))
+    exponentials = tl.exp(scores - tl.max(scores, 1)[:, None])
+    weights = exponentials / tl.sum(exponentials, 1)[:, None]
+
+    routes = tokens[:, None] * top_k + ranks
+    tl.store(ids_ptr + routes, experts[None, :], live[:, None] & chosen)
+    tl.store(route_weight_ptr + routes, weights, live[:, None] & chosen)
+
+
+ROUTE_TOKENS = Kernel(route_tokens, multiples={"k": 8, "stride_x": 8}, unaligned=("bias_ptr",))
