@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from tests.simulator.errors import MissingWait, Unsupported
+from tests.simulator.errors import BeforeGridWait, MissingWait, Unsupported
 from tests.simulator.floats import NAN_32, UNSIGNED
 from tests.simulator.global_memory import GlobalMemory
 from tests.simulator.parsing import Address, Program
@@ -99,6 +99,8 @@ class Blocks:
     paths: where the threads are. Each place in the program has a mask of the threads that wait
         there to run.
     active: the mask of the threads that take part in the present instruction, or None for all.
+    yet_to_wait: the mask of the threads that have not passed the kernel's `griddepcontrol.wait`,
+        or None if there are none.
     """
 
     def __init__(
@@ -122,6 +124,7 @@ class Blocks:
         self.warp, self.lane = np.divmod(self.thread, WARP)
         self.paths = {0: np.ones((1, self.threads), bool)}
         self.active: np.ndarray | None = None
+        self.yet_to_wait = self.paths[0] if program.has_grid_wait else None
         self.jumps = 0
 
         special = {"%tid.x": self.thread, "%laneid": self.lane, "%ntid.x": self.threads}
@@ -148,7 +151,16 @@ class Blocks:
         part.registers = {name: rows_of(value) for name, value in self.registers.items()}
         part.paths = {place: rows_of(mask) for place, mask in self.paths.items()}
         part.decoded_fragments = {}
+        if self.yet_to_wait is not None:
+            part.yet_to_wait = rows_of(self.yet_to_wait)
         return part
+
+    def check_waited(self, action: str, threads: np.ndarray | None) -> None:
+        """Raise if one of `threads` has yet to wait for the kernel before. None stands for all."""
+        if self.yet_to_wait is None:
+            return
+        if (self.yet_to_wait if threads is None else self.yet_to_wait & threads).any():
+            raise BeforeGridWait(f"{action} before its griddepcontrol.wait")
 
     def read(self, name: str, dtype: np.dtype) -> np.ndarray:
         """Return the bits of a register or a literal as `dtype`. A wider register is cut."""

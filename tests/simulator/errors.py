@@ -33,6 +33,10 @@ class MissingFence(KernelFault):
     """A `wgmma` that is not ordered after the writes that it depends on."""
 
 
+class BeforeGridWait(KernelFault):
+    """A thread uses global memory, or ends, before its kernel's `griddepcontrol.wait`."""
+
+
 class UnwrittenOutput(KernelFault):
     """A result has an element that no kernel wrote."""
 

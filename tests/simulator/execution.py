@@ -108,6 +108,8 @@ class Kernel:
         self.reached[place] = True
         if step.operands:  # `ret` and `exit` have none, and their threads end here.
             self._wait_at(blocks, self.program.labels[step.operands[0]], jumping)
+        else:
+            blocks.check_waited("returns", jumping)
         self._wait_at(blocks, place + 1, staying)
 
     def _wait_at(self, blocks: Blocks, place: int, threads: np.ndarray) -> None:

@@ -65,6 +65,18 @@ class Buffer:
         if self._written is not None:
             self._items(self._written, size)[indices] = as_items(np.ones(size, bool), size)
 
+    def check_ranges(self, addresses: np.ndarray, sizes: np.ndarray) -> None:
+        offsets = addresses - self.address
+        outside = np.flatnonzero((offsets < 0) | (offsets + sizes > self.size))
+        if len(outside):
+            raise self._out_of_bounds(offsets[outside[0]], sizes[outside[0]])
+
+    def _out_of_bounds(self, offset: int, size: int) -> OutOfBounds:
+        return OutOfBounds(
+            f"out of bounds: {size} bytes at offset {offset} of {self.name}, "
+            f"which has {self.size} bytes"
+        )
+
     def _items(self, per_byte: np.ndarray, size: int) -> np.ndarray:
         """View an array with an entry for each byte as aligned items of `size` bytes."""
         first = -self.address % size
@@ -75,10 +87,7 @@ class Buffer:
         offsets = addresses - self.address
         for offset in offsets.min(), offsets.max():
             if not 0 <= offset <= self.size - size:
-                raise OutOfBounds(
-                    f"out of bounds: {size} bytes at offset {offset} of {self.name}, "
-                    f"which has {self.size} bytes"
-                )
+                raise self._out_of_bounds(offset, size)
         if self._has_gaps:
             self._check_not_in_gap(offsets)
             self._check_not_in_gap(offsets + size - 1)
@@ -99,9 +108,13 @@ class Buffer:
 
 
 class GlobalMemory:
-    """Addresses are flat int64 arrays, and data is an array of `as_items` with one for each."""
+    """Addresses are flat int64 arrays, and data is an array of `as_items` with one for each.
+
+    prefetched: each prefetch so far, as the pointer's name and a range of byte offsets.
+    """
 
     def __init__(self) -> None:
+        self.prefetched: list[tuple[str, range]] = []
         self._buffers: dict[int, Buffer] = {}
 
     def add(self, name: str, tensor: torch.Tensor, written: np.ndarray | None = None) -> int:
@@ -120,6 +133,12 @@ class GlobalMemory:
     def store(self, addresses: np.ndarray, items: np.ndarray) -> None:
         for buffer, chosen in self._by_buffer(addresses, items.itemsize):
             buffer.store(addresses[chosen], items[chosen])
+
+    def prefetch(self, addresses: np.ndarray, sizes: np.ndarray, alignment: int) -> None:
+        for buffer, chosen in self._by_buffer(addresses, alignment):
+            buffer.check_ranges(addresses[chosen], sizes[chosen])
+            for start, size in zip(addresses[chosen] - buffer.address, sizes[chosen], strict=True):
+                self.prefetched.append((buffer.name, range(start, start + size)))
 
     def _by_buffer(
         self, addresses: np.ndarray, size: int

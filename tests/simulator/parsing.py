@@ -4,6 +4,7 @@ import re
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import PurePath
 
 from tests.simulator.errors import Unsupported
@@ -52,6 +53,11 @@ class Program:
     declared_bits: dict[str, int] = field(default_factory=dict)
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def has_grid_wait(self) -> bool:
+        """Whether it waits for the kernel before it, and so may start while that still runs."""
+        return any(each.opcode == "griddepcontrol.wait" for each in self.instructions)
 
     def register_bits(self, name: str) -> int | None:
         """Return the width of a register, or None if `name` is no register. A predicate has 1."""

@@ -10,10 +10,12 @@ import torch
 
 from glowplug.jit.binary import Binary
 from glowplug.jit.compiler import TooLargeError
+from glowplug.jit.dependent import waits_for_inputs
 from glowplug.jit.runtime import Grid, Launcher, Runtime, standing_in
 from glowplug.target import Target
 from tests.simulator.compiling import Ptx, ptx_for
 from tests.simulator.coverage import COVERAGE
+from tests.simulator.errors import BeforeGridWait
 from tests.simulator.execution import Kernel
 from tests.simulator.global_memory import GlobalMemory
 from tests.simulator.outputs import checking_outputs, written_flags
@@ -42,6 +44,8 @@ class SimulatedRuntime(Runtime):
         super().__init__(target, torch.device("cpu"))
         self._edit = edit
         self.launches = 0
+        # What the last launch prefetched.
+        self.prefetched: list[tuple[str, range]] = []
 
     @property
     def loaded(self) -> list[Binary]:
@@ -60,6 +64,8 @@ class SimulatedRuntime(Runtime):
             )
         if self._edit is not None:
             ptx = replace(ptx, text=self._edit(binary, ptx.text))
+        if waits_for_inputs(binary) and "griddepcontrol.wait" not in ptx.text:
+            raise BeforeGridWait(f"the PDL of {binary} is true, but it has no griddepcontrol.wait")
         return lambda grid, arguments: self._simulate(binary, ptx, grid, arguments)
 
     def _simulate(self, binary: Binary, ptx: Ptx, grid: Grid, arguments: tuple[Any, ...]) -> None:
@@ -80,6 +86,7 @@ class SimulatedRuntime(Runtime):
             error.add_note(f"in the launch of {binary} on {self.target}, with the grid {grid}")
             raise
         self.launches += 1
+        self.prefetched = memory.prefetched
         if self._edit is None:
             COVERAGE.add(ptx.key, self.target.arch, binary.name, bytes(kernel.reached))
 

@@ -11,6 +11,7 @@ import torch
 
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
+from glowplug.jit.dependent import launch_mode, waits_for_inputs
 from glowplug.jit.guard import report_miss
 from glowplug.jit.isolation import load_with_host_code
 from glowplug.target import Target
@@ -104,26 +105,40 @@ class CudaRuntime(Runtime):
         kernel = copy.copy(kernel)
         with self._on_device():
             load_with_host_code(kernel._init_handles)
-        run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+        ordinary_run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+        dependent_run = _as_dependent(ordinary_run) if waits_for_inputs(binary) else ordinary_run
         constants = tuple(binary.constants.values())
         current_device = self._device_getter()
         current_stream = driver.active.get_current_stream
         settings = knobs.runtime
 
         def launch(grid: Grid, arguments: tuple[Any, ...]) -> None:
+            run = dependent_run if launch_mode.dependent else ordinary_run
             # Depending on Triton's version, the hook is a chain of calls, a function or None.
             hook = settings.launch_enter_hook
             is_profiled = getattr(hook, "calls", hook)
             if is_profiled or current_device() != index:
-                # Triton's own launcher is slower, but handles both.
                 with self._on_device():
-                    kernel[grid](*arguments, *constants)
+                    stream, values = current_stream(index), (*arguments, *constants)
+                    about = kernel.launch_metadata(grid, stream, *values)
+                    exit_hook = settings.launch_exit_hook
+                    run(*grid, stream, function, metadata, about, hook, exit_hook, *values)
             else:
                 stream = current_stream(index)
                 # The three Nones are the launch's metadata, and the hooks before and after it.
                 run(*grid, stream, function, metadata, None, None, None, *arguments, *constants)
 
         return launch
+
+
+def _as_dependent(triton_launcher: Any) -> Any:
+    """Return a copy of Triton's launcher that asks for programmatic stream serialization.
+
+    Triton's option `launch_pdl` changes no machine code: the launcher just hands it to the driver.
+    """
+    dependent = copy.copy(triton_launcher)
+    dependent.launch_pdl = True
+    return dependent
 
 
 # The runtimes that play a GPU for meta and CPU tensors. The last of each list is in force.

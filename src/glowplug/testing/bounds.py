@@ -55,11 +55,16 @@ def _address_range(tensor: torch.Tensor) -> range:
 
 
 def _check_access(pointers: TensorHandle, mask: TensorHandle) -> None:
-    if not _allowed_ranges:
-        return
     addresses = pointers.data[mask.data.astype(bool)]
-    if addresses.size == 0:
+    if addresses.size:
+        lowest = int(addresses.min())
+        check_range(lowest, int(addresses.max()) - lowest + 1)
+
+
+def check_range(lowest: int, num_bytes: int) -> None:
+    """Raise `IndexError` unless the bytes from the address `lowest` on are all in one tensor."""
+    if not _allowed_ranges or num_bytes == 0:
         return
-    lowest, highest = int(addresses.min()), int(addresses.max())
+    highest = lowest + num_bytes - 1
     if not any(lowest in allowed and highest in allowed for allowed in _allowed_ranges):
         raise IndexError("the kernel touches memory outside its tensors")

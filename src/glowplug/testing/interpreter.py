@@ -1,6 +1,6 @@
 """The runtime that launches kernels in Triton's interpreter.
 
-It patches the interpreter in three ways, which `numerics.py`, `bounds.py` and `speedups.py` hold.
+Its patches to the interpreter are in `numerics.py`, `bounds.py`, `dependent.py` and `speedups.py`.
 """
 
 import threading
@@ -16,7 +16,7 @@ from triton.runtime.interpreter import TensorHandle
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Grid, Launcher, Runtime
 from glowplug.target import Target
-from glowplug.testing import bounds, numerics, speedups
+from glowplug.testing import bounds, dependent, numerics, speedups
 
 # By a scalar's type in a kernel's signature: how NumPy stores it, and its type in Triton.
 _SCALAR_TYPES = {
@@ -50,6 +50,7 @@ def interpreter_runtime(target: Target) -> Runtime:
 def _patch_triton_once() -> None:
     numerics.install()
     bounds.install()
+    dependent.install()
     speedups.install()
 
 
@@ -60,6 +61,7 @@ def _interpret(binary: Binary, grid: Grid, arguments: tuple[Any, ...]) -> None:
     with (
         _launch_lock,
         bounds.confined_to(tensors),
+        dependent.checking_waits(binary),
         # NumPy warns of the NaN in unused rows, which a GPU computes with in silence.
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),
     ):

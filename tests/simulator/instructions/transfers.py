@@ -32,6 +32,7 @@ def _load_global(
     blocks: Blocks, address: Address, size: int, reading: np.ndarray | None
 ) -> np.ndarray:
     """Return an item for each thread. It is zero in those that are not `reading`."""
+    blocks.check_waited("reads global memory", blocks.active)
     addresses = blocks.address(address)
     if reading is None:
         return blocks.memory.load(addresses.ravel(), size).reshape(addresses.shape)
@@ -66,6 +67,7 @@ def load_global(blocks: Blocks, op: Opcode, d: Operand, a: Address) -> None:
 
 @instruction(f"st.global{CACHE_HINTS}{ELEMENTS}")
 def store_global(blocks: Blocks, op: Opcode, a: Address, b: Operand) -> None:
+    blocks.check_waited("writes global memory", blocks.active)
     items = _read_items(blocks, op, b)
     addresses = np.broadcast_to(blocks.address(a), items.shape)
     if blocks.active is None:

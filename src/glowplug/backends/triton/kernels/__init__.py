@@ -22,6 +22,7 @@ Their helpers:
     parts.py       the sum of a result that was left in parts
     softmax.py     the main loop of attention
     indices.py     safe reads of a batch's metadata
+    dependent.py   the wait and the prefetch of dependent launch
 
 Conventions:
 

@@ -1,0 +1,49 @@
+"""Programmatic dependent launch: a kernel starts while the one before it is still running.
+
+A kernel opts in with a true constexpr `PDL`, and then waits for its inputs itself, as
+`backends/triton/kernels/dependent.py` explains. That wait does nothing in an ordinary launch, so
+one binary serves both ways, and `dependent_launches` chooses between them when it is launched.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from glowplug.jit.binary import Binary
+
+if TYPE_CHECKING:
+    from glowplug.jit.runtime import Runtime
+
+_FIRST_ARCH = 90
+
+
+class _LaunchMode(threading.local):
+    dependent = False
+
+
+launch_mode = _LaunchMode()
+
+
+def has_dependent_launch(runtime: "Runtime") -> bool:
+    """Return the value for a kernel's `PDL`. It depends on the GPU alone, and on no setting."""
+    return runtime.target.arch >= _FIRST_ARCH
+
+
+def waits_for_inputs(binary: Binary) -> bool:
+    """Whether `binary` may start before the kernel ahead of it has ended."""
+    return bool(binary.constants.get("PDL"))
+
+
+@contextmanager
+def dependent_launches(enabled: bool) -> Iterator[None]:
+    """Turn dependent launch on or off for this thread. A CUDA graph keeps the way it was captured.
+
+    Binaries without a true `PDL`, and other libraries' kernels, are launched as usual either way.
+    """
+    previous = launch_mode.dependent
+    launch_mode.dependent = enabled
+    try:
+        yield
+    finally:
+        launch_mode.dependent = previous
