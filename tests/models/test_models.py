@@ -254,8 +254,8 @@ def test_files_as_windows_saves_them(read, tmp_path, encoding):
         ("a.json", " " * (2**24 + 1), "larger than the limit of 16 MiB"),
         (
             "a.toml",
-            PROFILE.replace("version = 1", "version = 2"),
-            "version 2; this release reads 1",
+            PROFILE.replace("version = 1", "version = 3"),
+            "version 3; this release reads 1 and 2",
         ),
         ("a.toml", PROFILE.replace("n = 32", "m = 32"), "unknown field `m`"),
         ("a.toml", PROFILE.replace("n = 32,", ""), "gemm: .*missing required field `n`"),

@@ -108,7 +108,8 @@ def check_table(name: str, table: Any, allowed: Collection[str] | None = None) -
     return table
 
 
-def check_version(name: str, found: Any, supported: int) -> None:
+def check_version(name: str, found: Any, *supported: int) -> None:
     """Check the version number of a stored format. `true` and `1.0` do not count as 1."""
-    if type(found) is not int or found != supported:
-        raise ValueError(f"{name} has version {found!r:.20}; this release reads {supported}")
+    if type(found) is not int or found not in supported:
+        versions = " and ".join(map(str, supported))
+        raise ValueError(f"{name} has version {found!r:.20}; this release reads {versions}")

@@ -13,6 +13,7 @@ from glowplug._util.checks import check_count, check_device, check_positive
 from glowplug._util.text import printable
 from glowplug.cli import options, status
 from glowplug.cli.output import print_json, say
+from glowplug.models.shapes import check_pdl
 from glowplug.warmup import WarmupError, WarmupReport
 from glowplug.warmup.api import warm_up
 from glowplug.warmup.freeze import freeze
@@ -38,10 +39,13 @@ def generate(
     max_new_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 128,
     temperature: Annotated[float, Option(help="Sample at this temperature. 0 is greedy.")] = 0.0,
     seed: Annotated[int | None, Option(help="The seed for sampling.")] = None,
-    quantize: Annotated[str | None, Option(help="The format to give an unquantized model.")] = None,
+    quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
     dtype: Annotated[str, Option(help="bfloat16, float16 or float32.")] = "bfloat16",
     kv_dtype: Annotated[str | None, Option(help="The KV cache's dtype.")] = None,
     activations: Annotated[str, Option(help="auto, a16 or quantized.")] = "auto",
+    fuse: Annotated[bool, options.FUSE_FLAG] = True,
+    pdl: Annotated[str, options.PDL_FLAG] = "auto",
     backend: options.Backend = "auto",
     device: Annotated[str | None, Option(help="Default: the GPU, if there is one.")] = None,
     cache_dir: options.CacheDir = None,
@@ -55,6 +59,7 @@ def generate(
         check_count("--seed", seed, minimum=0, maximum=_MAX_SEED)
     if device is not None and check_device(device).type == "meta":
         raise ValueError("the meta device has no values to generate from")
+    check_pdl("--pdl", pdl)
     backend_choice = options.parse_backend(backend)
     options.use_tables(tables)
     try:
@@ -76,6 +81,9 @@ def generate(
         kv_dtype=kv_dtype,
         backend=backend_choice,
         activations=activations,
+        fuse=fuse,
+        quantize_head=quantize_head,
+        pdl=pdl,
     )
     load_seconds = time.perf_counter() - start
     _check_vocabulary(prompt_ids, vocab_size=network.get_input_embeddings().num_embeddings)

@@ -1,7 +1,6 @@
 """`glowplug inspect`."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -9,10 +8,10 @@ from typer import Option
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.cli import options, status
 from glowplug.cli.output import print_json, print_line, print_table, say
+from glowplug.decoder.planning import select_block
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
-from glowplug.models import DEFAULT_PROFILE, read_model
-from glowplug.ops import Spec
+from glowplug.models import DEFAULT_PROFILE, ModelSpecs, read_model
 from glowplug.ops.limits import Limits
 from glowplug.selection import BackendChoice, select_on
 from glowplug.warmup import WarmupError, WarmupRegistry
@@ -46,13 +45,11 @@ def inspect(
     vllm_package = None if vllm is None else find_package(vllm)
     model_specs = read_model(model, **settings)
     specs = [group.spec for group in model_specs.layers]
-    limits = model_specs.limits
-    if max_tokens is not None:
-        limits = replace(limits, max_tokens=max_tokens)
+    limits = options.with_limits(model_specs.limits, max_tokens=max_tokens)
     backend_choice = options.parse_backend(backend)
     runtime = options.choose_runtime(target)
 
-    binaries = _triton_binaries(specs, runtime, backend_choice, limits)
+    binaries = _triton_binaries(model_specs, runtime, backend_choice, limits)
     # Warmup builds them in parallel, and reports every one that fails.
     load = LoadBinaries(runtime, tuple(binaries))
     unit = WarmupUnit(model_specs.name, key=None, compile=load)
@@ -88,14 +85,18 @@ def inspect(
 
 
 def _triton_binaries(
-    specs: Iterable[Spec], runtime: Runtime, backend: BackendChoice, limits: Limits
+    model: ModelSpecs, runtime: Runtime, backend: BackendChoice, limits: Limits
 ) -> list[Binary]:
-    """Return each Triton binary of these layers once. What other compilers build is left out."""
+    """Return each Triton binary of the layers and blocks once. Other compilers' are left out."""
     binaries: list[Binary] = []
-    for spec in specs:
-        unit = select_on(spec, runtime, backend).plan.warmup_unit(limits)
+    for layers in model.layers:
+        unit = select_on(layers.spec, runtime, backend).plan.warmup_unit(limits)
         if isinstance(unit.compile, LoadBinaries):
             binaries += unit.compile.binaries
+    for blocks in model.blocks:
+        plan = select_block(blocks.spec, runtime, backend).plan
+        if plan is not None:
+            binaries += plan.binaries(limits)
     return list(dict.fromkeys(binaries))
 
 

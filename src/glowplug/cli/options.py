@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from glowplug.backends import backend_names
 from glowplug.backends.triton import tables
 from glowplug.cli.output import say
 from glowplug.jit.runtime import Runtime
+from glowplug.ops.limits import Limits
 from glowplug.selection import BackendChoice, check_backend_choice
 from glowplug.warmup.request import DEFAULT_TARGET, runtime_to_build_for
 
@@ -48,6 +50,14 @@ Jobs = Annotated[int | None, Option(help="Compiler threads. Default: as many as 
 Seconds = Annotated[float | None, Option(help="Start no new work after this many seconds.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 JsonOutput = Annotated[str | None, Option(help="Write the JSON to this file, as results arrive.")]
+MaxSeqs = Annotated[int | None, Option(help="Sequences in one call. Default: 256.")]
+MaxSeqLen = Annotated[int | None, Option(help="The longest context. Default: 32768.")]
+Quantize = Annotated[str | None, Option(help="The format to give an unquantized model.")]
+QuantizeHead = Annotated[
+    str | None, Option(help="The format to give the head, which --quantize leaves alone.")
+]
+FUSE_FLAG = Option("--fuse/--no-fuse", help="Whether decoder blocks are fused. Default: they are.")
+PDL_FLAG = Option(help="Programmatic dependent launch: auto (default), on or off.")
 
 
 # Values for the fields of `models.Settings`. None keeps a profile's own value.
@@ -75,7 +85,10 @@ _SETTING_FLAGS = {
             help="Whether q/k/v and gate/up are one layer each. Default: separate.",
         ),
     ],
-    "quantize": Annotated[str | None, Option(help="The format to give an unquantized model.")],
+    "quantize": Quantize,
+    "quantize_head": QuantizeHead,
+    "fuse": Annotated[bool | None, FUSE_FLAG],
+    "pdl": Annotated[str | None, PDL_FLAG],
 }
 
 
@@ -119,6 +132,12 @@ def choose_runtime(target: str | None) -> Runtime:
     if target is None and not runtime.on_gpu:
         say(f"No GPU found and no --target given, so the target is {DEFAULT_TARGET}.")
     return runtime
+
+
+def with_limits(limits: Limits, **flags: int | None) -> Limits:
+    """Return a model's own limits, with those that flags have set."""
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    return replace(limits, **given)
 
 
 def parse_backend(text: str) -> BackendChoice:

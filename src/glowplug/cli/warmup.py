@@ -22,8 +22,8 @@ def warmup(
     backend: options.Backend = "auto",
     max_tokens: options.MaxTokens = None,
     capture_sizes: Annotated[str | None, Option(help="CUDA graph sizes, such as 1,2,4.")] = None,
-    max_seqs: Annotated[int | None, Option(help="Sequences in one call. Default: 256.")] = None,
-    max_seq_len: Annotated[int | None, Option(help="The longest context. Default: 32768.")] = None,
+    max_seqs: options.MaxSeqs = None,
+    max_seq_len: options.MaxSeqLen = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="List the work, and compile nothing.")
     ] = False,

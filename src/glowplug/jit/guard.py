@@ -17,6 +17,7 @@ from glowplug.errors import LateCompileError, LateCompileWarning
 from glowplug.jit.hooks import CompileHook, InstalledHook
 from glowplug.jit.isolation import is_our_compile
 from glowplug.ops import Spec
+from glowplug.ops.block import BlockSpec
 from glowplug.ops.limits import Limits, widest
 
 logger = logging.getLogger(__name__)
@@ -40,8 +41,8 @@ class Freeze:
 
     on_miss: str
     misses: list[str] = field(default_factory=list)
-    # By spec, the least limits that cover the layer calls that compiled late.
-    _calls: dict[Spec, Limits] = field(default_factory=dict, init=False, repr=False)
+    # By spec, the least limits that cover the calls of layers and blocks that compiled late.
+    _calls: dict[Spec | BlockSpec, Limits] = field(default_factory=dict, init=False, repr=False)
     _holder: object = field(default_factory=_current_holder, init=False, repr=False)
 
 
@@ -150,8 +151,8 @@ def report_miss(kernel: str, call: str) -> None:
     warnings.warn(message, LateCompileWarning, stacklevel=stacklevel)
 
 
-def record_late_call(spec: Spec, limits: Limits) -> None:
-    """Note the layer and the sizes of a call that compiled late, for `Freeze.save_profile`."""
+def record_late_call(spec: Spec | BlockSpec, limits: Limits) -> None:
+    """Note the spec and the sizes of a call that compiled late, for `Freeze.save_profile`."""
     for state in tuple(_active):
         state._calls[spec] = widest([limits, state._calls.get(spec, limits)])
 

@@ -1,7 +1,7 @@
 """The tables and keys of a profile. This imports msgspec, so import it only inside functions.
 
-The keys of `[settings]`, of `[limits]` and of a layer are the fields of `Settings`, `Limits` and
-the op's spec. Those classes check the values themselves.
+The keys of `[settings]`, `[limits]`, a block's `features` and a layer are the fields of `Settings`,
+`Limits`, `BlockFeatures` and the op's spec. Those classes check the values themselves.
 """
 
 import dataclasses
@@ -19,6 +19,8 @@ _Table = dict[str, Any]
 class Block(Struct, forbid_unknown_fields=True):
     layers: Annotated[list[_Table], Meta(min_length=1, max_length=MAX_LAYERS)]
     count: _Count = 1
+    # Since version 2.
+    features: _Table | None = None
 
 
 class Profile(Struct, forbid_unknown_fields=True):
@@ -26,6 +28,8 @@ class Profile(Struct, forbid_unknown_fields=True):
     blocks: Annotated[list[Block], Meta(min_length=1, max_length=MAX_LAYERS)]
     settings: _Table = {}
     limits: _Table = {}
+    # Since version 2.
+    tied_head: bool | None = None
 
 
 class Layer(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -3,7 +3,8 @@
 A layer may be of any op in `ops.SPECS`. `profile_schema.py` has the keys.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from glowplug._util.checks import check_choice
 from glowplug._util.files import check_version, data_folder, naming, read_mapping, replacing
 from glowplug._util.schema import convert
 from glowplug._util.text import lower_if_text
+from glowplug.models.roles import assemble_block, name_layers
 from glowplug.models.shapes import (
     MAX_LAYERS,
     MAX_SIZE,
@@ -21,12 +23,16 @@ from glowplug.models.shapes import (
     Settings,
     Shape,
 )
-from glowplug.ops import SPECS, Spec
+from glowplug.models.sharding import UnsupportedLayerError
+from glowplug.models.specs import block_layers
+from glowplug.ops import SPECS, AttentionSpec, Spec
+from glowplug.ops.block import BlockFeatures, BlockSpec
 from glowplug.ops.limits import Limits
 
 T = TypeVar("T")
 
-VERSION = 1
+# Version 2 adds a block's `features`, and `tied_head`.
+VERSIONS = (1, 2)
 # These are lengths of a sequence, not sizes of a weight, so `MAX_SIZE` does not apply.
 _UNLIMITED_KEYS = ("window",)
 
@@ -41,21 +47,42 @@ def read_profile(path: Path) -> ModelShapes:
     from glowplug.models.profile_schema import Profile
 
     data = read_mapping(path)
-    check_version(str(path), data.get("version"), VERSION)
+    check_version(str(path), data.get("version"), *VERSIONS)
     profile = convert(path, data, Profile)
     with naming(path):
         if sum(len(block.layers) for block in profile.blocks) > MAX_LAYERS:
             raise ValueError(f"more than the limit of {MAX_LAYERS} layers")
+        has_features = any(block.features is not None for block in profile.blocks)
+        if profile.version == 1 and (has_features or profile.tied_head is not None):
+            raise ValueError(f"{'features' if has_features else 'tied_head'} needs version = 2")
         model = ModelShapes(
             name=path.stem,
             settings=_construct(Settings, "settings", profile.settings),
             limits=_construct(Limits, "limits", profile.limits),
             source=str(path),
+            tied_head=bool(profile.tied_head),
         )
-        for block in profile.blocks:
-            model.blocks.append((block.count, [_read_layer(table) for table in block.layers]))
-            model.features.append(NOT_A_BLOCK)
+        for index, block in enumerate(profile.blocks):
+            shapes = [_read_layer(table) for table in block.layers]
+            model.blocks.append((block.count, shapes))
+            with naming(f"blocks[{index}]"):
+                model.features.append(_read_features(block.features, shapes))
     return model
+
+
+def _read_features(table: dict[str, Any] | None, shapes: list[Shape]) -> BlockFeatures | str:
+    """Return a block's features, once it is certain that its layers make up such a block."""
+    if table is None:
+        has_attention = any(shape.op == AttentionSpec.op for shape in shapes)
+        return "the profile states no features" if has_attention else NOT_A_BLOCK
+    features = _construct(BlockFeatures, "features", table)
+    for fuse_projections in False, True:
+        layers, left_out = block_layers(shapes, Settings(fuse_projections=fuse_projections))
+        # What is only unsupported is no fault of the file's. `to_specs` reports it.
+        with suppress(UnsupportedLayerError):
+            if not left_out:
+                assemble_block(features, layers)
+    return features
 
 
 def _construct(cls: type[T], name: str, table: dict[str, Any]) -> T:
@@ -89,24 +116,50 @@ def _read_layer(table: dict[str, Any]) -> Shape:
     return replace(shape, shard=shard, kv_heads=layer.kv_heads, fuse=fuse)
 
 
-def write_profile(path: Path, specs: Sequence[Spec], limits: Limits) -> None:
-    """Write a profile that gives exactly these specs, whatever settings it is read with."""
+def write_profile(path: Path, specs: Sequence[Spec | BlockSpec], limits: Limits) -> None:
+    """Write a profile that gives exactly these layers and blocks, with the blocks' layers.
+
+    No setting changes them, except that `fuse=False` leaves only the layers. Without a block the
+    file is of version 1, which older releases read too.
+    """
     import tomlkit
 
-    if len(specs) > MAX_LAYERS:
+    blocks = [spec for spec in specs if isinstance(spec, BlockSpec)]
+    in_blocks = {layer for block in blocks for layer in block.layers}
+    layers = [spec for spec in specs if isinstance(spec, Spec) and spec not in in_blocks]
+    if len(layers) + sum(len(block.layers) for block in blocks) > MAX_LAYERS:
         raise ValueError(f"a profile cannot hold more than {MAX_LAYERS} layers")
-    layers = tomlkit.array().multiline(True)
-    for spec in specs:
-        # An array turns a dict into an inline table, which puts each layer on one line.
-        layers.append(_layer_table(spec))
-    document = {"version": VERSION, "limits": asdict(limits), "blocks": [{"layers": layers}]}
+
+    tables = [_block_table(block) for block in blocks]
+    if layers or not blocks:
+        tables.append({"layers": _one_per_line(map(_layer_table, layers))})
+    document = {"version": 2 if blocks else 1, "limits": asdict(limits), "blocks": tables}
     with replacing(path) as draft:
         draft.write_text(tomlkit.dumps(document), encoding="utf-8")
 
 
+def _block_table(block: BlockSpec) -> dict[str, Any]:
+    layers = [{"name": name, **_layer_table(spec)} for name, spec in name_layers(block)]
+    return {"layers": _one_per_line(layers), "features": _without_none(asdict(block.features))}
+
+
+def _one_per_line(tables: Iterable[dict[str, Any]]) -> Any:
+    import tomlkit
+
+    array = tomlkit.array().multiline(True)
+    for table in tables:
+        # An array turns a dict into an inline table.
+        array.append(table)
+    return array
+
+
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    """TOML has no null. A key that is left out takes its default."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def _layer_table(spec: Spec) -> dict[str, Any]:
     """The spec is already as one rank runs it, so fix every setting that could change it again."""
-    # TOML has no null. A key that is left out takes its default.
-    values = {name: value for name, value in spec.to_dict().items() if value is not None}
+    values = _without_none(spec.to_dict())
     settings = {name: values.pop(name) for name in SETTING_NAMES if name in values}
     return {"op": spec.op, **values, "keep": True, "settings": {**settings, "tp": 1}}

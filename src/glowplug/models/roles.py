@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glowplug.formats import get_format
+from glowplug.models.sharding import UnsupportedLayerError
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
 from glowplug.ops.block import BlockFeatures, BlockSpec
 
@@ -28,6 +29,7 @@ def assemble_block(features: BlockFeatures, layers: Sequence[tuple[str, Spec]]) 
     """Return the block that these named layers make up.
 
     Raises:
+        UnsupportedLayerError: The router is quantized.
         ValueError: A role is missing or taken twice, or the layers do not fit together.
     """
     names = sorted(name for name, _ in layers)
@@ -78,7 +80,7 @@ def _present(
 
 def _check_router(router: GemmSpec, moe: MoeSpec) -> None:
     if get_format(router.format).quantized:
-        raise ValueError(f"the fused kernels need an unquantized router, not {router.format}")
+        raise UnsupportedLayerError(f"the router is {router.format}, and must be unquantized")
     n, k = moe.global_experts or moe.num_experts, moe.hidden_size
     if (router.n, router.k) != (n, k):
         raise ValueError(f"router must be {n}x{k}, got {router.n}x{router.k}")

@@ -121,7 +121,7 @@ def _block_spec(features: BlockFeatures | str, layers: list[tuple[str, Spec]]) -
         return features
     try:
         return assemble_block(features, layers)
-    except ValueError as error:
+    except (UnsupportedLayerError, ValueError) as error:
         return str(error)
 
 

@@ -12,6 +12,7 @@ from glowplug.jit import guard
 from glowplug.models.profiles import read_profile, write_profile
 from glowplug.models.specs import to_specs
 from glowplug.ops import Spec
+from glowplug.ops.block import BlockSpec
 from glowplug.ops.limits import Limits, widest
 
 
@@ -23,15 +24,16 @@ class Freeze(guard.Freeze):
     """
 
     def save_profile(self, path: str | os.PathLike[str]) -> int:
-        """Add the layers that compiled late, and their sizes, to a profile for the next warmup.
+        """Add the layers and fused blocks that compiled late, and their sizes, to a profile.
 
-        If there are none, no file is made. Kernels outside Glowplug's layers have no place in it.
+        The next warmup can then build them. If there are none, no file is made. Kernels outside
+        Glowplug's layers and blocks have no place in it.
 
         Args:
             path: a `.toml` file, either new or written by an earlier call.
 
         Returns:
-            The number of layers in the profile.
+            The number of distinct layers in the profile, those of its blocks included.
         """
         file = check_output(os.fspath(path))
         if file.suffix.lower() != ".toml":
@@ -45,15 +47,18 @@ class Freeze(guard.Freeze):
             limits = [earlier_limits, *limits]
         if calls:
             write_profile(file, specs, widest(limits))
-        return len(specs)
+        layers = [spec.layers if isinstance(spec, BlockSpec) else (spec,) for spec in specs]
+        return len(set().union(*layers))
 
 
-def _read_saved_misses(file: Path) -> tuple[list[Spec], Limits]:
+def _read_saved_misses(file: Path) -> tuple[list[Spec | BlockSpec], Limits]:
     profile = read_profile(file)
     # Saved misses spell out each layer's settings. Rewriting any other profile would lose its own.
     if not all(layer.settings for _, block in profile.blocks for layer in block):
         raise ValueError(f"{file} is a model's profile; save the misses to another file")
-    return [group.spec for group in to_specs(profile, profile.settings).layers], profile.limits
+    saved = to_specs(profile, profile.settings)
+    layers = [group.spec for group in saved.layers]
+    return [*layers, *(group.spec for group in saved.blocks)], profile.limits
 
 
 @contextmanager

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from glowplug.backends import registry as backends
+from glowplug.decoder.planning import select_block
 from glowplug.errors import UnsupportedWarning
 from glowplug.jit.binary import Binary, Kernel
 from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
 from glowplug.models import ModelSpecs, read_model
 from glowplug.ops import Spec
+from glowplug.ops.block import BlockSpec
 from glowplug.ops.limits import Limits, widest
 from glowplug.selection import BackendChoice, select_on, warn_if_slow
 from glowplug.target import Target
@@ -65,7 +67,7 @@ class Request:
             if isinstance(item, ModelSpecs):
                 report.unsupported |= item.unsupported
         # Specs that all go to the torch back end have no unit that names the target.
-        if any(isinstance(item, Spec | ModelSpecs) for item in items):
+        if any(isinstance(item, Spec | BlockSpec | ModelSpecs) for item in items):
             runtime = self._runtime_for_specs()
             report.target = Target.parse(self.target or runtime.target).name
             report.on_gpu = runtime.on_gpu
@@ -96,6 +98,12 @@ class Request:
             if isinstance(item, ModelSpecs):
                 for group in item.layers:
                     self._add_spec(units, group.spec, limits, group.count)
+                for blocks in item.blocks:
+                    self._add_fused_kernels(units, blocks.spec, limits, blocks.count)
+            elif isinstance(item, BlockSpec):
+                for layer in item.layers:
+                    self._add_spec(units, layer, limits)
+                self._add_fused_kernels(units, item, limits)
             elif isinstance(item, Spec):
                 self._add_spec(units, item, limits)
             elif isinstance(item, torch.nn.Module):
@@ -115,6 +123,14 @@ class Request:
         selection = select_on(spec, self._runtime_for_specs(), self.backend)
         warn_if_slow(selection, on_gpu=True)
         units.add(selection.warmup_unit(limits), count)
+
+    def _add_fused_kernels(
+        self, units: WarmupRegistry, spec: BlockSpec, limits: Limits, count: int = 1
+    ) -> None:
+        """A block that its back end refuses has none: it calls its layers one by one."""
+        unit = select_block(spec, self._runtime_for_specs(), self.backend).warmup_unit(limits)
+        if unit is not None:
+            units.add(unit, count)
 
     def _add_module(self, units: WarmupRegistry, module: torch.nn.Module, limits: Limits) -> None:
         if self.backend != backends.AUTO:
