@@ -5,6 +5,7 @@ It is a program because the stub must be on the library path from the start.
 
 import contextlib
 import ctypes
+import itertools
 import re
 import struct
 
@@ -15,12 +16,16 @@ from triton.runtime import driver
 
 import glowplug as gp
 from glowplug.jit import compiler, runtime
+from glowplug.jit.dependent import dependent_launches, launch_mode
 from glowplug.jit.isolation import load_with_host_code
 from glowplug.warmup import api
+from tests.jit.dependent_kernels import run_scale, scale_binary
 from tests.samples import Block, block_inputs
 
 STREAM = 0xBEEF
 PACKING = {"u64": "q", "u32": "i", "f32": "f"}
+# CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, and the size of a CUlaunchAttribute.
+DEPENDENT_LAUNCH, ATTRIBUTE_BYTES = 6, 72
 
 
 def pretend_gpu(target):
@@ -38,15 +43,35 @@ def pretend_gpu(target):
     return gpu
 
 
+def attributes_of(config):
+    """Return the first word of each attribute in a CUlaunchConfig, by the attribute's id."""
+    address, count = struct.unpack("QI", ctypes.string_at(config + 40, 12))
+    starts = (address + index * ATTRIBUTE_BYTES for index in range(count))
+    return dict(struct.unpack("I4xi", ctypes.string_at(start, 12)) for start in starts)
+
+
+def check_dependent_launch(gpu, attributes):
+    """The attribute is passed exactly when the switch is on and the binary waits."""
+    x = torch.zeros(8)
+    for waits, enabled in itertools.product([True, False], [False, True, False]):
+        count_before = launch_mode.dependent_count
+        with dependent_launches(enabled):
+            run_scale(gpu, scale_binary(pdl=waits), x, x)
+        assert attributes.pop() == ({DEPENDENT_LAUNCH: 1} if waits and enabled else {})
+        assert launch_mode.dependent_count - count_before == (waits and enabled)
+
+
 def main():
     library, target = ctypes.CDLL("libcuda.so.1"), gp.Target.parse("sm90")
     gpu, pending, checked = pretend_gpu(target), [], set()
+    attributes = []
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64, ctypes.POINTER(ctypes.c_void_p))
     def on_launch(config, function, parameters):
         kinds = pending.pop()
         sizes = struct.unpack("7I4xQ", ctypes.string_at(config, 40))
         raw = (ctypes.string_at(parameters[i], struct.calcsize(k)) for i, k in enumerate(kinds))
+        attributes.append(attributes_of(config))
         pending.append((sizes, list(raw)))
 
     def launch(binary, grid, *arguments):
@@ -74,13 +99,20 @@ def main():
     assert gp.warm_up(block, max_tokens=100).compiled == 0
     assert not checked
     assert loaded.value == report.binaries == report.compiled
+    for waits in True, False:
+        gpu.load(scale_binary(pdl=waits))
     with gp.freeze():
         for sequences in ([(1, 900)], [(7, 900)], [(20, 20), (1, 5)], [(100, 100)]):
             block(*block_inputs(sequences))
+        assert not any(attributes)
+        check_dependent_launch(gpu, attributes)
         profiled = []
         knobs.runtime.launch_enter_hook.add(lambda event: profiled.append(event.get()["name"]))
         block(*block_inputs([(1, 9)]))
-    assert loaded.value == report.binaries == len(checked)
+        # Launches take another path under a profiler.
+        check_dependent_launch(gpu, attributes)
+    # Each binary was loaded once, whichever way it was launched.
+    assert loaded.value == report.binaries + 2 == len(checked)
     assert profiled[:3] == ["gemm", "sum_splits", "write_kv"]
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from glowplug._util.checks import check_flag
 from glowplug.jit.binary import Binary
 
 if TYPE_CHECKING:
@@ -19,7 +20,10 @@ _FIRST_ARCH = 90
 
 
 class _LaunchMode(threading.local):
+    """Whether this thread's launches are dependent, and how many have been so far."""
+
     dependent = False
+    dependent_count = 0
 
 
 launch_mode = _LaunchMode()
@@ -39,8 +43,15 @@ def waits_for_inputs(binary: Binary) -> bool:
 def dependent_launches(enabled: bool) -> Iterator[None]:
     """Turn dependent launch on or off for this thread. A CUDA graph keeps the way it was captured.
 
-    Binaries without a true `PDL`, and other libraries' kernels, are launched as usual either way.
+    Kernels that do not support it, such as those of other libraries, are launched as usual.
+
+    Args:
+        enabled: Whether Glowplug's kernels may start before the kernel ahead of them has ended.
+
+    Raises:
+        TypeError: `enabled` is not a boolean.
     """
+    check_flag("enabled", enabled)
     previous = launch_mode.dependent
     launch_mode.dependent = enabled
     try:

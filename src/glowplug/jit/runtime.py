@@ -106,14 +106,17 @@ class CudaRuntime(Runtime):
         with self._on_device():
             load_with_host_code(kernel._init_handles)
         ordinary_run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
-        dependent_run = _as_dependent(ordinary_run) if waits_for_inputs(binary) else ordinary_run
+        dependent_run = _as_dependent(ordinary_run) if waits_for_inputs(binary) else None
         constants = tuple(binary.constants.values())
         current_device = self._device_getter()
         current_stream = driver.active.get_current_stream
         settings = knobs.runtime
 
         def launch(grid: Grid, arguments: tuple[Any, ...]) -> None:
-            run = dependent_run if launch_mode.dependent else ordinary_run
+            run = ordinary_run
+            if dependent_run is not None and launch_mode.dependent:
+                run = dependent_run
+                launch_mode.dependent_count += 1
             # Depending on Triton's version, the hook is a chain of calls, a function or None.
             hook = settings.launch_enter_hook
             is_profiled = getattr(hook, "calls", hook)

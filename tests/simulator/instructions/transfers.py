@@ -32,7 +32,6 @@ def _load_global(
     blocks: Blocks, address: Address, size: int, reading: np.ndarray | None
 ) -> np.ndarray:
     """Return an item for each thread. It is zero in those that are not `reading`."""
-    blocks.check_waited("reads global memory", blocks.active)
     addresses = blocks.address(address)
     if reading is None:
         return blocks.memory.load(addresses.ravel(), size).reshape(addresses.shape)
@@ -62,6 +61,7 @@ def load_parameter(blocks: Blocks, op: Opcode, d: str, a: Address) -> None:
 
 @instruction(f"ld.global{CACHE_HINTS}{ELEMENTS}")
 def load_global(blocks: Blocks, op: Opcode, d: Operand, a: Address) -> None:
+    blocks.check_waited("reads global memory", blocks.active)
     _write_items(blocks, op, d, _load_global(blocks, a, _size(op, d), blocks.active))
 
 
@@ -99,6 +99,7 @@ def start_copy(
     blocks: Blocks, op: Opcode, to: Address, source: Address, size: str, source_size: str = ""
 ) -> None:
     """A thread whose source size is 0 reads nothing, and writes zeros."""
+    blocks.check_waited("copies from global memory", blocks.active)
     threads, copy_bytes = _active_threads(blocks), int(size, 0)
     access = _locate_shared(blocks, to, copy_bytes, threads)
     source_bytes = blocks.read(source_size or size, U32)
