@@ -142,16 +142,30 @@ QUICK = {
 }
 
 
+def quantizer_for(spec, device, layout):
+    # FP8 is never emulated.
+    settings = {} if (layout, spec.format[:3]) == ("emulated", "fp8") else LAYOUTS[layout]
+    return quantizer(spec, runtime_for(device), **settings)
+
+
+def assert_same_operand(operand, expected_operand, layout):
+    for found, expected in zip(operand, expected_operand, strict=True):
+        assert (found is None) == (expected is None)
+        if expected is not None:
+            assert layout != "b12x" or found.ndim == 1 or found.shape == expected.shape
+            found, expected = (t.view(-1).view(torch.uint8) for t in (found, expected))
+            assert torch.equal(found[: len(expected)], expected)
+
+
 @pytest.mark.parametrize(
     ("recipe", "layout", "kind", "dtype"),
     pairwise(RECIPES, LAYOUTS, KINDS, (BF16, FP16), quick=lambda *case: case in QUICK),
 )
 def test_operands_are_those_of_the_plain_quantizers(device, recipe, layout, kind, dtype):
     form, _, static = parse(recipe)
-    # K ends inside a tile, a chunk and a second part. FP8 is never emulated.
+    # K ends inside a tile, a chunk and a second part.
     spec = gp.GemmSpec(8, 2208, format=form, dtype=dtype, calibrated=static)
-    settings = {} if (layout, form[:3]) == ("emulated", "fp8") else LAYOUTS[layout]
-    plain = quantizer(spec, runtime_for(device), **settings)
+    plain = quantizer_for(spec, device, layout)
     inputs = inputs_of(kind, 3, spec.k, dtype)
     for name in {"x", "residual", "up"} & set(inputs):
         inputs[name][1] = 0
@@ -160,12 +174,7 @@ def test_operands_are_those_of_the_plain_quantizers(device, recipe, layout, kind
     operands, _ = run(kind, spec, plain, inputs, scales)
     rows = aligned(unquantized(kind, inputs, device)[0])
     for operand, scale in zip(operands, scales or [None], strict=True):
-        for found, expected in zip(operand, plain.prepare(rows, scale), strict=True):
-            assert (found is None) == (expected is None)
-            if expected is not None:
-                assert layout != "b12x" or found.ndim == 1 or found.shape == expected.shape
-                found, expected = (t.view(-1).view(torch.uint8) for t in (found, expected))
-                assert torch.equal(found[: len(expected)], expected)
+        assert_same_operand(operand, plain.prepare(rows, scale), layout)
 
 
 @pytest.mark.parametrize(

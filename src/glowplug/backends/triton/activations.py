@@ -21,6 +21,7 @@ from glowplug.backends.triton.layout import TILE
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8
 from glowplug.jit.binary import Binary
+from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
 from glowplug.ops.spec import WeightedSpec
 
@@ -85,6 +86,7 @@ class ScaledFloat16(Activations):
             out_ptr=torch.float16,
             row_scale_ptr=torch.float32,
             BLOCK=1024,
+            PDL=has_dependent_launch(runtime),
             warps=4,
         )
         self.binaries = (self._binary,)
@@ -124,6 +126,7 @@ class Fp8Activations(Activations):
             WGMMA_ORDER=wgmma_order,
             PLAIN=plain,
             ROWS=self._ROWS_PER_PROGRAM,
+            PDL=has_dependent_launch(runtime),
             warps=4,
         )
         self.binaries = (self._binary,)
@@ -190,6 +193,7 @@ class _PackedOrEmulated(Activations):
             "PLAIN": self.plain,
             "ROWS": self._ROWS_PER_PROGRAM,
             "BLOCK": self._COLUMNS_AT_ONCE,
+            "PDL": has_dependent_launch(self.runtime),
             "warps": self._WARPS,
         }
 

@@ -14,17 +14,18 @@ from glowplug.backends.triton.base import aligned, without_padding
 from glowplug.backends.triton.kernels.fused import RMS_NORM_QUANTIZE, SILU_MUL_QUANTIZE
 from glowplug.backends.triton.operands import (
     WARP_COLUMNS,
+    WIDEST_NORM,
     OperandWriter,
     row_shape,
     scales_by_row_maximum,
+    widest_row,
 )
 from glowplug.jit.binary import Kernel
+from glowplug.jit.dependent import has_dependent_launch
 from glowplug.ops import GemmSpec
 
 # The columns of one program, where a row may be split.
 _PART_COLUMNS = 2048
-# Packing NVFP4 takes more registers than the other formats do.
-_WIDEST_NVFP4 = 16384
 
 
 class FusedQuantizer(OperandWriter, ABC):
@@ -38,8 +39,6 @@ class FusedQuantizer(OperandWriter, ABC):
     """
 
     kernel: ClassVar[Kernel]
-    # The widest row that one program holds without spilling.
-    widest: ClassVar[int]
     # Whether the kernel's own work needs a whole row, as a norm does.
     reduces_rows: ClassVar[bool]
     # It returns the operands, and the sum with a residual if there is one.
@@ -57,6 +56,7 @@ class FusedQuantizer(OperandWriter, ABC):
             **self.operand_variant(),
             CHUNKS=chunks,
             BLOCK=chunk_columns,
+            PDL=has_dependent_launch(self.runtime),
             warps=warps,
         )
 
@@ -67,7 +67,7 @@ class FusedQuantizer(OperandWriter, ABC):
     @classmethod
     def why_not(cls, spec: GemmSpec) -> str | None:
         """Return why this kernel cannot feed a layer, if it cannot."""
-        widest = _WIDEST_NVFP4 if spec.format == "nvfp4" else cls.widest
+        widest = WIDEST_NORM if cls.reduces_rows else widest_row(spec)
         whole_rows = cls.reduces_rows or scales_by_row_maximum(spec)
         if whole_rows and spec.k > widest:
             return f"the kernel holds rows of up to {widest} values; these have {spec.k}"
@@ -95,7 +95,6 @@ class RmsNormQuantizer(FusedQuantizer):
     """RMSNorm, after an optional sum with a residual."""
 
     kernel = RMS_NORM_QUANTIZE
-    widest = 16384
     reduces_rows = True
 
     def _input_pointers(self, dtype: torch.dtype) -> dict[str, Any]:
@@ -170,7 +169,6 @@ class SiluMulQuantizer(FusedQuantizer):
     """`silu(gate) * up`."""
 
     kernel = SILU_MUL_QUANTIZE
-    widest = 28672
     reduces_rows = False
 
     def _input_pointers(self, dtype: torch.dtype) -> dict[str, Any]:

@@ -24,19 +24,35 @@ WARP_COLUMNS = 32 * VECTOR
 _USUAL_WARPS = 4
 _MAX_WARPS = 16
 _USUAL_CHUNKS = 4
+# The widest rows that one program quantizes without spilling. Packing NVFP4 takes more registers.
+_WIDEST_ROW = 28672
+_WIDEST_NVFP4_ROW = 16384
+# A norm also holds its weights and the residual.
+WIDEST_NORM = 16384
 # Rows of scales are padded to a multiple of this, so that every copy starts on a 16-byte boundary.
 _SCALE_ROW_MULTIPLE = 4
 
 
-def row_shape(width: int) -> tuple[int, int]:
-    """Return the warps and the chunks with which one program covers `width` columns."""
+def row_shape(
+    width: int, usual_warps: int = _USUAL_WARPS, usual_chunks: int = _USUAL_CHUNKS
+) -> tuple[int, int]:
+    """Return the warps and the chunks with which one program covers `width` columns.
+
+    A wider row gets more warps up to `usual_warps`, then more chunks up to `usual_chunks`, and then
+    more warps again.
+    """
     warp_loads = ceil_div(width, WARP_COLUMNS)
     warps = 1
-    while warps < min(warp_loads, _USUAL_WARPS):
+    while warps < min(warp_loads, usual_warps):
         warps *= 2
-    while warps < _MAX_WARPS and warps * _USUAL_CHUNKS < warp_loads:
+    while warps < _MAX_WARPS and warps * usual_chunks < warp_loads:
         warps *= 2
     return warps, ceil_div(warp_loads, warps)
+
+
+def widest_row(spec: GemmSpec) -> int:
+    """Return the most values that one program can hold and quantize."""
+    return _WIDEST_NVFP4_ROW if spec.format == "nvfp4" else _WIDEST_ROW
 
 
 def scales_by_row_maximum(spec: GemmSpec) -> bool:

@@ -9,6 +9,8 @@ Entry kernels, which a plan launches:
     kv_cache.py    the write to the KV cache
     quantize.py    activation quantizers
     fused.py       RMSNorm and SiLU-and-multiply, each fused with a quantizer
+    add_norm.py    a decoder block's residual add, RMS norm and quantizer
+    gated_activation.py   a decoder block's `act(gate) * up` and quantizer
     buckets.py     the padding around b12x's attention
 
 Their helpers:
@@ -19,6 +21,7 @@ Their helpers:
     encode.py      floats -> packed activations
     activations.py the activation functions of an MLP
     operands.py    a row in registers -> the operand of a product
+    rms.py         the steps of an RMS norm
     parts.py       the sum of a result that was left in parts
     softmax.py     the main loop of attention
     indices.py     safe reads of a batch's metadata

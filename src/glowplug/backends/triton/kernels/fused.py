@@ -1,6 +1,8 @@
 """Kernels that compute a row and quantize it while it is still in registers: see `operands.py`.
 
-The row is rounded to 16 bits wherever eager PyTorch rounds it.
+The row is rounded to 16 bits wherever eager PyTorch rounds it. These serve `glowplug.fusion`, whose
+inputs are never in parts. `add_norm.py` and `gated_activation.py` are built from the same helpers,
+but their loops over parts take registers and instructions that these need not spend.
 """
 
 # mypy cannot type the tuples that grow in unrolled loops.
@@ -9,6 +11,7 @@ The row is rounded to 16 bits wherever eager PyTorch rounds it.
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.operands import (
     OPERAND_MULTIPLES,
     Copies,
@@ -18,6 +21,7 @@ from glowplug.backends.triton.kernels.operands import (
     narrow,
     store_operands,
 )
+from glowplug.backends.triton.kernels.rms import inverse_rms, normalize
 from glowplug.jit.binary import Kernel
 
 
@@ -52,6 +56,7 @@ def rms_norm_quantize(
     PLAIN: tl.constexpr,
     CHUNKS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """`x / rms(x) * (weight + weight_offset)`, over the `size` real columns. Grid: (rows,).
 
@@ -60,7 +65,7 @@ def rms_norm_quantize(
     also rounded before the weight is applied. These are run-time arguments because warmup knows a
     layer, but not the norm before it.
     """
-    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    wait_for_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK)[None, :]
 
@@ -76,7 +81,6 @@ def rms_norm_quantize(
         weights += (tl.load(weight_ptr + columns, live & (weight_bytes == 2), other=0.0),)
 
     sums = ()
-    squares = tl.zeros((1, BLOCK), tl.float32)
     for chunk in tl.static_range(CHUNKS):
         columns = chunk * BLOCK + lanes
         x = inputs[chunk]
@@ -84,8 +88,7 @@ def rms_norm_quantize(
             x += residuals[chunk]
             tl.store(sum_ptr + row * k + columns, x, columns < k)
         sums += (x,)
-        squares += x.to(tl.float32) * x.to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(squares, 1) / size + eps)[:, None]
+    factor = inverse_rms(sums, size, eps)
 
     chunks = ()
     for chunk in tl.static_range(CHUNKS):
@@ -93,10 +96,7 @@ def rms_norm_quantize(
         weight = weights[chunk].to(tl.float32)
         if weight_bytes == 4:
             weight = tl.load(wide_weight_ptr + columns, columns < k, other=0.0)
-        y = sums[chunk].to(tl.float32) * inverse_rms
-        if rounds_twice != 0:
-            y = narrow(y, DTYPE).to(tl.float32)
-        chunks += (narrow(y * (weight + weight_offset), DTYPE),)
+        chunks += (normalize(sums[chunk], factor, weight + weight_offset, rounds_twice),)
     store_operands(
         chunks,
         tl.program_id(0),
@@ -130,6 +130,7 @@ def silu_mul_quantize(
     PLAIN: tl.constexpr,
     CHUNKS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """`silu(gate) * up`. With `rounds_twice`, `silu(gate)` is rounded before it is multiplied.
 
@@ -137,6 +138,7 @@ def silu_mul_quantize(
     """
     DTYPE: tl.constexpr = gate_ptr.dtype.element_ty
     LOG2_E: tl.constexpr = 1.4426950408889634
+    wait_for_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
 
     input_scales = load_input_scales(input_scale_ptr, second_scale_ptr, third_scale_ptr)

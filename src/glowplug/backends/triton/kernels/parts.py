@@ -1,7 +1,12 @@
 """Read a result that its kernel left in parts: the splits of split-K, or a token's experts.
 
 The kernel that needs the result adds the parts up, which spares a launch that would only do that.
+Its binary should have `all_registers`: left to itself, the assembler saves registers by waiting for
+each part before it loads the next.
 """
+
+# mypy cannot type the tuples that grow in unrolled loops.
+# mypy: disable-error-code="assignment, var-annotated"
 
 from typing import NamedTuple
 
@@ -23,27 +28,72 @@ class Parts(NamedTuple):
     stride_token: tl.tensor
 
 
+class _Source(NamedTuple):
+    """The parts of one dtype: pointers into the first, their number, and the step to the next."""
+
+    ptrs: tl.tensor
+    number: tl.tensor
+    stride: tl.tensor
+
+
 @triton.jit
 def load_sum(parts: Parts, token: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Add up `columns` of a token's parts in a fixed order, and round the sum to 16 bits.
 
     The result has the shape of `columns`, and is zero where `mask` is false.
     """
-    offsets = token.to(tl.int64) * parts.stride_token + columns
-    total = tl.zeros(columns.shape, tl.float32)
-    total = _add_parts(total, parts.narrow_ptr + offsets, parts.num_narrow, parts.stride_part, mask)
-    total = _add_parts(total, parts.wide_ptr + offsets, parts.num_wide, parts.stride_part, mask)
-    return total.to(parts.narrow_ptr.dtype.element_ty)
+    totals = load_sums((parts,), token, (columns,), (mask,), AT_ONCE=4)
+    return totals[0].to(parts.narrow_ptr.dtype.element_ty)
+
+
+@triton.jit
+def load_sums(
+    parts: tl.tuple, token: tl.tensor, columns: tl.tuple, masks: tl.tuple, AT_ONCE: tl.constexpr
+) -> tl.tuple:
+    """Return a float32 sum for each entry of the three tuples, as `load_sum` before it rounds.
+
+    A round loads AT_ONCE parts of every entry, and so waits for memory only once. More of them take
+    more registers, but do not change the result.
+    """
+    narrow, wide, totals = (), (), ()
+    for entry in tl.static_range(len(parts)):
+        own = parts[entry]
+        offsets = token.to(tl.int64) * own.stride_token + columns[entry]
+        narrow += (_Source(own.narrow_ptr + offsets, own.num_narrow, own.stride_part),)
+        wide += (_Source(own.wide_ptr + offsets, own.num_wide, own.stride_part),)
+        totals += (tl.zeros(columns[entry].shape, tl.float32),)
+    totals = _add_parts(totals, narrow, masks, AT_ONCE)
+    return _add_parts(totals, wide, masks, AT_ONCE)
 
 
 @triton.jit
 def _add_parts(
-    total: tl.tensor, ptrs: tl.tensor, count: tl.tensor, stride: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    # The loads of one round are in flight together, so a round waits for memory only once.
-    AT_ONCE: tl.constexpr = 4
-    for first in range(0, count, AT_ONCE):
+    totals: tl.tuple, sources: tl.tuple, masks: tl.tuple, AT_ONCE: tl.constexpr
+) -> tl.tuple:
+    most = sources[0].number
+    for entry in tl.static_range(1, len(sources)):
+        most = tl.maximum(most, sources[entry].number)
+    for first in range(0, most, AT_ONCE):
+        totals = _add_round(totals, sources, masks, first, AT_ONCE)
+    return totals
+
+
+@triton.jit
+def _add_round(
+    totals: tl.tuple, sources: tl.tuple, masks: tl.tuple, first: tl.tensor, AT_ONCE: tl.constexpr
+) -> tl.tuple:
+    loaded = ()
+    for entry in tl.static_range(len(sources)):
+        source = sources[entry]
         for index in tl.static_range(AT_ONCE):
             part = first + index
-            total += tl.load(ptrs + part * stride, mask & (part < count), other=0.0).to(tl.float32)
-    return total
+            mask = masks[entry] & (part < source.number)
+            loaded += (tl.load(source.ptrs + part * source.stride, mask, other=0.0),)
+
+    new_totals = ()
+    for entry in tl.static_range(len(sources)):
+        total = totals[entry]
+        for index in tl.static_range(AT_ONCE):
+            total += loaded[entry * AT_ONCE + index].to(tl.float32)
+        new_totals += (total,)
+    return new_totals

@@ -6,6 +6,7 @@ The input is `x: [num_rows, k]`. `encode.py` describes the layout of the outputs
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.encode import (
     Region,
     exponent_bits,
@@ -48,9 +49,11 @@ def quantize_fp8(
     WGMMA_ORDER: tl.constexpr,
     PLAIN: tl.constexpr,
     ROWS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """FP8 with one float32 scale per 128 values. Grid: (row blocks * k_tiles,)."""
     TILE: tl.constexpr = 128
+    wait_for_inputs(PDL)
     k_tiles = tl.cdiv(k, TILE)
     tile = tl.program_id(0) % k_tiles
     rows = tl.program_id(0) // k_tiles * ROWS + tl.arange(0, ROWS)
@@ -83,12 +86,14 @@ def quantize_rows(
     PLAIN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """FP8 or NVFP4 under `row_scale: [num_rows]`. Grid: (row blocks, splits of K).
 
     The row scale is `input_scale`, indexed by the expert `ids` if those are given. Without an input
     scale, it comes from the row's maximum.
     """
+    wait_for_inputs(PDL)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = rows < num_rows
     if input_scale_ptr is None:
@@ -129,8 +134,10 @@ def quantize_mx(
     PLAIN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """MXFP4 or MXFP8. Grid: (row blocks, blocks of K)."""
+    wait_for_inputs(PDL)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     first_column = tl.program_id(1) * BLOCK
     live = rows < num_rows
@@ -148,6 +155,7 @@ def scale_rows(
     k: tl.int32,
     stride_x: tl.int64,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Narrow float32 rows to float16 under `row_scale`, a power of two. Grid: (rows,).
 
@@ -156,6 +164,7 @@ def scale_rows(
     FRACTION_BITS: tl.constexpr = 23
     LEAST_EXPONENT: tl.constexpr = 127 - 63
     TARGET_EXPONENT: tl.constexpr = 14
+    wait_for_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     x_ptr += row * stride_x
     peak = tl.zeros((BLOCK,), tl.int32)

@@ -1,0 +1,169 @@
+"""The launcher that adds a branch to the residual stream, and prepares the next branch's input."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from glowplug.backends.base import Refusal
+from glowplug.backends.triton.activations import Activations, Operand
+from glowplug.backends.triton.base import VECTOR, aligned
+from glowplug.backends.triton.block.base import parts_arguments
+from glowplug.backends.triton.kernels.add_norm import ADD_NORM
+from glowplug.backends.triton.operands import WARP_COLUMNS, WIDEST_NORM, OperandWriter, row_shape
+from glowplug.jit.binary import POINTER_ALIGNMENT
+from glowplug.jit.dependent import has_dependent_launch
+from glowplug.ops import GemmSpec
+from glowplug.ops.block import Norm, Residual
+
+# These were chosen from the machine code, not timed. With 8 warps an SM holds two programs, so in
+# prefill one row loads while another is quantized.
+_USUAL_WARPS = 8
+_USUAL_CHUNKS = 3
+# A round of the loop over parts loads up to this many parts, and up to this many values in all.
+_MAX_PARTS_AT_ONCE = 4
+_MAX_VALUES_AT_ONCE = 16384
+# For each of `ops.block.NORMS`: what is added to the weight, and whether the row is rounded twice.
+_NORM_KINDS = {"rms": (0.0, 1), "rms_float32": (0.0, 0), "rms_plus_one": (1.0, 0)}
+
+
+class AddNorm(OperandWriter):
+    """Residual add, RMS norm and quantizing in one launch.
+
+    Args:
+        spec: Its `k`, `dtype`, `format` and `calibrated` describe the rows that the reader takes.
+        activations: The form of the reader's operands.
+
+    Attributes:
+        binary: What `run` launches. It depends on none of `run`'s arguments.
+
+    Raises:
+        Refusal: The kernel cannot hold rows of this width.
+    """
+
+    def __init__(self, spec: GemmSpec, activations: Activations) -> None:
+        if spec.k > WIDEST_NORM:
+            raise Refusal(f"the norm kernel holds rows of up to {WIDEST_NORM} values; got {spec.k}")
+        if spec.k % VECTOR:
+            raise Refusal(f"the norm kernel needs a width that {VECTOR} divides; got {spec.k}")
+        super().__init__(spec, activations)
+        self._dtype = spec.dtype
+        self._quantizes = activations.quantizer is not None
+        warps, chunks = row_shape(spec.k, _USUAL_WARPS, _USUAL_CHUNKS)
+        block = warps * WARP_COLUMNS
+        self.binary = ADD_NORM.binary(
+            hidden_ptr=spec.dtype,
+            sum_ptr=spec.dtype,
+            narrow_parts_ptr=spec.dtype,
+            wide_parts_ptr=torch.float32,
+            post_weight_ptr=spec.dtype,
+            weight_ptr=spec.dtype,
+            # A 16-bit operand is the rows already.
+            rows_ptr=spec.dtype if self._quantizes else None,
+            **self.operand_variant(),
+            CHUNKS=chunks,
+            BLOCK=block,
+            PARTS_AT_ONCE=min(_MAX_PARTS_AT_ONCE, _MAX_VALUES_AT_ONCE // (chunks * block)),
+            PDL=has_dependent_launch(self.runtime),
+            warps=warps,
+            # Otherwise the assembler saves registers by waiting for each part before the next.
+            all_registers=True,
+        )
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """Return a bound on the memory of all that `run` returns, for aligned inputs."""
+        row_tensors = 2 if self._quantizes else 1
+        copies = self.max_copies if self.static else 1
+        row_bytes = self.k * self._dtype.itemsize
+        return row_tensors * tokens * row_bytes + copies * self.operand_bytes(tokens)
+
+    def run(
+        self,
+        residual: Residual,
+        norm: Norm | None,
+        input_scales: Sequence[Tensor],
+        keep_rows: bool = False,
+    ) -> tuple[Tensor, list[Operand], Tensor | None]:
+        """Return the stream, the operands of its norm, and with `keep_rows` that norm in 16 bits.
+
+        The stream is a new tensor, or `residual.hidden` itself if nothing is pending. There is an
+        operand for each of `input_scales`, or one if the reader stores none. With `norm` None there
+        are neither operands nor rows.
+        """
+        stream, pending = residual
+        if norm is None and pending is None:
+            return stream, [], None
+        hidden = aligned(stream)
+        tokens = hidden.shape[0]
+
+        # A pointer that this call does not use still needs a tensor of its dtype: `hidden`.
+        if pending is None:
+            total, post_norm, branch_scale = hidden, None, 1.0
+            narrow_parts, wide_parts = hidden, hidden.view(torch.float32)
+            num_narrow = num_wide = stride_part = stride_token = 0
+        else:
+            parts, post_norm, branch_scale = pending
+            stream = total = hidden.new_empty((tokens, self.k))
+            narrow_parts, wide_parts, num_narrow, num_wide, stride_part, stride_token = (
+                parts_arguments(_aligned_parts(parts), self._dtype)
+            )
+        post_weight, post_offset, post_eps, post_rounds_twice = _norm_arguments(post_norm, hidden)
+        weight, weight_offset, eps, rounds_twice = _norm_arguments(norm, hidden)
+        operands, outputs = self.allocate(hidden, tokens, input_scales)
+        stored_rows = None
+        if self._quantizes:
+            stored_rows = hidden.new_empty((tokens, self.k)) if keep_rows else hidden
+
+        if tokens:
+            self.runtime.launch(
+                self.binary,
+                (tokens, 1, 1),
+                hidden,
+                hidden.stride(0),
+                total,
+                int(pending is not None),
+                narrow_parts,
+                wide_parts,
+                num_narrow,
+                num_wide,
+                stride_part,
+                stride_token,
+                branch_scale,
+                int(post_norm is not None),
+                post_weight,
+                post_offset,
+                post_eps,
+                post_rounds_twice,
+                weight,
+                weight_offset,
+                eps,
+                rounds_twice,
+                stored_rows,
+                int(keep_rows),
+                *outputs,
+            )
+        if norm is None:
+            return stream, [], None
+        if not keep_rows:
+            return stream, operands, None
+        return stream, operands, stored_rows if self._quantizes else operands[0][0]
+
+
+def _aligned_parts(parts: Tensor) -> Tensor:
+    """Return `parts`, or a copy that `parts_arguments` takes. A user may make a `Branch` too."""
+    stride_part, stride_token, stride_column = parts.stride()
+    has_whole_vectors = stride_column == 1 and stride_part % VECTOR == stride_token % VECTOR == 0
+    if has_whole_vectors and parts.data_ptr() % POINTER_ALIGNMENT == 0:
+        return parts
+    return parts.clone(memory_format=torch.contiguous_format)
+
+
+def _norm_arguments(norm: Norm | None, hidden: Tensor) -> tuple[Tensor, float, float, int]:
+    """Return the weight, its offset, eps, and whether the row is rounded twice.
+
+    With no norm, the first row of `hidden` stands in for the weight, and the result is not used.
+    """
+    if norm is None:
+        return hidden, 0.0, 1.0, 0
+    weight_offset, rounds_twice = _NORM_KINDS[norm.kind]
+    return aligned(norm.weight), weight_offset, norm.eps, rounds_twice
