@@ -69,7 +69,7 @@ def test_an_offloaded_model_on_glowplug_generates_without_graphs(monkeypatch):
 
         def __call__(self, run):
             output = run()
-            return lambda: replays.append(output[0].copy_(run()[0])), output
+            return lambda: replays.append(output.copy_(run())), output
 
     monkeypatch.setattr(graphs, "CudaRecorder", Recorder)
     dense, batch = tiny("mixtral"), padded(4)

@@ -140,7 +140,7 @@ def test_pages_hold_what_each_row_wrote_whatever_is_shared_or_dropped(seed):
         else:
             batches.append(copy.deepcopy((sequences, rows)))
         for sequences, rows in batches:
-            for table, row in zip(sequences.tables, rows, strict=True):
+            for table, row in zip(sequences.page_table.tolist(), rows, strict=True):
                 wanted = [value for value in row if value]
                 assert pool.layers[0].k[table].flatten()[: len(wanted)].tolist() == wanted
     del sequences, batches
@@ -162,8 +162,8 @@ def replays(monkeypatch):
             output = run()
 
             def replay():
-                events.append(len(output.last_hidden_state))
-                output.last_hidden_state.copy_(run().last_hidden_state)
+                events.append(len(output))
+                output.copy_(run())
 
             return replay, output
 

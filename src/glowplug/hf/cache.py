@@ -8,6 +8,8 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 
 from glowplug.hf.sequences import Sequences
 
+# The name of the cache argument, in newer and in older transformers.
+CACHE_ARGUMENTS = ("cache", "past_key_values")
 # What transformers takes to mean that a cache has no maximum length.
 _UNLIMITED = -1
 
@@ -56,7 +58,7 @@ class PagedLayer(CacheLayerMixin):
             self.sequences.truncate(max(0, self.get_seq_length() + count))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        num_rows = len(self.sequences.tables)
+        num_rows = self.sequences.num_rows
         if num_rows == 0:
             return
         # Indexing a tensor also resolves boolean masks and negative indices.
@@ -68,7 +70,7 @@ class PagedLayer(CacheLayerMixin):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         rows = []
-        for row in range(len(self.sequences.tables)):
+        for row in range(self.sequences.num_rows):
             rows += [row] * repeats
         self.sequences.select(rows)
 

@@ -8,47 +8,54 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from glowplug.backends.units import AfterKernels, WarmupUnit
 from glowplug.hf import graphs
-from glowplug.hf.cache import PagedCache, sequences_of
+from glowplug.hf.cache import CACHE_ARGUMENTS, PagedCache, sequences_of
 from glowplug.hf.decoder_state import DecoderState
-from glowplug.hf.inputs import check_inputs, mask_of_new_positions, mask_of_packed_sequences
+from glowplug.hf.inputs import (
+    check_inputs,
+    is_known_to_be_full,
+    mask_of_new_positions,
+    mask_of_packed_sequences,
+)
 from glowplug.hf.pages import PagePool
 from glowplug.hf.sequences import Sequences
-from glowplug.hf.step import Step, pack_metadata
+from glowplug.hf.step import Step, first_rows
 from glowplug.models.shapes import Settings
 from glowplug.ops.limits import Limits
 
-DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8)
-# The name of the cache argument, in newer and in older transformers.
-_CACHE_ARGUMENTS = ("cache", "past_key_values")
+# Each size costs a capture, and holds its own logits. From 16 rows on, sizes are a tile of the
+# decode products apart. The ladder is not measured.
+DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)
+_STEP_INPUTS = ("input_ids", "position_ids", "attention_mask")
 
 
 class PagedDecoder:
     """Takes the place of `decoder.forward`, and is the decoder's warmup provider."""
 
     def __init__(self, decoder: nn.Module, settings: Settings, cache_tokens: int | None) -> None:
-        self._state = DecoderState(decoder, settings, cache_tokens)
+        self.state = DecoderState(decoder, self, settings, cache_tokens)
         self._lock = threading.RLock()
         # transformers inspects `forward` to see which arguments a model takes.
         signature = inspect.signature(type(decoder).forward)
         _, *parameters = signature.parameters.values()
         self.__signature__ = signature.replace(parameters=parameters)
         self._parameter_names = [parameter.name for parameter in parameters]
-        self._cache_name = next(name for name in _CACHE_ARGUMENTS if name in self._parameter_names)
+        self._cache_name = next(name for name in CACHE_ARGUMENTS if name in self._parameter_names)
 
     def __getstate__(self) -> tuple[nn.Module, Settings, int | None]:
         """A copy of a model starts without pages and graphs."""
-        return self._state.decoder, self._state.settings, self._state.cache_tokens
+        return self.state.decoder, self.state.settings, self.state.cache_tokens
 
     def __setstate__(self, state: tuple[nn.Module, Settings, int | None]) -> None:
         PagedDecoder.__init__(self, *state)
 
     @property
     def pool(self) -> PagePool:
-        return self._state.current_pool()
+        return self.state.current_pool()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._parameter_names, args, strict=False)) | kwargs
@@ -60,10 +67,83 @@ class PagedDecoder:
         output = type(output)(**{**output, self._cache_name: cache})
         return output.to_tuple() if return_dict is False else output
 
+    def replay_model(self, arguments: dict[str, Any]) -> Any:
+        """Run a call of the whole model on a graph, and return its output.
+
+        Returns None, with the cache as it was, if no graph covers the call.
+        """
+        cache = self._pop_cache(arguments)
+        with self._lock:
+            sequences = Sequences() if cache is None else sequences_of(cache)
+            output = self._replay_call(arguments, sequences, with_head=True)
+        if output is not None and cache is not None:
+            output[self._cache_name] = cache
+        return output
+
+    def can_replay_model(self, num_rows: int) -> bool:
+        """Whether a batch of this size has a graph with the head, while its rows are short."""
+        with self._lock:
+            return self.state.can_replay(num_rows, Sequences(), {}, with_head=True)
+
+    def replay_greedily(
+        self, tokens: Tensor, positions: NDArray[np.int64], sequences: Sequences
+    ) -> Tensor | None:
+        """Queue a step on `[rows, 1]` tokens and return the next ones, or None without a graph."""
+        num_rows = tokens.shape[0]
+        with self._lock:
+            if not self.state.can_replay(num_rows, sequences, {}, with_head=True):
+                return None
+            _, graph = self._replay(tokens, positions, sequences, with_head=True)
+            return first_rows(graph.tokens, num_rows).clone()
+
+    def _replay_call(self, arguments: dict[str, Any], sequences: Sequences, with_head: bool) -> Any:
+        """Return the output of a call from a graph, or None if it is no step that one covers."""
+        options = dict(arguments)
+        input_ids, position_ids, attention_mask = [options.pop(key, None) for key in _STEP_INPUTS]
+        if not isinstance(input_ids, Tensor) or input_ids.shape[1:] != (1,):
+            return None
+        num_rows = input_ids.shape[0]
+        if num_rows == 0 or options.get("is_causal") is False:
+            return None
+        if not self.state.can_replay(num_rows, sequences, options, with_head=with_head):
+            return None
+        is_full = is_known_to_be_full(attention_mask, sequences, num_rows, 1)
+        if not is_full and not mask_of_new_positions(attention_mask, sequences, num_rows, 1).all():
+            return None
+        positions = sequences.num_positions if position_ids is None else position_ids
+        captured, graph = self._replay(input_ids, positions, sequences, with_head=with_head)
+        # The next replay overwrites the graph's own output.
+        return captured.wrap(first_rows(graph.output, num_rows).clone())
+
+    def _replay(
+        self,
+        input_ids: Tensor,
+        positions: Tensor | NDArray[np.int64] | int,
+        sequences: Sequences,
+        *,
+        with_head: bool,
+    ) -> tuple[graphs.DecodeGraphs, graphs.DecodeGraph]:
+        """Take the pages for one more token in each row, and queue the smallest graph that fits."""
+        state = self.state
+        pool = state.current_pool()
+        state.check_can_run()
+        num_rows, num_cached = input_ids.shape[0], sequences.num_positions
+        try:
+            slots = sequences.extend_by_one(pool, num_rows)
+            # Only now, since taking pages may have moved the pool.
+            captured = state.current_graphs(with_head=with_head)
+            graph = captured.for_rows(num_rows)
+            graph.inputs.update(input_ids, positions, sequences, slots)
+            graph.replay()
+        except BaseException:
+            sequences.truncate(num_cached)
+            raise
+        return captured, graph
+
     def _pop_cache(self, arguments: dict[str, Any]) -> Any:
         """Remove the cache's arguments. Return the given cache, a new one, or None for no cache."""
         cache = None
-        for name in _CACHE_ARGUMENTS:
+        for name in CACHE_ARGUMENTS:
             given = arguments.pop(name, None)
             if cache is None:
                 cache = given
@@ -71,18 +151,21 @@ class PagedDecoder:
         if cache is not None:
             return cache
         if use_cache is None:
-            use_cache = self._state.decoder.config.use_cache
+            use_cache = self.state.decoder.config.use_cache
         return PagedCache() if use_cache else None
 
     def _run_step(self, arguments: dict[str, Any], cache: Any) -> Any:
         with self._lock:
+            if self.state.step_in_capture is not None:
+                arguments.pop("attention_mask", None)
+                return self.state.run_eagerly(self.state.step_in_capture, **arguments)
             # Without a cache, the pages are held for this step only.
             sequences = Sequences() if cache is None else sequences_of(cache)
             num_cached = sequences.num_positions
             try:
                 prepared = self._prepare_or_replay(arguments, sequences, cache is not None)
                 if isinstance(prepared, Step):
-                    return self._state.run_eagerly(prepared, **arguments)
+                    return self.state.run_eagerly(prepared, **arguments)
                 return prepared
             except BaseException:
                 # A step that fails leaves the cache as it was.
@@ -98,12 +181,13 @@ class PagedDecoder:
         Returns the decoder's output if a CUDA graph has run the step. Otherwise returns the `Step`
         to run eagerly, and leaves `arguments` ready for that.
         """
-        state = self._state
-        pool = state.current_pool()
-        state.check_can_run()
+        output = self._replay_call(arguments, sequences, with_head=False)
+        if output is not None:
+            return output
 
-        input_ids = arguments.get("input_ids")
-        inputs = check_inputs(input_ids, arguments.get("inputs_embeds"))
+        pool = self.state.current_pool()
+        self.state.check_can_run()
+        inputs = check_inputs(arguments.get("input_ids"), arguments.get("inputs_embeds"))
         num_rows, num_new = inputs.shape[:2]
         attention_mask = arguments.pop("attention_mask", None)
         input_mask = mask_of_new_positions(attention_mask, sequences, num_rows, num_new)
@@ -120,24 +204,9 @@ class PagedDecoder:
             sequence_mask = mask_of_packed_sequences(position_ids.expand(num_rows, -1))
         slots = sequences.extend(pool, sequence_mask)
 
-        has_padding = not input_mask.all()
-        is_decode_step = input_ids is not None and num_new == 1 and not has_padding
-        if is_decode_step and state.can_replay(arguments, sequences):
-            return state.current_graphs().replay(inputs, position_ids, sequences, slots)
-
         # The layers need their cache tensors even if the batch is all padding.
         pool.reserve(1)
-        token_indices = None
-        if has_padding:
-            token_indices = torch.from_numpy(np.flatnonzero(input_mask)).to(pool.device)
-        query_lens = sequence_mask.sum(1)
-        return Step.from_metadata(
-            pack_metadata(sequences, slots, query_lens).to(pool.device),
-            num_tokens=len(slots),
-            num_seqs=len(query_lens),
-            max_query_len=int(query_lens.max()),
-            token_indices=token_indices,
-        )
+        return self.state.eager_steps.make(sequences, slots, sequence_mask.sum(1), input_mask)
 
     def get_b12x_warmup_unit(
         self, layer: nn.Module, token_counts: Iterable[int], output_dtype: Any
@@ -154,7 +223,7 @@ class PagedDecoder:
 
         def capture() -> None:
             with self._lock:
-                self._state.enable_graphs(capture_sizes, limits.max_seq_len)
+                self.state.enable_graphs(capture_sizes, limits.max_seq_len)
 
         key = (self, capture_sizes, limits.max_seq_len)
         return WarmupUnit("decode steps", key, AfterKernels(capture))
@@ -164,8 +233,8 @@ def _capture_sizes(limits: Limits) -> tuple[int, ...]:
     """Return the batch sizes that get a graph, in ascending order."""
     if limits.cudagraph_capture_sizes:
         return tuple(sorted({size for size in limits.cudagraph_capture_sizes if size > 0}))
-    largest_batch = min(limits.max_seqs, limits.tokens)
-    return tuple(size for size in DEFAULT_CAPTURE_SIZES if size <= largest_batch)
+    largest_batch = min(limits.max_seqs, limits.tokens, DEFAULT_CAPTURE_SIZES[-1])
+    return (*(size for size in DEFAULT_CAPTURE_SIZES if size < largest_batch), largest_batch)
 
 
 class MoveWatcher(nn.Module):

@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from glowplug._util.integers import ceil_div
 from glowplug.errors import ReloadError
 from glowplug.hf import graphs
+from glowplug.hf.graph_scope import EXTRA_OUTPUTS, GraphScope
 from glowplug.hf.pages import PagePool
 from glowplug.hf.sequences import Sequences
-from glowplug.hf.step import Step
+from glowplug.hf.step import EagerSteps, Step
 from glowplug.hf.structure import IMPLEMENTATION
 from glowplug.layers import MoE, PagedAttention
 from glowplug.layers.base import Layer
@@ -19,33 +21,50 @@ from glowplug.models.shapes import Settings
 
 logger = logging.getLogger(__name__)
 
-# Options, in a call or in the config, that ask for outputs which the graphs do not have.
-_EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
-_NO_EXTRA_OUTPUTS = dict.fromkeys(_EXTRA_OUTPUTS, False)
-_GRAPH_INPUTS = ("input_ids", "position_ids")
+_NO_EXTRA_OUTPUTS = dict.fromkeys(EXTRA_OUTPUTS, False)
 
 
 class DecoderState:
     """Keeps a decoder's page pool and decode graphs valid when it is moved, cast or reloaded.
 
     It has no lock of its own: `PagedDecoder` holds one during steps and captures.
+
+    There are two sets of graphs: with the model's head, and of the decoder alone. Warmup captures
+    the first if it can. The other is captured when a step first needs it.
+
+    Attributes:
+        dependent_launch: Whether graphs that are captured from now on use dependent launch.
+        step_in_capture: While the whole model is being captured, the step that its decoder runs.
     """
 
-    def __init__(self, decoder: nn.Module, settings: Settings, cache_tokens: int | None) -> None:
+    def __init__(
+        self,
+        decoder: nn.Module,
+        forward: Callable[..., Any],
+        settings: Settings,
+        cache_tokens: int | None,
+    ) -> None:
         # Weak, so that a deleted model frees its memory at once.
         self._decoder_ref = weakref.ref(decoder)
         self.settings = settings
+        self._model_ref: Callable[[], Any] = lambda: None
+        self._forward_ref: Callable[[], Any] = weakref.ref(forward)
         self.cache_tokens = cache_tokens
+        self.dependent_launch = False
+        self.step_in_capture: Step | None = None
 
         # `_refresh` sets these.
         self._pool: PagePool | None = None
         self._attention_layers: list[PagedAttention] = []
         self._has_experts = False
-        self._can_capture = False
+        self.eager_steps: EagerSteps
         self._seen_rebind_count = -1
 
+        # Both are made when they are needed. The graphs' key is whether they have the head.
+        self._scope: GraphScope | None = None
+        self._graphs: dict[bool, graphs.DecodeGraphs] = {}
+
         # `enable_graphs` sets these.
-        self._graphs: graphs.DecodeGraphs | None = None
         self._capture_sizes: tuple[int, ...] = ()
         self._max_seq_len = 0
 
@@ -55,6 +74,15 @@ class DecoderState:
         if decoder is None:
             raise ReferenceError("the model has been deleted")
         return decoder
+
+    @property
+    def has_graphs(self) -> bool:
+        """Whether warmup has turned graphs on."""
+        return bool(self._capture_sizes)
+
+    def attach_model(self, model: nn.Module) -> None:
+        """Name the language model around the decoder, so that graphs can take in its head."""
+        self._model_ref = weakref.ref(model)
 
     def current_pool(self) -> PagePool:
         """Return the page pool, which is a new one if the model has moved or been cast."""
@@ -76,17 +104,32 @@ class DecoderState:
             if self.cache_tokens is not None:
                 limit = ceil_div(self.cache_tokens, specs[0].page_size)
             pool = self._pool = PagePool(specs, device, limit)
+            self.eager_steps = EagerSteps(device)
             for layer, pages in zip(layers, pool.layers, strict=True):
                 # For `hf/attention.py`. It is no buffer, so state dicts and moves leave it alone.
                 vars(layer)["pages"] = pages
 
-        self._can_capture = graphs.can_capture(self.decoder, device)
         self._has_experts = any(isinstance(module, MoE) for module in modules)
         self._seen_rebind_count = Layer.rebind_count
-        captured = self._graphs
-        if captured is not None and (captured.is_stale(pool) or captured.layers_have_moved()):
-            self._graphs = None
+        self._forget_scope(pool)
         return pool
+
+    def _forget_scope(self, pool: PagePool) -> None:
+        """Drop the scope, and those graphs that no longer fit the model."""
+        self._scope = None
+        self._graphs = {
+            with_head: captured
+            for with_head, captured in self._graphs.items()
+            if not captured.is_stale(pool) and not captured.modules_have_changed()
+        }
+
+    def _current_scope(self) -> GraphScope:
+        pool = self.current_pool()
+        if self._scope is not None and self._scope.changed():
+            self._forget_scope(pool)
+        if self._scope is None:
+            self._scope = GraphScope(self._model_ref(), self.decoder, self._forward_ref())
+        return self._scope
 
     def check_can_run(self) -> None:
         """Raise if the model is in no state to run a step. Call `current_pool` first."""
@@ -108,56 +151,94 @@ class DecoderState:
         )
 
     def enable_graphs(self, capture_sizes: tuple[int, ...], max_seq_len: int) -> None:
-        """Capture a graph for each batch size, unless the decoder cannot be captured."""
-        pool = self.current_pool()
-        if not capture_sizes or not self._can_capture:
+        """Capture a graph for each batch size, unless the decoder cannot be captured.
+
+        capture_sizes: in ascending order.
+        """
+        pool, scope = self.current_pool(), self._current_scope()
+        if not capture_sizes or not scope.can_capture:
             return
         # Growing later would move the pages, and the graphs would have to be captured again.
         pool.make_room(ceil_div(max_seq_len, pool.page_size))
         if capture_sizes != self._capture_sizes or max_seq_len != self._max_seq_len:
-            self._graphs = None
+            self._graphs = {}
             self._capture_sizes = capture_sizes
             self._max_seq_len = max_seq_len
+        if not scope.allows(with_head=False):
+            logger.info("Decode steps run without CUDA graphs until the model's hooks are removed")
+            return
         try:
-            self.current_graphs()
+            self.current_graphs(with_head=scope.allows(with_head=True))
         except BaseException:
             # Later steps run eagerly, and do not try again.
             self._capture_sizes = ()
             raise
         logger.debug("Decode steps have CUDA graphs for batch sizes %s", capture_sizes)
 
-    def current_graphs(self) -> graphs.DecodeGraphs:
-        """Return the graphs, captured again if a tensor that they point to has moved."""
-        pool = self.current_pool()
-        if self._graphs is None or self._graphs.is_stale(pool):
-            # Free the old graphs' memory before the new ones take theirs.
-            self._graphs = None
-            self._graphs = graphs.DecodeGraphs(
-                self.decoder,
-                self._decode,
-                pool,
-                batch_sizes=self._capture_sizes,
-                max_seq_len=self._max_seq_len,
-            )
-        return self._graphs
+    def can_replay(
+        self, num_rows: int, sequences: Sequences, options: dict[str, Any], *, with_head: bool
+    ) -> bool:
+        """Whether a graph covers a step that adds one token to each row of `sequences`.
 
-    def _decode(self, input_ids: Tensor, position_ids: Tensor, step: Step) -> Any:
+        options: the arguments of `forward` besides the ids, their positions, mask and cache.
+        """
+        if not self._capture_sizes or num_rows > self._capture_sizes[-1]:
+            return False
+        may_be_full = sequences.num_positions >= self._max_seq_len
+        if may_be_full and sequences.lengths.max(initial=0) >= self._max_seq_len:
+            return False
+        for value in options.values():
+            if value is not None and value is not False:
+                return False
+        scope = self._current_scope()
+        # Where the call does not say, the config decides.
+        for name in scope.default_outputs:
+            if options.get(name) is None:
+                return False
+        return scope.allows(with_head) and graphs.CudaRecorder.supports(self.current_pool().device)
+
+    def current_graphs(self, *, with_head: bool) -> graphs.DecodeGraphs:
+        """Return a set of graphs, captured again if a tensor that they point to has moved."""
+        pool = self.current_pool()
+        if with_head not in self._graphs or self._graphs[with_head].is_stale(pool):
+            # Free the old graphs' memory before the new ones take theirs.
+            self._graphs = {key: old for key, old in self._graphs.items() if not old.is_stale(pool)}
+            self._graphs[with_head] = self.capture(
+                self._capture_sizes, with_head=with_head, dependent_launch=self.dependent_launch
+            )
+        return self._graphs[with_head]
+
+    def capture(
+        self, batch_sizes: Sequence[int], *, with_head: bool, dependent_launch: bool
+    ) -> graphs.DecodeGraphs:
+        """Capture new graphs, and leave those in use as they are."""
+        return graphs.DecodeGraphs(
+            self._model_ref() if with_head else self.decoder,
+            self._run_model if with_head else self._run_decoder,
+            self.current_pool(),
+            batch_sizes=batch_sizes,
+            max_seq_len=self._max_seq_len,
+            with_head=with_head,
+            dependent_launch=dependent_launch,
+        )
+
+    def _run_decoder(self, input_ids: Tensor, position_ids: Tensor, step: Step) -> Any:
         return self.run_eagerly(
             step, input_ids=input_ids, position_ids=position_ids, **_NO_EXTRA_OUTPUTS
         )
 
-    def can_replay(self, arguments: dict[str, Any], sequences: Sequences) -> bool:
-        """Whether a graph covers a decode step with these arguments of `forward`."""
-        if not self._can_capture or len(sequences.tables) > max(self._capture_sizes, default=0):
-            return False
-        if sequences.lengths.max() > self._max_seq_len:
-            return False
-        for name, value in arguments.items():
-            if name not in _GRAPH_INPUTS and value is not None and value is not False:
-                return False
-        # Where the call does not say, the config decides.
-        config = self.decoder.config
-        for name in _EXTRA_OUTPUTS:
-            if arguments.get(name) is None and getattr(config, name, None) not in (None, False):
-                return False
-        return True
+    def _run_model(self, input_ids: Tensor, position_ids: Tensor, step: Step) -> Any:
+        """Run the model's own `forward`, with whatever it does before and after its decoder."""
+        model = self._model_ref()
+        self.step_in_capture = step
+        try:
+            return type(model).forward(
+                model,
+                input_ids=input_ids,
+                position_ids=position_ids,
+                use_cache=False,
+                return_dict=True,
+                **_NO_EXTRA_OUTPUTS,
+            )
+        finally:
+            self.step_in_capture = None

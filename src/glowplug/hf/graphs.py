@@ -1,26 +1,22 @@
-"""Capture a decoder's decode step as CUDA graphs, one for each batch size."""
+"""Capture a model's decode step as CUDA graphs, one for each batch size."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug._util.integers import ceil_div
+from glowplug.hf.graph_scope import ModelWatch
 from glowplug.hf.pages import PagePool
-from glowplug.hf.sequences import Sequences
-from glowplug.hf.step import Step, pack_metadata
-from glowplug.hf.structure import is_unconverted_experts
-from glowplug.layers import PagedAttention
+from glowplug.hf.step import DevicePageTable, GraphInputs, Step
+from glowplug.jit.dependent import dependent_launches
 from glowplug.layers.base import Layer
 
-# Runs one decode step eagerly: from token ids, their positions and a step to the decoder's output.
+# Runs one decode step eagerly: from token ids, their positions and a step to a `ModelOutput`.
 DecodeFunction = Callable[[Tensor, Tensor, Step], Any]
 # A module's `_parameters` or `_buffers`, a name in it, and that tensor's address at capture.
 _Address = tuple[Mapping[str, Tensor | None], str, int]
@@ -77,137 +73,122 @@ def _fresh_cublas_workspaces() -> Iterator[None]:
         torch._C._cuda_clearCublasWorkspaces()
 
 
-def can_capture(decoder: nn.Module, device: torch.device) -> bool:
-    if not CudaRecorder.supports(device):
-        return False
-    return not any(_prevents_capture(module) for module in decoder.modules())
-
-
-def _prevents_capture(module: nn.Module) -> bool:
-    rope_type = str(getattr(module, "rope_type", ""))
-    if "dynamic" in rope_type or "longrope" in rope_type:
-        # These read the largest position on the host.
-        return True
-    if is_unconverted_experts(module):
-        # transformers' experts read the routing on the host.
-        return True
-    if getattr(module, "weights_on_host", False):
-        # An offloaded layer or block. A replay would not bring its weights to the device.
-        return True
-    if isinstance(module, PagedAttention) and module.device.type == "cuda":
-        # Plain PyTorch would gather every page that the graph's page table has room for.
-        return module.selection.plan.is_fallback
-    return False
-
-
 @dataclass(frozen=True)
-class _Graph:
-    """One captured step, with the tensors that a replay reads and the output that it writes."""
+class DecodeGraph:
+    """One captured step. Each replay reads `inputs`, and overwrites the two outputs.
 
-    input_ids: Tensor
-    position_ids: Tensor
-    metadata: Tensor
+    Attributes:
+        output: The logits, or for a graph without the head, the last hidden states.
+        tokens: int64 `[batch_size, 1]`: the greedy choice. A graph without the head leaves it be.
+    """
+
+    inputs: GraphInputs
     replay: Callable[[], None]
-    output: Any
+    output: Tensor
+    tokens: Tensor
 
 
 class DecodeGraphs:
-    """The graphs of a decode step for all `batch_sizes`, which are captured on construction."""
+    """The graphs of a decode step for all `batch_sizes`, which are captured on construction.
+
+    Args:
+        root: The module whose `forward` they stand in for.
+        decode: Runs that `forward`.
+        pool: The KV pages.
+        with_head: Whether `root` is a language model that gives logits, and not a bare decoder.
+        dependent_launch: Whether kernels that can start before the one ahead has ended do so.
+
+    Attributes:
+        output_type: The class of what `decode` returns.
+        output_name: The field of that class which `DecodeGraph.output` is.
+    """
 
     def __init__(
         self,
-        decoder: nn.Module,
+        root: nn.Module,
         decode: DecodeFunction,
         pool: PagePool,
         *,
         batch_sizes: Sequence[int],
         max_seq_len: int,
+        with_head: bool,
+        dependent_launch: bool,
     ) -> None:
-        self._table_width = ceil_div(max_seq_len, pool.page_size)
-        self._pool_storage_id = pool.storage_id
-        self._layer_addresses: list[_Address] = []
-        self._other_addresses: list[_Address] = []
-        for module in decoder.modules():
-            if isinstance(module, Layer):
-                self._layer_addresses += _addresses_in(module)
-            else:
-                self._other_addresses += _addresses_in(module)
-
-        self._graphs: dict[int, _Graph] = {}
+        self._with_head = with_head
+        self.output_name = "logits" if with_head else "last_hidden_state"
+        self.output_type: Any = None
+        self._graphs: dict[int, DecodeGraph] = {}
         recorder = CudaRecorder(pool.device)
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), dependent_launches(dependent_launch):
+            table_width = ceil_div(max_seq_len, pool.page_size)
+            page_table = DevicePageTable(max(batch_sizes), table_width, pool.device)
             # The largest goes first, so that the others fit in its memory.
             for batch_size in sorted(batch_sizes, reverse=True):
-                self._graphs[batch_size] = self._capture(recorder, decode, batch_size, pool.device)
+                graph = self._capture(recorder, decode, GraphInputs(batch_size, page_table))
+                self._graphs.update(dict.fromkeys(range(1, batch_size + 1), graph))
+
+        self._pool_storage_id = pool.storage_id
+        # A hook keeps the graphs from being used, but they are still right once it is removed.
+        self._watch = ModelWatch(root, hooks=False)
+        layers = [module for module in root.modules() if isinstance(module, Layer)]
+        others = [module for module in root.modules() if not isinstance(module, Layer)]
+        self._layer_addresses = _addresses_in(layer._buffers for layer in layers)
+        self._layer_addresses += _addresses_in(layer._parameters for layer in layers)
+        self._buffer_addresses = _addresses_in(module._buffers for module in others)
+        # The watch sees a parameter being replaced, but not one being given other data.
+        self._parameters = [p for module in others for p in module.parameters(recurse=False)]
+        self._parameter_addresses = list(map(Tensor.data_ptr, self._parameters))
 
     def _capture(
-        self, recorder: CudaRecorder, decode: DecodeFunction, batch_size: int, device: torch.device
-    ) -> _Graph:
+        self, recorder: CudaRecorder, decode: DecodeFunction, inputs: GraphInputs
+    ) -> DecodeGraph:
         """Capture a step on a batch that is all padding, and so leaves the KV cache alone."""
-        input_ids, position_ids = torch.zeros(2, batch_size, 1, dtype=torch.long, device=device)
-        empty = np.zeros(0, np.int64)
-        metadata = pack_metadata(
-            Sequences(),
-            slots=empty,
-            query_lens=empty,
-            padding_rows=batch_size,
-            min_table_width=self._table_width,
-        ).to(device)
-        step = Step.from_metadata(
-            metadata, num_tokens=batch_size, num_seqs=batch_size, max_query_len=1
-        )
-        replay, output = recorder(partial(decode, input_ids, position_ids, step))
-        return _Graph(
-            input_ids=input_ids,
-            position_ids=position_ids,
-            metadata=metadata,
-            replay=replay,
-            output=output,
-        )
+        tokens = torch.zeros_like(inputs.input_ids)
+
+        def run() -> Tensor:
+            model_output = decode(inputs.input_ids, inputs.position_ids, inputs.step)
+            self.output_type = type(model_output)
+            output: Tensor = model_output[self.output_name]
+            if self._with_head:
+                torch.argmax(output, dim=-1, out=tokens)
+            return output
+
+        replay, output = recorder(run)
+        return DecodeGraph(inputs=inputs, replay=replay, output=output, tokens=tokens)
+
+    def for_rows(self, num_rows: int) -> DecodeGraph:
+        """Return the smallest graph that holds a batch."""
+        return self._graphs[num_rows]
 
     def is_stale(self, pool: PagePool) -> bool:
         """Whether the pages, or a tensor of one of transformers' modules, have moved."""
-        return pool.storage_id is not self._pool_storage_id or _any_moved(self._other_addresses)
+        if pool.storage_id is not self._pool_storage_id or _any_moved(self._buffer_addresses):
+            return True
+        return list(map(Tensor.data_ptr, self._parameters)) != self._parameter_addresses
 
-    def layers_have_moved(self) -> bool:
-        """Whether a tensor of one of Glowplug's layers has moved.
+    def modules_have_changed(self) -> bool:
+        """Whether a module or the config has changed, or a tensor of a Glowplug layer has moved.
 
-        This need not be checked at every step, only when `Layer.rebind_count` has changed.
+        This need not be checked at every step, only when the `GraphScope` or `Layer.rebind_count`
+        has changed.
         """
-        return _any_moved(self._layer_addresses)
+        return self._watch.changed() or _any_moved(self._layer_addresses)
 
-    def replay(
-        self,
-        input_ids: Tensor,
-        position_ids: Tensor,
-        sequences: Sequences,
-        slots: NDArray[np.int64],
-    ) -> Any:
-        """Run one new token for each row on the smallest graph that fits, and return the output."""
-        num_rows = len(input_ids)
-        batch_size = min(size for size in self._graphs if size >= num_rows)
-        graph = self._graphs[batch_size]
-        metadata = pack_metadata(
-            sequences,
-            slots=slots,
-            query_lens=np.ones_like(slots),
-            padding_rows=batch_size - num_rows,
-            min_table_width=self._table_width,
-        )
-        graph.input_ids[:num_rows].copy_(input_ids)
-        graph.position_ids[:num_rows].copy_(position_ids)
-        graph.metadata.copy_(metadata)
-        graph.replay()
-        # The next replay overwrites the graph's own output.
-        hidden_states = graph.output.last_hidden_state[:num_rows].clone()
-        return type(graph.output)(last_hidden_state=hidden_states)
+    def wrap(self, output: Tensor) -> Any:
+        """Return a `ModelOutput` that holds only `output`."""
+        # Its constructor takes longer than the rest of a step's Python. Unset fields are None.
+        model_output = self.output_type.__new__(self.output_type)
+        model_output[self.output_name] = output
+        return model_output
 
 
-def _addresses_in(module: nn.Module) -> Iterator[_Address]:
-    for table in module._parameters, module._buffers:
+def _addresses_in(tables: Iterable[Mapping[str, Tensor | None]]) -> list[_Address]:
+    addresses = []
+    for table in tables:
         for name, tensor in table.items():
             if tensor is not None:
-                yield table, name, tensor.data_ptr()
+                addresses.append((table, name, tensor.data_ptr()))
+    return addresses
 
 
 def _any_moved(addresses: list[_Address]) -> bool:

@@ -41,17 +41,20 @@ class ModuleWatch:
     `changed` runs at every step, so it loops in C, over the dicts in which the modules keep these
     things. A watch may be stored on `root`, or on a transformers model under it, without making a
     reference cycle. So a deleted model still frees its memory at once.
+
+    With `hooks=False`, it leaves the hooks out.
     """
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, *, hooks: bool = True) -> None:
         modules = list(root.modules())
         holders = [module for module in modules if module is root or _contains_a_model(module)]
         others = [module for module in modules if module not in holders]
         self._holders = [_WeakSnapshot(module) for module in holders]
 
         tables: list[dict[Any, Any]] = [module._modules for module in others]
-        tables += [module._forward_hooks for module in modules]
-        tables += [module._forward_pre_hooks for module in modules]
+        if hooks:
+            tables += [module._forward_hooks for module in modules]
+            tables += [module._forward_pre_hooks for module in modules]
         parameter_tables = [module._parameters for module in modules]
         self._empty_tables = [table for table in tables + parameter_tables if not table]
         self._tables = tuple(table for table in tables if table)

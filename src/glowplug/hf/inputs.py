@@ -20,6 +20,18 @@ def check_inputs(input_ids: Any, inputs_embeds: Any) -> Tensor:
     return inputs
 
 
+def is_known_to_be_full(
+    attention_mask: Any, sequences: Sequences, num_rows: int, num_new: int
+) -> bool:
+    """Whether all new positions hold tokens, as far as can be told without reading the mask."""
+    if attention_mask is None:
+        return True
+    num_cached = sequences.num_positions
+    if sequences.generated_from is None or num_cached < sequences.generated_from:
+        return False
+    return getattr(attention_mask, "shape", None) == (num_rows, num_cached + num_new)
+
+
 def mask_of_new_positions(
     attention_mask: Any, sequences: Sequences, num_rows: int, num_new: int
 ) -> NDArray[np.bool_]:
@@ -27,7 +39,7 @@ def mask_of_new_positions(
 
     attention_mask: transformers' mask, which covers the positions cached in `sequences` too.
     """
-    if attention_mask is None:
+    if is_known_to_be_full(attention_mask, sequences, num_rows, num_new):
         return np.ones((num_rows, num_new), bool)
 
     num_cached = sequences.num_positions
@@ -42,7 +54,7 @@ def mask_of_new_positions(
 
     mask = attention_mask.bool().cpu().numpy()
     # `Sequences.extend` has its own error for a cache with another number of rows.
-    can_compare = num_cached > 0 and len(sequences.mask) == num_rows
+    can_compare = num_cached > 0 and sequences.num_rows == num_rows
     if can_compare and not np.array_equal(mask[:, :num_cached], sequences.mask):
         raise ValueError("attention_mask differs from the one that the cache was filled under")
     return mask[:, num_cached:]

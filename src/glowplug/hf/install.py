@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 # Importing these two registers their implementations with transformers.
 from glowplug.hf import attention, experts  # noqa: F401
 from glowplug.hf.decoder import MoveWatcher, PagedDecoder
+from glowplug.hf.model_forward import ModelForward, can_wrap_forward
 from glowplug.hf.names import Renamer
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.rotary import broadcast_rotary_products
@@ -57,6 +58,8 @@ def _install_paged_cache(
     decoder.forward = paged_decoder
     decoder.b12x_warmup_provider = paged_decoder
     decoder.add_module("glowplug_pages", MoveWatcher(paged_decoder))
+    if model is not decoder and can_wrap_forward(model):
+        model.forward = ModelForward(model, paged_decoder)
     if getattr(model, "generation_config", None) is not None:
         # `generate` must make a `DynamicCache`, the only kind that can become a paged one.
         model.generation_config = copy.deepcopy(model.generation_config)

@@ -1,9 +1,11 @@
 """The memory of a model's KV cache: a pool of pages with reference counts."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from glowplug._util.resources import spare_gpu_bytes
@@ -57,9 +59,12 @@ class PagePool:
         self.page_size = specs[0].page_size
         self.layers = [LayerPages() for _ in specs]
         self.storage_id = object()
-        self._ref_counts: list[int] = []
-        self._free_pages: list[int] = []
+        # A page is free if its count is 0.
+        self._ref_counts = np.zeros(0, np.int64)
+        # Some of the free pages. Only when these run out are the counts searched for more.
+        self._known_free_pages = np.zeros(0, np.int64)
         # The garbage collector may release pages in any thread, even in the middle of `allocate`.
+        # So a release changes nothing but the counts, and does that in one operation.
         self._lock = threading.RLock()
 
     @property
@@ -79,7 +84,8 @@ class PagePool:
     @property
     def used(self) -> int:
         """The number of pages that some sequence holds."""
-        return len(self._ref_counts) - len(self._free_pages)
+        with self._lock:
+            return int(np.count_nonzero(self._ref_counts))
 
     def reserve(self, num_pages: int) -> None:
         """Grow to `num_pages`. A pool with a limit grows straight to that limit."""
@@ -98,9 +104,8 @@ class PagePool:
                     v[:old_capacity] = layer.v[:old_capacity]
                 layer.k, layer.v = k, v
         with self._lock:
-            self._ref_counts += [0] * (new_capacity - old_capacity)
-            # Pages are taken from the end of the list, so the new ones are used last.
-            self._free_pages[:0] = reversed(range(old_capacity, new_capacity))
+            # In place, so that no release is lost. Nothing holds a view of the counts.
+            self._ref_counts.resize(new_capacity, refcheck=False)
 
     def _new_tensor(self, spec: AttentionSpec, num_pages: int) -> Tensor:
         shape = (num_pages, self.page_size, spec.num_kv_heads, spec.head_dim)
@@ -116,14 +121,17 @@ class PagePool:
             wanted = min(wanted, self.capacity + affordable)
         self.reserve(max(wanted, needed))
 
-    def allocate(self, count: int) -> list[int]:
+    def allocate(self, count: int) -> NDArray[np.int64]:
         """Return `count` free pages, each with one reference. The pool grows if it has to."""
-        needed = self.used + count
-        if needed > len(self._ref_counts):
-            self._grow(needed)
-        with self._lock:
-            pages = [self._free_pages.pop() for _ in range(count)]
-            self.retain(pages)
+        if count > len(self._known_free_pages):
+            needed = self.used + count
+            if needed > self.capacity:
+                self._grow(needed)
+            with self._lock:
+                self._known_free_pages = np.flatnonzero(self._ref_counts == 0)
+        pages = self._known_free_pages[:count]
+        self._known_free_pages = self._known_free_pages[count:]
+        self.retain(pages)
         return pages
 
     def _grow(self, needed: int) -> None:
@@ -138,22 +146,18 @@ class PagePool:
                 f"{need} ({size_gib:.1f} GiB), which {self.device} has no room for; {_ADVICE}"
             ) from error
 
-    def retain(self, pages: Iterable[int]) -> None:
-        """Add a reference to each page."""
+    def retain(self, pages: ArrayLike) -> None:
+        """Add a reference to each page, once for each time that it is named."""
         with self._lock:
-            for page in pages:
-                self._ref_counts[page] += 1
+            np.add.at(self._ref_counts, np.asarray(pages), 1)
 
-    def release(self, pages: Iterable[int]) -> None:
-        """Drop a reference to each page, and free those that have none left."""
+    def release(self, pages: ArrayLike) -> None:
+        """Drop a reference to each page. Those that have none left are free."""
         with self._lock:
-            for page in pages:
-                self._ref_counts[page] -= 1
-                if self._ref_counts[page] == 0:
-                    self._free_pages.append(page)
+            np.subtract.at(self._ref_counts, np.asarray(pages), 1)
 
-    def ref_count(self, page: int) -> int:
-        return self._ref_counts[page]
+    def ref_counts(self, pages: NDArray[np.integer]) -> NDArray[np.int64]:
+        return self._ref_counts[pages]
 
     def copy_page(self, source: int, destination: int) -> None:
         for layer in self.layers:

@@ -1,14 +1,14 @@
 """Which KV pages each sequence of a batch holds."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glowplug._util.integers import ceil_div
 from glowplug.hf.pages import PagePool
+
+Counts = NDArray[np.int64]
 
 
 class Sequences:
@@ -17,138 +17,195 @@ class Sequences:
     transformers pads all rows to the same number of positions, but only tokens take cache slots.
     Rows that are copies of one another share pages, and copy one before they write to it.
 
+    Adding a token costs the same however long the rows are.
+
     Attributes:
         pool: Where the pages come from, or None while the batch is empty.
-        tables: The pages of each row, in order.
-        mask: `[rows, positions]`, true where a position holds a token.
         lengths: The number of tokens in each row.
+        num_positions: The length of every row, padding included.
+        table_version: An object that is replaced whenever `page_table` changes.
+        generated_from: While `generate` runs, the position at which its own tokens start.
     """
 
     pool: PagePool | None = None
+    generated_from: int | None = None
 
     def __init__(self) -> None:
-        self.tables: list[list[int]] = []
-        # Both arrays are replaced and never written to, so copies of the batch can share them.
-        self.mask: NDArray[np.bool_] = np.zeros((0, 0), bool)
-        self.lengths: NDArray[np.int64] = np.zeros(0, np.int64)
+        self._reset(num_rows=0)
+
+    def _reset(self, num_rows: int) -> None:
+        self.num_positions = 0
+        self.table_version = object()
+        # It has columns to spare. Entries past a row's last page are 0.
+        self._table = np.zeros((num_rows, 1), np.int32)
+        # These two are replaced and never written to, so copies of the batch can share them.
+        self.lengths: Counts = np.zeros(num_rows, np.int64)
+        # The first columns of `mask`. All later positions hold tokens.
+        self._mask_start: NDArray[np.bool_] = np.zeros((num_rows, 0), bool)
 
     @property
-    def num_positions(self) -> int:
-        """The length of every row, padding included."""
-        return self.mask.shape[1]
+    def num_rows(self) -> int:
+        return len(self.lengths)
 
-    def extend(self, pool: PagePool, new_mask: NDArray[np.bool_]) -> NDArray[np.int64]:
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        """`[rows, positions]`, true where a position holds a token. Each use builds it anew."""
+        mask = np.ones((self.num_rows, self.num_positions), bool)
+        mask[:, : self._mask_start.shape[1]] = self._mask_start
+        return mask
+
+    @property
+    def page_table(self) -> NDArray[np.int32]:
+        """`[rows, pages of the longest row]`: each row's pages, then zeros. It is a view."""
+        width = int(self._page_counts(self.lengths).max(initial=1))
+        return self._table[:, :width]
+
+    def extend(self, pool: PagePool, new_mask: NDArray[np.bool_]) -> Counts:
         """Append positions to every row, and return the cache slots of the new tokens.
 
         new_mask: `[rows, new positions]`, true where a position holds a token.
         """
-        num_rows = len(new_mask)
-        if self.mask.size == 0:
-            self._start(pool, num_rows)
+        num_rows, num_new = new_mask.shape
+        if self.num_positions == 0 or self.num_rows == 0:
+            self.clear()
+            self._reset(num_rows)
+            self.pool = pool
         if pool is not self.pool:
             raise ValueError("the cache was filled by another model, or before this one was moved")
-        if num_rows != len(self.tables):
-            raise ValueError(
-                f"the cache holds {len(self.tables)} rows, and the input has {num_rows}"
-            )
+        if num_rows != self.num_rows:
+            raise ValueError(f"the cache holds {self.num_rows} rows, and the input has {num_rows}")
 
-        page_size = pool.page_size
         new_lengths = self.lengths + new_mask.sum(1)
-        rows = list(zip(self.tables, self.lengths.tolist(), new_lengths.tolist(), strict=True))
-        tables_to_unshare = _tables_that_write_to_a_shared_page(pool, rows)
-        missing_counts = [ceil_div(end, page_size) - len(table) for table, _, end in rows]
-        # All pages are taken at once, so nothing has changed if the pool has too few.
-        fresh_pages = iter(pool.allocate(len(tables_to_unshare) + sum(missing_counts)))
+        self._take_pages(pool, new_lengths)
+        rows, tokens = _ranges(self.lengths, new_lengths)
+        columns, offsets = np.divmod(tokens, pool.page_size)
+        slots = self._table[rows, columns].astype(np.int64) * pool.page_size + offsets
 
-        for table in tables_to_unshare:
-            shared_page = table[-1]
-            table[-1] = next(fresh_pages)
-            pool.copy_page(shared_page, table[-1])
-            pool.release([shared_page])
-
-        slots = []
-        for (table, start, end), missing_count in zip(rows, missing_counts, strict=True):
-            for _ in range(missing_count):
-                table.append(next(fresh_pages))
-            # Only the end of the table is converted, which keeps a long sequence's step cheap.
-            first_page = start // page_size
-            pages = np.array(table[first_page:], np.int64)
-            tokens = np.arange(start, end)
-            slots.append(pages[tokens // page_size - first_page] * page_size + tokens % page_size)
-
-        self.mask = np.concatenate([self.mask, new_mask], 1)
+        if not new_mask.all():
+            self._mask_start = np.concatenate([self.mask, new_mask], 1)
         self.lengths = new_lengths
-        return np.concatenate(slots)
+        self.num_positions += num_new
+        return slots
 
-    def _start(self, pool: PagePool, num_rows: int) -> None:
-        self.clear()
-        self.pool = pool
-        self.tables = [[] for _ in range(num_rows)]
-        self.mask = np.zeros((num_rows, 0), bool)
-        self.lengths = np.zeros(num_rows, np.int64)
+    def extend_by_one(self, pool: PagePool, num_rows: int) -> Counts:
+        """`extend` by one token in each row. It is quicker if no row needs a page."""
+        if pool is self.pool and num_rows == self.num_rows:
+            columns, offsets = np.divmod(self.lengths, pool.page_size)
+            if np.count_nonzero(offsets) == num_rows:
+                last_pages = self._table[np.arange(num_rows), columns].astype(np.int64)
+                if not np.count_nonzero(pool.ref_counts(last_pages) > 1):
+                    self.lengths = self.lengths + 1
+                    self.num_positions += 1
+                    return last_pages * pool.page_size + offsets
+        return self.extend(pool, np.ones((num_rows, 1), bool))
+
+    def _take_pages(self, pool: PagePool, new_lengths: Counts) -> None:
+        """Give each row pages of its own for its tokens up to `new_lengths`."""
+        old_counts, new_counts = self._page_counts(self.lengths), self._page_counts(new_lengths)
+        rows_to_unshare = self._rows_that_write_to_a_shared_page(pool, new_lengths)
+        rows, columns = _ranges(old_counts, new_counts)
+        num_copies = len(rows_to_unshare)
+        if num_copies + len(rows) == 0:
+            return
+        # All pages are taken at once, so nothing has changed if the pool has too few.
+        fresh_pages = pool.allocate(num_copies + len(rows))
+        self.table_version = object()
+
+        for row, own_page in zip(rows_to_unshare, fresh_pages, strict=False):
+            last_column = old_counts[row] - 1
+            shared_page = self._table[row, last_column]
+            self._table[row, last_column] = own_page
+            pool.copy_page(int(shared_page), int(own_page))
+            pool.release(shared_page)
+
+        width = int(new_counts.max())
+        if width > self._table.shape[1]:
+            self._table = np.pad(self._table, [(0, 0), (0, width)])
+        self._table[rows, columns] = fresh_pages[num_copies:]
+
+    def _rows_that_write_to_a_shared_page(self, pool: PagePool, new_lengths: Counts) -> list[int]:
+        """Return the rows that need their own copy of their last page."""
+        columns, offsets = np.divmod(self.lengths, pool.page_size)
+        writers = np.flatnonzero((new_lengths > self.lengths) & (offsets != 0))
+        pages = self._table[writers, columns[writers]]
+        ref_counts = pool.ref_counts(pages)
+        rows = []
+        holders_left: dict[int, int] = {}
+        for index in np.flatnonzero(ref_counts > 1):
+            page = int(pages[index])
+            # Once all others have their copies, the last holder may write to the original.
+            if holders_left.setdefault(page, int(ref_counts[index])) > 1:
+                holders_left[page] -= 1
+                rows.append(int(writers[index]))
+        return rows
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep only `rows`, in that order. A row may be named more than once."""
         if self.pool is None:
             return
-        old_tables = self.tables
-        self.tables = [list(old_tables[row]) for row in rows]
-        # Retain first, so that a page that stays in use is never freed.
-        self.pool.retain(chain.from_iterable(self.tables))
-        self.pool.release(chain.from_iterable(old_tables))
-        self.mask = self.mask[list(rows)]
-        self.lengths = self.lengths[list(rows)]
+        chosen = np.array(rows, np.int64)
+        old_pages = self._held_pages()
+        self._table = self._table[chosen]
+        self._mask_start = self._mask_start[chosen]
+        self.lengths = self.lengths[chosen]
+        self.table_version = object()
+        # Retain first, so that a page that stays in use is never free.
+        self.pool.retain(self._held_pages())
+        self.pool.release(old_pages)
 
     def truncate(self, num_positions: int) -> None:
         """Keep only the first `num_positions` of every row."""
-        if self.pool is None:
+        if self.pool is None or num_positions >= self.num_positions:
             return
-        self.mask = self.mask[:, :num_positions]
-        self.lengths = self.mask.sum(1)
-        for table, length in zip(self.tables, self.lengths.tolist(), strict=True):
-            num_pages = ceil_div(length, self.pool.page_size)
-            self.pool.release(table[num_pages:])
-            del table[num_pages:]
+        old_counts = self._page_counts(self.lengths)
+        if num_positions >= self._mask_start.shape[1]:
+            self.lengths = self.lengths - (self.num_positions - num_positions)
+        else:
+            self._mask_start = self._mask_start[:, :num_positions]
+            self.lengths = self._mask_start.sum(1)
+        self.num_positions = num_positions
+
+        rows, columns = _ranges(self._page_counts(self.lengths), old_counts)
+        if len(rows) > 0:
+            self.pool.release(self._table[rows, columns])
+            self._table[rows, columns] = 0
+            self.table_version = object()
 
     def clear(self) -> None:
         self.select([])
         self.pool = None
-        self.mask = np.zeros((0, 0), bool)
+        self._reset(num_rows=0)
+
+    def _page_counts(self, lengths: Counts) -> Counts:
+        page_size = 1 if self.pool is None else self.pool.page_size
+        return (lengths + (page_size - 1)) // page_size
+
+    def _held_pages(self) -> NDArray[np.int32]:
+        """Return the pages of all rows. One that several rows share is there once for each."""
+        columns = np.arange(self._table.shape[1])
+        return self._table[columns < self._page_counts(self.lengths)[:, None]]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Sequences":
         """Return a batch that shares this one's pages."""
         duplicate = Sequences()
         if self.pool is not None:
-            duplicate.pool = self.pool
-            duplicate.mask = self.mask
+            self.pool.retain(self._held_pages())
+            duplicate._table = self._table.copy()
+            duplicate._mask_start = self._mask_start
             duplicate.lengths = self.lengths
-            duplicate.tables = [list(table) for table in self.tables]
-            self.pool.retain(chain.from_iterable(self.tables))
+            duplicate.num_positions = self.num_positions
+            duplicate.pool = self.pool
         return duplicate
 
     def __del__(self) -> None:
-        if self.pool is not None:
-            for table in self.tables:
-                self.pool.release(table)
+        # At the interpreter's exit, this module's globals may be gone already.
+        if self.pool is not None and np is not None:
+            self.pool.release(self._held_pages())
 
 
-def _tables_that_write_to_a_shared_page(
-    pool: PagePool, rows: list[tuple[list[int], int, int]]
-) -> list[list[int]]:
-    """Return the tables that need their own copy of their last page.
-
-    rows: for each row, its table and its length before and after the step.
-    """
-    tables = []
-    copies_planned: dict[int, int] = {}
-    for table, start, end in rows:
-        appends_to_last_page = end > start and start % pool.page_size != 0
-        if not appends_to_last_page:
-            continue
-        page = table[-1]
-        num_copies = copies_planned.get(page, 0)
-        # Once all others have their copies, the last holder may write to the original.
-        if pool.ref_count(page) - num_copies > 1:
-            copies_planned[page] = num_copies + 1
-            tables.append(table)
-    return tables
+def _ranges(starts: Counts, ends: Counts) -> tuple[Counts, Counts]:
+    """Return the row and the value of every integer in each row's `range(start, end)`."""
+    sizes = ends - starts
+    rows = np.arange(len(sizes)).repeat(sizes)
+    first_indices = sizes.cumsum() - sizes
+    return rows, np.arange(len(rows)) + (starts - first_indices)[rows]

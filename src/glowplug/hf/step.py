@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from glowplug.hf.sequences import Sequences
+from glowplug.hf.transfers import upload, upload_into
 
 # `PagedAttention.write` skips a token that has this slot.
 _NO_SLOT = -1
@@ -29,73 +30,144 @@ class Step:
     max_query_len: int
     token_indices: Tensor | None = None
 
-    @classmethod
-    def from_metadata(
-        cls,
-        metadata: Tensor,
-        *,
-        num_tokens: int,
-        num_seqs: int,
-        max_query_len: int,
-        token_indices: Tensor | None = None,
-    ) -> "Step":
-        """Return a step whose tensors are views of `metadata`, which `pack_metadata` laid out."""
-        slots_end = num_tokens
-        seq_lens_end = slots_end + num_seqs
-        cu_seqlens_end = seq_lens_end + num_seqs + 1
-        slots, seq_lens, cu_seqlens_q, page_table = metadata.tensor_split(
-            [slots_end, seq_lens_end, cu_seqlens_end]
-        )
-        return cls(
-            slots=slots,
+
+class DevicePageTable:
+    """A page table that stays on the device, and is sent only the entries that change.
+
+    It compares each batch with a host copy of what the device holds. So it does not matter why an
+    entry has changed, or whether the last step was of the same batch.
+    """
+
+    def __init__(self, num_rows: int, width: int, device: torch.device) -> None:
+        # A tensor that is made in inference mode could not be updated outside it.
+        with torch.inference_mode(False):
+            self.tensor = torch.zeros(num_rows, width, dtype=torch.int32, device=device)
+        self._on_device = np.zeros((num_rows, width), np.int32)
+        self._version: object = None
+
+    def update(self, sequences: Sequences) -> None:
+        """Put the batch's table in the top left corner. The rest keeps pages of earlier steps."""
+        if sequences.table_version is self._version:
+            return
+        self._version = None
+        wanted = sequences.page_table
+        num_rows, width = wanted.shape
+        differences = np.flatnonzero(self._on_device[:num_rows, :width] != wanted)
+        if len(differences) > 0:
+            rows, columns = np.divmod(differences, width)
+            pages = wanted[rows, columns]
+            flat_indices = rows * self._on_device.shape[1] + columns
+            changes = upload(np.array([flat_indices, pages], np.int32), self.tensor.device)
+            self.tensor.view(-1).index_put_((changes[0],), changes[1])
+            self._on_device[rows, columns] = pages
+        self._version = sequences.table_version
+
+
+class EagerSteps:
+    """Makes the `Step` of each forward pass that runs without a graph."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._page_table = DevicePageTable(0, 0, device)
+
+    def make(
+        self,
+        sequences: Sequences,
+        slots: NDArray[np.int64],
+        query_lens: NDArray[np.int64],
+        input_mask: NDArray[np.bool_],
+    ) -> Step:
+        """Queue the step's copies to the device.
+
+        Args:
+            sequences: The batch, with the new tokens added.
+            slots: The cache slot of each new token.
+            query_lens: The number of new tokens of each sequence.
+            input_mask: `[batch, positions]`, true where the input holds a token.
+        """
+        # Attention sizes its work by the table's shape, so the table has nothing to spare.
+        num_seqs, width = sequences.page_table.shape
+        if self._page_table.tensor.shape != (num_seqs, width):
+            self._page_table = DevicePageTable(num_seqs, width, self._device)
+        self._page_table.update(sequences)
+
+        pieces = [slots, sequences.lengths, [0], query_lens.cumsum()]
+        metadata = upload(np.concatenate(pieces).astype(np.int32), self._device)
+        device_slots, seq_lens, cu_seqlens_q = metadata.split([len(slots), num_seqs, num_seqs + 1])
+        token_indices = None
+        if not input_mask.all():
+            token_indices = upload(np.flatnonzero(input_mask), self._device)
+        return Step(
+            slots=device_slots,
             seq_lens=seq_lens,
             cu_seqlens_q=cu_seqlens_q,
-            page_table=page_table.view(num_seqs, -1),
-            max_query_len=max_query_len,
+            page_table=self._page_table.tensor,
+            max_query_len=int(query_lens.max()),
             token_indices=token_indices,
         )
 
 
-def pack_metadata(
-    sequences: Sequences,
-    slots: NDArray[np.int64],
-    query_lens: NDArray[np.int64],
-    *,
-    padding_rows: int = 0,
-    min_table_width: int = 1,
-) -> Tensor:
-    """Return a step's metadata as one int32 host tensor, so that one copy takes it to the GPU.
+class GraphInputs:
+    """The tensors that the graph of one batch size reads. They are updated in place.
 
-    It holds the slots, `seq_lens`, `cu_seqlens_q` and the page table, in that order.
+    Rows that a batch does not fill are padding: their token is not written to the cache, and
+    attends to nothing. At first, all rows are.
 
-    Args:
-        sequences: The batch, with the new tokens added.
-        slots: The cache slot of each new token.
-        query_lens: The number of new tokens of each sequence.
-        padding_rows: How many rows to append, to fill a CUDA graph's batch. Each has one token,
-            which is not written to the cache and attends to nothing.
-        min_table_width: The least number of columns of the page table.
+    Attributes:
+        input_ids, position_ids: int64 `[batch_size, 1]`.
     """
-    tables = sequences.tables
-    table_width = max([min_table_width, *map(len, tables)])
-    page_table = np.zeros((len(tables) + padding_rows, table_width), np.int32)
-    for row, pages in zip(page_table, tables, strict=False):
-        row[: len(pages)] = pages
 
-    padding_slots = [_NO_SLOT] * padding_rows
-    padding_seq_lens = [0] * padding_rows
-    padding_query_lens = [1] * padding_rows
-    cu_seqlens_q = np.cumsum([0, *query_lens, *padding_query_lens])
-    metadata = np.concatenate(
-        [
-            slots,
-            padding_slots,
-            sequences.lengths,
-            padding_seq_lens,
-            cu_seqlens_q,
-            page_table.ravel(),
-        ],
-        dtype=np.int32,
-        casting="unsafe",
-    )
-    return torch.from_numpy(metadata)
+    def __init__(self, batch_size: int, page_table: DevicePageTable) -> None:
+        device = page_table.tensor.device
+        self._page_table = page_table
+        # Positions, slots and lengths share a buffer, so that one copy takes them to the device.
+        # The positions are int64, and take up its first half.
+        self._host = np.zeros(4 * batch_size, np.int32)
+        sizes = [2 * batch_size, batch_size, batch_size]
+        positions, self._slots, self._seq_lens = np.split(self._host, np.cumsum(sizes[:-1]))
+        self._positions = positions.view(np.int64)
+        self._slots[:] = _NO_SLOT
+        self._metadata = upload(self._host, device)
+        device_positions, slots, seq_lens = self._metadata.split(sizes)
+
+        self.input_ids = torch.zeros(batch_size, 1, dtype=torch.long, device=device)
+        self.position_ids = device_positions.view(torch.long).view(batch_size, 1)
+        self.step = Step(
+            slots=slots,
+            seq_lens=seq_lens,
+            cu_seqlens_q=torch.arange(batch_size + 1, dtype=torch.int32, device=device),
+            page_table=page_table.tensor[:batch_size],
+            max_query_len=1,
+        )
+
+    def update(
+        self,
+        input_ids: Tensor,
+        positions: Tensor | NDArray[np.int64] | int,
+        sequences: Sequences,
+        slots: NDArray[np.int64],
+    ) -> None:
+        """Queue the copies for a step that adds one token to each row of `sequences`.
+
+        positions: of the new tokens. Either `[rows, 1]` in a tensor, or `[rows]` on the host, or
+        one for all rows.
+        """
+        num_rows = len(slots)
+        self._slots[:num_rows] = slots
+        self._seq_lens[:num_rows] = sequences.lengths
+        if num_rows < len(self._slots):
+            self._slots[num_rows:] = _NO_SLOT
+            self._seq_lens[num_rows:] = 0
+        if isinstance(positions, Tensor):
+            upload_into(self._metadata, self._host)
+            first_rows(self.position_ids, num_rows).copy_(positions)
+        else:
+            self._positions[:num_rows] = positions
+            upload_into(self._metadata, self._host)
+        first_rows(self.input_ids, num_rows).copy_(input_ids)
+        self._page_table.update(sequences)
+
+
+def first_rows(tensor: Tensor, num_rows: int) -> Tensor:
+    """Return `tensor[:num_rows]`, without the microseconds that slicing takes if that is all."""
+    return tensor if tensor.shape[0] == num_rows else tensor[:num_rows]

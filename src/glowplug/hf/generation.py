@@ -1,0 +1,51 @@
+"""Plug into the decoding methods that `generate` calls once it has prepared its arguments.
+
+`generate` looks such a method up on the model's class, so that is where ours go. For a model of
+that class that is not on Glowplug, they only call transformers' own.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+
+from glowplug.hf.cache import CACHE_ARGUMENTS, sequences_of
+from glowplug.hf.greedy import GreedyLoop
+
+# The first does greedy decoding too.
+_DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
+
+
+def add_decoding_methods(model_class: type) -> None:
+    """Wrap each decoding method that `model_class` inherits from `GenerationMixin`."""
+    for name in _DECODING_METHODS:
+        if getattr(model_class, name) is getattr(GenerationMixin, name):
+            setattr(model_class, name, _decoding_method(name))
+
+
+def _decoding_method(name: str) -> Callable[..., Any]:
+    @wraps(getattr(GenerationMixin, name))
+    def decode(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        stock_method = getattr(GenerationMixin, name)
+        paged_decoder = getattr(vars(model).get("forward"), "paged_decoder", None)
+        caches = [kwargs[key] for key in CACHE_ARGUMENTS if kwargs.get(key) is not None]
+        if paged_decoder is None or not caches or args:
+            return stock_method(model, input_ids, *args, **kwargs)
+
+        sequences = sequences_of(caches[0])
+        attention_mask = kwargs.get("attention_mask")
+        if attention_mask is not None:
+            # The prompt's mask is read and checked. transformers only appends ones to it.
+            sequences.generated_from = attention_mask.shape[-1]
+        try:
+            if name == "_sample":
+                loop = GreedyLoop.if_plain(model, paged_decoder, input_ids, **kwargs)
+                if loop is not None:
+                    return loop.run(sequences)
+            return stock_method(model, input_ids, **kwargs)
+        finally:
+            sequences.generated_from = None
+
+    return decode

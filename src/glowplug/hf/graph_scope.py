@@ -1,0 +1,104 @@
+"""Decide how much of a model a CUDA graph may stand in for: the decoder, all of it, or nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from glowplug.hf.hooks import ModuleWatch, has_global_hook, has_user_hook
+from glowplug.hf.structure import is_unconverted_experts
+from glowplug.layers import PagedAttention
+
+# Options, in a call or in the config, that ask for outputs which the graphs do not have.
+EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+# Outside the decoder, only modules from here are captured. Others may read values on the host.
+_KNOWN_PACKAGES = ("torch.nn.", "transformers.", "glowplug.")
+
+
+class ModelWatch:
+    """A `ModuleWatch` that also sees a value in the model's config being set."""
+
+    def __init__(self, root: Any, *, hooks: bool) -> None:
+        self._modules = ModuleWatch(root, hooks=hooks)
+        self._config = vars(root.config)
+        self._config_then = dict(self._config)
+
+    def changed(self) -> bool:
+        return self._config != self._config_then or self._modules.changed()
+
+
+class GraphScope:
+    """What graphs may cover while the model stays as it is.
+
+    Args:
+        model: The language model around `decoder`, if there is one.
+        decoder: The module that holds the blocks.
+        decoder_forward: What Glowplug has put in the place of `decoder.forward`.
+
+    Attributes:
+        can_capture: Whether all that the decoder does could be captured, if it had no hooks.
+        default_outputs: The extra outputs that the config asks for.
+    """
+
+    def __init__(
+        self, model: nn.Module | None, decoder: Any, decoder_forward: Callable[..., Any] | None
+    ) -> None:
+        _, *inside = decoder.modules()
+        if model is not None and decoder not in model.modules():
+            model = None
+        self._watch = ModelWatch(decoder if model is None else model, hooks=True)
+        self.can_capture = not any(map(_prevents_capture, inside))
+        self.default_outputs = [
+            name
+            for name in EXTRA_OUTPUTS
+            if getattr(decoder.config, name, None) not in (None, False)
+        ]
+        # The hooks of the outermost module run around its `forward`, and so around a replay.
+        self._covers_decoder = self.can_capture and not any(map(has_user_hook, inside))
+
+        self._covers_head = False
+        self._head_parameters: list[nn.Parameter] = []
+        if model is not None and self._covers_decoder:
+            not_head = {model, decoder, *inside}
+            head = [module for module in model.modules() if module not in not_head]
+            is_wrapped = has_user_hook(decoder) or decoder.forward is not decoder_forward
+            self._covers_head = not is_wrapped and all(map(_is_plain, head))
+            self._head_parameters = [p for module in head for p in module.parameters(recurse=False)]
+
+    def changed(self) -> bool:
+        return self._watch.changed()
+
+    def allows(self, with_head: bool) -> bool:
+        """Whether a graph may stand in for the decoder, or for the whole model, in this call."""
+        if has_global_hook():
+            return False
+        if not with_head:
+            return self._covers_decoder
+        if torch.is_grad_enabled() and any(p.requires_grad for p in self._head_parameters):
+            return False
+        return self._covers_head and not torch.is_autocast_enabled()
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether a module outside the decoder runs only library code that can be captured."""
+    runs_users_code = has_user_hook(module) or "forward" in vars(module)
+    is_known = type(module).__module__.startswith(_KNOWN_PACKAGES)
+    return is_known and not runs_users_code and not _prevents_capture(module)
+
+
+def _prevents_capture(module: nn.Module) -> bool:
+    rope_type = str(getattr(module, "rope_type", ""))
+    if "dynamic" in rope_type or "longrope" in rope_type:
+        # These read the largest position on the host.
+        return True
+    if is_unconverted_experts(module):
+        # transformers' experts read the routing on the host.
+        return True
+    if getattr(module, "weights_on_host", False):
+        # An offloaded layer or block. A replay would not bring its weights to the device.
+        return True
+    if isinstance(module, PagedAttention) and module.device.type == "cuda":
+        # Plain PyTorch would gather every page that the graph's page table has room for.
+        return module.selection.plan.is_fallback
+    return False

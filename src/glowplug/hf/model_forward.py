@@ -1,0 +1,75 @@
+"""Wraps a language model's forward, so that one CUDA graph runs a decode step, head included."""
+
+import inspect
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from glowplug.hf.decoder import PagedDecoder
+from glowplug.hf.generation import add_decoding_methods
+
+
+def can_wrap_forward(model: nn.Module) -> bool:
+    """Whether `model` is a language model whose `forward` is transformers' own.
+
+    A replay runs no Python, so it must not stand in for code that a user has written.
+    """
+    is_stock = type(model).__module__.startswith("transformers.models.")
+    return is_stock and hasattr(model, "generate") and "forward" not in vars(model)
+
+
+class ModelForward:
+    """Takes the place of `model.forward`. A call that no graph covers goes to the class's."""
+
+    def __init__(self, model: nn.Module, paged_decoder: PagedDecoder) -> None:
+        # Weak, so that a deleted model frees its memory at once.
+        self._model_ref = weakref.ref(model)
+        self.paged_decoder = paged_decoder
+        # transformers inspects `forward` to see which arguments a model takes.
+        signature = inspect.signature(type(model).forward)
+        _, *parameters = signature.parameters.values()
+        self.__signature__ = signature.replace(parameters=parameters)
+        self._positional_names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        paged_decoder.state.attach_model(model)
+        add_decoding_methods(type(model))
+
+    def __getstate__(self) -> tuple[nn.Module, PagedDecoder]:
+        return self._model, self.paged_decoder
+
+    def __setstate__(self, state: tuple[nn.Module, PagedDecoder]) -> None:
+        ModelForward.__init__(self, *state)
+
+    @property
+    def _model(self) -> Any:
+        model = self._model_ref()
+        if model is None:
+            raise ReferenceError("the model has been deleted")
+        return model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._model
+        if not torch.compiler.is_compiling() and self.paged_decoder.state.has_graphs:
+            output = self._replay(model, args, kwargs)
+            if output is not None:
+                return output
+        return type(model).forward(model, *args, **kwargs)
+
+    def _replay(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the model's output, or None if no graph covers the call."""
+        arguments = dict(zip(self._positional_names, args, strict=False)) | kwargs
+        if len(arguments) != len(args) + len(kwargs):
+            # An argument is given twice, or there are too many. The class's `forward` says so.
+            return None
+        # Whatever the number of last positions to keep, a decode step has only one.
+        logits_to_keep = arguments.pop("logits_to_keep", 0)
+        if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
+            return None
+        return_dict = arguments.pop("return_dict", None)
+        output = self.paged_decoder.replay_model(arguments)
+        if output is None:
+            return None
+        if return_dict is None:
+            return_dict = model.config.return_dict
+        return output if return_dict else output.to_tuple()
