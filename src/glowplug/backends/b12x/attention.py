@@ -51,6 +51,9 @@ class B12xAttention(B12xPlan[AttentionSpec]):
     - calls beyond the warmed limits, for which b12x would compile.
     """
 
+    # A fused block's kernels may write the cache in place of `write`.
+    uses_triton_write = True
+
     def __init__(self, spec: AttentionSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self._api: Any = get_b12x_paged_attention()

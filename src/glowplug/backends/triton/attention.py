@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT, dtype_name
-from glowplug._util.integers import ceil_div
+from glowplug._util.integers import ceil_div, next_power_of_two
 from glowplug.backends.base import Refusal, Route
 from glowplug.backends.triton.base import (
     HOPPER,
@@ -27,10 +27,12 @@ from glowplug.backends.triton.base import (
     index_words,
     is_aligned,
 )
-from glowplug.backends.triton.kernels.attention import ATTENTION, MERGE_SPLITS
+from glowplug.backends.triton.kernels.attention import ATTENTION
 from glowplug.backends.triton.kernels.kv_cache import WRITE_KV
+from glowplug.backends.triton.splits import LONG_KEYS, SHORT_KEYS, KeySplitter, Splits
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
+from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec
 from glowplug.ops.base import Buffers
@@ -38,12 +40,9 @@ from glowplug.ops.limits import Limits
 
 MAX_HEAD_DIM = 256
 MAX_PAGE_SIZE = 256
-MAX_SPLITS = 64
 _MAX_DECODE_ROWS = 32
 # Speculative decoding verifies a few tokens at once, and still needs its keys split.
 _VERIFY_TOKENS = 8
-# An unmeasured default: a split of fewer keys would spend its time filling the pipeline.
-_MIN_SPLIT_KEYS = 256
 _WRITE_BLOCK = 1024
 # A tensor-core tile has at least this size on each side.
 _MIN_TILE = 16
@@ -55,14 +54,14 @@ _TALL_MMA_ROWS = 64
 
 def _tile_size(size: int) -> int:
     """Round up to a size that a tensor-core tile can have: a power of two."""
-    return max(_MIN_TILE, 1 << (size - 1).bit_length())
+    return max(_MIN_TILE, next_power_of_two(size))
 
 
 def _variant_for(variants: Sequence[Variant], head_dim: int) -> Variant:
     return next(each for each in variants if each.up_to is None or head_dim <= each.up_to)
 
 
-def _cache_strides(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
+def cache_strides(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
     """Return the strides of a page, a slot and a head. Raise if the kernels cannot take them."""
     strides = k_cache.stride()
     if strides != v_cache.stride() or not is_aligned(k_cache) or not is_aligned(v_cache):
@@ -76,27 +75,51 @@ def _cache_strides(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
     return strides[:3]
 
 
+def refuse_unsupported(spec: AttentionSpec) -> None:
+    """Raise `Refusal` unless the kernels can read and write this layer's cache."""
+    assert spec.kv_dtype is not None
+    if spec.kv_dtype != spec.dtype and not spec.fp8_cache:
+        raise Refusal(
+            f"Triton needs a cache in FP8 or the queries' {dtype_name(spec.dtype)}; "
+            f"it is {dtype_name(spec.kv_dtype)}"
+        )
+    multiple = POINTER_ALIGNMENT // spec.kv_dtype.itemsize
+    if spec.head_dim % multiple or spec.head_dim > MAX_HEAD_DIM:
+        raise Refusal(
+            f"Triton needs a head size that is a multiple of {multiple} and at most "
+            f"{MAX_HEAD_DIM}; it is {spec.head_dim}"
+        )
+    if spec.page_size > MAX_PAGE_SIZE:
+        raise Refusal(f"Triton needs pages of at most {MAX_PAGE_SIZE}; they are {spec.page_size}")
+
+
 class TritonAttention(TritonPlan[AttentionSpec]):
     """Paged attention, and the write to its cache.
 
     Attributes:
         split_len: The most new tokens of a sequence whose keys can be split across SMs.
         writer: The binary that `write` launches.
+        decode_binary: The binary for sequences with the fewest new tokens.
+        splitter: Merges what `run_unmerged` leaves.
+        score_scale, softcap: The kernels' `scale` and `softcap`.
     """
+
+    # A fused block's kernels may write the cache in place of `write`.
+    uses_triton_write = True
 
     def __init__(self, spec: AttentionSpec, runtime: Runtime, table: Table) -> None:
         super().__init__(spec, runtime, table)
         assert spec.kv_dtype is not None
         self._cache_dtype = spec.kv_dtype
-        self._refuse_unsupported()
+        refuse_unsupported(spec)
         self._cache_scale_dtype = torch.float32 if spec.fp8_cache else None
         self._block_d = _tile_size(spec.head_dim)
         self._wide_head = self._block_d > _WIDE_HEAD
         # These instructions take keys and values from shared memory.
         self._has_tall_mma = runtime.target.arch in (HOPPER, *TCGEN05_ARCHS)
         # The kernel keeps scores in base 2.
-        self._scale = spec.softmax_scale * math.log2(math.e)
-        self._softcap = 0.0 if spec.softcap is None else spec.softcap
+        self.score_scale = spec.softmax_scale * math.log2(math.e)
+        self.softcap = 0.0 if spec.softcap is None else spec.softcap
 
         lists = table.sections["attention"].lists
         decode = _variant_for(lists["decode"], spec.head_dim)
@@ -109,33 +132,15 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         self._decode_len = decode_rows // spec.group_size
         self.split_len = verify_rows // spec.group_size
         self._prefill_rows = prefill.block_m
-        # How many programs fill the GPU.
-        self._wanted_programs = decode.programs_per_sm * runtime.target.sm_count
 
-        self._decode = self._attention_binary(replace(decode, block_m=decode_rows), split_kv=True)
+        self.splitter = KeySplitter(spec, runtime, decode.programs_per_sm)
+        self.decode_binary = self._attention_binary(
+            replace(decode, block_m=decode_rows), split_kv=True
+        )
         self._verify = self._attention_binary(replace(decode, block_m=verify_rows), split_kv=True)
         self._prefill = self._attention_binary(prefill, split_kv=False)
-        self._merge = self._merge_binary()
         self.writer = self._write_binary()
         self.routes = self._routes(verify_rows)
-
-    def _refuse_unsupported(self) -> None:
-        spec = self.spec
-        if spec.kv_dtype != spec.dtype and not spec.fp8_cache:
-            raise Refusal(
-                f"Triton needs a cache in FP8 or the queries' {dtype_name(spec.dtype)}; "
-                f"it is {dtype_name(self._cache_dtype)}"
-            )
-        multiple = POINTER_ALIGNMENT // self._cache_dtype.itemsize
-        if spec.head_dim % multiple or spec.head_dim > MAX_HEAD_DIM:
-            raise Refusal(
-                f"Triton needs a head size that is a multiple of {multiple} and at most "
-                f"{MAX_HEAD_DIM}; it is {spec.head_dim}"
-            )
-        if spec.page_size > MAX_PAGE_SIZE:
-            raise Refusal(
-                f"Triton needs pages of at most {MAX_PAGE_SIZE}; they are {spec.page_size}"
-            )
 
     def _fit_prefill(self, variant: Variant) -> Variant:
         """Shorten the tile for wide heads in FP8, where widening the cache takes many registers."""
@@ -172,25 +177,15 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             WINDOWED=spec.window is not None,
             SOFTCAP=spec.softcap is not None,
             SHARE_FP8=spec.fp8_cache and not uses_tall_mma,
+            SHORT_KEYS=SHORT_KEYS,
+            LONG_KEYS=LONG_KEYS,
             BLOCK_M=variant.block_m,
             BLOCK_N=variant.block_n,
             BLOCK_D=self._block_d,
+            PDL=has_dependent_launch(self.runtime),
             warps=variant.warps,
             stages=variant.stages,
             all_registers=self._wide_head and not split_kv,
-        )
-
-    def _merge_binary(self) -> Binary:
-        return MERGE_SPLITS.binary(
-            partial_ptr=torch.float32,
-            lse_ptr=torch.float32,
-            out_ptr=self.spec.dtype,
-            starts_ptr=torch.int32,
-            GROUP=self.spec.group_size,
-            HEAD_DIM=self.spec.head_dim,
-            MAX_SPLITS=MAX_SPLITS,
-            BLOCK_D=self._block_d,
-            warps=8 if self._wide_head else 4,
         )
 
     def _write_binary(self) -> Binary:
@@ -205,6 +200,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             HEAD_DIM=self.spec.head_dim,
             PAGE_SIZE=self.spec.page_size,
             BLOCK=_WRITE_BLOCK,
+            PDL=has_dependent_launch(self.runtime),
             warps=4,
         )
 
@@ -228,23 +224,15 @@ class TritonAttention(TritonPlan[AttentionSpec]):
     def binaries(self, limits: Limits) -> list[Binary]:
         binaries = [self.writer]
         if self._decode_len > 0:
-            binaries += [self._decode, self._merge]
+            binaries += [self.decode_binary, self.splitter.binary]
         if min(limits.tokens, self.split_len) > self._decode_len:
-            binaries += [self._verify, self._merge]
+            binaries += [self._verify, self.splitter.binary]
         if limits.tokens > self.split_len:
             binaries.append(self._prefill)
         return binaries
 
-    def _splits(self, num_seqs: int, max_keys: int) -> int:
-        """Return into how many parts decode splits each sequence's keys, to fill the GPU."""
-        wanted = self._wanted_programs // (num_seqs * self.spec.num_kv_heads)
-        return max(1, min(wanted, max_keys // _MIN_SPLIT_KEYS, MAX_SPLITS))
-
     def scratch_bytes(self, limits: Limits) -> int:
-        # Splitting never makes more programs than are wanted, and each writes its rows once.
-        rows = self._wanted_programs * self.split_len * self.spec.group_size
-        # A row is a partial result and its log-sum-exp.
-        return rows * (self.spec.head_dim + 1) * torch.float32.itemsize
+        return self.splitter.scratch_bytes(self.split_len * self.spec.group_size)
 
     def write(
         self,
@@ -257,7 +245,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
     ) -> None:
         """Copy `k, v: [tokens, num_kv_heads, head_dim]` into `slots: [tokens]` of the caches."""
         spec = self.spec
-        cache_strides = _cache_strides(k_cache, v_cache)
+        layout = cache_strides(k_cache, v_cache)
         k = aligned(k)
         v = aligned(v)
         stride_k_token, stride_k_head, _ = k.stride()
@@ -270,7 +258,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         sizes = num_slots, spec.num_kv_heads
         strides = stride_slots, stride_k_token, stride_k_head, stride_v_token, stride_v_head
         grid = k.shape[0], ceil_div(spec.num_kv_heads * spec.head_dim, _WRITE_BLOCK), 1
-        self.runtime.launch(self.writer, grid, *pointers, *sizes, *strides, *cache_strides)
+        self.runtime.launch(self.writer, grid, *pointers, *sizes, *strides, *layout)
 
     def _choose_decode(self, longest: int, num_seqs: int) -> tuple[Binary, int]:
         """Return the split-KV binary for a batch, and the most rows of a sequence that it takes.
@@ -278,13 +266,13 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         `longest` bounds a sequence's new tokens. With 0 rows, the binary need not be launched.
         """
         if longest <= self._decode_len:
-            return self._decode, longest * self.spec.group_size
+            return self.decode_binary, longest * self.spec.group_size
         if longest <= self.split_len:
             return self._verify, longest * self.spec.group_size
         if num_seqs == 1:
-            return self._decode, 0
+            return self.decode_binary, 0
         # A mixed batch launches prefill too, and each kernel skips the other's sequences.
-        return self._decode, self._decode_len * self.spec.group_size
+        return self.decode_binary, self._decode_len * self.spec.group_size
 
     def run(
         self,
@@ -298,13 +286,33 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         max_query_len: int,
     ) -> Tensor:
         """q: [tokens, num_heads, head_dim] -> the same shape. See `PagedAttention.forward`."""
+        out, pending = self.run_unmerged(
+            buffers, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
+        )
+        if pending is not None:
+            self.splitter.merge(out, pending)
+        return out
+
+    def run_unmerged(
+        self,
+        buffers: Buffers,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        page_table: Tensor,
+        seq_lens: Tensor,
+        cu_seqlens_q: Tensor,
+        max_query_len: int,
+    ) -> tuple[Tensor, Splits | None]:
+        """Run all but the merge. Return the result, and the splits that it still lacks, if any."""
         spec = self.spec
         launch = self.runtime.launch
-        stride_page, stride_slot, stride_head = _cache_strides(k_cache, v_cache)
+        stride_page, stride_slot, stride_head = cache_strides(k_cache, v_cache)
         q = aligned(q)
         stride_q_token, stride_q_head, _ = q.stride()
         if page_table.stride(1) != 1:
             page_table = page_table.contiguous()
+        seq_lens = seq_lens.contiguous()
         starts = cu_seqlens_q.contiguous()
         tokens = q.shape[0]
         kv_heads = spec.num_kv_heads
@@ -315,10 +323,13 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         decode_binary, decode_rows = self._choose_decode(longest, num_seqs)
 
         out = q.new_empty(q.shape)
+        pending = None
+        if decode_rows > 0:
+            pending = self.splitter.allocate(seq_lens, starts, decode_rows, window)
         # The kernel's arguments after `lse_ptr`, which are the same for prefill and decode.
         batch = (
             page_table,
-            seq_lens.contiguous(),
+            seq_lens,
             starts,
             buffers.get("k_scale"),
             buffers.get("v_scale"),
@@ -330,8 +341,9 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             max_keys,
             decode_rows,
             window,
-            self._scale,
-            self._softcap,
+            0 if pending is None else pending.short_splits,
+            self.score_scale,
+            self.softcap,
             stride_q_token,
             stride_q_head,
             stride_page,
@@ -344,17 +356,9 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             # Each sequence may end in one tile that is not full.
             row_tiles = tokens * spec.group_size // self._prefill_rows + num_seqs
             grid = (row_tiles + 1) * kv_heads, 1, 1
-            partial = lse = None
-            launch(self._prefill, grid, q, k_cache, v_cache, out, partial, lse, *batch)
-        if decode_rows > 0:
-            splits = self._splits(num_seqs, window)
-            # With one split the kernel writes `out` itself, but still needs these tensors.
-            partial_rows = num_seqs * kv_heads * decode_rows * splits if splits > 1 else 1
-            partial = q.new_empty((partial_rows, spec.head_dim), dtype=torch.float32)
-            lse = partial.new_empty((partial_rows,))
-            grid = (num_seqs + 1) * kv_heads, splits, 1
-            launch(decode_binary, grid, q, k_cache, v_cache, out, partial, lse, *batch)
-            if splits > 1:
-                grid = num_seqs * kv_heads, decode_rows, 1
-                launch(self._merge, grid, partial, lse, out, starts, tokens, kv_heads, splits)
-        return out
+            launch(self._prefill, grid, q, k_cache, v_cache, out, None, None, *batch)
+        if pending is None:
+            return out, None
+        grid = (num_seqs + 1) * kv_heads, pending.splits, 1
+        launch(decode_binary, grid, q, k_cache, v_cache, out, pending.partial, pending.lse, *batch)
+        return out, pending if pending.splits > 1 else None

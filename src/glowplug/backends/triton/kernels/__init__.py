@@ -5,7 +5,10 @@ Entry kernels, which a plan launches:
     gemm.py        GEMM, and the sum that ends split-K
     moe.py         routing, the experts' GEMM, and the sum over a token's experts
     router.py      each token's logits, its choice of experts and their weights
-    attention.py   paged attention, and the merge that ends split-KV
+    attention.py   paged attention
+    splits.py      the merge that ends split-KV, with or without a quantizer
+    rope.py        q/k norm, RoPE and the write to the KV cache
+    rope_attention.py  decode attention that does the work of rope.py first
     kv_cache.py    the write to the KV cache
     quantize.py    activation quantizers
     fused.py       RMSNorm and SiLU-and-multiply, each fused with a quantizer
@@ -24,6 +27,7 @@ Their helpers:
     rms.py         the steps of an RMS norm
     parts.py       the sum of a result that was left in parts
     softmax.py     the main loop of attention
+    heads.py       the norm and the rotation of a head
     indices.py     safe reads of a batch's metadata
     dependent.py   the wait and the prefetch of dependent launch
 

@@ -4,9 +4,12 @@ The query heads of one KV head share a tile: row `r` of a sequence is query `r /
 `r % GROUP`. Scores are kept in base 2, so `scale` includes log2(e).
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.encode import exponent_bits
 from glowplug.backends.triton.kernels.indices import (
     clamp_count,
@@ -22,7 +25,51 @@ from glowplug.backends.triton.kernels.softmax import (
     TileRange,
     attend,
 )
-from glowplug.jit.binary import Kernel
+from glowplug.backends.triton.kernels.splits import SplitRule, count_splits
+
+
+class Work(NamedTuple):
+    """One program's share: rows of a sequence from `first_row` on, and one split of its keys."""
+
+    kv_head: tl.tensor
+    first_token: tl.tensor
+    num_queries: tl.tensor
+    num_keys: tl.tensor
+    first_row: tl.tensor
+    used_splits: tl.tensor
+
+
+class Cache(NamedTuple):
+    """The KV cache, and the sequence's row of the page table. Only FP8 has scales."""
+
+    k_ptr: tl.tensor
+    v_ptr: tl.tensor
+    k_scale_ptr: tl.tensor
+    v_scale_ptr: tl.tensor
+    table_ptr: tl.tensor
+    num_pages: tl.tensor
+    stride_page: tl.tensor
+    stride_slot: tl.tensor
+    stride_head: tl.tensor
+
+
+class Scoring(NamedTuple):
+    """What a layer does to its scores."""
+
+    sinks_ptr: tl.tensor
+    window: tl.tensor
+    scale: tl.tensor
+    softcap: tl.tensor
+
+
+class Results(NamedTuple):
+    """`out: [num_tokens, width]`. Decode also has the partial results of `splits.py`."""
+
+    out_ptr: tl.tensor
+    partial_ptr: tl.tensor
+    lse_ptr: tl.tensor
+    width: tl.tensor
+    decode_rows: tl.tensor
 
 
 @triton.jit
@@ -40,10 +87,10 @@ def _row_offsets(
 
 
 @triton.jit
-def _zero_padding(
+def zero_rows(
     out_ptr: tl.tensor, first_token: tl.tensor, end_token: tl.tensor, width: tl.tensor
 ) -> None:
-    """Clear the rows of tokens that belong to no sequence."""
+    """Clear the results of these tokens, which belong to no sequence."""
     BLOCK: tl.constexpr = 4096
     out_ptr += tl.cast(first_token, tl.int64) * width
     size = (end_token - first_token).to(tl.int64) * width
@@ -71,6 +118,139 @@ def _queries_in_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def attend_and_store(
+    q: tl.tensor,
+    work: Work,
+    cache: Cache,
+    scoring: Scoring,
+    results: Results,
+    config: LoopConfig,
+    GROUP: tl.constexpr,
+    WINDOWED: tl.constexpr,
+) -> None:
+    """Run `q: [BLOCK_M, BLOCK_D]` over this program's keys. The grid must be `attention`'s."""
+    DECODE: tl.constexpr = results.partial_ptr is not None
+    LOG2_E: tl.constexpr = 1.4426950408889634
+    BLOCK_M: tl.constexpr = q.shape[0]
+    BLOCK_D: tl.constexpr = q.shape[1]
+    BLOCK_N: tl.constexpr = config.BLOCK_N
+    HEAD_DIM: tl.constexpr = config.HEAD_DIM
+    kv_head, first_token, num_queries, num_keys, first_row, used_splits = work
+    split = tl.program_id(1)
+    num_rows = num_queries * GROUP
+    rows = first_row + tl.arange(0, BLOCK_M)
+    positions = num_keys - num_queries + rows // GROUP
+
+    # Start the softmax. A finite peak keeps a row that sees no key free of NaN.
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    peak = tl.full((BLOCK_M,), -1e30, tl.float32)
+    if scoring.sinks_ptr is not None:
+        # Only the first split starts from the sink, so that it is counted once.
+        sink = tl.load(scoring.sinks_ptr + kv_head * GROUP + rows % GROUP) * LOG2_E
+        sink = tl.where(split == 0, sink, float("-inf"))
+        peak = tl.maximum(peak, sink)
+        total = tl.exp2(sink - peak)
+
+    # Gather all that scales a score into one factor per row.
+    scales = tl.broadcast_to(scoring.scale, (BLOCK_M,))
+    if cache.k_scale_ptr is not None:
+        scales *= tl.load(cache.k_scale_ptr)
+        if q.dtype == tl.bfloat16:
+            # FP8 turns into float16 in a quarter of the instructions, so both products use that.
+            q, q_scales = _queries_in_float16(q)
+            scales *= q_scales
+    tanh_scales = scales
+    if config.SOFTCAP:
+        # The scale moves inside the tanh, and the softcap takes its place outside.
+        tanh_scales = 2.0 * scales / scoring.softcap
+        scales = tl.broadcast_to(scoring.softcap * LOG2_E, (BLOCK_M,))
+    queries = Queries(q, positions, scales, tanh_scales)
+
+    first_position = num_keys - num_queries + first_row // GROUP
+    first_key = 0
+    if WINDOWED:
+        first_key = tl.maximum(first_position + 1 - scoring.window, 0)
+    keys = PagedKeys(
+        k_ptr=cache.k_ptr + kv_head * cache.stride_head,
+        v_ptr=cache.v_ptr + kv_head * cache.stride_head,
+        table_ptr=cache.table_ptr,
+        num_pages=cache.num_pages,
+        stride_page=cache.stride_page,
+        stride_slot=cache.stride_slot,
+        first_key=first_key,
+        num_keys=num_keys,
+        window=scoring.window,
+    )
+
+    # Choose the tiles of keys. In prefill, those between the edge of the window and the diagonal
+    # need no mask, and get a faster loop of their own.
+    first_tile = first_key // BLOCK_N
+    first_unmasked = 0
+    num_unmasked = 0
+    if DECODE:
+        # The last split always gets the last tile, which holds the newest key.
+        all_tiles = tl.maximum(tl.cdiv(num_keys, BLOCK_N) - first_tile, 0)
+        end_tile = first_tile + all_tiles * (split + 1) // used_splits
+        first_tile += all_tiles * split // used_splits
+    else:
+        last_row = tl.minimum(first_row + BLOCK_M, num_rows) - 1
+        end_key = tl.maximum(num_keys - num_queries + last_row // GROUP + 1, 0)
+        end_tile = tl.cdiv(end_key, BLOCK_N)
+        if WINDOWED:
+            first_unmasked = tl.cdiv(tl.maximum(end_key - scoring.window, 0), BLOCK_N)
+        end_unmasked = tl.maximum(first_position + 1, 0) // BLOCK_N
+        num_unmasked = tl.maximum(end_unmasked - first_unmasked, 0)
+        if num_unmasked > 0:
+            acc, total, peak = attend(
+                acc,
+                total,
+                peak,
+                queries,
+                keys,
+                TileRange(first_unmasked, num_unmasked, gap_start=0, gap_size=0),
+                config,
+                MASKED=False,
+                WINDOWED=False,
+            )
+    num_masked = end_tile - first_tile - num_unmasked
+    if not WINDOWED:
+        # With no window, all masked tiles come after the others.
+        first_tile += num_unmasked
+    if num_masked > 0:
+        acc, total, peak = attend(
+            acc,
+            total,
+            peak,
+            queries,
+            keys,
+            TileRange(first_tile, num_masked, gap_start=first_unmasked, gap_size=num_unmasked),
+            config,
+            MASKED=True,
+            WINDOWED=WINDOWED,
+        )
+
+    # Normalise and store. A row that saw no key gives zeros.
+    total = tl.where(total == 0, 1.0, total)
+    if cache.v_scale_ptr is None:
+        acc *= (1.0 / total)[:, None]
+    else:
+        acc *= (tl.load(cache.v_scale_ptr) / total)[:, None]
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    mask = (rows < num_rows)[:, None] & (dims < HEAD_DIM)
+    if DECODE:
+        is_split = used_splits > 1
+        part = (tl.program_id(0).to(tl.int64) * results.decode_rows + rows) * tl.num_programs(1)
+        part += split
+        tl.store(results.lse_ptr + part, peak + tl.log2(total), (rows < num_rows) & is_split)
+        tl.store(results.partial_ptr + part[:, None] * HEAD_DIM + dims, acc, mask & is_split)
+        mask &= ~is_split
+    out_offsets = _row_offsets(rows, first_token, kv_head, results.width, HEAD_DIM, GROUP)
+    out = acc.to(results.out_ptr.dtype.element_ty)
+    tl.store(results.out_ptr + out_offsets[:, None] + dims, out, mask)
+
+
+@triton.jit
 def attention(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -91,6 +271,7 @@ def attention(
     max_keys: tl.int32,
     decode_rows: tl.int32,
     window: tl.int32,
+    short_splits: tl.int32,
     scale: tl.float32,
     softcap: tl.float32,
     stride_qt: tl.int64,
@@ -105,23 +286,25 @@ def attention(
     WINDOWED: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SHARE_FP8: tl.constexpr,
+    SHORT_KEYS: tl.constexpr,
+    LONG_KEYS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Causal attention of `q: [num_tokens, num_kv_heads * GROUP, HEAD_DIM]` over a paged cache.
 
     Grid: ((items + 1) * num_kv_heads, splits). The extra item clears the rows of padding tokens.
 
     With `partial_ptr` this is decode. An item is a sequence of at most `decode_rows` rows, whose
-    keys are split evenly. Several splits write `partial: [items, kv heads, decode_rows, splits,
-    HEAD_DIM]` and its log-sum-exp for `merge_splits`.
+    keys are split as `splits.py` describes.
 
     Otherwise it is prefill, for the longer sequences. An item is a tile of rows, and sequence `s`
     owns the items from `starts[s] * GROUP // BLOCK_M + s`.
     """
+    wait_for_inputs(PDL)
     DECODE: tl.constexpr = partial_ptr is not None
-    LOG2_E: tl.constexpr = 1.4426950408889634
     kv_head = tl.program_id(0) % num_kv_heads
     item = tl.program_id(0) // num_kv_heads
     num_items = tl.num_programs(0) // num_kv_heads - 1
@@ -130,9 +313,9 @@ def attention(
     width = num_kv_heads * (GROUP * HEAD_DIM)
     if item == num_items:
         if (kv_head == 0) & (split == 0):
-            _zero_padding(out_ptr, 0, clamp_count(tl.load(starts_ptr), num_tokens), width)
+            zero_rows(out_ptr, 0, clamp_count(tl.load(starts_ptr), num_tokens), width)
             end_token = largest_offset(starts_ptr, num_seqs, num_tokens)
-            _zero_padding(out_ptr, end_token, num_tokens, width)
+            zero_rows(out_ptr, end_token, num_tokens, width)
         return
 
     # Find this program's sequence and rows.
@@ -146,162 +329,42 @@ def attention(
     num_rows = num_queries * GROUP
     if DECODE:
         first_row = 0
+        used_splits = count_splits(
+            num_keys, SplitRule(window, splits, short_splits, SHORT_KEYS, LONG_KEYS)
+        )
     else:
+        used_splits = 1
         first_row = (item - first_token * GROUP // BLOCK_M - seq) * BLOCK_M
     has_no_rows = (first_row < 0) | (first_row >= num_rows)
     belongs_to_other_launch = (num_rows <= decode_rows) != DECODE
-    if has_no_rows | belongs_to_other_launch:
+    if has_no_rows | belongs_to_other_launch | (split >= used_splits):
         return
 
-    # Load the queries.
     rows = first_row + tl.arange(0, BLOCK_M)
     dims = tl.arange(0, BLOCK_D)[None, :]
     mask = (rows < num_rows)[:, None] & (dims < HEAD_DIM)
     q_offsets = _row_offsets(rows, first_token, kv_head, stride_qt, stride_qh, GROUP)
     q = tl.load(q_ptr + q_offsets[:, None] + dims, mask, other=0.0)
-    positions = num_keys - num_queries + rows // GROUP
-    k_ptr += kv_head * stride_head
-    v_ptr += kv_head * stride_head
-    table_ptr += seq * stride_table
-
-    # Start the softmax. A finite peak keeps a row that sees no key free of NaN.
-    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    total = tl.zeros((BLOCK_M,), tl.float32)
-    peak = tl.full((BLOCK_M,), -1e30, tl.float32)
-    if sinks_ptr is not None:
-        # Only the first split starts from the sink, so that it is counted once.
-        sink = tl.load(sinks_ptr + kv_head * GROUP + rows % GROUP) * LOG2_E
-        sink = tl.where(split == 0, sink, float("-inf"))
-        peak = tl.maximum(peak, sink)
-        total = tl.exp2(sink - peak)
-
-    # Gather all that scales a score into one factor per row.
-    scales = tl.broadcast_to(scale, (BLOCK_M,))
-    if k_scale_ptr is not None:
-        scales *= tl.load(k_scale_ptr)
-        if q.dtype == tl.bfloat16:
-            # FP8 turns into float16 in a quarter of the instructions, so both products use that.
-            q, q_scales = _queries_in_float16(q)
-            scales *= q_scales
-    tanh_scales = scales
-    if SOFTCAP:
-        # The scale moves inside the tanh, and the softcap takes its place outside.
-        tanh_scales = 2.0 * scales / softcap
-        scales = tl.broadcast_to(softcap * LOG2_E, (BLOCK_M,))
-    queries = Queries(q, positions, scales, tanh_scales)
-
-    first_position = num_keys - num_queries + first_row // GROUP
-    first_key = 0
-    if WINDOWED:
-        first_key = tl.maximum(first_position + 1 - window, 0)
-    cache = PagedKeys(
-        k_ptr=k_ptr,
-        v_ptr=v_ptr,
-        table_ptr=table_ptr,
-        num_pages=num_pages,
-        stride_page=stride_page,
-        stride_slot=stride_slot,
-        first_key=first_key,
-        num_keys=num_keys,
-        window=window,
+    attend_and_store(
+        q,
+        Work(kv_head, first_token, num_queries, num_keys, first_row, used_splits),
+        Cache(
+            k_ptr=k_ptr,
+            v_ptr=v_ptr,
+            k_scale_ptr=k_scale_ptr,
+            v_scale_ptr=v_scale_ptr,
+            table_ptr=table_ptr + seq * stride_table,
+            num_pages=num_pages,
+            stride_page=stride_page,
+            stride_slot=stride_slot,
+            stride_head=stride_head,
+        ),
+        Scoring(sinks_ptr, window, scale, softcap),
+        Results(out_ptr, partial_ptr, lse_ptr, width, decode_rows),
+        LoopConfig(HEAD_DIM, PAGE_SIZE, BLOCK_N, SOFTCAP, SHARE_FP8),
+        GROUP,
+        WINDOWED,
     )
-
-    # Choose the tiles of keys. In prefill, those between the edge of the window and the diagonal
-    # need no mask, and get a faster loop of their own.
-    first_tile = first_key // BLOCK_N
-    first_unmasked = 0
-    num_unmasked = 0
-    if DECODE:
-        all_tiles = tl.maximum(tl.cdiv(num_keys, BLOCK_N) - first_tile, 0)
-        end_tile = first_tile + all_tiles * (split + 1) // splits
-        first_tile += all_tiles * split // splits
-    else:
-        last_row = tl.minimum(first_row + BLOCK_M, num_rows) - 1
-        end_key = tl.maximum(num_keys - num_queries + last_row // GROUP + 1, 0)
-        end_tile = tl.cdiv(end_key, BLOCK_N)
-        if WINDOWED:
-            first_unmasked = tl.cdiv(tl.maximum(end_key - window, 0), BLOCK_N)
-        end_unmasked = tl.maximum(first_position + 1, 0) // BLOCK_N
-        num_unmasked = tl.maximum(end_unmasked - first_unmasked, 0)
-        if num_unmasked > 0:
-            acc, total, peak = attend(
-                acc,
-                total,
-                peak,
-                queries,
-                cache,
-                TileRange(first_unmasked, num_unmasked, gap_start=0, gap_size=0),
-                LoopConfig(HEAD_DIM, PAGE_SIZE, BLOCK_N, SOFTCAP, SHARE_FP8),
-                MASKED=False,
-                WINDOWED=False,
-            )
-    num_masked = end_tile - first_tile - num_unmasked
-    if not WINDOWED:
-        # With no window, all masked tiles come after the others.
-        first_tile += num_unmasked
-    if num_masked > 0:
-        acc, total, peak = attend(
-            acc,
-            total,
-            peak,
-            queries,
-            cache,
-            TileRange(first_tile, num_masked, gap_start=first_unmasked, gap_size=num_unmasked),
-            LoopConfig(HEAD_DIM, PAGE_SIZE, BLOCK_N, SOFTCAP, SHARE_FP8),
-            MASKED=True,
-            WINDOWED=WINDOWED,
-        )
-
-    # Normalise and store. A row that saw no key gives zeros.
-    total = tl.where(total == 0, 1.0, total)
-    if v_scale_ptr is None:
-        acc *= (1.0 / total)[:, None]
-    else:
-        acc *= (tl.load(v_scale_ptr) / total)[:, None]
-    if DECODE:
-        part = (tl.program_id(0).to(tl.int64) * decode_rows + rows) * splits + split
-        tl.store(lse_ptr + part, peak + tl.log2(total), (rows < num_rows) & (splits > 1))
-        tl.store(partial_ptr + part[:, None] * HEAD_DIM + dims, acc, mask & (splits > 1))
-        mask &= splits == 1
-    out_offsets = _row_offsets(rows, first_token, kv_head, width, HEAD_DIM, GROUP)
-    tl.store(out_ptr + out_offsets[:, None] + dims, acc.to(out_ptr.dtype.element_ty), mask)
-
-
-@triton.jit
-def merge_splits(
-    partial_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    num_tokens: tl.int32,
-    num_kv_heads: tl.int32,
-    splits: tl.int32,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> None:
-    """Weigh decode's splits by their log-sum-exp. Grid: (num_seqs * num_kv_heads, decode_rows)."""
-    kv_head = tl.program_id(0) % num_kv_heads
-    seq = tl.program_id(0) // num_kv_heads
-    row = tl.program_id(1)
-    decode_rows = tl.num_programs(1)
-    first_token, num_queries = token_range(starts_ptr, seq, num_tokens)
-    num_rows = num_queries * GROUP
-    if (row >= num_rows) | (num_rows > decode_rows):
-        return
-
-    split = tl.arange(0, MAX_SPLITS)
-    dims = tl.arange(0, BLOCK_D)
-    part = (tl.program_id(0).to(tl.int64) * decode_rows + row) * splits + split
-    lse = tl.load(lse_ptr + part, split < splits, other=float("-inf"))
-    mask = (split < splits)[:, None] & (dims < HEAD_DIM)[None, :]
-    partial = tl.load(partial_ptr + part[:, None] * HEAD_DIM + dims[None, :], mask, other=0.0)
-    weights = tl.exp2(lse - tl.max(lse))
-    out = tl.sum(partial * weights[:, None], 0) / tl.sum(weights)
-    width = num_kv_heads * (GROUP * HEAD_DIM)
-    offset = _row_offsets(row, first_token, kv_head, width, HEAD_DIM, GROUP)
-    tl.store(out_ptr + offset + dims, out.to(out_ptr.dtype.element_ty), dims < HEAD_DIM)
 
 
 ATTENTION = kernels_by_itemsize(
@@ -309,4 +372,3 @@ ATTENTION = kernels_by_itemsize(
     multiples={"stride_qt": 8, "stride_qh": 8},
     unaligned=("lse_ptr", "table_ptr", "lens_ptr", "starts_ptr"),
 )
-MERGE_SPLITS = Kernel(merge_splits, unaligned=("lse_ptr", "starts_ptr"))

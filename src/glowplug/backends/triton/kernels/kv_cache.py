@@ -1,18 +1,49 @@
 """The write to a paged KV cache, `[num_pages, PAGE_SIZE, num_kv_heads, HEAD_DIM]`."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.encode import saturating_divide, to_e4m3
 from glowplug.backends.triton.kernels.indices import load_indices
 from glowplug.jit.binary import POINTER_ALIGNMENT, Kernel
 
 
+class CacheLayout(NamedTuple):
+    """The size and the strides that the caches of k and v share."""
+
+    num_slots: tl.tensor
+    stride_page: tl.tensor
+    stride_slot: tl.tensor
+    stride_head: tl.tensor
+
+
 @triton.jit
-def _to_fp8(values: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
-    return to_e4m3(saturating_divide(values.to(tl.float32), tl.load(scale_ptr + tl.arange(0, 1))))
+def store_in_slot(
+    values: tl.tensor,
+    cache_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    slot: tl.tensor,
+    heads: tl.tensor,
+    dims: tl.tensor,
+    mask: tl.tensor,
+    layout: CacheLayout,
+    PAGE_SIZE: tl.constexpr,
+) -> None:
+    """Store a 2D tile of a token's keys or values, in FP8 if there is a scale.
+
+    A slot outside the cache is skipped.
+    """
+    if scale_ptr is not None:
+        scale = tl.broadcast_to(tl.load(scale_ptr), (1, 1))
+        values = to_e4m3(saturating_divide(values.to(tl.float32), scale))
+    page_offset = (slot // PAGE_SIZE).to(tl.int64) * layout.stride_page
+    slot_ptr = cache_ptr + page_offset + slot % PAGE_SIZE * layout.stride_slot
+    in_cache = (slot >= 0) & (slot < layout.num_slots)
+    tl.store(slot_ptr + heads * layout.stride_head + dims, values, mask & in_cache)
 
 
 @triton.jit
@@ -37,26 +68,24 @@ def write_kv(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Copy `k, v: [tokens, num_kv_heads, HEAD_DIM]` to their slots, in FP8 if there are scales.
 
     Grid: (tokens, blocks of num_kv_heads * HEAD_DIM). A slot outside the cache is skipped.
     """
+    wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     slot = load_indices(slots_ptr, token, stride_slots, mask=True)
-    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     head = index // HEAD_DIM
     dim = index % HEAD_DIM
-    mask = (head < num_kv_heads) & (slot >= 0) & (slot < num_slots)
+    mask = head < num_kv_heads
     k = tl.load(k_ptr + token * stride_kt + head * stride_kh + dim, mask)
     v = tl.load(v_ptr + token * stride_vt + head * stride_vh + dim, mask)
-    if k_scale_ptr is not None:
-        k = _to_fp8(k, k_scale_ptr)
-        v = _to_fp8(v, v_scale_ptr)
-    offsets = (slot // PAGE_SIZE).to(tl.int64) * stride_page + slot % PAGE_SIZE * stride_slot
-    offsets += head * stride_head + dim
-    tl.store(k_cache_ptr + offsets, k, mask)
-    tl.store(v_cache_ptr + offsets, v, mask)
+    layout = CacheLayout(num_slots, stride_page, stride_slot, stride_head)
+    store_in_slot(k, k_cache_ptr, k_scale_ptr, slot, head, dim, mask, layout, PAGE_SIZE)
+    store_in_slot(v, v_cache_ptr, v_scale_ptr, slot, head, dim, mask, layout, PAGE_SIZE)
 
 
 def kernels_by_itemsize(
