@@ -14,6 +14,7 @@ from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
 from glowplug.jit.binary import Binary
+from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec
 from glowplug.ops.base import Buffers
@@ -28,7 +29,7 @@ _UNUSED_PARTIAL_SIZE = 4
 
 
 @dataclass(frozen=True)
-class _Config:
+class GemmConfig:
     """What is launched for one range of token counts."""
 
     span: TokenRange
@@ -53,7 +54,12 @@ class _Config:
 
 
 class TritonGemm(WeightedPlan[GemmSpec]):
-    """Launches the activation quantizer if there is one, `gemm`, and `sum_splits` after split-K."""
+    """Launches the activation quantizer if there is one, `gemm`, and `sum_splits` after split-K.
+
+    Attributes:
+        configs: What is launched for each range of token counts, in rising order.
+        last_tokens: The largest token count of each config.
+    """
 
     takes_quantized_input = True
 
@@ -62,8 +68,8 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         # The kernel's sizes, which are padded to whole 16-byte loads.
         self._n = round_up(spec.n, VECTOR)
         self._k = round_up(spec.k, VECTOR)
-        self._configs = [self._config(span) for span in self.spans]
-        self._last_tokens = self._last_token_counts()
+        self.configs = [self._config(span) for span in self.spans]
+        self.last_tokens = self._last_token_counts()
         self._sum = SUM_SPLITS.binary(
             partial_ptr=torch.float32,
             out_ptr=spec.dtype,
@@ -73,7 +79,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         )
         self.routes = self._routes()
 
-    def _config(self, span: TokenRange) -> _Config:
+    def _config(self, span: TokenRange) -> GemmConfig:
         variant = span.variant
         activations = self.activations(span)
         binary = GEMM.binary(
@@ -81,11 +87,12 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             bias_ptr=self.spec.dtype,
             out_ptr=self.spec.dtype,
             partial_ptr=torch.float32 if variant.split_k else None,
+            PDL=has_dependent_launch(self.runtime),
         )
         max_splits = 1
         if variant.split_k:
             max_splits = max(1, min(self._k // _MIN_SPLIT_K, MAX_SPLITS))
-        return _Config(
+        return GemmConfig(
             span=span,
             variant=variant,
             activations=activations,
@@ -102,7 +109,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         before it stays in use until those tiles would fill half of the SMs.
         """
         counts = [span.last for span in self.spans]
-        last = self._configs[-1]
+        last = self.configs[-1]
         # Keep the table's ranges if they were measured, or if split-K already fills the GPU.
         if self.section.measured_on or last.variant.split_k:
             return counts
@@ -115,7 +122,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
     def _routes(self) -> tuple[Route, ...]:
         routes = []
         first = 1
-        for config, last in zip(self._configs, self._last_tokens, strict=True):
+        for config, last in zip(self.configs, self.last_tokens, strict=True):
             detail = "split-K" if config.splits_k(first) else None
             routes.append(self.route(config.span, first, last, detail))
             first = last + 1
@@ -123,7 +130,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
 
     def binaries(self, limits: Limits) -> list[Binary]:
         binaries: list[Binary] = []
-        for config in self._configs:
+        for config in self.configs:
             # This goes by the table's range, which does not depend on the SM count.
             if config.span.first <= limits.tokens:
                 binaries += [*config.activations.binaries, config.binary]
@@ -133,7 +140,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
 
     def scratch_bytes(self, limits: Limits) -> int:
         most = 0
-        for config, route in zip(self._configs, self.routes, strict=True):
+        for config, route in zip(self.configs, self.routes, strict=True):
             if route.min_tokens > limits.tokens:
                 break
             tokens = limits.tokens
@@ -145,7 +152,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             most = max(most, size)
         return most
 
-    def _partial_bytes(self, config: _Config, tokens: int) -> int:
+    def _partial_bytes(self, config: GemmConfig, tokens: int) -> int:
         """Bound the partial sums of split-K, which never makes more programs than it wants."""
         tile = config.variant.block_m * config.variant.block_n
         values = min(config.wanted_programs * tile, config.max_splits * tokens * self._n)
@@ -162,7 +169,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
 
     def activations_at(self, tokens: int) -> Activations:
         """Return what prepares the input of a call with this many tokens."""
-        return self._configs[bisect_left(self._last_tokens, tokens)].activations
+        return self.configs[bisect_left(self.last_tokens, tokens)].activations
 
     def run(self, buffers: Buffers, x: Tensor, operand: Operand | None = None) -> Tensor:
         """x: [tokens, k] -> [tokens, n].
@@ -171,7 +178,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         """
         tokens = x.shape[0]
         n = self._n
-        config = self._configs[bisect_left(self._last_tokens, tokens)]
+        config = self.configs[bisect_left(self.last_tokens, tokens)]
         grid = config.grid(tokens)
         _, splits, _ = grid
 

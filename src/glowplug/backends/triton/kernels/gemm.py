@@ -1,11 +1,79 @@
 """GEMM, and the sum that ends split-K."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.loaders import Inputs, TileConfig, Weights
-from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply
+from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply, prefetch_weights
 from glowplug.jit.binary import Kernel
+
+
+class Bias(NamedTuple):
+    """A layer's bias. A layer without one has a `size` of 0, so that one binary serves both."""
+
+    ptr: tl.tensor
+    size: tl.tensor
+
+
+class Output(NamedTuple):
+    """Where a layer's result goes: `width` columns, from `first_column`, of rows `stride` apart."""
+
+    # [num_tokens, stride], written if K is not split.
+    ptr: tl.tensor
+    # Float32 [splits, num_tokens, stride], written if it is. None in a variant that never splits.
+    partial_ptr: tl.tensor
+    first_column: tl.tensor
+    width: tl.tensor
+    stride: tl.tensor
+
+
+@triton.jit
+def write_tile(
+    inputs: Inputs,
+    weights: Weights,
+    bias: Bias,
+    output: Output,
+    tile_n: tl.tensor,
+    k: tl.tensor,
+    config: TileConfig,
+    PDL: tl.constexpr,
+) -> None:
+    """Compute and store column tile `tile_n` of one layer. The grid's second axis splits K."""
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    steps = tl.cdiv(k, config.BLOCK_K)
+    first_step = steps * split // splits
+    end_step = steps * (split + 1) // splits
+    first_row = tile_n * config.BLOCK_N
+    prefetch_weights(weights, first_row, k, first_step, end_step, config, PDL)
+    wait_for_inputs(PDL)
+    acc, _ = multiply(
+        inputs=inputs,
+        weights=weights,
+        second_weights=Weights(None, None, None),
+        first_row=first_row,
+        k=k,
+        first_step=first_step,
+        end_step=end_step,
+        config=config,
+    )
+
+    columns = first_row + tl.arange(0, config.BLOCK_N)
+    # Only the first split adds the bias.
+    biases = tl.load(bias.ptr + columns, mask=(columns < bias.size) & (split == 0), other=0.0)
+    acc += biases.to(tl.float32)[None, :]
+    mask = inputs.live[:, None] & (columns < output.width)[None, :]
+    offsets = inputs.rows[:, None].to(tl.int64) * output.stride + columns[None, :]
+    if output.partial_ptr is not None:
+        split_offset = split.to(tl.int64) * inputs.num_rows * output.stride
+        split_ptr = output.partial_ptr + split_offset + output.first_column
+        tl.store(split_ptr + offsets, acc, mask & (splits > 1))
+        mask &= splits == 1
+    out_ptr = output.ptr + output.first_column
+    tl.store(out_ptr + offsets, acc.to(out_ptr.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -34,6 +102,7 @@ def gemm(
     SWAP: tl.constexpr,
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """`out: [num_tokens, n] = x @ w.T + bias`. Grid: (output tiles, splits of K).
 
@@ -44,11 +113,7 @@ def gemm(
         tl.program_id(0), tl.cdiv(num_tokens, BLOCK_M), tl.cdiv(n, BLOCK_N)
     )
     rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
-    live = rows < num_tokens
-    split = tl.program_id(1)
-    splits = tl.num_programs(1)
-    steps = tl.cdiv(k, BLOCK_K)
-    acc, _ = multiply(
+    write_tile(
         inputs=Inputs(
             value_ptr=x_ptr,
             scale_ptr=x_scale_ptr,
@@ -56,14 +121,13 @@ def gemm(
             stride=stride_x,
             num_rows=num_tokens,
             rows=rows,
-            live=live,
+            live=rows < num_tokens,
         ),
         weights=Weights(w_ptr, scale_ptr, global_ptr),
-        second_weights=Weights(None, None, None),
-        first_row=tile_n * BLOCK_N,
+        bias=Bias(bias_ptr, bias_size),
+        output=Output(out_ptr, partial_ptr, first_column=0, width=n, stride=n),
+        tile_n=tile_n,
         k=k,
-        first_step=steps * split // splits,
-        end_step=steps * (split + 1) // splits,
         config=TileConfig(
             FORMAT=FORMAT,
             WGMMA_ORDER=WGMMA_ORDER,
@@ -75,19 +139,8 @@ def gemm(
             STAGES=STAGES,
             WAIT_EACH_STEP=WAIT_EACH_STEP,
         ),
+        PDL=PDL,
     )
-
-    columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    # Only the first split adds the bias.
-    bias = tl.load(bias_ptr + columns, mask=(columns < bias_size) & (split == 0), other=0.0)
-    acc += bias.to(tl.float32)[None, :]
-    mask = live[:, None] & (columns < n)[None, :]
-    offsets = rows[:, None].to(tl.int64) * n + columns[None, :]
-    if partial_ptr is not None:
-        split_ptr = partial_ptr + split.to(tl.int64) * num_tokens * n
-        tl.store(split_ptr + offsets, acc, mask & (splits > 1))
-        mask &= splits == 1
-    tl.store(out_ptr + offsets, acc.to(out_ptr.dtype.element_ty), mask)
 
 
 @triton.jit

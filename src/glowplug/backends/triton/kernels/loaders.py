@@ -2,7 +2,7 @@
 
 Weights lie as `layout.TiledLayout` packs them: panels of 128 rows, each a run of 128 x 128 tiles.
 Each format's codec names its `tile_loader`, and that name arrives here as FORMAT. To add a
-loader, write its `_step_` function and list it in `accumulate`.
+loader, write its `_step_` function and list it in `accumulate` and `tile_bytes`.
 
 A loader has up to two paths. With 8-bit elements in `x`, the tensor cores take the packed operands
 as they are. With 16-bit elements, the weights are first decoded in registers.
@@ -134,6 +134,25 @@ def restore_global_scales(
         return nvfp4_remainder(scales, X_DTYPE)
     else:
         tl.static_assert(False, "FORMAT names no tile loader that has global scales")
+
+
+@triton.jit
+def tile_bytes(config: TileConfig) -> tuple[tl.tensor, tl.tensor]:
+    """Return the bytes that a 128 x 128 tile takes in the values, and in the block scales."""
+    if config.FORMAT == "bf16":
+        return 128 * 256, 0
+    elif config.FORMAT == "fp8_channel":
+        return 128 * 128, 0
+    elif config.FORMAT == "fp8_block":
+        return 128 * 128, 128 * 4 if config.ROW_SCALES else 4
+    elif config.FORMAT == "mxfp8":
+        return 128 * 128, 128 * 4
+    elif config.FORMAT == "mxfp4":
+        return 128 * 64, 128 * 4
+    elif config.FORMAT == "nvfp4":
+        return 128 * 64, 128 * 8
+    else:
+        tl.static_assert(False, "FORMAT names no tile loader")
 
 
 @triton.jit

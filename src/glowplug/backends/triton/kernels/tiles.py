@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.dependent import prefetch_to_l2
 from glowplug.backends.triton.kernels.loaders import (
     Inputs,
     Position,
@@ -11,6 +12,7 @@ from glowplug.backends.triton.kernels.loaders import (
     accumulate,
     load_input_scales,
     restore_global_scales,
+    tile_bytes,
 )
 
 
@@ -40,11 +42,12 @@ def multiply(
     first_step: tl.tensor,
     end_step: tl.tensor,
     config: TileConfig,
+    second_offset: tl.tensor = 0,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return float32 `x[rows] @ w[first_row : first_row + BLOCK_N].T` over a range of K steps.
 
     The second result is the same for `second_weights`, so that gate and up share each load of `x`.
-    If their pointers are None, it means nothing.
+    Their rows start `second_offset` later. If their pointers are None, that result means nothing.
     """
     BLOCK_M: tl.constexpr = inputs.rows.shape[0]
     BLOCK_K: tl.constexpr = config.BLOCK_K
@@ -54,6 +57,7 @@ def multiply(
     X_COLUMNS: tl.constexpr = BLOCK_K // 2 if tl.uint8 == X_DTYPE else BLOCK_K
     HAS_SECOND: tl.constexpr = second_weights.value_ptr is not None
 
+    second_row = first_row + second_offset
     k_tiles = tl.cdiv(k, 128)
     columns = tl.arange(0, X_COLUMNS)[None, :]
     if X_DTYPE.primitive_bitwidth == 8:
@@ -85,6 +89,7 @@ def multiply(
         position = Position(first_row, k_tiles, step)
         acc = accumulate(acc, x, x_scales, weights, position, config)
         if HAS_SECOND:
+            position = Position(second_row, k_tiles, step)
             second_acc = accumulate(second_acc, x, x_scales, second_weights, position, config)
         if config.WAIT_EACH_STEP:
             acc = _wait_for(acc)
@@ -92,8 +97,50 @@ def multiply(
                 second_acc = _wait_for(second_acc)
     return (
         _apply_row_scales(acc, inputs, weights, first_row, config),
-        _apply_row_scales(second_acc, inputs, second_weights, first_row, config),
+        _apply_row_scales(second_acc, inputs, second_weights, second_row, config),
     )
+
+
+@triton.jit
+def prefetch_weights(
+    weights: Weights,
+    first_row: tl.tensor,
+    k: tl.tensor,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    config: TileConfig,
+    PDL: tl.constexpr,
+) -> None:
+    """Start to fetch into L2 what `multiply` reads first, and the row scales that it reads last.
+
+    This is safe before `wait_for_inputs`. `first_row` must be a row of the matrix.
+    """
+    if PDL:
+        STEPS_PER_TILE: tl.constexpr = 128 // config.BLOCK_K
+        PROGRAMS_PER_PANEL: tl.constexpr = 128 // config.BLOCK_N
+        FLOAT32_BYTES: tl.constexpr = 4
+        # As many steps as the pipeline holds. Once those are under way, it loads ahead by itself.
+        end_step = tl.minimum(end_step, first_step + config.STAGES)
+        num_tiles = tl.cdiv(end_step, STEPS_PER_TILE) - first_step // STEPS_PER_TILE
+        first_tile = (first_row // 128).to(tl.int64) * tl.cdiv(k, 128)
+        first_tile += first_step // STEPS_PER_TILE
+        value_bytes, scale_bytes = tile_bytes(config)
+
+        # A panel's tiles are contiguous, but one program's rows of them are not. So the programs
+        # of a panel, which run together, each fetch an equal share of the whole range.
+        share = num_tiles * (value_bytes // PROGRAMS_PER_PANEL)
+        start = first_tile * value_bytes + first_row % 128 // config.BLOCK_N * share
+        _prefetch(weights.value_ptr, start, share)
+        if weights.scale_ptr is not None:
+            _prefetch(weights.scale_ptr, first_tile * scale_bytes, num_tiles * scale_bytes)
+        if weights.global_ptr is not None:
+            _prefetch(weights.global_ptr, first_row * FLOAT32_BYTES, config.BLOCK_N * FLOAT32_BYTES)
+
+
+@triton.jit
+def _prefetch(ptr: tl.tensor, first_byte: tl.tensor, num_bytes: tl.tensor) -> None:
+    """Prefetch a range that is known to lie within its tensor."""
+    prefetch_to_l2(ptr, first_byte, num_bytes, tensor_bytes=first_byte + num_bytes, PDL=True)
 
 
 @triton.jit
