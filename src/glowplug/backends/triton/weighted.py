@@ -46,6 +46,20 @@ def native_product(format: str) -> str:
     return f"FP{bits} MMA"
 
 
+def weight_bytes(spec: WeightedSpec) -> float:
+    """Return the bytes that one weight takes, with its share of the block scales."""
+    codec = get_format(spec.format)
+    if not codec.quantized:
+        return spec.dtype.itemsize
+    size = 1 / codec.weights_per_value
+    if codec.scale_dtype is not None:
+        rows, columns = codec.block
+        if spec.row_scales:
+            rows = 1
+        size += codec.scale_dtype.itemsize / (rows * columns)
+    return size
+
+
 class WeightedPlan(TritonPlan[W]):
     """The base of a plan whose kernel multiplies by weights with `kernels.tiles.multiply`.
 

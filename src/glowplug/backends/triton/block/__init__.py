@@ -2,7 +2,11 @@
 
 base.py        what the launchers share
 norms.py       the residual addition, the norm and the quantizer in one launch
-products.py    one product for several layers that read the same input
+products.py    chooses the product for several layers that read the same input
+product.py     the contract of such a product
+joined.py      one launch for one to three Triton layers
+separate.py    a launch for each layer, on any back end
+gated.py       gate, up and the activation in one launch
 activation.py  a dense MLP's activation, where no product does it
 attention.py   q/k norm, RoPE, the cache write and attention
 experts.py     the experts, after the router

@@ -3,6 +3,7 @@
 Entry kernels, which a plan launches:
 
     gemm.py        GEMM, and the sum that ends split-K
+    joined.py      one GEMM for several layers, and gate and up with their activation
     moe.py         routing, the experts' GEMM, and the sum over a token's experts
     router.py      each token's logits, its choice of experts and their weights
     attention.py   paged attention

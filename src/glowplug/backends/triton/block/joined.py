@@ -1,0 +1,226 @@
+"""One launch for one, two or three Triton layers. The parts of split-K are left unsummed."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from glowplug._util.integers import ceil_div
+from glowplug.backends.triton.activations import Activations, Operand
+from glowplug.backends.triton.block.product import Product
+from glowplug.backends.triton.gemm import GemmConfig, TritonGemm
+from glowplug.backends.triton.kernels.joined import JOINED_GEMM
+from glowplug.backends.triton.weighted import weight_bytes
+from glowplug.jit.binary import Binary
+from glowplug.jit.runtime import Grid, Runtime
+from glowplug.ops.base import Buffers
+from glowplug.ops.limits import Limits
+
+MAX_LAYERS = 3
+# Both are unmeasured defaults. The kernel that reads the parts may have one program for a token,
+# which then waits for memory once for every few parts.
+MAX_PARTS = 8
+# The bytes of the parts, relative to those of the weights, beyond which a split must fill idle SMs.
+_PART_BYTES_PER_WEIGHT_BYTE = 0.25
+# The parameters of `gemm` that `joined_gemm` has once more for each further layer.
+_POINTERS_OF_A_LAYER = (
+    "x_ptr",
+    "x_scale_ptr",
+    "row_scale_ptr",
+    "w_ptr",
+    "scale_ptr",
+    "global_ptr",
+    "bias_ptr",
+)
+
+
+class _TritonProduct(Product):
+    """Takes its variants from `plan`, whose layer is as wide as all of `plans` together."""
+
+    def __init__(self, plans: Sequence[TritonGemm], plan: TritonGemm, runtime: Runtime) -> None:
+        super().__init__(plans, runtime)
+        self._width = plan.spec.n
+        self._k = plan.spec.k
+        self._dtype = plan.spec.dtype
+        self._last_tokens = plan.last_tokens
+        self._configs = [self._adapt(config) for config in plan.configs]
+        self._weight_row_bytes = self._k * weight_bytes(plan.spec)
+
+    def _adapt(self, config: GemmConfig) -> GemmConfig:
+        return replace(
+            config,
+            activations=self._shared(config.activations),
+            max_splits=min(config.max_splits, MAX_PARTS),
+        )
+
+    def _grid(self, config: GemmConfig, tokens: int) -> Grid:
+        """Return the output tiles, the splits of K, and 1."""
+        tiles, splits, _ = config.grid(tokens)
+        if splits > 1:
+            # This counts whole tiles, so that token counts with equal tiles sum in the same order.
+            rows = tiles // config.column_tiles * config.variant.block_m
+            budget = self._weight_row_bytes * _PART_BYTES_PER_WEIGHT_BYTE
+            within_budget = int(budget) // (rows * torch.float32.itemsize)
+            one_for_each_sm = self.runtime.target.sm_count // tiles
+            splits = min(splits, max(within_budget, one_for_each_sm, 1))
+        return tiles, splits, 1
+
+    def _configs_within(self, limits: Limits) -> list[GemmConfig]:
+        # This goes by the table's ranges, which do not depend on the SM count.
+        return [config for config in self._configs if config.span.first <= limits.tokens]
+
+    def activations_at(self, tokens: int) -> Activations:
+        return self._configs[bisect_left(self._last_tokens, tokens)].activations
+
+    def activations_within(self, limits: Limits) -> list[Activations]:
+        return list(dict.fromkeys(config.activations for config in self._configs_within(limits)))
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        most = 0
+        for config, last in zip(self._configs_within(limits), self._last_tokens, strict=False):
+            tokens = min(last, limits.tokens)
+            outputs = tokens * self._width
+            part_bytes = outputs * self._dtype.itemsize
+            if config.max_splits > 1:
+                # Split-K never makes more programs than it wants.
+                tile = config.variant.block_m * config.variant.block_n
+                values = min(config.wanted_programs * tile, config.max_splits * outputs)
+                part_bytes = max(part_bytes, values * torch.float32.itemsize)
+            most = max(most, self._operand_bytes(config.activations, tokens) + part_bytes)
+        return most
+
+    def _allocate(
+        self, config: GemmConfig, like: Tensor, splits: int, tokens: int
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the parts, and the kernel's `out` and `partial`. It writes only one of those."""
+        if splits > 1:
+            parts = like.new_empty((splits, tokens, self._width), dtype=torch.float32)
+            return parts, parts.view(self._dtype), parts
+        parts = like.new_empty((1, tokens, self._width), dtype=self._dtype)
+        return parts, parts, parts.view(torch.float32) if config.variant.split_k else None
+
+
+class SingleProduct(_TritonProduct):
+    """One layer, on the `gemm` binaries of its own plan."""
+
+    def __init__(self, plan: TritonGemm, runtime: Runtime) -> None:
+        super().__init__([plan], plan, runtime)
+
+    def binaries(self, limits: Limits) -> list[Binary]:
+        return []
+
+    def run(self, buffers: Sequence[Buffers], operands: Sequence[Operand]) -> list[Tensor]:
+        layer = buffers[0]
+        x, x_scales, row_scales = operands[0]
+        tokens = x.shape[0]
+        config = self._configs[bisect_left(self._last_tokens, tokens)]
+        grid = self._grid(config, tokens)
+        parts, out, partial = self._allocate(config, x, grid[1], tokens)
+        bias = layer.get("bias")
+        self.runtime.launch(
+            config.binary,
+            grid,
+            x,
+            x_scales,
+            row_scales,
+            layer["weight_values"],
+            layer.get("weight_scales"),
+            layer.get("weight_global_scale"),
+            # A bias of size 0 is not read, so any tensor of the right dtype will do.
+            out if bias is None else bias,
+            out,
+            partial,
+            tokens,
+            self._width,
+            self._k,
+            x.stride(0),
+            0 if bias is None else self._width,
+        )
+        return [parts]
+
+
+class JoinedProduct(_TritonProduct):
+    """Two or three layers, on `joined_gemm`. Their parts are views of one tensor."""
+
+    def __init__(self, plans: Sequence[TritonGemm], runtime: Runtime) -> None:
+        self._widths = [plan.spec.n for plan in plans]
+        # The kernel always takes three layers. One that is missing has no columns.
+        self._three_widths = [*self._widths, 0][:MAX_LAYERS]
+        first = plans[0]
+        wide = TritonGemm(replace(first.spec, n=sum(self._widths)), runtime, first.table)
+        super().__init__(plans, wide, runtime)
+
+    def _adapt(self, config: GemmConfig) -> GemmConfig:
+        gemm = config.binary
+        pointers = dict(gemm.pointers)
+        for name in _POINTERS_OF_A_LAYER:
+            pointers[f"second_{name}"] = pointers[f"third_{name}"] = pointers[name]
+        binary = JOINED_GEMM.binary(
+            **pointers,
+            **gemm.constants,
+            warps=gemm.warps,
+            stages=gemm.stages,
+            all_registers=gemm.all_registers,
+        )
+        column_tiles = sum(ceil_div(width, config.variant.block_n) for width in self._widths)
+        return replace(super()._adapt(config), binary=binary, column_tiles=column_tiles)
+
+    def binaries(self, limits: Limits) -> list[Binary]:
+        return [config.binary for config in self._configs_within(limits)]
+
+    def run(self, buffers: Sequence[Buffers], operands: Sequence[Operand]) -> list[Tensor]:
+        # Of two layers, the second also stands in for the third.
+        first, second, third = buffers[0], buffers[1], buffers[-1]
+        first_n, second_n, third_n = self._three_widths
+        first_x, first_x_scales, first_row_scales = operands[0]
+        second_x, second_x_scales, second_row_scales = operands[1 if len(operands) > 1 else 0]
+        third_x, third_x_scales, third_row_scales = operands[-1]
+        first_bias = first.get("bias")
+        second_bias = second.get("bias")
+        third_bias = third.get("bias")
+
+        tokens = first_x.shape[0]
+        config = self._configs[bisect_left(self._last_tokens, tokens)]
+        grid = self._grid(config, tokens)
+        parts, out, partial = self._allocate(config, first_x, grid[1], tokens)
+        # Spelled out, since building groups of arguments would add to the host time of every call.
+        # A bias of size 0 is not read, so any tensor of the right dtype will do.
+        self.runtime.launch(
+            config.binary,
+            grid,
+            first_x,
+            first_x_scales,
+            first_row_scales,
+            first["weight_values"],
+            first.get("weight_scales"),
+            first.get("weight_global_scale"),
+            out if first_bias is None else first_bias,
+            0 if first_bias is None else first_n,
+            first_n,
+            second_x,
+            second_x_scales,
+            second_row_scales,
+            second["weight_values"],
+            second.get("weight_scales"),
+            second.get("weight_global_scale"),
+            out if second_bias is None else second_bias,
+            0 if second_bias is None else second_n,
+            second_n,
+            third_x,
+            third_x_scales,
+            third_row_scales,
+            third["weight_values"],
+            third.get("weight_scales"),
+            third.get("weight_global_scale"),
+            out if third_bias is None else third_bias,
+            0 if third_bias is None else third_n,
+            third_n,
+            out,
+            partial,
+            tokens,
+            self._k,
+            first_x.stride(0),
+        )
+        return list(parts.split_with_sizes(self._widths, 2))

@@ -1,0 +1,254 @@
+"""Products of several layers that read the same rows, in one launch. Each keeps its own buffers."""
+
+import triton
+import triton.language as tl
+
+from glowplug.backends.triton.kernels.activations import activate
+from glowplug.backends.triton.kernels.dependent import wait_for_inputs
+from glowplug.backends.triton.kernels.gemm import Bias, Output, write_tile
+from glowplug.backends.triton.kernels.loaders import Inputs, TileConfig, Weights
+from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply, prefetch_weights
+from glowplug.jit.binary import Kernel
+
+
+@triton.jit
+def _pick(layer: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    """Return the integer of layer 0, 1 or 2. The compiler still knows what divides all three."""
+    # A plain choice between two parameters becomes an indexed load of one, which the PTX simulator
+    # cannot follow.
+    return first + tl.where(layer == 1, second - first, 0) + tl.where(layer == 2, third - first, 0)
+
+
+@triton.jit
+def _pick_ptr(layer: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    """Return the pointer of layer 0, 1 or 2. All three must be aligned."""
+    ALIGNMENT: tl.constexpr = 16
+    address = _pick(layer, first.to(tl.int64), second.to(tl.int64), third.to(tl.int64))
+    # Triton 3.6 forgets the alignment in the cast, and would then load a byte at a time.
+    return tl.multiple_of(address.to(first.dtype), ALIGNMENT)
+
+
+@triton.jit
+def joined_gemm(
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    global_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    bias_size: tl.int32,
+    n: tl.int32,
+    second_x_ptr: tl.tensor,
+    second_x_scale_ptr: tl.tensor,
+    second_row_scale_ptr: tl.tensor,
+    second_w_ptr: tl.tensor,
+    second_scale_ptr: tl.tensor,
+    second_global_ptr: tl.tensor,
+    second_bias_ptr: tl.tensor,
+    second_bias_size: tl.int32,
+    second_n: tl.int32,
+    third_x_ptr: tl.tensor,
+    third_x_scale_ptr: tl.tensor,
+    third_row_scale_ptr: tl.tensor,
+    third_w_ptr: tl.tensor,
+    third_scale_ptr: tl.tensor,
+    third_global_ptr: tl.tensor,
+    third_bias_ptr: tl.tensor,
+    third_bias_size: tl.int32,
+    third_n: tl.int32,
+    out_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    k: tl.int32,
+    stride_x: tl.int64,
+    FORMAT: tl.constexpr,
+    WGMMA_ORDER: tl.constexpr,
+    ROW_SCALES: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr,
+    STAGES: tl.constexpr,
+    WAIT_EACH_STEP: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`gemm` for three layers, whose results lie side by side. Grid: (output tiles, splits of K).
+
+    out: [num_tokens, n + second_n + third_n]. With several splits, each writes that shape in
+    float32 to its part of `partial` instead.
+
+    Each layer has its own input, since a stored activation scale is a layer's own. To join only
+    two layers, pass a `third_n` of 0.
+    """
+    # No tile spans two layers, so each layer's last one may be ragged.
+    second_tile = tl.cdiv(n, BLOCK_N)
+    third_tile = second_tile + tl.cdiv(second_n, BLOCK_N)
+    column_tiles = third_tile + tl.cdiv(third_n, BLOCK_N)
+    tile_m, tile_n = grouped_tile(tl.program_id(0), tl.cdiv(num_tokens, BLOCK_M), column_tiles)
+    layer = (tile_n >= second_tile).to(tl.int32) + (tile_n >= third_tile).to(tl.int32)
+
+    x_ptr = _pick_ptr(layer, x_ptr, second_x_ptr, third_x_ptr)
+    if x_scale_ptr is not None:
+        x_scale_ptr = _pick_ptr(layer, x_scale_ptr, second_x_scale_ptr, third_x_scale_ptr)
+    if row_scale_ptr is not None:
+        row_scale_ptr = _pick_ptr(layer, row_scale_ptr, second_row_scale_ptr, third_row_scale_ptr)
+    w_ptr = _pick_ptr(layer, w_ptr, second_w_ptr, third_w_ptr)
+    if scale_ptr is not None:
+        scale_ptr = _pick_ptr(layer, scale_ptr, second_scale_ptr, third_scale_ptr)
+    if global_ptr is not None:
+        global_ptr = _pick_ptr(layer, global_ptr, second_global_ptr, third_global_ptr)
+    bias_ptr = _pick_ptr(layer, bias_ptr, second_bias_ptr, third_bias_ptr)
+
+    rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    write_tile(
+        inputs=Inputs(
+            value_ptr=x_ptr,
+            scale_ptr=x_scale_ptr,
+            row_scale_ptr=row_scale_ptr,
+            stride=stride_x,
+            num_rows=num_tokens,
+            rows=rows,
+            live=rows < num_tokens,
+        ),
+        weights=Weights(w_ptr, scale_ptr, global_ptr),
+        bias=Bias(bias_ptr, _pick(layer, bias_size, second_bias_size, third_bias_size)),
+        output=Output(
+            ptr=out_ptr,
+            partial_ptr=partial_ptr,
+            first_column=_pick(layer, 0, n, n + second_n),
+            width=_pick(layer, n, second_n, third_n),
+            stride=n + second_n + third_n,
+        ),
+        tile_n=tile_n - _pick(layer, 0, second_tile, third_tile),
+        k=k,
+        config=TileConfig(
+            FORMAT=FORMAT,
+            WGMMA_ORDER=WGMMA_ORDER,
+            ROW_SCALES=ROW_SCALES,
+            RAGGED_K=RAGGED_K,
+            BLOCK_N=BLOCK_N,
+            BLOCK_K=BLOCK_K,
+            SWAP=SWAP,
+            STAGES=STAGES,
+            WAIT_EACH_STEP=WAIT_EACH_STEP,
+        ),
+        PDL=PDL,
+    )
+
+
+@triton.jit
+def gated_gemm(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    global_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    bias_size: tl.int32,
+    up_ptr: tl.tensor,
+    up_scale_ptr: tl.tensor,
+    up_global_ptr: tl.tensor,
+    up_bias_ptr: tl.tensor,
+    up_bias_size: tl.int32,
+    up_first_row: tl.int32,
+    out_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    n: tl.int32,
+    k: tl.int32,
+    stride_x: tl.int64,
+    ACT_FN: tl.constexpr,
+    FORMAT: tl.constexpr,
+    WGMMA_ORDER: tl.constexpr,
+    ROW_SCALES: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr,
+    STAGES: tl.constexpr,
+    WAIT_EACH_STEP: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`out: [num_tokens, n] = act(x @ w.T + bias) * (x @ up.T + up_bias)`. Grid: (column tiles,).
+
+    `x` has at most BLOCK_M rows, in 16 bits. The rows of up start at `up_first_row` of its
+    buffers, which BLOCK_N divides: one layer may store gate above up. Both bias sizes are `n`, or
+    0 for no bias.
+    """
+    rows = tl.arange(0, BLOCK_M)
+    live = rows < num_tokens
+    first_row = tl.program_id(0) * BLOCK_N
+    gate, up = _gate_and_up(
+        inputs=Inputs(
+            value_ptr=x_ptr,
+            scale_ptr=None,
+            row_scale_ptr=None,
+            stride=stride_x,
+            num_rows=num_tokens,
+            rows=rows,
+            live=live,
+        ),
+        gate=Weights(w_ptr, scale_ptr, global_ptr),
+        up=Weights(up_ptr, up_scale_ptr, up_global_ptr),
+        first_row=first_row,
+        up_first_row=up_first_row,
+        k=k,
+        config=TileConfig(
+            FORMAT=FORMAT,
+            WGMMA_ORDER=WGMMA_ORDER,
+            ROW_SCALES=ROW_SCALES,
+            RAGGED_K=RAGGED_K,
+            BLOCK_N=BLOCK_N,
+            BLOCK_K=BLOCK_K,
+            SWAP=SWAP,
+            STAGES=STAGES,
+            WAIT_EACH_STEP=WAIT_EACH_STEP,
+        ),
+        PDL=PDL,
+    )
+
+    DTYPE: tl.constexpr = out_ptr.dtype.element_ty
+    columns = first_row + tl.arange(0, BLOCK_N)[None, :]
+    gate += tl.load(bias_ptr + columns, columns < bias_size, other=0.0).to(tl.float32)
+    up_bias_ptrs = up_bias_ptr + up_first_row + columns
+    up += tl.load(up_bias_ptrs, columns < up_bias_size, other=0.0).to(tl.float32)
+    # Round after each step, as separate layers and torch's activation do.
+    gate = activate(gate.to(DTYPE).to(tl.float32), 0.0, ACT_FN)
+    out = gate.to(DTYPE).to(tl.float32) * up.to(DTYPE).to(tl.float32)
+    tl.store(out_ptr + rows[:, None] * n + columns, out.to(DTYPE), live[:, None] & (columns < n))
+
+
+@triton.jit
+def _gate_and_up(
+    inputs: Inputs,
+    gate: Weights,
+    up: Weights,
+    first_row: tl.tensor,
+    up_first_row: tl.tensor,
+    k: tl.tensor,
+    config: TileConfig,
+    PDL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Wait for the inputs, and return a tile of both products over the whole of K."""
+    steps = tl.cdiv(k, config.BLOCK_K)
+    prefetch_weights(gate, first_row, k, 0, steps, config, PDL)
+    prefetch_weights(up, up_first_row + first_row, k, 0, steps, config, PDL)
+    wait_for_inputs(PDL)
+    return multiply(
+        inputs=inputs,
+        weights=gate,
+        second_weights=up,
+        first_row=first_row,
+        k=k,
+        first_step=0,
+        end_step=steps,
+        config=config,
+        second_offset=up_first_row,
+    )
+
+
+JOINED_GEMM = Kernel(
+    joined_gemm, multiples={"n": 8, "second_n": 8, "third_n": 8, "k": 8, "stride_x": 8}
+)
+GATED_GEMM = Kernel(gated_gemm, multiples={"up_first_row": 64, "n": 8, "k": 8, "stride_x": 8})

@@ -1,0 +1,297 @@
+"""The values of a fused block's products. `test_block_product_plans.py` has the host's side."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import glowplug as gp
+from glowplug.backends.triton.base import is_aligned
+from glowplug.backends.triton.block.products import gated_product_for, product_for
+from glowplug.jit.runtime import runtime_for
+from glowplug.ops.gemm import reference
+from glowplug.ops.limits import Limits
+from tests.backends.triton.cases import (
+    RECIPES,
+    VALUE_TARGETS,
+    marked,
+    parse,
+    pipeline_cases,
+    skip_if_interpreting,
+)
+from tests.support import (
+    BF16,
+    FORMATS,
+    FP16,
+    assert_rows_close,
+    edge_counts,
+    is_quantized,
+    pairwise,
+    uneven,
+    weight,
+)
+
+pytestmark = pytest.mark.kernel
+
+ACT_FNS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+class Layers:
+    """Linear layers that read the same rows, with what the reference needs to know of each."""
+
+    def __init__(self, device, weights, has_bias, backends=None, dtype=BF16, activations="auto"):
+        self.device, self.dtype, self.weights = device, dtype, weights
+        self.biases = [
+            torch.randn(w.shape[0]).to(dtype) if wanted else None
+            for w, wanted in zip(weights, has_bias, strict=True)
+        ]
+        self.modules = [
+            gp.Linear(
+                w.to(device),
+                None if bias is None else bias.to(device),
+                dtype=dtype,
+                backend=backend,
+                activations=activations,
+            )
+            for w, bias, backend in zip(
+                weights, self.biases, backends or ["triton"] * len(weights), strict=True
+            )
+        ]
+        self.plans = [module.get_plan() for module in self.modules]
+        self.buffers = [dict(module.named_buffers()) for module in self.modules]
+        self.runtime = runtime_for(device)
+
+    @classmethod
+    def of(cls, device, recipe, widths, k, has_bias, dtype=BF16):
+        form, activations, calibrated = parse(recipe)
+        weights = [weight(form, n, k, dtype=dtype, calibrated=calibrated) for n in widths]
+        return cls(device, weights, has_bias, dtype=dtype, activations=activations)
+
+    def rows(self, tokens):
+        return uneven(tokens, self.weights[0].shape[1], dtype=self.dtype)
+
+    def expected(self, x):
+        return [
+            reference(x, w, bias, quantized=is_quantized(module, len(x)))
+            for module, w, bias in zip(self.modules, self.weights, self.biases, strict=True)
+        ]
+
+    def run(self, product, x):
+        """Quantize as the kernel before the product would, and return the product's parts."""
+        activations = product.activations_at(len(x))
+        scales = product.input_scales(self.buffers, len(x)) or [None]
+        operands = [activations.prepare(x.to(self.device), scale) for scale in scales]
+        return product.run(self.buffers, operands)
+
+    def check(self, product, tokens):
+        x = self.rows(tokens)
+        results = self.run(product, x)
+        for parts, expected in zip(results, self.expected(x), strict=True):
+            assert is_aligned(parts)
+            assert parts.dtype == (self.dtype if len(parts) == 1 else torch.float32)
+            assert_rows_close(parts.float().sum(0), expected)
+        return results
+
+    def check_gated(self, product, act_fn, tokens):
+        x = self.rows(tokens)
+        gate, up = torch.cat(self.expected(x), 1).chunk(2, 1)
+        y = product.run(self.buffers, x.to(self.device))
+        assert y.dtype == self.dtype
+        assert_rows_close(y, ACT_FNS[act_fn](gate) * up)
+
+
+QUICK_VARIANTS = [("sm120", "nvfp4/calibrated", BF16), ("sm90", "fp8_block/auto", FP16)]
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe", "dtype"),
+    marked(
+        pairwise(
+            VALUE_TARGETS,
+            RECIPES,
+            (BF16, FP16),
+            quick=lambda *case: case in QUICK_VARIANTS or case[0] == "gpu",
+        )
+    ),
+)
+@pytest.mark.triton_version
+def test_every_joined_variant_matches_the_reference(device, launched, recipe, dtype):
+    # No size is a whole number of tiles, and K is long enough to split.
+    layers = Layers.of(device, recipe, (136, 24, 72), 544, (True, False, True), dtype)
+    product = product_for(layers.plans, layers.runtime)
+    joined_spec = replace(layers.plans[0].spec, n=232)
+    routes = gp.select(joined_spec, layers.runtime.target, "triton").routes
+    for route in routes:
+        layers.check(product, route.min_tokens)
+    layers.check(product, routes[0].max_tokens)
+    products = [binary for binary in launched if "gemm" in binary.name]
+    assert len(products) == len(routes) + 1
+    assert set(products) == set(product.binaries(Limits(2**30)))
+
+
+@pytest.mark.simulated
+def test_one_binary_joins_two_or_three_layers_split_or_not(device, launched):
+    counts = set()
+    cases = [
+        ((136, 24, 72), 512, (False, True, False)),
+        ((72, 136), 512, (True, True)),
+        ((8, 8), 128, (False, False)),
+    ]
+    for widths, k, has_bias in cases:
+        layers = Layers.of(device, "fp8_block/a16", widths, k, has_bias)
+        results = layers.check(product_for(layers.plans, layers.runtime), 3)
+        counts.add(len(results[0]))
+    assert counts == {1, 2}
+    assert len(launched) == len(cases)
+    assert len(set(launched)) == 1
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4/static", "fp8_tensor/calibrated"])
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.full)])
+def test_each_layer_reads_the_operand_of_its_own_input_scale(device, recipe, count):
+    form, _, _ = parse(recipe)
+    weights = [weight(form, 16, 128, calibrated=True) for _ in range(count)]
+    # Each smaller scale clips more of the input.
+    weights = [replace(w, input_scale=w.input_scale / 8**i) for i, w in enumerate(weights)]
+    layers = Layers(device, weights, [False] * count, activations="quantized")
+    layers.check(product_for(layers.plans, layers.runtime), 5)
+
+
+@pytest.mark.parametrize(("target", "recipe"), pipeline_cases(simulated=[]))
+def test_pipelines_reuse_their_buffers(device, recipe):
+    """K is whole tiles, and has more steps than any variant has stages."""
+    skip_if_interpreting()
+    layers = Layers.of(device, recipe, (576, 576), 896, (False, False))
+    layers.check(product_for(layers.plans, layers.runtime), 2)
+    gated = gated_product_for(layers.plans, "silu", layers.runtime)
+    if gated is not None and gated.covers(2):
+        layers.check_gated(gated, "silu", 2)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_single_layer_leaves_its_parts_unsummed(device, launched, has_bias):
+    layers = Layers.of(device, "fp8_block/auto", [72], 800, [has_bias])
+    product = product_for(layers.plans, layers.runtime)
+    counts = [len(layers.check(product, tokens)[0]) for tokens in (1, 17)]
+    assert counts == [3, 3]
+    assert not any("sum_splits" in binary.name for binary in launched)
+    assert set(launched) <= set(layers.plans[0].binaries(Limits(17)))
+
+
+def test_a_single_layer_that_is_not_split_gives_what_the_layer_gives(device):
+    layers = Layers.of(device, "nvfp4/a16", [72], 128, [True])
+    x = layers.rows(3)
+    (parts,) = layers.run(product_for(layers.plans, layers.runtime), x)
+    assert torch.equal(parts, layers.modules[0](x.to(device))[None])
+
+
+def test_parts_with_unequal_global_scales_still_join(device, launched):
+    mixed = gp.QuantizedWeight.cat([gp.quantize(uneven(8, 64) * s, "nvfp4") for s in (1, 30)])
+    layers = Layers(device, [mixed, weight("nvfp4", 24, 64)], (False, False))
+    assert [plan.spec.mixed_scales for plan in layers.plans] == [True, False]
+    layers.check(product_for(layers.plans, layers.runtime), 2)
+    assert len(launched) == 1
+
+
+def test_layers_of_other_formats_and_back_ends_run_one_by_one(device):
+    weights = [weight(form, 24, 128) for form in ("fp8_block", "bf16", "nvfp4")]
+    layers = Layers(device, weights, (True, True, False), ("triton", "torch", "triton"))
+    product = product_for(layers.plans, layers.runtime)
+    for tokens in (1, 40):
+        assert product.activations_at(tokens).quantizer is None
+        layers.check(product, tokens)
+
+
+def test_layers_that_run_one_by_one_share_a_quantizer_where_they_can(device, launched):
+    forms = "fp8_tensor", "fp8_channel"
+    weights = [weight(form, 24, 128) for form in forms]
+    layers = Layers(device, weights, (True, False), activations="quantized")
+    product = product_for(layers.plans, layers.runtime)
+    layers.check(product, 3)
+    assert [binary.kernel.name for binary in launched] == ["quantize_rows", "gemm", "gemm"]
+
+
+def test_a_row_depends_on_no_other_row(device):
+    layers = Layers.of(device, "nvfp4/a16", (64, 64), 128, (True, True))
+    joined = product_for(layers.plans, layers.runtime)
+    gated = gated_product_for(layers.plans, "silu", layers.runtime)
+
+    def first_rows(x):
+        parts = layers.run(joined, x)
+        return torch.cat([parts[0][0, 0], parts[1][0, 0], gated.run(layers.buffers, x)[0]])
+
+    x = layers.rows(3).to(device)
+    before = first_rows(x)
+    x[1], x[2] = torch.nan, torch.inf
+    assert torch.equal(first_rows(x), before)
+
+
+QUICK_GATED = [
+    ("sm120", "nvfp4", BF16, "silu"),
+    ("sm90", "fp8_block", FP16, "gelu_tanh"),
+    ("sm120", "mxfp4", BF16, "gelu"),
+]
+
+
+@pytest.mark.parametrize(
+    ("target", "form", "dtype", "act_fn"),
+    marked(
+        pairwise(
+            VALUE_TARGETS,
+            FORMATS,
+            (BF16, FP16),
+            ACT_FNS,
+            quick=lambda *case: case in QUICK_GATED or case[0] == "gpu",
+        ),
+        variants=lambda *case: case[-1] == "silu",
+        simulated=QUICK_GATED[:1],
+    ),
+)
+@pytest.mark.triton_version
+def test_every_gated_variant_matches_the_reference(device, launched, form, dtype, act_fn):
+    layers = Layers.of(device, f"{form}/auto", (136, 136), 160, (True, True), dtype)
+    product = gated_product_for(layers.plans, act_fn, layers.runtime)
+    counts = [tokens for tokens in edge_counts(layers.modules[0]) if product.covers(tokens)]
+    for tokens in counts:
+        layers.check_gated(product, act_fn, tokens)
+    assert len(launched) == len(counts) > 1
+    assert set(launched) == set(product.binaries(Limits()))
+
+
+@pytest.mark.parametrize("has_bias", [(False, False), (True, False), (False, True)])
+def test_gate_and_up_need_not_both_have_a_bias(device, has_bias):
+    layers = Layers.of(device, "fp8_block/a16", (72, 72), 128, has_bias)
+    layers.check_gated(gated_product_for(layers.plans, "silu", layers.runtime), "silu", 2)
+
+
+@pytest.mark.parametrize(
+    ("target", "form", "width"),
+    pairwise(
+        VALUE_TARGETS,
+        FORMATS,
+        (64, 128, 192),
+        quick=lambda target, form, _: target in ("sm120", "gpu") and form in ("fp8_block", "nvfp4"),
+    ),
+)
+def test_one_layer_may_store_gate_above_up(device, form, width):
+    layers = Layers.of(device, f"{form}/auto", [2 * width], 160, [True])
+    layers.check_gated(gated_product_for(layers.plans, "silu", layers.runtime), "silu", 3)
+
+
+@pytest.mark.parametrize("act_fn", ACT_FNS)
+def test_the_gated_product_rounds_as_separate_ops_do(device, act_fn):
+    """With identity weights both products are exact, so the activation shows bit for bit."""
+    eye = gp.quantize(torch.eye(64, dtype=BF16), "bf16")
+    layers = Layers(device, [eye, eye], (True, True))
+    x = (2 * layers.rows(16)).to(device)
+    y = gated_product_for(layers.plans, act_fn, layers.runtime).run(layers.buffers, x)
+    gate, up = (x + bias.to(device) for bias in layers.biases)
+    expected = ACT_FNS[act_fn](gate) * up
+    # Far below zero, the functions lose their last bits to cancellation.
+    is_equal = (y == expected)[gate > -3]
+    assert is_equal.float().mean() > 0.99
