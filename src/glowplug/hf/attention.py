@@ -34,7 +34,7 @@ def attend(
     step = glowplug_step
     if not isinstance(layer, PagedAttention) or step is None:
         raise ValueError("this attention runs only within a decoder that glowplug.hf has prepared")
-    _check_options(layer, options)
+    check_options(layer, options)
 
     # The layer takes `[tokens, heads, head_dim]`, without padding.
     batch, _, positions, _ = query.shape
@@ -58,7 +58,7 @@ def attend(
     return out.unflatten(0, (batch, positions)), None
 
 
-def _check_options(layer: PagedAttention, options: dict[str, Any]) -> None:
+def check_options(layer: PagedAttention, options: dict[str, Any]) -> None:
     """Raise if the module asks for other attention than its config described."""
     spec = layer.spec
     for name, expected in (

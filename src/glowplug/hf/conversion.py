@@ -10,13 +10,14 @@ from transformers import PreTrainedModel
 from glowplug._util.checks import resolve_device
 from glowplug.checkpoints.schemes import Quantization
 from glowplug.hf.checks import check_backend_accepts, check_cache_tokens
+from glowplug.hf.fused.install import fuse_blocks
 from glowplug.hf.install import install
 from glowplug.hf.planner import Planner
 from glowplug.hf.report import ConversionReport, warn_of_unsupported
 from glowplug.hf.swaps import Swap, SwapBuilder
 from glowplug.layers.base import Layer
 from glowplug.models.config import read_config
-from glowplug.models.shapes import Settings
+from glowplug.models.shapes import ModelShapes, Settings
 from glowplug.selection import BackendChoice, check_backend_choice
 from glowplug.weights import WeightManager
 
@@ -91,6 +92,7 @@ def convert(
     )
     report = swap_dense_layers(model, SwapBuilder(settings, backend), destination)
     install(model, report, settings, cache_tokens)
+    fuse_blocks(model, _read_shapes(model), report, fuse=settings.fuse)
     warn_of_unsupported(report)
     seconds = time.perf_counter() - started
     logger.info("Converted %s in %.1f s: %s", type(model).__name__, seconds, report.summary())
@@ -101,10 +103,7 @@ def swap_dense_layers(
     model: PreTrainedModel, builder: SwapBuilder, device: torch.device | None
 ) -> ConversionReport:
     """Replace the model's modules with layers that hold their weights, and move it to `device`."""
-    # The class of the model in memory counts, and not the one that it was saved as.
-    config = model.config.to_dict() | {"architectures": None}
-    shapes = read_config(type(model).__name__, config, Quantization())
-    planner = Planner(model, shapes, builder)
+    planner = Planner(model, _read_shapes(model), builder)
     swaps = planner.plan()
 
     layer_devices = [device or next(swap.module.parameters()).device for swap in swaps]
@@ -123,6 +122,12 @@ def swap_dense_layers(
     if device is not None:
         torch.nn.Module.to(model, device)
     return planner.report
+
+
+def _read_shapes(model: PreTrainedModel) -> ModelShapes:
+    # The class of the model in memory counts, and not the one that it was saved as.
+    config = model.config.to_dict() | {"architectures": None}
+    return read_config(type(model).__name__, config, Quantization())
 
 
 def _check_model(model: object) -> None:

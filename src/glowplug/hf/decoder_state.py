@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from glowplug._util.integers import ceil_div
 from glowplug.errors import ReloadError
@@ -144,8 +145,14 @@ class DecoderState:
             raise ReloadError(reload_error)
 
     def run_eagerly(self, step: Step, **arguments: Any) -> Any:
-        """Call the decoder's own `forward`, which hands `step` down to each attention module."""
+        """Run the fused blocks if they suit the call, and otherwise the decoder's own `forward`."""
         decoder = self.decoder
+        fused = getattr(decoder, "glowplug_fused", None)
+        if fused is not None and not is_compiling():
+            output = fused.try_step(step, arguments)
+            if output is not None:
+                return output
+        # transformers hands `step` down to each attention module.
         return type(decoder).forward(
             decoder, **arguments, use_cache=False, return_dict=True, glowplug_step=step
         )

@@ -16,6 +16,7 @@ from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX
 from glowplug.errors import UnknownNamesError
 from glowplug.hf.checks import check_backend_accepts, check_cache_tokens
 from glowplug.hf.conversion import swap_dense_layers
+from glowplug.hf.fused.install import fuse_blocks
 from glowplug.hf.hub import download_weights, find_folder
 from glowplug.hf.install import install
 from glowplug.hf.names import Renamer
@@ -113,10 +114,13 @@ def load(
     builder = SwapBuilder(settings, backend, formats_from_config=not has_weights)
     background_build = None
     if has_weights:
-        background_build = start_building((group.spec for group in specs.layers), device, backend)
+        layer_specs = [layers.spec for layers in specs.layers]
+        block_specs = [blocks.spec for blocks in specs.blocks]
+        background_build = start_building([*layer_specs, *block_specs], device, backend)
     try:
         network, report = _build_model(folder, hub_id, shapes, builder, device)
         install(network, report, settings, cache_tokens)
+        fuse_blocks(network, shapes, report, fuse=settings.fuse)
         warn_of_unsupported(report)
     except BaseException:
         if background_build is not None:

@@ -48,3 +48,11 @@ def broadcast_rotary_products(model: nn.Module) -> None:
         # They have no common base class, but transformers names them all this way.
         if "Rotary" in type(module).__name__:
             module.forward = partial(_call_with_broadcasts, module.forward)
+
+
+def has_only_broadcast_wrapper(rotary: nn.Module) -> bool:
+    """Whether the `forward` of a rotary embedding is its class's, within this file's wrapper."""
+    forward = rotary.forward
+    if isinstance(forward, partial) and forward.func is _call_with_broadcasts:
+        (forward,) = forward.args
+    return bool(forward == type(rotary).forward.__get__(rotary))

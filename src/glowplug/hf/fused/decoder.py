@@ -1,0 +1,252 @@
+"""A transformers decoder's loop over its blocks, with `DecoderBlock`s in their place."""
+
+import inspect
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
+
+from glowplug.decoder import Batch, BlockFeatures, DecoderBlock, Residual, Rotation
+from glowplug.hf.fused.families import Family
+from glowplug.hf.fused.survey import Survey
+from glowplug.hf.report import BlockStates
+from glowplug.hf.step import Step
+
+_INPUTS = ("input_ids", "inputs_embeds", "position_ids")
+# Options, in a call or in the config, for outputs that transformers collects from its modules.
+_EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+
+class FusedDecoder:
+    """Runs a decoder's steps. It is the decoder's attribute `glowplug_fused`.
+
+    Its `DecoderBlock`s share the decoder's modules, but are not in its tree of modules. They are
+    made again when those change, and in a copy of the model.
+
+    Args:
+        features: For each block, its features by the config, or the reason why it has none.
+        states: Those in the model's report. From now on they ask this object.
+    """
+
+    def __init__(
+        self,
+        decoder: nn.Module,
+        family: Family,
+        features: Sequence[BlockFeatures | str],
+        states: BlockStates,
+    ) -> None:
+        # Weak, so that a deleted model frees its memory at once.
+        self._decoder_ref = weakref.ref(decoder)
+        self._family = family
+        self._features = tuple(features)
+        self._states = states
+        self._survey: Survey | None = None
+        # transformers has renamed the argument.
+        parameters = inspect.signature(type(decoder).forward).parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
+        states.follow(self.why_unfused)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._decoder_ref(), self._family, self._features, self._states
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        FusedDecoder.__init__(self, *state)
+
+    def _current_survey(self) -> Survey:
+        survey = self._survey
+        if survey is None or survey.is_stale():
+            survey = self._survey = Survey(self._decoder_ref(), self._family, self._features)
+        return survey
+
+    def why_unfused(self) -> list[str | None]:
+        """Return for each block why an ordinary step would not run it fused now, or None."""
+        blocks = self._current_survey().current_blocks()
+        return [block if isinstance(block, str) else None for block in blocks]
+
+    # A frame that calls this may have been left out by `torch.compile`, which then traces this one.
+    @torch.compiler.disable
+    def try_step(self, step: Step, arguments: Mapping[str, Any]) -> Any:
+        """Return the decoder's output, or None if this step needs transformers' own `forward`."""
+        decoder: Any = self._decoder_ref()
+        if len(step.slots) == 0 or not _are_ordinary(arguments, decoder.config):
+            return None
+        survey = self._current_survey()
+        if torch.is_grad_enabled() and any(each.requires_grad for each in survey.parameters):
+            return None
+        blocks = survey.blocks_for_step()
+        if all(isinstance(block, str) for block in blocks):
+            return None
+
+        hidden = self._run(decoder, survey, blocks, step, arguments)
+        if self._family.experts is None:
+            return BaseModelOutputWithPast(last_hidden_state=hidden)
+        return MoeModelOutputWithPast(last_hidden_state=hidden)
+
+    def _run(
+        self,
+        decoder: Any,
+        survey: Survey,
+        blocks: Sequence[DecoderBlock | str],
+        step: Step,
+        arguments: Mapping[str, Any],
+    ) -> Any:
+        embeddings = arguments.get("inputs_embeds")
+        if embeddings is None:
+            embeddings = decoder.embed_tokens(arguments["input_ids"])
+        if self._family.has_multipliers:
+            embeddings = embeddings * decoder.embedding_multiplier
+
+        position_ids = arguments["position_ids"]
+        tokens = _Tokens(embeddings, step.token_indices)
+        angles = {
+            layer_type: _Angles(decoder.rotary_emb, embeddings, position_ids, layer_type, tokens)
+            for layer_type in dict.fromkeys(survey.layer_types)
+        }
+        stream = _Stream(embeddings, tokens, step)
+        for module, block, layer_type in zip(
+            decoder.layers, blocks, survey.layer_types, strict=True
+        ):
+            if isinstance(block, str) or stream.needs_gradient():
+                output = module(
+                    stream.value(),
+                    attention_mask=None,
+                    position_embeddings=angles[layer_type].embeddings,
+                    position_ids=position_ids,
+                    use_cache=False,
+                    glowplug_step=step,
+                    **{self._cache_name: None},
+                )
+                stream.replace(output)
+            else:
+                stream.run(block, angles[layer_type])
+
+        if survey.can_fuse_final_norm:
+            return stream.normalized(decoder.norm)
+        return decoder.norm(stream.value())
+
+
+def _are_ordinary(arguments: Mapping[str, Any], config: Any) -> bool:
+    """Whether a call asks for the last hidden states of one kind of input, and nothing else."""
+    for name, value in arguments.items():
+        if name not in _INPUTS and _is_set(value):
+            return False
+    for name in _EXTRA_OUTPUTS:
+        if arguments.get(name) is None and _is_set(getattr(config, name, None)):
+            return False
+    has_ids = arguments.get("input_ids") is not None
+    has_embeddings = arguments.get("inputs_embeds") is not None
+    position_ids = arguments.get("position_ids")
+    return has_ids != has_embeddings and position_ids is not None and position_ids.ndim == 2
+
+
+def _is_set(option: Any) -> bool:
+    # 0 is set: `output_hidden_states=0` asks for the first of them.
+    return option is not None and option is not False
+
+
+class _Tokens:
+    """Converts between transformers' `[batch, positions, width]` and a block's `[tokens, width]`.
+
+    Args:
+        indices: As `Step.token_indices`.
+    """
+
+    def __init__(self, embeddings: Tensor, indices: Tensor | None) -> None:
+        self._batch, self._positions, _ = embeddings.shape
+        self._indices = indices
+
+    def gather(self, padded: Tensor) -> Tensor:
+        """Return the rows of the tokens. `padded` may be the same for each row of the batch."""
+        rows = padded.expand(self._batch, self._positions, -1).flatten(0, 1)
+        return rows.contiguous() if self._indices is None else rows[self._indices]
+
+    def scatter(self, rows: Tensor) -> Tensor:
+        """Put the tokens' rows in their places, with zeros for padding."""
+        if self._indices is not None:
+            padded = rows.new_zeros(self._batch * self._positions, rows.shape[1])
+            rows = padded.index_copy_(0, self._indices, rows)
+        return rows.unflatten(0, (self._batch, self._positions))
+
+
+class _Angles:
+    """The result of the model's rotary module for one step and type of layer.
+
+    Attributes:
+        embeddings: The cosines and sines, as transformers' blocks take them.
+    """
+
+    def __init__(
+        self,
+        rotary: nn.Module,
+        hidden: Tensor,
+        position_ids: Tensor,
+        layer_type: str | None,
+        tokens: _Tokens,
+    ) -> None:
+        if layer_type is None:
+            self.embeddings = rotary(hidden, position_ids)
+        else:
+            self.embeddings = rotary(hidden, position_ids, layer_type)
+        self._tokens = tokens
+        self._rotation: Rotation | None = None
+
+    def rotation_for(self, block: DecoderBlock) -> Rotation | None:
+        features = block.features
+        if features.rope == "none":
+            return None
+        if self._rotation is None:
+            # One angle for each pair comes first. Most families then repeat them.
+            num_pairs = features.rotated_dim(block.attention.spec.head_dim) // 2
+            cos, sin = (self._tokens.gather(each[..., :num_pairs]) for each in self.embeddings)
+            self._rotation = Rotation(cos, sin)
+        return self._rotation
+
+
+class _Stream:
+    """The residual stream, in the form that the last block has left it.
+
+    That is a padded tensor after one of transformers' blocks, and a `Residual` after a fused one.
+    """
+
+    def __init__(self, embeddings: Tensor, tokens: _Tokens, step: Step) -> None:
+        self._tokens = tokens
+        self._batch = Batch(
+            slots=step.slots,
+            page_table=step.page_table,
+            seq_lens=step.seq_lens,
+            cu_seqlens_q=step.cu_seqlens_q,
+            max_query_len=step.max_query_len,
+        )
+        self._state: Tensor | tuple[DecoderBlock, Residual] = embeddings
+
+    def needs_gradient(self) -> bool:
+        """Whether the inputs, or a hook, have brought in a tensor that autograd follows."""
+        state = self._state
+        return isinstance(state, Tensor) and state.requires_grad and torch.is_grad_enabled()
+
+    def replace(self, hidden: Tensor) -> None:
+        self._state = hidden
+
+    def run(self, block: DecoderBlock, angles: _Angles) -> None:
+        state = self._state
+        residual = Residual(self._tokens.gather(state)) if isinstance(state, Tensor) else state[1]
+        pages: Any = block.attention.pages
+        rotation = angles.rotation_for(block)
+        self._state = block, block.forward(residual, pages.k, pages.v, self._batch, rotation)
+
+    def value(self) -> Tensor:
+        """Return the stream as `[batch, positions, hidden_size]`."""
+        if isinstance(self._state, Tensor):
+            return self._state
+        block, residual = self._state
+        return self._tokens.scatter(block.finish(residual))
+
+    def normalized(self, norm: Any) -> Tensor:
+        """Return `norm(self.value())`, in one launch after a fused block."""
+        if isinstance(self._state, Tensor):
+            return norm(self._state)
+        block, residual = self._state
+        return self._tokens.scatter(block.finish(residual, norm))
