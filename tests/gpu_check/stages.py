@@ -44,6 +44,7 @@ VALUES_TESTS = StageTests(
         "tests/extend/test_kernels.py",
         "tests/fusion/test_launch_counts.py",
         "tests/hf/test_kernels.py",
+        "tests/jit/test_dependent.py",
         "tests/simulator/test_gpu.py",
     ),
 )
@@ -53,6 +54,7 @@ END_TO_END_TESTS = StageTests(
     files=(
         "tests/backends/**/test_gpu*.py",
         "tests/blocks/test_gpu*.py",
+        "tests/decoder/test_gpu*.py",
         "tests/docs/test_snippets.py",
         "tests/fusion/test_gpu*.py",
         "tests/hf/test_gpu*.py",

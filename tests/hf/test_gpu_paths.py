@@ -39,7 +39,7 @@ def test_ranks_exchange_on_the_gpu(backend, tmp_path):
 
 @pytest.fixture
 def recorder():
-    from glowplug.hf.graphs import CudaRecorder
+    from glowplug._util.graph_capture import CudaRecorder
 
     return CudaRecorder(torch.device("cuda", 0))
 

@@ -22,6 +22,7 @@ from glowplug.hf.inputs import (
     mask_of_packed_sequences,
 )
 from glowplug.hf.pages import PagePool
+from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import Step, first_rows
 from glowplug.models.shapes import Settings
@@ -36,8 +37,14 @@ _STEP_INPUTS = ("input_ids", "position_ids", "attention_mask")
 class PagedDecoder:
     """Takes the place of `decoder.forward`, and is the decoder's warmup provider."""
 
-    def __init__(self, decoder: nn.Module, settings: Settings, cache_tokens: int | None) -> None:
-        self.state = DecoderState(decoder, self, settings, cache_tokens)
+    def __init__(
+        self,
+        decoder: nn.Module,
+        settings: Settings,
+        cache_tokens: int | None,
+        report: ConversionReport,
+    ) -> None:
+        self.state = DecoderState(decoder, self, settings, cache_tokens, report)
         self._lock = threading.RLock()
         # transformers inspects `forward` to see which arguments a model takes.
         signature = inspect.signature(type(decoder).forward)
@@ -46,11 +53,12 @@ class PagedDecoder:
         self._parameter_names = [parameter.name for parameter in parameters]
         self._cache_name = next(name for name in CACHE_ARGUMENTS if name in self._parameter_names)
 
-    def __getstate__(self) -> tuple[nn.Module, Settings, int | None]:
+    def __getstate__(self) -> tuple[nn.Module, Settings, int | None, ConversionReport]:
         """A copy of a model starts without pages and graphs."""
-        return self.state.decoder, self.state.settings, self.state.cache_tokens
+        state = self.state
+        return state.decoder, state.settings, state.cache_tokens, state.dependent_launch.report
 
-    def __setstate__(self, state: tuple[nn.Module, Settings, int | None]) -> None:
+    def __setstate__(self, state: tuple[nn.Module, Settings, int | None, ConversionReport]) -> None:
         PagedDecoder.__init__(self, *state)
 
     @property

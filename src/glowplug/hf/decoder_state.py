@@ -3,16 +3,20 @@
 import logging
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from glowplug._util.integers import ceil_div
+from glowplug.decoder import LaunchChoice
 from glowplug.errors import ReloadError
 from glowplug.hf import graphs
+from glowplug.hf.dependent_launch import DependentLaunch, check_decode_step
 from glowplug.hf.graph_scope import EXTRA_OUTPUTS, GraphScope
 from glowplug.hf.pages import PagePool
+from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import EagerSteps, Step
 from glowplug.hf.structure import IMPLEMENTATION
@@ -44,6 +48,7 @@ class DecoderState:
         forward: Callable[..., Any],
         settings: Settings,
         cache_tokens: int | None,
+        report: ConversionReport,
     ) -> None:
         # Weak, so that a deleted model frees its memory at once.
         self._decoder_ref = weakref.ref(decoder)
@@ -51,7 +56,7 @@ class DecoderState:
         self._model_ref: Callable[[], Any] = lambda: None
         self._forward_ref: Callable[[], Any] = weakref.ref(forward)
         self.cache_tokens = cache_tokens
-        self.dependent_launch = False
+        self.dependent_launch = DependentLaunch(settings.pdl, report)
         self.step_in_capture: Step | None = None
 
         # `_refresh` sets these.
@@ -106,6 +111,7 @@ class DecoderState:
                 limit = ceil_div(self.cache_tokens, specs[0].page_size)
             pool = self._pool = PagePool(specs, device, limit)
             self.eager_steps = EagerSteps(device)
+            self.dependent_launch.forget_check(device)
             for layer, pages in zip(layers, pool.layers, strict=True):
                 # For `hf/attention.py`. It is no buffer, so state dicts and moves leave it alone.
                 vars(layer)["pages"] = pages
@@ -164,6 +170,8 @@ class DecoderState:
         """
         pool, scope = self.current_pool(), self._current_scope()
         if not capture_sizes or not scope.can_capture:
+            if not self.has_graphs:
+                self.dependent_launch.adopt(LaunchChoice(False, "decode steps have no CUDA graphs"))
             return
         # Growing later would move the pages, and the graphs would have to be captured again.
         pool.make_room(ceil_div(max_seq_len, pool.page_size))
@@ -173,14 +181,33 @@ class DecoderState:
             self._max_seq_len = max_seq_len
         if not scope.allows(with_head=False):
             logger.info("Decode steps run without CUDA graphs until the model's hooks are removed")
+            self.dependent_launch.decide_without_check(pool.device, "hooks kept it from its check")
             return
         try:
-            self.current_graphs(with_head=scope.allows(with_head=True))
+            with_head = scope.allows(with_head=True)
+            self._decide_dependent_launch(with_head=with_head)
+            self.current_graphs(with_head=with_head)
         except BaseException:
             # Later steps run eagerly, and do not try again.
             self._capture_sizes = ()
             raise
         logger.debug("Decode steps have CUDA graphs for batch sizes %s", capture_sizes)
+
+    def _decide_dependent_launch(self, *, with_head: bool) -> None:
+        """Only the smallest batch is checked: it has the most to gain, and is the quickest."""
+        pool = self.current_pool()
+        check = partial(
+            check_decode_step,
+            self.decoder,
+            self._run_model if with_head else self._run_decoder,
+            pool,
+            batch_size=self._capture_sizes[0],
+            max_seq_len=self._max_seq_len,
+        )
+        was_enabled = self.dependent_launch.enabled
+        self.dependent_launch.decide(pool.device, check)
+        if self.dependent_launch.enabled != was_enabled:
+            self._graphs = {}
 
     def can_replay(
         self, num_rows: int, sequences: Sequences, options: dict[str, Any], *, with_head: bool
@@ -211,7 +238,9 @@ class DecoderState:
             # Free the old graphs' memory before the new ones take theirs.
             self._graphs = {key: old for key, old in self._graphs.items() if not old.is_stale(pool)}
             self._graphs[with_head] = self.capture(
-                self._capture_sizes, with_head=with_head, dependent_launch=self.dependent_launch
+                self._capture_sizes,
+                with_head=with_head,
+                dependent_launch=self.dependent_launch.enabled,
             )
         return self._graphs[with_head]
 

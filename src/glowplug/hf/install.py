@@ -33,7 +33,7 @@ def install(
             module.config._attn_implementation = IMPLEMENTATION
             decoder.config._attn_implementation = IMPLEMENTATION
     if decoder.config._attn_implementation == IMPLEMENTATION:
-        _install_paged_cache(model, decoder, settings, cache_tokens)
+        _install_paged_cache(model, decoder, settings, cache_tokens, report)
 
     # `WeightManager` applies this to the names in a checkpoint.
     model.glowplug_rename = Renamer.for_model(model)
@@ -52,9 +52,9 @@ def _copy_configs(model: nn.Module) -> None:
 
 
 def _install_paged_cache(
-    model: Any, decoder: Any, settings: Settings, cache_tokens: int | None
+    model: Any, decoder: Any, settings: Settings, cache_tokens: int | None, report: ConversionReport
 ) -> None:
-    paged_decoder = PagedDecoder(decoder, settings, cache_tokens)
+    paged_decoder = PagedDecoder(decoder, settings, cache_tokens, report)
     decoder.forward = paged_decoder
     decoder.b12x_warmup_provider = paged_decoder
     decoder.add_module("glowplug_pages", MoveWatcher(paged_decoder))
