@@ -157,6 +157,7 @@ def test_machine_code(target, experts, dtype):
     build, code = machine_code(binary, target)
     assert code.mma
     assert code.pipelined
+    assert binary.constants["PDL"] == (target != "sm89")
     tile_bytes = binary.constants["BLOCK_EXPERTS"] * binary.constants["BLOCK_K"] * dtype.itemsize
     assert code.loop_load_bytes[16] * 16 * 32 * binary.warps >= tile_bytes
     # One program streams the whole weight, so much of it must be in flight.

@@ -29,6 +29,7 @@ from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8
 from glowplug.jit.binary import Binary
+from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
 from glowplug.ops.base import Buffers
@@ -134,6 +135,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             out_ptr=spec.dtype,
             TOP_K=spec.top_k,
             BLOCK=_SUM_BLOCK,
+            PDL=has_dependent_launch(runtime),
             warps=4,
         )
         self.routes = tuple(self._routes())
@@ -152,6 +154,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             "order_ptr": torch.int32,
             "tiles_ptr": torch.int32,
             "UNSORTED_ROUTES": unsorted_routes,
+            "PDL": has_dependent_launch(self.runtime),
         }
         first_loop = self.main_loop_arguments(variant, inputs, spec.hidden_size)
         gate_up = EXPERT_GEMM.binary(

@@ -8,6 +8,7 @@ from torch import Tensor
 from glowplug._util.integers import ceil_div
 from glowplug.backends.triton.base import index_words
 from glowplug.backends.triton.kernels.moe import MAP_ROUTES, SORT_ROUTES
+from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
 
 # `sort_routes` describes a tile by its expert, its start and its number of routes.
@@ -21,7 +22,12 @@ class ExpertMapper:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.binary = MAP_ROUTES.binary(
-            ids_ptr=torch.int32, map_ptr=torch.int32, out_ptr=torch.int32, BLOCK=_MAP_BLOCK, warps=4
+            ids_ptr=torch.int32,
+            map_ptr=torch.int32,
+            out_ptr=torch.int32,
+            BLOCK=_MAP_BLOCK,
+            PDL=has_dependent_launch(runtime),
+            warps=4,
         )
 
     def local_ids(self, topk_ids: Tensor, expert_map: Tensor) -> Tensor:
@@ -60,7 +66,12 @@ class RouteSorter:
         self.unsorted_routes = unsorted_routes
         self._runtime = runtime
         self.binary = SORT_ROUTES.binary(
-            ids_ptr=torch.int32, order_ptr=torch.int32, tiles_ptr=torch.int32, BLOCK=4096, warps=16
+            ids_ptr=torch.int32,
+            order_ptr=torch.int32,
+            tiles_ptr=torch.int32,
+            BLOCK=4096,
+            PDL=has_dependent_launch(runtime),
+            warps=16,
         )
 
     def _num_sorted_tiles(self, num_routes: int) -> int:

@@ -7,6 +7,7 @@ from glowplug._util.integers import ceil_div
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.base import VECTOR, aligned
 from glowplug.backends.triton.kernels.router import ROUTE_TOKENS
+from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
 from glowplug.ops.block import Router
@@ -61,6 +62,7 @@ class TokenRouter:
             BLOCK_TOKENS=_MIN_TILE,
             BLOCK_EXPERTS=block_experts,
             BLOCK_K=block_k,
+            PDL=has_dependent_launch(runtime),
             warps=4 if block_experts <= _MOST_EXPERTS_FOR_4_WARPS else 8,
             # The last stage is in registers.
             stages=num_buffers + 1,

@@ -2,12 +2,14 @@
 
 A route here is one of a token's `top_k` choices of expert, numbered `token * top_k + choice`.
 `ids: [num_routes]` holds each route's expert. An id outside the layer's experts means no expert.
+The ids come from an earlier kernel, so no kernel here knows what to prefetch before it waits.
 """
 
 import triton
 import triton.language as tl
 
 from glowplug.backends.triton.kernels.activations import activate
+from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.encode import Region, clamp_magnitude, store_fp8_tile
 from glowplug.backends.triton.kernels.indices import load_indices
 from glowplug.backends.triton.kernels.loaders import Inputs, TileConfig, Weights
@@ -24,8 +26,10 @@ def map_routes(
     stride_ids: tl.int32,
     map_size: tl.int32,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Turn global expert ids into this rank's, or -1. Grid: (blocks of routes,)."""
+    wait_for_inputs(PDL)
     routes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ids = load_indices(ids_ptr, routes, stride_ids, routes < num_routes)
     local = tl.load(map_ptr + ids, (ids >= 0) & (ids < map_size), other=-1)
@@ -41,6 +45,7 @@ def sort_routes(
     stride_ids: tl.int32,
     tile_rows: tl.int32,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Sort routes by expert into `order`, and cut them into tiles. Grid: (experts,).
 
@@ -50,6 +55,7 @@ def sort_routes(
     """
     TILES_AT_ONCE: tl.constexpr = 128
     TILE_FIELDS: tl.constexpr = 3
+    wait_for_inputs(PDL)
     expert = tl.program_id(0)
     lanes = tl.arange(0, BLOCK)
 
@@ -163,6 +169,7 @@ def expert_gemm(
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
     UNSORTED_ROUTES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """out: [num_routes, n], from row `route // routes_per_row` of `x`. Grid: (tiles * n tiles,).
 
@@ -178,6 +185,7 @@ def expert_gemm(
     """
     n_tiles = tl.cdiv(n, BLOCK_N)
     tile, tile_n = grouped_tile(tl.program_id(0), tl.num_programs(0) // n_tiles, n_tiles)
+    wait_for_inputs(PDL)
     if UNSORTED_ROUTES > 0 and num_routes <= UNSORTED_ROUTES:
         expert, routes, count = _unsorted_tile(
             ids_ptr, tile, num_routes, stride_ids, num_experts, BLOCK_M, UNSORTED_ROUTES
@@ -255,8 +263,10 @@ def sum_routes(
     num_experts: tl.int32,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """out: [tokens, n], the sum of each token's routes in order. Grid: (tokens, column blocks)."""
+    wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

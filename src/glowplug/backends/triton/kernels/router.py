@@ -3,7 +3,20 @@
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.dependent import prefetch_to_l2, wait_for_inputs
 from glowplug.jit.binary import Kernel
+
+
+@triton.jit
+def _prefetch_weight(w_ptr: tl.tensor, num_values: tl.tensor, PDL: tl.constexpr) -> None:
+    """Every program reads the whole weight, so they take turns at asking for its pieces."""
+    PIECE_BYTES: tl.constexpr = 64 * 1024
+    VALUE_BYTES: tl.constexpr = 2
+    if PDL:
+        num_bytes = num_values * VALUE_BYTES
+        num_pieces = tl.cdiv(num_bytes, PIECE_BYTES).to(tl.int32)
+        for piece in range(tl.program_id(0), num_pieces, tl.num_programs(0)):
+            prefetch_to_l2(w_ptr, piece * PIECE_BYTES, PIECE_BYTES, num_bytes, PDL)
 
 
 @triton.jit
@@ -69,6 +82,7 @@ def route_tokens(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Choose the experts with the largest logits, `x @ w.T + bias`. Grid: (blocks of tokens,).
 
@@ -78,6 +92,8 @@ def route_tokens(
 
     One tile holds all experts, and `top_k` is at most their number.
     """
+    _prefetch_weight(w_ptr, num_experts.to(tl.int64) * k, PDL)
+    wait_for_inputs(PDL)
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     experts = tl.arange(0, BLOCK_EXPERTS)
     live = tokens < num_tokens
