@@ -34,7 +34,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", nargs="?", default=MODEL, help="an unquantized folder or hub id")
     parser.add_argument("--text", type=Path, default=TEXT, help="a UTF-8 file")
     parser.add_argument("--tokens", type=int, default=2048, help="the most tokens to score")
-    parser.add_argument("--formats", nargs="+", choices=QUANTIZED, default=QUANTIZED)
+    parser.add_argument("--formats", nargs="*", choices=QUANTIZED, default=QUANTIZED)
+    parser.add_argument(
+        "--head-formats",
+        nargs="+",
+        choices=QUANTIZED,
+        default=[],
+        help="also score the model with only its head in each of these formats",
+    )
     parser.add_argument("--activations", nargs="+", choices=ACTIVATIONS, default=list(ACTIVATIONS))
     parser.add_argument("--dtype", default="bfloat16", help="of all that is not quantized")
     parser.add_argument("--device", help="default: the GPU, if there is one")
@@ -60,12 +67,12 @@ def print_table(args: argparse.Namespace) -> None:
     print_row(["---"] * (1 + len(columns)))
     blanks = [""] * (len(columns) - 1)
     print_row([f"Unquantized {args.dtype}", f"{unquantized:.2f}", *blanks])
-    for format_name in args.formats:
-        cells = [f"`{format_name}`"]
+    rows = {f"`{name}`": {"quantize": name} for name in args.formats}
+    rows |= {f"Only the head in `{name}`": {"quantize_head": name} for name in args.head_formats}
+    for label, formats in rows.items():
+        cells = [label]
         for activations in args.activations:
-            found = perplexity(
-                args.model, ids, quantize=format_name, activations=activations, **options
-            )
+            found = perplexity(args.model, ids, activations=activations, **formats, **options)
             cells.append(f"{found:.2f} ({found / unquantized - 1:+.1%})")
         print_row(cells)
 

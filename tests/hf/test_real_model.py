@@ -183,3 +183,11 @@ def test_a_folder_that_lacks_something_gets_a_message(glowplug, folder):
     assert "has no tokenizer" in error()
     shutil.rmtree(folder)
     assert "no model folder or hub id" in error()
+
+
+@pytest.mark.full
+def test_an_fp8_head_stays_within_3_percent(perplexity):
+    (base,), (fp8,) = perplexity(
+        "--formats", "--head-formats", "fp8_channel", "--activations", "a16"
+    )
+    assert base != fp8 < 1.03 * base

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from glowplug.hf import structure
+from glowplug.hf.head import check_has_linear_head, plan_quantized_head
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.swaps import Swap, SwapBuilder, UnsupportedModule
 from glowplug.hf.weight_readers import find_weight_reader
@@ -45,6 +46,8 @@ class Planner:
         self._num_blocks = len(shapes.blocks) - 1
 
     def plan(self) -> list[Swap]:
+        if self._builder.settings.quantize_head is not None:
+            check_has_linear_head(self._model)
         decoder_module_ids = {id(module) for module in self._decoder.modules()}
         swaps: list[Swap] = []
         attentions: dict[str, nn.Module] = {}
@@ -75,12 +78,18 @@ class Planner:
         """Return None for a linear layer that is kept on purpose."""
         is_head = module is self._model.get_output_embeddings()
         shape = self._find_shape(path, "gemm") if in_decoder or is_head else None
+        is_stored_quantized = self._is_stored_quantized(path, shape)
+        if is_head and self._builder.settings.quantize_head is not None:
+            return plan_quantized_head(
+                self._model, path, shape, self._builder, is_stored_quantized=is_stored_quantized
+            )
+
         if shape is not None:
             quantize = not shape.keep
         else:
             quantize = structure.block_index(path) is not None and not structure.is_router(path)
 
-        if not self._is_stored_quantized(path, shape):
+        if not is_stored_quantized:
             reason = None
             if is_head:
                 reason = "an unquantized head runs on cuBLAS as it is"
@@ -95,7 +104,8 @@ class Planner:
         reader = find_weight_reader(self._model, path)
         if reader is not None:
             raise UnsupportedModule(f"{type(reader).__name__} reads its weight directly")
-        return self._builder.linear(path, module, shape, quantize=quantize)
+        format_name = self._builder.settings.quantize if quantize else None
+        return self._builder.linear(path, module, shape, format_name=format_name)
 
     def _is_stored_quantized(self, path: str, shape: Shape | None) -> bool:
         if path in self._quantized_paths:

@@ -61,9 +61,12 @@ class SwapBuilder:
     backend: BackendChoice
     formats_from_config: bool = False
 
-    def linear(self, path: str, module: nn.Linear, shape: Shape | None, *, quantize: bool) -> Swap:
+    def linear(
+        self, path: str, module: nn.Linear, shape: Shape | None, *, format_name: str | None
+    ) -> Swap:
+        """`format_name` is the format that a dense weight is quantized to, if any."""
         size = (module.out_features, module.in_features)
-        weight = self._empty_weight(size, shape, quantize=quantize)
+        weight = self._empty_weight(size, shape, format_name)
         bias = None if module.bias is None else torch.empty_like(module.bias, device=_META)
         layer = Linear(
             weight,
@@ -88,8 +91,9 @@ class SwapBuilder:
         num_experts = fields["num_experts"]
         hidden_size = fields["hidden_size"]
         intermediate_size = fields["intermediate_size"]
-        up = self._empty_weight((num_experts, intermediate_size, hidden_size), shape)
-        down = self._empty_weight((num_experts, hidden_size, intermediate_size), shape)
+        format_name = self.settings.quantize
+        up = self._empty_weight((num_experts, intermediate_size, hidden_size), shape, format_name)
+        down = self._empty_weight((num_experts, hidden_size, intermediate_size), shape, format_name)
         gate = up if module.has_gate else None
         up_bias = None
         if module.has_bias:
@@ -125,7 +129,7 @@ class SwapBuilder:
         return Swap(path, module, layer, weights)
 
     def _empty_weight(
-        self, size: tuple[int, ...], shape: Shape | None, *, quantize: bool = True
+        self, size: tuple[int, ...], shape: Shape | None, format_name: str | None
     ) -> QuantizedWeight:
         """Return a weight on the meta device, in the format that its layer starts with."""
         configured: Mapping[str, Any] = {}
@@ -134,9 +138,7 @@ class SwapBuilder:
 
         if configured.get("format"):
             format_name = configured["format"]
-        elif quantize and self.settings.quantize is not None:
-            format_name = self.settings.quantize
-        else:
+        elif format_name is None:
             format_name = "bf16"
         try:
             weight = empty_weight(format_name, size, self.settings.dtype, _META)

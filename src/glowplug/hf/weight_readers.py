@@ -25,10 +25,15 @@ def find_weight_reader(model: nn.Module, path: str) -> nn.Module | None:
     parent = model
     for name in parent_names:
         parent = parent.get_submodule(name)
-        cls: type = type(parent)
-        if layer_name in _weight_owners(cls) or _ties_weight(parent, layer_name):
+        if reads_weight(parent, layer_name) or _ties_weight(parent, layer_name):
             return parent
     return None
+
+
+def reads_weight(module: nn.Module, layer_name: str) -> bool:
+    """Whether a method of `module` uses the weight of a layer of that name."""
+    cls: type = type(module)
+    return layer_name in _weight_owners(cls)
 
 
 def _ties_weight(module: nn.Module, layer_name: str) -> bool:

@@ -1,6 +1,5 @@
 """One reload: match the names, validate every layer, and only then write each in turn."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -59,8 +58,8 @@ class ReloadJob:
 
         # Set by `match`.
         self._quantization: Quantization | None = None
-        # For each of the source's names that this rank takes.
-        self._destinations: dict[str, Destination] = {}
+        # For each target of this rank: the source's names that it takes, and where each goes.
+        self._destinations: dict[str, dict[str, Destination]] = {path: {} for path in index.targets}
         # For each target of any rank, in the order of the reload: the names that any rank takes.
         self._names_by_path: dict[str, list[str]] = {}
         # Targets for which the source has one tensor under several names, which must be equal.
@@ -81,7 +80,8 @@ class ReloadJob:
             if self._source.config is not None:
                 self._quantization = read_quantization(self._source.config)
             model_names = _rename_all(self._source.names, rename, ignore)
-            self._destinations = self._index.find_destinations(model_names)
+            for name, destination in self._index.find_destinations(model_names):
+                self._destinations[destination.path][name] = destination
         self._agree_on_names_by_path()
         self._agree_on_tied_paths()
 
@@ -92,9 +92,7 @@ class ReloadJob:
             self._check_no_unknown_names(model_names)
 
     def _agree_on_names_by_path(self) -> None:
-        own_names: dict[str, list[str]] = {path: [] for path in self._index.targets}
-        for name, destination in self._destinations.items():
-            own_names[destination.path].append(name)
+        own_names = {path: list(names) for path, names in self._destinations.items()}
         for names_of_rank in self._ranks.gather(own_names):
             for path, names in names_of_rank.items():
                 earlier_names = self._names_by_path.get(path, [])
@@ -104,8 +102,11 @@ class ReloadJob:
         """Only a broadcast gives stand-ins for validation, which could not be compared."""
         if self._ranks.size == 1:
             return
-        counts = Counter(self._destinations.values())
-        own_paths = [destination.path for destination, count in counts.items() if count > 1]
+        own_paths = [
+            path
+            for path, destinations in self._destinations.items()
+            if len(set(destinations.values())) < len(destinations)
+        ]
         for paths in self._ranks.gather(own_paths):
             self._tied_paths.update(paths)
 
@@ -127,6 +128,8 @@ class ReloadJob:
     def validate(self) -> None:
         """Stage every target, which changes nothing. Raise on all ranks if any has an error."""
         missing: list[str] = []
+        # By name, so that a tensor with two targets counts once.
+        sizes: dict[str, int] = {}
         for path, names in self._names_by_path.items():
             tensors = self._read(names, for_validation=path not in self._tied_paths)
             with self._ranks.together():
@@ -135,9 +138,10 @@ class ReloadJob:
                     self._check_no_misnamed_scales(path, update)
                     missing += update.missing
                     self.report.ignored += tuple(update.unused)
-                    self.report.bytes += sum(tensor.nbytes for tensor in tensors.values())
+                    sizes |= {name: tensor.nbytes for name, tensor in tensors.items()}
                     if self._source.in_memory:
                         self._staged[path] = update
+        self.report.bytes = sum(sizes.values())
 
         with self._ranks.together():
             if missing and not self._options.partial:
@@ -167,7 +171,7 @@ class ReloadJob:
     def _write_target(self, path: str, names: Sequence[str], *, backup: bool) -> None:
         update = self._staged.pop(path, None)
         tensors = self._read(names) if update is None else {}
-        has_new_values = any(name in self._destinations for name in names)
+        has_new_values = bool(self._destinations.get(path))
         with self._ranks.together():
             if self._ranks.size > 1:
                 # Even if this rank fails before it writes, another may write in this block.
@@ -240,8 +244,8 @@ class ReloadJob:
     ) -> dict[Part, CheckpointModule]:
         modules: dict[Part, CheckpointModule] = {}
         for name, tensor in tensors.items():
-            destination = self._destinations.get(name)
-            if destination is None or destination.path != path:
+            destination = self._destinations[path].get(name)
+            if destination is None:
                 # Only another rank takes this name for this target.
                 continue
             _, part, suffix = destination

@@ -2,6 +2,9 @@
 
 Names are looked up as keys. A key is a name with a dot in front, so that the root module, whose key
 is empty, needs no special case. Keys leave out the attributes that wrappers such as FSDP add.
+
+A packed layer cannot share memory with a parameter, as a dense head does with its embedding. A
+module declares such ties in `glowplug_ties`, which maps the layer's path to the parameter's.
 """
 
 import re
@@ -35,6 +38,7 @@ _WRAPPERS = re.compile(r"\.(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_m
 # Exporters write these, and a model need not have a place for them.
 _OPTIONAL = re.compile(r"\.(rotary_emb\.inv_freq|(k|v|kv|q|prob)_(scale|zero_point))$")
 _VERSION_SUFFIX = f".{VERSION_KEY}"
+_WEIGHT_SUFFIX = ".weight"
 
 # What a reload writes to: a layer, or a parameter or buffer outside the layers' packed tensors.
 Target = LayerStorage | Tensor
@@ -79,9 +83,13 @@ class NameIndex:
         self._state_dicts: dict[str, str] = {}
         # The results of `_find_expert_module`, which several tensors of each expert ask for.
         self._expert_modules: dict[str, tuple[str, Part] | None] = {}
+        # For the key of each tied layer, that of its parameter.
+        self._ties: dict[str, str] = {}
 
         for name, module in model.named_modules(remove_duplicate=False):
             key = _key_of(name)
+            for layer_path, parameter_path in vars(module).get("glowplug_ties", {}).items():
+                self._ties[f"{key}.{layer_path}"] = f"{key}.{parameter_path}"
             self._add_plain_tensors(key, module, fills_meta=fills_meta)
             if isinstance(module, LayerStorage):
                 self._add_layer(key, module, fused)
@@ -127,8 +135,8 @@ class NameIndex:
         for name in description.optional_buffers:
             self.optional_buffers.append(getattr(layer, name))
 
-    def find_destinations(self, model_names: Mapping[str, str]) -> dict[str, Destination]:
-        """Return the destination of each name of a source that has one.
+    def find_destinations(self, model_names: Mapping[str, str]) -> list[tuple[str, Destination]]:
+        """Pair each name of a source with its destination, if it has one. A tied weight has two.
 
         `model_names` maps the source's names to what the model calls them.
         """
@@ -140,7 +148,31 @@ class NameIndex:
             destination = self._find_destination(key, state_dict_keys)
             if destination is not None:
                 destinations[name] = destination
-        return destinations
+        copies = []
+        for layer_key, parameter_key in self._ties.items():
+            # The user may have replaced either since.
+            if layer_key in self._modules and parameter_key in self._tensors:
+                copies += self._tie(layer_key, parameter_key, destinations)
+        return [*destinations.items(), *copies]
+
+    def _tie(
+        self, layer_key: str, parameter_key: str, destinations: dict[str, Destination]
+    ) -> list[tuple[str, Destination]]:
+        """Send both names of a tied weight to the parameter, and return what the layer gets.
+
+        Nothing is tied if the source has the layer in a quantized form of its own.
+        """
+        path, part = self._modules[layer_key]
+        weight = Destination(path, part, _WEIGHT_SUFFIX)
+        bias = Destination(path, part, ".bias")
+        if any(each.path == path and each not in (weight, bias) for each in destinations.values()):
+            return []
+        parameter = self._tensors[parameter_key]
+        names = [name for name, each in destinations.items() if each in (weight, parameter)]
+        for name in names:
+            destinations[name] = parameter
+        # Staging the parameter checks that all of its names hold the same values.
+        return [(name, weight) for name in names[:1]]
 
     def _find_destination(self, key: str, state_dict_keys: Collection[str]) -> Destination | None:
         if key in self._tensors:
