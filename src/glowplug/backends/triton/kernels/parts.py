@@ -28,14 +28,6 @@ class Parts(NamedTuple):
     stride_token: tl.tensor
 
 
-class _Source(NamedTuple):
-    """The parts of one dtype: pointers into the first, their number, and the step to the next."""
-
-    ptrs: tl.tensor
-    number: tl.tensor
-    stride: tl.tensor
-
-
 @triton.jit
 def load_sum(parts: Parts, token: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Add up `columns` of a token's parts in a fixed order, and round the sum to 16 bits.
@@ -57,10 +49,11 @@ def load_sums(
     """
     narrow, wide, totals = (), (), ()
     for entry in tl.static_range(len(parts)):
-        own = parts[entry]
-        offsets = token.to(tl.int64) * own.stride_token + columns[entry]
-        narrow += (_Source(own.narrow_ptr + offsets, own.num_narrow, own.stride_part),)
-        wide += (_Source(own.wide_ptr + offsets, own.num_wide, own.stride_part),)
+        # Triton 3.6 loses the field names of a tuple inside another, so these go by position.
+        narrow_ptr, wide_ptr, num_narrow, num_wide, stride_part, stride_token = parts[entry]
+        offsets = token.to(tl.int64) * stride_token + columns[entry]
+        narrow += ((narrow_ptr + offsets, num_narrow, stride_part),)
+        wide += ((wide_ptr + offsets, num_wide, stride_part),)
         totals += (tl.zeros(columns[entry].shape, tl.float32),)
     totals = _add_parts(totals, narrow, masks, AT_ONCE)
     return _add_parts(totals, wide, masks, AT_ONCE)
@@ -70,9 +63,11 @@ def load_sums(
 def _add_parts(
     totals: tl.tuple, sources: tl.tuple, masks: tl.tuple, AT_ONCE: tl.constexpr
 ) -> tl.tuple:
-    most = sources[0].number
-    for entry in tl.static_range(1, len(sources)):
-        most = tl.maximum(most, sources[entry].number)
+    """A source is the pointers into its first part, the number of parts, and their stride."""
+    most = 0
+    for entry in tl.static_range(len(sources)):
+        _ptrs, count, _stride = sources[entry]
+        most = tl.maximum(most, count)
     for first in range(0, most, AT_ONCE):
         totals = _add_round(totals, sources, masks, first, AT_ONCE)
     return totals
@@ -84,11 +79,11 @@ def _add_round(
 ) -> tl.tuple:
     loaded = ()
     for entry in tl.static_range(len(sources)):
-        source = sources[entry]
+        ptrs, count, stride = sources[entry]
         for index in tl.static_range(AT_ONCE):
             part = first + index
-            mask = masks[entry] & (part < source.number)
-            loaded += (tl.load(source.ptrs + part * source.stride, mask, other=0.0),)
+            mask = masks[entry] & (part < count)
+            loaded += (tl.load(ptrs + part * stride, mask, other=0.0),)
 
     new_totals = ()
     for entry in tl.static_range(len(sources)):
