@@ -1,11 +1,15 @@
 """`glowplug explain`."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any
 
+from typer import Option
+
+from glowplug._util.checks import check_count
 from glowplug.backends.base import Route
 from glowplug.backends.triton.tables import architectures, load_table
 from glowplug.cli import options
+from glowplug.cli.explain_step import StepExplanation
 from glowplug.cli.output import print_json, print_line, print_table
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime
@@ -22,16 +26,27 @@ def explain(
     model: options.Model,
     target: options.Target = None,
     backend: options.Backend = "auto",
+    context: Annotated[
+        int, Option(help="The sequence's length in the decode step that is counted.")
+    ] = 4096,
+    max_tokens: options.MaxTokens = None,
+    max_seqs: options.MaxSeqs = None,
+    max_seq_len: options.MaxSeqLen = None,
     tables: options.Tables = None,
     json: options.Json = False,
 ) -> None:
-    """Show each layer's back end, and why not the others."""
+    """Show each layer's back end, the fused blocks, a step's costs and the memory needed."""
+    check_count("--context", context)
     backend_choice = options.parse_backend(backend)
     options.use_tables(tables)
     specs = read_model(model, **settings)
+    limits = options.with_limits(
+        specs.limits, max_tokens=max_tokens, max_seqs=max_seqs, max_seq_len=max_seq_len
+    )
     runtime = options.choose_runtime(target)
     explanations = [_explain(group, runtime, backend_choice) for group in specs.layers]
     measured_on = _where_variants_were_measured(runtime.target.arch)
+    step = StepExplanation(specs, runtime, backend_choice, limits, context)
 
     if json:
         unsupported = [{"name": name, "reason": why} for name, why in specs.unsupported.items()]
@@ -43,6 +58,7 @@ def explain(
                 "measured_on": measured_on,
                 "layers": [explanation.to_dict() for explanation in explanations],
                 "unsupported": unsupported,
+                **step.to_dict(),
             }
         )
         return
@@ -53,6 +69,7 @@ def explain(
         header = ("layer", "count", "back end", "by token count")
         print_table(header, [explanation.to_row() for explanation in explanations])
         _print_variant_sources(measured_on)
+        step.print()
     for name, reason in specs.unsupported.items():
         print_line(f"unsupported: {name}: {reason}")
 

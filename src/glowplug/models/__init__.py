@@ -7,6 +7,8 @@
    compute between their layers.
 3. `specs.py` applies the `Settings`, such as quantization and tensor parallelism, to get specs.
    `roles.py` puts those of a block together.
+4. From the specs, `launches.py` counts the launches of a decode step, on the modules that
+   `meta_modules.py` makes. `memory.py` counts its bytes, and the memory that the model needs.
 """
 
 from glowplug.models.resolve import DEFAULT_PROFILE, UnknownModelError, read_model

@@ -1,0 +1,111 @@
+"""Layers and blocks for given specs, and the inputs of one decode step, all on the meta device."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from glowplug._util.integers import ceil_div
+from glowplug.decoder import Batch, DecoderBlock, Rotation
+from glowplug.layers import LAYERS, Linear, MoE, PagedAttention
+from glowplug.layers.weighted import WeightedLayer
+from glowplug.models.memory import meta_weights
+from glowplug.ops import OPS, AttentionSpec, GemmSpec, MoeSpec
+from glowplug.ops.block import BlockSpec
+from glowplug.ops.samples import RandomTensors
+from glowplug.ops.spec import WeightedSpec
+from glowplug.selection import BackendChoice
+
+_META = torch.device("meta")
+
+
+def empty(*shape: int, dtype: torch.dtype | None) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=_META)
+
+
+def make_layer(spec: GemmSpec | AttentionSpec | MoeSpec, backend: BackendChoice) -> Any:
+    """Return a `Linear`, a `PagedAttention` or a `MoE` that has exactly this spec."""
+    weights = meta_weights(spec) if isinstance(spec, WeightedSpec) else {}
+    if isinstance(spec, WeightedSpec):
+        input_scale = empty(dtype=torch.float32) if spec.calibrated else None
+        for role, weight in weights.items():
+            weights[role] = replace(weight, input_scale=input_scale, weight_only=spec.weight_only)
+    arguments = OPS[spec.op].layer_arguments(spec, weights, RandomTensors(_META))
+    if isinstance(spec, MoeSpec) and spec.global_experts is not None:
+        on_other_ranks = spec.global_experts - spec.num_experts
+        arguments["expert_map"] = [*range(spec.num_experts), *[-1] * on_other_ranks]
+    layer = LAYERS[spec.op](**arguments, backend=backend)
+    # A layer reads `mixed_scales` from the scales' values, which meta tensors lack.
+    if isinstance(layer, WeightedLayer) and layer.spec != spec:
+        layer.replace_weights(weights, layer.extras(), spec=spec, device=_META)
+    return layer
+
+
+def make_block(spec: BlockSpec, backend: BackendChoice) -> DecoderBlock:
+    def holder(*shape: int) -> nn.Module:
+        module = nn.Module()
+        module.register_buffer("weight", empty(*shape, dtype=spec.dtype))
+        return module
+
+    hidden_size, head_dim = spec.hidden_size, spec.attention.head_dim
+    optional: dict[str, Any] = {}
+    if spec.features.qk_norm:
+        optional |= {"q_norm": holder(head_dim), "k_norm": holder(head_dim)}
+    if spec.features.post_norms:
+        optional["attention_post_norm"] = holder(hidden_size)
+        optional["mlp_post_norm"] = holder(hidden_size)
+    if spec.down is not None:
+        optional["gate_up"] = [make_layer(layer, backend) for layer in spec.gate_up]
+        optional["down"] = make_layer(spec.down, backend)
+    if spec.moe is not None:
+        optional["router"] = holder(spec.num_routed_experts, hidden_size)
+        optional["moe"] = make_layer(spec.moe, backend)
+    return DecoderBlock(
+        spec.features,
+        attention_norm=holder(hidden_size),
+        qkv=[make_layer(layer, backend) for layer in spec.qkv],
+        attention=make_layer(spec.attention, backend),
+        output=make_layer(spec.output, backend),
+        mlp_norm=holder(hidden_size),
+        **optional,
+    )
+
+
+def decode_batch(spec: AttentionSpec, context: int) -> tuple[Tensor, Tensor, Batch]:
+    """Return the two caches and the batch for one sequence of `context` tokens."""
+    pages = ceil_div(context, spec.page_size)
+    cache_shape = pages, spec.page_size, spec.num_kv_heads, spec.head_dim
+    k_cache, v_cache = (empty(*cache_shape, dtype=spec.kv_dtype) for _ in range(2))
+    batch = Batch(
+        slots=empty(1, dtype=torch.int32),
+        page_table=empty(1, pages, dtype=torch.int32),
+        seq_lens=empty(1, dtype=torch.int32),
+        cu_seqlens_q=empty(2, dtype=torch.int32),
+        max_query_len=1,
+    )
+    return k_cache, v_cache, batch
+
+
+def decode_rotation(spec: BlockSpec) -> Rotation | None:
+    pairs = spec.features.rotated_dim(spec.attention.head_dim) // 2
+    if pairs == 0:
+        return None
+    return Rotation(empty(1, pairs, dtype=spec.dtype), empty(1, pairs, dtype=spec.dtype))
+
+
+def decode_with(layer: Linear | PagedAttention | MoE, context: int) -> None:
+    """Call a layer on one token. Attention first stores that token's key and value."""
+    if isinstance(layer, Linear):
+        layer(empty(1, layer.spec.k, dtype=layer.dtype))
+    elif isinstance(layer, MoE):
+        top_k = layer.spec.top_k
+        ids, weights = empty(1, top_k, dtype=torch.int32), empty(1, top_k, dtype=torch.float32)
+        layer(empty(1, layer.spec.hidden_size, dtype=layer.dtype), ids, weights)
+    else:
+        spec = layer.spec
+        k_cache, v_cache, batch = decode_batch(spec, context)
+        k, v = (empty(1, spec.num_kv_heads, spec.head_dim, dtype=spec.dtype) for _ in range(2))
+        layer.write(k, v, k_cache, v_cache, batch.slots)
+        q = empty(1, spec.num_heads, spec.head_dim, dtype=spec.dtype)
+        layer(q, k_cache, v_cache, batch.page_table, batch.seq_lens, batch.cu_seqlens_q, 1)
