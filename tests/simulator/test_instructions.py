@@ -68,6 +68,8 @@ def unsigned(value):
         ("div.s32 %d, %a, %b;", lambda a, b: math.trunc(a / b)),
         ("rem.s32 %d, %a, %b;", lambda a, b: a - b * math.trunc(a / b)),
         ("min.u32 %d, %a, %b;", lambda a, b: min(unsigned(a), unsigned(b))),
+        ("min.relu.s32 %d, %a, %b;", lambda a, b: max(min(a, b), 0)),
+        ("max.relu.s32 %d, %a, %b;", lambda a, b: max(a, b, 0)),
         ("shr.s32 %d, %a, %b;", lambda a, b: a >> min(unsigned(b), 32)),
         ("shl.b32 %d, %a, %b;", lambda a, b: a << min(unsigned(b), 32)),
         ("bfe.s32 %d, %a, 4, 8;", lambda a, b: (a >> 4 & 127) - (a >> 4 & 128)),

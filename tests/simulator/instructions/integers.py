@@ -66,6 +66,12 @@ def calculate(blocks: Blocks, op: Opcode, d: str, *sources: str) -> None:
     blocks.write(d, _OPERATIONS[op.name](*values))
 
 
+@instruction("(min|max).relu.s32")
+def choose_at_least_zero(blocks: Blocks, op: Opcode, d: str, a: str, b: str) -> None:
+    chosen = _OPERATIONS[op.name](blocks.read(a, op.dtype), blocks.read(b, op.dtype))
+    blocks.write(d, np.maximum(chosen, 0))
+
+
 @instruction("(mul.wide|mad.wide|mul.hi).[su](16|32)")
 def multiply_wide(blocks: Blocks, op: Opcode, d: str, a: str, b: str, c: str | None = None) -> None:
     bits = 8 * op.dtype.itemsize
