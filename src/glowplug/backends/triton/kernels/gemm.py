@@ -36,19 +36,22 @@ def write_tile(
     weights: Weights,
     bias: Bias,
     output: Output,
+    tile_m: tl.tensor,
     tile_n: tl.tensor,
     k: tl.tensor,
     config: TileConfig,
     PDL: tl.constexpr,
 ) -> None:
-    """Compute and store column tile `tile_n` of one layer. The grid's second axis splits K."""
+    """Compute and store one tile of a layer's result. The grid's second axis splits K."""
     split = tl.program_id(1)
     splits = tl.num_programs(1)
     steps = tl.cdiv(k, config.BLOCK_K)
     first_step = steps * split // splits
     end_step = steps * (split + 1) // splits
     first_row = tile_n * config.BLOCK_N
-    prefetch_weights(weights, first_row, k, first_step, end_step, config, PDL)
+    # The tiles below the first read the same weights.
+    if tile_m == 0:
+        prefetch_weights(weights, first_row, k, first_step, end_step, config, PDL)
     wait_for_inputs(PDL)
     acc, _ = multiply(
         inputs=inputs,
@@ -126,6 +129,7 @@ def gemm(
         weights=Weights(w_ptr, scale_ptr, global_ptr),
         bias=Bias(bias_ptr, bias_size),
         output=Output(out_ptr, partial_ptr, first_column=0, width=n, stride=n),
+        tile_m=tile_m,
         tile_n=tile_n,
         k=k,
         config=TileConfig(

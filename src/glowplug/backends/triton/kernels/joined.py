@@ -121,6 +121,7 @@ def joined_gemm(
             width=_pick(layer, n, second_n, third_n),
             stride=n + second_n + third_n,
         ),
+        tile_m=tile_m,
         tile_n=tile_n - _pick(layer, 0, second_tile, third_tile),
         k=k,
         config=TileConfig(

@@ -139,8 +139,12 @@ def prefetch_weights(
 
 @triton.jit
 def _prefetch(ptr: tl.tensor, first_byte: tl.tensor, num_bytes: tl.tensor) -> None:
-    """Prefetch a range that is known to lie within its tensor."""
-    prefetch_to_l2(ptr, first_byte, num_bytes, tensor_bytes=first_byte + num_bytes, PDL=True)
+    """Prefetch a range that is known to lie within its tensor, which is aligned."""
+    UNIT: tl.constexpr = 16
+    # Only whole units are fetched, and a few scales may not span one.
+    start = first_byte & -UNIT
+    end = first_byte + num_bytes
+    prefetch_to_l2(ptr, start, end - start, tensor_bytes=end, PDL=True)
 
 
 @triton.jit
