@@ -1,16 +1,13 @@
 """The values of a fused block's products. `test_block_product_plans.py` has the host's side."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import glowplug as gp
-from glowplug.backends.triton.base import is_aligned
 from glowplug.backends.triton.block.products import gated_product_for, product_for
-from glowplug.jit.runtime import runtime_for
-from glowplug.ops.gemm import reference
 from glowplug.ops.limits import Limits
 from tests.backends.triton.cases import (
     RECIPES,
@@ -20,90 +17,19 @@ from tests.backends.triton.cases import (
     pipeline_cases,
     skip_if_interpreting,
 )
+from tests.backends.triton.product_layers import ACT_FNS, Layers
 from tests.support import (
     BF16,
     FORMATS,
     FP16,
-    assert_rows_close,
+    INTERPRETING,
     edge_counts,
-    is_quantized,
     pairwise,
     uneven,
     weight,
 )
 
 pytestmark = pytest.mark.kernel
-
-ACT_FNS = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
-
-
-class Layers:
-    """Linear layers that read the same rows, with what the reference needs to know of each."""
-
-    def __init__(self, device, weights, has_bias, backends=None, dtype=BF16, activations="auto"):
-        self.device, self.dtype, self.weights = device, dtype, weights
-        self.biases = [
-            torch.randn(w.shape[0]).to(dtype) if wanted else None
-            for w, wanted in zip(weights, has_bias, strict=True)
-        ]
-        self.modules = [
-            gp.Linear(
-                w.to(device),
-                None if bias is None else bias.to(device),
-                dtype=dtype,
-                backend=backend,
-                activations=activations,
-            )
-            for w, bias, backend in zip(
-                weights, self.biases, backends or ["triton"] * len(weights), strict=True
-            )
-        ]
-        self.plans = [module.get_plan() for module in self.modules]
-        self.buffers = [dict(module.named_buffers()) for module in self.modules]
-        self.runtime = runtime_for(device)
-
-    @classmethod
-    def of(cls, device, recipe, widths, k, has_bias, dtype=BF16):
-        form, activations, calibrated = parse(recipe)
-        weights = [weight(form, n, k, dtype=dtype, calibrated=calibrated) for n in widths]
-        return cls(device, weights, has_bias, dtype=dtype, activations=activations)
-
-    def rows(self, tokens):
-        return uneven(tokens, self.weights[0].shape[1], dtype=self.dtype)
-
-    def expected(self, x):
-        return [
-            reference(x, w, bias, quantized=is_quantized(module, len(x)))
-            for module, w, bias in zip(self.modules, self.weights, self.biases, strict=True)
-        ]
-
-    def run(self, product, x):
-        """Quantize as the kernel before the product would, and return the product's parts."""
-        activations = product.activations_at(len(x))
-        scales = product.input_scales(self.buffers, len(x)) or [None]
-        operands = [activations.prepare(x.to(self.device), scale) for scale in scales]
-        return product.run(self.buffers, operands)
-
-    def check(self, product, tokens):
-        x = self.rows(tokens)
-        results = self.run(product, x)
-        for parts, expected in zip(results, self.expected(x), strict=True):
-            assert is_aligned(parts)
-            assert parts.dtype == (self.dtype if len(parts) == 1 else torch.float32)
-            assert_rows_close(parts.float().sum(0), expected)
-        return results
-
-    def check_gated(self, product, act_fn, tokens):
-        x = self.rows(tokens)
-        gate, up = torch.cat(self.expected(x), 1).chunk(2, 1)
-        y = product.run(self.buffers, x.to(self.device))
-        assert y.dtype == self.dtype
-        assert_rows_close(y, ACT_FNS[act_fn](gate) * up)
-
 
 QUICK_VARIANTS = [("sm120", "nvfp4/calibrated", BF16), ("sm90", "fp8_block/auto", FP16)]
 
@@ -229,6 +155,61 @@ def test_a_row_depends_on_no_other_row(device):
     before = first_rows(x)
     x[1], x[2] = torch.nan, torch.inf
     assert torch.equal(first_rows(x), before)
+
+
+@pytest.fixture
+def prefetched(device, monkeypatch):
+    """Return a function that tells which bytes of a tensor the kernels have prefetched so far."""
+    if not INTERPRETING:
+        pytest.skip("only the interpreter shows the prefetches")
+    from glowplug.testing import dependent
+
+    ranges = []
+
+    def record(address, size):
+        check_range(address, size)
+        ranges.append((address, size))
+
+    check_range = dependent.bounds.check_range
+    monkeypatch.setattr(dependent, "bounds", SimpleNamespace(check_range=record))
+
+    def bytes_of(tensor):
+        mask = torch.zeros(tensor.nbytes, dtype=torch.bool)
+        for address, size in ranges:
+            offset = address - tensor.data_ptr()
+            if 0 <= offset < len(mask):
+                mask[offset : offset + size] = True
+        return mask
+
+    return bytes_of
+
+
+@pytest.mark.parametrize("target", ["sm90"])
+@pytest.mark.parametrize("form", [*FORMATS, "fp8_block by row"])
+def test_the_prefetch_follows_the_layout_of_each_format(device, prefetched, form):
+    """K has fewer steps than the pipeline has stages, so the prefetches cover every buffer."""
+    if form in FORMATS:
+        w = weight(form, 256, 384)
+    else:
+        w = gp.QuantizedWeight.cat([weight("fp8_block", n, 384) for n in (72, 184)])
+    layers = Layers(device, [w], [False])
+    layers.check(product_for(layers.plans, layers.runtime), 1)
+    for name, tensor in layers.buffers[0].items():
+        if name.startswith("weight"):
+            whole_units = tensor.nbytes // 16 * 16
+            assert prefetched(tensor)[:whole_units].all(), name
+
+
+def test_only_the_first_steps_of_gate_and_up_are_prefetched(device, prefetched):
+    layers = Layers.of(device, "nvfp4/a16", [256], 768, [False])
+    product = gated_product_for(layers.plans, "silu", layers.runtime)
+    layers.check_gated(product, "silu", 1)
+    stages = product.binaries(Limits(1))[0].stages
+    # Two panels, of six tiles each.
+    tiles = prefetched(layers.buffers[0]["weight_values"]).view(2, 6, -1)
+    assert tiles[:, :stages].all()
+    assert stages < 6
+    assert not tiles[:, stages:].any()
 
 
 QUICK_GATED = [
