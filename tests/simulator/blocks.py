@@ -19,6 +19,8 @@ from tests.simulator.parsing import Address, Program
 from tests.simulator.shared_memory import POISON, SHARED_START, Access, SharedMemory
 
 WARP = 32
+# A parameter's name, as an operand, is its address. Each has room for the widest type.
+PARAMETER_SPACING = 8
 PRED, F32 = np.dtype(bool), np.dtype(np.float32)
 U16, U32, U64 = np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(np.uint64)
 S32, S64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -187,6 +189,9 @@ class Blocks:
             # LLVM leaves a register undefined on purpose where its value does not matter.
             poison = np.full((1, self.threads * dtype.itemsize), POISON, np.uint8)
             return poison != 0 if dtype == PRED else poison.view(dtype)
+        if name in self.parameters:
+            address = list(self.parameters).index(name) * PARAMETER_SPACING
+            return np.full((1, self.threads), address, dtype)
         literal = _literal(name, dtype, self.threads)
         if literal is None:
             raise Unsupported(f"the operand {name} is not simulated")

@@ -146,6 +146,18 @@ def test_fp4_takes_the_nearest_code_with_ties_to_even_and_saturates():
     assert run(body, upper, lower).tolist() == [16 * code_of(a) + code_of(b) for a, b in pairs]
 
 
+def test_a_parameter_can_be_loaded_through_its_address():
+    body = """
+        setp.lt.s32 %p, %a, %b;
+        selp.b64 %address, a_ptr, b_ptr, %p;
+        ld.param.b64 %address, [%address];
+        add.s64 %address, %address, %offset;
+        ld.global.b32 %d, [%address];
+    """
+    a, b = words(), words()
+    assert torch.equal(run(body, a, b), torch.minimum(a, b))
+
+
 def test_min_with_xorsign_clamps_to_both_sides():
     x, limit = torch.randn(THREADS), torch.rand(THREADS)
     x[0] = torch.nan

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.simulator.blocks import U16, U32, WARP, Blocks, same_in_every_block
+from tests.simulator.blocks import PARAMETER_SPACING, U16, U32, WARP, Blocks, same_in_every_block
 from tests.simulator.errors import Unsupported
 from tests.simulator.global_memory import as_items
 from tests.simulator.instructions.registry import Opcode, instruction
@@ -55,8 +55,16 @@ def _locate_shared(blocks: Blocks, address: Address, size: int, threads: np.ndar
 
 @instruction(f"ld.param{ELEMENTS}")
 def load_parameter(blocks: Blocks, op: Opcode, d: str, a: Address) -> None:
-    value = np.frombuffer(blocks.parameters[a.base], op.dtype, count=1, offset=a.offset)
-    blocks.write_extended(d, value.repeat(blocks.threads)[None])
+    if a.base in blocks.parameters:
+        value = np.frombuffer(blocks.parameters[a.base], op.dtype, count=1, offset=a.offset)
+        blocks.write_extended(d, value.repeat(blocks.threads)[None])
+        return
+    # LLVM turns a choice between two parameters into a choice between their addresses.
+    addresses = blocks.address(a)
+    if blocks.active is not None:
+        addresses = np.where(blocks.active, addresses, 0)
+    space = b"".join(each.ljust(PARAMETER_SPACING, b"\0") for each in blocks.parameters.values())
+    blocks.write_extended(d, np.frombuffer(space, op.dtype)[addresses // op.dtype.itemsize])
 
 
 @instruction(f"ld.global{CACHE_HINTS}{ELEMENTS}")
