@@ -26,7 +26,8 @@ def test_a_checkpoint_gives_its_stored_logits(device, launched, name):
     assert rows.median() < 0.015
     assert error(logits, expected["logits"]) < 0.03
     kernels = {binary.kernel.name for binary in launched}
-    assert kernels >= {"gemm", "attention", "write_kv", *["expert_gemm"] * ("moe" in name)}
+    assert kernels >= {"add_norm", "gemm", "norm_rope", "attention"}
+    assert ("expert_gemm" in kernels) == ("moe" in name)
 
 
 def test_padded_prefill_and_decode_with_windows_and_sinks(device):

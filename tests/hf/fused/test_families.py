@@ -11,6 +11,7 @@ from glowplug.hf.fused.families import FAMILIES
 from glowplug.ops.block import NORMS, Norm
 from tests.hf.fused.support import BLOCKS, CASES, prefill_and_decode, stock_model
 from tests.hf.support import error, padded, transformers
+from tests.hf.test_generation import replays  # noqa: F401
 from tests.support import assert_rows_close
 
 pytestmark = pytest.mark.filterwarnings("error::glowplug.errors.UnsupportedWarning")
@@ -98,3 +99,13 @@ def test_each_kind_of_input(name, block_calls):
     assert found.isfinite().all()
     assert len(block_calls) == 2
     torch.testing.assert_close(inputs, before, rtol=0, atol=0)
+
+
+def test_graphs_are_captured_from_the_fused_blocks(block_calls, replays):  # noqa: F811
+    stock, batch = stock_model("gemma3"), padded(5, 1, 2)
+    model = gp.hf.convert(copy.deepcopy(stock), cache_tokens=256)
+    gp.warm_up(model, cudagraph_capture_sizes=[4], max_seq_len=64)
+    assert len(block_calls) == 2
+    options = {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(**batch, **options), stock.generate(**batch, **options))
+    assert replays == ["capture", 4, 4, 4]

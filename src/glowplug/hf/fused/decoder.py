@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from glowplug.decoder import Batch, BlockFeatures, DecoderBlock, Residual, Rotation
+from glowplug.hf.cache import CACHE_ARGUMENTS
 from glowplug.hf.fused.families import Family
 from glowplug.hf.fused.survey import Survey
+from glowplug.hf.graph_scope import EXTRA_OUTPUTS
 from glowplug.hf.report import BlockStates
 from glowplug.hf.step import Step
 
 _INPUTS = ("input_ids", "inputs_embeds", "position_ids")
-# Options, in a call or in the config, for outputs that transformers collects from its modules.
-_EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 class FusedDecoder:
@@ -44,9 +44,8 @@ class FusedDecoder:
         self._features = tuple(features)
         self._states = states
         self._survey: Survey | None = None
-        # transformers has renamed the argument.
         parameters = inspect.signature(type(decoder).forward).parameters
-        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
+        self._cache_name = next(name for name in CACHE_ARGUMENTS if name in parameters)
         states.follow(self.why_unfused)
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -133,7 +132,7 @@ def _are_ordinary(arguments: Mapping[str, Any], config: Any) -> bool:
     for name, value in arguments.items():
         if name not in _INPUTS and _is_set(value):
             return False
-    for name in _EXTRA_OUTPUTS:
+    for name in EXTRA_OUTPUTS:
         if arguments.get(name) is None and _is_set(getattr(config, name, None)):
             return False
     has_ids = arguments.get("input_ids") is not None
@@ -161,7 +160,10 @@ class _Tokens:
     def gather(self, padded: Tensor) -> Tensor:
         """Return the rows of the tokens. `padded` may be the same for each row of the batch."""
         rows = padded.expand(self._batch, self._positions, -1).flatten(0, 1)
-        return rows.contiguous() if self._indices is None else rows[self._indices]
+        if self._indices is not None:
+            rows = rows[self._indices]
+        # The kernels take any stride between rows. For another layout, each block would copy.
+        return rows if rows.stride(1) == 1 else rows.contiguous()
 
     def scatter(self, rows: Tensor) -> Tensor:
         """Put the tokens' rows in their places, with zeros for padding."""
@@ -231,8 +233,10 @@ class _Stream:
         self._state = hidden
 
     def run(self, block: DecoderBlock, angles: _Angles) -> None:
-        state = self._state
-        residual = Residual(self._tokens.gather(state)) if isinstance(state, Tensor) else state[1]
+        if isinstance(self._state, Tensor):
+            residual = Residual(self._tokens.gather(self._state).contiguous())
+        else:
+            _, residual = self._state
         pages: Any = block.attention.pages
         rotation = angles.rotation_for(block)
         self._state = block, block.forward(residual, pages.k, pages.v, self._batch, rotation)
