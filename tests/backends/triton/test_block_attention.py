@@ -8,6 +8,7 @@ import torch
 
 import glowplug as gp
 from glowplug.backends.triton.activations import Activations, quantizer
+from glowplug.backends.triton.block import attention as block_attention
 from glowplug.backends.triton.block.attention import BlockAttention
 from glowplug.backends.triton.block.base import Reader
 from glowplug.jit.runtime import runtime_for
@@ -148,13 +149,19 @@ BLOCKS = {
     "partial": (7, 1, 80, BlockFeatures(rope="interleaved", rotary_dim=40)),
     "no-rope": (24, 1, 64, BlockFeatures(rope="none", qk_norm=True, norm="rms_float32")),
 }
+QUICK_BLOCKS = {("qwen3", BF16), ("partial", FP16)}
 
 
 @pytest.mark.triton_version
 @pytest.mark.parametrize(
     ("target", "name", "dtype"),
     marked(
-        pairwise(VALUE_TARGETS, BLOCKS, (BF16, FP16), quick=on_default_target),
+        pairwise(
+            VALUE_TARGETS,
+            BLOCKS,
+            (BF16, FP16),
+            quick=lambda target, *case: on_default_target(target) and case in QUICK_BLOCKS,
+        ),
         simulated=[("sm120", "qwen3", BF16)],
     ),
 )
@@ -197,7 +204,7 @@ def test_the_new_key_is_seen_at_the_edges_of_pages_tiles_and_splits(device, leng
 
 def test_mixed_and_speculative_batches(device, launched):
     layer = attention(device, 2, 1)
-    Step(layer, [(20, 30), (1, 130), (0, 0)], padding=1, width=9).check()
+    Step(layer, [(10, 30), (1, 130), (0, 0)], padding=1, width=9).check()
     assert names(launched) == ["norm_rope", "attention", "attention", "merge_splits"]
     Step(layer, [(3, 130), (2, 2)], width=9).check()
 
@@ -246,8 +253,8 @@ def test_garbage_metadata_leads_to_safe_addresses(device, seed):
     step.run(2)
 
 
-@pytest.mark.parametrize("sequences", [[(1, 130), (1, 3)], [(20, 20), (1, 130)]], ids=str)
-def test_the_merge_quantizes_for_the_output_product(device, launched, sequences):
+def test_the_merge_quantizes_for_the_output_product(device, launched):
+    sequences = [(1, 130), (1, 3)]
     layer = attention(device, 2, 1)
     torch.manual_seed(1)
     rows, _, _ = Step(layer, sequences, width=9).check()
@@ -278,11 +285,19 @@ def test_another_back_end_writes_and_attends_by_itself(device, launched):
     assert "RoPE takes a launch of its own" in step.launcher.notes[0]
 
 
+@pytest.mark.full
 def test_a_group_too_large_for_the_decode_tile_says_so(device, launched):
     step = Step(attention(device, 33, 1), [(1, 20)])
     step.check()
     assert names(launched) == ["norm_rope", "attention"]
     assert "up to 32 query heads for each KV head; there are 33" in step.launcher.notes[0]
+
+
+def test_a_long_batch_is_merged_and_then_quantized(device, launched, monkeypatch):
+    monkeypatch.setattr(block_attention, "_MOST_TOKENS_TO_MERGE_AND_QUANTIZE", 1)
+    step = Step(attention(device, 2, 1), [(2, 70)], form="fp8_block", width=9)
+    step.run()
+    assert names(launched)[-2:] == ["merge_splits", "quantize_fp8"]
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from filelock import FileLock
 import glowplug as gp
 from glowplug.backends.triton.kernels.moe import SUM_ROUTES
 from glowplug.jit.runtime import runtime_for
+from tests.backends.triton.test_block_attention import Step
 from tests.support import BF16, Batch, experts, uneven, weight
 
 pytestmark = pytest.mark.kernel
@@ -40,6 +41,19 @@ def test_cache_pages(device):
         layer.write(new, -new, *caches, slots)
         results.append(layer(q, *caches, *metadata, max_query_len=20))
     assert torch.equal(*results)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("max_query_len", [1, 2])
+def test_cache_pages_and_parts_of_a_fused_block(device, max_query_len):
+    layer = gp.PagedAttention(4, 2, 64, page_size=16, device=device, backend="triton")
+    step = Step(layer, [(1, 40), (1, 3), (1, 17)])
+    inputs = list(step.device_inputs(max_query_len))
+    both = spread(torch.stack(inputs[6:8], 1), 2**29)
+    expected, _, _ = step.launcher.run(*inputs)
+    inputs[3] = spread(inputs[3][0], 2**30 + 8)[None]
+    inputs[6:8] = both.unbind(1)
+    assert torch.equal(step.launcher.run(*inputs)[0], expected)
 
 
 def test_input_rows(device):

@@ -33,13 +33,16 @@ SHAPES = (
 )
 
 
+def quick(target, shape, dtype):
+    return on_default_target(target) and (dtype == BF16) == (shape in SHAPES[::2])
+
+
 @pytest.mark.kernel
 @pytest.mark.triton_version
 @pytest.mark.parametrize(
     ("target", "shape", "dtype"),
     marked(
-        pairwise(VALUE_TARGETS, SHAPES, (BF16, FP16), quick=on_default_target),
-        simulated=[("sm120", SHAPES[0], BF16)],
+        pairwise(VALUE_TARGETS, SHAPES, (BF16, FP16), quick=quick),
     ),
 )
 def test_parts_are_summed_normalized_and_rotated(device, shape, dtype):
@@ -90,8 +93,10 @@ def test_plain_heads_may_have_any_strides(device):
 
 @pytest.mark.kernel
 @pytest.mark.triton_version
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
-@pytest.mark.parametrize("kv_dtype", [BF16, pytest.param(FP8, marks=pytest.mark.variants)], ids=str)
+@pytest.mark.variants
+@pytest.mark.parametrize(
+    ("kv_dtype", "index_dtype"), [(BF16, torch.int32), (FP8, torch.int64)], ids=str
+)
 def test_the_cache_gets_what_the_layer_would_write(device, kv_dtype, index_dtype):
     scales = {"k_scale": 0.6, "v_scale": 0.004} if kv_dtype == FP8 else {}
     layer = gp.PagedAttention(

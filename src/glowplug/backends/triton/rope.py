@@ -21,7 +21,7 @@ from glowplug.ops.block import ROPES, Norm, Rotation
 NORM_KINDS = {"rms": 1, "rms_float32": 2, "rms_plus_one": 3}
 # The values of one program, which is one warp and so needs no barrier. Its heads share the work of
 # loading angles and weights. Chosen from the machine code, not timed.
-_BLOCK_VALUES = 512
+_BLOCK_VALUES = 1024
 
 
 class CacheWrite(NamedTuple):

@@ -68,6 +68,8 @@ class KeySplitter:
             BLOCK_D=block_d,
             PDL=has_dependent_launch(runtime),
             warps=ceil_div(block_d, _WARP_COLUMNS),
+            # Or the assembler saves registers by waiting for some splits before it loads others.
+            all_registers=True,
         )
 
     def allocate(self, seq_lens: Tensor, starts: Tensor, decode_rows: int, window: int) -> Splits:
@@ -158,6 +160,7 @@ class MergeQuantize(OperandWriter):
             BLOCK=warps * _WARP_COLUMNS,
             PDL=has_dependent_launch(self.runtime),
             warps=warps,
+            all_registers=True,
         )
 
     def run(self, out: Tensor, pending: Splits, input_scales: Sequence[Tensor]) -> list[Operand]:

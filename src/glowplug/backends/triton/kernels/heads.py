@@ -1,6 +1,7 @@
-"""Make a token's heads of q, k or v ready for attention: sum their parts, normalize and rotate.
+"""Normalize and rotate a token's heads of q or k, as a tile `[heads, BLOCK_D]` of 16-bit values.
 
-Each step rounds to 16 bits where eager PyTorch does.
+Each step rounds where eager PyTorch does. Loading is apart from computing, so that a kernel can
+issue all its loads before it waits for any.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,6 @@ import triton
 import triton.language as tl
 
 from glowplug.backends.triton.kernels.operands import narrow
-from glowplug.backends.triton.kernels.parts import Parts, load_sum
 
 
 class HeadNorm(NamedTuple):
@@ -39,37 +39,37 @@ class HeadShape(NamedTuple):
 
 
 @triton.jit
-def load_heads(
-    parts: Parts,
-    token: tl.tensor,
-    head_offsets: tl.tensor,
-    live: tl.tensor,
-    norm: HeadNorm,
-    angles: Angles,
-    rotates: tl.tensor,
-    shape: HeadShape,
-) -> tl.tensor:
-    """Return finished heads `[heads, BLOCK_D]` in 16 bits, with zeros from HEAD_DIM on.
-
-    `head_offsets` and `live` are `[heads, 1]`. An offset counts from the start of the token's row.
-    """
+def load_weight(norm: HeadNorm, shape: HeadShape) -> tl.tensor:
+    """Return the norm's weight `[1, BLOCK_D]`. With no norm, nothing is read."""
     dims = tl.arange(0, shape.BLOCK_D)[None, :]
-    in_head = dims < shape.HEAD_DIM
-    # The compiler moves no load across the loop over the parts, so issue the others first.
-    weight = tl.load(norm.weight_ptr + dims, in_head & (norm.kind != 0), other=0.0)
-    if shape.ROTARY_DIM > 0:
-        pairs = dims // 2 if shape.INTERLEAVED else dims % (shape.ROTARY_DIM // 2)
-        has_angle = (dims < shape.ROTARY_DIM) & rotates
-        row = token.to(tl.int64)
-        cos = tl.load(angles.cos_ptr + row * angles.stride_cos + pairs, has_angle, other=0.0)
-        sin = tl.load(angles.sin_ptr + row * angles.stride_sin + pairs, has_angle, other=0.0)
-    x = load_sum(parts, token, head_offsets + dims, live & in_head)
+    return tl.load(norm.weight_ptr + dims, (dims < shape.HEAD_DIM) & (norm.kind != 0), other=0.0)
 
+
+@triton.jit
+def load_angles(angles: Angles, token: tl.tensor, shape: HeadShape) -> tl.tuple:
+    """Return cos and sin `[1, BLOCK_D]` for each value of a head, or nothing without RoPE."""
+    if shape.ROTARY_DIM == 0:
+        cos_and_sin = ()
+    else:
+        dims = tl.arange(0, shape.BLOCK_D)[None, :]
+        pairs = dims // 2 if shape.INTERLEAVED else dims % (shape.ROTARY_DIM // 2)
+        is_rotated = dims < shape.ROTARY_DIM
+        row = tl.cast(token, tl.int64)
+        cos = tl.load(angles.cos_ptr + row * angles.stride_cos + pairs, is_rotated, other=0.0)
+        sin = tl.load(angles.sin_ptr + row * angles.stride_sin + pairs, is_rotated, other=0.0)
+        cos_and_sin = cos, sin
+    return cos_and_sin
+
+
+@triton.jit
+def finish_heads(
+    x: tl.tensor, norm: HeadNorm, weight: tl.tensor, cos_and_sin: tl.tuple, shape: HeadShape
+) -> tl.tensor:
+    """Apply the norm and RoPE. `x` has zeros from HEAD_DIM on, and so has the result."""
     if norm.kind != 0:
         x = _normalize(x, weight, norm, shape.HEAD_DIM)
-    if shape.ROTARY_DIM > 0:  # noqa: SIM102 (only this condition is decided while compiling)
-        if rotates:
-            x = _rotate(x, cos, sin, shape)
+    if shape.ROTARY_DIM > 0:
+        x = _rotate(x, cos_and_sin[0], cos_and_sin[1], shape)
     return x
 
 

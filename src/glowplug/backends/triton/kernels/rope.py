@@ -4,14 +4,22 @@ import triton
 import triton.language as tl
 
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
-from glowplug.backends.triton.kernels.heads import Angles, HeadNorm, HeadShape, load_heads
+from glowplug.backends.triton.kernels.heads import (
+    Angles,
+    HeadNorm,
+    HeadShape,
+    finish_heads,
+    load_angles,
+    load_weight,
+)
 from glowplug.backends.triton.kernels.indices import load_indices
 from glowplug.backends.triton.kernels.kv_cache import (
     CacheLayout,
     kernels_by_itemsize,
     store_in_slot,
 )
-from glowplug.backends.triton.kernels.parts import Parts
+from glowplug.backends.triton.kernels.operands import narrow
+from glowplug.backends.triton.kernels.parts import Parts, load_sums
 
 
 @triton.jit
@@ -112,17 +120,16 @@ def norm_rope(
 
     heads = block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
-    x = load_heads(
-        parts,
-        token,
-        heads * stride_source,
-        heads < count,
-        norm,
-        Angles(cos_ptr, sin_ptr, stride_cos, stride_sin),
-        ~is_v,
-        HeadShape(HEAD_DIM, BLOCK_D, ROTARY_DIM, INTERLEAVED),
-    )
     mask = (heads < count) & (dims < HEAD_DIM)
+    SHAPE: tl.constexpr = HeadShape(HEAD_DIM, BLOCK_D, ROTARY_DIM, INTERLEAVED)
+    weight = load_weight(norm, SHAPE)
+    cos_and_sin = load_angles(Angles(cos_ptr, sin_ptr, stride_cos, stride_sin), token, SHAPE)
+    # Long batches have a single part, so more at once would only cost them registers.
+    sums = load_sums((parts,), token, (heads * stride_source + dims,), (mask,), AT_ONCE=1)
+    x = narrow(sums[0], q_ptr.dtype.element_ty)
+    if not is_v:
+        x = finish_heads(x, norm, weight, cos_and_sin, SHAPE)
+
     if to_cache:
         cache_ptr = v_cache_ptr if is_v else k_cache_ptr
         if k_scale_ptr is None:

@@ -12,7 +12,14 @@ from glowplug.backends.triton.kernels.attention import (
     zero_rows,
 )
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
-from glowplug.backends.triton.kernels.heads import Angles, HeadNorm, HeadShape, load_heads
+from glowplug.backends.triton.kernels.heads import (
+    Angles,
+    HeadNorm,
+    HeadShape,
+    finish_heads,
+    load_angles,
+    load_weight,
+)
 from glowplug.backends.triton.kernels.indices import (
     clamp_count,
     largest_offset,
@@ -24,7 +31,7 @@ from glowplug.backends.triton.kernels.kv_cache import (
     kernels_by_itemsize,
     store_in_slot,
 )
-from glowplug.backends.triton.kernels.parts import Parts, load_sum
+from glowplug.backends.triton.kernels.parts import Parts, load_sums
 from glowplug.backends.triton.kernels.rope import HEAD_MULTIPLES, UNALIGNED_HEAD_POINTERS
 from glowplug.backends.triton.kernels.softmax import LoopConfig
 from glowplug.backends.triton.kernels.splits import SplitRule, count_splits
@@ -142,10 +149,11 @@ def rope_attention(
     )
     attends = (item < num_seqs) & (num_queries == 1) & (split < used_splits)
 
-    # Choose the tokens whose key and value to write: the sequence's own, or none. The extra item
-    # takes those of no sequence, which seldom have slots, and skips the others.
-    first_write = token
-    end_write = tl.where(attends & (split == used_splits - 1), token + 1, token)
+    # A program that attends prepares its sequence's token. The extra item goes through the tokens
+    # of no sequence instead, if any of them has a slot.
+    first_new = token
+    end_new = tl.where(attends, token + 1, token)
+    writes = split == used_splits - 1
     first_skipped = 0
     end_skipped = 0
     if (item == num_seqs) & (split == 0):
@@ -154,52 +162,55 @@ def rope_attention(
         if kv_head == 0:
             zero_rows(out_ptr, 0, first_skipped, width)
             zero_rows(out_ptr, end_skipped, num_tokens, width)
-        first_write = 0
-        end_write = _strays_with_slots(
+        first_new = 0
+        end_new = _strays_with_slots(
             slots_ptr, stride_slots, num_tokens, first_skipped, end_skipped
         )
+        writes = end_new > 0
+    if first_new == end_new:
+        return
 
+    SHAPE: tl.constexpr = HeadShape(HEAD_DIM, BLOCK_D, ROTARY_DIM, INTERLEAVED)
+    DTYPE: tl.constexpr = q_ptr.dtype.element_ty
+    parts = (
+        Parts(q_ptr, q_wide_ptr, q_num_narrow, q_num_wide, stride_q_part, stride_q_token),
+        Parts(k_ptr, k_wide_ptr, k_num_narrow, k_num_wide, stride_k_part, stride_k_token),
+        Parts(v_ptr, v_wide_ptr, v_num_narrow, v_num_wide, stride_v_part, stride_v_token),
+    )
+    q_norm = HeadNorm(q_weight_ptr, q_norm_kind, q_eps)
+    k_norm = HeadNorm(k_weight_ptr, k_norm_kind, k_eps)
+    angles = Angles(cos_ptr, sin_ptr, stride_cos, stride_sin)
+    layout = CacheLayout(num_pages.to(tl.int64) * PAGE_SIZE, stride_page, stride_slot, stride_head)
+    heads = tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     in_head = dims < HEAD_DIM
-    num_slots = num_pages.to(tl.int64) * PAGE_SIZE
-    layout = CacheLayout(num_slots, stride_page, stride_slot, stride_head)
-    for new in range(first_write, end_write):
-        slot = load_indices(
-            slots_ptr, new, stride_slots, (new < first_skipped) | (new >= end_skipped)
-        )
-        head = tl.full((1, 1), kv_head, tl.int32)
-        k = load_heads(
-            Parts(k_ptr, k_wide_ptr, k_num_narrow, k_num_wide, stride_k_part, stride_k_token),
-            tl.cast(new, tl.int32),
-            head * HEAD_DIM,
-            True,
-            HeadNorm(k_weight_ptr, k_norm_kind, k_eps),
-            Angles(cos_ptr, sin_ptr, stride_cos, stride_sin),
-            True,
-            HeadShape(HEAD_DIM, BLOCK_D, ROTARY_DIM, INTERLEAVED),
-        )
-        v = load_sum(
-            Parts(v_ptr, v_wide_ptr, v_num_narrow, v_num_wide, stride_v_part, stride_v_token),
-            tl.cast(new, tl.int32),
-            head * HEAD_DIM + dims,
-            in_head,
-        )
-        store_in_slot(k, k_cache_ptr, k_scale_ptr, slot, head, dims, in_head, layout, PAGE_SIZE)
-        store_in_slot(v, v_cache_ptr, v_scale_ptr, slot, head, dims, in_head, layout, PAGE_SIZE)
+    kv_columns = kv_head * HEAD_DIM + dims
+    columns = (kv_head * GROUP + heads) * HEAD_DIM + dims, kv_columns, kv_columns
+    masks = (heads < GROUP) & in_head, in_head & writes, in_head & writes
+
+    q = tl.zeros((BLOCK_HEADS, BLOCK_D), DTYPE)
+    # This nearly always runs once, so moving addresses out of it would only cost registers.
+    for new in tl.range(first_new, end_new, disable_licm=True):
+        # All these loads wait for memory together.
+        is_skipped = (new >= first_skipped) & (new < end_skipped)
+        slot = load_indices(slots_ptr, new, stride_slots, writes & ~is_skipped)
+        q_weight = load_weight(q_norm, SHAPE)
+        k_weight = load_weight(k_norm, SHAPE)
+        cos_and_sin = load_angles(angles, new, SHAPE)
+        q_sum, k_sum, v_sum = load_sums(parts, tl.cast(new, tl.int32), columns, masks, AT_ONCE=4)
+        if writes:
+            k = finish_heads(k_sum.to(DTYPE), k_norm, k_weight, cos_and_sin, SHAPE)
+            v = v_sum.to(DTYPE)
+            store_in_slot(
+                k, k_cache_ptr, k_scale_ptr, slot, kv_head, dims, in_head, layout, PAGE_SIZE
+            )
+            store_in_slot(
+                v, v_cache_ptr, v_scale_ptr, slot, kv_head, dims, in_head, layout, PAGE_SIZE
+            )
+        q = finish_heads(q_sum.to(DTYPE), q_norm, q_weight, cos_and_sin, SHAPE)
     if not attends:
         return
 
-    heads = tl.arange(0, BLOCK_HEADS)[:, None]
-    q = load_heads(
-        Parts(q_ptr, q_wide_ptr, q_num_narrow, q_num_wide, stride_q_part, stride_q_token),
-        token,
-        (kv_head * GROUP + heads) * HEAD_DIM,
-        heads < GROUP,
-        HeadNorm(q_weight_ptr, q_norm_kind, q_eps),
-        Angles(cos_ptr, sin_ptr, stride_cos, stride_sin),
-        True,
-        HeadShape(HEAD_DIM, BLOCK_D, ROTARY_DIM, INTERLEAVED),
-    )
     # Repeats fill the tensor cores' tile. Their results are not stored.
     q = tl.broadcast_to(q[None, :, :], (BLOCK_M // BLOCK_HEADS, BLOCK_HEADS, BLOCK_D))
     # The threads that load the new key and value are not those that stored them.

@@ -206,7 +206,8 @@ def merge_quantize(
             heads = columns // HEAD_DIM
             item = seq.to(tl.int64) * num_kv_heads + heads // GROUP
             first_parts = (item * decode_rows + query * GROUP + heads % GROUP) * splits
-            dims = columns % HEAD_DIM + lanes
+            # Triton 3.6 does not see that the remainder starts a vector.
+            dims = tl.multiple_of(columns % HEAD_DIM, (4, 4)) + lanes
             x = _merge(partial_ptr, lse_ptr, first_parts, dims, live, used_splits, HEAD_DIM)
             values = x.to(DTYPE)
         else:
