@@ -75,7 +75,8 @@ class GatedActivation:
             ACT_FN=act_fn,
             CHUNKS=chunks,
             BLOCK=warps * WARP_COLUMNS,
-            PARTS_AT_ONCE=_PARTS_AT_ONCE,
+            # Earlier chunks stay in registers, and leave no room for more parts.
+            PARTS_AT_ONCE=_PARTS_AT_ONCE if chunks == 1 else 1,
             PDL=has_dependent_launch(self.runtime),
             warps=warps,
             # Otherwise the assembler saves registers by waiting for each part before the next.
