@@ -129,6 +129,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         self._configs = [self._config(span) for span in self.spans]
         self._last_tokens = [span.last for span in self.spans]
         self._mapper = ExpertMapper(runtime)
+        self._sum_blocks = ceil_div(spec.hidden_size, _SUM_BLOCK)
         self._sum = SUM_ROUTES.binary(
             routed_ptr=self._result_dtype,
             ids_ptr=torch.int32,
@@ -290,7 +291,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         out = routed.new_empty((tokens, spec.hidden_size), dtype=spec.dtype)
         self.runtime.launch(
             self._sum,
-            (tokens, ceil_div(spec.hidden_size, _SUM_BLOCK), 1),
+            (tokens, self._sum_blocks, 1),
             routed,
             routing.ids,
             out,

@@ -86,7 +86,9 @@ class RouteSorter:
     def group(self, topk_ids: Tensor, num_routes: int) -> Routing:
         ids, stride_ids = index_words(topk_ids)
         if num_routes <= self.unsorted_routes:
-            return Routing(ids, stride_ids, num_routes, order=ids, tiles=ids, num_tiles=num_routes)
+            # Each route has a tile. The order and the tiles are not read, but need a tensor.
+            order, tiles, num_tiles = ids, ids, num_routes
+            return Routing(ids, stride_ids, num_routes, order, tiles, num_tiles)
         num_tiles = self._num_sorted_tiles(num_routes)
         order = ids.new_empty((num_routes,))
         tiles = ids.new_empty((num_tiles, _TILE_FIELDS))
