@@ -1,5 +1,6 @@
 """The kernel's helpers for dependent launch, and the switch that turns it on."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -10,6 +11,8 @@ from triton.runtime.errors import InterpreterError
 import glowplug as gp
 from glowplug.jit import compiler, sass
 from glowplug.jit.dependent import dependent_launches, has_dependent_launch, launch_mode
+from glowplug.jit.hazards import grid_wait_hazards
+from glowplug.jit.instructions import parse_listing
 from glowplug.jit.runtime import offline_runtime, runtime_for
 from tests.jit.dependent_kernels import run_scale, scale_binary
 from tests.support import INTERPRETING
@@ -46,6 +49,22 @@ def test_the_machine_code_prefetches_then_waits_then_loads(name):
     expected = ["UBLKPF", "ACQBULK", "PREEXIT", "LDG", "LDG", "STG"]
     names = [opcode.partition(".")[0] for opcode in sass.disassemble(cubin).opcodes]
     assert [each for each in names if each in expected] == expected
+
+
+@pytest.mark.parametrize(
+    ("mistake", "found"), [(None, []), ("load", ["LDG"]), ("store", ["STG"]), ("return", ["EXIT"])]
+)
+def test_work_before_the_wait_is_found_in_machine_code(mistake, found):
+    build = compiler.build(scale_binary(mistake=mistake), gp.Target.parse("sm90"))
+    lines = sass.disassemble(build.cubin).before_grid_wait
+    assert [re.search("LDG|STG|EXIT", line)[0] for line in lines] == found
+
+
+def test_a_branch_around_the_wait_is_found_in_machine_code():
+    lines = ["@P0 BRA 0x20", "ACQBULK", "LDG.E R4, desc[UR4][R4.64]", "ACQBULK", "EXIT"]
+    listing = "\n".join(f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate(lines))
+    (hazard,) = grid_wait_hazards(parse_listing(listing))
+    assert "LDG.E R4" in hazard
 
 
 @pytest.mark.kernel

@@ -15,6 +15,7 @@
     job            `python -m tests.simulator`: a whole model, from loading to reloading
     checkpoints    the weights that the job loads
     lockstep       how the job compares a model with the torch back end
+    fused_lockstep  the same for a model whose blocks run fused
     planting       plants faults in PTX, for the simulator's own tests
 
 Those tests are the `test_*.py` files here. They run only with `pytest --simulate`.

@@ -88,16 +88,20 @@ def run(options: argparse.Namespace, scratch: Path) -> str:
             print(f"{titles[-1]}, with {mode} activations, on {options.target}", flush=True)
             # A new runtime has loaded nothing, so no job profits from another's warmup.
             runtime = SimulatedRuntime(Target.parse(options.target))
-            results.append(run_job(Job(source, form, mode, options.tokens), runtime, say))
+            job = Job(source, form, mode, options.tokens, must_fuse=options.model is None)
+            results.append(run_job(job, runtime, say))
             launches += runtime.launches
 
     logit_error = max(result.logit_error for result in results)
     layer_error = max(result.layer_error for result in results)
+    block_error = max(result.block_error for result in results)
+    fused_calls = sum(result.fused_block_calls for result in results)
+    fused = f"{fused_calls} calls of fused blocks, largest error {block_error:.4f}"
     late_compiles = sum(result.late_compiles for result in results)
     return (
         f"{' and '.join(titles)} on {options.target}: {launches} launches, largest error "
         f"{logit_error:.4f} in the logits and {layer_error:.4f} in a layer, "
-        f"{late_compiles} late compiles"
+        f"{fused if fused_calls else 'no fused run'}, {late_compiles} late compiles"
     )
 
 

@@ -1,9 +1,12 @@
-"""Glowplug's main job on compiled kernels: load, warm up, freeze, generate, reload, generate."""
+"""Glowplug's main job on compiled kernels: load, warm up, freeze, generate, reload, generate.
+
+Each generation is done twice: layer by layer, under hooks, and then with the blocks fused.
+"""
 
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from glowplug.hf.hub import find_folder
 from glowplug.hf.text import load_tokenizer
 from tests.simulator.checkpoints import write_other_weights
 from tests.simulator.errors import JobFailed
+from tests.simulator.fused_lockstep import FusedLockstep
 from tests.simulator.lockstep import Lockstep, row_error
 from tests.simulator.runtime import SimulatedRuntime, simulating
 
@@ -30,18 +34,22 @@ class Job:
 
     activations: "a16" or "quantized". Under "auto", the two back ends would choose differently.
     tokens: how many to generate, both before and after the reload.
+    must_fuse: fail if a block cannot run fused. Otherwise, such a model runs only layer by layer.
     """
 
     model: str
     quantize: str | None
     activations: str
     tokens: int
+    must_fuse: bool
 
 
 @dataclass(frozen=True)
 class Result:
     layer_error: float
     logit_error: float
+    block_error: float
+    fused_block_calls: int
     late_compiles: int
 
 
@@ -50,6 +58,8 @@ class _Generation:
     prompt_logits: Tensor
     layer_error: float
     logit_error: float
+    block_error: float = 0.0
+    fused_block_calls: int = 0
 
 
 def run_job(job: Job, runtime: SimulatedRuntime, say: Callable[[str], None]) -> Result:
@@ -78,12 +88,16 @@ def run_job(job: Job, runtime: SimulatedRuntime, say: Callable[[str], None]) -> 
     return Result(
         layer_error=max(first.layer_error, second.layer_error),
         logit_error=max(first.logit_error, second.logit_error),
+        block_error=max(first.block_error, second.block_error),
+        fused_block_calls=first.fused_block_calls + second.fused_block_calls,
         late_compiles=len(frozen.misses),
     )
 
 
 def _load(job: Job, source: str | Path, backend: str) -> Any:
     options = {"quantize": job.quantize, "activations": job.activations}
+    # The twin runs transformers' own blocks.
+    options["fuse"] = backend == "triton"
     return gp.hf.load(source, device="cpu", backend=backend, **options)
 
 
@@ -111,35 +125,60 @@ def _prompt(model: Any, tokenizer: Any) -> list[int]:
 
 def _generate(
     job: Job,
-    model: nn.Module,
+    model: Any,
     checkpoint: Path,
     tokenizer: Any,
     runtime: SimulatedRuntime,
     say: Callable[[str], None],
 ) -> _Generation:
     """Generate greedily. The twin is loaded from `checkpoint`, so it owes nothing to a reload."""
-    lockstep = Lockstep(model, _load(job, checkpoint, "torch"), runtime)
+    twin, prompt = _load(job, checkpoint, "torch"), _prompt(model, tokenizer)
+    say("layer by layer:")
+    layers = Lockstep(model, twin, runtime)
+    prompt_logits = _run_steps(layers, prompt, job.tokens, tokenizer, runtime, say)
+    generation = _Generation(prompt_logits, layers.layer_error, layers.logit_error)
+
+    if unfused := model.glowplug_report.unfused:
+        path, reason = next(iter(unfused.items()))
+        if job.must_fuse:
+            raise JobFailed(f"{path} would not run fused: {reason}")
+        say(f"no fused run, since {path} would not run fused: {reason}")
+        return generation
+    say("with fused blocks:")
+    blocks = FusedLockstep(model, twin, runtime)
+    _run_steps(blocks, prompt, job.tokens, tokenizer, runtime, say)
+    return replace(generation, block_error=blocks.block_error, fused_block_calls=blocks.block_calls)
+
+
+def _run_steps(
+    lockstep: Lockstep | FusedLockstep,
+    prompt: list[int],
+    tokens: int,
+    tokenizer: Any,
+    runtime: SimulatedRuntime,
+    say: Callable[[str], None],
+) -> Tensor:
+    """Return the prompt's logits."""
 
     def step(title: str, ids: list[int]) -> Tensor:
         start, launches = time.perf_counter(), runtime.launches
         logits, error = lockstep.step(ids)
         say(
-            f"{title}: {runtime.launches - launches} launches, logit error {error:.4f}, "
+            f"  {title}: {runtime.launches - launches} launches, logit error {error:.4f}, "
             f"{time.perf_counter() - start:.1f} s"
         )
         return logits
 
-    prompt = _prompt(model, tokenizer)
     prompt_logits = step(f"prefill of {len(prompt)} tokens", prompt)
     generated = [int(prompt_logits[-1].argmax())]
-    while len(generated) < job.tokens:
+    while len(generated) < tokens:
         logits = step(f"decode of token {len(generated) + 1}", generated[-1:])
         generated.append(int(logits[-1].argmax()))
     if tokenizer is None:
-        say(f"with no tokenizer, the prompt was random; generated the ids {generated}")
+        say(f"  with no tokenizer, the prompt was random; generated the ids {generated}")
     else:
-        say(f"after {PROMPT!r}, generated {tokenizer.decode(generated)!r}")
-    return _Generation(prompt_logits, lockstep.layer_error, lockstep.logit_error)
+        say(f"  after {PROMPT!r}, generated {tokenizer.decode(generated)!r}")
+    return prompt_logits
 
 
 def _reload_in_place(model: nn.Module, checkpoint: Path) -> str:

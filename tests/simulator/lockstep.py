@@ -48,14 +48,14 @@ class Lockstep:
 
     def __init__(self, simulated: nn.Module, twin: nn.Module, runtime: SimulatedRuntime) -> None:
         self._simulated, self._twin, self._runtime = simulated, twin, runtime
-        self._simulated_cache, self._twin_cache = _new_cache(simulated), _new_cache(twin)
+        self._simulated_cache, self._twin_cache = new_cache(simulated), new_cache(twin)
         self._layers = {
             name: module for name, module in simulated.named_modules() if isinstance(module, Layer)
         }
         # For values that hold the rounding errors of all layers, which add up as a random walk
         # does. This is 0.04 for a tiny model. It is 0.15 for SmolLM2-135M, in which the torch back
         # end is itself up to 0.09 from float32.
-        self._model_tolerance = math.hypot(*map(_tolerance, self._layers.values()))
+        self._model_tolerance = math.hypot(*map(layer_tolerance, self._layers.values()))
         # By the name of the simulated layer, for the present step.
         self._launches: dict[str, int] = {}
         self._inputs: dict[str, Inputs] = {}
@@ -75,7 +75,7 @@ class Lockstep:
 
         with self._guiding_twin():
             expected = self._twin(batch, **self._twin_cache).logits[0]
-        error = _checked_error("the logits", logits, expected, self._model_tolerance)
+        error = checked_error("the logits", logits, expected, self._model_tolerance)
         self.logit_error = max(self.logit_error, error)
         return logits, error
 
@@ -94,7 +94,7 @@ class Lockstep:
         self._launches[name] += self._runtime.launches - self._launches_before_layer
         self._inputs[name] = inputs
         expected = self._twin.get_submodule(name)(*inputs)
-        error = _checked_error(f"the output of {name}", output, expected, _tolerance(layer))
+        error = checked_error(f"the output of {name}", output, expected, layer_tolerance(layer))
         self.layer_error = max(self.layer_error, error)
 
     @contextmanager
@@ -113,22 +113,22 @@ class Lockstep:
         own_x = own_inputs[0]
         if not layer.spec.always_quantizes:
             return own_x, *routes
-        _checked_error(f"the input of {name}", simulated_x, own_x, self._model_tolerance)
+        checked_error(f"the input of {name}", simulated_x, own_x, self._model_tolerance)
         return simulated_x, *routes
 
 
-def _tolerance(layer: Layer) -> float:
+def layer_tolerance(layer: Layer) -> float:
     is_quantized_moe = isinstance(layer, gp.MoE) and layer.spec.always_quantizes
     return QUANTIZED_MOE_TOLERANCE if is_quantized_moe else LAYER_TOLERANCE
 
 
-def _new_cache(model: nn.Module) -> dict[str, Any]:
+def new_cache(model: nn.Module) -> dict[str, Any]:
     """Return an empty cache as a keyword argument, which transformers has renamed."""
     name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     return {name: gp.hf.PagedCache()}
 
 
-def _checked_error(subject: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
+def checked_error(subject: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
     error = row_error(actual, expected)
     if error > tolerance:
         raise JobFailed(

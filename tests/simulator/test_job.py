@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -45,6 +46,8 @@ def test_the_tiny_models_pass_and_leave_the_users_cache_alone(simulate, monkeypa
     status, last_line = simulate()
     assert status == 0
     assert re.match(r"PASSED: tiny dense .* tiny MoE .* on sm120: .* 0 late compiles", last_line)
+    # Two models of two blocks, each with two steps before the reload and two after it.
+    assert ", 16 calls of fused blocks" in last_line
     assert not list(tmp_path.iterdir())
 
 
@@ -61,6 +64,38 @@ def test_wrong_values_in_the_kv_cache_fail(simulate, activations, reason):
     """A layer's twin reads the same cache, so only the comparison of whole models can see this."""
     swapped_words = Fault("write_kv", r"(st\.global[^{;]*\{\s*)(%\w+), (%\w+)", r"\1\3, \2")
     assert_fails(simulate("--activations", activations, fault=swapped_words), reason)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (
+            replace(SWAPPED_MMA_OPERANDS, kernel="joined_gemm"),
+            r"the fused model\.layers\.0\.self_attn\.q_proj",
+        ),
+        (
+            Fault("norm_rope", r"(?s)(griddepcontrol\.wait;)(.*)ret;", r"\2 \1 ret;"),
+            "before its griddepcontrol.wait; in norm_rope",
+        ),
+        (
+            replace(SWAPPED_MMA_OPERANDS, kernel="route_tokens"),
+            r"sent \d+ of 70 tokens to other experts",
+        ),
+    ],
+    ids=["wrong product", "late wait", "wrong routes"],
+)
+def test_a_fault_in_a_kernel_of_the_fused_block_fails(simulate, fault, reason):
+    assert_fails(simulate(fault=fault), reason)
+
+
+def test_blocks_that_fall_back_in_silence_fail(simulate, monkeypatch):
+    monkeypatch.setattr("glowplug.hf.fused.decoder.FusedDecoder.try_step", lambda *_: None)
+    assert_fails(simulate(), "0 of the 2 blocks ran fused")
+
+
+def test_tiny_models_that_cannot_be_fused_fail(simulate, monkeypatch):
+    monkeypatch.setattr("glowplug.hf.fused.install.find_family", lambda decoder: None)
+    assert_fails(simulate(), r"model\.layers\.0 would not run fused: the blocks of .* not known")
 
 
 def test_a_reload_that_does_nothing_fails(simulate, monkeypatch):

@@ -1,4 +1,7 @@
-"""Find writes to the registers of a `wgmma` that may still be running. Needs no GPU.
+"""Find what machine code does before a wait that it needs. Needs no GPU.
+
+A kernel that is launched as a dependent must not use global memory, or end, before its `ACQBULK`.
+That is the machine code for `griddepcontrol.wait`.
 
 A `wgmma` is asynchronous. Until a wait has covered it, nothing may change its accumulator, or its
 left operand if that is in registers. In machine code, a `wgmma` marked `gsb0` closes a group, and
@@ -17,6 +20,29 @@ _INDIRECT_JUMPS = {"BRX", "BRXU", "JMP", "JMX", "JMXU"}
 _LEFT_OPERAND_REGISTERS = 4
 # No wait leaves more groups than this pending, so counting can stop here.
 _MAX_GROUPS = 64
+GRID_WAIT = "ACQBULK"
+# Loads, stores, copies and atomics on global or generic addresses, and the end of a thread.
+_NEED_GRID_WAIT = {
+    *("LD", "LDG", "LDGSTS", "ST", "STG", "UBLKCP", "UTMALDG", "UTMASTG"),
+    *("ATOM", "ATOMG", "RED", "REDG", "EXIT"),
+}
+
+
+def grid_wait_hazards(code: Sequence[Instruction]) -> Iterator[str]:
+    """Describe what can run before the wait for the kernel ahead, and must not."""
+    if not any(instruction.name == GRID_WAIT for instruction in code):
+        return
+    successors = _successors(code)
+    queue, seen = deque([0]), set()
+    while queue:
+        index = queue.popleft()
+        instruction = code[index]
+        if index in seen or (instruction.name == GRID_WAIT and not instruction.guard):
+            continue
+        seen.add(index)
+        if instruction.name in _NEED_GRID_WAIT and not instruction.never_runs:
+            yield f"{instruction} can run before the wait for the kernel ahead"
+        queue.extend(successors[index])
 
 
 def wgmma_hazards(code: Sequence[Instruction]) -> Iterator[str]:

@@ -64,6 +64,10 @@ class Instruction:
         return self.name.endswith("GMMA")
 
     @property
+    def never_runs(self) -> bool:
+        return self.guard == _NEVER
+
+    @property
     def target(self) -> int:
         """The address that a branch or a call goes to."""
         return int(self.operands[-1], 16)
@@ -71,7 +75,7 @@ class Instruction:
     @cached_property
     def writes(self) -> frozenset[int]:
         """The registers that it sets, by the conventions of SM90."""
-        if self.guard == _NEVER or self.name in _NO_RESULT:
+        if self.never_runs or self.name in _NO_RESULT:
             return frozenset()
         result = self.operands[0]
         if self.name in _PREDICATE_FIRST and result.startswith("P"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from glowplug.jit.hazards import wgmma_hazards
+from glowplug.jit.hazards import GRID_WAIT, grid_wait_hazards, wgmma_hazards
 from glowplug.jit.instructions import Instruction, parse_listing
 
 # Where a cubin names its architecture: the second byte of the ELF header's flags.
@@ -30,6 +30,7 @@ class MachineCode:
     loops: the opcodes of each loop that holds a matrix product.
     drains: the number of places in those loops that wait for every `wgmma` in flight.
     hazards: a line on each write to an operand of a `wgmma` in flight, which may spoil its result.
+    before_grid_wait: a line on each access or exit that can precede the wait of dependent launch.
     """
 
     registers: int
@@ -38,6 +39,12 @@ class MachineCode:
     loops: tuple[tuple[str, ...], ...]
     drains: int
     hazards: tuple[str, ...]
+    before_grid_wait: tuple[str, ...]
+
+    @property
+    def has_grid_wait(self) -> bool:
+        """Whether it waits for the kernel ahead of it, as a dependent launch requires."""
+        return GRID_WAIT in self.opcodes
 
     @property
     def main_loop(self) -> tuple[str, ...]:
@@ -93,6 +100,7 @@ def disassemble(cubin: bytes) -> MachineCode:
         loops=tuple(_opcodes(loop) for loop in loops),
         drains=len(drains),
         hazards=tuple(wgmma_hazards(code)),
+        before_grid_wait=tuple(grid_wait_hazards(code)),
     )
 
 

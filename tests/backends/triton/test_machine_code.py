@@ -43,6 +43,9 @@ def faults(binary, target):
     if any(opcode.startswith("F2F") and ".RZ" in opcode for opcode in code.opcodes):
         yield "a conversion truncates, which the interpreter would not show"
     yield from code.hazards[:1]
+    if code.has_grid_wait != bool(constants.get("PDL")):
+        yield "its PDL says one thing about waiting for its inputs, and its code the other"
+    yield from code.before_grid_wait[:1]
     if "BLOCK_M" not in constants:
         return
     if not code.main_loop:
