@@ -9,6 +9,9 @@ for each. A new kernel computes its chunks and hands them to `store_operands`. I
 `operands.OperandWriter`, which lists the parameters that the kernel must end with.
 """
 
+# mypy cannot type a tuple whose length is decided while compiling.
+# mypy: disable-error-code="assignment"
+
 from typing import NamedTuple
 
 import triton
