@@ -21,7 +21,7 @@ def test_the_main_job_builds_real_binaries_and_a_second_process_none(tmp_path):
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
     assert 0 < len(set(cubins)) == len(cubins) == first["binaries"] == first["compiled"] <= 40
     assert (second["compiled"], second["cached"], second["failed"]) == (0, len(cubins), 0)
-    assert (first["target"], first["units"]) == ("sm120", 7)
+    assert (first["target"], first["units"]) == ("sm120", 8)
     assert "No GPU was found" in results[0].stderr
     assert "nothing was launched" in results[0].stderr
 
@@ -29,8 +29,10 @@ def test_the_main_job_builds_real_binaries_and_a_second_process_none(tmp_path):
 def test_a_failed_compile_exits_1_with_the_report(glowplug, monkeypatch):
     monkeypatch.setattr(compiler, "build", lambda *_: 1 / 0)
     status, out, err = glowplug("warmup", "llama-3.1-8b", "--target", "h100", "--json")
-    assert (status, json.loads(out)["failed"], json.loads(out)["target"]) == (1, 1, "h100")
+    # Attention and the fused block fail. The unquantized layers need no binary.
+    assert (status, json.loads(out)["failed"], json.loads(out)["target"]) == (1, 2, "h100")
     assert "triton attention 32/8x128: ZeroDivisionError" in err
+    assert "fused block 4096 dense" in err
 
 
 def test_explain(glowplug):
@@ -158,7 +160,9 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     zipfile.ZipFile(path).extractall(tmp_path / "site")
     program = (
         "import glowplug as gp; assert '/site/glowplug/' in gp.__file__;"
-        "assert gp.warm_up('qwen3-30b-a3b-fp8', target='sm120', max_tokens=1).binaries > 0;"
+        "model, options = 'qwen3-30b-a3b-fp8', {'target': 'sm120', 'max_tokens': 1};"
+        "built = gp.warm_up(model, fuse=False, **options).binaries;"
+        "assert gp.warm_up(model, dry_run=True, **options).binaries > built > 0;"
         "from glowplug.bench.suites import find_suite; assert find_suite('gemm').cases"
     )
     environment = {"PYTHONPATH": str(tmp_path / "site"), "GLOWPLUG_CACHE_DIR": str(tmp_path / "c")}

@@ -1,8 +1,9 @@
-"""What `glowplug explain` says of blocks, a decode step and memory."""
+"""What `glowplug explain` says of blocks, a step and memory, and the flags that change those."""
 
 import json
 
 import pytest
+import torch
 
 NVFP4 = "explain", "llama-3.1-8b", "--quantize", "nvfp4", "--target", "sm120"
 
@@ -54,3 +55,19 @@ def test_a_bad_flag_is_named(glowplug, command, message):
     status, out, err = glowplug(*command.split())
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_generate_hands_its_settings_to_load(glowplug, tmp_path, monkeypatch):
+    pytest.importorskip("transformers", reason="needs the dev extra")
+    given = []
+
+    def fail_to_load(model, **options):
+        given.append((options["fuse"], options["quantize_head"], options["pdl"]))
+        raise ValueError("no weights")
+
+    monkeypatch.setattr("glowplug.hf.text.load_tokenizer", lambda model: None)
+    monkeypatch.setattr("glowplug.hf.text.encode", lambda *_: torch.zeros(1, 1))
+    monkeypatch.setattr("glowplug.hf.load", fail_to_load)
+    for flags in (), ("--no-fuse", "--quantize-head=nvfp4", "--pdl=off"):
+        assert "no weights" in glowplug("generate", tmp_path, "--prompt=a", *flags)[2]
+    assert given == [(True, None, "auto"), (False, "nvfp4", "off")]

@@ -124,7 +124,7 @@ def test_quantize_head_refuses_a_head_that_it_cannot_quantize(read):
         read(LLAMA_PROFILE.replace("lm_head", "output"), quantize_head="nvfp4")
 
 
-def test_the_new_settings_are_checked():
+def test_fuse_quantize_head_and_pdl_are_checked():
     assert [Settings(pdl=value).pdl for value in (True, False, "ON")] == ["on", "off", "on"]
     with pytest.raises(ValueError, match="unknown pdl 1; choose from auto, on, off"):
         Settings(pdl=1)
@@ -150,7 +150,7 @@ def test_version_1_gives_the_same_layers_and_no_blocks(read):
     assert (old.blocks, old.unfused) == ((), {"the profile states no features": 32})
 
 
-def test_a_profile_may_hold_the_new_settings(read):
+def test_a_profile_may_hold_those_settings(read):
     text = LLAMA_PROFILE + '[settings]\nfuse = false\nquantize_head = "mxfp8"\npdl = "off"\n'
     assert (read(text).blocks, head_of(read(text)).format) == ((), "mxfp8")
     assert read(text, fuse=True).blocks

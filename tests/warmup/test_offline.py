@@ -9,10 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import glowplug as gp
-from glowplug.backends.triton.base import TritonPlan
 from glowplug.jit import compiler
 from glowplug.models import read_model
-from glowplug.ops.limits import Limits
 from tests.samples import block_inputs
 from tests.support import FORMATS, SHARED, needs_shared, pairwise, python, triton_compiles
 from tests.warmup.sweep import decoder_layer, empty, step
@@ -139,9 +137,9 @@ def test_scratch_is_known_beforehand_and_freed_after_each_call(form, tokens):
     "folder", sorted(SHARED.glob("configs/*/config.json")), ids=lambda p: p.parent.name
 )
 @pytest.mark.triton_version
+@pytest.mark.filterwarnings("ignore::glowplug.errors.FallbackWarning")
 def test_no_published_model_needs_more_than_64_binaries(folder):
-    plans = [gp.select(group.spec, "sm120").plan for group in read_model(folder).layers]
-    binaries = {
-        b for plan in plans if isinstance(plan, TritonPlan) for b in plan.binaries(Limits())
-    }
-    assert len(binaries) <= 64
+    model = read_model(folder)
+    specs = [group.spec for group in (*model.layers, *model.blocks)]
+    report = gp.warm_up(specs, target="sm120", backend=["triton", "torch"], dry_run=True)
+    assert 0 < report.binaries <= 64
