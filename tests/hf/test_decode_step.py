@@ -331,6 +331,26 @@ def test_other_decoding_replays_graphs_and_reads_the_mask_once(options, events, 
     assert events == ["capture"] + [4] * (outputs[0].sequences.shape[1] - 8)
 
 
+def test_assisted_decoding_crops_the_caches_of_both_models():
+    (model, stock), (assistant, _), batch = warmed(), warmed(), padded(6)
+    tokens = model.generate(**batch, assistant_model=assistant, max_new_tokens=6)
+    assert torch.equal(tokens, stock.generate(**batch, max_new_tokens=6))
+    assert (model.model.forward.pool.used, assistant.model.forward.pool.used) == (0, 0)
+
+
+def test_a_forward_that_is_patched_into_the_class_runs(ids, monkeypatch):
+    model, stock = warmed()
+    expected, forward = decode_once(stock, ids).logits, type(model).forward
+
+    def negated(self, *args, **kwargs):
+        output = forward(self, *args, **kwargs)
+        output.logits = -output.logits
+        return output
+
+    monkeypatch.setattr(type(model), "forward", negated)
+    assert error(decode_once(model, ids).logits, -expected) < 1e-4
+
+
 @pytest.mark.gpu
 def test_the_host_may_run_far_ahead_of_its_uploads():
     from glowplug.hf.transfers import Download, upload_into

@@ -22,17 +22,17 @@ def add_decoding_methods(model_class: type) -> None:
     """Wrap each decoding method that `model_class` inherits from `GenerationMixin`."""
     for name in _DECODING_METHODS:
         if getattr(model_class, name) is getattr(GenerationMixin, name):
-            setattr(model_class, name, _decoding_method(name))
+            setattr(model_class, name, _decoding_method(model_class, name))
 
 
-def _decoding_method(name: str) -> Callable[..., Any]:
+def _decoding_method(model_class: Any, name: str) -> Callable[..., Any]:
     @wraps(getattr(GenerationMixin, name))
     def decode(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        stock_method = getattr(GenerationMixin, name)
+        stock_method = getattr(super(model_class, model), name)
         paged_decoder = getattr(vars(model).get("forward"), "paged_decoder", None)
         caches = [kwargs[key] for key in CACHE_ARGUMENTS if kwargs.get(key) is not None]
         if paged_decoder is None or not caches or args:
-            return stock_method(model, input_ids, *args, **kwargs)
+            return stock_method(input_ids, *args, **kwargs)
 
         sequences = sequences_of(caches[0])
         attention_mask = kwargs.get("attention_mask")
@@ -44,7 +44,7 @@ def _decoding_method(name: str) -> Callable[..., Any]:
                 loop = GreedyLoop.if_plain(model, paged_decoder, input_ids, **kwargs)
                 if loop is not None:
                     return loop.run(sequences)
-            return stock_method(model, input_ids, **kwargs)
+            return stock_method(input_ids, **kwargs)
         finally:
             sequences.generated_from = None
 

@@ -57,6 +57,7 @@ class GraphScope:
         # The hooks of the outermost module run around its `forward`, and so around a replay.
         self._covers_decoder = self.can_capture and not any(map(has_user_hook, inside))
 
+        self._model_class: Any = type(model)
         self._covers_head = False
         self._head_parameters: list[nn.Parameter] = []
         if model is not None and self._covers_decoder:
@@ -77,7 +78,11 @@ class GraphScope:
             return self._covers_decoder
         if torch.is_grad_enabled() and any(p.requires_grad for p in self._head_parameters):
             return False
-        return self._covers_head and not torch.is_autocast_enabled()
+        if not self._covers_head or torch.is_autocast_enabled():
+            return False
+        # A replay runs no Python, so it must not stand in for a `forward` that was patched in.
+        module_name = getattr(self._model_class.forward, "__module__", None) or ""
+        return module_name.startswith("transformers.")
 
 
 def _is_plain(module: nn.Module) -> bool:

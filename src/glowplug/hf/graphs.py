@@ -67,7 +67,13 @@ class DecodeGraphs:
         self.output_type: Any = None
         self._graphs: dict[int, DecodeGraph] = {}
         recorder = CudaRecorder(pool.device)
-        with torch.inference_mode(False), torch.no_grad(), dependent_launches(dependent_launch):
+        # A capture may happen within any step, whose modes must not find their way into the graphs.
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(pool.device.type, enabled=False),
+            dependent_launches(dependent_launch),
+        ):
             table_width = ceil_div(max_seq_len, pool.page_size)
             page_table = DevicePageTable(max(batch_sizes), table_width, pool.device)
             # The largest goes first, so that the others fit in its memory.

@@ -12,10 +12,7 @@ from glowplug.hf.generation import add_decoding_methods
 
 
 def can_wrap_forward(model: nn.Module) -> bool:
-    """Whether `model` is a language model whose `forward` is transformers' own.
-
-    A replay runs no Python, so it must not stand in for code that a user has written.
-    """
+    """Whether `model` is a language model of transformers' own, whose `forward` is its class's."""
     is_stock = type(model).__module__.startswith("transformers.models.")
     return is_stock and hasattr(model, "generate") and "forward" not in vars(model)
 
