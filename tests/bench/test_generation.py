@@ -12,7 +12,7 @@ import torch
 
 import glowplug as gp
 from glowplug.bench import generation
-from glowplug.bench.generation import COMPILED, EAGER, FASTER
+from glowplug.bench.generation import COMPILED, EAGER, FASTER, WITH_PDL, WITHOUT_PDL
 from glowplug.bench.suites import find_suite
 from glowplug.bench.timing import Timing
 from glowplug.models import read_model
@@ -20,6 +20,7 @@ from tests.hf.support import transformers
 from tests.hf.test_generation import replays  # noqa: F401
 from tests.support import ROOT, SHARED, needs_shared
 
+BANDWIDTH = 1e9
 TINY = {
     "vocab_size": 96,
     "hidden_size": 64,
@@ -46,6 +47,7 @@ def suite(tmp_path):
 def bench(glowplug, suite, monkeypatch):
     bench_gpu = SimpleNamespace(device=torch.device("cpu"), target=gp.Target.parse("h100"))
     monkeypatch.setattr("glowplug.bench.machine.find_bench_gpu", lambda: bench_gpu)
+    monkeypatch.setattr("glowplug.bench.machine.measure_bandwidth", lambda _: BANDWIDTH)
     monkeypatch.setattr(generation, "gc", SimpleNamespace(collect=lambda: None))
 
     def run(*options):
@@ -101,14 +103,44 @@ def test_the_goal_is_judged_against_the_faster_peer(bench, monkeypatch, compiled
         assert result["peers"][FASTER]["time_us"] == result["peers"][faster]["time_us"]
         assert (result["late_compiles"], result["error"] < 0.02) == (0, True)
         assert f"{result['tokens_per_second']:.1f}" in out
-    (goal,) = report["goals"]
-    assert goal["measured"] == report["results"][0]["peers"][faster]["ratio"]
-    assert (goal["at_least"], goal["met"]) == (1.5, goal["measured"] >= 1.5)
+        assert "it needs an NVIDIA GPU" in result["peers"][WITH_PDL]["missing"]
+    for result, goal in zip(report["results"], report["goals"][:2], strict=True):
+        assert goal["measured"] == result["peers"][faster]["ratio"]
+        assert (goal["at_least"], goal["met"]) == (2, goal["measured"] >= 2)
+    for result, goal in zip(report["results"], report["goals"][2:], strict=True):
+        share = result["step_bytes"] / (result["time_us"] / 1e6) / BANDWIDTH
+        assert (goal["at_least"], goal["measured"]) == (0.7, pytest.approx(share))
+
+
+def test_a_step_of_the_published_shape_reads_its_weights_once():
+    nvfp4, fp8 = map(generation._bytes_per_step, find_suite("generate").generations)
+    head = 128256 * 4096
+    blocks = 8_030_261_248 - 2 * head
+    assert nvfp4 == pytest.approx(blocks * (1 / 2 + 1 / 16) + 2 * head, rel=0.01)
+    assert fp8 == pytest.approx(blocks + 2 * head, rel=0.01)
+
+
+def test_each_format_is_timed_with_and_without_dependent_launch(bench, monkeypatch):
+    modes, convert = [], gp.hf.convert
+
+    def note_mode(model, **options):
+        modes.append((options["quantize"], options["pdl"]))
+        return convert(model, **options)
+
+    compiled_peer(monkeypatch, 1)
+    monkeypatch.setattr(gp.hf, "convert", note_mode)
+    monkeypatch.setattr(generation, "why_unavailable", lambda device: None)
+    monkeypatch.setattr(generation, "_time_steps", lambda *_, **__: Timing.of([len(modes)]))
+    _, report, out = bench()
+    for result in report["results"]:
+        for name, mode in (WITH_PDL, "on"), (WITHOUT_PDL, "off"):
+            assert modes[int(result["peers"][name]["time_us"]) - 1] == (result["format"], mode)
+            assert f"speed vs {name}" in out
 
 
 def test_every_decode_step_replays_the_graph_that_warmup_captured(suite, replays):  # noqa: F811
     cases = find_suite(str(suite)).generations
-    result = generation.measure_generation(cases[0], torch.device("cpu"), "auto")
+    result = generation.measure_generation(cases[0], torch.device("cpu"), "auto", BANDWIDTH)
     assert result.failure is None
     assert replays == ["capture"] + [1] * (3 + 4 * (4 + TINY["new_tokens"]))
 
@@ -208,7 +240,7 @@ def test_it_says_why_it_does_not_run_without_time_or_transformers(bench, monkeyp
         ('model_type = "llama"', "", "config lacks model_type"),
         ("hidden_size = 64", 'hidden_size = "x"', "hidden_size"),
         ("rms_norm_eps = 1e-5", 'attn_implementation = "x"', "may not set implementation"),
-        ('"faster transformers"', '"bandwidth"', "choose from transformers eager"),
+        ('"faster transformers"', '"vllm"', "choose from bandwidth, transformers eager"),
     ],
 )
 def test_a_bad_suite_is_refused(glowplug, suite, old, new, message):

@@ -6,7 +6,7 @@ The worker runs a `Measurer`, whose methods are named here by strings.
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import groupby, zip_longest
+from itertools import groupby, product, zip_longest
 from typing import Any, NamedTuple
 
 from glowplug._util.schema import convert
@@ -122,7 +122,10 @@ class Dispatcher:
     def _generations(
         self, suite: Suite, workload: Workload, cases: Sequence[Generation]
     ) -> Iterator[Measurement]:
-        """Time a workload in each format, and then once on each peer, for all formats to share."""
+        """Time a workload in each format, and then once on each peer, for all formats to share.
+
+        Each format's steps with and without dependent launch come last, since no goal needs them.
+        """
         workload_fields = asdict(workload)
         results: dict[Generation, Result] = {}
         for case in cases:
@@ -135,17 +138,24 @@ class Dispatcher:
         if all(result.timing is None for result in results.values()):
             return
         for name in generation.EAGER, generation.COMPILED:
-            peer = self._time_generation_peer(name, workload_fields)
+            peer = self._time_generation_peer("generation_peer", name, workload=workload_fields)
             for case, result in results.items():
                 generation.add_peer(result, name, peer)
                 yield Measurement(suite, case, result)
+        timed = {case: result for case, result in results.items() if result.timing is not None}
+        for (case, result), name in product(timed.items(), generation.LAUNCH_MODES):
+            peer = self._time_generation_peer(
+                "generation_launch_mode", name, workload=workload_fields, format_name=case.format
+            )
+            generation.add_peer(result, name, peer)
+            yield Measurement(suite, case, result)
 
-    def _time_generation_peer(self, name: str, workload_fields: dict[str, Any]) -> Timing | str:
+    def _time_generation_peer(self, method: str, name: str, **arguments: Any) -> Timing | str:
         """Return a peer's timing, or the reason for none."""
         if self._budget.spent:
             return OUT_OF_TIME
         try:
-            answer = self._worker.call("generation_peer", name=name, workload=workload_fields)
+            answer = self._worker.call(method, name=name, **arguments)
         except WorkerLost as loss:
             return str(loss)
         return answer if isinstance(answer, str) else convert("a peer's timing", answer, Timing)

@@ -19,19 +19,31 @@ from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.results import NOT_REACHED, Result, reason
 from glowplug.bench.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.bench.watcher import watching
+from glowplug.checkpoints.schemes import Quantization
+from glowplug.decoder.dependent_launch import why_unavailable
 from glowplug.jit.runtime import runtime_for
+from glowplug.models.config import read_config
+from glowplug.models.memory import step_bytes
+from glowplug.models.shapes import Settings
+from glowplug.models.specs import to_specs
 from glowplug.warmup.api import warm_up
 from glowplug.warmup.freeze import freeze
 
 EAGER = "transformers eager"
 COMPILED = "transformers compiled"
 FASTER = "faster transformers"
-PEERS = EAGER, COMPILED, FASTER
+WITH_PDL = "dependent launch on"
+WITHOUT_PDL = "dependent launch off"
+# Glowplug itself, with each value of the setting `pdl`.
+LAUNCH_MODES = {WITH_PDL: "on", WITHOUT_PDL: "off"}
+PEERS = EAGER, COMPILED, FASTER, *LAUNCH_MODES
 NO_GPU = "it times decoding on an NVIDIA GPU, and torch finds none"
 _NOTES = {
     EAGER: "bf16 weights, with a dynamic cache",
     COMPILED: "bf16 weights, with a static cache and torch.compile's reduce-overhead mode",
     FASTER: "whichever of the two is faster",
+    WITH_PDL: 'Glowplug with pdl="on"',
+    WITHOUT_PDL: 'Glowplug with pdl="off"',
 }
 _TIMED_RUNS = 3
 # Steps of each run before the clock starts. torch.compile records its graphs for each new cache.
@@ -71,40 +83,80 @@ def tokens_per_second(timing: Timing, batch: int) -> float:
     return US_PER_SECOND * batch / timing.time_us
 
 
-def measure_generation(case: Generation, device: torch.device, backend: str) -> Result:
-    """Time Glowplug alone. `time_peer` and `add_peer` complete the result."""
+def measure_generation(
+    case: Generation, device: torch.device, backend: str, bandwidth: float
+) -> Result:
+    """Time Glowplug alone, with its default settings. `add_peer` completes the result.
+
+    bandwidth: the bytes that a copy on `device` reads and writes per second.
+    """
+    result = _measure(case, device, backend, pdl="auto")
+    if result.timing is not None:
+        num_bytes = _bytes_per_step(case)
+        bytes_per_second = num_bytes * US_PER_SECOND / result.timing.time_us
+        result.facts |= {"step_bytes": num_bytes, "bandwidth_share": bytes_per_second / bandwidth}
+    return result
+
+
+def time_launch_mode(
+    name: str, case: Generation, device: torch.device, backend: str
+) -> Timing | str:
+    """Return Glowplug's step time in one of `LAUNCH_MODES`, or the reason that there is none."""
+    obstacle = why_unavailable(device)
+    if obstacle is not None:
+        return obstacle
+    result = _measure(case, device, backend, pdl=LAUNCH_MODES[name])
+    return result.timing or str(result.failure)
+
+
+def _bytes_per_step(case: Generation) -> int:
+    """Count the weights, keys and values that the middle one of the timed steps has to read.
+
+    Of an MoE, it counts only one token's experts. So for a batch, it is a lower bound.
+    """
+    workload = case.workload
+    shapes = read_config(workload.model, dict(workload.config), Quantization())
+    context = workload.prompt_tokens + _UNTIMED_STEPS + 1 + workload.new_tokens // 2
+    one_row = step_bytes(to_specs(shapes, Settings(quantize=case.format)), context)
+    return one_row.weights + one_row.head + workload.batch * one_row.kv_cache
+
+
+def _measure(case: Generation, device: torch.device, backend: str, pdl: str) -> Result:
     result = blank_result(case)
     try:
         # Each binary's first launch comes before the timed steps, which replay a CUDA graph.
         with watching(runtime_for(device), first_only=True):
-            _measure(result, case, device, backend)
+            _check_and_time(result, _warmed_model(case, device, backend, pdl), case.workload)
     except Exception as error:
         result.failure = reason(error)
     _free_memory()
     return result
 
 
-def _measure(result: Result, case: Generation, device: torch.device, backend: str) -> None:
-    model = _warmed_model(case, device, backend)
+def _check_and_time(result: Result, model: Any, workload: Workload) -> None:
     with freeze(on_miss="warn") as frozen:
         error = _decode_error(model)
         # Written so that an error of NaN fails too.
         if not error < _TOLERANCE:
             raise Unavailable(f"decode steps are off by {error:.2g} from one pass over the tokens")
-        result.timing = _time_steps(model, case.workload)
+        result.timing = _time_steps(model, workload)
     result.facts |= {
-        "tokens_per_second": tokens_per_second(result.timing, case.workload.batch),
+        "tokens_per_second": tokens_per_second(result.timing, workload.batch),
         "error": error,
         "late_compiles": len(frozen.misses),
+        "fused_blocks": len(model.glowplug_report.fused),
+        "dependent_launch": model.glowplug_report.dependent_launch,
     }
 
 
-def _warmed_model(case: Generation, device: torch.device, backend: str) -> Any:
+def _warmed_model(case: Generation, device: torch.device, backend: str, pdl: str) -> Any:
     """Return a random model that runs wholly on our layers, warmed for the check and the timing."""
     from glowplug import hf
 
     workload = case.workload
-    model = hf.convert(_random_model(workload, device), quantize=case.format, backend=backend)
+    model = hf.convert(
+        _random_model(workload, device), quantize=case.format, backend=backend, pdl=pdl
+    )
     unsupported = model.glowplug_report.unsupported
     if unsupported:
         name, why = next(iter(unsupported.items()))
@@ -168,26 +220,27 @@ def _decode_error(model: Any) -> float:
 
 
 class _StepClock:
-    """A logits processor that times decode steps, waiting for the device only before and after."""
+    """A streamer that times decode steps by when their tokens reach the host.
+
+    A logits processor would not do: with one, Glowplug leaves decoding to transformers' loop.
+    """
 
     def __init__(self, timed_steps: int) -> None:
         self._timed_steps = timed_steps
-        # The first call follows the prefill, and each later one a decode step.
-        self._steps_done = 0
-        self._start_and_end: list[float] = []
+        self._times: list[float] = []
 
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        if self._steps_done in (_UNTIMED_STEPS, _UNTIMED_STEPS + self._timed_steps):
-            if scores.is_cuda:
-                torch.cuda.synchronize(scores.device)
-            self._start_and_end.append(time.perf_counter())
-        self._steps_done += 1
-        return scores
+    def put(self, tokens: Tensor) -> None:
+        self._times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
 
     @property
     def step_us(self) -> float:
-        start, end = self._start_and_end
-        return US_PER_SECOND * (end - start) / self._timed_steps
+        # The first two calls give the prompt and the prefill's token.
+        start = 1 + _UNTIMED_STEPS
+        seconds = self._times[start + self._timed_steps] - self._times[start]
+        return US_PER_SECOND * seconds / self._timed_steps
 
 
 def _time_steps(model: Any, workload: Workload, **options: Any) -> Timing:
@@ -201,7 +254,7 @@ def _time_steps(model: Any, workload: Workload, **options: Any) -> Timing:
             prompt_tokens=workload.prompt_tokens,
             # The prefill gives the first token.
             new_tokens=1 + _UNTIMED_STEPS + workload.new_tokens,
-            logits_processor=[clock],
+            streamer=clock,
             **options,
         )
         return clock.step_us
@@ -230,9 +283,10 @@ def time_peer(name: str, workload: Workload, device: torch.device, budget: Budge
 
 
 def add_peer(result: Result, name: str, timing_or_reason: Timing | str) -> None:
-    """Enter the `EAGER` or `COMPILED` baseline in a result: its timing, or why it has none.
+    """Enter a baseline in a result: its timing, or why it has none.
 
-    Both start as `NOT_REACHED`. Once both are known, this also enters the `FASTER` of the two.
+    All start as `NOT_REACHED`. Once `EAGER` and `COMPILED` are known, this also enters the
+    `FASTER` of the two.
     """
     result.peers[name] = timing_or_reason
     eager, compiled = result.peers[EAGER], result.peers[COMPILED]

@@ -23,6 +23,9 @@ _PACKAGES = ("triton", "b12x", "flashinfer-python", "vllm", "transformers")
 _FIRST_ARCH_WITH_FP4 = 100
 _NVFP4_WEIGHTS_PER_SCALE = 16
 
+# Far more than a GPU's L2 cache holds.
+_COPY_BYTES = 2**30
+
 
 @dataclass(frozen=True)
 class BenchGpu:
@@ -59,17 +62,20 @@ class Ceilings:
     matmul: dict[str, float]
 
 
-def measure_ceilings(bench_gpu: BenchGpu, copy_bytes: int = 2**30, side: int = 8192) -> Ceilings:
+def measure_ceilings(
+    bench_gpu: BenchGpu, copy_bytes: int = _COPY_BYTES, side: int = 8192
+) -> Ceilings:
     """Time a copy of `copy_bytes`, and products of square matrices with `side` rows."""
     operands = Operands(bench_gpu.device)
     return Ceilings(
-        bandwidth=_measure_bandwidth(bench_gpu, operands, copy_bytes),
+        bandwidth=measure_bandwidth(bench_gpu, copy_bytes),
         matmul=_measure_matmul_rates(bench_gpu, operands, side),
     )
 
 
-def _measure_bandwidth(bench_gpu: BenchGpu, operands: Operands, copy_bytes: int) -> float:
-    source = operands.normal(copy_bytes // torch.float32.itemsize)
+def measure_bandwidth(bench_gpu: BenchGpu, copy_bytes: int = _COPY_BYTES) -> float:
+    """Return the bytes that a copy reads and writes per second."""
+    source = Operands(bench_gpu.device).normal(copy_bytes // torch.float32.itemsize)
     destination = torch.empty_like(source)
     timing = bench_gpu.timer(lambda: destination.copy_(source))
     # Each byte is read once and written once.

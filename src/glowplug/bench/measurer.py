@@ -119,9 +119,17 @@ class Measurer:
         return map(asdict, results)
 
     def generate(self, workload: Json, format_name: str) -> Json:
-        """Measure the decode steps of a model whose weights have the format `form`."""
+        """Measure the decode steps of a model whose weights have this format."""
+        assert self._bench_gpu is not None
         case = Generation(Workload(**workload), format=format_name)
-        return asdict(generation.measure_generation(case, self._device, self._backend))
+        bandwidth = machine.measure_bandwidth(self._bench_gpu)
+        return asdict(generation.measure_generation(case, self._device, self._backend, bandwidth))
+
+    def generation_launch_mode(self, name: str, workload: Json, format_name: str) -> Json | str:
+        """Return the step time with dependent launch on or off, or why there is none."""
+        case = Generation(Workload(**workload), format=format_name)
+        peer = generation.time_launch_mode(name, case, self._device, self._backend)
+        return asdict(peer) if isinstance(peer, Timing) else peer
 
     def generation_peer(self, name: str, workload: Json) -> Json | str:
         """Return the step time of stock transformers, or the reason that there is none."""

@@ -120,8 +120,9 @@ def _check_goals(suites: Sequence["Suite"], card: Target, vllm_package: Path | N
 
     peer_names = [peer.name for peer in all_peers(card, vllm_package)]
     kernel_choices = dict.fromkeys(["bandwidth", *peer_names])
+    generation_choices = dict.fromkeys(["bandwidth", *generation.PEERS])
     for suite in suites:
-        choices = generation.PEERS if suite.measure == "generate" else kernel_choices
+        choices = generation_choices if suite.measure == "generate" else kernel_choices
         for goal in suite.goals:
             check_choice("`against` of a goal", goal.against, choices)
 

@@ -103,7 +103,7 @@ def _extra_cell(result: Result) -> str:
         return f"{facts['share']:.0%} of {facts['limit']}"
     if result.measure == "reload":
         return f"{facts['extra_bytes'] / facts['layer_bytes']:.2f} layers"
-    return f"{facts['tokens_per_second']:.1f}"
+    return f"{facts['tokens_per_second']:.1f}, {facts['bandwidth_share']:.0%} of bandwidth"
 
 
 def _peer_cell(result: Result, name: str) -> str:
