@@ -93,7 +93,7 @@ class GreedyLoop:
     def run(self, sequences: Sequences) -> Any:
         """Return what transformers' `_sample` would, and leave the cache as it would."""
         new_tokens = upload(np.stack(self._decode(sequences), axis=1), self.input_ids.device)
-        output_ids = torch.cat([self.input_ids, new_tokens], dim=1)
+        output_ids: Any = torch.cat([self.input_ids, new_tokens], dim=1)
         # This warns if the text has outgrown the model's positions.
         self.length_limit(output_ids[:, :-1], None)
         if self.streamer is not None:

@@ -91,7 +91,7 @@ class EagerSteps:
             self._page_table = DevicePageTable(num_seqs, width, self._device)
         self._page_table.update(sequences)
 
-        pieces = [slots, sequences.lengths, [0], query_lens.cumsum()]
+        pieces = [slots, sequences.lengths, np.zeros(1, np.int64), query_lens.cumsum()]
         metadata = upload(np.concatenate(pieces).astype(np.int32), self._device)
         device_slots, seq_lens, cu_seqlens_q = metadata.split([len(slots), num_seqs, num_seqs + 1])
         token_indices = None
