@@ -135,7 +135,7 @@ def test_each_format_is_timed_with_and_without_dependent_launch(bench, monkeypat
     for result in report["results"]:
         for name, mode in (WITH_PDL, "on"), (WITHOUT_PDL, "off"):
             assert modes[int(result["peers"][name]["time_us"]) - 1] == (result["format"], mode)
-            assert f"speed vs {name}" in out
+            assert f'{name}: Glowplug with pdl="{mode}"' in out
 
 
 def test_every_decode_step_replays_the_graph_that_warmup_captured(suite, replays):  # noqa: F811

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 # transformers installs hooks from here when a call first asks for hidden states or the like. They
@@ -51,13 +52,16 @@ class ModuleWatch:
         others = [module for module in modules if module not in holders]
         self._holders = [_WeakSnapshot(module) for module in holders]
 
-        tables: list[dict[Any, Any]] = [module._modules for module in others]
+        hook_tables: list[dict[int, Any]] = []
         if hooks:
-            tables += [module._forward_hooks for module in modules]
-            tables += [module._forward_pre_hooks for module in modules]
+            hook_tables += [module._forward_hooks for module in modules]
+            hook_tables += [module._forward_pre_hooks for module in modules]
+        child_tables = [module._modules for module in others]
         parameter_tables = [module._parameters for module in modules]
-        self._empty_tables = [table for table in tables + parameter_tables if not table]
-        self._tables = tuple(table for table in tables if table)
+        self._next_hook_id = RemovableHandle.next_id
+        self._empty_hook_tables = [table for table in hook_tables if not table]
+        self._empty_tables = [table for table in (*child_tables, *parameter_tables) if not table]
+        self._tables = tuple(table for table in (*child_tables, *hook_tables) if table)
         self._parameter_tables = tuple(table for table in parameter_tables if table)
         # This is the quickest way to list what many dicts hold.
         self._contents = gc.get_referents(*self._tables)
@@ -70,7 +74,9 @@ class ModuleWatch:
         self._num_attributes = sum(map(len, self._without_forward))
 
     def changed(self) -> bool:
-        if any(self._empty_tables) or gc.get_referents(*self._tables) != self._contents:
+        if self._has_gained_a_hook() or any(self._empty_tables):
+            return True
+        if gc.get_referents(*self._tables) != self._contents:
             return True
         # `==` would compare the values of two tensors.
         if not _are_identical(gc.get_referents(*self._parameter_tables), self._parameters):
@@ -78,6 +84,16 @@ class ModuleWatch:
         if [table.get("forward") for table in self._with_forward] != self._forwards:
             return True
         return self._has_gained_a_forward() or any(map(_WeakSnapshot.changed, self._holders))
+
+    def _has_gained_a_hook(self) -> bool:
+        # torch numbers all hooks of the process, so nothing can be new until that number grows.
+        next_hook_id = RemovableHandle.next_id
+        if next_hook_id == self._next_hook_id:
+            return False
+        if any(self._empty_hook_tables):
+            return True
+        self._next_hook_id = next_hook_id
+        return False
 
     def _has_gained_a_forward(self) -> bool:
         # Counting attributes takes half the time of searching them.
