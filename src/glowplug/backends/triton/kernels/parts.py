@@ -29,20 +29,13 @@ class Parts(NamedTuple):
 
 
 @triton.jit
-def load_sum(parts: Parts, token: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Add up `columns` of a token's parts in a fixed order, and round the sum to 16 bits.
-
-    The result has the shape of `columns`, and is zero where `mask` is false.
-    """
-    totals = load_sums((parts,), token, (columns,), (mask,), AT_ONCE=4)
-    return totals[0].to(parts.narrow_ptr.dtype.element_ty)
-
-
-@triton.jit
 def load_sums(
     parts: tl.tuple, token: tl.tensor, columns: tl.tuple, masks: tl.tuple, AT_ONCE: tl.constexpr
 ) -> tl.tuple:
-    """Return a float32 sum for each entry of the three tuples, as `load_sum` before it rounds.
+    """Add up some columns of a token's parts in a fixed order, for each entry of the three tuples.
+
+    An entry is a `Parts`, its columns and their mask. Its sum is float32, has the shape of the
+    columns, and is zero where the mask is false.
 
     A round loads AT_ONCE parts of every entry, and so waits for memory only once. More of them take
     more registers, but do not change the result.
