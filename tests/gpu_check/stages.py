@@ -43,7 +43,7 @@ VALUES_TESTS = StageTests(
         "tests/**/test_on_kernels.py",
         "tests/extend/test_kernels.py",
         "tests/fusion/test_launch_counts.py",
-        "tests/hf/test_kernels.py",
+        "tests/hf/**/test_kernels.py",
         "tests/jit/test_dependent.py",
         "tests/simulator/test_gpu.py",
     ),
@@ -77,6 +77,7 @@ FILE_ORDER = (
     "tests/bench/test_on_kernels.py",
     "tests/fusion/test_launch_counts.py",
     "tests/hf/test_kernels.py",
+    "tests/hf/fused/test_kernels.py",
     "tests/hf/test_gpu.py",
 )
 # The host memory of a test worker, its GPU memory, and what the largest test needs beside that.

@@ -119,6 +119,9 @@ class DecoderState:
         self._has_experts = any(isinstance(module, MoE) for module in modules)
         self._seen_rebind_count = Layer.rebind_count
         self._forget_scope(pool)
+        fused = getattr(self.decoder, "glowplug_fused", None)
+        if fused is not None:
+            fused.release_replaced_modules()
         return pool
 
     def _forget_scope(self, pool: PagePool) -> None:

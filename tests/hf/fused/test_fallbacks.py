@@ -354,7 +354,9 @@ def test_a_block_with_a_chunked_module_runs_unfused(block_calls):
     assert blocks_that_ran(model, block_calls) == [0]
 
 
-@pytest.mark.parametrize("scope", ["model", "blocks", "one block"])
+@pytest.mark.parametrize(
+    "scope", ["model", "blocks", pytest.param("one block", marks=pytest.mark.full)]
+)
 def test_compiled_code_is_what_runs(scope, block_calls):
     model, ids = gp.hf.convert(stock_model("llama")), torch.randint(2, 96, (1, 5))
     expected, graphs = model(ids).logits, []

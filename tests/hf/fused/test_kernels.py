@@ -12,6 +12,7 @@ pytestmark = pytest.mark.kernel
 
 # `tests/hf/test_kernels.py` adds Llama, Qwen3-MoE and gpt-oss.
 QUICK = ("gemma3", "phi3")
+SLOW = (pytest.mark.full, pytest.mark.not_simulated)
 # With 16-bit activations in float16, the two differ by little more than the order of their sums.
 TOLERANCE = 1e-2
 
@@ -27,7 +28,7 @@ def kernel_names(launched):
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=() if case in QUICK else pytest.mark.full) for case in CASES]
+    "case", [pytest.param(case, marks=() if case in QUICK else SLOW) for case in CASES]
 )
 def test_a_family_gives_its_unfused_logits(case, device, launched):
     model, unfused = convert(stock_model(case).half(), device)

@@ -77,3 +77,11 @@ def test_a_deleted_model_is_freed_at_once_and_its_report_stays(block_calls):
     finally:
         gc.enable()
     assert report.fused == pickle.loads(pickle.dumps(report)).fused == BLOCKS
+
+
+def test_a_move_frees_the_parameters_that_it_replaces(block_calls):
+    model = gp.hf.convert(stock_model("llama"))
+    prefill_and_decode(model)
+    embeddings = weakref.ref(model.model.embed_tokens.weight)
+    model.to("meta")
+    assert embeddings() is None

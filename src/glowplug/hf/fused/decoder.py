@@ -60,6 +60,11 @@ class FusedDecoder:
             survey = self._survey = Survey(self._decoder_ref(), self._family, self._features)
         return survey
 
+    def release_replaced_modules(self) -> None:
+        """Let go of modules and parameters that have left the model, so that they can be freed."""
+        if self._survey is not None and self._survey.is_stale():
+            self._survey = None
+
     def why_unfused(self) -> list[str | None]:
         """Return for each block why an ordinary step would not run it fused now, or None."""
         blocks = self._current_survey().current_blocks()
