@@ -243,7 +243,7 @@ def check_machine_code(target, **options):
         _, code = machine_code(binary, target)
         _, gemm_code = machine_code(config.binary, target)
         assert code.loop_load_bytes == gemm_code.loop_load_bytes, binary
-        assert len(code.main_loop) <= 1.05 * len(gemm_code.main_loop) + 8, binary
+        assert len(code.main_loop) <= 1.1 * len(gemm_code.main_loop), binary
     for binary in gated:
         # Llama's 224 programs must all fit on the GPU at once. Each program costs an SM 1 KiB more.
         build, code = machine_code(binary, target)

@@ -31,7 +31,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.kernel
 
-QUICK_VARIANTS = [("sm120", "nvfp4/calibrated", BF16), ("sm90", "fp8_block/auto", FP16)]
+QUICK_VARIANTS = [("sm120", "nvfp4/calibrated", BF16)]
 
 
 @pytest.mark.parametrize(

@@ -13,19 +13,8 @@ from glowplug.jit.binary import Kernel
 
 @triton.jit
 def _pick(layer: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
-    """Return the integer of layer 0, 1 or 2. The compiler still knows what divides all three."""
-    # A plain choice between two parameters becomes an indexed load of one, which the PTX simulator
-    # cannot follow.
-    return first + tl.where(layer == 1, second - first, 0) + tl.where(layer == 2, third - first, 0)
-
-
-@triton.jit
-def _pick_ptr(layer: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
-    """Return the pointer of layer 0, 1 or 2. All three must be aligned."""
-    ALIGNMENT: tl.constexpr = 16
-    address = _pick(layer, first.to(tl.int64), second.to(tl.int64), third.to(tl.int64))
-    # Triton 3.6 forgets the alignment in the cast, and would then load a byte at a time.
-    return tl.multiple_of(address.to(first.dtype), ALIGNMENT)
+    """Return the argument of layer 0, 1 or 2. It keeps the alignment that all three have."""
+    return tl.where(layer == 0, first, tl.where(layer == 1, second, third))
 
 
 @triton.jit
@@ -89,17 +78,17 @@ def joined_gemm(
     tile_m, tile_n = grouped_tile(tl.program_id(0), tl.cdiv(num_tokens, BLOCK_M), column_tiles)
     layer = (tile_n >= second_tile).to(tl.int32) + (tile_n >= third_tile).to(tl.int32)
 
-    x_ptr = _pick_ptr(layer, x_ptr, second_x_ptr, third_x_ptr)
+    x_ptr = _pick(layer, x_ptr, second_x_ptr, third_x_ptr)
     if x_scale_ptr is not None:
-        x_scale_ptr = _pick_ptr(layer, x_scale_ptr, second_x_scale_ptr, third_x_scale_ptr)
+        x_scale_ptr = _pick(layer, x_scale_ptr, second_x_scale_ptr, third_x_scale_ptr)
     if row_scale_ptr is not None:
-        row_scale_ptr = _pick_ptr(layer, row_scale_ptr, second_row_scale_ptr, third_row_scale_ptr)
-    w_ptr = _pick_ptr(layer, w_ptr, second_w_ptr, third_w_ptr)
+        row_scale_ptr = _pick(layer, row_scale_ptr, second_row_scale_ptr, third_row_scale_ptr)
+    w_ptr = _pick(layer, w_ptr, second_w_ptr, third_w_ptr)
     if scale_ptr is not None:
-        scale_ptr = _pick_ptr(layer, scale_ptr, second_scale_ptr, third_scale_ptr)
+        scale_ptr = _pick(layer, scale_ptr, second_scale_ptr, third_scale_ptr)
     if global_ptr is not None:
-        global_ptr = _pick_ptr(layer, global_ptr, second_global_ptr, third_global_ptr)
-    bias_ptr = _pick_ptr(layer, bias_ptr, second_bias_ptr, third_bias_ptr)
+        global_ptr = _pick(layer, global_ptr, second_global_ptr, third_global_ptr)
+    bias_ptr = _pick(layer, bias_ptr, second_bias_ptr, third_bias_ptr)
 
     rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     write_tile(

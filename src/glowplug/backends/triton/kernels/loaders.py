@@ -140,19 +140,20 @@ def restore_global_scales(
 def tile_bytes(config: TileConfig) -> tuple[tl.tensor, tl.tensor]:
     """Return the bytes that a 128 x 128 tile takes in the values, and in the block scales."""
     if config.FORMAT == "bf16":
-        return 128 * 256, 0
+        value_bytes, scale_bytes = 128 * 256, 0
     elif config.FORMAT == "fp8_channel":
-        return 128 * 128, 0
+        value_bytes, scale_bytes = 128 * 128, 0
     elif config.FORMAT == "fp8_block":
-        return 128 * 128, 128 * 4 if config.ROW_SCALES else 4
+        value_bytes, scale_bytes = 128 * 128, (128 * 4 if config.ROW_SCALES else 4)
     elif config.FORMAT == "mxfp8":
-        return 128 * 128, 128 * 4
+        value_bytes, scale_bytes = 128 * 128, 128 * 4
     elif config.FORMAT == "mxfp4":
-        return 128 * 64, 128 * 4
+        value_bytes, scale_bytes = 128 * 64, 128 * 4
     elif config.FORMAT == "nvfp4":
-        return 128 * 64, 128 * 8
+        value_bytes, scale_bytes = 128 * 64, 128 * 8
     else:
         tl.static_assert(False, "FORMAT names no tile loader")
+    return value_bytes, scale_bytes
 
 
 @triton.jit
