@@ -60,9 +60,14 @@ def faults(binary, target):
     if "FORMAT" in constants:
         yield from weight_faults(binary, target, code)
     elif code.loop_load_bytes.get(16, 0) * 16 * 32 * binary.warps < (
-        2 * binary.pointers["k_ptr"].itemsize * constants["BLOCK_N"] * constants["BLOCK_D"]
+        2 * cache_dtype(binary).itemsize * constants["BLOCK_N"] * constants["BLOCK_D"]
     ):
         yield f"narrow loads of keys: {code.loop_load_bytes}"
+
+
+def cache_dtype(binary):
+    """In `rope_attention`, `k_ptr` is the new keys and not the cache."""
+    return binary.pointers["k_cache_ptr" if "k_cache_ptr" in binary.pointers else "k_ptr"]
 
 
 def weight_faults(binary, target, code):

@@ -1,6 +1,7 @@
 """Split-KV on the host: how many splits decode attention gets, and the launches that merge them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -41,6 +42,18 @@ class Splits(NamedTuple):
     short_splits: int
 
 
+# Every layer of a step asks the same.
+@lru_cache(maxsize=256)
+def _choose_splits(programs: int, window: int, sm_count: int, wanted: int) -> tuple[int, int]:
+    """Return the grid's splits, and how many may be short. Each split takes `programs`."""
+    short_splits = sm_count // programs
+    if window < 2 * LONG_KEYS:
+        # Launching the merge would cost more than the splits save.
+        return 1, short_splits
+    warranted = max(min(ceil_div(window, SHORT_KEYS), short_splits), window // LONG_KEYS)
+    return max(1, min(warranted, wanted // programs, MAX_SPLITS)), short_splits
+
+
 class KeySplitter:
     """Chooses the splits of one attention layer, and merges them.
 
@@ -74,14 +87,10 @@ class KeySplitter:
 
     def allocate(self, seq_lens: Tensor, starts: Tensor, decode_rows: int, window: int) -> Splits:
         """Return room for as many splits as a sequence of `window` keys would use."""
-        programs = seq_lens.shape[0] * self._spec.num_kv_heads
-        short_splits = self._sm_count // programs
-        if window < 2 * LONG_KEYS:
-            # Launching the merge would cost more than the splits save.
-            splits = 1
-        else:
-            warranted = max(min(ceil_div(window, SHORT_KEYS), short_splits), window // LONG_KEYS)
-            splits = max(1, min(warranted, self._wanted_programs // programs, MAX_SPLITS))
+        programs = seq_lens.numel() * self._spec.num_kv_heads
+        splits, short_splits = _choose_splits(
+            programs, window, self._sm_count, self._wanted_programs
+        )
         if splits == 1:
             # The kernel stores no partial result, but still needs the pointers.
             partial = lse = starts.new_empty((1,), dtype=torch.float32)
@@ -103,7 +112,7 @@ class KeySplitter:
         kv_heads = self._spec.num_kv_heads
         self._runtime.launch(
             self.binary,
-            (seq_lens.shape[0] * kv_heads, decode_rows, 1),
+            (seq_lens.numel() * kv_heads, decode_rows, 1),
             partial,
             lse,
             out,
@@ -179,7 +188,7 @@ class MergeQuantize(OperandWriter):
             out,
             seq_lens,
             starts,
-            seq_lens.shape[0],
+            seq_lens.numel(),
             self._kv_heads,
             decode_rows,
             window,

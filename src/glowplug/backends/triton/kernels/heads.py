@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from glowplug.backends.triton.kernels.operands import narrow
+from glowplug.backends.triton.kernels.rms import inverse_rms, normalize
 
 
 class HeadNorm(NamedTuple):
@@ -57,7 +58,7 @@ def load_angles(angles: Angles, token: tl.tensor, shape: HeadShape) -> tl.tuple:
         row = tl.cast(token, tl.int64)
         cos = tl.load(angles.cos_ptr + row * angles.stride_cos + pairs, is_rotated, other=0.0)
         sin = tl.load(angles.sin_ptr + row * angles.stride_sin + pairs, is_rotated, other=0.0)
-        cos_and_sin = cos, sin
+        cos_and_sin = cos, sin  # type: ignore[assignment]
     return cos_and_sin
 
 
@@ -79,12 +80,9 @@ def _normalize(
 ) -> tl.tensor:
     RMS: tl.constexpr = 1
     RMS_PLUS_ONE: tl.constexpr = 3
-    y = x.to(tl.float32)
-    y *= tl.rsqrt(tl.sum(y * y, 1) * (1.0 / HEAD_DIM) + norm.eps)[:, None]
-    if norm.kind == RMS:
-        y = narrow(y, x.dtype).to(tl.float32)
     weight_offset = tl.where(norm.kind == RMS_PLUS_ONE, 1.0, 0.0)
-    return narrow(y * (weight.to(tl.float32) + weight_offset), x.dtype)
+    factor = inverse_rms((x,), HEAD_DIM, norm.eps)
+    return normalize(x, factor, weight.to(tl.float32) + weight_offset, norm.kind == RMS)
 
 
 @triton.jit
