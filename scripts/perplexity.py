@@ -6,6 +6,7 @@ scored in one pass, so it must fit in the model's context.
 
 import argparse
 import math
+import os
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 from glowplug import hf
 from glowplug.formats import FORMATS
 from glowplug.hf.text import encode, load_tokenizer
+from glowplug.testing import use_interpreter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_suffix(".txt")
@@ -23,7 +25,7 @@ ACTIVATIONS = {"a16": "16-bit activations", "quantized": "Quantized activations"
 
 
 @torch.inference_mode()
-def perplexity(model: str, ids: torch.Tensor, **options: str | None) -> float:
+def perplexity(model: str, ids: torch.Tensor, **options: str | bool | None) -> float:
     network = hf.load(model, **options)
     ids = ids.to(network.device)
     return math.exp(network(ids, labels=ids, use_cache=False).loss)
@@ -45,6 +47,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--activations", nargs="+", choices=ACTIVATIONS, default=list(ACTIVATIONS))
     parser.add_argument("--dtype", default="bfloat16", help="of all that is not quantized")
     parser.add_argument("--device", help="default: the GPU, if there is one")
+    parser.add_argument(
+        "--backend", default="auto", help="with TRITON_INTERPRET=1, triton runs on the CPU"
+    )
+    parser.add_argument("--fuse", action=argparse.BooleanOptionalAction, default=True)
     return parser.parse_args()
 
 
@@ -59,7 +65,14 @@ def print_table(args: argparse.Namespace) -> None:
     """Print a Markdown table, a row at a time."""
     ids = read_tokens(args.model, args.text, args.tokens)
     print(f"{args.model}, {ids.shape[1]} tokens of {args.text.name}", file=sys.stderr)
-    options = {"dtype": args.dtype, "device": args.device}
+    options = {
+        "dtype": args.dtype,
+        "device": args.device,
+        "backend": args.backend,
+        "fuse": args.fuse,
+    }
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        use_interpreter()
     unquantized = perplexity(args.model, ids, **options)
 
     columns = [ACTIVATIONS[name] for name in args.activations]

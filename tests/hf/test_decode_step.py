@@ -171,6 +171,18 @@ def test_copies_have_their_own_graphs_and_a_deleted_model_is_freed(events, ids, 
         assert weight() is None
 
 
+@pytest.mark.parametrize("copied", [False, True])
+def test_forward_outlives_its_model(copied, events, ids):
+    model, stock = warmed()
+    if copied:
+        model = copy.deepcopy(model)
+    forward, gone = model.forward, weakref.ref(model)
+    del model
+    gc.collect()
+    assert gone() is None
+    torch.testing.assert_close(forward(ids).logits, stock(ids).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_the_default_sizes_reach_64_or_the_limit():
     assert decoder._capture_sizes(Limits()) == (1, 2, 4, 8, 16, 32, 48, 64)
     assert decoder._capture_sizes(Limits(max_seqs=20)) == (1, 2, 4, 8, 16, 20)

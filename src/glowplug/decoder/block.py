@@ -144,12 +144,13 @@ class DecoderBlock(nn.Module):
     @property
     def spec(self) -> BlockSpec:
         """The block without its tensors. `warm_up` takes it, as it takes a layer's spec."""
+        modules: Any = self._modules
         return BlockSpec(
             features=self._features,
-            qkv=tuple(layer.spec for layer in self.qkv),
+            qkv=tuple(layer.spec for layer in modules["qkv"]),
             attention=self.attention.spec,
             output=self.output.spec,
-            gate_up=tuple(layer.spec for layer in self.gate_up),
+            gate_up=tuple(layer.spec for layer in modules["gate_up"]),
             down=None if self.down is None else self.down.spec,
             moe=None if self.moe is None else self.moe.spec,
         )

@@ -17,12 +17,21 @@ def can_wrap_forward(model: nn.Module) -> bool:
     return is_stock and hasattr(model, "generate") and "forward" not in vars(model)
 
 
+def _without_own_forward(model: nn.Module) -> nn.Module:
+    """Return a model that shares all modules with `model`, and has no reference to `model`."""
+    stand_in = object.__new__(type(model))
+    vars(stand_in).update(vars(model))
+    vars(stand_in).pop("forward", None)
+    return stand_in
+
+
 class ModelForward:
     """Takes the place of `model.forward`. A call that no graph covers goes to the class's."""
 
     def __init__(self, model: nn.Module, paged_decoder: PagedDecoder) -> None:
         # Weak, so that a deleted model frees its memory at once.
         self._model_ref = weakref.ref(model)
+        self._stand_in = _without_own_forward(model)
         self.paged_decoder = paged_decoder
         # transformers inspects `forward` to see which arguments a model takes.
         signature = inspect.signature(type(model).forward)
@@ -32,21 +41,20 @@ class ModelForward:
         paged_decoder.state.attach_model(model)
         add_decoding_methods(type(model))
 
-    def __getstate__(self) -> tuple[nn.Module, PagedDecoder]:
-        return self._model, self.paged_decoder
+    def __getstate__(self) -> tuple[nn.Module, PagedDecoder, nn.Module]:
+        return self._model_ref() or self._stand_in, self.paged_decoder, self._stand_in
 
-    def __setstate__(self, state: tuple[nn.Module, PagedDecoder]) -> None:
-        ModelForward.__init__(self, *state)
-
-    @property
-    def _model(self) -> Any:
-        model = self._model_ref()
-        if model is None:
-            raise ReferenceError("the model has been deleted")
-        return model
+    def __setstate__(self, state: tuple[nn.Module, PagedDecoder, nn.Module]) -> None:
+        model, paged_decoder, stand_in = state
+        ModelForward.__init__(self, model, paged_decoder)
+        # The copy of the model has no attributes yet.
+        self._stand_in = stand_in
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._model
+        model = self._model_ref()
+        if model is None:
+            # A program may keep only `model.forward`, as it can keep any bound method.
+            return self._stand_in.forward(*args, **kwargs)
         if not torch.compiler.is_compiling() and self.paged_decoder.state.has_graphs:
             output = self._replay(model, args, kwargs)
             if output is not None:
