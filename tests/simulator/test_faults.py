@@ -130,6 +130,8 @@ def test_a_split_with_no_keys_hides_no_difference_in_the_others():
     gpu = SimulatedRuntime(gp.Target.parse("sm120"), edit=fault)
     with standing_in(gpu, "cpu"), PoisonedMemory(), comparing(gpu) as comparisons:
         layer = gp.PagedAttention(4, 2, 64, backend="triton")
-        layer(*Batch.make(layer.spec, [(1, 17)], width=8).on("cpu"), max_query_len=1)
+        # The second split holds only the last key, which the first of the two queries does not see.
+        layer(*Batch.make(layer.spec, [(2, 65)], width=8).on("cpu"), max_query_len=2)
     [lse] = [each for each in comparisons if each.argument == "lse_ptr"]
-    assert lse.too_far == lse.equal_bits == lse.elements / 2
+    assert lse.equal_bits == lse.elements / 4
+    assert lse.too_far == lse.elements - lse.equal_bits
