@@ -6,16 +6,14 @@ scored in one pass, so it must fit in the model's context.
 
 import argparse
 import math
-import os
 import sys
 from pathlib import Path
 
 import torch
 
-from glowplug import hf
+from glowplug import Target, hf
 from glowplug.formats import FORMATS
 from glowplug.hf.text import encode, load_tokenizer
-from glowplug.testing import use_interpreter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_suffix(".txt")
@@ -29,6 +27,17 @@ def perplexity(model: str, ids: torch.Tensor, **options: str | bool | None) -> f
     network = hf.load(model, **options)
     ids = ids.to(network.device)
     return math.exp(network(ids, labels=ids, use_cache=False).loss)
+
+
+def simulated_perplexity(
+    target: str, model: str, ids: torch.Tensor, **options: str | bool | None
+) -> float:
+    # The simulator is test equipment, and so is in the checkout but not in the package.
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from tests.simulator.runtime import simulating, simulator_for
+
+    with simulating(simulator_for(Target.parse(target))):
+        return perplexity(model, ids.cpu(), **options | {"device": "cpu", "backend": "triton"})
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -48,7 +57,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", default="bfloat16", help="of all that is not quantized")
     parser.add_argument("--device", help="default: the GPU, if there is one")
     parser.add_argument(
-        "--backend", default="auto", help="with TRITON_INTERPRET=1, triton runs on the CPU"
+        "--simulate",
+        metavar="TARGET",
+        help="run the quantized models on the CPU, on the kernels that are compiled for TARGET",
     )
     parser.add_argument("--fuse", action=argparse.BooleanOptionalAction, default=True)
     return parser.parse_args()
@@ -65,14 +76,7 @@ def print_table(args: argparse.Namespace) -> None:
     """Print a Markdown table, a row at a time."""
     ids = read_tokens(args.model, args.text, args.tokens)
     print(f"{args.model}, {ids.shape[1]} tokens of {args.text.name}", file=sys.stderr)
-    options = {
-        "dtype": args.dtype,
-        "device": args.device,
-        "backend": args.backend,
-        "fuse": args.fuse,
-    }
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        use_interpreter()
+    options = {"dtype": args.dtype, "device": args.device, "fuse": args.fuse}
     unquantized = perplexity(args.model, ids, **options)
 
     columns = [ACTIVATIONS[name] for name in args.activations]
@@ -85,7 +89,11 @@ def print_table(args: argparse.Namespace) -> None:
     for label, formats in rows.items():
         cells = [label]
         for activations in args.activations:
-            found = perplexity(args.model, ids, activations=activations, **formats, **options)
+            settings = {"activations": activations, **formats, **options}
+            if args.simulate is None:
+                found = perplexity(args.model, ids, **settings)
+            else:
+                found = simulated_perplexity(args.simulate, args.model, ids, **settings)
             cells.append(f"{found:.2f} ({found / unquantized - 1:+.1%})")
         print_row(cells)
 

@@ -229,7 +229,8 @@ class DecoderBlock(nn.Module):
             residual: `Residual(embeddings)`, or what the block before this one has returned.
             k_cache: `[pages, page_size, num_kv_heads, head_dim]`, as for `PagedAttention`.
             v_cache: The same for values.
-            batch: Where the tokens lie in the caches.
+            batch: Where the tokens lie in the caches. With `max_query_len=1`, keys are stored and
+                read in one launch, so no sequence may read a slot that another sequence fills.
             rotation: RoPE's angles, unless `features.rope` is "none".
 
         Returns:
