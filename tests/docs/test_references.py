@@ -69,3 +69,9 @@ def test_the_api_reference_is_current():
     pytest.importorskip("transformers")
     script = runpy.run_path(str(ROOT / "scripts" / "api_reference.py"))
     assert script["PAGE"].read_text() == script["build"](), "run scripts/api_reference.py"
+
+
+def test_the_table_of_folds_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "fold_costs.py"))
+    table = "\n".join(script["table"](keys=4096))
+    assert table in (ROOT / "docs" / "kernels.md").read_text(), "run scripts/fold_costs.py"
