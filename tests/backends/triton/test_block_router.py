@@ -7,9 +7,11 @@ import torch
 
 import glowplug as gp
 from glowplug.backends.base import Refusal
+from glowplug.backends.triton.activations import Activations
+from glowplug.backends.triton.block.norms import AddNorm
 from glowplug.backends.triton.block.router import TokenRouter
 from glowplug.jit.runtime import offline_runtime, runtime_for
-from glowplug.ops.block import Router
+from glowplug.ops.block import Branch, Norm, Residual, Router
 from tests.backends.triton.cases import VALUE_TARGETS, marked
 from tests.backends.triton.test_machine_code import faults, machine_code
 from tests.support import BF16, FP16, TARGETS, pairwise
@@ -128,12 +130,58 @@ def test_a_row_that_is_not_finite_gets_valid_ids_and_harms_no_other(device, dtyp
     assert torch.equal(weights[[0, 6]], clean[1][[0, 6]])
 
 
+@pytest.mark.kernel
+@pytest.mark.triton_version
+@pytest.mark.parametrize(
+    ("target", "shape", "dtype"),
+    marked(
+        pairwise(
+            VALUE_TARGETS,
+            ((128, 520, 8), (8, 2048, 2), (32, 2880, 4), (160, 328, 6), (16, 7168, 2)),
+            (BF16, FP16),
+            quick=lambda target, shape, _: target in ("sm120", "gpu") and shape[0] == 128,
+        ),
+        simulated=[("sm120", (128, 520, 8), BF16)],
+    ),
+)
+def test_with_the_norm_one_launch_gives_the_bits_of_two(device, launched, shape, dtype):
+    experts, hidden, top_k = shape
+
+    def random(*sizes, dtype=dtype):
+        return torch.randn(sizes).to(device, dtype)
+
+    launcher = token_router(device, experts, hidden, top_k, dtype)
+    spec = gp.GemmSpec(8, hidden, dtype=dtype)
+    add_norm = AddNorm(spec, Activations(spec, runtime_for(device)))
+    router = Router(random(experts, hidden) / hidden**0.5, random(experts))
+    post_norm = Norm(random(hidden), "rms_plus_one", 1e-3)
+    cases = (
+        (Residual(random(1, hidden)), "rms_float32"),
+        (Residual(random(1, hidden), Branch(random(7, 1, hidden, dtype=torch.float32))), "rms"),
+        (
+            Residual(
+                random(3, 2 * hidden)[:, hidden:], Branch(random(2, 3, hidden), post_norm, 0.3)
+            ),
+            "rms_plus_one",
+        ),
+    )
+    for residual, kind in cases:
+        norm = Norm(random(hidden), kind, 1e-5)
+        stream, _, rows = add_norm.run(residual, norm, (), keep_rows=True)
+        expected = stream, rows, *launcher.run(router, rows)
+        launched.clear()
+        results = launcher.run_with_norm(router, residual, norm)
+        assert launched == [launcher.binary]
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("shape", "reason"),
     [
         ((513, 64, 2), "at most 512 experts; got 513"),
         ((4, 64, 5), "cannot choose 5 of 4 experts"),
         ((4, 60, 2), "multiple of 8; it is 60"),
+        ((4, 16392, 2), "rows of up to 16384 values; got 16392"),
     ],
 )
 def test_refusals(shape, reason):

@@ -8,13 +8,13 @@ from glowplug.backends.base import Plan
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.block.base import Reader
-from glowplug.backends.triton.block.router import TokenRouter
+from glowplug.backends.triton.block.router import MAX_TOKENS_WITH_NORM, TokenRouter
 from glowplug.backends.triton.moe import TritonMoe
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import GemmSpec, MoeSpec
 from glowplug.ops.base import Buffers
-from glowplug.ops.block import BlockFeatures, Router
+from glowplug.ops.block import BlockFeatures, Norm, Residual, Router
 from glowplug.ops.limits import Limits
 
 
@@ -85,6 +85,22 @@ class BlockExperts(Reader):
         operands: The same rows as one operand, in the form of `activations_at(tokens)`.
         """
         ids, route_weights = self._router.run(router, rows)
+        return self._run_experts(buffers, rows, operands[0], ids, route_weights)
+
+    def takes_norm(self, tokens: int) -> bool:
+        """Whether `run_with_norm` is possible at this token count, and worth it."""
+        return tokens <= MAX_TOKENS_WITH_NORM and self.activations_at(tokens).quantizer is None
+
+    def run_with_norm(
+        self, buffers: Buffers, router: Router, residual: Residual, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        """Return the stream and the parts. The router's launch does the work of `AddNorm` too."""
+        stream, rows, ids, route_weights = self._router.run_with_norm(router, residual, norm)
+        return stream, self._run_experts(buffers, rows, (rows, None, None), ids, route_weights)
+
+    def _run_experts(
+        self, buffers: Buffers, rows: Tensor, operand: Operand, ids: Tensor, route_weights: Tensor
+    ) -> Tensor:
         if self._triton_plan is None:
             return aligned(self._plan.run(buffers, rows, ids, route_weights))[None]
-        return self._triton_plan.run_as_parts(buffers, operands[0], ids, route_weights)
+        return self._triton_plan.run_as_parts(buffers, operand, ids, route_weights)

@@ -1,6 +1,7 @@
 """The launcher that adds a branch to the residual stream, and prepares the next branch's input."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from glowplug.backends.triton.operands import WARP_COLUMNS, WIDEST_NORM, Operand
 from glowplug.jit.binary import POINTER_ALIGNMENT
 from glowplug.jit.dependent import has_dependent_launch
 from glowplug.ops import GemmSpec
-from glowplug.ops.block import Norm, Residual
+from glowplug.ops.block import Branch, Norm, Residual
 
 # These were chosen from the machine code, not timed. With 8 warps an SM holds two programs, so in
 # prefill one row loads while another is quantized.
@@ -49,25 +50,12 @@ class AddNorm(OperandWriter):
         super().__init__(spec, activations)
         self._dtype = spec.dtype
         self._quantizes = activations.quantizer is not None
-        warps, chunks = row_shape(spec.k, _USUAL_WARPS, _USUAL_CHUNKS)
-        block = warps * WARP_COLUMNS
         self.binary = ADD_NORM.binary(
-            hidden_ptr=spec.dtype,
-            sum_ptr=spec.dtype,
-            narrow_parts_ptr=spec.dtype,
-            wide_parts_ptr=torch.float32,
-            post_weight_ptr=spec.dtype,
-            weight_ptr=spec.dtype,
+            **add_norm_variant(spec.k, spec.dtype),
             # A 16-bit operand is the rows already.
             rows_ptr=spec.dtype if self._quantizes else None,
             **self.operand_variant(),
-            CHUNKS=chunks,
-            BLOCK=block,
-            PARTS_AT_ONCE=min(_MAX_PARTS_AT_ONCE, _MAX_VALUES_AT_ONCE // (chunks * block)),
             PDL=has_dependent_launch(self.runtime),
-            warps=warps,
-            # Otherwise the assembler saves registers by waiting for each part before the next.
-            all_registers=True,
         )
 
     def scratch_bytes(self, tokens: int) -> int:
@@ -90,63 +78,81 @@ class AddNorm(OperandWriter):
         operand for each of `input_scales`, or one if the reader stores none. With `norm` None there
         are neither operands nor rows.
         """
-        stream, pending = residual
-        if norm is None and pending is None:
-            return stream, [], None
-        hidden = aligned(stream)
-        tokens = hidden.shape[0]
-
-        # A pointer that this call does not use still needs a tensor of its dtype: `hidden`.
-        if pending is None:
-            total, post_norm, branch_scale = hidden, None, 1.0
-            narrow_parts, wide_parts = hidden, hidden.view(torch.float32)
-            num_narrow = num_wide = stride_part = stride_token = 0
-        else:
-            parts, post_norm, branch_scale = pending
-            stream = total = hidden.new_empty((tokens, self.k))
-            narrow_parts, wide_parts, num_narrow, num_wide, stride_part, stride_token = (
-                parts_arguments(_aligned_parts(parts), self._dtype)
-            )
-        post_weight, post_offset, post_eps, post_rounds_twice = _norm_arguments(post_norm, hidden)
-        weight, weight_offset, eps, rounds_twice = _norm_arguments(norm, hidden)
-        operands, outputs = self.allocate(hidden, tokens, input_scales)
+        if norm is None and residual.pending is None:
+            return residual.hidden, [], None
+        stream, inputs = add_norm_arguments(residual, norm)
+        tokens = stream.shape[0]
+        operands, outputs = self.allocate(stream, tokens, input_scales)
         stored_rows = None
         if self._quantizes:
-            stored_rows = hidden.new_empty((tokens, self.k)) if keep_rows else hidden
+            # Rows that are not kept still need an aligned tensor of their dtype.
+            stored_rows = stream.new_empty((tokens, self.k)) if keep_rows else inputs[0]
 
         if tokens:
             self.runtime.launch(
-                self.binary,
-                (tokens, 1, 1),
-                hidden,
-                hidden.stride(0),
-                total,
-                int(pending is not None),
-                narrow_parts,
-                wide_parts,
-                num_narrow,
-                num_wide,
-                stride_part,
-                stride_token,
-                branch_scale,
-                int(post_norm is not None),
-                post_weight,
-                post_offset,
-                post_eps,
-                post_rounds_twice,
-                weight,
-                weight_offset,
-                eps,
-                rounds_twice,
-                stored_rows,
-                int(keep_rows),
-                *outputs,
+                self.binary, (tokens, 1, 1), *inputs, stored_rows, int(keep_rows), *outputs
             )
         if norm is None:
             return stream, [], None
         if not keep_rows:
             return stream, operands, None
         return stream, operands, stored_rows if self._quantizes else operands[0][0]
+
+
+def add_norm_variant(width: int, dtype: torch.dtype, min_warps: int = 1) -> dict[str, Any]:
+    """Return the arguments of `Kernel.binary` with which `add_norm` reads and holds a row.
+
+    Warps that only `min_warps` asks for hold zeros, so up to 8 they change no bits.
+    """
+    warps, chunks = row_shape(width, _USUAL_WARPS, _USUAL_CHUNKS)
+    warps = max(warps, min_warps)
+    block = warps * WARP_COLUMNS
+    return {
+        "hidden_ptr": dtype,
+        "sum_ptr": dtype,
+        "narrow_parts_ptr": dtype,
+        "wide_parts_ptr": torch.float32,
+        "post_weight_ptr": dtype,
+        "weight_ptr": dtype,
+        "CHUNKS": chunks,
+        "BLOCK": block,
+        "PARTS_AT_ONCE": min(_MAX_PARTS_AT_ONCE, _MAX_VALUES_AT_ONCE // (chunks * block)),
+        "warps": warps,
+        # Otherwise the assembler saves registers by waiting for each part before the next.
+        "all_registers": True,
+    }
+
+
+def add_norm_arguments(residual: Residual, norm: Norm | None) -> tuple[Tensor, tuple[Any, ...]]:
+    """Return the stream that `add_norm` leaves, and its arguments up to `rounds_twice`."""
+    stream, pending = residual
+    hidden = aligned(stream)
+    # A pointer that this call does not use still needs a tensor of its dtype: `hidden`.
+    if pending is None:
+        total, post_norm, branch_scale = hidden, None, 1.0
+    else:
+        _, post_norm, branch_scale = pending
+        stream = total = hidden.new_empty(hidden.shape)
+    return stream, (
+        hidden,
+        hidden.stride(0),
+        total,
+        int(pending is not None),
+        *branch_arguments(pending, hidden),
+        branch_scale,
+        int(post_norm is not None),
+        *norm_arguments(post_norm, hidden),
+        *norm_arguments(norm, hidden),
+    )
+
+
+def branch_arguments(
+    branch: Branch | None, hidden: Tensor
+) -> tuple[Tensor, Tensor, int, int, int, int]:
+    """Return `parts_arguments` of a branch, or no parts. `hidden` must be aligned."""
+    if branch is None:
+        return hidden, hidden.view(torch.float32), 0, 0, 0, 0
+    return parts_arguments(_aligned_parts(branch.parts), hidden.dtype)
 
 
 def _aligned_parts(parts: Tensor) -> Tensor:
@@ -158,7 +164,7 @@ def _aligned_parts(parts: Tensor) -> Tensor:
     return parts.clone(memory_format=torch.contiguous_format)
 
 
-def _norm_arguments(norm: Norm | None, hidden: Tensor) -> tuple[Tensor, float, float, int]:
+def norm_arguments(norm: Norm | None, hidden: Tensor) -> tuple[Tensor, float, float, int]:
     """Return the weight, its offset, eps, and whether the row is rounded twice.
 
     With no norm, the first row of `hidden` stands in for the weight, and the result is not used.

@@ -105,15 +105,22 @@ class TritonBlock(BlockPlan):
             hidden, operands, _ = self._mlp_norm.run(residual, tensors.mlp_norm, tensors.gate_up)
             parts = self._feed_forward.run(tensors.gate_up, tensors.down, operands)
         else:
-            assert tensors.moe is not None
-            assert tensors.router is not None
-            hidden, operands, rows = self._mlp_norm.run(
-                residual, tensors.mlp_norm, [tensors.moe], keep_rows=True
-            )
-            assert rows is not None
-            parts = self._feed_forward.run(tensors.moe, tensors.router, rows, operands)
+            hidden, parts = self._run_experts(self._feed_forward, tensors, residual)
         scale = self.spec.features.residual_scale
         return Residual(hidden, Branch(parts, tensors.mlp_post_norm, scale))
+
+    def _run_experts(
+        self, experts: BlockExperts, tensors: BlockTensors, residual: Residual
+    ) -> tuple[Tensor, Tensor]:
+        """Return the stream before the experts, and their parts."""
+        buffers, router, norm = tensors.moe, tensors.router, tensors.mlp_norm
+        assert buffers is not None
+        assert router is not None
+        if experts.takes_norm(residual.hidden.shape[0]):
+            return experts.run_with_norm(buffers, router, residual, norm)
+        hidden, operands, rows = self._mlp_norm.run(residual, norm, [buffers], keep_rows=True)
+        assert rows is not None
+        return hidden, experts.run(buffers, router, rows, operands)
 
     def _attend(
         self,

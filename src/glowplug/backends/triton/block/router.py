@@ -6,11 +6,13 @@ from torch import Tensor
 from glowplug._util.integers import ceil_div
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.base import VECTOR, aligned
+from glowplug.backends.triton.block.norms import add_norm_arguments, add_norm_variant
 from glowplug.backends.triton.kernels.router import ROUTE_TOKENS
+from glowplug.backends.triton.operands import WIDEST_NORM
 from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
-from glowplug.ops.block import Router
+from glowplug.ops.block import Norm, Residual, Router
 
 # A program holds the logits of all experts in registers.
 MAX_EXPERTS = 512
@@ -23,10 +25,15 @@ _BYTES_PER_STEP = 16 * 1024
 _MIN_BLOCK_K = 32
 _MAX_BLOCK_K = 256
 _MOST_EXPERTS_FOR_4_WARPS = 128
+# With the norm, each token has a program that reads the whole weight. One SM's own bandwidth is
+# taken to be the limit for up to this many programs, and L2's beyond. It is unmeasured too.
+MAX_TOKENS_WITH_NORM = 16
 
 
 class TokenRouter:
     """Chooses each token's experts and their weights, in one launch.
+
+    The same launch can first add to the residual stream and normalize it.
 
     Attributes:
         binary: All that it launches, at any token count.
@@ -43,6 +50,10 @@ class TokenRouter:
                 f"the router needs a hidden size that is a multiple of {VECTOR}; "
                 f"it is {spec.hidden_size}"
             )
+        if spec.hidden_size > WIDEST_NORM:
+            raise Refusal(
+                f"the router holds rows of up to {WIDEST_NORM} values; got {spec.hidden_size}"
+            )
         self._runtime = runtime
         self._num_experts = num_experts
         self._top_k = spec.top_k
@@ -53,7 +64,9 @@ class TokenRouter:
         block_k = _BYTES_PER_STEP // (block_experts * itemsize)
         block_k = min(max(block_k, _MIN_BLOCK_K), _MAX_BLOCK_K)
         num_buffers = _PIPELINE_BYTES // ((block_experts + _MIN_TILE) * block_k * itemsize)
+        min_warps = 4 if block_experts <= _MOST_EXPERTS_FOR_4_WARPS else 8
         self.binary = ROUTE_TOKENS.binary(
+            **add_norm_variant(spec.hidden_size, spec.dtype, min_warps),
             x_ptr=spec.dtype,
             w_ptr=spec.dtype,
             bias_ptr=spec.dtype,
@@ -63,7 +76,6 @@ class TokenRouter:
             BLOCK_EXPERTS=block_experts,
             BLOCK_K=block_k,
             PDL=has_dependent_launch(runtime),
-            warps=4 if block_experts <= _MOST_EXPERTS_FOR_4_WARPS else 8,
             # The last stage is in registers.
             stages=num_buffers + 1,
         )
@@ -74,6 +86,21 @@ class TokenRouter:
 
     def run(self, router: Router, rows: Tensor) -> tuple[Tensor, Tensor]:
         """rows: aligned [tokens, hidden_size] -> int32 ids and float32 weights, [tokens, top_k]."""
+        _, unused_inputs = add_norm_arguments(Residual(rows), None)
+        return self._launch(router, rows, unused_inputs, normalizes=False)
+
+    def run_with_norm(
+        self, router: Router, residual: Residual, norm: Norm
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the stream and 16-bit rows that `AddNorm` would, and `run`'s results for them."""
+        stream, inputs = add_norm_arguments(residual, norm)
+        rows = stream.new_empty(stream.shape)
+        ids, route_weights = self._launch(router, rows, inputs, normalizes=True)
+        return stream, rows, ids, route_weights
+
+    def _launch(
+        self, router: Router, rows: Tensor, norm_inputs: tuple[object, ...], normalizes: bool
+    ) -> tuple[Tensor, Tensor]:
         tokens, hidden_size = rows.shape
         weight = aligned(router.weight.contiguous())
         bias = router.bias
@@ -81,7 +108,9 @@ class TokenRouter:
         route_weights = rows.new_empty((tokens, self._top_k), dtype=torch.float32)
         self._runtime.launch(
             self.binary,
-            (ceil_div(tokens, _MIN_TILE), 1, 1),
+            (tokens if normalizes else ceil_div(tokens, _MIN_TILE), 1, 1),
+            *norm_inputs,
+            int(normalizes),
             rows,
             weight,
             # Without a bias, the pointer is not read but still needs a tensor.

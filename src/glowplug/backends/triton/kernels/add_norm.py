@@ -62,6 +62,14 @@ def _store_row(ptr: tl.tensor, chunks: tl.tuple, columns: tl.tuple, width: tl.te
 
 
 @triton.jit
+def prefetch_norm_weight(weight_ptr: tl.tensor, width: tl.tensor, PDL: tl.constexpr) -> None:
+    """All programs share the weight, so one program's request is enough."""
+    ELEMENT_BYTES: tl.constexpr = 2
+    num_bytes = width * ELEMENT_BYTES
+    prefetch_to_l2(weight_ptr, 0, tl.where(tl.program_id(0) == 0, num_bytes, 0), num_bytes, PDL)
+
+
+@triton.jit
 def add_norm(
     hidden_ptr: tl.tensor,
     stride_hidden: tl.int64,
@@ -111,14 +119,11 @@ def add_norm(
     run-time arguments, so that one binary serves every place in a model.
     """
     DTYPE: tl.constexpr = hidden_ptr.dtype.element_ty
-    ELEMENT_BYTES: tl.constexpr = 2
     row = tl.program_id(0)
     row_start = row.to(tl.int64) * k
     post_width = tl.where(has_post_norm != 0, k, 0)
-    # All rows share the weights, so one program's request is enough.
-    wanted_bytes = tl.where(row == 0, k * ELEMENT_BYTES, 0)
-    prefetch_to_l2(weight_ptr, 0, wanted_bytes, k * ELEMENT_BYTES, PDL)
-    prefetch_to_l2(post_weight_ptr, 0, wanted_bytes, post_width * ELEMENT_BYTES, PDL)
+    prefetch_norm_weight(weight_ptr, k, PDL)
+    prefetch_norm_weight(post_weight_ptr, post_width, PDL)
     wait_for_inputs(PDL)
 
     parts, columns, masks = (), (), ()
@@ -161,6 +166,5 @@ def add_norm(
     )
 
 
-ADD_NORM = Kernel(
-    add_norm, OPERAND_MULTIPLES | {"stride_hidden": 8, "stride_part": 8, "stride_token": 8}
-)
+STREAM_MULTIPLES = {"stride_hidden": 8, "stride_part": 8, "stride_token": 8}
+ADD_NORM = Kernel(add_norm, OPERAND_MULTIPLES | STREAM_MULTIPLES)

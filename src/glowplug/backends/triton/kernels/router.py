@@ -3,6 +3,11 @@
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.add_norm import (
+    STREAM_MULTIPLES,
+    add_norm,
+    prefetch_norm_weight,
+)
 from glowplug.backends.triton.kernels.dependent import prefetch_to_l2, wait_for_inputs
 from glowplug.jit.binary import Kernel
 
@@ -67,6 +72,27 @@ def _rank(logits: tl.tensor, is_expert: tl.tensor, top_k: tl.tensor) -> tl.tenso
 
 @triton.jit
 def route_tokens(
+    hidden_ptr: tl.tensor,
+    stride_hidden: tl.int64,
+    sum_ptr: tl.tensor,
+    adds: tl.int32,
+    narrow_parts_ptr: tl.tensor,
+    wide_parts_ptr: tl.tensor,
+    num_narrow: tl.int32,
+    num_wide: tl.int32,
+    stride_part: tl.int64,
+    stride_token: tl.int64,
+    branch_scale: tl.float32,
+    has_post_norm: tl.int32,
+    post_weight_ptr: tl.tensor,
+    post_weight_offset: tl.float32,
+    post_eps: tl.float32,
+    post_rounds_twice: tl.int32,
+    weight_ptr: tl.tensor,
+    weight_offset: tl.float32,
+    eps: tl.float32,
+    rounds_twice: tl.int32,
+    normalizes: tl.int32,
     x_ptr: tl.tensor,
     w_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -79,6 +105,9 @@ def route_tokens(
     stride_x: tl.int64,
     has_bias: tl.int32,
     renormalize: tl.int32,
+    CHUNKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PARTS_AT_ONCE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -91,12 +120,65 @@ def route_tokens(
     over the chosen experts if `renormalize`, and otherwise over all.
 
     One tile holds all experts, and `top_k` is at most their number.
+
+    With `normalizes`, the grid is (tokens,). A program first makes its own row of `x`, which must
+    be contiguous, as `add_norm` does from the parameters and constexprs of the same names.
     """
     _prefetch_weight(w_ptr, num_experts.to(tl.int64) * k, PDL)
+    prefetch_norm_weight(weight_ptr, tl.where(normalizes != 0, k, 0), PDL)
     wait_for_inputs(PDL)
-    tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    if normalizes != 0:
+        add_norm(
+            hidden_ptr,
+            stride_hidden,
+            sum_ptr,
+            adds,
+            narrow_parts_ptr,
+            wide_parts_ptr,
+            num_narrow,
+            num_wide,
+            stride_part,
+            stride_token,
+            branch_scale,
+            has_post_norm,
+            post_weight_ptr,
+            post_weight_offset,
+            post_eps,
+            post_rounds_twice,
+            weight_ptr,
+            weight_offset,
+            eps,
+            rounds_twice,
+            rows_ptr=None,
+            keeps_rows=0,
+            out_ptr=x_ptr,
+            scale_ptr=None,
+            row_scale_ptr=None,
+            input_scale_ptr=None,
+            second_scale_ptr=None,
+            third_scale_ptr=None,
+            copies=1,
+            stride_out=0,
+            stride_scale=0,
+            num_rows=num_tokens,
+            k=k,
+            FORMAT="a16",
+            WGMMA_ORDER=False,
+            PLAIN=False,
+            CHUNKS=CHUNKS,
+            BLOCK=BLOCK,
+            PARTS_AT_ONCE=PARTS_AT_ONCE,
+            # This program has waited already.
+            PDL=False,
+        )
+        # The threads that load the row are not those that stored it.
+        tl.debug_barrier()
+
+    tokens_per_program = tl.where(normalizes != 0, 1, BLOCK_TOKENS)
+    rows = tl.arange(0, BLOCK_TOKENS)
+    tokens = tl.program_id(0).to(tl.int64) * tokens_per_program + rows
     experts = tl.arange(0, BLOCK_EXPERTS)
-    live = tokens < num_tokens
+    live = (rows < tokens_per_program) & (tokens < num_tokens)
     is_expert = experts < num_experts
 
     bias = tl.load(bias_ptr + experts, is_expert & (has_bias != 0), other=0.0)
@@ -118,4 +200,6 @@ def route_tokens(
     tl.store(route_weight_ptr + routes, weights, live[:, None] & chosen)
 
 
-ROUTE_TOKENS = Kernel(route_tokens, multiples={"k": 8, "stride_x": 8}, unaligned=("bias_ptr",))
+ROUTE_TOKENS = Kernel(
+    route_tokens, multiples=STREAM_MULTIPLES | {"k": 8, "stride_x": 8}, unaligned=("bias_ptr",)
+)
