@@ -294,7 +294,7 @@ def test_a_group_too_large_for_the_decode_tile_says_so(device, launched):
 
 
 def test_a_long_batch_is_merged_and_then_quantized(device, launched, monkeypatch):
-    monkeypatch.setattr(block_attention, "_MOST_TOKENS_TO_MERGE_AND_QUANTIZE", 1)
+    monkeypatch.setattr(block_attention.MergeQuantize, "most_tokens", 1)
     step = Step(attention(device, 2, 1), [(2, 70)], form="fp8_block", width=9)
     step.run()
     assert names(launched)[-2:] == ["merge_splits", "quantize_fp8"]

@@ -108,8 +108,14 @@ class HeadRecipe:
         stride_sin, sin_step = sin.stride()
         if cos_step == 1 and sin_step == 1:
             return cos, sin, stride_cos, stride_sin
-        pairs = self._rotary_dim // 2
-        return cos.contiguous(), sin.contiguous(), pairs, pairs
+        width = cos.shape[1]
+        return cos.contiguous(), sin.contiguous(), width, width
+
+    def second_angle_offset(self, rotation: Rotation | None) -> int:
+        """Return `Angles.second_offset`, which is 0 unless each value has an angle of its own."""
+        if rotation is None or rotation.cos.shape[1] != self._rotary_dim:
+            return 0
+        return self._rotary_dim // 2
 
 
 def _norm_arguments(norm: Norm | None, unread: Tensor) -> tuple[Tensor, int, float]:
@@ -199,6 +205,7 @@ class NormRope:
         """Take 16-bit `[tokens, heads, head_dim]` with any strides, and return q and k like that.
 
         With `write`, k and v go to the cache, and the k returned is None. Without, v is not read.
+        For "half" RoPE, cos and sin may also be `[tokens, rotary_dim]`: an angle for each value.
         """
         q = aligned(q)
         k = aligned(k)
@@ -211,8 +218,9 @@ class NormRope:
         heads = self.recipe.arguments(
             _as_one_part(q), _as_one_part(k), _as_one_part(v), q_norm, k_norm, rotation
         )
-        head_strides = q.stride(1), k.stride(1), v.stride(1)
-        q_out, k_out, _ = self._launch(q, q.shape[0], heads + head_strides, write, gives_v=False)
+        angle_offset = self.recipe.second_angle_offset(rotation)
+        sources = (*heads, angle_offset, q.stride(1), k.stride(1), v.stride(1))
+        q_out, k_out, _ = self._launch(q, q.shape[0], sources, write, gives_v=False)
         return q_out, k_out
 
     def run_on_parts(
@@ -228,7 +236,7 @@ class NormRope:
         """Take parts `[count, tokens, heads * head_dim]`, and return q, k and v as `run` does."""
         head_dim = self.spec.head_dim
         heads = self.recipe.arguments(q_parts, k_parts, v_parts, q_norm, k_norm, rotation)
-        sources = (*heads, head_dim, head_dim, head_dim)
+        sources = (*heads, 0, head_dim, head_dim, head_dim)
         return self._launch(q_parts, q_parts.shape[1], sources, write, gives_v=True)
 
     def _launch(

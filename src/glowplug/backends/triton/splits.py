@@ -139,6 +139,9 @@ class MergeQuantize(OperandWriter):
     """
 
     widest = 16384
+    # Unmeasured. A longer batch is mostly prefill, whose rows the ordinary quantizer reads faster,
+    # and there one more launch hardly counts.
+    most_tokens = 512
 
     def __init__(self, attention: AttentionSpec, spec: GemmSpec, activations: Activations) -> None:
         super().__init__(spec, activations)

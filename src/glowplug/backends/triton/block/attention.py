@@ -26,10 +26,6 @@ from glowplug.ops.base import Buffers
 from glowplug.ops.block import Batch, BlockFeatures, Norm, Rotation
 from glowplug.ops.limits import Limits
 
-# Unmeasured. A longer batch is mostly prefill, whose rows the ordinary quantizer reads faster,
-# and there one more launch hardly counts.
-_MOST_TOKENS_TO_MERGE_AND_QUANTIZE = 512
-
 
 class BlockAttention:
     """Runs a block's q/k norm, RoPE, cache write and attention, and quantizes for `reader`.
@@ -62,7 +58,7 @@ class BlockAttention:
             self._rope_attention = RopeAttention(self._triton, self._norm_rope.recipe)
         except Refusal as refusal:
             self.notes += (f"RoPE takes a launch of its own: {refusal}",)
-        for activations in self._quantized_forms(Limits(_MOST_TOKENS_TO_MERGE_AND_QUANTIZE)):
+        for activations in self._quantized_forms(Limits(MergeQuantize.most_tokens)):
             try:
                 self._merges[activations] = MergeQuantize(plan.spec, reader.input_spec, activations)
             except Refusal as refusal:
@@ -139,7 +135,7 @@ class BlockAttention:
         activations = self._reader.activations_at(tokens)
         if pending is not None:
             merge = self._merges.get(activations)
-            if merge is not None and tokens <= _MOST_TOKENS_TO_MERGE_AND_QUANTIZE:
+            if merge is not None and tokens <= merge.most_tokens:
                 return merge.run(out, pending, input_scales)[0]
             assert self._triton is not None
             self._triton.splitter.merge(out, pending)

@@ -22,12 +22,17 @@ class HeadNorm(NamedTuple):
 
 
 class Angles(NamedTuple):
-    """RoPE's `cos` and `sin: [tokens, ROTARY_DIM / 2]`, whose rows may have any alignment."""
+    """RoPE's `cos` and `sin: [tokens, ROTARY_DIM / 2]`, whose rows may have any alignment.
+
+    Unless pairs are interleaved, the angle of a pair's second value comes `second_offset` columns
+    after that of its first. With 0 they share one, and with ROTARY_DIM / 2 each has its own.
+    """
 
     cos_ptr: tl.tensor
     sin_ptr: tl.tensor
     stride_cos: tl.tensor
     stride_sin: tl.tensor
+    second_offset: tl.tensor
 
 
 class HeadShape(NamedTuple):
@@ -53,11 +58,15 @@ def load_angles(angles: Angles, token: tl.tensor, shape: HeadShape) -> tl.tuple:
         cos_and_sin = ()
     else:
         dims = tl.arange(0, shape.BLOCK_D)[None, :]
-        pairs = dims // 2 if shape.INTERLEAVED else dims % (shape.ROTARY_DIM // 2)
+        if shape.INTERLEAVED:
+            columns = dims // 2
+        else:
+            PAIRS: tl.constexpr = shape.ROTARY_DIM // 2
+            columns = dims % PAIRS + tl.where(dims < PAIRS, 0, angles.second_offset)
         is_rotated = dims < shape.ROTARY_DIM
         row = tl.cast(token, tl.int64)
-        cos = tl.load(angles.cos_ptr + row * angles.stride_cos + pairs, is_rotated, other=0.0)
-        sin = tl.load(angles.sin_ptr + row * angles.stride_sin + pairs, is_rotated, other=0.0)
+        cos = tl.load(angles.cos_ptr + row * angles.stride_cos + columns, is_rotated, other=0.0)
+        sin = tl.load(angles.sin_ptr + row * angles.stride_sin + columns, is_rotated, other=0.0)
         cos_and_sin = cos, sin  # type: ignore[assignment]
     return cos_and_sin
 

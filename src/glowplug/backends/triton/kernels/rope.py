@@ -52,6 +52,7 @@ def norm_rope(
     sin_ptr: tl.tensor,
     stride_cos: tl.int64,
     stride_sin: tl.int64,
+    second_angle_offset: tl.int32,
     stride_q_head: tl.int64,
     stride_k_head: tl.int64,
     stride_v_head: tl.int64,
@@ -123,7 +124,8 @@ def norm_rope(
     mask = (heads < count) & (dims < HEAD_DIM)
     SHAPE: tl.constexpr = HeadShape(HEAD_DIM, BLOCK_D, ROTARY_DIM, INTERLEAVED)
     weight = load_weight(norm, SHAPE)
-    cos_and_sin = load_angles(Angles(cos_ptr, sin_ptr, stride_cos, stride_sin), token, SHAPE)
+    angles = Angles(cos_ptr, sin_ptr, stride_cos, stride_sin, second_angle_offset)
+    cos_and_sin = load_angles(angles, token, SHAPE)
     # Long batches have a single part, so more at once would only cost them registers.
     sums = load_sums((parts,), token, (heads * stride_source + dims,), (mask,), AT_ONCE=1)
     x = narrow(sums[0], q_ptr.dtype.element_ty)

@@ -179,7 +179,7 @@ def rope_attention(
     )
     q_norm = HeadNorm(q_weight_ptr, q_norm_kind, q_eps)
     k_norm = HeadNorm(k_weight_ptr, k_norm_kind, k_eps)
-    angles = Angles(cos_ptr, sin_ptr, stride_cos, stride_sin)
+    angles = Angles(cos_ptr, sin_ptr, stride_cos, stride_sin, 0)
     layout = CacheLayout(num_pages.to(tl.int64) * PAGE_SIZE, stride_page, stride_slot, stride_head)
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
