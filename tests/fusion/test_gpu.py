@@ -7,6 +7,8 @@ import glowplug as gp
 from glowplug.blocks import Fusion
 from tests.backends.triton.cases import parse
 from tests.backends.triton.test_fused import RECIPES
+from tests.fusion.engine import LONG_PAGES, ROPES, make_inputs
+from tests.fusion.test_launch_counts import attention_model
 from tests.fusion.test_patterns import Block, K
 from tests.support import BF16, assert_rows_close, uneven
 from tests.warmup.test_gpu import capture
@@ -33,5 +35,34 @@ def test_fused_blocks_run_frozen_and_replay(recipe):
         # A value that rounds the other way moves its row by a step of the format.
         assert_rows_close(y, model(x).float(), 0.15)
         graph, output = capture(compiled, [x])
+        graph.replay()
+        assert torch.equal(output, y)
+
+
+@pytest.mark.parametrize(
+    ("rope", "norm", "recipe"),
+    [("rotate_half", "qwen3", "fp8_block/quantized"), ("partly", "gemma3", "nvfp4/static")],
+)
+def test_fused_attention_runs_frozen_and_replays(rope, norm, recipe):
+    torch.compiler.reset()
+    model = attention_model(rope, norm, recipe, "cuda")
+    _, table_width, rotary_dim = ROPES[rope]
+    fusion = Fusion(model, rotary_dim=rotary_dim)
+    compiled = torch.compile(model, backend=fusion, fullgraph=True, dynamic=True)
+    gp.warm_up(model, max_tokens=300)
+    # Dynamo's graphs, for one token and for more.
+    for tokens in 1, 7:
+        compiled(*make_inputs(model, tokens, table_width, LONG_PAGES).copy_to("cuda"))
+    counts = fusion.report.triton_counts
+    assert (counts["norm_rope"], counts["attention_quant"]) == (1, 1)
+    for tokens in 1, 3, 33, 300:
+        inputs = make_inputs(model, tokens, table_width, LONG_PAGES).copy_to("cuda")
+        twin = inputs.copy_to("cuda")
+        with gp.freeze():
+            y = compiled(*inputs)
+        assert_rows_close(y, model(*twin).float(), 0.15)
+        assert_rows_close(inputs.k_cache, twin.k_cache.float())
+        assert torch.equal(inputs.v_cache, twin.v_cache)
+        graph, output = capture(compiled, list(inputs))
         graph.replay()
         assert torch.equal(output, y)

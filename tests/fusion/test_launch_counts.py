@@ -5,10 +5,14 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import glowplug as gp
 from glowplug.blocks import Fusion
 from tests.backends.triton.cases import parse
 from tests.backends.triton.test_fused import RECIPES
+from tests.fusion.engine import LONG_PAGES, ROPES, Attention, make_inputs
+from tests.fusion.test_attention_patterns import FAMILIES, converted
 from tests.fusion.test_patterns import Block, K
 from tests.support import BF16, INTERPRETING, assert_rows_close, pairwise, uneven
 
@@ -68,3 +72,114 @@ def test_counts(device, launched, layers, recipe, attention, switches, compiler)
     assert plain == layers * (7 - 5 * norm - silu)
     # On a GPU, a value that rounds the other way moves its row by a step of the format.
     assert_rows_close(y, model(x).float(), 1e-2 if INTERPRETING else 0.15)
+
+
+class TorchLaunches(TorchDispatchMode):
+    """A back end that runs a graph eagerly, and lists its own operations that are not views."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "aten" and not function.is_view:
+            self.names.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+    def compile(self, graph, _):
+        def run(*inputs):
+            with self:
+                return graph(*inputs)
+
+        return run
+
+
+def run_attention(model, inputs, device, launched, **switches):
+    """Return the result, the caches, the kernels that ran, torch's operations and the report."""
+    torch.compiler.reset()
+    operations, inputs = TorchLaunches(), inputs.copy_to(device)
+    fusion = Fusion(model, backend=operations.compile, **switches)
+    launched.clear()
+    y = torch.compile(model, backend=fusion, fullgraph=True)(*inputs)
+    names = [binary.kernel.name for binary in launched]
+    # The output layer's own launches come last.
+    kernels = ["quantize" if name.startswith("quantize") else name for name in names]
+    caches = [cache.float() for cache in (inputs.k_cache, inputs.v_cache)]
+    return y, caches, kernels[: kernels.index("gemm")], operations.names, fusion.report
+
+
+def attention_model(rope, norm, recipe, device, **attention):
+    form, activations, calibrated = parse(recipe)
+    output = {"form": form, "calibrated": calibrated, "activations": activations}
+    backend = {"backend": "triton"}
+    return Attention(ROPES[rope][0], norm, attention | backend, output | backend).to(device)
+
+
+FP8_CACHE = {"kv_dtype": torch.float8_e4m3fn, "k_scale": 0.5, "v_scale": 2.0}
+ATTENTION_CASES = [
+    ("rotate_half", "qwen3", "fp8_block/quantized", {}),
+    pytest.param("halves", "none", "nvfp4/static", FP8_CACHE, marks=pytest.mark.full),
+    pytest.param("partly", "gemma3", "fp8_channel/quantized", {}, marks=pytest.mark.full),
+    pytest.param("partly by halves", "functional", "mxfp8/quantized", {}, marks=pytest.mark.full),
+]
+
+
+@pytest.mark.parametrize(("rope", "norm", "recipe", "cache"), ATTENTION_CASES)
+def test_launches_around_attention(device, launched, rope, norm, recipe, cache):
+    model = attention_model(rope, norm, recipe, device, **cache)
+    _, table_width, rotary_dim = ROPES[rope]
+    inputs = make_inputs(model, 2, table_width, LONG_PAGES)
+    off = {"norm_rope": False, "attention_quant": False}
+    expected, expected_caches, kernels, operations, _ = run_attention(
+        model, inputs, device, launched, **off
+    )
+    assert kernels == ["write_kv", "attention", "merge_splits", "quantize"]
+    assert "cat.default" in operations
+
+    y, caches, kernels, operations, report = run_attention(
+        model, inputs, device, launched, rotary_dim=rotary_dim
+    )
+    assert (kernels, operations) == (["norm_rope", "attention", "merge_quantize"], [])
+    assert (report.triton_counts["norm_rope"], report.triton_counts["attention_quant"]) == (1, 1)
+    for found, wanted in zip(caches, expected_caches, strict=True):
+        assert_rows_close(found, wanted)
+    assert_rows_close(y, expected.float(), 1e-2 if INTERPRETING else 0.15)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("recipe", "pages", "last"),
+    [("fp8_block/quantized", 2, "quantize"), ("fp8_block/auto", LONG_PAGES, "merge_splits")],
+    ids=["no split", "16 bits"],
+)
+def test_a_merge_or_a_quantizer_alone_keeps_its_own_kernel(device, launched, recipe, pages, last):
+    model = attention_model("rotate_half", "none", recipe, device)
+    inputs = make_inputs(model, 1, pages=pages)
+    y, _, kernels, _, report = run_attention(model, inputs, device, launched)
+    assert (kernels, report.counts["attention_quant"]) == (["norm_rope", "attention", last], 1)
+    assert_rows_close(y, model(*inputs.copy_to(device)).float(), 1e-2 if INTERPRETING else 0.15)
+
+
+def test_rope_that_warmup_does_not_know_is_skipped(device, launched):
+    model = attention_model("partly", "none", "fp8_block/quantized", device)
+    *_, kernels, _, report = run_attention(model, make_inputs(model, 1, 24), device, launched)
+    (skipped,) = report.skipped
+    assert (kernels[0], skipped.kind) == ("write_kv", "norm_rope")
+    assert "give Fusion rotary_dim=24" in skipped.reason
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_blocks_on_the_kernels(device, launched, family):
+    model = converted(family, backend="triton", device=device)
+    ids = torch.randint(2, 96, (2, 3), device=device)
+    logits = []
+    for is_on in False, True:
+        torch.compiler.reset()
+        fusion = Fusion(model, norm_rope=is_on, attention_quant=is_on, backend="eager")
+        gp.blocks.regionally_compile(model, backend=fusion)
+        launched.clear()
+        logits.append(model(ids).logits.float())
+    kernels = Counter(binary.kernel.name for binary in launched)
+    assert (kernels["norm_rope"], kernels["write_kv"]) == (model.config.num_hidden_layers, 0)
+    assert_rows_close(*logits, 1e-2 if INTERPRETING else 0.15)

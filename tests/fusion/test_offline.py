@@ -5,7 +5,9 @@ import torch
 
 import glowplug as gp
 from glowplug.blocks import Fusion
+from glowplug.fusion.attention_quant_op import attention_linear
 from glowplug.fusion.kinds import KINDS
+from glowplug.fusion.norm_rope_op import norm_rope, rope_options
 from glowplug.fusion.op import fused_key, fused_linear
 from glowplug.ops.limits import Limits
 from tests.backends.triton.cases import parse
@@ -122,3 +124,71 @@ def test_no_token_count_compiles_after_warm_up(target, form, most):
             with pytest.raises(gp.LateCompileError, match="rms_norm_quantize"):
                 sweep(meta_linear(form, k=3072, activations="quantized"), [1])
     assert not events
+
+
+def meta_attention(form, **options):
+    attention = gp.PagedAttention(4, 2, 64, page_size=16, device="meta")
+    return torch.nn.ModuleList([attention, meta_linear(form, **options)])
+
+
+def test_the_kinds_around_attention_add_binaries_only_where_they_are_on():
+    def added(**switches):
+        model = meta_attention("fp8_block")
+        model.append(meta_linear("fp8_block", k=128))
+        before = [binaries(layer) for layer in model]
+        Fusion(model, rms_norm=False, silu_mul=False, **switches)
+        return [
+            sorted(binary.kernel.name for binary in binaries(layer) - earlier)
+            for layer, earlier in zip(model, before, strict=True)
+        ]
+
+    with gp.offline("sm120"):
+        assert added() == [["norm_rope"], ["merge_quantize"], []]
+        assert added(norm_rope=False, attention_quant=False) == [[], [], []]
+        assert added(attention_quant=False, rotary_dim=32) == [["norm_rope"] * 2, [], []]
+
+
+def sweep_attention(model, counts, rotary_dim):
+    """Call both ops, with and without norms, for both widths of table, as decode and as prefill."""
+    attention, layer = model
+
+    def empty(*shape, dtype=BF16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    cache, weight = empty(64, 16, 2, 64), empty(64)
+    owner = list(attention.buffers()), attention.op_key
+    for tokens in counts:
+        q, k = empty(tokens, 4, 64), empty(tokens, 2, 64)
+        write = k, cache, cache, empty(tokens, dtype=torch.int64), *owner
+        for width, norm in (rotary_dim, ("rms", 1e-6)), (rotary_dim // 2, None):
+            weights = [None if norm is None else weight] * 2
+            table, options = empty(tokens, width), rope_options(rotary_dim, norm, norm)
+            norm_rope._init_fn(q, k, *weights, table, table, options, *write)
+        for seqs, longest in (tokens, 1), (1, tokens):
+            batch = [
+                empty(*shape, dtype=torch.int32) for shape in ((seqs, 64), (seqs,), (seqs + 1,))
+            ]
+            attention_linear._init_fn(
+                q, cache, cache, *batch, longest, *owner, list(layer.buffers()), layer.op_key
+            )
+
+
+@pytest.mark.parametrize(
+    ("target", "form", "most"),
+    [
+        ("sm120", "fp8_block", 1),
+        pytest.param("sm120", "nvfp4", 600, marks=pytest.mark.full),
+        pytest.param("sm90", "fp8_channel", 600, marks=pytest.mark.full),
+    ],
+)
+def test_nothing_around_attention_compiles_after_warm_up(target, form, most, launched):
+    with gp.offline(target):
+        model = meta_attention(form, activations="auto" if form == "nvfp4" else "quantized")
+        Fusion(model, rms_norm=False, silu_mul=False)
+        gp.warm_up(model, max_tokens=most)
+        with gp.freeze(), triton_compiles() as events:
+            sweep_attention(model, range(1, most + 1), rotary_dim=64)
+            with pytest.raises(gp.LateCompileError, match="norm_rope"):
+                sweep_attention(model, [1], rotary_dim=48)
+    assert not events
+    assert {"norm_rope", "merge_quantize"} <= {binary.kernel.name for binary in launched}

@@ -315,7 +315,10 @@ def test_transformers_models(family, regional):
         assert_rows_close(compiled(ids).logits, logits)
     # One graph serves both blocks.
     counts = [count * (1 if regional else 2) for count in FAMILIES[family]]
-    assert list(fusion.report.counts.values()) == counts
+    assert [fusion.report.counts[kind] for kind in ("rms_norm", "silu_mul")] == counts
+    if family == "llama":
+        around_attention = [fusion.report.counts[kind] for kind in ("norm_rope", "attention_quant")]
+        assert around_attention == [1 if regional else 2] * 2
 
 
 CACHED = """

@@ -6,10 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from glowplug._util.checks import check_flag
-from glowplug.fusion.provider import FusedWarmupProvider
+from glowplug._util.checks import check_count, check_flag
+from glowplug.fusion.attention_quant import fuse_attention_quant
+from glowplug.fusion.kinds import KINDS
+from glowplug.fusion.norm_rope import fuse_norm_rope
+from glowplug.fusion.provider import rotary_dims_by_head_dim, set_up_attention, set_up_linears
 from glowplug.fusion.report import FusionReport, Match
 from glowplug.fusion.rewrite import rewrite
 from glowplug.layers import Linear
@@ -18,23 +21,29 @@ logger = logging.getLogger(__name__)
 
 
 class Fusion:
-    """A back end for `torch.compile` that fuses norms and gates with activation quantization.
+    """A back end for `torch.compile` that fuses the small kernels around Glowplug's layers.
 
-    Where one of them computes the input of a quantizing `Linear`, one kernel does both, and the
-    16-bit result is never written. The rewritten graph then goes to `backend`.
+    Where a norm, a gate or attention computes the input of a quantizing `Linear`, one kernel does
+    both, and the 16-bit result is never written. RoPE joins the write to the KV cache. The
+    rewritten graph then goes to `backend`.
 
-    Make the `Fusion` before calling `warm_up`: it sets up the model's `Linear` layers so that their
-    fused kernels are built too.
+    Make the `Fusion` before calling `warm_up`: it sets up the model's `Linear` and `PagedAttention`
+    layers so that their fused kernels are built too.
 
     Args:
         model: The module that will be compiled.
         rms_norm: Fuse RMSNorm, and the residual addition before it.
         silu_mul: Fuse `silu(gate) * up`.
+        norm_rope: Fuse RoPE, the norms of q's and k's heads before it, and `PagedAttention.write`.
+        attention_quant: Fuse the merge of attention's splits with the quantizer after it.
+        rotary_dim: How many values of a head RoPE rotates, if not all. Warmup cannot see that in
+            the layers. A transformers model needs none, since its config tells.
         backend: The `torch.compile` back end for the rewritten graph, as a name or a callable.
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: The model has no `glowplug.Linear`, or torch does not know `backend`.
+        ValueError: The model has no `glowplug.Linear`, `rotary_dim` fits none of its heads, or
+            torch does not know `backend`.
     """
 
     def __init__(
@@ -43,28 +52,35 @@ class Fusion:
         *,
         rms_norm: bool = True,
         silu_mul: bool = True,
+        norm_rope: bool = True,
+        attention_quant: bool = True,
+        rotary_dim: int | None = None,
         backend: str | Callable[..., Any] = "inductor",
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        switches = {"rms_norm": rms_norm, "silu_mul": silu_mul}
+        switches = {
+            "rms_norm": rms_norm,
+            "silu_mul": silu_mul,
+            "norm_rope": norm_rope,
+            "attention_quant": attention_quant,
+        }
         self._kinds = tuple(kind for kind, is_on in switches.items() if check_flag(kind, is_on))
         self._compile = _find_backend(backend)
         # By place in the model, so that compiling a place again does not count it again.
         self._matches: dict[Hashable, Match] = {}
         self._num_graphs = 0
 
-        layers = [module for module in model.modules() if isinstance(module, Linear)]
-        if not layers:
+        if not any(isinstance(module, Linear) for module in model.modules()):
             raise ValueError(
                 f"{type(model).__name__} has no glowplug.Linear to fuse with; convert it first"
             )
-        if self._kinds:
-            for layer in layers:
-                # An earlier `Fusion` of the same model may still be in use.
-                earlier_kinds = getattr(layer.b12x_warmup_provider, "kinds", ())
-                kinds = tuple(sorted({*earlier_kinds, *self._kinds}))
-                layer.b12x_warmup_provider = FusedWarmupProvider(kinds)
+        if rotary_dim is not None:
+            rotary_dim = check_count("rotary_dim", rotary_dim)
+        self._rotary_dims = rotary_dims_by_head_dim(model, rotary_dim)
+        set_up_linears(model, self._kinds)
+        if norm_rope:
+            set_up_attention(model, self._rotary_dims)
 
     @property
     def report(self) -> FusionReport:
@@ -84,16 +100,25 @@ class Fusion:
         for submodule in module.modules():
             if not isinstance(submodule, GraphModule):
                 continue
-            for place, match in rewrite(submodule.graph, self._kinds):
+            for place, match in self._rewrite(submodule.graph):
                 # A loop that is unrolled puts one place into the graph several times.
                 occurrences[place] += 1
                 matches[place, occurrences[place]] = match
-                logger.debug("%s before %s: %s", match.kind, match.layers, match.reason or "fused")
+                logger.debug("%s at %s: %s", match.kind, match.layers, match.reason or "fused")
             submodule.recompile()
         compiled = self._compile(module, inputs, **settings)
         self._matches |= matches
         self._num_graphs += 1
         return compiled
+
+    def _rewrite(self, graph: Graph) -> list[tuple[Hashable, Match]]:
+        # `norm_rope` looks for the calls of attention that `attention_quant` replaces.
+        matches = rewrite(graph, [kind for kind in self._kinds if kind in KINDS])
+        if "norm_rope" in self._kinds:
+            matches += fuse_norm_rope(graph, self._rotary_dims)
+        if "attention_quant" in self._kinds:
+            matches += fuse_attention_quant(graph)
+        return matches
 
     def reset(self) -> None:
         """Drop Inductor's CUDA graphs along with their code. `torch.compiler.reset` calls this."""

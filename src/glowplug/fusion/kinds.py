@@ -1,4 +1,8 @@
-"""The kinds of fusion. A new one needs an entry here, a pattern and a kernel."""
+"""The kinds of fusion that compute a `Linear`'s input from rows.
+
+A new one needs an entry here, a pattern and a kernel. The two kinds around `PagedAttention` are in
+`norm_rope.py` and `attention_quant.py`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,11 +41,9 @@ class Kind:
 
     def why_not(self, spec: GemmSpec, plan: Plan) -> str | None:
         """Return why a layer with this plan cannot be fused with this kind, or None if it can."""
-        if not plan.takes_quantized_input:
-            return f"the back end of {spec} does not take an input that is already quantized"
-        if not any(route.activations == "quantized" for route in plan.routes):
-            reason = spec.why_16_bit or "its back end does so here only if they are 'quantized'"
-            return f"{spec} never quantizes its activations: {reason}"
+        reason = why_takes_no_operand(spec, plan)
+        if reason is not None:
+            return reason
         if plan.is_fallback:
             # `compute` has none of the kernel's limits.
             return None
@@ -53,6 +55,16 @@ class Kind:
         Warmup asks here too, so it builds the binaries that calls launch.
         """
         return _cached_quantizer(self, plan, plan.activations_at(tokens))
+
+
+def why_takes_no_operand(spec: GemmSpec, plan: Plan) -> str | None:
+    """Return why a layer with this plan has no use for an input that is quantized, or None."""
+    if not plan.takes_quantized_input:
+        return f"the back end of {spec} does not take an input that is already quantized"
+    if not any(route.activations == "quantized" for route in plan.routes):
+        reason = spec.why_16_bit or "its back end does so here only if they are 'quantized'"
+        return f"{spec} never quantizes its activations: {reason}"
+    return None
 
 
 @cache

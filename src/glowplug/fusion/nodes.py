@@ -6,7 +6,8 @@ chained without checks in between.
 
 import inspect
 import operator
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,13 +20,20 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 _OPERATION_NAMES: dict[Any, str] = {
     torch.add: "add",
     operator.add: "add",
+    torch.cat: "cat",
+    torch.concat: "cat",
+    torch.chunk: "chunk",
     torch.div: "div",
     operator.truediv: "div",
     F.dropout: "dropout",
     torch.flatten: "flatten",
+    operator.getitem: "getitem",
     torch.mean: "mean",
     torch.mul: "mul",
     operator.mul: "mul",
+    torch.neg: "neg",
+    operator.neg: "neg",
+    torch.permute: "permute",
     torch.pow: "pow",
     operator.pow: "pow",
     torch.reshape: "reshape",
@@ -35,11 +43,21 @@ _OPERATION_NAMES: dict[Any, str] = {
     torch.sigmoid: "sigmoid",
     F.sigmoid: "sigmoid",
     F.silu: "silu",
+    torch.split: "split",
     torch.sqrt: "sqrt",
     torch.square: "square",
+    torch.squeeze: "squeeze",
+    torch.stack: "stack",
+    torch.sub: "sub",
+    operator.sub: "sub",
+    torch.transpose: "transpose",
+    torch.unflatten: "unflatten",
+    torch.unsqueeze: "unsqueeze",
+    torch.view_as_real: "view_as_real",
 }
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
 _RESHAPES = ("reshape", "view", "flatten")
+_ORDER_PRESERVING = (*_RESHAPES, "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 _IN_PLACE_OPERATORS = {
     "setitem",
     "delitem",
@@ -144,6 +162,15 @@ def as_constant(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
+def as_integer(value: Any) -> int | None:
+    """The same for an integer, such as a size or the bound of a slice."""
+    if isinstance(value, Node):
+        value = example_value(value)
+    if isinstance(value, torch.SymInt) and value.node.has_hint():
+        return int(value)
+    return value if isinstance(value, int) else None
+
+
 def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether two shapes, which may be symbolic, are equal at every call of the graph."""
     if len(first) != len(second):
@@ -173,6 +200,15 @@ def row_preserving_input(node: Any) -> Node | None:
     return source if same_width else None
 
 
+def order_preserving_input(node: Any) -> Node | None:
+    """Return the input of a node that keeps its dtype, and all its values in their order."""
+    if operation_name(node) in _ORDER_PRESERVING and node.args:
+        source = node.args[0]
+    else:
+        source = cast_input(node) or _inactive_dropout_input(node)
+    return source if is_tensor(source) and dtype_of(source) == dtype_of(node) else None
+
+
 def _inactive_dropout_input(node: Any) -> Any:
     arguments = match_call(node, "dropout", "input", p=0.5, training=True, inplace=False)
     if arguments is None:
@@ -186,10 +222,63 @@ def reads_only_metadata(user: Node, node: Node) -> bool:
     if user.target is getattr:
         return user.args[1] in ("shape", "dtype", "device", "ndim")
     name = operation_name(user)
-    if name in ("to", "type_as"):
+    if name in ("to", "type_as", "view_as", "reshape_as"):
         # As in `other.type_as(node)`.
         return user.args[0] is not node
     return name in ("size", "dim", "numel") or user.target is torch.ops.aten.sym_size.int
+
+
+def module_path(node: Node) -> str:
+    """Return the path of the module that a node is from, such as `mlp.up_proj`."""
+    module_stack = list(node.meta.get("nn_module_stack", {}).values())
+    # Dynamo names a module by an expression, such as `L['self']._modules['mlp'].up_proj`.
+    expression = module_stack[-1][0] if module_stack else node.name
+    names = re.findall(r"\w+", re.sub(r"^[LG]\b|\._modules\b", "", expression))
+    if names[0] == "self" and len(names) > 1:
+        names = names[1:]
+    return ".".join(names)
+
+
+def nodes_between(sources: Collection[Node], last: Node) -> set[Node]:
+    """Return the nodes by which the values of `sources` reach `last`, which is among them."""
+    reached = set(sources)
+    node = min(sources)
+    while node is not last:
+        node = node.next
+        if any(each in reached for each in _value_inputs(node)):
+            reached.add(node)
+    reached.difference_update(sources)
+
+    found: set[Node] = set()
+    pending = [last]
+    while pending:
+        node = pending.pop()
+        if node in reached and node not in found:
+            found.add(node)
+            pending += _value_inputs(node)
+    return found
+
+
+def _value_inputs(node: Node) -> list[Node]:
+    return [source for source in node.all_input_nodes if not reads_only_metadata(node, source)]
+
+
+def outside_users(nodes: Collection[Node]) -> list[Node]:
+    """Return the other nodes that need the values of one of `nodes`, in the order that they run."""
+    users: set[Node] = set()
+    for node in nodes:
+        users.update(user for user in node.users if not reads_only_metadata(user, node))
+    return sorted(users.difference(nodes))
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Erase those of `nodes` that nothing needs.
+
+    A node that still has users gives them only its shape, and AOTAutograd drops it later.
+    """
+    for node in sorted(nodes, reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)
 
 
 def is_pure(node: Node) -> bool:

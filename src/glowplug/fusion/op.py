@@ -25,7 +25,7 @@ from glowplug.selection import BackendChoice, select_on
 # The inputs that have a value for each column. All others have a row for each token.
 PER_COLUMN_INPUTS = ("weight",)
 # The buffer in which a calibrated layer stores the scale of its input.
-_INPUT_SCALE = "weight_input_scale"
+INPUT_SCALE = "weight_input_scale"
 
 
 class _FusedCall(NamedTuple):
@@ -123,7 +123,7 @@ def _run_with_fused_kernel(
             launch_groups = groups[start : start + quantizer.max_copies]
             input_scales = []
             if quantizer.static:
-                input_scales = [group[0].buffers[_INPUT_SCALE] for group in launch_groups]
+                input_scales = [group[0].buffers[INPUT_SCALE] for group in launch_groups]
             operands, residual_sum = quantizer.run(input_scales, **inputs, **call.options)
             if residual_sum is not None:
                 inputs["x"] = residual_sum
@@ -152,7 +152,7 @@ def _run_with_torch_ops(
             format_name = plan.spec.format
             if format_name not in rounded_by_format:
                 rounded_by_format[format_name] = get_format(format_name).round_activations(
-                    x.float(), buffers.get(_INPUT_SCALE)
+                    x.float(), buffers.get(INPUT_SCALE)
                 )
             results[index] = run_plan(plan, buffers, x, rounded_by_format[format_name])
     return results
@@ -165,7 +165,7 @@ def _group_by_input_scale(layers: Sequence[_Layer]) -> list[list[_Layer]]:
     """
     groups = defaultdict(list)
     for layer in layers:
-        groups[id(layer.buffers.get(_INPUT_SCALE))].append(layer)
+        groups[id(layer.buffers.get(INPUT_SCALE))].append(layer)
     return list(groups.values())
 
 

@@ -51,7 +51,7 @@ def match_rms_norm(result: Node, dtype: torch.dtype) -> Producer | None:
     if producer is not None:
         return producer
     for operand, factor in operands_in_either_order(result, "mul"):
-        normalized, was_rounded = _skip_casts(operand, dtype)
+        normalized, was_rounded = skip_casts(operand, dtype)
         producer = _match_weighted_norm(normalized, factor, dtype, rounds_twice=was_rounded)
         if producer is not None:
             return producer
@@ -61,7 +61,7 @@ def match_rms_norm(result: Node, dtype: torch.dtype) -> Producer | None:
 def match_silu_mul(result: Node, dtype: torch.dtype) -> Producer | None:
     """Match `silu(gate) * up`."""
     for operand, factor in operands_in_either_order(result, "mul"):
-        activated, was_rounded = _skip_casts(operand, dtype)
+        activated, was_rounded = skip_casts(operand, dtype)
         gate = _match_silu(activated)
         up = _skip_exact_casts(factor)
         if not (is_tensor(gate) and is_tensor(up)):
@@ -71,7 +71,7 @@ def match_silu_mul(result: Node, dtype: torch.dtype) -> Producer | None:
     return None
 
 
-def _skip_casts(node: Any, dtype: torch.dtype) -> tuple[Any, bool]:
+def skip_casts(node: Any, dtype: torch.dtype) -> tuple[Any, bool]:
     """Go back through casts between float32 and `dtype`.
 
     Returns the node before them, or None if `node` has a third dtype, and whether the value was in
@@ -142,7 +142,7 @@ def _match_written_out_norm(node: Any, dtype: torch.dtype) -> _Normalization | N
     """Match `x * rsqrt(v)`, `x * v ** -0.5` or `x / sqrt(v)`, where v is `mean(x**2) + eps`."""
     candidates = []
     for x, factor in operands_in_either_order(node, "mul"):
-        inverse_root, _ = _skip_casts(factor, dtype)
+        inverse_root, _ = skip_casts(factor, dtype)
         variance = match_power(inverse_root, -0.5) or match_unary(inverse_root, "rsqrt")
         candidates.append((x, variance))
     quotient = match_call(node, "div", "input", "other")

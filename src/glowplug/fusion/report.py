@@ -6,17 +6,20 @@ from typing import Any
 
 from glowplug.fusion.kinds import KINDS
 
+_ATTENTION_KINDS = ("norm_rope", "attention_quant")
+
 
 @dataclass(frozen=True)
 class Match:
-    """One place in a model where a kind of fusion computes the input of `Linear` layers.
+    """One place in a model that a kind of fusion has matched.
 
     Attributes:
-        kind: `"rms_norm"` or `"silu_mul"`.
+        kind: `"rms_norm"`, `"silu_mul"`, `"norm_rope"` or `"attention_quant"`.
         layers: The layers' paths from the compiled module.
         backends: Each layer's back end. On `torch`, PyTorch's operations stand in for the kernel.
         residual: Whether the addition before the norm is part of the kernel too.
         reason: Why the place was left unfused, or None if it was fused.
+        head_norms: For `norm_rope`, those of "q" and "k" whose norm is part of the kernel too.
     """
 
     kind: str
@@ -24,6 +27,7 @@ class Match:
     backends: tuple[str, ...] = ()
     residual: bool = False
     reason: str | None = None
+    head_norms: tuple[str, ...] = ()
     # Whether one of the layers runs on plain PyTorch.
     _uses_fallback: bool = field(default=False, repr=False, compare=False)
 
@@ -46,7 +50,11 @@ class FusionReport:
 
     @property
     def counts(self) -> dict[str, int]:
-        """The number of fused places of each kind."""
+        """The number of fused places of each kind.
+
+        `norm_rope` and `attention_quant` are listed only once they have matched, and read as 0
+        before that.
+        """
         return _count_by_kind(self.matches)
 
     @property
@@ -57,12 +65,22 @@ class FusionReport:
     def to_dict(self) -> dict[str, Any]:
         """Return the fields and both counts, in a form that `json.dumps` takes."""
         fields = asdict(self, dict_factory=_without_private_fields)
-        return {"counts": self.counts, "triton_counts": self.triton_counts, **fields}
+        return {"counts": dict(self.counts), "triton_counts": dict(self.triton_counts), **fields}
+
+
+class _Counts(dict[str, int]):
+    """Released programs compare counts with a dict of two kinds, so others are unlisted at 0."""
+
+    def __missing__(self, kind: str) -> int:
+        if kind in _ATTENTION_KINDS:
+            return 0
+        raise KeyError(kind)
 
 
 def _count_by_kind(matches: Sequence[Match]) -> dict[str, int]:
     kinds = [match.kind for match in matches]
-    return {kind: kinds.count(kind) for kind in KINDS}
+    listed = [*KINDS, *(kind for kind in _ATTENTION_KINDS if kind in kinds)]
+    return _Counts({kind: kinds.count(kind) for kind in listed})
 
 
 def _without_private_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from glowplug.errors import NoBackendError
 from glowplug.fusion.kinds import KINDS
-from glowplug.fusion.nodes import example_value
+from glowplug.fusion.nodes import erase_unused, example_value, module_path
 from glowplug.fusion.op import fused_key
 from glowplug.fusion.report import Match
 from glowplug.fusion.safety import fusable_residual_terms, why_unsafe
@@ -43,7 +43,7 @@ def rewrite(graph: Graph, kinds: Collection[str]) -> list[tuple[Hashable, Match]
 def _try_to_fuse(graph: Graph, site: Site) -> Match:
     """Fuse one site, or leave it as it is and give the reason in the match."""
     kind = KINDS[site.kind]
-    match = Match(site.kind, layers=tuple(linear.module_path for linear in site.linears))
+    match = Match(site.kind, layers=tuple(module_path(linear.node) for linear in site.linears))
     runtime = runtime_for(example_value(site.result).device)
     try:
         selections = [select_on(linear.spec, runtime, linear.backend) for linear in site.linears]
@@ -98,7 +98,4 @@ def _insert_fused_op(graph: Graph, site: Site, residual_terms: list[Node] | None
             for user in later_users:
                 user.replace_input_with(old, new)
 
-    # A node that still has users gives them only its shape, and AOTAutograd drops it later.
-    for node in sorted(maybe_unused, reverse=True):
-        if not node.users:
-            graph.erase_node(node)
+    erase_unused(maybe_unused)

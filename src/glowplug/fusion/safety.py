@@ -30,19 +30,31 @@ def why_unsafe(site: Site) -> str | None:
             return f"its input is {dtype_of(node)}, and the layer takes {first.spec.dtype}"
 
     if site.other_users:
-        user = site.other_users[0]
-        user_name = "the graph's output" if user.op == "output" else user.name
-        return f"{user_name} needs the result too, so it has to be written"
+        return why_written(site.other_users[0])
 
     producer_start = min(site.nodes_leading_to(site.result))
-    side_effect = _first_side_effect(producer_start, last.node)
-    if side_effect is not None:
-        return f"{side_effect.name} comes in between, and may change a tensor or a mode"
+    reason = why_not_movable(producer_start, last.node)
+    if reason is not None:
+        return reason
 
     for linear in site.linears:
         if any(buffer > first.node for buffer in linear.buffers):
             return "a later layer's weights are not ready when the first one runs"
     return None
+
+
+def why_written(user: Node) -> str:
+    """Word the reason for a result that `user` keeps from staying in registers."""
+    user_name = "the graph's output" if user.op == "output" else user.name
+    return f"{user_name} needs the result too, so it has to be written"
+
+
+def why_not_movable(start: Node, end: Node) -> str | None:
+    """Return why work cannot move across the nodes from `start` up to `end`, or None."""
+    side_effect = _first_side_effect(start, end)
+    if side_effect is None:
+        return None
+    return f"{side_effect.name} comes in between, and may change a tensor or a mode"
 
 
 def fusable_residual_terms(site: Site) -> list[Node] | None:

@@ -3,8 +3,7 @@
 Nodes compare by their order in the graph: `a < b` means that `a` runs first.
 """
 
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +20,9 @@ from glowplug.fusion.nodes import (
     row_preserving_input,
 )
 from glowplug.fusion.patterns import Producer
+from glowplug.fusion.report import Match
 from glowplug.layers.custom_ops import parse_key
-from glowplug.ops import GemmSpec
+from glowplug.ops import AttentionSpec, GemmSpec
 from glowplug.selection import BackendChoice
 
 
@@ -58,16 +58,32 @@ class LinearCall:
             backend=backend,
         )
 
-    @property
-    def module_path(self) -> str:
-        """The layer's path from the compiled module, such as `mlp.up_proj`."""
-        module_stack = list(self.node.meta.get("nn_module_stack", {}).values())
-        # Dynamo names a module by an expression, such as `L['self']._modules['mlp'].up_proj`.
-        expression = module_stack[-1][0] if module_stack else self.node.name
-        names = re.findall(r"\w+", re.sub(r"^[LG]\b|\._modules\b", "", expression))
-        if names[0] == "self" and len(names) > 1:
-            names = names[1:]
-        return ".".join(names)
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """A node that calls the custom op `glowplug::attention`, with its key decoded."""
+
+    node: Node
+    q: Node
+    key: str
+    spec: AttentionSpec
+    backend: BackendChoice
+
+    @staticmethod
+    def from_node(node: Node) -> "AttentionCall | None":
+        if node.target is not torch.ops.glowplug.attention.default or node.kwargs:
+            return None
+        arguments: Any = node.args
+        q, *_, key = arguments
+        spec, backend, _ = parse_key(key)
+        return AttentionCall(node=node, q=q, key=key, spec=spec, backend=backend)
+
+    def place_of(self, match: Match) -> Hashable:
+        """Return a key that is the same when this match is compiled again.
+
+        The reason is part of it: a batch with padding takes another path through the same lines.
+        """
+        return match.kind, match.layers, match.reason, self.key, self.node.meta.get("stack_trace")
 
 
 @dataclass(frozen=True)
