@@ -271,7 +271,8 @@ def test_attention_on_a_back_end_from_outside_is_skipped():
     assert "merges its own splits" in merge.reason
 
 
-@pytest.mark.parametrize("rope", cases(ROPES, "partly"))
+@full
+@pytest.mark.parametrize("rope", ROPES)
 def test_one_graph_serves_all_token_counts(rope):
     function, table_width, _ = ROPES[rope]
     report = compare(Attention(function, "qwen3"), table_width, (3, 5, 9), True, "aot_eager")

@@ -77,6 +77,22 @@ def test_it_rounds_where_eager_pytorch_does(device, kind):
 
 
 @pytest.mark.kernel
+@pytest.mark.triton_version
+@pytest.mark.parametrize("rotary_dim", [128, 24])
+def test_each_value_may_have_an_angle_of_its_own(device, rotary_dim):
+    kernel = NormRope(gp.AttentionSpec(4, 4, 128), runtime_for(device), "half", rotary_dim)
+    q, k = torch.randn(2, 3, 4, 128, dtype=BF16)
+    cos, sin = torch.randn(2, 3, rotary_dim, dtype=BF16)
+    rotation = Rotation(cos.T.contiguous().T, sin)
+    results = kernel.run(*(moved(each, device) for each in (q, k, None, None, None, rotation)))
+    for result, heads in zip(results, (q, k), strict=True):
+        rotated, rest = heads.tensor_split([rotary_dim], -1)
+        first, second = rotated.chunk(2, -1)
+        rotated = rotated * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+        assert torch.equal(result.cpu(), torch.cat([rotated, rest], -1))
+
+
+@pytest.mark.kernel
 def test_plain_heads_may_have_any_strides(device):
     kernel = NormRope(gp.AttentionSpec(4, 4, 128), runtime_for(device), "half")
     q, k = torch.randn(2, 3, 4, 128, dtype=BF16, device=device)
