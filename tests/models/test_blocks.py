@@ -150,6 +150,13 @@ def test_version_1_gives_the_same_layers_and_no_blocks(read):
     assert (old.blocks, old.unfused) == ((), {"the profile states no features": 32})
 
 
+def test_the_names_in_features_may_be_in_any_case(read):
+    features = 'features = { norm = "RMS_Plus_One", rope = "Interleaved", act_fn = "GELU" }\n'
+    (group,) = read(LLAMA_PROFILE.replace(FEATURES, features)).blocks
+    expected = BlockFeatures(norm="rms_plus_one", rope="interleaved", act_fn="gelu")
+    assert group.spec.features == expected
+
+
 def test_a_profile_may_hold_those_settings(read):
     text = LLAMA_PROFILE + '[settings]\nfuse = false\nquantize_head = "mxfp8"\npdl = "off"\n'
     assert (read(text).blocks, head_of(read(text)).format) == ((), "mxfp8")

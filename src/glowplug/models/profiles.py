@@ -75,7 +75,8 @@ def _read_features(table: dict[str, Any] | None, shapes: list[Shape]) -> BlockFe
     if table is None:
         has_attention = any(shape.op == AttentionSpec.op for shape in shapes)
         return "the profile states no features" if has_attention else NOT_A_BLOCK
-    features = _construct(BlockFeatures, "features", table)
+    values = {key: lower_if_text(value) for key, value in table.items()}
+    features = _construct(BlockFeatures, "features", values)
     for fuse_projections in False, True:
         layers, left_out = block_layers(shapes, Settings(fuse_projections=fuse_projections))
         # What is only unsupported is no fault of the file's. `to_specs` reports it.
