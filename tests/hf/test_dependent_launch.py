@@ -76,9 +76,20 @@ def test_the_variable_decides_where_the_setting_is_auto(monkeypatch, setting, va
 
 
 def test_a_bad_variable_stops_warmup(gpu, monkeypatch):
+    model = converted()
     monkeypatch.setenv("GLOWPLUG_PDL", "maybe")
     with pytest.raises(gp.WarmupError, match="GLOWPLUG_PDL 'maybe'; choose from auto, on, off, 1"):
-        warm_up(converted())
+        warm_up(model)
+
+
+def test_a_bad_variable_is_refused_before_any_weight_is_touched(monkeypatch, tmp_path):
+    stock = tiny("llama")
+    stock.config.save_pretrained(tmp_path)
+    monkeypatch.setenv("GLOWPLUG_PDL", "maybe")
+    for function, model in (gp.hf.load, tmp_path), (gp.hf.convert, stock):
+        with pytest.raises(ValueError, match="GLOWPLUG_PDL 'maybe'"):
+            function(model)
+    assert not any(isinstance(module, gp.Linear) for module in stock.modules())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from glowplug._util.checks import resolve_device
 from glowplug.checkpoints.schemes import Quantization
-from glowplug.hf.checks import check_backend_accepts, check_cache_tokens
+from glowplug.hf.checks import check_backend_accepts, check_cache_tokens, check_pdl_variable
 from glowplug.hf.fused.install import fuse_blocks
 from glowplug.hf.install import install
 from glowplug.hf.planner import Planner
@@ -90,6 +90,7 @@ def convert(
         quantize_head=quantize_head,
         pdl=pdl,  # type: ignore[arg-type]
     )
+    check_pdl_variable(settings.pdl)
     report = swap_dense_layers(model, SwapBuilder(settings, backend), destination)
     install(model, report, settings, cache_tokens)
     fuse_blocks(model, _read_shapes(model), report, fuse=settings.fuse)

@@ -14,7 +14,7 @@ from glowplug._util.checks import resolve_device
 from glowplug.checkpoints.sources import FileSource
 from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX
 from glowplug.errors import UnknownNamesError
-from glowplug.hf.checks import check_backend_accepts, check_cache_tokens
+from glowplug.hf.checks import check_backend_accepts, check_cache_tokens, check_pdl_variable
 from glowplug.hf.conversion import swap_dense_layers
 from glowplug.hf.fused.install import fuse_blocks
 from glowplug.hf.hub import download_weights, find_folder
@@ -105,6 +105,7 @@ def load(
     overrides: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     overrides |= {"activations": activations, "fuse": fuse, "pdl": pdl}
     settings = replace(shapes.settings, **overrides)
+    check_pdl_variable(settings.pdl)
     specs = to_specs(shapes, settings)
     for scheme in quantization.used():
         if scheme.refusal:
