@@ -8,11 +8,13 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from glowplug.hf.cache import CACHE_ARGUMENTS, sequences_of
-from glowplug.hf.greedy import GreedyLoop
+from glowplug.hf.greedy import STEP_METHODS, GreedyLoop
+from glowplug.hf.hooks import has_user_hook
+from glowplug.hf.stock_code import is_transformers_code
 
 # The first does greedy decoding too.
 _DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
@@ -31,7 +33,7 @@ def _decoding_method(model_class: Any, name: str) -> Callable[..., Any]:
         stock_method = getattr(super(model_class, model), name)
         paged_decoder = getattr(vars(model).get("forward"), "paged_decoder", None)
         caches = [kwargs[key] for key in CACHE_ARGUMENTS if kwargs.get(key) is not None]
-        if paged_decoder is None or not caches or args:
+        if paged_decoder is None or not caches or args or _runs_users_code(model, stock_method):
             return stock_method(input_ids, *args, **kwargs)
 
         sequences = sequences_of(caches[0])
@@ -49,3 +51,16 @@ def _decoding_method(model_class: Any, name: str) -> Callable[..., Any]:
             sequences.generated_from = None
 
     return decode
+
+
+def _runs_users_code(model: Any, decoding_method: Callable[..., Any]) -> bool:
+    """Whether the loop, or its way to the model's `forward`, has code that is not transformers'.
+
+    Such code has to run at every step, and may change the attention mask.
+    """
+    methods = [decoding_method, *(getattr(model, name) for name in STEP_METHODS)]
+    if not all(map(is_transformers_code, (*methods, type(model).forward))):
+        return True
+    # `functools.wraps` copies the attributes of our `forward` to a wrapper, and adds this one.
+    is_wrapped = hasattr(model.forward, "__wrapped__")
+    return is_wrapped or has_user_hook(model) or type(model).__call__ is not nn.Module.__call__

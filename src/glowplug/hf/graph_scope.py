@@ -1,5 +1,6 @@
 """Decide how much of a model a CUDA graph may stand in for: the decoder, all of it, or nothing."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from glowplug.hf.hooks import ModuleWatch, has_global_hook, has_user_hook
+from glowplug.hf.stock_code import is_transformers_code
 from glowplug.hf.structure import is_unconverted_experts
 from glowplug.layers import PagedAttention
 
@@ -57,7 +59,9 @@ class GraphScope:
         # The hooks of the outermost module run around its `forward`, and so around a replay.
         self._covers_decoder = self.can_capture and not any(map(has_user_hook, inside))
 
-        self._model_class: Any = type(model)
+        self._model_ref = weakref.ref(decoder if model is None else model)
+        # The `forward` of the model's class, when it was last found to be transformers' own.
+        self._stock_forward: Callable[..., Any] | None = None
         self._covers_head = False
         self._head_parameters: list[nn.Parameter] = []
         if model is not None and self._covers_decoder:
@@ -80,9 +84,14 @@ class GraphScope:
             return False
         if not self._covers_head or torch.is_autocast_enabled():
             return False
-        # A replay runs no Python, so it must not stand in for a `forward` that was patched in.
-        module_name = getattr(self._model_class.forward, "__module__", None) or ""
-        return module_name.startswith("transformers.")
+        return self._has_stock_forward()
+
+    def _has_stock_forward(self) -> bool:
+        """A replay runs no Python, so it cannot stand in for a patched class or a subclass."""
+        forward = getattr(type(self._model_ref()), "forward", None)
+        if forward is not self._stock_forward and is_transformers_code(forward):
+            self._stock_forward = forward
+        return forward is not None and forward is self._stock_forward
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -22,7 +22,7 @@ from glowplug.hf.sequences import Sequences
 from glowplug.hf.transfers import Download, upload
 
 # What transformers' loop calls at each step, and ours does not. A model may have its own.
-_SKIPPED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 # Arguments for the model that the loop takes care of, or that only the prefill reads.
 _KNOWN_ARGUMENTS = {
     *CACHE_ARGUMENTS,
@@ -61,7 +61,10 @@ class GreedyLoop:
         streamer: Any = None,
         **model_kwargs: Any,
     ) -> Self | None:
-        """Take the arguments of `_sample`. Return None if the call needs transformers' loop."""
+        """Take the arguments of `_sample`. Return None if the call needs transformers' loop.
+
+        The caller has checked that transformers' loop would run no code of the user's.
+        """
         config = generation_config
         if config.do_sample or config.is_assistant or logits_processor or synced_gpus:
             return None
@@ -75,7 +78,7 @@ class GreedyLoop:
             return None
         if eos is not None and config._pad_token_tensor is None:
             return None
-        if not _are_plain_arguments(model_kwargs) or not _has_stock_steps(model):
+        if not _are_plain_arguments(model_kwargs) or _overrides_a_step_method(model):
             return None
         if not paged_decoder.can_replay_model(num_rows=len(input_ids)):
             return None
@@ -197,9 +200,7 @@ def _are_plain_arguments(model_kwargs: dict[str, Any]) -> bool:
     return has_positions and keeps_last_logits and bool(model_kwargs.get("use_cache"))
 
 
-def _has_stock_steps(model: Any) -> bool:
-    """Whether transformers' loop would run nothing but its own code around each step."""
-    for name in _SKIPPED_METHODS:
-        if name in vars(model) or getattr(type(model), name) is not getattr(GenerationMixin, name):
-            return False
-    return not has_user_hook(model)
+def _overrides_a_step_method(model: Any) -> bool:
+    return any(
+        getattr(type(model), name) is not getattr(GenerationMixin, name) for name in STEP_METHODS
+    )

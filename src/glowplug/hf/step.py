@@ -1,5 +1,7 @@
 """The metadata that paged attention needs for one forward pass of the decoder."""
 
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,6 +71,7 @@ class EagerSteps:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._page_table = DevicePageTable(0, 0, device)
+        self._last_step: Callable[[], Step | None] = lambda: None
 
     def make(
         self,
@@ -87,7 +90,9 @@ class EagerSteps:
         """
         # Attention sizes its work by the table's shape, so the table has nothing to spare.
         num_seqs, width = sequences.page_table.shape
-        if self._page_table.tensor.shape != (num_seqs, width):
+        # A hook may call the model in the middle of a step, which then still needs its table.
+        is_in_use = self._last_step() is not None
+        if is_in_use or self._page_table.tensor.shape != (num_seqs, width):
             self._page_table = DevicePageTable(num_seqs, width, self._device)
         self._page_table.update(sequences)
 
@@ -97,7 +102,7 @@ class EagerSteps:
         token_indices = None
         if not input_mask.all():
             token_indices = upload(np.flatnonzero(input_mask), self._device)
-        return Step(
+        step = Step(
             slots=device_slots,
             seq_lens=seq_lens,
             cu_seqlens_q=cu_seqlens_q,
@@ -105,6 +110,8 @@ class EagerSteps:
             max_query_len=int(query_lens.max()),
             token_indices=token_indices,
         )
+        self._last_step = weakref.ref(step)
+        return step
 
 
 class GraphInputs:
@@ -159,6 +166,7 @@ class GraphInputs:
             self._slots[num_rows:] = _NO_SLOT
             self._seq_lens[num_rows:] = 0
         if isinstance(positions, Tensor):
+            # The upload covers the positions too, so it goes first.
             upload_into(self._metadata, self._host)
             first_rows(self.position_ids, num_rows).copy_(positions)
         else:

@@ -1,15 +1,13 @@
 """Tell whether a module runs the code that its library shipped, or somebody's replacement."""
 
 import sys
-from typing import Any
 
 from torch import nn
 
 from glowplug.hf.fused.families import Family, class_path_of
+from glowplug.hf.stock_code import is_defined_in
 
 ROPE_FUNCTION = "apply_rotary_pos_emb"
-# transformers decorates its functions from these packages too.
-_DECORATING_PACKAGES = ("torch", "kernels")
 
 
 class NotFusable(Exception):
@@ -23,7 +21,7 @@ def check_class(name: str, module: nn.Module | None, class_path: str) -> None:
     cls = type(module)
     if class_path_of(cls) != class_path:
         raise NotFusable(f"{name} is a {class_path_of(cls)}, not a {class_path}")
-    if not _is_defined_in(cls.forward, cls.__module__):
+    if not is_defined_in(cls.forward, cls.__module__):
         raise NotFusable(f"{cls.__name__}.forward has been replaced")
 
 
@@ -32,18 +30,5 @@ def check_rope_function(family: Family) -> None:
     function = getattr(sys.modules[family.module_name], ROPE_FUNCTION, None)
     # Where the package `kernels` is installed, transformers has it wrap the function in a module.
     is_wrapped = isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name")
-    if not is_wrapped and not _is_defined_in(function, family.module_name):
+    if not is_wrapped and not is_defined_in(function, family.module_name):
         raise NotFusable(f"{family.module_name}.{ROPE_FUNCTION} has been replaced")
-
-
-def _is_defined_in(function: Any, module_name: str) -> bool:
-    """Whether `function` is of that Python module, with no wrappers but its library's own."""
-    trusted_packages = (module_name.partition(".")[0], *_DECORATING_PACKAGES)
-    while True:
-        # `functools.wraps` copies `__module__` to a wrapper, but not `__globals__`.
-        home = getattr(function, "__globals__", {}).get("__name__", "")
-        if not hasattr(function, "__wrapped__"):
-            return bool(home == module_name)
-        if home.partition(".")[0] not in trusted_packages:
-            return False
-        function = function.__wrapped__
