@@ -149,6 +149,17 @@ def test_changes_to_the_head_are_followed(events, ids):
     assert model.lm_head.calls == 4
 
 
+def test_a_change_between_a_prefill_and_its_decode_step_is_followed(events, ids):
+    model, _ = warmed()
+    # Making any layer has the next step look at the model's layers again.
+    gp.Linear(torch.zeros(8, 8))
+    cache = cache_of(model(ids))
+    model.lm_head = nn.Linear(64, 96).requires_grad_(False)
+    events.clear()
+    model(ids[:, :1], **{CACHE: cache})
+    assert events == ["capture", 4]
+
+
 def test_copies_have_their_own_graphs_and_a_deleted_model_is_freed(events, ids, monkeypatch):
     model, stock = warmed()
     expected = stock.generate(ids, max_new_tokens=3)

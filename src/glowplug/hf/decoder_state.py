@@ -118,15 +118,14 @@ class DecoderState:
 
         self._has_experts = any(isinstance(module, MoE) for module in modules)
         self._seen_rebind_count = Layer.rebind_count
-        self._forget_scope(pool)
+        self._scope = None
+        self._drop_outdated_graphs(pool)
         fused = getattr(self.decoder, "glowplug_fused", None)
         if fused is not None:
             fused.release_replaced_modules()
         return pool
 
-    def _forget_scope(self, pool: PagePool) -> None:
-        """Drop the scope, and those graphs that no longer fit the model."""
-        self._scope = None
+    def _drop_outdated_graphs(self, pool: PagePool) -> None:
         self._graphs = {
             with_head: captured
             for with_head, captured in self._graphs.items()
@@ -135,9 +134,9 @@ class DecoderState:
 
     def _current_scope(self) -> GraphScope:
         pool = self.current_pool()
-        if self._scope is not None and self._scope.changed():
-            self._forget_scope(pool)
-        if self._scope is None:
+        if self._scope is None or self._scope.changed():
+            # A new scope sees only later changes, so the graphs are checked for earlier ones.
+            self._drop_outdated_graphs(pool)
             self._scope = GraphScope(self._model_ref(), self.decoder, self._forward_ref())
         return self._scope
 
