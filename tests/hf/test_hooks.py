@@ -11,6 +11,7 @@ from glowplug._util.graph_capture import garbage_collection_paused
 from tests.hf.support import tiny
 
 hooks = pytest.importorskip("glowplug.hf.hooks", exc_type=ImportError)
+watches = pytest.importorskip("glowplug.hf.watches", exc_type=ImportError)
 
 
 def do_nothing(*arguments):
@@ -48,7 +49,7 @@ def test_a_watch_sees_each_change_at_each_depth():
             module = model.get_submodule(path)
             vars(module).pop("extra", None)
             module._modules.pop("extra", None)
-            watch = hooks.ModuleWatch(model)
+            watch = watches.ModuleWatch(model)
             module.unrelated = name
             assert not watch.changed()
             change(module)
@@ -66,14 +67,14 @@ def test_a_watch_sees_replacements_and_removals():
         lambda: setattr(model, "lm_head", nn.Identity()),
         lambda: model.model.layers.pop(1),
     ):
-        watch = hooks.ModuleWatch(model)
+        watch = watches.ModuleWatch(model)
         change()
         assert watch.changed()
 
 
 def test_a_watch_does_not_keep_its_model_alive():
     model = gp.hf.convert(tiny("llama"))
-    model.model.forward.watches = hooks.ModuleWatch(model), hooks.ModuleWatch(model.model)
+    model.model.forward.watches = watches.ModuleWatch(model), watches.ModuleWatch(model.model)
     weight = weakref.ref(model.model.norm.weight)
     with garbage_collection_paused():
         del model

@@ -66,8 +66,9 @@ class DecoderState:
         self.eager_steps: EagerSteps
         self._seen_rebind_count = -1
 
-        # Both are made when they are needed. The graphs' key is whether they have the head.
+        # Made when it is needed.
         self._scope: GraphScope | None = None
+        # The key is whether the graphs include the head.
         self._graphs: dict[bool, graphs.DecodeGraphs] = {}
 
         # `enable_graphs` sets these.

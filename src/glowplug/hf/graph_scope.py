@@ -7,27 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from glowplug.hf.hooks import ModuleWatch, has_global_hook, has_user_hook
+from glowplug.hf.hooks import has_global_hook, has_user_hook
 from glowplug.hf.stock_code import is_transformers_code
 from glowplug.hf.structure import is_unconverted_experts
+from glowplug.hf.watches import ModulesAndConfigWatch
 from glowplug.layers import PagedAttention
 
 # Options, in a call or in the config, that ask for outputs which the graphs do not have.
 EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 # Outside the decoder, only modules from here are captured. Others may read values on the host.
 _KNOWN_PACKAGES = ("torch.nn.", "transformers.", "glowplug.")
-
-
-class ModelWatch:
-    """A `ModuleWatch` that also sees a value in the model's config being set."""
-
-    def __init__(self, root: Any, *, hooks: bool) -> None:
-        self._modules = ModuleWatch(root, hooks=hooks)
-        self._config = vars(root.config)
-        self._config_then = dict(self._config)
-
-    def changed(self) -> bool:
-        return self._config != self._config_then or self._modules.changed()
 
 
 class GraphScope:
@@ -49,7 +38,7 @@ class GraphScope:
         _, *inside = decoder.modules()
         if model is not None and decoder not in model.modules():
             model = None
-        self._watch = ModelWatch(decoder if model is None else model, hooks=True)
+        self._watch = ModulesAndConfigWatch(decoder if model is None else model, hooks=True)
         self.can_capture = not any(map(_prevents_capture, inside))
         self.default_outputs = [
             name

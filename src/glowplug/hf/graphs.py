@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from glowplug._util.graph_capture import CudaRecorder
 from glowplug._util.integers import ceil_div
-from glowplug.hf.graph_scope import ModelWatch
 from glowplug.hf.pages import PagePool
 from glowplug.hf.step import DevicePageTable, GraphInputs, Step
+from glowplug.hf.watches import ModulesAndConfigWatch
 from glowplug.jit.dependent import dependent_launches
 from glowplug.layers.base import Layer
 
@@ -65,6 +65,7 @@ class DecodeGraphs:
         self._with_head = with_head
         self.output_name = "logits" if with_head else "last_hidden_state"
         self.output_type: Any = None
+        # For each number of rows, the smallest graph that holds them.
         self._graphs: dict[int, DecodeGraph] = {}
         recorder = CudaRecorder(pool.device)
         # A capture may happen within any step, whose modes must not find their way into the graphs.
@@ -83,7 +84,7 @@ class DecodeGraphs:
 
         self._pool_storage_id = pool.storage_id
         # A hook keeps the graphs from being used, but they are still right once it is removed.
-        self._watch = ModelWatch(root, hooks=False)
+        self._watch = ModulesAndConfigWatch(root, hooks=False)
         layers = [module for module in root.modules() if isinstance(module, Layer)]
         others = [module for module in root.modules() if not isinstance(module, Layer)]
         self._layer_addresses = _addresses_in(layer._buffers for layer in layers)

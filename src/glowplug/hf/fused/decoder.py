@@ -28,7 +28,7 @@ class FusedDecoder:
 
     Args:
         features: For each block, its features by the config, or the reason why it has none.
-        states: Those in the model's report. From now on they ask this object.
+        states: The report's record of which blocks are fused, which this object keeps current.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class FusedDecoder:
         blocks = self._current_survey().current_blocks()
         return [block if isinstance(block, str) else None for block in blocks]
 
-    # A frame that calls this may have been left out by `torch.compile`, which then traces this one.
+    # Where `torch.compile` runs the caller eagerly, it would still trace this function.
     @torch.compiler.disable
     def try_step(self, step: Step, arguments: Mapping[str, Any]) -> Any:
         """Return the decoder's output, or None if this step needs transformers' own `forward`."""

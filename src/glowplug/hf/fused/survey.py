@@ -13,8 +13,9 @@ from glowplug.errors import NoBackendError
 from glowplug.hf.fused.families import Family, class_path_of
 from glowplug.hf.fused.originals import ROPE_FUNCTION, NotFusable, check_class
 from glowplug.hf.fused.recognition import READ_ATTRIBUTES, check_norm, recognize_block
-from glowplug.hf.hooks import ModuleWatch, has_global_hook, has_user_hook
+from glowplug.hf.hooks import has_global_hook, has_user_hook
 from glowplug.hf.rotary import has_only_broadcast_wrapper
+from glowplug.hf.watches import ModuleWatch
 from glowplug.layers.base import Layer
 
 # Where `nn.Module.compile` keeps its result.
@@ -71,7 +72,7 @@ class Survey:
         ]
 
     def blocks_for_step(self) -> list[DecoderBlock | str]:
-        """As `current_blocks`, but trust the back ends' consent until a layer is bound again."""
+        """As `current_blocks`, but if the back ends take all blocks, ask only after a rebind."""
         if self._accepted_at == Layer.rebind_count and not has_global_hook():
             return self._blocks
         blocks = self.current_blocks()
