@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from glowplug.cache.base import BuildJob, BuildResult, Store
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
+from glowplug.jit.keys import code_size
 from glowplug.jit.store import TritonStore
 from glowplug.target import Target
-
-# Compile time grows with the output tile, from a floor that every binary has.
-_BASE_COST = 2**12
 
 
 @dataclass(frozen=True)
@@ -35,11 +33,13 @@ class BinaryJob(BuildJob):
 
     @property
     def cost(self) -> int:
+        """Compile time grows with the kernel's source and with its output tile."""
+        cost = code_size(self.binary.kernel)
         rows = self.binary.constants.get("BLOCK_M")
         columns = self.binary.constants.get("BLOCK_N")
         if isinstance(rows, int) and isinstance(columns, int):
-            return _BASE_COST + rows * columns
-        return _BASE_COST
+            cost += rows * columns
+        return cost
 
     def record_name(self) -> str:
         return TritonStore.record_name(compiler.recipe_for(self.binary, self.target).key)

@@ -19,16 +19,30 @@ _OUR_KERNELS = "glowplug.backends.triton.kernels."
 
 def code_key(binary: Binary, source: Any) -> str:
     """Return a key for the kernel's code and the variant. `source` is its `ASTSource`."""
-    if not binary.kernel.function.fn.__module__.startswith(_OUR_KERNELS):
+    if not _is_ours(binary.kernel):
         # A user's kernel may reach its helpers in any way that Triton allows.
         return source.hash()
     variant = binary.signature, binary.constexprs, binary.divisibility
     return f"{_checksum_of(binary.kernel)} {variant!r}"
 
 
+def code_size(kernel: Kernel) -> int:
+    """Return about how many characters its source has. Those of our own include their helpers."""
+    return len(_description_of(kernel) if _is_ours(kernel) else kernel.function.src)
+
+
+def _is_ours(kernel: Kernel) -> bool:
+    return kernel.function.fn.__module__.startswith(_OUR_KERNELS)
+
+
+@cache
+def _description_of(kernel: Kernel) -> str:
+    return repr(describe_code(kernel.function))
+
+
 @cache
 def _checksum_of(kernel: Kernel) -> str:
-    return hashlib.sha256(repr(describe_code(kernel.function)).encode()).hexdigest()
+    return hashlib.sha256(_description_of(kernel).encode()).hexdigest()
 
 
 def describe_code(function: Any) -> list[tuple[Any, ...]]:
