@@ -198,12 +198,12 @@ def test_where_the_cache_is(monkeypatch, tmp_path):
 
 @pytest.mark.triton_version
 def test_a_race_in_pythons_parser_costs_only_another_try(start, tmp_path, monkeypatch):
-    real, errors = triton.compile, [SystemError("AST constructor recursion depth mismatch")]
+    real, errors = compiler._compile, [SystemError("AST constructor recursion depth mismatch")]
 
     def racing(*arguments):
         if errors:
             raise RuntimeError("at 1:1") from errors.pop()
         return real(*arguments)
 
-    monkeypatch.setattr(triton, "compile", racing)
+    monkeypatch.setattr(compiler, "_compile", racing)
     assert (start(tmp_path, jobs=1), errors) == ([2, 0], [])

@@ -16,9 +16,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-import triton
 
 import glowplug as gp
+from glowplug.jit import compiler
 from tests.promises.support import command_json
 
 Json = dict[str, Any]
@@ -58,7 +58,7 @@ def tune_without_compiling(release: Path, target: str) -> Json:
     only = [f"--only={section}" for section in _TABLE_SECTIONS]
     with (
         TemporaryDirectory() as scratch,
-        mock.patch.object(triton, "compile", side_effect=RuntimeError),
+        mock.patch.object(compiler, "_compile", side_effect=RuntimeError),
     ):
         return command_json(
             "tune",

@@ -17,11 +17,12 @@ from typing import Any
 from glowplug._util.counters import count
 from glowplug.cache.entries import Entry
 from glowplug.cache.folders import cache_folder, warn_unwritable
+from glowplug.jit import stages
 from glowplug.jit.binary import Binary
 from glowplug.jit.isolation import uncached
 from glowplug.jit.keys import code_key
 from glowplug.jit.store import TritonStore
-from glowplug.jit.toolchain import backend_for, described_toolchain, toolchain
+from glowplug.jit.toolchain import backend_for, described_toolchain, toolchain, triton_version
 from glowplug.target import Target
 
 logger = logging.getLogger(__name__)
@@ -77,13 +78,6 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def triton_version() -> tuple[int, int]:
-    import triton
-
-    major, minor = triton.__version__.split(".")[:2]
-    return int(major), int(minor)
 
 
 def interpreting() -> bool:
@@ -149,7 +143,7 @@ def _retry_parser_race(attempt: Callable[[], Build]) -> Build:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What `triton.compile` is given, and the cache's key and description for that."""
+    """What Triton's compiler is given, and the cache's key and description for that."""
 
     source: Any
     options: dict[str, Any]
@@ -238,17 +232,14 @@ def _read(recipe: Recipe, entry: Entry, start: float) -> Build | None:
 
 
 def _compile(recipe: Recipe, target: Target) -> Build:
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime.cache import triton_key
-
     start = time.perf_counter()
-    with _setup_lock:
-        # Memoised, and slow the first time: let one thread compute it.
-        triton_key()
-    with uncached():
-        gpu = GPUTarget("cuda", target.arch, _WARP_THREADS)
-        kernel = triton.compile(recipe.source, gpu, recipe.options)
+    with uncached() as folder:
+        if stages.needs_triton_compile():
+            kernel = _triton_compile(recipe, target)
+        else:
+            kernel = stages.compile_into(
+                folder, recipe.source, recipe.options, target.arch, recipe.key
+            )
         files = {
             name: Path(path).read_bytes()
             for name, path in kernel.metadata_group.items()
@@ -259,6 +250,16 @@ def _compile(recipe: Recipe, target: Target) -> Build:
     count("compile_seconds", seconds)
     logger.debug("compiled %s for %s in %.2f s", recipe.about["name"], target, seconds)
     return recipe.to_build(kernel, files, compiled=True, seconds=seconds)
+
+
+def _triton_compile(recipe: Recipe, target: Target) -> Any:
+    import triton
+    from triton.runtime.cache import triton_key
+
+    with _setup_lock:
+        # Memoised, and slow the first time: let one thread compute it.
+        triton_key()
+    return triton.compile(recipe.source, backend_for(target.arch).target, recipe.options)
 
 
 def _save(result: Build, folder: Path) -> None:

@@ -141,10 +141,10 @@ os.register_at_fork(after_in_child=_scratch_folders.clear)
 
 
 @contextmanager
-def uncached() -> Iterator[None]:
-    """Make this thread's Triton builds go to files that last as long as the block."""
+def uncached() -> Iterator[Path]:
+    """Make this thread's Triton builds go to a folder that lasts as long as the block."""
     with scratch_folder() as folder, _cache_managers.use_folder(folder):
-        yield
+        yield folder
 
 
 def is_our_compile() -> bool:

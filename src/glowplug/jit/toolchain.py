@@ -15,6 +15,13 @@ from typing import Any
 _FIRST_SOUND_PTXAS = 13, 3
 
 
+def triton_version() -> tuple[int, int]:
+    import triton
+
+    major, minor = triton.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
 def digest_of_sources(files: Iterable[Path]) -> str:
     """Return one short checksum of all the files."""
     whole = hashlib.sha256()

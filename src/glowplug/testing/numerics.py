@@ -16,7 +16,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from glowplug.jit.compiler import triton_version
+from glowplug.jit.toolchain import triton_version
 from glowplug.testing import ptx
 
 # The types that NumPy lacks, by their names in Triton: torch's dtype, and that of the raw bits.

@@ -7,6 +7,7 @@ import pytest
 import glowplug as gp
 from glowplug.jit import compiler
 from glowplug.jit.sass import disassemble
+from glowplug.jit.toolchain import triton_version
 from glowplug.ops.limits import Limits
 from tests.support import BF16, FORMATS, FP16, TARGETS, pairwise
 
@@ -238,6 +239,6 @@ def test_nvfp4_prefill_is_block_scaled(arch):
 
 def test_where_triton_cannot_build_a_native_path_selection_says_so():
     selection = gp.select(gp.MoeSpec(128, 4096, 768, 8, format="nvfp4", calibrated=True), "sm100")
-    native = compiler.triton_version() >= (3, 8)
+    native = triton_version() >= (3, 8)
     assert native == (selection.routes[-1].product == "nvfp4")
     assert native != any("cannot build its block-scaled MMA" in note for note in selection.notes)

@@ -14,9 +14,8 @@ from glowplug.backends.triton.formats import kernel_format
 from glowplug.backends.triton.layout import TILE, TiledLayout
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.formats import get_format
-from glowplug.jit import compiler
 from glowplug.jit.runtime import Runtime
-from glowplug.jit.toolchain import reuses_wgmma_registers
+from glowplug.jit.toolchain import reuses_wgmma_registers, triton_version
 from glowplug.ops.spec import WeightedSpec
 
 W = TypeVar("W", bound=WeightedSpec)
@@ -108,7 +107,7 @@ class WeightedPlan(TritonPlan[W]):
             return f"SM{arch} has no {self.spec.format} tensor cores"
         if arch in TCGEN05_ARCHS and self.spec.op == "moe" and _is_block_scaled(self.spec.format):
             # Older releases fail where gate and up share the activations' scales.
-            major, minor = compiler.triton_version()
+            major, minor = triton_version()
             if (major, minor) < (3, 8):
                 return f"Triton {major}.{minor} cannot build its block-scaled MMA on SM{arch}"
         return None
