@@ -11,8 +11,6 @@ import glowplug as gp
 from glowplug.decoder import Batch, BlockFeatures, DecoderBlock, Residual, Rotation
 from tests.support import BF16, experts, weight
 
-PAGE_SIZE = 16
-
 
 @dataclass(frozen=True)
 class Design:
@@ -25,6 +23,7 @@ class Design:
     heads: int = 4
     kv_heads: int = 2
     head_dim: int = 64
+    page_size: int = 16
     width: int = 256
     experts: int = 0
     joined: bool = False
@@ -83,7 +82,7 @@ def modules_of(design, backend="auto", device="cpu"):
             design.heads,
             design.kv_heads,
             design.head_dim,
-            page_size=PAGE_SIZE,
+            page_size=design.page_size,
             dtype=design.dtype,
             backend=backend,
             device=device,
@@ -137,20 +136,22 @@ class Stack:
     def __init__(self, design, blocks, norm, num_seqs, max_len):
         self.design, self.blocks, self.norm = design, blocks, norm
         self.device = blocks[0].attention.device
-        width = math.ceil(max_len / PAGE_SIZE)
+        width = math.ceil(max_len / design.page_size)
         self.table = torch.randperm(num_seqs * width).int().view(num_seqs, width)
         self.lengths = [0] * num_seqs
-        shape = len(blocks), 2, num_seqs * width, PAGE_SIZE, design.kv_heads, design.head_dim
+        page_shape = design.page_size, design.kv_heads, design.head_dim
+        shape = len(blocks), 2, num_seqs * width, *page_shape
         self.caches = torch.full(shape, torch.nan, dtype=design.dtype, device=self.device)
 
     def describe(self, counts):
         """Append `counts` tokens to the sequences. Return the step's batch and its rotation."""
+        page_size = self.design.page_size
         positions, slots = [], []
         for seq, count in enumerate(counts):
             for position in range(self.lengths[seq], self.lengths[seq] + count):
-                page = int(self.table[seq, position // PAGE_SIZE])
+                page = int(self.table[seq, position // page_size])
                 positions.append(position)
-                slots.append(page * PAGE_SIZE + position % PAGE_SIZE)
+                slots.append(page * page_size + position % page_size)
             self.lengths[seq] += count
         starts = torch.tensor([0, *counts]).cumsum(0)
         tensors = torch.tensor(slots), self.table, torch.tensor(self.lengths), starts

@@ -109,6 +109,15 @@ def test_bad_inputs_are_refused_before_the_cache_is_written():
     assert stack.caches.isnan().all()
 
 
+@pytest.mark.parametrize("design", [LLAMA, pytest.param(QWEN3_MOE, marks=pytest.mark.full)])
+def test_it_compiles_to_one_graph(design):
+    block = make_block(design)
+    stack = Stack(design, [block], random_norm(design.hidden, design), num_seqs=1, max_len=16)
+    inputs = torch.randn(3, design.hidden).to(design.dtype), *stack.describe([3])
+    result = torch.compile(stack.run, backend="aot_eager", fullgraph=True)(*inputs)
+    assert_rows_close(result, oracle(design, [block], stack.norm, inputs[0]), 3e-2)
+
+
 def test_no_tokens_give_no_rows():
     stack = Stack(LLAMA, [make_block(LLAMA)], random_norm(256, LLAMA), num_seqs=1, max_len=16)
     (result,) = stack.step([torch.empty(0, 256, dtype=torch.bfloat16)])

@@ -39,7 +39,22 @@ class BlockWarmupProvider:
     def get_b12x_warmup_unit(
         self, block: "DecoderBlock", token_counts: Iterable[int], output_dtype: torch.dtype | None
     ) -> WarmupUnit | None:
-        return self.get_unit_within(block, Limits(1, tuple(token_counts)))
+        """vLLM's entry point, whose scheduler may reach a block before its layers.
+
+        A layer that fails its trial moves to another back end, and then needs other fused kernels.
+        So this unit warms the layers first.
+        """
+        limits = Limits(1, tuple(token_counts))
+        unit = self.get_unit_within(block, limits)
+        if unit is None:
+            return None
+
+        def warm_layers_and_block() -> None:
+            for layer in block.layers():
+                layer.b12x_warmup_provider.get_unit_within(layer, limits).compile()
+            unit.compile()
+
+        return WarmupUnit(unit.name, unit.key, warm_layers_and_block)
 
     def get_unit_within(
         self, block: "DecoderBlock", limits: Limits, meta: Runtime | None = None
@@ -130,6 +145,8 @@ class DecoderBlock(nn.Module):
         self.mlp_post_norm = mlp_post_norm
         # The plans of the layers at the last call, and the selection for them.
         self._last_selection: tuple[tuple[Plan, ...], BlockSelection] | None = None
+        # The shapes of the norms and the router that were last found to fit that selection.
+        self._checked_shapes: list[torch.Size] = []
         checks.check_norms_and_router(self, self.spec)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -177,6 +194,7 @@ class DecoderBlock(nn.Module):
             choices = tuple(layer.requested_backend for layer in layers)
             selection = select_for_plans(self.spec, runtime_for(devices.pop()), choices, plans)
             self._last_selection = plans, selection
+            self._checked_shapes = []
         return self._last_selection[1]
 
     def why_unfused(self) -> str | None:
@@ -255,6 +273,11 @@ class DecoderBlock(nn.Module):
         checks.check_batch(device, num_tokens, batch)
         checks.check_rotation(spec, device, num_tokens, rotation)
         attention.check_caches(k_cache, v_cache)
+        # A norm or the router may have been replaced, and a kernel would read past a short one.
+        shapes = [tensor.shape for tensor in tensors.plain()]
+        if shapes != self._checked_shapes:
+            checks.check_norms_and_router(self, spec)
+            self._checked_shapes = shapes
 
         # The layers answer empty inputs themselves, and refuse to be differentiated.
         is_empty = num_tokens == 0 or batch.page_table.numel() == 0 or k_cache.shape[0] == 0

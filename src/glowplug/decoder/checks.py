@@ -71,6 +71,9 @@ def check_residual(spec: BlockSpec, device: torch.device, residual: Residual) ->
     if pending is not None:
         dtypes = spec.dtype, torch.float32
         check_tensor("residual.pending", pending.parts, ("parts", *hidden.shape), dtypes, device)
+        if pending.norm is not None:
+            weight, row = pending.norm.weight, (spec.hidden_size,)
+            check_tensor("residual.pending.norm", weight, row, (spec.dtype,), device)
     return hidden.shape[0]
 
 

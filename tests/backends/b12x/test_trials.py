@@ -17,35 +17,6 @@ from tests.backends.b12x.checks import (
 pytestmark = [pytest.mark.dry_run_values, pytest.mark.usefixtures("record")]
 
 
-@pytest.fixture
-def inject_fault(monkeypatch):
-    """Make b12x call `fault` on each output of `op` that has at least `min_tokens` rows."""
-
-    def inject(op, fault, min_tokens=1):
-        from b12x.attention import paged
-        from b12x.gemm import blockscaled
-        from b12x.moe import fused_moe
-
-        functions = {
-            "gemm": (blockscaled, "mm_nvfp4"),
-            "moe": (fused_moe, "run"),
-            "attention": (paged, "run"),
-        }
-        module, name = functions[op]
-        real = getattr(module, name)
-
-        def faulty(*arguments, **options):
-            result = real(*arguments, **options)
-            out = options["binding"].output if "binding" in options else result
-            if len(out) >= min_tokens:
-                fault(out)
-            return result
-
-        monkeypatch.setattr(module, name, faulty)
-
-    return inject
-
-
 def scale_the_last_row(out):
     out[-1].mul_(1.5)
 

@@ -43,7 +43,8 @@ class BlockAttention:
         self.runtime = runtime
         self._plan: Any = plan
         self._reader = reader
-        self._triton = plan if isinstance(plan, TritonAttention) else None
+        # A subclass may run in another way.
+        self._triton = plan if type(plan) is TritonAttention else None
         self._writes_cache = getattr(plan, "uses_triton_write", False)
         self._norm_rope = NormRope(
             plan.spec, runtime, features.rope, features.rotary_dim, can_write=self._writes_cache

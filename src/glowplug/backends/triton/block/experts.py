@@ -39,7 +39,8 @@ class BlockExperts(Reader):
             weight_only=spec.weight_only,
         )
         self._16_bit = Activations(spec, runtime)
-        self._triton_plan = plan if isinstance(plan, TritonMoe) else None
+        # A subclass may run in another way.
+        self._triton_plan = plan if type(plan) is TritonMoe else None
         if self._triton_plan is None:
             self.notes = ("the experts are on another back end, which takes launches of its own",)
         elif self._triton_plan.why_routes_are_summed is not None:
