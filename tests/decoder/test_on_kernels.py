@@ -50,6 +50,48 @@ def test_two_blocks_match_the_oracle(name, device, launched):
     assert not {binary.kernel.name for binary in launched} & UNFUSED_KERNELS
 
 
+# Each design, and how many of two blocks' attention norms and MLP norms take a launch in decode.
+# K is long enough to split.
+WIDE = replace(LLAMA, hidden=512)
+NORM_LAUNCHES = {
+    "dense": (WIDE, 2),
+    "experts": (DESIGNS["qwen3-moe"], 0),
+    "scaled branches": (replace(WIDE, features=DESIGNS["granite"].features), 2),
+    "biases": (replace(LLAMA, bias=True), 4),
+    "float16": (replace(LLAMA, dtype=torch.float16), 4),
+    "one qkv layer": (replace(LLAMA, joined=True), 4),
+    # The first block has no branch to normalize yet.
+    "post-norms": (replace(DESIGNS["gemma3"], dtype=torch.bfloat16), 3),
+}
+
+
+@pytest.mark.parametrize("name", quick_or_full(NORM_LAUNCHES, quick=("dense",)))
+def test_in_decode_other_kernels_do_the_norms_that_they_can(name, device, launched):
+    design, count = NORM_LAUNCHES[name]
+    blocks = [make_block(design, "triton", device) for _ in range(2)]
+    steps = [(1, 1), (0, 1)]
+    # Rows whose norms are far from 1, and from each other's, show a factor that is missing.
+    sequences = [
+        x * size for x, size in zip(random_sequences(design, steps), (4, 0.3), strict=True)
+    ]
+    results = run_in_steps(design, blocks, None, sequences, steps)
+    for x, result in zip(sequences, results, strict=True):
+        assert_rows_close(result - x, oracle(design, blocks, None, x) - x, 3e-2)
+    # `finish` takes one more.
+    assert sum(binary.kernel.name == "add_norm" for binary in launched) == len(steps) * (count + 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("design", "tokens"), [(quantized(DESIGNS["qwen3-moe"]), 1), (DESIGNS["qwen3-moe"], 17)]
+)
+def test_quantized_rows_and_longer_batches_keep_both_norms(design, tokens, device, launched):
+    steps = [(tokens,)]
+    block = make_block(design, "triton", device)
+    run_in_steps(design, [block], None, random_sequences(design, steps), steps)
+    assert sum(binary.kernel.name == "add_norm" for binary in launched) == 3
+
+
 @pytest.mark.parametrize("name", ["llama", pytest.param("qwen3-moe", marks=pytest.mark.full)])
 @pytest.mark.parametrize("format", quick_or_full(FORMATS[1:], quick=("nvfp4",)))
 def test_quantized_activations_match_the_unfused_block(name, format, device):

@@ -100,7 +100,7 @@ def launches_per_block(name, folder, launched, num_new=1, **options):
 
 
 @pytest.mark.parametrize("card", ["rtx5090", "h100"])
-@pytest.mark.parametrize(("name", "decode", "prefill"), [("llama", 8, 9), ("qwen3-moe", 8, 11)])
+@pytest.mark.parametrize(("name", "decode", "prefill"), [("llama", 7, 9), ("qwen3-moe", 7, 11)])
 def test_a_block_takes_few_launches(name, decode, prefill, card, tmp_path, launched):
     with gp.offline(card):
         one_token = launches_per_block(name, tmp_path, launched)

@@ -10,7 +10,8 @@ import glowplug as gp
 from glowplug.backends.triton.activations import Activations, quantizer
 from glowplug.backends.triton.block import attention as block_attention
 from glowplug.backends.triton.block.attention import BlockAttention
-from glowplug.backends.triton.block.base import Reader
+from glowplug.backends.triton.block.base import LateNorm, Reader
+from glowplug.backends.triton.block.joined import MAX_PARTS
 from glowplug.jit.runtime import runtime_for
 from glowplug.ops import block
 from glowplug.ops.block import BlockFeatures
@@ -200,6 +201,26 @@ def test_windows_softcaps_sinks_and_fp8_caches(device, feature, page_size):
 )
 def test_the_new_key_is_seen_at_the_edges_of_pages_tiles_and_splits(device, length):
     Step(attention(device, 2, 1, page_size=16), [(1, length)], width=150).check()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("count", [pytest.param(3, marks=pytest.mark.full), MAX_PARTS])
+def test_decode_applies_the_factor_of_a_late_norm(device, count):
+    *heads, _ = BLOCKS["qwen3"]
+    # A norm of q and k would hide their factor.
+    step = Step(attention(device, *heads), [(1, 20), (1, 1)], BlockFeatures(), padding=1)
+    squares = torch.rand(3, count) * torch.tensor([[900.0], [0.01], [50.0]])
+    late_norm = LateNorm(squares.to(device), width=40, eps=0.003)
+    step.parts = [parts.float() for parts in step.parts]
+    (expected, _, _), *expected_caches = step.run()
+
+    rms = (squares.sum(1, keepdim=True) / late_norm.width + late_norm.eps).sqrt()
+    step.parts = [parts * rms for parts in step.parts]
+    inputs = step.device_inputs()
+    rows, _, _ = step.launcher.run(*inputs, late_norm)
+    assert_rows_close(rows, expected.float())
+    for cache, expected_cache in zip(inputs[6:8], expected_caches, strict=True):
+        torch.testing.assert_close(cache.cpu(), expected_cache, atol=0.03, rtol=0, equal_nan=True)
 
 
 def test_mixed_and_speculative_batches(device, launched):

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import glowplug as gp
+from glowplug._util.integers import round_up
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.block.joined import MAX_PARTS
 from glowplug.backends.triton.block.products import gated_product_for, product_for, why_not_gated
 from glowplug.jit.runtime import Runtime, standing_in
+from glowplug.ops.block import Branch, Norm, Residual
 from glowplug.ops.limits import Limits
 from glowplug.selection import select_on
 from tests.backends.triton.test_machine_code import faults, machine_code
@@ -107,6 +109,37 @@ def test_decode_fills_the_gpu_with_few_bytes_of_parts(target, widths):
     runtime.run(product, buffers, 64)
     tiles, splits, _ = runtime.launches[0][1]
     assert runtime.target.sm_count / 2 < tiles * splits <= runtime.target.sm_count
+
+
+def pending_stream(tokens, count=8, post_norm=None):
+    parts = torch.empty(count, tokens, 4096, device=META)
+    return Residual(torch.empty(tokens, 4096, dtype=BF16, device=META), Branch(parts, post_norm))
+
+
+def test_the_norm_is_taken_only_while_its_reads_cost_less_than_a_launch():
+    def takes_norm(sm_count, residual):
+        runtime = Recorder(sm_count=sm_count)
+        plans, buffers = runtime.layers(LLAMA_QKV)
+        return product_for(plans, runtime).takes_norm(buffers, residual)
+
+    assert takes_norm(170, pending_stream(1))
+    assert not takes_norm(170, pending_stream(2))
+    assert not takes_norm(48, pending_stream(1))
+    assert takes_norm(170, pending_stream(2, count=2))
+    assert not takes_norm(4000, pending_stream(3, count=1))
+
+
+def test_the_norm_needs_no_other_binary_and_stays_within_the_scratch_bound():
+    runtime = Recorder()
+    plans, buffers = runtime.layers(LLAMA_QKV)
+    product = product_for(plans, runtime)
+    norm = Norm(torch.empty(4096, dtype=BF16, device=META), "rms", 1e-6)
+    _, parts, late_norm = product.run_with_norm(buffers, pending_stream(2), norm)
+    ((binary, (tiles, _, _)),) = runtime.launches
+    assert [binary] == product.binaries(Limits(2))
+    row_copies = tiles * 2 * 4096 * BF16.itemsize
+    results = sum(each.nbytes for each in (*parts, late_norm.squares))
+    assert row_copies + results <= product.scratch_bytes(Limits(2))
 
 
 def test_equal_forms_of_operand_are_one_object():
@@ -244,6 +277,10 @@ def check_machine_code(target, **options):
         _, gemm_code = machine_code(config.binary, target)
         assert code.loop_load_bytes == gemm_code.loop_load_bytes, binary
         assert len(code.main_loop) <= 1.1 * len(gemm_code.main_loop), binary
+        if binary.pointers["hidden_ptr"] is not None:
+            # The registers of the norm's first half must not keep a program off its SM.
+            threads = config.variant.programs_per_sm * 32 * binary.warps
+            assert threads * round_up(code.registers, 8) <= 2**16, binary
     for binary in gated:
         # Llama's 224 programs must all fit on the GPU at once. Each program costs an SM 1 KiB more.
         build, code = machine_code(binary, target)

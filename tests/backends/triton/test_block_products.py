@@ -8,6 +8,7 @@ import torch
 
 import glowplug as gp
 from glowplug.backends.triton.block.products import gated_product_for, product_for
+from glowplug.ops.block import Branch, Norm, Residual
 from glowplug.ops.limits import Limits
 from tests.backends.triton.cases import (
     RECIPES,
@@ -23,6 +24,7 @@ from tests.support import (
     FORMATS,
     FP16,
     INTERPRETING,
+    assert_rows_close,
     edge_counts,
     pairwise,
     uneven,
@@ -75,6 +77,62 @@ def test_one_binary_joins_two_or_three_layers_split_or_not(device, launched):
     assert counts == {1, 2}
     assert len(launched) == len(cases)
     assert len(set(launched)) == 1
+
+
+def check_with_norm(layers, residual, kind):
+    """Return the number of parts, after finishing the norm in torch."""
+    hidden, pending = residual
+    k = hidden.shape[1]
+    norm_weight = torch.randn(k).to(BF16)
+    product = product_for(layers.plans, layers.runtime)
+    assert product.takes_norm(layers.buffers, residual)
+    norm = Norm(norm_weight.to(layers.device), kind, 0.01)
+    stream, results, (squares, width, eps) = product.run_with_norm(layers.buffers, residual, norm)
+
+    if pending is not None:
+        hidden = hidden + sum(pending.parts.float()).to(BF16) * pending.scale
+    assert torch.equal(stream, hidden)
+    x = hidden.float().cpu()
+    torch.testing.assert_close(squares.sum(1).cpu(), x.square().sum(1))
+    gain = norm_weight.float() + (kind == "rms_plus_one")
+    rows = torch.nn.functional.rms_norm(x, (k,), gain, norm.eps).to(BF16)
+    factors = (squares.sum(1, keepdim=True) / width + eps).rsqrt()
+    for parts, expected in zip(results, layers.expected(rows), strict=True):
+        assert_rows_close(parts.float().sum(0) * factors, expected)
+    return len(results[0])
+
+
+@pytest.mark.triton_version
+@pytest.mark.parametrize(
+    ("target", "form"),
+    marked(
+        pairwise(
+            VALUE_TARGETS, FORMATS, quick=lambda t, form: t in ("sm120", "gpu") and form == "nvfp4"
+        ),
+        simulated=[("sm120", "nvfp4")],
+    ),
+)
+def test_the_product_starts_the_norm_before_it(device, launched, form):
+    def random(*shape, dtype=BF16):
+        return torch.randn(shape).to(device, dtype)
+
+    # K is ragged, and its ranges are unequal. There are more parts than one round takes.
+    layers = Layers.of(device, f"{form}/a16", (136, 24, 72), 544, [False] * 3)
+    hidden = (300 * random(2, 1088))[:, 544:]
+    branch = Branch(100 * random(9, 2, 544, dtype=torch.float32), scale=0.25)
+    assert check_with_norm(layers, Residual(hidden, branch), "rms") == 2
+    check_with_norm(layers, Residual(random(1, 544), Branch(random(3, 1, 544))), "rms_plus_one")
+    layers = Layers.of(device, f"{form}/a16", (72, 64), 160, [False] * 2)
+    assert check_with_norm(layers, Residual(random(2, 160) / 16), "rms_float32") == 1
+    assert len(launched) == 3
+
+
+@pytest.mark.full
+@pytest.mark.variants
+def test_a_range_of_k_may_be_longer_than_the_norm_takes_at_a_time(device):
+    layers = Layers.of(device, "fp8_block/a16", (72, 64), 8832, [False] * 2)
+    hidden, *parts = torch.randn(3, 2, 8832).to(device, BF16)
+    check_with_norm(layers, Residual(hidden, Branch(torch.stack(parts))), "rms")
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4/static", "fp8_tensor/calibrated"])

@@ -8,6 +8,7 @@ from glowplug._util.integers import next_power_of_two
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.attention import TritonAttention, cache_strides
 from glowplug.backends.triton.base import index_words
+from glowplug.backends.triton.block.base import LateNorm
 from glowplug.backends.triton.kernels.rope_attention import ROPE_ATTENTION
 from glowplug.backends.triton.rope import HeadRecipe
 from glowplug.backends.triton.splits import Splits
@@ -45,6 +46,7 @@ class RopeAttention:
         variant = {**decode.pointers, **decode.constants, **recipe.variant()}
         self.binary = ROPE_ATTENTION[cache_dtype.itemsize].binary(
             **variant,
+            squares_ptr=torch.float32,
             k_cache_ptr=cache_dtype,
             v_cache_ptr=cache_dtype,
             slots_ptr=torch.int32,
@@ -65,6 +67,7 @@ class RopeAttention:
         v_cache: Tensor,
         batch: Batch,
         rotation: Rotation | None,
+        late_norm: LateNorm | None = None,
     ) -> tuple[Tensor, Splits | None]:
         """Return `[tokens, num_heads * head_dim]`, and what is still to be merged into it."""
         plan = self._plan
@@ -83,11 +86,21 @@ class RopeAttention:
         window = max_keys if spec.window is None else min(spec.window, max_keys)
         pending = plan.splitter.allocate(seq_lens, starts, spec.group_size, window)
         out = q_parts.new_empty((tokens, width), dtype=spec.dtype)
+        if late_norm is None:
+            # No squares are read, but their pointer still needs a tensor of its dtype.
+            squares, num_squares, hidden_size, hidden_eps = pending.partial, 0, 1, 1.0
+        else:
+            squares, hidden_size, hidden_eps = late_norm
+            num_squares = squares.shape[1]
         self.runtime.launch(
             self.binary,
             # The extra item takes care of padding tokens.
             ((num_seqs + 1) * kv_heads, pending.splits, 1),
             *self._recipe.arguments(q_parts, k_parts, v_parts, q_norm, k_norm, rotation),
+            squares,
+            num_squares,
+            hidden_size,
+            hidden_eps,
             k_cache,
             v_cache,
             out,

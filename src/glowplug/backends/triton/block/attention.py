@@ -16,7 +16,7 @@ from glowplug.backends.base import Plan, Refusal
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.attention import TritonAttention
 from glowplug.backends.triton.base import aligned
-from glowplug.backends.triton.block.base import Reader
+from glowplug.backends.triton.block.base import LateNorm, Reader
 from glowplug.backends.triton.rope import CacheWrite, NormRope
 from glowplug.backends.triton.rope_attention import RopeAttention
 from glowplug.backends.triton.splits import MergeQuantize, Splits
@@ -92,6 +92,11 @@ class BlockAttention:
         split_bytes = 0 if self._triton is None else self._triton.scratch_bytes(limits)
         return self._norm_rope.scratch_bytes(limits.tokens) + split_bytes + result_bytes
 
+    def uses_rope_attention(self, batch: Batch, tokens: int) -> bool:
+        """Whether that kernel runs this batch. Only then does `run` take a `LateNorm`."""
+        is_decode = batch.max_query_len == 1 or tokens == 1
+        return is_decode and self._rope_attention is not None
+
     def run(
         self,
         buffers: Buffers,
@@ -105,11 +110,12 @@ class BlockAttention:
         batch: Batch,
         rotation: Rotation | None,
         input_scales: Sequence[Tensor],
+        late_norm: LateNorm | None = None,
     ) -> Operand:
         """Take parts `[count, tokens, heads * head_dim]`, and return the reader's operand."""
         tokens = q_parts.shape[1]
-        is_decode = batch.max_query_len == 1 or tokens == 1
-        if is_decode and self._rope_attention is not None:
+        if self.uses_rope_attention(batch, tokens):
+            assert self._rope_attention is not None
             out, pending = self._rope_attention.run(
                 buffers,
                 q_parts,
@@ -121,8 +127,10 @@ class BlockAttention:
                 v_cache,
                 batch,
                 rotation,
+                late_norm,
             )
         else:
+            assert late_norm is None
             write = None
             if self._writes_cache:
                 write = CacheWrite(buffers, k_cache, v_cache, batch.slots)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +46,19 @@ class Reader(ABC):
     @abstractmethod
     def scratch_bytes(self, limits: Limits) -> int:
         """Return a bound on the memory of its operands, its results and its temporaries."""
+
+
+class LateNorm(NamedTuple):
+    """What the parts of a product still lack of the norm before it: each row's `1 / rms`.
+
+    Attributes:
+        squares: Float32 `[tokens, count]`. A token's add up to the sum of its row's squares.
+        width: The values in such a row.
+    """
+
+    squares: Tensor
+    width: int
+    eps: float
 
 
 def parts_arguments(parts: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, int, int, int, int]:

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from glowplug._util.integers import ceil_div
 from glowplug.backends.triton.activations import Activations, Operand
+from glowplug.backends.triton.base import aligned
+from glowplug.backends.triton.block.base import LateNorm
+from glowplug.backends.triton.block.norms import branch_arguments, norm_arguments
 from glowplug.backends.triton.block.product import Product
 from glowplug.backends.triton.gemm import GemmConfig, TritonGemm
 from glowplug.backends.triton.kernels.joined import JOINED_GEMM
@@ -16,6 +19,7 @@ from glowplug.backends.triton.weighted import weight_bytes
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Grid, Runtime
 from glowplug.ops.base import Buffers
+from glowplug.ops.block import Norm, Residual
 from glowplug.ops.limits import Limits
 
 MAX_LAYERS = 3
@@ -34,6 +38,15 @@ _POINTERS_OF_A_LAYER = (
     "global_ptr",
     "bias_ptr",
 )
+# Both are unmeasured. To start a norm, a program waits for memory once for each token. And all
+# programs together may read what L2 gives in the time of a launch: 32 GB/s for each SM, for 2 us.
+MAX_TOKENS_WITH_NORM = 2
+_NORM_BYTES_PER_SM = 64_000
+# The columns that a program prepares at a time. With twice as many, a program of 8 warps would take
+# too many registers to share its SM with another.
+_NORM_BLOCK = 1024
+# The arguments of `joined_gemm` from `starts_norm` on, for a variant that cannot start a norm.
+_CANNOT_START_NORM = 0, None, 0, None, None, None, 0, 0, 0, 0, 1.0, None, 0.0, None
 
 
 class _TritonProduct(Product):
@@ -157,12 +170,22 @@ class JoinedProduct(_TritonProduct):
         pointers = dict(gemm.pointers)
         for name in _POINTERS_OF_A_LAYER:
             pointers[f"second_{name}"] = pointers[f"third_{name}"] = pointers[name]
+        has_norm = self._has_norm(config)
+        narrow, wide = (self._dtype, torch.float32) if has_norm else (None, None)
         binary = JOINED_GEMM.binary(
             **pointers,
+            hidden_ptr=narrow,
+            sum_ptr=narrow,
+            narrow_parts_ptr=narrow,
+            wide_parts_ptr=wide,
+            norm_weight_ptr=narrow,
+            squares_ptr=wide,
+            NORM_BLOCK=_NORM_BLOCK,
             **gemm.constants,
             warps=gemm.warps,
             stages=gemm.stages,
-            all_registers=gemm.all_registers,
+            # Or the assembler saves registers by waiting for each part before the next.
+            all_registers=gemm.all_registers or has_norm,
         )
         column_tiles = sum(ceil_div(width, config.variant.block_n) for width in self._widths)
         return replace(super()._adapt(config), binary=binary, column_tiles=column_tiles)
@@ -170,7 +193,88 @@ class JoinedProduct(_TritonProduct):
     def binaries(self, limits: Limits) -> list[Binary]:
         return [config.binary for config in self._configs_within(limits)]
 
+    def scratch_bytes(self, limits: Limits) -> int:
+        size = super().scratch_bytes(limits)
+        config = self._configs[0]
+        if self._has_norm(config):
+            rows = config.column_tiles * self._k * self._dtype.itemsize
+            squares = MAX_PARTS * torch.float32.itemsize
+            size += min(limits.tokens, MAX_TOKENS_WITH_NORM) * (rows + squares)
+        return size
+
+    def _has_norm(self, config: GemmConfig) -> bool:
+        """Whether a variant is built with the first half of a norm."""
+        # In float16, a row that is not yet normalized could overflow, or lose its small values.
+        has_range = self._dtype == torch.bfloat16
+        return has_range and config.span.first == 1 and config.activations.quantizer is None
+
+    def takes_norm(self, buffers: Sequence[Buffers], residual: Residual) -> bool:
+        """Whether `run_with_norm` is possible for these inputs, and worth it."""
+        hidden, pending = residual
+        tokens = hidden.shape[0]
+        config = self._configs[0]
+        if tokens > min(MAX_TOKENS_WITH_NORM, config.span.last) or not self._has_norm(config):
+            return False
+        # The norm's factor would scale a bias too.
+        if any(layer.get("bias") is not None for layer in buffers):
+            return False
+        # Each column tile reads the stream, the norm's weight and the parts.
+        bytes_per_tile = 2 * hidden.nbytes
+        if pending is not None:
+            # The branch's own norm needs whole rows before anything is added.
+            if pending.norm is not None:
+                return False
+            bytes_per_tile += pending.parts.nbytes
+        budget = _NORM_BYTES_PER_SM * self.runtime.target.sm_count
+        return config.column_tiles * bytes_per_tile <= budget
+
+    def run_with_norm(
+        self, buffers: Sequence[Buffers], residual: Residual, norm: Norm
+    ) -> tuple[Tensor, list[Tensor], LateNorm]:
+        """Return the new stream, the parts of its norm's product, and what those still lack."""
+        hidden, pending = aligned(residual.hidden), residual.pending
+        tokens = hidden.shape[0]
+        config = self._configs[0]
+        grid = self._grid(config, tokens)
+        stream = hidden.new_empty((tokens, self._k))
+        rows = hidden.new_empty((config.column_tiles * tokens, self._k))
+        squares = hidden.new_empty((tokens, grid[1]), dtype=torch.float32)
+        weight, weight_offset, eps, _ = norm_arguments(norm, hidden)
+        norm_inputs = (
+            1,
+            hidden,
+            hidden.stride(0),
+            stream,
+            *branch_arguments(pending, hidden),
+            1.0 if pending is None else pending.scale,
+            weight,
+            weight_offset,
+            squares,
+        )
+        parts = self._launch(config, grid, tokens, buffers, [(rows, None, None)], norm_inputs)
+        return stream, parts, LateNorm(squares, self._k, eps)
+
     def run(self, buffers: Sequence[Buffers], operands: Sequence[Operand]) -> list[Tensor]:
+        x, _, _ = operands[0]
+        tokens = x.shape[0]
+        config = self._configs[bisect_left(self._last_tokens, tokens)]
+        norm_inputs: tuple[object, ...] = _CANNOT_START_NORM
+        if self._has_norm(config):
+            # None of these is read, but each pointer needs a tensor of its dtype.
+            wide = x.view(torch.float32)
+            norm_inputs = 0, x, 0, x, x, wide, 0, 0, 0, 0, 1.0, x, 0.0, wide
+        grid = self._grid(config, tokens)
+        return self._launch(config, grid, tokens, buffers, operands, norm_inputs)
+
+    def _launch(
+        self,
+        config: GemmConfig,
+        grid: Grid,
+        tokens: int,
+        buffers: Sequence[Buffers],
+        operands: Sequence[Operand],
+        norm_inputs: tuple[object, ...],
+    ) -> list[Tensor]:
         # Of two layers, the second also stands in for the third.
         first, second, third = buffers[0], buffers[1], buffers[-1]
         first_n, second_n, third_n = self._three_widths
@@ -181,9 +285,6 @@ class JoinedProduct(_TritonProduct):
         second_bias = second.get("bias")
         third_bias = third.get("bias")
 
-        tokens = first_x.shape[0]
-        config = self._configs[bisect_left(self._last_tokens, tokens)]
-        grid = self._grid(config, tokens)
         parts, out, partial = self._allocate(config, first_x, grid[1], tokens)
         # Spelled out, since building groups of arguments would add to the host time of every call.
         # A bias of size 0 is not read, so any tensor of the right dtype will do.
@@ -222,5 +323,6 @@ class JoinedProduct(_TritonProduct):
             tokens,
             self._k,
             first_x.stride(0),
+            *norm_inputs,
         )
         return list(parts.split_with_sizes(self._widths, 2))

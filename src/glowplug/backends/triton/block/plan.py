@@ -2,6 +2,8 @@
 
 A kernel that leaves its result in parts is followed by one that adds them up as it reads them. So
 the block's last product is added to the residual stream only by the next block's first kernel.
+
+For a few tokens, a norm may have no launch of its own: the qkv product or the router does its work.
 """
 
 from collections.abc import Sequence
@@ -14,8 +16,9 @@ from glowplug.backends.block import BlockPlan, LayerPlans
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR
 from glowplug.backends.triton.block.attention import BlockAttention
-from glowplug.backends.triton.block.base import Reader
+from glowplug.backends.triton.block.base import LateNorm, Reader
 from glowplug.backends.triton.block.experts import BlockExperts
+from glowplug.backends.triton.block.joined import JoinedProduct
 from glowplug.backends.triton.block.mlp import DenseMlp
 from glowplug.backends.triton.block.norms import AddNorm
 from glowplug.backends.triton.block.products import product_for
@@ -131,10 +134,7 @@ class TritonBlock(BlockPlan):
         batch: Batch,
         rotation: Rotation | None,
     ) -> Residual:
-        hidden, operands, _ = self._attention_norm.run(
-            residual, tensors.attention_norm, tensors.qkv
-        )
-        projected = self._qkv.run(tensors.qkv, operands)
+        hidden, projected, late_norm = self._project(tensors, residual, batch)
         # One layer may hold all three.
         q, k, v = projected if len(projected) > 1 else projected[0].split(self._qkv_sizes, 2)
         output_buffers = [tensors.output]
@@ -150,10 +150,25 @@ class TritonBlock(BlockPlan):
             batch,
             rotation,
             self._output.input_scales(output_buffers, hidden.shape[0]),
+            late_norm,
         )
         (parts,) = self._output.run(output_buffers, [attended])
         scale = self.spec.features.residual_scale
         return Residual(hidden, Branch(parts, tensors.attention_post_norm, scale))
+
+    def _project(
+        self, tensors: BlockTensors, residual: Residual, batch: Batch
+    ) -> tuple[Tensor, list[Tensor], LateNorm | None]:
+        """Return the stream, the parts of q, k and v, and what those still lack of the norm."""
+        qkv, buffers, norm = self._qkv, tensors.qkv, tensors.attention_norm
+        if (
+            isinstance(qkv, JoinedProduct)
+            and self._attention.uses_rope_attention(batch, residual.hidden.shape[0])
+            and qkv.takes_norm(buffers, residual)
+        ):
+            return qkv.run_with_norm(buffers, residual, norm)
+        hidden, operands, _ = self._attention_norm.run(residual, norm, buffers)
+        return hidden, qkv.run(buffers, operands), None
 
     def finish(self, residual: Residual, norm: Norm | None) -> Tensor:
         hidden, operands, _ = self._final_norm.run(residual, norm, input_scales=())

@@ -14,6 +14,7 @@ Entry kernels, which a plan launches:
     quantize.py    activation quantizers
     fused.py       RMSNorm and SiLU-and-multiply, each fused with a quantizer
     add_norm.py    a decoder block's residual add, RMS norm and quantizer
+    late_norm.py   a norm in two halves, around the product of q, k and v
     gated_activation.py   a decoder block's `act(gate) * up` and quantizer
     buckets.py     the padding around b12x's attention
 

@@ -62,6 +62,12 @@ def _store_row(ptr: tl.tensor, chunks: tl.tuple, columns: tl.tuple, width: tl.te
 
 
 @triton.jit
+def add_branch(hidden: tl.tensor, branch: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Return `hidden + branch * scale`. Both are in 16 bits, and so is each step's result."""
+    return hidden + narrow(branch.to(tl.float32) * scale, hidden.dtype)
+
+
+@triton.jit
 def prefetch_norm_weight(weight_ptr: tl.tensor, width: tl.tensor, PDL: tl.constexpr) -> None:
     """All programs share the weight, so one program's request is enough."""
     ELEMENT_BYTES: tl.constexpr = 2
@@ -149,7 +155,7 @@ def add_norm(
         branch = _apply_norm(branch, post_norm, k)
     sums = ()
     for chunk in tl.static_range(CHUNKS):
-        sums += (hidden[chunk] + narrow(branch[chunk].to(tl.float32) * branch_scale, DTYPE),)
+        sums += (add_branch(hidden[chunk], branch[chunk], branch_scale),)
     if adds != 0:
         _store_row(sum_ptr + row_start, sums, columns, k)
 

@@ -31,28 +31,46 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def write_tile(
-    inputs: Inputs,
+def start_tile(
     weights: Weights,
-    bias: Bias,
-    output: Output,
     tile_m: tl.tensor,
     tile_n: tl.tensor,
     k: tl.tensor,
     config: TileConfig,
     PDL: tl.constexpr,
-) -> None:
-    """Compute and store one tile of a layer's result. The grid's second axis splits K."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Wait for the inputs, and return this program's first and end step of K.
+
+    The grid's second axis splits K.
+    """
     split = tl.program_id(1)
     splits = tl.num_programs(1)
     steps = tl.cdiv(k, config.BLOCK_K)
     first_step = steps * split // splits
     end_step = steps * (split + 1) // splits
-    first_row = tile_n * config.BLOCK_N
     # The tiles below the first read the same weights.
     if tile_m == 0:
-        prefetch_weights(weights, first_row, k, first_step, end_step, config, PDL)
+        prefetch_weights(weights, tile_n * config.BLOCK_N, k, first_step, end_step, config, PDL)
     wait_for_inputs(PDL)
+    return first_step, end_step
+
+
+@triton.jit
+def write_tile(
+    inputs: Inputs,
+    weights: Weights,
+    bias: Bias,
+    output: Output,
+    tile_n: tl.tensor,
+    k: tl.tensor,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    config: TileConfig,
+) -> None:
+    """Compute and store one tile of a layer's result, for the steps that `start_tile` gave."""
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    first_row = tile_n * config.BLOCK_N
     acc, _ = multiply(
         inputs=inputs,
         weights=weights,
@@ -115,6 +133,19 @@ def gemm(
     tile_m, tile_n = grouped_tile(
         tl.program_id(0), tl.cdiv(num_tokens, BLOCK_M), tl.cdiv(n, BLOCK_N)
     )
+    CONFIG: tl.constexpr = TileConfig(
+        FORMAT=FORMAT,
+        WGMMA_ORDER=WGMMA_ORDER,
+        ROW_SCALES=ROW_SCALES,
+        RAGGED_K=RAGGED_K,
+        BLOCK_N=BLOCK_N,
+        BLOCK_K=BLOCK_K,
+        SWAP=SWAP,
+        STAGES=STAGES,
+        WAIT_EACH_STEP=WAIT_EACH_STEP,
+    )
+    weights = Weights(w_ptr, scale_ptr, global_ptr)
+    first_step, end_step = start_tile(weights, tile_m, tile_n, k, CONFIG, PDL)
     rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     write_tile(
         inputs=Inputs(
@@ -126,24 +157,14 @@ def gemm(
             rows=rows,
             live=rows < num_tokens,
         ),
-        weights=Weights(w_ptr, scale_ptr, global_ptr),
+        weights=weights,
         bias=Bias(bias_ptr, bias_size),
         output=Output(out_ptr, partial_ptr, first_column=0, width=n, stride=n),
-        tile_m=tile_m,
         tile_n=tile_n,
         k=k,
-        config=TileConfig(
-            FORMAT=FORMAT,
-            WGMMA_ORDER=WGMMA_ORDER,
-            ROW_SCALES=ROW_SCALES,
-            RAGGED_K=RAGGED_K,
-            BLOCK_N=BLOCK_N,
-            BLOCK_K=BLOCK_K,
-            SWAP=SWAP,
-            STAGES=STAGES,
-            WAIT_EACH_STEP=WAIT_EACH_STEP,
-        ),
-        PDL=PDL,
+        first_step=first_step,
+        end_step=end_step,
+        config=CONFIG,
     )
 
 

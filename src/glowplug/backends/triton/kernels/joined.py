@@ -4,9 +4,12 @@ import triton
 import triton.language as tl
 
 from glowplug.backends.triton.kernels.activations import activate
+from glowplug.backends.triton.kernels.add_norm import STREAM_MULTIPLES, prefetch_norm_weight
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
-from glowplug.backends.triton.kernels.gemm import Bias, Output, write_tile
+from glowplug.backends.triton.kernels.gemm import Bias, Output, start_tile, write_tile
+from glowplug.backends.triton.kernels.late_norm import EarlyHalf, Stream, add_and_weigh
 from glowplug.backends.triton.kernels.loaders import Inputs, TileConfig, Weights
+from glowplug.backends.triton.kernels.parts import Parts
 from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply, prefetch_weights
 from glowplug.jit.binary import Kernel
 
@@ -51,6 +54,21 @@ def joined_gemm(
     num_tokens: tl.int32,
     k: tl.int32,
     stride_x: tl.int64,
+    starts_norm: tl.int32,
+    hidden_ptr: tl.tensor,
+    stride_hidden: tl.int64,
+    sum_ptr: tl.tensor,
+    narrow_parts_ptr: tl.tensor,
+    wide_parts_ptr: tl.tensor,
+    num_narrow: tl.int32,
+    num_wide: tl.int32,
+    stride_part: tl.int64,
+    stride_token: tl.int64,
+    branch_scale: tl.float32,
+    norm_weight_ptr: tl.tensor,
+    norm_weight_offset: tl.float32,
+    squares_ptr: tl.tensor,
+    NORM_BLOCK: tl.constexpr,
     FORMAT: tl.constexpr,
     WGMMA_ORDER: tl.constexpr,
     ROW_SCALES: tl.constexpr,
@@ -70,6 +88,11 @@ def joined_gemm(
 
     Each layer has its own input, since a stored activation scale is a layer's own. To join only
     two layers, pass a `third_n` of 0.
+
+    With `starts_norm`, the kernel makes its own input from the parameters that follow, as
+    `late_norm.py` describes. All layers' `x` is then one scratch tensor, `[column tiles,
+    num_tokens, k]`, and there is one tile of rows. A variant that cannot do this has None for those
+    pointers.
     """
     # No tile spans two layers, so each layer's last one may be ragged.
     second_tile = tl.cdiv(n, BLOCK_N)
@@ -90,6 +113,44 @@ def joined_gemm(
         global_ptr = _pick(layer, global_ptr, second_global_ptr, third_global_ptr)
     bias_ptr = _pick(layer, bias_ptr, second_bias_ptr, third_bias_ptr)
 
+    CONFIG: tl.constexpr = TileConfig(
+        FORMAT=FORMAT,
+        WGMMA_ORDER=WGMMA_ORDER,
+        ROW_SCALES=ROW_SCALES,
+        RAGGED_K=RAGGED_K,
+        BLOCK_N=BLOCK_N,
+        BLOCK_K=BLOCK_K,
+        SWAP=SWAP,
+        STAGES=STAGES,
+        WAIT_EACH_STEP=WAIT_EACH_STEP,
+    )
+    weights = Weights(w_ptr, scale_ptr, global_ptr)
+    tile_in_layer = tile_n - _pick(layer, 0, second_tile, third_tile)
+    if hidden_ptr is not None:
+        prefetch_norm_weight(norm_weight_ptr, tl.where(starts_norm != 0, k, 0), PDL)
+    first_step, end_step = start_tile(weights, tile_m, tile_in_layer, k, CONFIG, PDL)
+    if hidden_ptr is not None:
+        x_ptr += tl.where(starts_norm != 0, tile_n * num_tokens, 0) * stride_x
+        if starts_norm != 0:
+            add_and_weigh(
+                Stream(hidden_ptr, stride_hidden, sum_ptr, branch_scale),
+                Parts(
+                    narrow_parts_ptr,
+                    wide_parts_ptr,
+                    num_narrow,
+                    num_wide,
+                    stride_part,
+                    stride_token,
+                ),
+                EarlyHalf(norm_weight_ptr, norm_weight_offset, x_ptr, squares_ptr),
+                num_tokens=num_tokens,
+                k=k,
+                first_column=first_step * BLOCK_K,
+                end_column=tl.minimum(end_step * BLOCK_K, k),
+                reports=tile_n == 0,
+                BLOCK=NORM_BLOCK,
+            )
+
     rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     write_tile(
         inputs=Inputs(
@@ -101,7 +162,7 @@ def joined_gemm(
             rows=rows,
             live=rows < num_tokens,
         ),
-        weights=Weights(w_ptr, scale_ptr, global_ptr),
+        weights=weights,
         bias=Bias(bias_ptr, _pick(layer, bias_size, second_bias_size, third_bias_size)),
         output=Output(
             ptr=out_ptr,
@@ -110,21 +171,11 @@ def joined_gemm(
             width=_pick(layer, n, second_n, third_n),
             stride=n + second_n + third_n,
         ),
-        tile_m=tile_m,
-        tile_n=tile_n - _pick(layer, 0, second_tile, third_tile),
+        tile_n=tile_in_layer,
         k=k,
-        config=TileConfig(
-            FORMAT=FORMAT,
-            WGMMA_ORDER=WGMMA_ORDER,
-            ROW_SCALES=ROW_SCALES,
-            RAGGED_K=RAGGED_K,
-            BLOCK_N=BLOCK_N,
-            BLOCK_K=BLOCK_K,
-            SWAP=SWAP,
-            STAGES=STAGES,
-            WAIT_EACH_STEP=WAIT_EACH_STEP,
-        ),
-        PDL=PDL,
+        first_step=first_step,
+        end_step=end_step,
+        config=CONFIG,
     )
 
 
@@ -239,6 +290,7 @@ def _gate_and_up(
 
 
 JOINED_GEMM = Kernel(
-    joined_gemm, multiples={"n": 8, "second_n": 8, "third_n": 8, "k": 8, "stride_x": 8}
+    joined_gemm,
+    multiples=STREAM_MULTIPLES | {"n": 8, "second_n": 8, "third_n": 8, "k": 8, "stride_x": 8},
 )
 GATED_GEMM = Kernel(gated_gemm, multiples={"up_first_row": 64, "n": 8, "k": 8, "stride_x": 8})

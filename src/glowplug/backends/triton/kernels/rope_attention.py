@@ -31,6 +31,7 @@ from glowplug.backends.triton.kernels.kv_cache import (
     kernels_by_itemsize,
     store_in_slot,
 )
+from glowplug.backends.triton.kernels.late_norm import LateHalf, late_factor, load_squares
 from glowplug.backends.triton.kernels.parts import Parts, load_sums
 from glowplug.backends.triton.kernels.rope import HEAD_MULTIPLES, UNALIGNED_HEAD_POINTERS
 from glowplug.backends.triton.kernels.softmax import LoopConfig
@@ -86,6 +87,10 @@ def rope_attention(
     sin_ptr: tl.tensor,
     stride_cos: tl.int64,
     stride_sin: tl.int64,
+    squares_ptr: tl.tensor,
+    num_squares: tl.int32,
+    hidden_size: tl.int32,
+    hidden_eps: tl.float32,
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -135,6 +140,9 @@ def rope_attention(
     Every split makes its own queries. A sequence's last split is the only one that reads the new
     key and value, so it writes them first, and no program reads what another writes. That holds
     unless a sequence's page table leads to a slot that another token of this batch fills.
+
+    With `num_squares`, q, k and v still lack the factor of the norm before their product: see
+    `late_norm.py`.
     """
     wait_for_inputs(PDL)
     kv_head = tl.program_id(0) % num_kv_heads
@@ -177,6 +185,7 @@ def rope_attention(
         Parts(k_ptr, k_wide_ptr, k_num_narrow, k_num_wide, stride_k_part, stride_k_token),
         Parts(v_ptr, v_wide_ptr, v_num_narrow, v_num_wide, stride_v_part, stride_v_token),
     )
+    late_norm = LateHalf(squares_ptr, num_squares, hidden_size, hidden_eps)
     q_norm = HeadNorm(q_weight_ptr, q_norm_kind, q_eps)
     k_norm = HeadNorm(k_weight_ptr, k_norm_kind, k_eps)
     angles = Angles(cos_ptr, sin_ptr, stride_cos, stride_sin, 0)
@@ -197,7 +206,10 @@ def rope_attention(
         q_weight = load_weight(q_norm, SHAPE)
         k_weight = load_weight(k_norm, SHAPE)
         cos_and_sin = load_angles(angles, new, SHAPE)
+        squares = load_squares(late_norm, new)
         q_sum, k_sum, v_sum = load_sums(parts, tl.cast(new, tl.int32), columns, masks, AT_ONCE=4)
+        factor = late_factor(late_norm, squares)
+        q_sum, k_sum, v_sum = q_sum * factor, k_sum * factor, v_sum * factor
         if writes:
             k = finish_heads(k_sum.to(DTYPE), k_norm, k_weight, cos_and_sin, SHAPE)
             v = v_sum.to(DTYPE)
