@@ -194,6 +194,15 @@ def test_forward_outlives_its_model(copied, events, ids):
     torch.testing.assert_close(forward(ids).logits, stock(ids).logits, atol=1e-4, rtol=1e-4)
 
 
+def test_forward_looks_like_the_method_that_it_replaces(events, ids):
+    model, stock = warmed()
+    forward = model.forward
+    assert (forward.__name__, forward.__self__) == ("forward", model)
+    assert (forward.__func__, forward.__code__) == (stock.forward.__func__, stock.forward.__code__)
+    model.forward = torch.compile(forward, backend="eager")
+    torch.testing.assert_close(model(ids).logits, stock(ids).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_the_default_sizes_reach_64_or_the_limit():
     assert decoder._capture_sizes(Limits()) == (1, 2, 4, 8, 16, 32, 48, 64)
     assert decoder._capture_sizes(Limits(max_seqs=20)) == (1, 2, 4, 8, 16, 20)

@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from types import MethodType
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import nn
 
 from glowplug.hf.decoder import PagedDecoder
 from glowplug.hf.generation import add_decoding_methods
+
+# What programs read from a bound method. `__wrapped__` would pass for a user's wrapper.
+_METHOD_ATTRIBUTES = ("__name__", "__qualname__", "__code__", "__func__", "__self__")
 
 
 def can_wrap_forward(model: nn.Module) -> bool:
@@ -49,6 +53,12 @@ class ModelForward:
         ModelForward.__init__(self, model, paged_decoder)
         # The copy of the model has no attributes yet.
         self._stand_in = stand_in
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _METHOD_ATTRIBUTES:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        model: Any = self._model_ref() or self._stand_in
+        return getattr(MethodType(type(model).forward, model), name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self._model_ref()
