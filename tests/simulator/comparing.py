@@ -19,7 +19,18 @@ from tests.simulator.runtime import simulator_for
 # These use only instructions whose results the PTX ISA defines to the last bit.
 _EXACT_KERNELS = ("quantize_fp8", "quantize_rows", "quantize_mx", "write_kv")
 # These round the result of an approximate instruction to 16 bits, and then go on with it.
-_TWICE_ROUNDED_KERNELS = ("attention", "rms_norm_quantize", "silu_mul_quantize")
+_TWICE_ROUNDED_KERNELS = (
+    "add_norm",
+    "attention",
+    "gated_activation",
+    "gated_gemm",
+    "merge_quantize",
+    "norm_rope",
+    "rms_norm_quantize",
+    "rope_attention",
+    "route_tokens",
+    "silu_mul_quantize",
+)
 # How far a float may be off before its last rounding, as a share of its tensor's largest value.
 # Both come from the number formats, and were not fitted to measurements.
 _FLOAT32_NOISE = 2.0**-12
@@ -70,7 +81,9 @@ def comparing(runtime: Runtime) -> Iterator[list[Comparison]]:
         actual = _copy_to_cpu(arguments)
         simulator.launch(binary, grid, *simulated)
         for name, *versions in zip(binary.signature, before, actual, simulated, strict=False):
-            if isinstance(versions[0], Tensor) and (found := _compare(binary, name, *versions)):
+            if not isinstance(versions[0], Tensor) or _is_never_written(binary, grid, name):
+                continue
+            if found := _compare(binary, name, *versions):
                 comparisons.append(found)
 
     runtime.watcher = launch_twice
@@ -78,6 +91,14 @@ def comparing(runtime: Runtime) -> Iterator[list[Comparison]]:
         yield comparisons
     finally:
         runtime.watcher = outer_watcher
+
+
+def _is_never_written(binary: Binary, grid: Grid, name: str) -> bool:
+    """A GEMM's absent bias and its unused output may be its real output, seen in another dtype."""
+    if binary.kernel.name not in ("gemm", "joined_gemm", "gated_gemm"):
+        return False
+    _, splits, _ = grid
+    return name.endswith("bias_ptr") or name == ("out_ptr" if splits > 1 else "partial_ptr")
 
 
 def _copy_to_cpu(arguments: Sequence[Any]) -> list[Any]:

@@ -96,7 +96,7 @@ class FusedLockstep:
 
     @contextmanager
     def _watching_blocks(self) -> Iterator[None]:
-        run_block, run_router = TritonBlock.run, TokenRouter.run
+        run_block, run_router = TritonBlock.run, TokenRouter._launch
 
         def watched_block(plan: TritonBlock, tensors: Any, residual: Residual, *rest: Any) -> Any:
             call = _BlockCall(before=unfused.finish(residual, None))
@@ -105,8 +105,8 @@ class FusedLockstep:
             call.after = unfused.finish(result, None)
             return result
 
-        def watched_router(*arguments: Any) -> Any:
-            routes = self._calls[-1].routes = run_router(*arguments)
+        def watched_router(*arguments: Any, **options: Any) -> Any:
+            routes = self._calls[-1].routes = run_router(*arguments, **options)
             return routes
 
         def watched_product(product: Product, run: Callable, buffers: Any, operands: Any) -> Any:
@@ -121,7 +121,7 @@ class FusedLockstep:
 
         with ExitStack() as patches:
             patches.enter_context(patch.object(TritonBlock, "run", watched_block))
-            patches.enter_context(patch.object(TokenRouter, "run", watched_router))
+            patches.enter_context(patch.object(TokenRouter, "_launch", watched_router))
             patches.enter_context(patch.object(self._runtime, "watcher", watched_launch))
             for kind in SingleProduct, JoinedProduct, SeparateProduct:
                 watched = partialmethod(watched_product, kind.run)

@@ -1,11 +1,11 @@
 """Check that the kernels write every element of a result.
 
 Scratch may stay partly unwritten: split-K partials do, and so do the rows of routes that name no
-expert. So the check is on what the plans and the quantizers return, and on nothing else. It
+expert. So the check is on what the plans and the launchers return, and on nothing else. It
 follows the tensors that they allocate with `new_empty`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import wraps
@@ -17,9 +17,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from glowplug.backends.triton.attention import TritonAttention
+from glowplug.backends.triton.block.activation import GatedActivation
+from glowplug.backends.triton.block.attention import BlockAttention
+from glowplug.backends.triton.block.gated import GatedProduct
+from glowplug.backends.triton.block.joined import JoinedProduct, SingleProduct
+from glowplug.backends.triton.block.norms import AddNorm
+from glowplug.backends.triton.block.router import TokenRouter
 from glowplug.backends.triton.fused import RmsNormQuantizer, SiluMulQuantizer
 from glowplug.backends.triton.gemm import TritonGemm
 from glowplug.backends.triton.moe import TritonMoe
+from glowplug.backends.triton.rope import NormRope
 from tests.simulator.errors import UnwrittenOutput
 from tests.simulator.global_memory import span_bytes
 from tests.simulator.shared_memory import POISON
@@ -96,14 +103,54 @@ def _values_and_sum(result: tuple) -> list[torch.Tensor]:
     return values if total is None else [*values, total]
 
 
-# The classes whose `run` is checked, and how to find the outputs in what it returns.
+def _every_tensor(results: Sequence) -> list[torch.Tensor]:
+    return [result for result in results if result is not None]
+
+
+def _values(operand: tuple) -> list[torch.Tensor]:
+    return [operand[0]]
+
+
+def _stream_values_and_rows(result: tuple) -> list[torch.Tensor]:
+    stream, operands, rows = result
+    return _every_tensor([stream, *(operand[0] for operand in operands), rows])
+
+
+# The methods that are checked, and how to find the outputs in what each returns.
 _OUTPUTS = {
-    TritonGemm: _the_result,
-    TritonMoe: _the_result,
-    TritonAttention: _the_result,
-    RmsNormQuantizer: _values_and_sum,
-    SiluMulQuantizer: _values_and_sum,
+    (TritonGemm, "run"): _the_result,
+    (TritonMoe, "run"): _the_result,
+    (TritonMoe, "run_as_parts"): _the_result,
+    (TritonAttention, "run"): _the_result,
+    (RmsNormQuantizer, "run"): _values_and_sum,
+    (SiluMulQuantizer, "run"): _values_and_sum,
+    (AddNorm, "run"): _stream_values_and_rows,
+    (SingleProduct, "run"): _every_tensor,
+    (JoinedProduct, "run"): _every_tensor,
+    (GatedProduct, "run"): _the_result,
+    (GatedActivation, "run"): _values,
+    (NormRope, "run"): _every_tensor,
+    (NormRope, "run_on_parts"): _every_tensor,
+    (BlockAttention, "run"): _values,
+    (TokenRouter, "run"): _every_tensor,
+    (TokenRouter, "run_with_norm"): _every_tensor,
 }
+
+
+@contextmanager
+def _following_allocations(caller: str) -> Iterator[_Allocations]:
+    """A checked call inside another shares its notes, since the outer one may return its result."""
+    allocations = _current.get()
+    if allocations is not None:
+        yield allocations
+        return
+    allocations = _Allocations(caller)
+    token = _current.set(allocations)
+    try:
+        with allocations:
+            yield allocations
+    finally:
+        _current.reset(token)
 
 
 def _checked(run: Callable, outputs_of: Callable, runtime: Any) -> Callable:
@@ -111,13 +158,8 @@ def _checked(run: Callable, outputs_of: Callable, runtime: Any) -> Callable:
     def checked_run(launcher: Any, *args: Any, **kwargs: Any) -> Any:
         if launcher.runtime is not runtime or _allows_unwritten.get():
             return run(launcher, *args, **kwargs)
-        allocations = _Allocations(run.__qualname__)
-        token = _current.set(allocations)
-        try:
-            with allocations:
-                result = run(launcher, *args, **kwargs)
-        finally:
-            _current.reset(token)
+        with _following_allocations(run.__qualname__) as allocations:
+            result = run(launcher, *args, **kwargs)
         for output in outputs_of(result):
             allocations.check(output)
         return result
@@ -129,8 +171,7 @@ def _checked(run: Callable, outputs_of: Callable, runtime: Any) -> Callable:
 def checking_outputs(runtime: Any) -> Iterator[None]:
     """Raise `UnwrittenOutput` from any call on `runtime` that returns an unwritten element."""
     with ExitStack() as stack:
-        for owner, outputs_of in _OUTPUTS.items():
-            stack.enter_context(
-                patch.object(owner, "run", _checked(owner.run, outputs_of, runtime))
-            )
+        for (owner, name), outputs_of in _OUTPUTS.items():
+            checked = _checked(getattr(owner, name), outputs_of, runtime)
+            stack.enter_context(patch.object(owner, name, checked))
         yield

@@ -7,6 +7,7 @@ import pytest
 import glowplug as gp
 from glowplug.jit.runtime import standing_in
 from glowplug.ops.gemm import reference
+from tests.decoder.support import DESIGNS, make_block, run_in_steps
 from tests.simulator import errors
 from tests.simulator.comparing import comparing
 from tests.simulator.planting import SWAPPED_MMA_OPERANDS, Fault
@@ -92,6 +93,29 @@ def test_a_fault_raises_its_own_error(target, fault, error, message):
         small_gemm()
 
 
+def step_a_block(name, tokens):
+    design = replace(DESIGNS[name], hidden=128, heads=1, kv_heads=1, width=128)
+    x = uneven(tokens, design.hidden, dtype=design.dtype)
+    run_in_steps(design, [make_block(design, "triton")], None, [x], [(tokens,)])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name", "tokens"),
+    [
+        ("add_norm", "llama", 3),
+        pytest.param("joined_gemm", "llama", 3, marks=pytest.mark.full),
+        pytest.param("norm_rope", "llama", 3, marks=pytest.mark.full),
+        pytest.param("rope_attention", "llama", 1, marks=pytest.mark.full),
+        pytest.param("gated_gemm", "llama", 1, marks=pytest.mark.full),
+        pytest.param("route_tokens", "qwen3-moe", 1, marks=pytest.mark.full),
+    ],
+)
+def test_a_fused_blocks_kernel_must_write_its_result(kernel, name, tokens):
+    no_store = Fault(kernel, r"(@%p\d+\s+)?st\.global[^;]*;", "")
+    with simulating(runtime_with(no_store, "sm120")), pytest.raises(errors.UnwrittenOutput):
+        step_a_block(name, tokens)
+
+
 def test_an_error_names_the_source_line_and_the_binary():
     target, fault, error, _ = FAULTS["misaligned store"]
     with simulating(runtime_with(fault, target)), pytest.raises(error) as raised:
@@ -121,6 +145,14 @@ def test_the_comparison_with_a_gpu_notices_a_difference(fault, agrees):
     assert output.elements == actual.numel()
     assert (output.too_far == 0) == agrees
     assert (output.equal_bits == output.elements) == agrees
+
+
+@pytest.mark.full
+def test_the_comparison_skips_an_output_that_only_views_the_other():
+    gpu = runtime_with(None, "sm120")
+    with standing_in(gpu, "cpu"), PoisonedMemory(), comparing(gpu) as comparisons:
+        step_a_block("llama", tokens=3)
+    assert {each.argument for each in comparisons if "gemm" in each.kernel} == {"out_ptr"}
 
 
 def test_a_split_with_no_keys_hides_no_difference_in_the_others():

@@ -13,6 +13,7 @@ import glowplug as gp
 from glowplug.jit import runtime as runtimes
 from tests.backends.triton.cases import parse
 from tests.backends.triton.test_fused import fused, inputs_of
+from tests.decoder.support import DESIGNS, make_block, random_sequences, run_in_steps
 from tests.simulator.comparing import comparing
 from tests.simulator.runtime import ARCHITECTURES
 from tests.support import BF16, FP8, FP16, Batch, PoisonedMemory, experts, routing, uneven, weight
@@ -184,3 +185,14 @@ def test_moe(gpu, agreeing, recipe, tokens):
         kernels.append("sort_routes")
     with agreeing(*kernels):
         layer(*(tensor.to(gpu.device) for tensor in inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "own_kernels"),
+    [("gemma3", ("gated_gemm", "gated_activation")), ("qwen3-moe", ("route_tokens",))],
+)
+def test_a_fused_block(name, own_kernels, gpu, agreeing):
+    design, steps = DESIGNS[name], [(40, 3), (1, 1)]
+    block = make_block(design, "triton", gpu.device)
+    with agreeing("add_norm", "joined_gemm", "norm_rope", "rope_attention", *own_kernels):
+        run_in_steps(design, [block], None, random_sequences(design, steps), steps)

@@ -62,7 +62,7 @@ class GatedProduct:
     def __init__(self, plans: Sequence[TritonGemm], act_fn: str, runtime: Runtime) -> None:
         """`plans` are those of gate and up, or that of one layer which stores gate above up."""
         plan = plans[0]
-        self._runtime = runtime
+        self.runtime = runtime
         self._spec = plan.spec
         is_stacked = len(plans) == 1
         self.width = plan.spec.n // 2 if is_stacked else plan.spec.n
@@ -82,7 +82,7 @@ class GatedProduct:
             )
 
     def _binary(self, plan: TritonGemm, block_m: int, act_fn: str) -> Binary:
-        activations = Activations(plan.spec, self._runtime)
+        activations = Activations(plan.spec, self.runtime)
         arguments = plan.main_loop_arguments(self._variant(block_m), activations, plan.spec.k)
         del arguments["x_scale_ptr"], arguments["row_scale_ptr"]
         return GATED_GEMM.binary(
@@ -94,12 +94,12 @@ class GatedProduct:
             up_bias_ptr=plan.spec.dtype,
             out_ptr=plan.spec.dtype,
             ACT_FN=act_fn,
-            PDL=has_dependent_launch(self._runtime),
+            PDL=has_dependent_launch(self.runtime),
         )
 
     def _variant(self, block_m: int) -> Variant:
         """Return the tile, with as many stages as leave room for the SM's other program."""
-        target = self._runtime.target
+        target = self.runtime.target
         # 16-bit weights take half as many columns, so that no step reads over 128 bytes of a row.
         block_k = 128 if get_format(self._spec.format).quantized else 64
         step_bytes = self._weight_bytes(block_k) + block_m * block_k * self._spec.dtype.itemsize
@@ -143,7 +143,7 @@ class GatedProduct:
         gate, up = buffers[0], buffers[-1]
         out = x.new_empty((tokens, width))
         bias, up_bias = gate.get("bias"), up.get("bias")
-        self._runtime.launch(
+        self.runtime.launch(
             self._binaries[bisect_left(self._last_tokens, tokens)],
             self._grid,
             x,

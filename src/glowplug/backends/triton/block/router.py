@@ -54,7 +54,7 @@ class TokenRouter:
             raise Refusal(
                 f"the router holds rows of up to {WIDEST_NORM} values; got {spec.hidden_size}"
             )
-        self._runtime = runtime
+        self.runtime = runtime
         self._num_experts = num_experts
         self._top_k = spec.top_k
         self._renormalize = int(renormalize)
@@ -106,7 +106,7 @@ class TokenRouter:
         bias = router.bias
         ids = rows.new_empty((tokens, self._top_k), dtype=torch.int32)
         route_weights = rows.new_empty((tokens, self._top_k), dtype=torch.float32)
-        self._runtime.launch(
+        self.runtime.launch(
             self.binary,
             (tokens if normalizes else ceil_div(tokens, _MIN_TILE), 1, 1),
             *norm_inputs,
