@@ -116,6 +116,11 @@ def _stream_values_and_rows(result: tuple) -> list[torch.Tensor]:
     return _every_tensor([stream, *(operand[0] for operand in operands), rows])
 
 
+def _stream_parts_and_squares(result: tuple) -> list[torch.Tensor]:
+    stream, parts, late_norm = result
+    return [stream, *parts, late_norm.squares]
+
+
 # The methods that are checked, and how to find the outputs in what each returns.
 _OUTPUTS = {
     (TritonGemm, "run"): _the_result,
@@ -127,6 +132,7 @@ _OUTPUTS = {
     (AddNorm, "run"): _stream_values_and_rows,
     (SingleProduct, "run"): _every_tensor,
     (JoinedProduct, "run"): _every_tensor,
+    (JoinedProduct, "run_with_norm"): _stream_parts_and_squares,
     (GatedProduct, "run"): _the_result,
     (GatedActivation, "run"): _values,
     (NormRope, "run"): _every_tensor,
