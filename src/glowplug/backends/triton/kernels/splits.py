@@ -72,8 +72,9 @@ def _merge(
     peak = tl.full(first_parts.shape, -1e30, tl.float32)
     for first in range(0, used_splits, AT_ONCE):
         lses, partials = (), ()
+        remaining = tl.where(live, used_splits - first, 0)
         for index in tl.static_range(AT_ONCE):
-            mask = live & (first + index < used_splits)
+            mask = index < remaining
             lses += (tl.load(lse_ptrs + index, mask, other=float("-inf")),)
             partials += (tl.load(partial_ptrs + index * HEAD_DIM, mask, other=0.0),)
         lse_ptrs += AT_ONCE
