@@ -14,7 +14,11 @@ from glowplug.jit.runtime import Runtime, standing_in
 from glowplug.ops.block import Branch, Norm, Residual
 from glowplug.ops.limits import Limits
 from glowplug.selection import select_on
-from tests.backends.triton.test_machine_code import faults, machine_code
+from tests.backends.triton.test_machine_code import (
+    faults,
+    has_barrier_before_pipeline,
+    machine_code,
+)
 from tests.support import BF16, FORMATS, FP16, TARGETS, pairwise
 
 META = torch.device("meta")
@@ -278,6 +282,7 @@ def check_machine_code(target, **options):
         assert code.loop_load_bytes == gemm_code.loop_load_bytes, binary
         assert len(code.main_loop) <= 1.1 * len(gemm_code.main_loop), binary
         if binary.pointers["hidden_ptr"] is not None:
+            assert has_barrier_before_pipeline(code), binary
             # The registers of the norm's first half must not keep a program off its SM.
             threads = config.variant.programs_per_sm * 32 * binary.warps
             assert threads * round_up(code.registers, 8) <= 2**16, binary

@@ -13,7 +13,11 @@ from glowplug.backends.triton.block.router import TokenRouter
 from glowplug.jit.runtime import offline_runtime, runtime_for
 from glowplug.ops.block import Branch, Norm, Residual, Router
 from tests.backends.triton.cases import VALUE_TARGETS, marked
-from tests.backends.triton.test_machine_code import faults, machine_code
+from tests.backends.triton.test_machine_code import (
+    faults,
+    has_barrier_before_pipeline,
+    machine_code,
+)
 from tests.support import BF16, FP16, TARGETS, pairwise
 
 
@@ -205,6 +209,7 @@ def test_machine_code(target, experts, dtype):
     build, code = machine_code(binary, target)
     assert code.mma
     assert code.pipelined
+    assert has_barrier_before_pipeline(code)
     assert binary.constants["PDL"] == (target != "sm89")
     tile_bytes = binary.constants["BLOCK_EXPERTS"] * binary.constants["BLOCK_K"] * dtype.itemsize
     assert code.loop_load_bytes[16] * 16 * 32 * binary.warps >= tile_bytes

@@ -29,6 +29,16 @@ def binaries(spec, target):
     return dict.fromkeys(gp.select(spec, target, "triton").plan.binaries(Limits(2**30)))
 
 
+def has_barrier_before_pipeline(code):
+    """Whether a barrier lies between a prologue's last store and the pipeline's first load.
+
+    The simulator does not see races through global memory.
+    """
+    opcodes = [op.partition(".")[0] for op in code.opcodes]
+    prologue = [op for op in opcodes[: opcodes.index("LDGSTS")] if op in ("STG", "BAR")]
+    return "STG" in prologue and prologue[-1] == "BAR"
+
+
 def faults(binary, target):
     """Yield each way in which a binary falls short."""
     try:
