@@ -29,7 +29,7 @@ def test_one_graph_decodes_at_every_length(name, num_seqs):
     gp.warm_up(stack.blocks, max_tokens=num_seqs, max_seqs=num_seqs, max_seq_len=length)
 
     def inputs_at(position):
-        return sequences[:, position].to(CUDA), *stack.describe([1] * num_seqs)
+        return sequences[:, position].to(CUDA, copy=True), *stack.describe([1] * num_seqs)
 
     def tensors_of(x, batch, rotation):
         return x, batch.slots, batch.seq_lens, *rotation

@@ -252,7 +252,6 @@ def test_the_gated_product_covers_decode_on_any_gpu(target, most, widths, k):
             y = product.run(buffers, x)
             assert y.shape == (tokens, sum(widths) // 2)
             assert runtime.launches[-1][0] == product.binaries(Limits(tokens))[-1]
-            assert x.nbytes + y.nbytes <= product.scratch_bytes(Limits(tokens))
 
 
 def test_a_narrow_mlp_with_long_rows_is_left_to_split_k_on_a_large_gpu():

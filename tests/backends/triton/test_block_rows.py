@@ -225,8 +225,6 @@ def test_add_norm_gives_the_operands_of_the_plain_quantizers(device, recipe, lay
     assert_rounded_alike(rows, norm_oracle(stream.cpu().float(), norm))
     for operand, scale in zip(operands, scales or [None], strict=True):
         assert_same_operand(operand, activations.prepare(rows, scale), layout)
-    used = nbytes(stream, rows) + sum(nbytes(*operand) for operand in operands)
-    assert used <= launcher.scratch_bytes(TOKENS)
 
 
 @pytest.mark.parametrize("copies", [1, 2])

@@ -131,11 +131,6 @@ class GatedProduct:
         """Return all that it may launch within `limits`, whatever the SM count."""
         return self._binaries[: bisect_left(self._last_tokens, limits.tokens) + 1]
 
-    def scratch_bytes(self, limits: Limits) -> int:
-        """Return a bound on the memory of its input and its result."""
-        tokens = min(limits.tokens, self._max_tokens)
-        return tokens * (self._spec.k + self.width) * self._spec.dtype.itemsize
-
     def run(self, buffers: Sequence[Buffers], x: Tensor) -> Tensor:
         """x: aligned [tokens, k] -> [tokens, width]. `buffers` has an entry for each layer."""
         tokens = x.shape[0]

@@ -48,7 +48,6 @@ class AddNorm(OperandWriter):
         if spec.k % VECTOR:
             raise Refusal(f"the norm kernel needs a width that {VECTOR} divides; got {spec.k}")
         super().__init__(spec, activations)
-        self._dtype = spec.dtype
         self._quantizes = activations.quantizer is not None
         self.binary = ADD_NORM.binary(
             **add_norm_variant(spec.k, spec.dtype),
@@ -57,13 +56,6 @@ class AddNorm(OperandWriter):
             **self.operand_variant(),
             PDL=has_dependent_launch(self.runtime),
         )
-
-    def scratch_bytes(self, tokens: int) -> int:
-        """Return a bound on the memory of all that `run` returns, for aligned inputs."""
-        row_tensors = 2 if self._quantizes else 1
-        copies = self.max_copies if self.static else 1
-        row_bytes = self.k * self._dtype.itemsize
-        return row_tensors * tokens * row_bytes + copies * self.operand_bytes(tokens)
 
     def run(
         self,
