@@ -5,7 +5,6 @@ import gc
 import pickle
 import weakref
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -381,18 +380,3 @@ def test_a_forward_that_is_patched_into_the_class_runs(ids, monkeypatch):
 
     monkeypatch.setattr(type(model), "forward", negated)
     assert error(decode_once(model, ids).logits, -expected) < 1e-4
-
-
-@pytest.mark.gpu
-def test_the_host_may_run_far_ahead_of_its_uploads():
-    from glowplug.hf.transfers import Download, upload_into
-
-    values, received = np.zeros(16, np.int32), []
-    destination = torch.zeros(16, dtype=torch.int32, device="cuda")
-    # About half a second, for which no copy runs.
-    torch.cuda._sleep(2**30)
-    for index in range(200):
-        values[:] = index
-        upload_into(destination, values)
-        received.append(Download(destination))
-    assert [download.wait().tolist() for download in received] == [[i] * 16 for i in range(200)]

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,6 +24,8 @@ def test_graphs_give_eager_results_before_and_after_a_reload(family, monkeypatch
     eager, replays, replay = copy.deepcopy(model), [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or replay(g))
     gp.warm_up(model, max_tokens=64, cudagraph_capture_sizes=[1, 4], max_seq_len=1024)
+    # Warmup replays graphs of its own, to check dependent launch.
+    replays.clear()
     with gp.freeze():
         for lengths in (9,), (9, 2, 5), (9,):
             batch = {name: tensor.cuda() for name, tensor in padded(*lengths).items()}
@@ -60,3 +63,17 @@ def test_decode_steps_never_wait_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert cache.get_seq_length() == 75
+
+
+def test_the_host_may_run_far_ahead_of_its_uploads():
+    from glowplug.hf.transfers import Download, upload_into
+
+    values, received = np.zeros(16, np.int32), []
+    destination = torch.zeros(16, dtype=torch.int32, device="cuda")
+    # About half a second, for which no copy runs.
+    torch.cuda._sleep(2**30)
+    for index in range(200):
+        values[:] = index
+        upload_into(destination, values)
+        received.append(Download(destination))
+    assert [download.wait().tolist() for download in received] == [[i] * 16 for i in range(200)]

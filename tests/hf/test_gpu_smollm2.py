@@ -59,6 +59,8 @@ def test_it_generates_from_graphs_with_no_late_compile(form, monkeypatch, record
     # Before the warmup, which keeps the bound `replay` of each graph that it captures.
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted_replay)
     gp.warm_up(model, max_tokens=256, cudagraph_capture_sizes=[1, 4], max_seq_len=1024)
+    # Warmup replays graphs of its own, to check dependent launch.
+    replayed.clear()
     worst_error = 0.0
     # Three rows are padded to the graph for four.
     for batch in 1, 3:

@@ -132,6 +132,6 @@ def test_inspect_names_an_unsafe_binary_and_fails(glowplug, monkeypatch):
     status, out, err = glowplug(*command, "--max-tokens", 1, "--json")
     unsafe = [each["name"] for each in json.loads(out)["binaries"] if each["wgmma_hazards"]]
     assert status == 1
-    assert [name.partition("[")[0] for name in unsafe] == ["gemm"]
+    assert [name.partition("[")[0] for name in unsafe] == ["gemm", "joined_gemm", "gated_gemm"]
     assert f"{unsafe[0]} can give wrong results" in err
     assert "UNSAFE" in glowplug(*command, "--max-tokens", 1)[1]

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from glowplug.backends import get_backend
+from glowplug.backends.compiled import CompiledBackend
 from glowplug.decoder import Residual
 from glowplug.decoder.planning import select_block
 from glowplug.errors import FallbackWarning, NoBackendError
@@ -77,6 +79,14 @@ def count_launches(
         return _StepCounter(runtime, backend, context).count(model)
 
 
+@dataclass(frozen=True)
+class _Ends:
+    """The launches that differ if a block is the model's first, or its last."""
+
+    saved_if_first: int = 0
+    final_norm: int = 0
+
+
 class _CountingRuntime(Runtime):
     def __init__(self, target: Target) -> None:
         super().__init__(target, torch.device("meta"))
@@ -127,19 +137,22 @@ class _StepCounter:
     context: int
 
     def count(self, model: ModelSpecs) -> StepLaunches:
-        total, final_norm = 0, 0
+        total = 0
+        ends = []
         not_counted = [_OUTSIDE_BLOCKS]
         other_layers = Counter({group.spec: group.count for group in model.layers})
         blocks = []
         for group in model.blocks:
-            block, finish = self._count_block(group)
+            block, block_ends = self._count_block(group)
             blocks.append(block)
             not_counted += block.not_counted
             if block.refusal is None:
                 for layer in (*group.spec.layers, *_routers_of(group.spec, model)):
                     other_layers[layer] -= group.count
                 total += group.count * len(block.kernels or ())
-                final_norm = finish
+                ends.append(block_ends)
+        if ends:
+            total += ends[-1].final_norm - ends[0].saved_if_first
         if model.unfused or any(block.refusal for block in blocks):
             not_counted.append(_BETWEEN_LAYERS)
         if model.unsupported:
@@ -150,33 +163,34 @@ class _StepCounter:
                 launches, missing = self._count_layer(spec)
                 total += count * launches
                 not_counted += missing
-        return StepLaunches(tuple(blocks), total + final_norm, tuple(dict.fromkeys(not_counted)))
+        return StepLaunches(tuple(blocks), total, tuple(dict.fromkeys(not_counted)))
 
-    def _count_block(self, group: BlockGroup) -> tuple[BlockLaunches, int]:
-        """Also return the launches of the final norm, should such a block be the last."""
+    def _count_block(self, group: BlockGroup) -> tuple[BlockLaunches, _Ends]:
         spec = group.spec
         try:
             selection = select_block(spec, self.runtime, self.backend)
         except NoBackendError as error:
-            return BlockLaunches(group, refusal=str(error)), 0
+            return BlockLaunches(group, refusal=str(error)), _Ends()
         if selection.plan is None:
-            return BlockLaunches(group, refusal=selection.refusal), 0
+            return BlockLaunches(group, refusal=selection.refusal), _Ends()
         notes = selection.plan.notes
         can_run, missing = self._check_backends(spec.layers)
         if not can_run:
-            return BlockLaunches(group, notes=notes, not_counted=missing), 0
+            return BlockLaunches(group, notes=notes, not_counted=missing), _Ends()
 
         block = meta_modules.make_block(spec, self.backend)
         inputs = meta_modules.decode_batch(spec.attention, self.context)
         rotation = meta_modules.decode_rotation(spec)
         embeddings = meta_modules.empty(1, spec.hidden_size, dtype=spec.dtype)
-        # Every block but the first also adds what the one before it has left pending.
-        residual = block(Residual(embeddings), *inputs, rotation)
+        with self.runtime.recording() as kernels_if_first:
+            residual = block(Residual(embeddings), *inputs, rotation)
+        # Every other block also adds what the one before it has left pending.
         with self.runtime.recording() as kernels:
             residual = block(residual, *inputs, rotation)
         with self.runtime.recording() as finish:
             block.finish(residual, block.attention_norm)
-        return BlockLaunches(group, None, notes, tuple(kernels), missing), len(finish)
+        ends = _Ends(saved_if_first=len(kernels) - len(kernels_if_first), final_norm=len(finish))
+        return BlockLaunches(group, None, notes, tuple(kernels), missing), ends
 
     def _count_layer(self, spec: Spec) -> tuple[int, tuple[str, ...]]:
         """Return the launches of a layer that is called on its own, and what they leave out."""
@@ -197,10 +211,14 @@ class _StepCounter:
         """Return whether these layers can all run here, and which launches would go unseen."""
         can_run, missing = True, []
         for spec in layers:
-            name = select_on(spec, self.runtime, self.backend).backend
-            if name == "b12x":
-                missing.append("b12x's own kernels")
-            elif name != "triton" and (name, spec.op) != ("torch", GemmSpec.op):
+            selection = select_on(spec, self.runtime, self.backend)
+            name = selection.backend
+            backend = get_backend(name)
+            if isinstance(backend, CompiledBackend):
+                has_own_compiler = backend.store_type is not None
+                if has_own_compiler:
+                    missing.append(f"{name}'s own kernels")
+            elif not (selection.plan.is_fallback and isinstance(spec, GemmSpec)):
                 # The torch back end's other ops read values, and a plugin might compile.
                 can_run = False
                 missing.append(f"whatever needs {spec.op} on the {name} back end")

@@ -88,14 +88,14 @@ def test_routed_rows(device):
     routed[:, :64] = torch.randn(4, 64)
     ids = torch.zeros(4, dtype=torch.int32, device=device)
     pointers = {"routed_ptr": BF16, "ids_ptr": torch.int32, "out_ptr": BF16}
-    binary = SUM_ROUTES.binary(**pointers, TOP_K=1, BLOCK=64, warps=1)
+    binary = SUM_ROUTES.binary(**pointers, TOP_K=1, BLOCK=64, PDL=False, warps=1)
     runtime.launch(binary, (4, 1, 1), routed, ids, out, n, 1, 1)
     assert torch.equal(out[:, :64], routed[:, :64])
 
 
 def test_output_rows(device):
     layer = gp.Linear(weight("nvfp4", 128, 128).to(device), backend="triton")
-    binary = layer.selection.plan._configs[0].binary
+    binary = layer.selection.plan.configs[0].binary
     x, n = uneven(4, 128, dtype=BF16).to(device), 2**30 - 128
     out = torch.empty(4, n, dtype=BF16, device=device)
     weights = layer.weight_values, layer.weight_scales, layer.weight_global_scale
