@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import glowplug as gp
-from glowplug.bench import faults, machine, measurer, races, selfcheck, worker_main
+from glowplug.bench import block_check, faults, machine, measurer, races, selfcheck, worker_main
 from glowplug.bench.peers import torch as torch_peers
 from glowplug.bench.peers.base import Call, Peer
 from glowplug.bench.timing import Timing
@@ -96,6 +96,7 @@ def main():
     sizes = map(int, os.environ.get("FAULTY_SIZES", "").split())
     specs = [gp.GemmSpec(n, K) for n in sizes]
     selfcheck.specs_to_check = lambda dtype: specs
+    block_check.DESIGNS = ()
     selfcheck._cases = lambda selection: [selfcheck.Case(selection.spec, 1)]
     selfcheck.warm_up = measurer.warm_up = gpu.warm_up
 

@@ -12,7 +12,7 @@ import torch
 
 import glowplug as gp
 from glowplug.backends.triton.tables import built_in_table
-from glowplug.bench import kernels, machine, measurer, runner, selfcheck, workers
+from glowplug.bench import block_check, kernels, machine, measurer, runner, selfcheck, workers
 from glowplug.bench.cases import Case
 from glowplug.bench.peers import torch as torch_peers
 from glowplug.bench.peers.base import Call, Peer
@@ -166,7 +166,9 @@ def test_a_run_that_is_cut_short_has_done_its_goals_first(bench, monkeypatch, ho
 
 @pytest.mark.full
 @pytest.mark.triton_version
-def test_check_passes_on_every_back_end(device, capsys):
+def test_check_passes_on_every_back_end(device, capsys, monkeypatch):
+    # `test_block_check.py` runs the blocks' other cases.
+    monkeypatch.setattr(block_check, "SIZES", block_check.SIZES[:1])
     assert run(["check", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["failed"] == 0
@@ -178,6 +180,7 @@ def test_check_passes_on_every_back_end(device, capsys):
 def test_check_names_what_is_wrong(device, capsys, monkeypatch):
     specs = gp.GemmSpec(64, 64), gp.AttentionSpec(1, 1, 16), gp.AttentionSpec(1, 1, 512)
     monkeypatch.setattr(selfcheck, "specs_to_check", lambda dtype: specs)
+    monkeypatch.setattr(block_check, "DESIGNS", ())
     assert run(["check"]) == 1
     text = capsys.readouterr().out
     assert "FAILED at 3: wrong answer" in text

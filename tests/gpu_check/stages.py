@@ -41,6 +41,7 @@ VALUES_TESTS = StageTests(
     files=(
         "tests/backends/triton/**/test_*.py",
         "tests/**/test_on_kernels.py",
+        "tests/bench/test_block_check.py",
         "tests/decoder/test_as_a_module.py",
         "tests/extend/test_kernels.py",
         "tests/fusion/test_launch_counts.py",

@@ -37,10 +37,17 @@ class Operands(RandomTensors):
         if spec != self._last_spec:
             # Free the old weights first: the device may not hold two layers.
             self._last_spec, self._last_weights = None, {}
-            for group in OPS[spec.op].weight_groups(spec):
-                self._last_weights |= self.weight_group(spec, group)
+            self._last_weights = self.new_weights(spec)
             self._last_spec = spec
         return self._last_weights
+
+    def new_weights(self, spec: Spec) -> dict[str, QuantizedWeight]:
+        """As `weights`, but they are drawn anew, so two layers of one spec differ."""
+        weights: dict[str, QuantizedWeight] = {}
+        if isinstance(spec, WeightedSpec):
+            for group in OPS[spec.op].weight_groups(spec):
+                weights |= self.weight_group(spec, group)
+        return weights
 
 
 class Problem(Generic[S, Inputs]):

@@ -1,7 +1,7 @@
 """`glowplug check`: compare back ends with the float32 references, on this machine.
 
-Each op says which specs and sizes to check. On a GPU the cases run in a worker process, so one
-that breaks CUDA fails alone.
+Each op says which specs and sizes to check, and `block_check.py` those of the fused block. On a
+GPU the cases run in a worker process, so one that breaks CUDA fails alone.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from glowplug._util.checks import check_choice, check_dtype, dtype_name
-from glowplug.backends import backend_names
-from glowplug.bench import faults, races
+from glowplug.backends import backend_names, get_backend
+from glowplug.backends.base import Backend
+from glowplug.bench import block_check, faults, races
+from glowplug.bench.block_check import BLOCK_OP, BlockCase, BlockProblem
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import check_answer, our_call
 from glowplug.bench.precompile import precompile
@@ -21,11 +23,13 @@ from glowplug.bench.problems import Operands, Problem, make_problem
 from glowplug.bench.results import reason
 from glowplug.bench.watcher import watching
 from glowplug.bench.workers import LocalWorker, Worker, WorkerLost, start_worker
+from glowplug.decoder.planning import select_block
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.base import Layer
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import OPS, Spec
+from glowplug.ops.block import BlockSpec
 from glowplug.ops.limits import Limits
 from glowplug.selection import Selection, select_on
 from glowplug.warmup import WarmupError
@@ -72,7 +76,7 @@ def self_check(
 ) -> Iterator[Outcome]:
     """Check `backend`, or with "auto" all of them, and yield each outcome as it is known.
 
-    Given the name of an `op`, only that op's cases run.
+    Given the name of an `op`, or "block", only its cases run.
     """
     # The least preferred back end is the simplest, so it goes first.
     names = reversed(backend_names()) if backend == "auto" else [backend]
@@ -104,7 +108,7 @@ def _check_backend(worker: Worker, backend: str, op: str | None = None) -> Itera
         return
     for fields in listing["without_plan"]:
         yield Outcome(**fields)
-    cases = [Case.from_dict(fields) for fields in listing["cases"]]
+    cases = [_case_from(fields) for fields in listing["cases"]]
     if not cases:
         return
     limits = _limits_covering(cases)
@@ -120,17 +124,21 @@ def _check_backend(worker: Worker, backend: str, op: str | None = None) -> Itera
             yield Outcome(**fields)
 
 
-def _limits_covering(cases: Sequence[Case]) -> Json:
+def _case_from(fields: Json) -> Case | BlockCase:
+    return BlockCase.from_dict(fields) if fields["op"] == BLOCK_OP else Case.from_dict(fields)
+
+
+def _limits_covering(cases: Sequence[Case | BlockCase]) -> Json:
     """Return the fields of the least `Limits` that cover the cases."""
-    longest_context = max(case.context for case in cases)
+    longest_context = max(case.call_size.context for case in cases)
     return {
         "max_tokens": max(case.call_size.total_tokens for case in cases),
-        "max_seqs": max(case.seqs for case in cases),
+        "max_seqs": max(case.call_size.seqs for case in cases),
         "max_seq_len": longest_context if longest_context > 0 else Limits().max_seq_len,
     }
 
 
-def _outcome(backend: str, case: Case, status: str, **details: Any) -> Outcome:
+def _outcome(backend: str, case: Case | BlockCase, status: str, **details: Any) -> Outcome:
     return Outcome(backend, layer=case.layer, size=case.size, status=status, **details)
 
 
@@ -167,11 +175,11 @@ class Checker:
         self._on_gpu = self._runtime is not None and self._runtime.on_gpu
         self._dtype = check_dtype("dtype", dtype)
         self._progress = progress
-        self._warmed: set[tuple[str, Spec]] = set()
+        self._warmed: set[tuple[str, Spec | BlockSpec]] = set()
 
     def list_cases(self, backend: str, op: str | None) -> Json:
         """Return the `cases` to check, and an outcome for each spec that is `without_plan`."""
-        cases: list[Case] = []
+        cases: list[Case | BlockCase] = []
         without_plan: list[Outcome] = []
         for spec in specs_to_check(self._dtype):
             if op is not None and spec.op != op:
@@ -184,31 +192,59 @@ class Checker:
             except Exception as error:
                 why = reason(error)
                 without_plan.append(Outcome(backend, str(spec), _ANY, "failed", reason=why))
+        if op in (None, BLOCK_OP):
+            block_cases, unfused = self._list_block_cases(backend)
+            cases += block_cases
+            without_plan += unfused
         return {
             "cases": [case.to_dict() for case in cases],
             "without_plan": [asdict(outcome) for outcome in without_plan],
         }
 
+    def _list_block_cases(self, backend: str) -> tuple[list[BlockCase], list[Outcome]]:
+        """Return the cases of the blocks that `backend` fuses, and why it did not fuse others."""
+        cases: list[BlockCase] = []
+        unfused: list[Outcome] = []
+        if type(get_backend(backend)).plan_block is Backend.plan_block:
+            return cases, unfused
+        for design in block_check.DESIGNS:
+            try:
+                selection = select_block(design.spec(self._dtype), self._runtime, backend)
+            except NoBackendError:
+                # The layers' own cases say why the back end refuses them.
+                continue
+            except Exception as error:
+                unfused.append(Outcome(backend, str(design), _ANY, "failed", reason=reason(error)))
+                continue
+            if selection.plan is None:
+                why = selection.refusal
+                unfused.append(Outcome(backend, str(design), _ANY, "skipped", reason=why))
+            else:
+                cases += [BlockCase(design, self._dtype, size) for size in block_check.SIZES]
+        return cases, unfused
+
     def compile(self, backend: str, cases: list[Json], limits: Json) -> None:
         """Build the binaries of all the cases in parallel."""
         if self._runtime is not None and self._on_gpu:
-            specs = [Case.from_dict(case).spec for case in cases]
+            specs = [_case_from(case).spec for case in cases]
             precompile(specs, self._runtime, backend, Limits(**limits), progress=self._progress)
 
     def check(self, backend: str, case: Json, limits: Json) -> Json:
         """Return the outcome of one case."""
-        return asdict(self._check_case(backend, Case.from_dict(case), limits))
+        return asdict(self._check_case(backend, _case_from(case), limits))
 
-    def _check_case(self, backend: str, case: Case, limits: Json) -> Outcome:
+    def _check_case(self, backend: str, case: Case | BlockCase, limits: Json) -> Outcome:
         try:
             self._warm_up(backend, case.spec, limits)
+            if isinstance(case, BlockCase):
+                return self._compare_with_unfused(backend, case)
             return self._compare_with_reference(backend, case)
         except races.RaceError as race:
             return _outcome(backend, case, "failed", reason=reason(race), variants=[race.variant])
         except Exception as error:
             return _outcome(backend, case, "failed", reason=reason(error), variants=[])
 
-    def _warm_up(self, backend: str, spec: Spec, limits: Json) -> None:
+    def _warm_up(self, backend: str, spec: Spec | BlockSpec, limits: Json) -> None:
         """Warm each layer once, since a back end may launch kernels there that no case does."""
         if not self._on_gpu or (backend, spec) in self._warmed:
             return
@@ -216,6 +252,16 @@ class Checker:
         # What fails in the warmup fails again in the case, which reports it.
         with faults.running("the layer's warmup"), suppress(WarmupError):
             warm_up([spec], **limits, backend=backend, progress=False)
+
+    def _compare_with_unfused(self, backend: str, case: BlockCase) -> Outcome:
+        """Return the outcome of a block's case that passes, or raise."""
+        repeats = races.REPEATS if self._on_gpu else 0
+        problem = BlockProblem(case, backend, self._operands.device)
+        with watching(self._runtime, repeats) as watcher:
+            error = problem.check()
+        return _outcome(
+            backend, case, "passed", error=error, repeats=repeats if watcher.repeated else 0
+        )
 
     def _compare_with_reference(self, backend: str, case: Case) -> Outcome:
         """Return the outcome of a case that passes, or raise."""

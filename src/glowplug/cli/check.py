@@ -34,9 +34,10 @@ def check(
     tables: options.Tables = None,
     json: options.Json = False,
     output: options.JsonOutput = None,
-    op: Annotated[str | None, Option(help=f"Only this op ({', '.join(OPS)}).")] = None,
+    op: Annotated[str | None, Option(help=f"Only this op ({', '.join(OPS)}, block).")] = None,
 ) -> int:
     """Compare every usable back end with the reference on this machine."""
+    from glowplug.bench.block_check import BLOCK_OP
     from glowplug.bench.result_file import ResultFile
     from glowplug.bench.selfcheck import self_check
     from glowplug.bench.workers import WorkerError
@@ -45,7 +46,7 @@ def check(
     torch_dtype = check_dtype("dtype", dtype or "bfloat16")
     check_backend_choice(backend)
     if op is not None:
-        check_choice("op", op, OPS)
+        check_choice("op", op, [*OPS, BLOCK_OP])
     options.use_tables(tables)
     result_file = ResultFile(None if output is None else check_output(output))
     device, gpu = _set_up_device()
