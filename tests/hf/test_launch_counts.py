@@ -167,7 +167,7 @@ def test_nothing_compiles_after_a_warmup_from_the_config(name, target, tmp_path,
     with gp.offline(gp.Target(name, card.arch, 101, card.shared_bytes)), gp.freeze():
         model = gp.hf.load(folder, quantize=quantize, device="meta")
         run_every_size(model)
-    assert len(model.glowplug_report.fused) == 2
+        assert len(model.glowplug_report.fused) == 2
 
 
 @pytest.mark.parametrize("target", ["sm90", "sm120", "sm121"])

@@ -67,6 +67,13 @@ def test_a_branch_around_the_wait_is_found_in_machine_code():
     assert "LDG.E R4" in hazard
 
 
+@pytest.mark.parametrize(("trap", "num_hazards"), [("BPT.TRAP 0x1", 0), ("@P1 BPT.TRAP 0x1", 1)])
+def test_nothing_runs_after_a_trap(trap, num_hazards):
+    lines = ["@P0 BRA 0x30", "ACQBULK", "EXIT", trap, "EXIT"]
+    listing = "\n".join(f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate(lines))
+    assert len(list(grid_wait_hazards(parse_listing(listing)))) == num_hazards
+
+
 @pytest.mark.kernel
 @pytest.mark.simulated
 @pytest.mark.parametrize("target", ["sm89", "sm90", "sm120"])

@@ -91,6 +91,9 @@ def _successors(code: Sequence[Instruction]) -> list[list[int]]:
 
 
 def _may_fall_through(instruction: Instruction) -> bool:
+    if instruction.opcode == "BPT.TRAP":
+        # A trap ends the kernel with an error.
+        return bool(instruction.guard)
     if instruction.name not in _DIRECT_JUMPS:
         return True
     # A jump's condition is its guard, or an operand before its target.

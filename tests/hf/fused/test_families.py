@@ -7,13 +7,13 @@ import torch
 
 import glowplug as gp
 from glowplug.decoder.unfused import rms_norm
-from glowplug.hf.fused.families import FAMILIES
 from glowplug.ops.block import NORMS, Norm
 from tests.hf.fused.support import BLOCKS, CASES, prefill_and_decode, stock_model
 from tests.hf.support import error, padded, transformers
 from tests.hf.test_generation import replays  # noqa: F401
 from tests.support import assert_rows_close
 
+FAMILIES = pytest.importorskip("glowplug.hf.fused.families", exc_type=ImportError).FAMILIES
 pytestmark = pytest.mark.filterwarnings("error::glowplug.errors.UnsupportedWarning")
 
 

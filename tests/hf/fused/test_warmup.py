@@ -5,10 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import glowplug as gp
-from glowplug.hf import loading
 from glowplug.jit.runtime import Runtime
 from glowplug.ops.block import BlockSpec
 from tests.hf.fused.support import BLOCKS, stock_model
+
+loading = pytest.importorskip("glowplug.hf.loading", exc_type=ImportError)
 
 
 def meta_model(case, fuse=True, **changes):
