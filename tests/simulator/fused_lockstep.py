@@ -97,6 +97,7 @@ class FusedLockstep:
     @contextmanager
     def _watching_blocks(self) -> Iterator[None]:
         run_block, run_router = TritonBlock.run, TokenRouter._launch
+        run_with_norm = JoinedProduct.run_with_norm
 
         def watched_block(plan: TritonBlock, tensors: Any, residual: Residual, *rest: Any) -> Any:
             call = _BlockCall(before=unfused.finish(residual, None))
@@ -115,6 +116,14 @@ class FusedLockstep:
                 self._products[id(layer_buffers)] = parts.sum(0, dtype=torch.float32)
             return results
 
+        def watched_with_norm(product: Product, buffers: Any, residual: Residual, norm: Any) -> Any:
+            """These parts lack the norm's factor, which attention applies."""
+            hidden, results, late_norm = run_with_norm(product, buffers, residual, norm)
+            factor = (hidden.float().square().mean(1, keepdim=True) + norm.eps).rsqrt()
+            for layer_buffers, parts in zip(buffers, results, strict=True):
+                self._products[id(layer_buffers)] = parts.sum(0, dtype=torch.float32) * factor
+            return hidden, results, late_norm
+
         def watched_launch(binary: Binary, launcher: Any, *arguments: Any) -> None:
             self._launched.append(binary)
             launcher(*arguments)
@@ -122,6 +131,7 @@ class FusedLockstep:
         with ExitStack() as patches:
             patches.enter_context(patch.object(TritonBlock, "run", watched_block))
             patches.enter_context(patch.object(TokenRouter, "_launch", watched_router))
+            patches.enter_context(patch.object(JoinedProduct, "run_with_norm", watched_with_norm))
             patches.enter_context(patch.object(self._runtime, "watcher", watched_launch))
             for kind in SingleProduct, JoinedProduct, SeparateProduct:
                 watched = partialmethod(watched_product, kind.run)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from glowplug._util.integers import ceil_div
 from glowplug.backends.triton.activations import Activations, Operand
-from glowplug.backends.triton.base import aligned, without_padding
+from glowplug.backends.triton.base import TCGEN05_ARCHS, aligned, without_padding
 from glowplug.backends.triton.kernels.fused import RMS_NORM_QUANTIZE, SILU_MUL_QUANTIZE
 from glowplug.backends.triton.operands import (
     WARP_COLUMNS,
@@ -58,6 +58,8 @@ class FusedQuantizer(OperandWriter, ABC):
             BLOCK=chunk_columns,
             PDL=has_dependent_launch(self.runtime),
             warps=warps,
+            # On SM100 the assembler would spill a few values to stay within 64 registers.
+            all_registers=self.runtime.target.arch in TCGEN05_ARCHS,
         )
 
     @abstractmethod
