@@ -39,11 +39,13 @@ class TrialError(RuntimeError):
     Attributes:
         in_use: an earlier warmup passed them at other sizes, so graphs may have captured them. No
             other back end can then take over.
+        keeps_backend: only an optional route failed, which the back end's next plan leaves out.
     """
 
-    def __init__(self, message: str, in_use: bool = False) -> None:
+    def __init__(self, message: str, in_use: bool = False, *, keeps_backend: bool = False) -> None:
         super().__init__(message)
         self.in_use = in_use
+        self.keeps_backend = keeps_backend
 
 
 class ReloadError(RuntimeError):

@@ -12,6 +12,13 @@ from glowplug._util.checks import check_choice
 from glowplug._util.text import printable
 from glowplug.backends import backend_names, get_backend, registry
 from glowplug.backends.base import Backend, Plan, Refusal, Route
+from glowplug.backends.choices import (
+    Choice,
+    ChoicesBySubject,
+    Subject,
+    choices_in_force,
+    set_choices_in_force,
+)
 from glowplug.backends.registry import AUTO
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.errors import FallbackWarning, NoBackendError, TrialError
@@ -37,6 +44,7 @@ class Selection:
         backend: the chosen back end's name.
         rejected: by name, the reason of each back end that was tried first and refused.
         plan: what runs the layer.
+        measured: the choices of that plan which tuning has timed on this kind of GPU.
     """
 
     spec: Spec
@@ -45,6 +53,18 @@ class Selection:
     plan: Plan = field(repr=False, compare=False)
     _runtime: Runtime | None = field(default=None, repr=False, compare=False)
     _requested: BackendChoice = field(default=AUTO, repr=False, compare=False)
+    measured: tuple[Choice, ...] = field(default=(), repr=False, compare=False)
+    _untuned_plan: Plan | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def untuned_plan(self) -> Plan:
+        """The plan without the `measured` choices."""
+        return self._untuned_plan or self.plan
+
+    @property
+    def subject(self) -> Subject:
+        """What tuning keeps this selection's choices under."""
+        return Subject.of(self.spec, self.backend, pinned=self._requested != AUTO)
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -75,6 +95,10 @@ class Selection:
 
     def _fall_back(self, limits: Limits, error: TrialError) -> WarmupUnit:
         """Withdraw the back end, and return the next one's unit. Raise `error` if there is none."""
+        if error.keeps_backend:
+            _select_again([self.spec])
+            warnings.warn(f"{self.spec}: {error}", FallbackWarning, stacklevel=2)
+            return select_on(self.spec, self._runtime, self._requested).warmup_unit(limits)
         if error.in_use:
             # Another back end would repack the weights, and free what graphs point to.
             raise error
@@ -250,8 +274,35 @@ def _select(spec: Spec, runtime: Runtime | None, choice: BackendChoice) -> Selec
             rejected[name] = str(refusal)
         else:
             logger.debug("%s runs on %s; refusals: %s", spec, name, _reasons(rejected) or "none")
-            return Selection(spec, name, rejected, plan, _runtime=runtime, _requested=choice)
+            selection = Selection(spec, name, rejected, plan, _runtime=runtime, _requested=choice)
+            return _tuned(selection, choices_in_force(runtime).get(selection.subject, ()))
     raise NoBackendError(f"cannot run {spec}: {_reasons(rejected)}", rejected)
+
+
+def _tuned(selection: Selection, choices: tuple[Choice, ...]) -> Selection:
+    if not choices:
+        return selection
+    try:
+        plan = selection.plan.with_choices(choices)
+    except Refusal as refusal:
+        message = f"the measured choices for {selection.spec} are ignored: {refusal}"
+        warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+        return selection
+    return replace(selection, plan=plan, measured=choices, _untuned_plan=selection.plan)
+
+
+def use_choices(runtime: Runtime, choices: ChoicesBySubject) -> bool:
+    """Put measured choices in force on a device, beside the others. Return whether any was new.
+
+    Layers select again. No choice changes a layout, so their buffers stay where they are, and
+    graphs that were captured earlier go on with their old kernels.
+    """
+    old = choices_in_force(runtime)
+    changed = {subject.spec for subject, new in choices.items() if old.get(subject, ()) != new}
+    if changed:
+        set_choices_in_force(runtime, {**old, **choices})
+        _select_again({spec for spec, *_ in list(_selections) if repr(spec) in changed})
+    return bool(changed)
 
 
 def _plan(name: str, spec: Spec, runtime: Runtime | None, was_named: bool) -> Plan:

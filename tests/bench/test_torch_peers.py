@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import glowplug as gp
-from glowplug.backends.b12x.layout import swizzle
+from glowplug.backends.swizzle import swizzle
 from glowplug.bench.cases import Case
 from glowplug.bench.machine import BenchGpu, measure_ceilings
 from glowplug.bench.peers.base import Unavailable

@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from torch import Tensor
 
 from glowplug.backends.block import BlockPlan, LayerPlans
+from glowplug.backends.choices import Choice, Contest
 from glowplug.backends.layout import Layout
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.cache.base import Store
@@ -87,9 +90,36 @@ class Plan(ABC):
         """Return every Triton binary that a call within `limits` may launch."""
         return ()
 
-    def pin(self) -> Self:
+    def run_into(self, out: Tensor, buffers: Buffers, *inputs: Any) -> None:
+        """Write the result of `run` to `out`. Override this to spare the copy.
+
+        `out` has the result's shape and dtype. It is contiguous, starts on a 16-byte boundary and
+        shares no memory with an input.
+        """
+        out.copy_(self.run(buffers, *inputs))
+
+    def pin(self) -> "Plan":
         """Return this plan in a form that hands no call to another back end."""
         return self
+
+    def contests(self, limits: Limits) -> Sequence[Contest]:
+        """Return the ranges of calls within `limits` for which tuning may pick another kernel.
+
+        A range's ends must not depend on `limits`, since its winner is kept for later warmups.
+        """
+        return ()
+
+    def challengers(self, choice: Choice) -> Sequence[Choice]:
+        """Return what to time against `choice`, for the same calls, the most promising first."""
+        return ()
+
+    def with_choices(self, choices: Sequence[Choice]) -> "Plan":
+        """Return a plan with the same layout that follows `choices`, and compile nothing yet.
+
+        Raises:
+            Refusal: if it cannot follow one of them.
+        """
+        raise Refusal(f"{type(self).__name__} has nothing to choose")
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         """Return the unit after which no call within `limits` compiles anything.

@@ -62,7 +62,7 @@ def test_b12x_is_imported_only_for_its_own_gpus():
 
 
 def test_our_swizzle_is_b12xs():
-    from glowplug.backends.b12x.layout import swizzle
+    from glowplug.backends.swizzle import swizzle
 
     scales = torch.randint(0, 127, (3, 200, 10), dtype=torch.uint8).view(torch.float8_e4m3fn)
     theirs = b12x.get_b12x_intrinsics().swizzle_block_scale(scales)

@@ -13,7 +13,8 @@ import torch
 import glowplug as gp
 from glowplug.backends import b12x
 from glowplug.backends.b12x import cache, library, pool
-from glowplug.backends.b12x.layout import ExpertLayout, SwizzledLayout, swizzle
+from glowplug.backends.b12x.layout import ExpertLayout, SwizzledLayout
+from glowplug.backends.swizzle import swizzle
 from glowplug.cache.base import BuildContext
 from glowplug.jit.runtime import offline_runtime
 from glowplug.ops.limits import Limits

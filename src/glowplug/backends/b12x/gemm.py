@@ -7,7 +7,7 @@ from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT
 from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
-from glowplug.backends.b12x.layout import TILE_COLUMNS, TILE_SHAPE, SwizzledLayout
+from glowplug.backends.b12x.layout import SwizzledLayout
 from glowplug.backends.b12x.library import get_b12x_blockscaled
 from glowplug.backends.b12x.limits import A16_MULTIPLES, no_kernel_for
 from glowplug.backends.b12x.template import fill_template, make_template
@@ -15,6 +15,7 @@ from glowplug.backends.b12x.trials import Trial
 from glowplug.backends.b12x.trials.gemm import GemmTrial
 from glowplug.backends.base import Route
 from glowplug.backends.layout import Layout
+from glowplug.backends.swizzle import TILE_COLUMNS, TILE_SHAPE
 from glowplug.backends.triton.activations import Activations, Operand, quantizer
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.weighted import native_product

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -111,7 +112,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         counts = [span.last for span in self.spans]
         last = self.configs[-1]
         # Keep the table's ranges if they were measured, or if split-K already fills the GPU.
-        if self.section.measured_on or last.variant.split_k:
+        if self.section.measured_on or self.table.by_tokens or last.variant.split_k:
             return counts
         # Moving a boundary must not change whether activations are quantized.
         if len(counts) > 1 and self.spans[-2].quantized == self.spans[-1].quantized:
@@ -171,7 +172,16 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         """Return what prepares the input of a call with this many tokens."""
         return self.configs[bisect_left(self.last_tokens, tokens)].activations
 
-    def run(self, buffers: Buffers, x: Tensor, operand: Operand | None = None) -> Tensor:
+    def run_into(self, out: Tensor, buffers: Buffers, *inputs: Any) -> None:
+        (x,) = inputs
+        if self._n == self.spec.n:
+            self.run(buffers, x, None, out)
+        else:
+            super().run_into(out, buffers, x)
+
+    def run(
+        self, buffers: Buffers, x: Tensor, operand: Operand | None = None, out: Tensor | None = None
+    ) -> Tensor:
         """x: [tokens, k] -> [tokens, n].
 
         Given an `operand` in the form of `activations_at`, `x` gives only the token count.
@@ -182,7 +192,8 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         grid = config.grid(tokens)
         _, splits, _ = grid
 
-        out = x.new_empty((tokens, n))
+        if out is None:
+            out = x.new_empty((tokens, n))
         partial = None
         if config.variant.split_k:
             partial_size = splits * tokens * n if splits > 1 else _UNUSED_PARTIAL_SIZE

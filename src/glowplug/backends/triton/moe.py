@@ -252,7 +252,18 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         """Return each form that `inputs_at` gives within `limits`, once."""
         return list(dict.fromkeys(config.inputs for config, _ in self._configs_within(limits)))
 
-    def run(self, buffers: Buffers, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def run_into(self, out: Tensor, buffers: Buffers, *inputs: Any) -> None:
+        x, topk_ids, topk_weights = inputs
+        self.run(buffers, x, topk_ids, topk_weights, out)
+
+    def run(
+        self,
+        buffers: Buffers,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        out: Tensor | None = None,
+    ) -> Tensor:
         """x: [tokens, hidden_size]; topk_ids, topk_weights: [tokens, top_k] -> as `x`."""
         tokens = x.shape[0]
         config = self._configs[bisect_left(self._last_tokens, tokens)]
@@ -264,7 +275,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         # The down product can reuse the memory of quantized inputs.
         del inputs
         routed = self._run_down(config, buffers, hidden, routing, topk_weights)
-        return self._sum_routes(routed, routing, tokens)
+        return self._sum_routes(routed, routing, tokens, out)
 
     def run_as_parts(
         self, buffers: Buffers, inputs: Operand, topk_ids: Tensor, topk_weights: Tensor
@@ -286,9 +297,12 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         width = self.spec.hidden_size
         return routed.as_strided((top_k, tokens, width), (width, top_k * width, 1))
 
-    def _sum_routes(self, routed: Tensor, routing: Routing, tokens: int) -> Tensor:
+    def _sum_routes(
+        self, routed: Tensor, routing: Routing, tokens: int, out: Tensor | None = None
+    ) -> Tensor:
         spec = self.spec
-        out = routed.new_empty((tokens, spec.hidden_size), dtype=spec.dtype)
+        if out is None:
+            out = routed.new_empty((tokens, spec.hidden_size), dtype=spec.dtype)
         self.runtime.launch(
             self._sum,
             (tokens, self._sum_blocks, 1),

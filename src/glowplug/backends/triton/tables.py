@@ -110,10 +110,16 @@ class Section:
 
 @dataclass(frozen=True)
 class Table:
-    """One architecture's sections, by name: `gemm.<format>`, `moe.<format>` and `attention`."""
+    """One architecture's sections, by name: `gemm.<format>`, `moe.<format>` and `attention`.
+
+    Attributes:
+        by_tokens: For one tuned GEMM or MoE spec, variants that take the place of its section's.
+            Their `up_to` is a token count. No file holds them.
+    """
 
     arch: int
     sections: Mapping[str, Section]
+    by_tokens: tuple[Variant, ...] = ()
 
     @property
     def measured(self) -> bool:

@@ -20,6 +20,9 @@ from glowplug.ops.spec import WeightedSpec
 
 W = TypeVar("W", bound=WeightedSpec)
 
+# Their plain FP8 instruction runs at half the rate of the block-scaled one.
+_HALF_RATE_FP8_ARCHS = (120, 121)
+
 
 @dataclass(frozen=True)
 class TokenRange:
@@ -133,6 +136,9 @@ class WeightedPlan(TritonPlan[W]):
         a16_variants = self.section.lists["a16"]
         # Emulated activations are in 16 bits, and so take those variants too.
         quantized_variants = self.section.lists["quantized"] if self.native else a16_variants
+        if self.table.by_tokens:
+            a16_variants = quantized_variants = self.table.by_tokens
+            tokens_for = int
         first = 1
         for variants, limit in (a16_variants, last_16_bit), (quantized_variants, MAX_COUNT):
             for variant in variants:
@@ -166,6 +172,7 @@ class WeightedPlan(TritonPlan[W]):
         # `wgmma` takes its left operand from registers when that holds decoded weights.
         operand_in_registers = codec.quantized and not activations.packed and variant.swap
         wait_each_step = operand_in_registers and reuses_wgmma_registers(self.runtime.target.arch)
+        plain_fp8 = activations.packed and not _is_block_scaled(self.spec.format)
         # The layout gives MX formats a global scale too.
         has_global_scale = codec.has_global_scale or codec.exponent_scales
         return {
@@ -185,6 +192,7 @@ class WeightedPlan(TritonPlan[W]):
             "SWAP": variant.swap,
             "STAGES": variant.stages,
             "WAIT_EACH_STEP": wait_each_step,
+            "UNIT_SCALES": plain_fp8 and self.runtime.target.arch in _HALF_RATE_FP8_ARCHS,
             "warps": variant.warps,
             "stages": variant.stages,
             # The mask along K takes a few more registers than the tiles were chosen for.

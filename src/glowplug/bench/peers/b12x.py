@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from glowplug.backends.b12x import probe
-from glowplug.backends.b12x.layout import swizzle
+from glowplug.backends.swizzle import swizzle
 from glowplug.bench.peers.base import (
     MOE_TOLERANCES,
     PLANNED,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from glowplug.backends.b12x.layout import swizzle
+from glowplug.backends.swizzle import swizzle
 from glowplug.bench.peers.base import (
     MOE_TOLERANCES,
     PLANNED,

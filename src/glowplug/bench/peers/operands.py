@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div
-from glowplug.backends.b12x.layout import swizzle
+from glowplug.backends.swizzle import swizzle
 from glowplug.bench.peers.base import GemmProblem, MoeProblem, Unavailable
 from glowplug.formats import QuantizedWeight, get_format
 

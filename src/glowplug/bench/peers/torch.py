@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from glowplug.backends.b12x.layout import swizzle
+from glowplug.backends.swizzle import swizzle
 from glowplug.bench.peers.base import (
     MOE_TOLERANCES,
     PREQUANTIZED,

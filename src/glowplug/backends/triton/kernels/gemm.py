@@ -123,6 +123,7 @@ def gemm(
     SWAP: tl.constexpr,
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
+    UNIT_SCALES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`out: [num_tokens, n] = x @ w.T + bias`. Grid: (output tiles, splits of K).
@@ -143,6 +144,7 @@ def gemm(
         SWAP=SWAP,
         STAGES=STAGES,
         WAIT_EACH_STEP=WAIT_EACH_STEP,
+        UNIT_SCALES=UNIT_SCALES,
     )
     weights = Weights(w_ptr, scale_ptr, global_ptr)
     first_step, end_step = start_tile(weights, tile_m, tile_n, k, CONFIG, PDL)

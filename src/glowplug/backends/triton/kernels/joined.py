@@ -79,6 +79,7 @@ def joined_gemm(
     SWAP: tl.constexpr,
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
+    UNIT_SCALES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`gemm` for three layers, whose results lie side by side. Grid: (output tiles, splits of K).
@@ -123,6 +124,7 @@ def joined_gemm(
         SWAP=SWAP,
         STAGES=STAGES,
         WAIT_EACH_STEP=WAIT_EACH_STEP,
+        UNIT_SCALES=UNIT_SCALES,
     )
     weights = Weights(w_ptr, scale_ptr, global_ptr)
     tile_in_layer = tile_n - _pick(layer, 0, second_tile, third_tile)
@@ -209,6 +211,7 @@ def gated_gemm(
     SWAP: tl.constexpr,
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
+    UNIT_SCALES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`out: [num_tokens, n] = act(x @ w.T + bias) * (x @ up.T + up_bias)`. Grid: (column tiles,).
@@ -245,6 +248,7 @@ def gated_gemm(
             SWAP=SWAP,
             STAGES=STAGES,
             WAIT_EACH_STEP=WAIT_EACH_STEP,
+            UNIT_SCALES=UNIT_SCALES,
         ),
         PDL=PDL,
     )

@@ -74,6 +74,8 @@ class TileConfig(NamedTuple):
     STAGES: tl.constexpr
     # Let no product run on into the next step: see `jit.toolchain.reuses_wgmma_registers`.
     WAIT_EACH_STEP: tl.constexpr
+    # Multiply FP8 by FP8 with the block-scaled instruction, and scales that are all 1.
+    UNIT_SCALES: tl.constexpr
 
 
 @triton.jit
@@ -176,9 +178,9 @@ def _step_fp8_channel(
         return _dot(x, w, acc, config.SWAP)
     elif config.WGMMA_ORDER:
         # Hopper's FP8 products keep only about 14 bits of a running sum, so end it each step.
-        return acc + _dot(x, w, None, config.SWAP)
+        return acc + _dot_fp8(x, w, None, config)
     else:
-        return _dot(x, w, acc, config.SWAP)
+        return _dot_fp8(x, w, acc, config)
 
 
 @triton.jit
@@ -202,9 +204,11 @@ def _step_fp8_block(
         scale = tl.load(weights.scale_ptr + tile)
     if x.dtype.primitive_bitwidth == 8:
         scale *= _per_token(x_scales, config.SWAP)
+        product = _dot_fp8(x, w, None, config)
     else:
         w = decode_fp8(w, None, x.dtype, config.WGMMA_ORDER)
-    return acc + _dot(x, w, None, config.SWAP) * scale
+        product = _dot(x, w, None, config.SWAP)
+    return acc + product * scale
 
 
 @triton.jit
@@ -372,6 +376,19 @@ def _dot(x: tl.tensor, w: tl.tensor, acc: tl.tensor, SWAP: tl.constexpr) -> tl.t
         return tl.dot(w, x.T, acc)
     else:
         return tl.dot(x, w.T, acc)
+
+
+@triton.jit
+def _dot_fp8(x: tl.tensor, w: tl.tensor, acc: tl.tensor, config: TileConfig) -> tl.tensor:
+    """Multiply FP8 operands that have no scales along K. Both ways give the same bits."""
+    if config.UNIT_SCALES:
+        E8M0_ONE: tl.constexpr = 127
+        BLOCKS: tl.constexpr = config.BLOCK_K // 32
+        x_scales = tl.full((x.shape[0], BLOCKS), E8M0_ONE, tl.uint8)
+        w_scales = tl.full((config.BLOCK_N, BLOCKS), E8M0_ONE, tl.uint8)
+        return _dot_scaled(x, x_scales, w, w_scales, acc, KIND="e4m3", SWAP=config.SWAP)
+    else:
+        return _dot(x, w, acc, config.SWAP)
 
 
 @triton.jit

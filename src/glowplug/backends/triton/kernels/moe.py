@@ -168,6 +168,7 @@ def expert_gemm(
     SWAP: tl.constexpr,
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
+    UNIT_SCALES: tl.constexpr,
     UNSORTED_ROUTES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -223,6 +224,7 @@ def expert_gemm(
             SWAP=SWAP,
             STAGES=STAGES,
             WAIT_EACH_STEP=WAIT_EACH_STEP,
+            UNIT_SCALES=UNIT_SCALES,
         ),
     )
 
