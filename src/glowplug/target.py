@@ -117,6 +117,22 @@ class Target:
         return self.name
 
 
+def stands_for(target: Target, card: str) -> bool:
+    """Whether `target` means `card`, the name of a GPU with its architecture and SM count.
+
+    A detected target means only cards of its own name. A named one leaves the model open, and a
+    driver may spell it quite differently: a DGX Spark is an "NVIDIA GB10".
+    """
+    if target.name not in _NAMED_TARGETS:
+        return target.name == card
+    size = target.arch, target.sm_count
+    names = {name for name in _NAMED_TARGETS if _NAMED_TARGETS[name] == size}
+    other_cards = names - {target.name, f"sm{target.arch}"}
+    if target.names_a_card and other_cards:
+        return _normalize(target.name) in _normalize(card)
+    return True
+
+
 @cache
 def _detect(index: int) -> Target:
     card: Any = torch.cuda.get_device_properties(index)

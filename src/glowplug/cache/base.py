@@ -31,12 +31,14 @@ class Store(ABC):
         record_pattern: a regular expression for the names of its records.
         file_pattern: a regular expression for the files that a record may list. It keeps a bundle
             from writing anywhere else.
+        holds_measurements: its records took time on a GPU, so pruning keeps them while they apply.
     """
 
     backend: ClassVar[str]
     prefix: ClassVar[str]
     record_pattern: ClassVar[str]
     file_pattern: ClassVar[str]
+    holds_measurements: ClassVar[bool] = False
 
     def __init__(self, cache_folder: Path) -> None:
         self.cache_folder = cache_folder
@@ -68,6 +70,21 @@ class Store(ABC):
     def is_complete(self, content: Mapping[str, Any]) -> bool:
         """Whether a record has the fields that this store adds to the usual ones."""
         return True
+
+    def check(self, record: str, content: Mapping[str, Any]) -> None:
+        """Raise `ValueError` with the cause, if a record with a good checksum is not sound."""
+        return None
+
+    def would_add_to(self, record: str, content: Mapping[str, Any]) -> bool:
+        """Whether a bundle's `content` has something that the sound `record` here lacks."""
+        return False
+
+    def versions(self, arch: int) -> Mapping[str, str]:
+        """Return the part of `toolchain` that its kernels' speed depends on. The default is all.
+
+        Choices that tuning has measured are used only while this stays the same.
+        """
+        return self.toolchain(arch)
 
     def opened(self, for_sharing: bool) -> AbstractContextManager[Self]:
         """Return a context in which jobs can build. It yields the store that they build into.

@@ -57,8 +57,13 @@ class Bundle:
         self._check_files(manifest.sizes)
 
     def install(self, items: Sequence[Item]) -> list[Item]:
-        """Add those of `items` that the cache lacks or has damaged, and return them."""
-        added = [item for item in items if not self._cache.holds(item.record)]
+        """Add those of `items` that the cache lacks, has damaged or has in part. Return them."""
+        added = [
+            item
+            for item in items
+            if not self._cache.holds(item.record)
+            or item.store.would_add_to(item.record, item.content)
+        ]
         for item in added:
             files = {name: self._read(name) for name in item.files}
             item.store.add(item.record, item.content, files)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from glowplug._util.files import naming
 from glowplug.cache.base import Store
 from glowplug.cache.records import has_checksum, is_sealed, read_record
 
@@ -54,18 +55,25 @@ class Item:
         return f"sm{arch} with {sm_count} SMs" if sm_count else f"sm{arch}"
 
     def differences(self) -> list[Difference]:
-        """Compare its toolchain with the one here. The record's text is cut to a safe length."""
+        """Compare its toolchain with the one here."""
         theirs, ours = self.about["toolchain"], self.store.toolchain(self.about["arch"])
-        return [
-            Difference(
-                backend=self.store.backend,
-                field=field[:60],
-                built_with=str(theirs.get(field, "unset"))[:120],
-                here=ours.get(field, "unset"),
-            )
-            for field in {**theirs, **ours}
-            if theirs.get(field) != ours.get(field)
-        ]
+        return compare_toolchains(self.store.backend, theirs, ours)
+
+
+def compare_toolchains(
+    backend: str, theirs: Mapping[str, Any], ours: Mapping[str, str]
+) -> list[Difference]:
+    """Return how a record's toolchain differs from ours. Its text is cut to a safe length."""
+    return [
+        Difference(
+            backend=backend,
+            field=field[:60],
+            built_with=str(theirs.get(field, "unset"))[:120],
+            here=ours.get(field, "unset"),
+        )
+        for field in {**theirs, **ours}
+        if theirs.get(field) != ours.get(field)
+    ]
 
 
 def count_binaries(items: Iterable[Item]) -> int:
@@ -121,6 +129,8 @@ class Cache:
                 raise ValueError(f"{name!r:.200} is no place in a cache")
         if not store.is_complete(content):
             raise ValueError(f"the record {record} is incomplete")
+        with naming(f"the record {record}"):
+            store.check(record, content)
         return Item(store, record, content)
 
     def item(self, record: str) -> Item | None:

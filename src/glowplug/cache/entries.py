@@ -8,17 +8,17 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from glowplug._util.counters import count
-from glowplug._util.threads import Busy
 from glowplug.cache.base import KEY_PATTERN, Store
 from glowplug.cache.folders import (
     DRAFT_PATTERN,
     draft_beside,
+    locked,
     remove,
     writable,
 )
@@ -27,8 +27,6 @@ from glowplug.cache.records import checksum, mark_used, read_record, seal
 RECORD = "entry.json"
 _FILE_PATTERN = r"(?!entry\.json$)\w[\w.-]{0,199}"
 _LOCKS = ".locks"
-# After this long, the process that holds an entry's lock is taken to be stuck.
-_LOCK_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -85,27 +83,12 @@ class Entry:
                 with suppress(OSError):
                     remove(leftover)
 
-    @contextmanager
-    def locked(self, wait: bool) -> Iterator[None]:
+    def locked(self, wait: bool) -> AbstractContextManager[None]:
         """Keep other processes from building this entry. The lock ends with its process.
 
         Without `wait`, this raises `Busy` if another process holds the lock.
         """
-        from filelock import Timeout, UnixFileLock
-
-        locks = self.path.with_name(_LOCKS)
-        with ExitStack() as stack:
-            try:
-                locks.mkdir(parents=True, exist_ok=True)
-                timeout = _LOCK_SECONDS if wait else 0
-                stack.enter_context(UnixFileLock(locks / self.path.name, timeout))
-            except Timeout:
-                if not wait:
-                    raise Busy from None
-            except (OSError, NotImplementedError):
-                # Locks only save work, so a folder that cannot have them does without.
-                pass
-            yield
+        return locked(self.path.with_name(_LOCKS) / self.path.name, wait)
 
 
 def _checksums(files: Mapping[str, bytes]) -> dict[str, str]:

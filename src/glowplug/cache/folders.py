@@ -5,13 +5,17 @@ import shutil
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from threading import Lock
 
+from glowplug._util.threads import Busy
+
 # The names that `draft_beside` gives.
 DRAFT_PATTERN = r"\.[0-9a-f]{32}"
+# After this long, the process that holds a lock is taken to be stuck.
+_LOCK_SECONDS = 120
 
 _warned_folders: set[Path] = set()
 _warning_lock = Lock()
@@ -38,6 +42,27 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(lock_file: Path, wait: bool) -> Iterator[None]:
+    """Hold a lock among threads and processes. It ends with its process.
+
+    Without `wait`, this raises `Busy` if another holds the lock.
+    """
+    from filelock import Timeout, UnixFileLock
+
+    with ExitStack() as stack:
+        try:
+            lock_file.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(UnixFileLock(lock_file, _LOCK_SECONDS if wait else 0))
+        except Timeout:
+            if not wait:
+                raise Busy from None
+        except (OSError, NotImplementedError):
+            # Files are renamed into place, so they stay whole in a folder that cannot have locks.
+            pass
+        yield
 
 
 def warn_unwritable(folder: Path, error: OSError) -> None:

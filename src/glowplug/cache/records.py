@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from glowplug._util.files import read_mapping
+
 # Marking a file as used more often than this would only add writes to every start.
 _MARK_INTERVAL_SECONDS = 3600
 
@@ -36,13 +38,16 @@ def seal(content: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_sealed(content: object) -> bool:
     """Whether `content` is a record that matches its own checksum."""
-    return isinstance(content, dict) and content == seal(content)
+    try:
+        return isinstance(content, dict) and content == seal(content)
+    except RecursionError:
+        return False
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
     """Return the record at `path`, or None if it is missing or damaged."""
-    with suppress(OSError, ValueError, RecursionError):
-        content = json.loads(path.read_bytes())
+    with suppress(OSError, ValueError):
+        content = read_mapping(path)
         if is_sealed(content):
             return content
     return None

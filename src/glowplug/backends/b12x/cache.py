@@ -16,6 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
+from glowplug.backends.b12x.library import ARCHITECTURES
 from glowplug.cache.base import KEY_PATTERN, Store
 from glowplug.cache.folders import DRAFT_PATTERN, draft_beside, writable
 from glowplug.cache.records import checksum, has_checksum, mark_used, read_record, seal
@@ -39,6 +40,8 @@ _PACKAGES = (
 )
 _VARIABLES = ("CC", "CXX", "CUDACXX", "CUDA_HOME", "CUDA_PATH", "CUDA_TOOLKIT_PATH")
 _PREFIXES = ("B12X_", "CUTE_", "CUTLASS_", "NVCC_")
+# Measured choices do not depend on these, or name them already.
+_NOT_OF_SPEED = ("python", "machine", "torch", "triton", *_VARIABLES)
 
 # The folders that running warmups have set the variable to. The last one is in force.
 _our_folders: list[Path] = []
@@ -62,6 +65,14 @@ class B12xStore(Store):
 
     def toolchain(self, arch: int) -> dict[str, str]:
         return toolchain()
+
+    def versions(self, arch: int) -> dict[str, str]:
+        if arch not in ARCHITECTURES:
+            return {}
+        facts = toolchain()
+        if "b12x sources" not in facts and "flashinfer sources" not in facts:
+            return {}
+        return {name: value for name, value in facts.items() if name not in _NOT_OF_SPEED}
 
     def path(self, name: str) -> Path:
         return self.folder / name.removeprefix(f"{self.prefix}/")
