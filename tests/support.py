@@ -90,6 +90,11 @@ def assert_rows_close(actual, expected, tolerance=1e-2):
     assert error.max() < tolerance, f"row {error.argmax()} is off by {error.max():.4f}"
 
 
+def assert_lse_close(actual, expected):
+    """An error in a log-sum-exp is a relative one in the sum. Infinities must match."""
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=2e-3)
+
+
 def uneven(*shape, dtype=torch.float32):
     """Normal values whose size varies by row and along K, so that a misplaced scale shows."""
     *lead, k = shape
@@ -165,9 +170,12 @@ class Batch:
         return cls(q.to(spec.dtype), *caches, table, lengths, starts)
 
     def expected(self, layer):
+        return self.expected_with_lse(layer)[0]
+
+    def expected_with_lse(self, layer):
         options = {name: getattr(layer.spec, name) for name in ("scale", "window", "softcap")}
         state = {name: t.cpu() for name, t in layer.named_buffers() if name != "anchor"}
-        return attention.reference(*self.on("cpu"), **options, **state)
+        return attention.reference_with_lse(*self.on("cpu"), **options, **state)
 
     def on(self, device):
         return [tensor.to(device) for tensor in vars(self).values()]

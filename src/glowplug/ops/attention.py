@@ -120,6 +120,9 @@ class AttentionPlan(Protocol):
     """Both caches are `[pages, page_size, num_kv_heads, head_dim]`.
 
     `buffers` holds "sinks" if the spec has them, and "k_scale" and "v_scale" for an FP8 cache.
+
+    A plan may also have `run_with_lse(buffers, *inputs, out=None) -> (out, lse)`, which
+    `return_lse=True` needs. `out` is as for `Plan.run_into`, and `lse` as `reference_with_lse`'s.
     """
 
     def run(
@@ -160,7 +163,12 @@ class AttentionPlan(Protocol):
         ...
 
 
-def reference(
+def reference(*arguments: Any, **options: Any) -> Tensor:
+    """Return the first result of `reference_with_lse`."""
+    return reference_with_lse(*arguments, **options)[0]
+
+
+def reference_with_lse(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -174,17 +182,25 @@ def reference(
     sinks: Tensor | None = None,
     k_scale: Tensor | float = 1.0,
     v_scale: Tensor | float = 1.0,
-) -> Tensor:
-    """q: [num_tokens, num_heads, head_dim] -> the same in float32. Reads lengths on the host."""
+) -> tuple[Tensor, Tensor]:
+    """q: [num_tokens, num_heads, head_dim] -> the same in float32. Reads lengths on the host.
+
+    Also return the log-sum-exp, float32 `[num_tokens, num_heads]`: the natural log of the softmax's
+    denominator. A sink counts for every token of a sequence, even one that sees no key. With
+    nothing to sum, as for a token of no sequence, it is minus infinity.
+    """
     _, page_size, num_kv_heads, head_dim = k_cache.shape
     group_size = q.shape[1] // num_kv_heads
     if scale is None:
         scale = head_dim**-0.5
     out = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
+    lse = out.new_full(q.shape[:2], -torch.inf)
     query_starts = cu_seqlens_q.tolist()
     for seq, seq_len in enumerate(seq_lens.tolist()):
         # The last query is at the last key. A query that would see no key keeps its zeros.
         stop = query_starts[seq + 1]
+        if sinks is not None and stop > query_starts[seq]:
+            lse[query_starts[seq] : stop] = sinks
         start = max(query_starts[seq], stop - seq_len)
         num_queries = stop - start
         if num_queries <= 0:
@@ -206,7 +222,8 @@ def reference(
         distance = query_positions[:, None] - key_positions[None, :]
         scores = scores.masked_fill((distance < 0) | (distance >= seq_window), -torch.inf)
         out[start:stop] = torch.einsum("hqk,khd->qhd", _softmax_with_sinks(scores, sinks), v)
-    return out
+        lse[start:stop] = lse[start:stop].logaddexp(scores.logsumexp(-1).T)
+    return out, lse
 
 
 def _softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:

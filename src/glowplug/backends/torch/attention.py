@@ -4,6 +4,8 @@ Lengths and page numbers are never read on the host. So they are clamped instead
 masks take the place of slices.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -50,8 +52,19 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
         store(k, k_cache, "k_scale")
         store(v, v_cache, "v_scale")
 
+    def run(self, buffers: Buffers, *inputs: Any) -> Tensor:
+        return self._attend(buffers, *inputs)[0]
+
+    def run_with_lse(
+        self, buffers: Buffers, *inputs: Any, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        with_lse = True
+        result, lse = self._attend(buffers, *inputs, with_lse)
+        assert lse is not None
+        return (result if out is None else out.copy_(result)), lse
+
     @without_autocast
-    def run(
+    def _attend(
         self,
         buffers: Buffers,
         q: Tensor,
@@ -61,7 +74,8 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int,
-    ) -> Tensor:
+        with_lse: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
         spec, num_tokens = self.spec, len(q)
         max_keys = page_table.shape[1] * spec.page_size
         window = max_keys if spec.window is None else min(spec.window, max_keys)
@@ -73,6 +87,7 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
         # The results of offsets past a sequence's own queries land in a spare last row.
         spare_row = num_tokens
         out = q.new_zeros(num_tokens + 1, spec.num_heads, spec.head_dim)
+        lse = q.new_full(out.shape[:2], -torch.inf, dtype=torch.float32) if with_lse else None
 
         query_starts = cu_seqlens_q.clamp(0, num_tokens)
         for seq, seq_len in enumerate(seq_lens.clamp(0, max_keys)):
@@ -87,13 +102,20 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
                 queries = grouped_q[tokens.clamp_max(num_tokens - 1)].float()
                 positions = (first_query_position + offsets)[:, None]
                 visible = (key_positions <= positions) & (key_positions > positions - window)
-                probabilities = self._probabilities(buffers, queries, k, visible)
+                probabilities, log_sum = self._softmax(buffers, queries, k, visible)
                 rows = torch.einsum("hgqk,khd->qhgd", probabilities, v).flatten(1, 2)
-                out[torch.where(tokens < stop, tokens, spare_row)] = rows.to(q.dtype)
-        return out[:num_tokens]
+                targets = torch.where(tokens < stop, tokens, spare_row)
+                out[targets] = rows.to(q.dtype)
+                if lse is not None:
+                    lse[targets] = log_sum.reshape(spec.num_heads, -1).T
+        return out[:num_tokens], None if lse is None else lse[:num_tokens]
 
-    def _probabilities(self, buffers: Buffers, q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
+    def _softmax(
+        self, buffers: Buffers, q: Tensor, k: Tensor, visible: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Return the softmax, `[kv_heads, group, queries, keys]`: zeros if a query sees no key.
+
+        Also return its log-sum-exp, `[kv_heads, group, queries, 1]`.
 
         q: [queries, kv_heads, group, head_dim]; k: [keys, kv_heads, head_dim];
         visible: [queries, keys].
@@ -107,7 +129,7 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
         if spec.sinks:
             sinks = buffers["sinks"].view(spec.num_kv_heads, spec.group_size, 1, 1)
             log_sum = log_sum.logaddexp(sinks)
-        return torch.where(visible, (scores - log_sum).exp(), 0)
+        return torch.where(visible, (scores - log_sum).exp(), 0), log_sum
 
     def load_kernels(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
         """Write one token to a cache of one page, and attend to it."""
@@ -122,7 +144,9 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
         slots, seq_lens = cu_seqlens_q[:1], cu_seqlens_q[1:]
         page_table, max_query_len = slots[None], 1
         self.write(stand_ins, kv, kv, k_cache=cache, v_cache=cache, slots=slots)
-        self.run(stand_ins, q, cache, cache, page_table, seq_lens, cu_seqlens_q, max_query_len)
+        inputs = q, cache, cache, page_table, seq_lens, cu_seqlens_q, max_query_len
+        # This launches all that `run` does.
+        self.run_with_lse(stand_ins, *inputs)
 
 
 def _gather(cache: Tensor, pages: Tensor, is_read: Tensor) -> Tensor:

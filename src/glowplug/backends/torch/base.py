@@ -16,14 +16,14 @@ from glowplug.ops.limits import Limits
 from glowplug.ops.samples import RandomTensors
 
 S = TypeVar("S", bound=Spec)
-Run = TypeVar("Run", bound=Callable[..., Tensor])
+Run = TypeVar("Run", bound=Callable[..., Any])
 
 
 def without_autocast(run: Run) -> Run:
     """Make a plan's `run` keep to the layer's dtype under `torch.autocast`, as the kernels do."""
 
     @wraps(run)
-    def wrapper(plan: Plan, buffers: Buffers, first_input: Tensor, *others: Any) -> Tensor:
+    def wrapper(plan: Plan, buffers: Buffers, first_input: Tensor, *others: Any) -> Any:
         device_type = first_input.device.type
         if device_type == "meta" or not torch.is_autocast_enabled(device_type):
             return run(plan, buffers, first_input, *others)

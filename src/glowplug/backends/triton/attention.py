@@ -12,6 +12,7 @@ A tile's rows are (token, query head) pairs of one KV head, so a token takes `gr
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -165,6 +166,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             out_ptr=spec.dtype,
             partial_ptr=partial_dtype,
             lse_ptr=partial_dtype,
+            out_lse_ptr=torch.float32,
             table_ptr=torch.int32,
             lens_ptr=torch.int32,
             starts_ptr=torch.int32,
@@ -293,6 +295,22 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             self.splitter.merge(out, pending)
         return out
 
+    def run_into(self, out: Tensor, buffers: Buffers, *inputs: Any) -> None:
+        _, pending = self.run_unmerged(buffers, *inputs, out=out)
+        if pending is not None:
+            self.splitter.merge(out, pending)
+
+    def run_with_lse(
+        self, buffers: Buffers, *inputs: Any, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the result of `run`, and its float32 log-sum-exp `[tokens, num_heads]`."""
+        q = inputs[0]
+        lse = q.new_empty((q.shape[0], self.spec.num_heads), dtype=torch.float32)
+        out, pending = self.run_unmerged(buffers, *inputs, out=out, lse=lse)
+        if pending is not None:
+            self.splitter.merge(out, pending, lse)
+        return out, lse
+
     def run_unmerged(
         self,
         buffers: Buffers,
@@ -303,8 +321,14 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int,
+        *,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> tuple[Tensor, Splits | None]:
-        """Run all but the merge. Return the result, and the splits that it still lacks, if any."""
+        """Run all but the merge. Return the result, and the splits that it still lacks, if any.
+
+        Given `out`, the result goes there. Given `lse`, the log-sum-exp of the same rows does.
+        """
         spec = self.spec
         launch = self.runtime.launch
         stride_page, stride_slot, stride_head = cache_strides(k_cache, v_cache)
@@ -322,12 +346,20 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         longest = min(max_query_len, tokens)
         decode_binary, decode_rows = self._choose_decode(longest, num_seqs)
 
-        out = q.new_empty(q.shape)
+        if out is None:
+            out = q.new_empty(q.shape)
         pending = None
         if decode_rows > 0:
             pending = self.splitter.allocate(seq_lens, starts, decode_rows, window)
+        store_lse = 1
+        if lse is None:
+            # The same binaries then store none, so any float32 tensor will do.
+            store_lse = 0
+            lse = starts.new_empty((1,), dtype=torch.float32) if pending is None else pending.lse
         # The kernel's arguments after `lse_ptr`, which are the same for prefill and decode.
         batch = (
+            lse,
+            store_lse,
             page_table,
             seq_lens,
             starts,

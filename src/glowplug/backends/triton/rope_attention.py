@@ -44,6 +44,8 @@ class RopeAttention:
         assert cache_dtype is not None
         # The recipe replaces the pointers to q, k and v.
         variant = {**decode.pointers, **decode.constants, **recipe.variant()}
+        # A fused block has no use for the log-sum-exp.
+        del variant["out_lse_ptr"]
         self.binary = ROPE_ATTENTION[cache_dtype.itemsize].binary(
             **variant,
             squares_ptr=torch.float32,

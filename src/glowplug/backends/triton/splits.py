@@ -74,6 +74,7 @@ class KeySplitter:
             rows_ptr=spec.dtype,
             lens_ptr=torch.int32,
             starts_ptr=torch.int32,
+            out_lse_ptr=torch.float32,
             GROUP=spec.group_size,
             HEAD_DIM=spec.head_dim,
             SHORT_KEYS=SHORT_KEYS,
@@ -106,8 +107,8 @@ class KeySplitter:
         # A row is a partial result and its log-sum-exp.
         return rows * (self._spec.head_dim + 1) * torch.float32.itemsize
 
-    def merge(self, out: Tensor, pending: Splits) -> None:
-        """Complete `out: [tokens, ...]` in place."""
+    def merge(self, out: Tensor, pending: Splits, out_lse: Tensor | None = None) -> None:
+        """Complete `out: [tokens, ...]` in place, and likewise `out_lse: [tokens, heads]`."""
         partial, lse, seq_lens, starts, decode_rows, window, splits, short_splits = pending
         kv_heads = self._spec.num_kv_heads
         self._runtime.launch(
@@ -118,6 +119,9 @@ class KeySplitter:
             out,
             seq_lens,
             starts,
+            # A pointer that is not written still needs a tensor of its dtype.
+            lse if out_lse is None else out_lse,
+            0 if out_lse is None else 1,  # store_lse
             out.shape[0],
             kv_heads,
             window,

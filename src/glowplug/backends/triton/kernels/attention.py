@@ -24,6 +24,7 @@ from glowplug.backends.triton.kernels.softmax import (
     Queries,
     TileRange,
     attend,
+    natural_lse,
 )
 from glowplug.backends.triton.kernels.splits import SplitRule, count_splits
 
@@ -63,13 +64,19 @@ class Scoring(NamedTuple):
 
 
 class Results(NamedTuple):
-    """`out: [num_tokens, width]`. Decode also has the partial results of `splits.py`."""
+    """`out: [num_tokens, width]`. Decode also has the partial results of `splits.py`.
+
+    `out_lse: [num_tokens, num_heads]` is written only if `store_lse` is not 0. That is a run-time
+    value, so that one binary serves both kinds of call. A kernel that never stores it passes None.
+    """
 
     out_ptr: tl.tensor
     partial_ptr: tl.tensor
     lse_ptr: tl.tensor
     width: tl.tensor
     decode_rows: tl.tensor
+    out_lse_ptr: tl.tensor
+    store_lse: tl.tensor
 
 
 @triton.jit
@@ -87,16 +94,21 @@ def _row_offsets(
 
 
 @triton.jit
-def zero_rows(
-    out_ptr: tl.tensor, first_token: tl.tensor, end_token: tl.tensor, width: tl.tensor
+def fill_rows(
+    out_ptr: tl.tensor,
+    first_token: tl.tensor,
+    end_token: tl.tensor,
+    width: tl.tensor,
+    VALUE: tl.constexpr,
 ) -> None:
-    """Clear the results of these tokens, which belong to no sequence."""
-    BLOCK: tl.constexpr = 4096
+    """Set the results of these tokens, which belong to no sequence."""
+    # A row of the float32 log-sum-exp is short, and cannot be stored in vectors.
+    BLOCK: tl.constexpr = 256 if out_ptr.dtype.element_ty == tl.float32 else 4096
     out_ptr += tl.cast(first_token, tl.int64) * width
     size = (end_token - first_token).to(tl.int64) * width
     for start in range(0, size, BLOCK):
         offsets = start + tl.arange(0, BLOCK)
-        tl.store(out_ptr + offsets, 0.0, offsets < size)
+        tl.store(out_ptr + offsets, VALUE, offsets < size)
 
 
 @triton.jit
@@ -248,6 +260,13 @@ def attend_and_store(
     out_offsets = _row_offsets(rows, first_token, kv_head, results.width, HEAD_DIM, GROUP)
     out = acc.to(results.out_ptr.dtype.element_ty)
     tl.store(results.out_ptr + out_offsets[:, None] + dims, out, mask)
+    # The first condition is known when compiling. A row that was split is left to the merge.
+    if results.out_lse_ptr is not None:  # noqa: SIM102
+        if (results.store_lse != 0) & (used_splits == 1):
+            num_heads = results.width // HEAD_DIM
+            lse_offsets = _row_offsets(rows, first_token, kv_head, num_heads, 1, GROUP)
+            lse = natural_lse(peak + tl.log2(total))
+            tl.store(results.out_lse_ptr + lse_offsets, lse, rows < num_rows)
 
 
 @triton.jit
@@ -258,6 +277,8 @@ def attention(
     out_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    out_lse_ptr: tl.tensor,
+    store_lse: tl.int32,
     table_ptr: tl.tensor,
     lens_ptr: tl.tensor,
     starts_ptr: tl.tensor,
@@ -302,6 +323,8 @@ def attention(
 
     Otherwise it is prefill, for the longer sequences. An item is a tile of rows, and sequence `s`
     owns the items from `starts[s] * GROUP // BLOCK_M + s`.
+
+    With `store_lse`, each row's log-sum-exp in base e goes to `out_lse: [num_tokens, num_heads]`.
     """
     wait_for_inputs(PDL)
     DECODE: tl.constexpr = partial_ptr is not None
@@ -313,9 +336,14 @@ def attention(
     width = num_kv_heads * (GROUP * HEAD_DIM)
     if item == num_items:
         if (kv_head == 0) & (split == 0):
-            zero_rows(out_ptr, 0, clamp_count(tl.load(starts_ptr), num_tokens), width)
-            end_token = largest_offset(starts_ptr, num_seqs, num_tokens)
-            zero_rows(out_ptr, end_token, num_tokens, width)
+            first_owned = clamp_count(tl.load(starts_ptr), num_tokens)
+            end_owned = largest_offset(starts_ptr, num_seqs, num_tokens)
+            fill_rows(out_ptr, 0, first_owned, width, 0.0)
+            fill_rows(out_ptr, end_owned, num_tokens, width, 0.0)
+            if store_lse != 0:
+                num_heads = num_kv_heads * GROUP
+                fill_rows(out_lse_ptr, 0, first_owned, num_heads, float("-inf"))
+                fill_rows(out_lse_ptr, end_owned, num_tokens, num_heads, float("-inf"))
         return
 
     # Find this program's sequence and rows.
@@ -360,7 +388,7 @@ def attention(
             stride_head=stride_head,
         ),
         Scoring(sinks_ptr, window, scale, softcap),
-        Results(out_ptr, partial_ptr, lse_ptr, width, decode_rows),
+        Results(out_ptr, partial_ptr, lse_ptr, width, decode_rows, out_lse_ptr, store_lse),
         LoopConfig(HEAD_DIM, PAGE_SIZE, BLOCK_N, SOFTCAP, SHARE_FP8),
         GROUP,
         WINDOWED,
@@ -370,5 +398,5 @@ def attention(
 ATTENTION = kernels_by_itemsize(
     attention,
     multiples={"stride_qt": 8, "stride_qh": 8},
-    unaligned=("lse_ptr", "table_ptr", "lens_ptr", "starts_ptr"),
+    unaligned=("lse_ptr", "out_lse_ptr", "table_ptr", "lens_ptr", "starts_ptr"),
 )

@@ -9,7 +9,7 @@ from glowplug.backends.triton.kernels.attention import (
     Scoring,
     Work,
     attend_and_store,
-    zero_rows,
+    fill_rows,
 )
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.heads import (
@@ -168,8 +168,8 @@ def rope_attention(
         first_skipped = clamp_count(tl.load(starts_ptr), num_tokens)
         end_skipped = largest_offset(starts_ptr, num_seqs, num_tokens)
         if kv_head == 0:
-            zero_rows(out_ptr, 0, first_skipped, width)
-            zero_rows(out_ptr, end_skipped, num_tokens, width)
+            fill_rows(out_ptr, 0, first_skipped, width, 0.0)
+            fill_rows(out_ptr, end_skipped, num_tokens, width, 0.0)
         first_new = 0
         end_new = _strays_with_slots(
             slots_ptr, stride_slots, num_tokens, first_skipped, end_skipped
@@ -242,7 +242,7 @@ def rope_attention(
             stride_head=stride_head,
         ),
         Scoring(sinks_ptr, window, scale, softcap),
-        Results(out_ptr, partial_ptr, lse_ptr, width, GROUP),
+        Results(out_ptr, partial_ptr, lse_ptr, width, GROUP, out_lse_ptr=None, store_lse=0),
         LoopConfig(HEAD_DIM, PAGE_SIZE, BLOCK_N, SOFTCAP, SHARE_FP8),
         GROUP,
         WINDOWED,

@@ -120,6 +120,13 @@ def attend(
 
 
 @triton.jit
+def natural_lse(base2_lse: tl.tensor) -> tl.tensor:
+    """Return a log-sum-exp in base e. A row that saw nothing is still at its first peak, -1e30."""
+    LN_2: tl.constexpr = 0.6931471805599453
+    return tl.where(base2_lse <= -1e30, float("-inf"), base2_lse * LN_2)
+
+
+@triton.jit
 def _key_offsets(
     cache: PagedKeys,
     tile: tl.tensor,

@@ -24,6 +24,7 @@ from glowplug.backends.triton.kernels.operands import (
     load_input_scales,
     store_operands,
 )
+from glowplug.backends.triton.kernels.softmax import natural_lse
 from glowplug.jit.binary import Kernel
 
 
@@ -57,8 +58,10 @@ def _merge(
     live: tl.tensor,
     used_splits: tl.tensor,
     HEAD_DIM: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
     """Weigh splits by their log-sum-exp, and return the values `dims: [vectors, 4]` in float32.
+
+    Also return the log-sum-exp over all splits, in base 2, as `[vectors, 1]`.
 
     `first_parts: [vectors, 1]` numbers the first split of each vector's row. A thread takes one
     vector through all splits in order, so the bits do not depend on the shape of the tile.
@@ -92,7 +95,8 @@ def _merge(
             round_acc = tl.fma(partials[index], tl.broadcast_to(weight, dims.shape), round_acc)
         total = tl.fma(total, decay, round_total)
         acc = tl.fma(acc, tl.broadcast_to(decay, dims.shape), round_acc)
-    return acc * (1.0 / tl.where(total == 0, 1.0, total))
+    total = tl.where(total == 0, 1.0, total)
+    return acc * (1.0 / total), peak + tl.log2(total)
 
 
 @triton.jit
@@ -109,6 +113,8 @@ def merge_splits(
     rows_ptr: tl.tensor,
     lens_ptr: tl.tensor,
     starts_ptr: tl.tensor,
+    out_lse_ptr: tl.tensor,
+    store_lse: tl.int32,
     num_tokens: tl.int32,
     num_kv_heads: tl.int32,
     window: tl.int32,
@@ -121,7 +127,10 @@ def merge_splits(
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Complete attention's result `rows`. Grid: (num_seqs * num_kv_heads, decode_rows)."""
+    """Complete attention's result `rows`, and with `store_lse` its log-sum-exp `out_lse`.
+
+    Grid: (num_seqs * num_kv_heads, decode_rows).
+    """
     wait_for_inputs(PDL)
     kv_head = tl.program_id(0) % num_kv_heads
     seq = tl.program_id(0) // num_kv_heads
@@ -139,10 +148,13 @@ def merge_splits(
     live = starts < HEAD_DIM
     first_part = (tl.program_id(0).to(tl.int64) * decode_rows + row) * splits
     first_parts = tl.broadcast_to(first_part, starts.shape)
-    merged = _merge(partial_ptr, lse_ptr, first_parts, starts + lanes, live, used_splits, HEAD_DIM)
+    dims = starts + lanes
+    merged, lse = _merge(partial_ptr, lse_ptr, first_parts, dims, live, used_splits, HEAD_DIM)
     token = (first_token + row // GROUP).to(tl.int64)
-    head_ptr = rows_ptr + ((token * num_kv_heads + kv_head) * GROUP + row % GROUP) * HEAD_DIM
-    tl.store(head_ptr + starts + lanes, merged.to(rows_ptr.dtype.element_ty), live)
+    out_row = (token * num_kv_heads + kv_head) * GROUP + row % GROUP
+    tl.store(rows_ptr + out_row * HEAD_DIM + dims, merged.to(rows_ptr.dtype.element_ty), live)
+    # Every vector has the row's log-sum-exp, and the first one stores it.
+    tl.store(out_lse_ptr + out_row + starts, natural_lse(lse), (starts == 0) & (store_lse != 0))
 
 
 @triton.jit
@@ -209,7 +221,7 @@ def merge_quantize(
             first_parts = (item * decode_rows + query * GROUP + heads % GROUP) * splits
             # Triton 3.6 does not see that the remainder starts a vector.
             dims = tl.multiple_of(columns % HEAD_DIM, (4, 4)) + lanes
-            x = _merge(partial_ptr, lse_ptr, first_parts, dims, live, used_splits, HEAD_DIM)
+            x, _ = _merge(partial_ptr, lse_ptr, first_parts, dims, live, used_splits, HEAD_DIM)
             values = x.to(DTYPE)
         else:
             values = tl.load(rows_ptr + token.to(tl.int64) * k + columns + lanes, live, other=0.0)
@@ -225,5 +237,5 @@ def merge_quantize(
 
 
 _UNALIGNED = ("lse_ptr", "lens_ptr", "starts_ptr")
-MERGE_SPLITS = Kernel(merge_splits, unaligned=_UNALIGNED)
+MERGE_SPLITS = Kernel(merge_splits, unaligned=(*_UNALIGNED, "out_lse_ptr"))
 MERGE_QUANTIZE = Kernel(merge_quantize, OPERAND_MULTIPLES, _UNALIGNED)
