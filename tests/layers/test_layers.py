@@ -273,6 +273,7 @@ DENSE = torch.ones(2, 16, 16)
         ),
         (lambda: gp.PagedAttention(4, 4, 64, kv_dtype=torch.float8_e5m2), "kv_dtype must be one"),
         (lambda: gp.MoE(None, DENSE, DENSE, top_k=1, act_fn="swigluoai"), "needs a gate"),
+        (lambda: gp.MoE(None, DENSE, DENSE, top_k=1, act_fn="clamped_silu"), "needs a gate"),
         (lambda: gp.MoE(None, DENSE, DENSE, top_k=1, gate_bias=DENSE[:, 0]), "needs a gate"),
         (lambda: gp.MoE(DENSE, DENSE, DENSE, top_k=1, up_bias=DENSE[0]), r"must be \[2, 16\]"),
         (lambda: gp.MoE(DENSE, DENSE, DENSE, top_k=1, expert_map=[0, 2]), "0 to 1"),

@@ -122,6 +122,7 @@ def test_torch_attention_with_every_feature():
             lambda g, u: g * (1 + math.tanh((2 / math.pi) ** 0.5 * (g + 0.044715 * g**3))) / 2 * u,
         ),
         ("relu2", lambda g, u: max(u, 0) ** 2),
+        ("clamped_silu", lambda g, u: min(max(u, -7), 7) * min(g, 7) / (1 + math.exp(-min(g, 7)))),
         (
             "swigluoai",
             lambda g, u: (min(max(u, -7), 7) + 1) * min(g, 7) / (1 + math.exp(-1.702 * min(g, 7))),

@@ -36,13 +36,13 @@ class MoE(WeightedLayer[MoeSpec]):
         down: `[experts, hidden, intermediate]`. All three must have the same format and device. A
             plain tensor counts as unquantized.
         top_k: The number of experts for each token.
-        act_fn: "silu", "gelu", "gelu_tanh", "relu2" or "swigluoai".
+        act_fn: "silu", "gelu", "gelu_tanh", "relu2", "swigluoai" or "clamped_silu".
         gate_bias: `[experts, intermediate]`. If any bias is given, the others default to zeros.
         up_bias: `[experts, intermediate]`.
         down_bias: `[experts, hidden]`.
         expert_map: For expert parallelism: for each id that the router gives, the index of that
             expert in this layer, or -1 if another rank has it.
-        swiglu_limit: Where "swigluoai" clamps.
+        swiglu_limit: Where "swigluoai" and "clamped_silu" clamp.
         dtype: The dtype of the input and the output.
         backend: "auto" takes the first back end that can run the layer. A list of names is an
             order of preference. One name pins that back end, and never falls back.

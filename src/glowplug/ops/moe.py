@@ -22,7 +22,9 @@ from glowplug.ops.samples import (
 )
 from glowplug.ops.spec import WeightedSpec
 
-ACT_FNS = ("silu", "gelu", "gelu_tanh", "relu2", "swigluoai")
+ACT_FNS = ("silu", "gelu", "gelu_tanh", "relu2", "swigluoai", "clamped_silu")
+# These clamp the gate from above and up from both sides, at `swiglu_limit`.
+CLAMPED_ACT_FNS = ("swigluoai", "clamped_silu")
 # Other libraries' names for them.
 _ACT_FN_ALIASES = {
     "swish": "silu",
@@ -55,10 +57,10 @@ class MoeSpec(WeightedSpec):
         hidden_size: The width of the layer's input and output.
         intermediate_size: The width of the activation inside an expert.
         top_k: The number of experts that each token is routed to.
-        act_fn: "silu", "gelu", "gelu_tanh", "relu2" or "swigluoai".
+        act_fn: "silu", "gelu", "gelu_tanh", "relu2", "swigluoai" or "clamped_silu".
         gated: The experts have a gate. By default they do, except with "relu2".
         bias: The products have biases.
-        swiglu_limit: The value at which "swigluoai" clamps gate and up.
+        swiglu_limit: The value at which "swigluoai" and "clamped_silu" clamp gate and up.
         global_experts: The length of the expert map, if ids name more experts than this rank holds.
         dtype: The dtype of the inputs and outputs, or its name.
         format: The weights' format, such as "nvfp4".
@@ -97,8 +99,8 @@ class MoeSpec(WeightedSpec):
             object.__setattr__(self, "gated", self.act_fn != "relu2")
         self._check(check_flag, "gated", "bias")
         self._check(check_positive, "swiglu_limit")
-        if self.act_fn == "swigluoai" and not self.gated:
-            raise ValueError("swigluoai needs a gate")
+        if self.act_fn in CLAMPED_ACT_FNS and not self.gated:
+            raise ValueError(f"{self.act_fn} needs a gate")
         if self.global_experts is not None:
             self._check(check_count, "global_experts")
         # Each of the two sizes is the K of one product.
@@ -131,10 +133,12 @@ def activation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def activate(act_fn: str, gate: Tensor | None, up: Tensor, swiglu_limit: float = 7.0) -> Tensor:
     """Return the input of the down product: `act_fn(gate) * up`, or with no gate `act_fn(up)`."""
-    if act_fn == "swigluoai":
+    if act_fn in CLAMPED_ACT_FNS:
         assert gate is not None
         gate = gate.clamp_max(swiglu_limit)
         up = up.clamp(-swiglu_limit, swiglu_limit)
+    if act_fn == "swigluoai":
+        assert gate is not None
         return (up + 1) * gate * torch.sigmoid(SWIGLUOAI_ALPHA * gate)
     if gate is None:
         return _apply_act_fn(act_fn, up)
@@ -142,7 +146,7 @@ def activate(act_fn: str, gate: Tensor | None, up: Tensor, swiglu_limit: float =
 
 
 def _apply_act_fn(act_fn: str, x: Tensor) -> Tensor:
-    if act_fn == "silu":
+    if act_fn in ("silu", "clamped_silu"):
         return F.silu(x)
     if act_fn == "relu2":
         return F.relu(x).square()

@@ -28,7 +28,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.kernel
 
-ACT_FNS = ("silu", "gelu", "gelu_tanh", "relu2", "swigluoai")
+ACT_FNS = ("silu", "gelu", "gelu_tanh", "relu2", "swigluoai", "clamped_silu")
 
 
 def moe(weights, device, top_k=2, **options):

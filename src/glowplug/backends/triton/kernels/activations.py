@@ -6,11 +6,14 @@ import triton.language as tl
 
 @triton.jit
 def activate(x: tl.tensor, limit: tl.tensor, ACT_FN: tl.constexpr) -> tl.tensor:
-    """Apply the function that ACT_FN names to float32 `x`. Only "swigluoai" reads `limit`.
+    """Apply the function that ACT_FN names to float32 `x`. Only the clamped ones read `limit`.
 
     Each function keeps NaN, and maps zero to zero, which the padded columns rely on.
     """
     if ACT_FN == "silu":
+        factor = tl.sigmoid(x)
+    elif ACT_FN == "clamped_silu":
+        x = tl.where(x > limit, limit, x)
         factor = tl.sigmoid(x)
     elif ACT_FN == "gelu":
         SQRT_HALF: tl.constexpr = 0.7071067811865476

@@ -241,6 +241,8 @@ def expert_gemm(
         acc = activate(acc, limit, ACT_FN)
         if ACT_FN == "swigluoai":
             up = clamp_magnitude(up, limit) + 1.0
+        elif ACT_FN == "clamped_silu":
+            up = clamp_magnitude(up, limit)
         if up_ptr is not None:
             acc *= up
 
