@@ -1,5 +1,7 @@
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import glowplug as gp
 from glowplug import selection
 from glowplug.backends import b12x
 from glowplug.backends.b12x import dry_run
+from glowplug.backends.b12x.trials import graphs
 from glowplug.jit import runtime
 from tests.backends.b12x import references
 from tests.support import INTERPRETING
@@ -27,6 +30,20 @@ def _b12x_turned_on(monkeypatch):
     selection._withdrawn.clear()
 
 
+@contextmanager
+def capturing():
+    """Make b12x and our plans take the paths that they take while a CUDA graph is captured."""
+    with patch("torch.cuda.is_current_stream_capturing", lambda: True):
+        yield
+
+
+def _replay_without_a_gpu(call, change_inputs):
+    """A sound graph gives what its captured call would give on the changed inputs."""
+    change_inputs()
+    with capturing():
+        return call()
+
+
 @cache
 def _enter():
     record = dry_run.enter(TARGET)
@@ -38,6 +55,7 @@ def _enter():
 
         interpreter_runtime(TARGET)
         references.fill_outputs()
+        graphs.capture_and_replay = _replay_without_a_gpu
         stand_in = GivesValues(TARGET, dry_run.GPU)
         runtime._cuda_runtime = lambda index: stand_in
     return record

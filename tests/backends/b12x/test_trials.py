@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import glowplug as gp
+from glowplug.backends.b12x.trials import graphs
 from glowplug.errors import FallbackWarning
 from tests.backends.b12x import layers
 from tests.backends.b12x.checks import (
@@ -83,6 +84,24 @@ def test_moe_and_attention_fall_back_too(inject_fault):
     assert moe_layer.backend == attention_layer.backend == "triton"
     check_moe(moe_layer, weights, tokens=5)
     check_attention(attention_layer, [(1, 70), (3, 9)], max_query_len=3)
+
+
+def replay_the_captured_inputs(call, change_inputs):
+    """Act as a graph that has fixed the values of its inputs."""
+    result = call()
+    change_inputs()
+    return result
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: layers.linear("fp8")[0], lambda: layers.moe("nvfp4")[0]],
+    ids=["gemm", "moe"],
+)
+def test_a_graph_that_ignores_new_inputs_fails_the_check(monkeypatch, make):
+    monkeypatch.setattr(graphs, "capture_and_replay", replay_the_captured_inputs)
+    with pytest.raises(gp.WarmupError, match=r"in a CUDA graph, for tokens<=1\b.* off by"):
+        gp.warm_up(make(), **SMALL_LIMITS)
 
 
 def test_a_pinned_layer_raises_and_stays_unusable(inject_fault):

@@ -2,14 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div
 from glowplug.backends.b12x.base import B12xPlan, Bucket
+from glowplug.backends.b12x.trials import graphs
 from glowplug.errors import TrialError
+
+Result = TypeVar("Result")
 
 # Only this many rows at each end of a result are compared, which keeps the reference cheap.
 _COMPARED_ROWS = 16
@@ -64,7 +68,32 @@ class Trial(ABC):
 
     @abstractmethod
     def run(self, bucket: Bucket) -> None:
-        """Make one call that uses `bucket`. Raise `TrialError` if its result is wrong."""
+        """Try a call that uses `bucket`. Raise `TrialError` if its result is wrong."""
+
+    def _run_and_replay(
+        self,
+        call: Callable[[], Result],
+        compare: Callable[[Result], None],
+        change_inputs: Callable[[], None],
+    ) -> None:
+        """Check `call` twice: run directly, and replayed from a CUDA graph on changed inputs.
+
+        The second check finds work that a graph leaves out, and values that it has fixed.
+
+        Args:
+            call: Runs the plan. It must not read a device value on the host.
+            compare: Raises `TrialError` unless a result is right for the present inputs.
+            change_inputs: Overwrites the inputs in place.
+        """
+        if not self.checks:
+            call()
+            return
+        compare(call())
+        replayed = graphs.capture_and_replay(call, change_inputs)
+        try:
+            compare(replayed)
+        except TrialError as error:
+            raise TrialError(f"in a CUDA graph, {error}") from None
 
     def _rows_to_compare(self, num_rows: int) -> Tensor:
         """Return the indices of the first few rows and the last few, each only once."""

@@ -1,5 +1,6 @@
 """The trial of a GEMM plan."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -51,7 +52,14 @@ class GemmTrial(WeightedTrial):
         # The fewest tokens that use this bucket, which leaves its last tile partly empty.
         tokens = bucket.tokens // 2 + 1
         token_ids = self._random.integers(0, DISTINCT_TOKENS, (tokens,))
-        out = self._plan.run(self._buffers, self._repeat_tokens(self._x, token_ids))
-        if self.checks:
+        x = self._repeat_tokens(self._x, token_ids)
+
+        def compare(out: Tensor) -> None:
             expected = self._expected[self._quantizes_activations(tokens)]
             self._compare_tokens(bucket, out, expected, token_ids)
+
+        def take_other_tokens() -> None:
+            token_ids.add_(1).remainder_(DISTINCT_TOKENS)
+            x.copy_(self._x[token_ids])
+
+        self._run_and_replay(partial(self._plan.run, self._buffers, x), compare, take_other_tokens)

@@ -87,6 +87,17 @@ class MoeTrial(WeightedTrial):
         x = self._repeat_tokens(self._x, token_ids)
         topk_ids = self._topk_ids[token_ids]
         topk_weights = self._topk_weights[token_ids]
-        out = self._plan.run(self._buffers, x, topk_ids, topk_weights)
-        if self.checks:
+
+        def call() -> Tensor:
+            return self._plan.run(self._buffers, x, topk_ids, topk_weights)
+
+        def compare(out: Tensor) -> None:
             self._compare_tokens(bucket, out, self._expected, token_ids)
+
+        def take_other_tokens() -> None:
+            token_ids.add_(1).remainder_(DISTINCT_TOKENS)
+            x.copy_(self._x[token_ids])
+            topk_ids.copy_(self._topk_ids[token_ids])
+            topk_weights.copy_(self._topk_weights[token_ids])
+
+        self._run_and_replay(call, compare, take_other_tokens)
