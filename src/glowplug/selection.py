@@ -298,11 +298,12 @@ def use_choices(runtime: Runtime, choices: ChoicesBySubject) -> bool:
     graphs that were captured earlier go on with their old kernels.
     """
     old = choices_in_force(runtime)
-    changed = {subject.spec for subject, new in choices.items() if old.get(subject, ()) != new}
-    if changed:
-        set_choices_in_force(runtime, {**old, **choices})
-        _select_again({spec for spec, *_ in list(_selections) if repr(spec) in changed})
-    return bool(changed)
+    if all(old.get(subject, ()) == new for subject, new in choices.items()):
+        return False
+    set_choices_in_force(runtime, {**old, **choices})
+    # Not only the subjects' layers: a fused block joins layers, and uses the joined spec's choices.
+    _select_again({spec for spec, its_runtime, _, _ in list(_selections) if its_runtime is runtime})
+    return True
 
 
 def _plan(name: str, spec: Spec, runtime: Runtime | None, was_named: bool) -> Plan:

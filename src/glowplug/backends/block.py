@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from glowplug.jit.binary import Binary
+from glowplug.ops import GemmSpec
 from glowplug.ops.block import Batch, BlockSpec, BlockTensors, Norm, Residual, Rotation
 from glowplug.ops.limits import Limits
 
@@ -31,9 +32,12 @@ class BlockPlan(ABC):
 
     Attributes:
         notes: Why some part of the block takes more launches than it could.
+        joined_specs: For each product that joins several layers, one layer as wide as all of them.
+            The product follows what tuning has chosen for such a layer, pinned to Triton.
     """
 
     notes: tuple[str, ...] = ()
+    joined_specs: tuple[GemmSpec, ...] = ()
 
     def __init__(self, spec: BlockSpec) -> None:
         self.spec = spec

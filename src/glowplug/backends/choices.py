@@ -1,12 +1,21 @@
 """What tuning chooses between, and the choices that are in force in this process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
+from glowplug._util.checks import MAX_COUNT
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.limits import Limits
 from glowplug.ops.samples import CallSize
+
+# The names of two kernels that can stand in for those of several back ends.
+TRITON = "triton"
+VENDOR = "vendor"
+# No tile has fewer rows, so tuning treats this many tokens alike.
+_SMALLEST_RANGE = 8
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,23 @@ class Subject(NamedTuple):
 ChoicesBySubject = Mapping[Subject, tuple[Choice, ...]]
 
 _in_force: dict[Runtime | None, ChoicesBySubject] = {}
+
+
+def token_ranges(boundaries: Iterable[int], limits: Limits) -> list[tuple[int, int]]:
+    """Cut the token counts at each boundary, and then at each power of two above the first.
+
+    A boundary is the last count of a range. Returns those ranges that start within `limits`.
+    """
+    cuts = {*boundaries, MAX_COUNT}
+    smallest = min(*cuts, _SMALLEST_RANGE)
+    cuts |= {2**power for power in range(MAX_COUNT.bit_length()) if 2**power >= smallest}
+    ranges = [(before + 1, last) for before, last in pairwise([0, *sorted(cuts)])]
+    return [(first, last) for first, last in ranges if first <= limits.tokens]
+
+
+def sizes_to_time(first: int, last: int, limits: Limits) -> tuple[CallSize, ...]:
+    """Return both ends of a range, since a kernel may fill its last wave at only one of them."""
+    return tuple(CallSize(tokens) for tokens in dict.fromkeys([first, min(last, limits.tokens)]))
 
 
 def choices_in_force(runtime: Runtime | None) -> ChoicesBySubject:

@@ -99,8 +99,8 @@ def weight_faults(binary, target, code):
         marks = ("E2M1", "UTCOMMA") if x_bytes == 0.5 else ("E4M3", "UTCQMMA")
         if not all(any(mark in opcode for mark in marks) for opcode in code.mma):
             yield f"{code.mma} does not take packed operands"
-        scaled = constants["FORMAT"] in ("mxfp8", "mxfp4", "nvfp4")
-        if scaled and target in ("sm120", "sm121") and not all(".SF." in m for m in code.mma):
+        # Plain FP8 too, since its own instruction has half the rate there.
+        if target in ("sm120", "sm121") and not all(".SF." in m for m in code.mma):
             yield f"{code.mma} is not block-scaled"
 
 

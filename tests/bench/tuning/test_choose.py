@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from glowplug._util.checks import MAX_COUNT
-from glowplug.backends.triton.tables import Variant
-from glowplug.bench.tuning.choose import MAX_VARIANTS, choose, crossover, variant_at
+from glowplug.backends.triton.tables import Variant, variant_at
+from glowplug.bench.tuning.choose import MAX_VARIANTS, choose, crossover
 
 A, B, C = (Variant(rows, 64, 4, 3) for rows in (16, 32, 64))
 

@@ -6,7 +6,8 @@ import math
 import pytest
 
 import glowplug as gp
-from glowplug.backends.triton.tables import read_table
+from glowplug.backends.triton import neighbours
+from glowplug.backends.triton.tables import CHOICES, read_table
 from glowplug.bench import machine
 from glowplug.bench.tuning import space, trials
 from glowplug.jit.runtime import offline_runtime
@@ -30,7 +31,7 @@ def tune(glowplug, tmp_path, monkeypatch):
     )
     monkeypatch.setitem(space._SIZES, "gemm", (1, 16, 256))
     keys = ("block_m", "block_n", "stages")
-    monkeypatch.setattr(space, "CHOICES", {"gemm": {k: space.CHOICES["gemm"][k] for k in keys}})
+    monkeypatch.setattr(neighbours, "CHOICES", {"gemm": {k: CHOICES["gemm"][k] for k in keys}})
     (tmp_path / "suite.toml").write_text(SUITE)
     (tmp_path / "out.toml").write_text(START)
 

@@ -10,7 +10,6 @@ A tile's rows are (token, query head) pairs of one KV head, so a token takes `gr
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +30,7 @@ from glowplug.backends.triton.base import (
 from glowplug.backends.triton.kernels.attention import ATTENTION
 from glowplug.backends.triton.kernels.kv_cache import WRITE_KV
 from glowplug.backends.triton.splits import LONG_KEYS, SHORT_KEYS, KeySplitter, Splits
-from glowplug.backends.triton.tables import Table, Variant
+from glowplug.backends.triton.tables import Table, Variant, variant_at
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
@@ -56,10 +55,6 @@ _TALL_MMA_ROWS = 64
 def _tile_size(size: int) -> int:
     """Round up to a size that a tensor-core tile can have: a power of two."""
     return max(_MIN_TILE, next_power_of_two(size))
-
-
-def _variant_for(variants: Sequence[Variant], head_dim: int) -> Variant:
-    return next(each for each in variants if each.up_to is None or head_dim <= each.up_to)
 
 
 def cache_strides(k_cache: Tensor, v_cache: Tensor) -> tuple[int, ...]:
@@ -123,8 +118,8 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         self.softcap = 0.0 if spec.softcap is None else spec.softcap
 
         lists = table.sections["attention"].lists
-        decode = _variant_for(lists["decode"], spec.head_dim)
-        prefill = self._fit_prefill(_variant_for(lists["prefill"], spec.head_dim))
+        decode = variant_at(lists["decode"], spec.head_dim)
+        prefill = self._fit_prefill(variant_at(lists["prefill"], spec.head_dim))
         decode_rows = max(decode.block_m, min(_tile_size(spec.group_size), _MAX_DECODE_ROWS))
         most_verify_rows = 32 if self._wide_head else 64
         verify_rows = min(_tile_size(_VERIFY_TOKENS * spec.group_size), most_verify_rows)

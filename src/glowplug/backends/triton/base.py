@@ -1,13 +1,16 @@
 """The base class of Triton plans, and helpers that make inputs fit to launch."""
 
 from abc import abstractmethod
-from typing import Generic, TypeVar
+from collections.abc import Sequence
+from typing import Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from glowplug._util.integers import round_up
 from glowplug.backends.base import Plan
+from glowplug.backends.choices import Choice, Contest
+from glowplug.backends.triton.candidates import candidates_of
 from glowplug.backends.triton.tables import Table
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
@@ -94,6 +97,15 @@ class TritonPlan(Plan, Generic[S]):
     @abstractmethod
     def scratch_bytes(self, limits: Limits) -> int:
         """Return a bound on the temporary memory of one call within `limits`, on aligned inputs."""
+
+    def contests(self, limits: Limits) -> Sequence[Contest]:
+        return candidates_of(self).contests(limits)
+
+    def challengers(self, choice: Choice) -> Sequence[Choice]:
+        return candidates_of(self).challengers(choice)
+
+    def with_choices(self, choices: Sequence[Choice]) -> Self:
+        return type(self)(self.spec, self.runtime, candidates_of(self).table_with(choices))
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         """Return the unit that builds and loads `binaries(limits)`."""

@@ -106,6 +106,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
     """Sorts routes by expert, runs gate and up, then down, and sums each token's routes.
 
     Attributes:
+        last_tokens: The largest token count of each span.
         why_routes_are_summed: The reason, if `run_as_parts` cannot leave that sum to its caller.
     """
 
@@ -127,7 +128,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         # Whether inputs are quantized decides their form, so ranges share these.
         self._inputs = {span.quantized: self.activations(span) for span in self.spans}
         self._configs = [self._config(span) for span in self.spans]
-        self._last_tokens = [span.last for span in self.spans]
+        self.last_tokens = [span.last for span in self.spans]
         self._mapper = ExpertMapper(runtime)
         self._sum_blocks = ceil_div(spec.hidden_size, _SUM_BLOCK)
         self._sum = SUM_ROUTES.binary(
@@ -246,7 +247,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
 
     def inputs_at(self, tokens: int) -> Activations:
         """Return the form in which the first product takes this many tokens."""
-        return self._configs[bisect_left(self._last_tokens, tokens)].inputs
+        return self._configs[bisect_left(self.last_tokens, tokens)].inputs
 
     def inputs_within(self, limits: Limits) -> list[Activations]:
         """Return each form that `inputs_at` gives within `limits`, once."""
@@ -266,7 +267,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
     ) -> Tensor:
         """x: [tokens, hidden_size]; topk_ids, topk_weights: [tokens, top_k] -> as `x`."""
         tokens = x.shape[0]
-        config = self._configs[bisect_left(self._last_tokens, tokens)]
+        config = self._configs[bisect_left(self.last_tokens, tokens)]
         if self.spec.global_experts is not None:
             topk_ids = self._mapper.local_ids(topk_ids, buffers["expert_map"])
         routing = config.sorter.group(topk_ids, tokens * self.spec.top_k)
@@ -286,7 +287,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         `why_routes_are_summed`, it returns that sum as `[1, tokens, hidden_size]`.
         """
         tokens, top_k = topk_ids.shape
-        config = self._configs[bisect_left(self._last_tokens, tokens)]
+        config = self._configs[bisect_left(self.last_tokens, tokens)]
         if self.spec.global_experts is not None:
             topk_ids = self._mapper.local_ids(topk_ids, buffers["expert_map"])
         routing = config.sorter.group(topk_ids, tokens * top_k)

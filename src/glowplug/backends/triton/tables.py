@@ -6,7 +6,7 @@ The built-in tables are `kernels/sm<arch>.toml`, and `GLOWPLUG_TABLES` points to
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from itertools import pairwise
@@ -90,6 +90,14 @@ class Variant:
     def __str__(self) -> str:
         """Return this variant as it stands in a table's file."""
         return _variant_as_toml(self).as_string()
+
+
+def variant_at(variants: Sequence[Variant], size: int) -> Variant:
+    """Return the variant of a list that serves `size`, without its `up_to`."""
+    for variant in variants:
+        if variant.up_to is None or size <= variant.up_to:
+            return replace(variant, up_to=None)
+    raise AssertionError("the last variant of a list has no upper end")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from glowplug._util.checks import MAX_COUNT
-from glowplug.backends.triton.tables import Variant
+from glowplug.backends.triton.tables import Variant, variant_at
 
 MAX_VARIANTS = 4
 # One more variant is one more binary to warm, so it must save this much, summed over its sizes.
@@ -27,14 +27,6 @@ class _Choice(NamedTuple):
 
     cost: float
     variants: tuple[Variant, ...]
-
-
-def variant_at(variants: Sequence[Variant], size: int) -> Variant:
-    """Return the variant of a list that serves `size`, without its `up_to`."""
-    for variant in variants:
-        if variant.up_to is None or size <= variant.up_to:
-            return replace(variant, up_to=None)
-    raise AssertionError("the last variant of a list has no upper end")
 
 
 def choose(costs: Costs, current: Sequence[Variant]) -> tuple[Variant, ...]:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from glowplug.backends import triton
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.base import TritonPlan
-from glowplug.backends.triton.tables import Section, Table, Variant
+from glowplug.backends.triton.tables import Section, Table, Variant, variant_at
 from glowplug.bench.cases import Case
 from glowplug.bench.results import reason
 from glowplug.bench.timing import Budget
-from glowplug.bench.tuning.choose import choose, crossover, variant_at
+from glowplug.bench.tuning.choose import choose, crossover
 from glowplug.bench.tuning.space import SPACES, Space, section_name
 from glowplug.bench.tuning.trials import FitTrial, OutOfTime
 from glowplug.jit.runtime import Runtime

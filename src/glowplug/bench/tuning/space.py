@@ -1,25 +1,24 @@
 """What the tuner tries for each op: which variants, on which cases."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
+from glowplug._util.integers import next_power_of_two
 from glowplug.backends import triton
 from glowplug.backends.triton.base import TritonPlan
-from glowplug.backends.triton.tables import CHOICES, Section, Table, Variant
+from glowplug.backends.triton.neighbours import height_suits, neighbours
+from glowplug.backends.triton.tables import Section, Table, Variant
 from glowplug.bench.cases import Case
 from glowplug.formats import get_format
-from glowplug.jit.instructions import WARP_SIZE
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
 from glowplug.ops.spec import WeightedSpec
 
 S = TypeVar("S", bound=Spec)
-# The keys of a variant that may be changed, and the values that each may take, in order.
-_Keys = Mapping[str, tuple[int, ...]]
 
 # The sizes to time, in the units of a table's `up_to`: tokens, routes per expert, head size.
 _SIZES = {
@@ -38,8 +37,6 @@ _MAX_ATTENTION_LAYERS = 3
 _DTYPES = (torch.bfloat16, torch.float16)
 # An inner dimension that is no multiple of any tile's, so that loads need a mask.
 _RAGGED_K = 2912
-# A larger accumulator is sure to spill, and slow to compile.
-_MAX_SUMS_PER_THREAD = 128
 
 
 def section_name(spec: Spec) -> str:
@@ -80,28 +77,12 @@ class Space(ABC, Generic[S]):
         return plan
 
     def suits(self, variant: Variant, size: int) -> bool:
-        """Whether the tile's height is near enough to `size` to be worth timing there.
-
-        That is within a factor of 4. But no tile is under 16 rows, and 64 suit any large size.
-        """
-        shortest = min(size // 4, 64)
-        tallest = max(size * 4, 16)
-        return shortest <= variant.block_m <= tallest
+        """Whether `variant` is worth timing at `size`."""
+        return height_suits(variant, size)
 
     def neighbours(self, variant: Variant) -> list[Variant]:
         """Return the variants that differ from this one by one step of one key."""
-        distinct = dict.fromkeys(self._steps_from(variant))
-        return [neighbour for neighbour in distinct if self._accumulators_fit(neighbour)]
-
-    def _steps_from(self, variant: Variant) -> Iterator[Variant]:
-        keys = dict(CHOICES[self.op])
-        if not variant.split_k:
-            # It only decides the number of splits.
-            keys.pop("programs_per_sm", None)
-        return _single_steps(variant, keys)
-
-    def _accumulators_fit(self, variant: Variant) -> bool:
-        return _fits_in_registers(variant, matrices=1)
+        return neighbours(self.op, self.kind, variant)
 
 
 class GemmSpace(Space[GemmSpec]):
@@ -120,8 +101,6 @@ class GemmSpace(Space[GemmSpec]):
 
 
 class MoeSpace(Space[MoeSpec]):
-    """A variant tiles the gate and up products. Its `down`, if it has one, tiles the last."""
-
     op = "moe"
 
     def cases(self) -> Iterator[tuple[int, Case]]:
@@ -142,20 +121,6 @@ class MoeSpace(Space[MoeSpec]):
             yield replace(spec, dtype=dtype)
             yield replace(spec, dtype=dtype, hidden_size=_RAGGED_K, row_scales=row_scales)
 
-    def _steps_from(self, variant: Variant) -> Iterator[Variant]:
-        # Both products run on the same tiles of routes, so they share `block_m`.
-        keys = dict(CHOICES[self.op])
-        for step in _single_steps(variant, keys):
-            down = None if variant.down is None else replace(variant.down, block_m=step.block_m)
-            yield _with_down(step, down)
-        del keys["block_m"]
-        for down in _single_steps(variant.down or variant, keys):
-            yield _with_down(variant, down)
-
-    def _accumulators_fit(self, variant: Variant) -> bool:
-        gate_and_up_fit = _fits_in_registers(variant, matrices=2)
-        return gate_and_up_fit and _fits_in_registers(variant.down or variant, matrices=1)
-
 
 class AttentionSpace(Space[AttentionSpec]):
     op = "attention"
@@ -172,7 +137,7 @@ class AttentionSpace(Space[AttentionSpec]):
 
     def related_specs(self, spec: AttentionSpec) -> Iterator[AttentionSpec]:
         # The largest head that shares this one's variant.
-        head_dim = max(64, 1 << (spec.head_dim - 1).bit_length())
+        head_dim = max(64, next_power_of_two(spec.head_dim))
         for dtype in _DTYPES:
             for num_heads, page_size in _ATTENTION_EXTREMES:
                 yield AttentionSpec(
@@ -182,16 +147,6 @@ class AttentionSpace(Space[AttentionSpec]):
     def suits(self, variant: Variant, size: int) -> bool:
         # A head size says nothing about the tile's height.
         return True
-
-    def _steps_from(self, variant: Variant) -> Iterator[Variant]:
-        keys = dict(CHOICES[self.op])
-        if self.kind == "decode":
-            # The number of heads decides it.
-            del keys["block_m"]
-        else:
-            # Only decode splits the keys between programs.
-            del keys["programs_per_sm"]
-        return _single_steps(variant, keys)
 
 
 # By op. The tuner skips an op that is not here, and says so.
@@ -209,24 +164,3 @@ def _small_middle_and_large(specs: Iterable[S], size_of: Callable[[S], int]) -> 
 def _may_have_row_scales(spec: WeightedSpec) -> bool:
     rows_per_scale = get_format(spec.format).block[0]
     return rows_per_scale > 1
-
-
-def _single_steps(variant: Variant, keys: _Keys) -> Iterator[Variant]:
-    """Yield `variant` with each key in turn set to its previous value, and to its next."""
-    for key, values in keys.items():
-        position = values.index(getattr(variant, key))
-        for next_to_it in (position - 1, position + 1):
-            if 0 <= next_to_it < len(values):
-                change: dict[str, Any] = {key: values[next_to_it]}
-                yield replace(variant, **change)
-
-
-def _with_down(variant: Variant, down: Variant | None) -> Variant:
-    """Set `down`, unless it says the same as the variant itself."""
-    without_down = replace(variant, down=None)
-    return without_down if down == without_down else replace(variant, down=down)
-
-
-def _fits_in_registers(tile: Variant, matrices: int) -> bool:
-    sums = matrices * tile.block_m * tile.block_n
-    return sums <= _MAX_SUMS_PER_THREAD * WARP_SIZE * tile.warps

@@ -22,9 +22,11 @@ class Reader(ABC):
     Attributes:
         input_spec: Its `k`, `dtype`, `format` and `calibrated` tell how the rows are quantized.
         notes: Why it takes more launches than it could.
+        joined_specs: See `BlockPlan`.
     """
 
     input_spec: GemmSpec
+    joined_specs: tuple[GemmSpec, ...] = ()
     notes: tuple[str, ...] = ()
 
     @abstractmethod

@@ -13,6 +13,7 @@ from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.block.base import LateNorm
 from glowplug.backends.triton.block.norms import branch_arguments, norm_arguments
 from glowplug.backends.triton.block.product import Product
+from glowplug.backends.triton.candidates import as_measured
 from glowplug.backends.triton.gemm import GemmConfig, TritonGemm
 from glowplug.backends.triton.kernels.joined import JOINED_GEMM
 from glowplug.backends.triton.weighted import weight_bytes
@@ -163,7 +164,8 @@ class JoinedProduct(_TritonProduct):
         self._three_widths = [*self._widths, 0][:MAX_LAYERS]
         first = plans[0]
         wide = TritonGemm(replace(first.spec, n=sum(self._widths)), runtime, first.table)
-        super().__init__(plans, wide, runtime)
+        self.joined_specs = (wide.spec,)
+        super().__init__(plans, as_measured(wide), runtime)
 
     def _adapt(self, config: GemmConfig) -> GemmConfig:
         gemm = config.binary

@@ -31,6 +31,7 @@ class DenseMlp(Reader):
             form: GatedActivation(self._down.input_spec, form, act_fn) for form in every_form
         }
         self.input_spec = self._gate_up.input_spec
+        self.joined_specs = self._gate_up.joined_specs
         self.notes = self._gate_up.notes + self._down.notes
         if self._gated is None:
             reason = why_not_gated(gate_up)

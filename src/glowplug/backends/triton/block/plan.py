@@ -76,6 +76,7 @@ class TritonBlock(BlockPlan):
         kv_size = spec.attention.num_kv_heads * spec.attention.head_dim
         self._qkv_sizes = spec.output.k, kv_size, kv_size
         self._stages = self._qkv, self._attention, self._output, self._feed_forward
+        self.joined_specs = self._qkv.joined_specs + self._feed_forward.joined_specs
         self.notes = tuple(dict.fromkeys(note for stage in self._stages for note in stage.notes))
 
     def _norms_within(self, limits: Limits) -> list[AddNorm]:
@@ -160,10 +161,11 @@ class TritonBlock(BlockPlan):
         self, tensors: BlockTensors, residual: Residual, batch: Batch
     ) -> tuple[Tensor, list[Tensor], LateNorm | None]:
         """Return the stream, the parts of q, k and v, and what those still lack of the norm."""
-        qkv, buffers, norm = self._qkv, tensors.qkv, tensors.attention_norm
+        tokens = residual.hidden.shape[0]
+        qkv, buffers, norm = self._qkv.at(tokens), tensors.qkv, tensors.attention_norm
         if (
             isinstance(qkv, JoinedProduct)
-            and self._attention.uses_rope_attention(batch, residual.hidden.shape[0])
+            and self._attention.uses_rope_attention(batch, tokens)
             and qkv.takes_norm(buffers, residual)
         ):
             return qkv.run_with_norm(buffers, residual, norm)

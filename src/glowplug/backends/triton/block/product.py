@@ -29,6 +29,10 @@ class Product(Reader):
         `operands` has one entry for each of `input_scales`, or a single one for all layers.
         """
 
+    def at(self, tokens: int) -> "Product":
+        """Return the product that does the work for this many tokens."""
+        return self
+
     def input_scales(self, buffers: Sequence[Buffers], tokens: int) -> list[Tensor]:
         if self._has_stored_scales(self.activations_at(tokens)):
             return [layer["weight_input_scale"] for layer in buffers]

@@ -1,13 +1,16 @@
 """Choose how to run linear layers that read the same rows, such as q, k and v."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 from glowplug.backends.base import Plan, Refusal
+from glowplug.backends.mixed import MixedGemm
 from glowplug.backends.triton.base import VECTOR
 from glowplug.backends.triton.block.gated import BLOCK_N, GatedProduct, decode_ranges
 from glowplug.backends.triton.block.joined import MAX_LAYERS, JoinedProduct, SingleProduct
 from glowplug.backends.triton.block.product import Product
+from glowplug.backends.triton.block.ranged import RangedProduct
 from glowplug.backends.triton.block.separate import SeparateProduct
 from glowplug.backends.triton.gemm import TritonGemm
 from glowplug.jit.runtime import Runtime
@@ -23,17 +26,41 @@ def product_for(plans: Sequence[Plan], runtime: Runtime) -> Product:
         Refusal: The layers cannot read the same rows, or 8 does not divide one of their sizes.
     """
     _check_layers(plans)
-    reason = _why_not_one_launch(plans)
+    mixed = [plan for plan in plans if isinstance(plan, MixedGemm)]
+    if not mixed:
+        return _product_of(plans, runtime)
+    ends = sorted({share.last for plan in mixed for share in plan.shares})
+    products = {last: _product_of(_plans_at(plans, last), runtime) for last in ends}
+    return RangedProduct(plans, products, runtime)
+
+
+def _plans_at(plans: Sequence[Plan], tokens: int) -> list[Plan]:
+    """Return the plan that runs each layer at this token count."""
+    return [plan.plan_at(tokens) if isinstance(plan, MixedGemm) else plan for plan in plans]
+
+
+def _untuned(plans: Sequence[Plan]) -> list[Plan]:
+    """Drop the tiles that were measured for each layer alone. A shared launch has its own."""
+    return [
+        TritonGemm(plan.spec, plan.runtime, replace(plan.table, by_tokens=()))
+        if type(plan) is TritonGemm and plan.table.by_tokens
+        else plan
+        for plan in plans
+    ]
+
+
+def _product_of(plans: Sequence[Plan], runtime: Runtime) -> Product:
+    untuned = _untuned(plans)
+    reason = _why_not_one_launch(untuned)
     if reason is not None:
         notes: tuple[str, ...] = ()
         if len(plans) > 1:
             names = ", ".join(str(plan.spec) for plan in plans)
             notes = (f"{names} run one by one: {reason}",)
         return SeparateProduct(plans, runtime, notes)
-    gemms = cast(Sequence[TritonGemm], plans)
-    if len(gemms) == 1:
-        return SingleProduct(gemms[0], runtime)
-    return JoinedProduct(gemms, runtime)
+    if len(plans) == 1:
+        return SingleProduct(cast(TritonGemm, plans[0]), runtime)
+    return JoinedProduct(cast(Sequence[TritonGemm], untuned), runtime)
 
 
 def gated_product_for(plans: Sequence[Plan], act_fn: str, runtime: Runtime) -> GatedProduct | None:
@@ -52,11 +79,13 @@ def gated_product_for(plans: Sequence[Plan], act_fn: str, runtime: Runtime) -> G
         raise Refusal(f"a gated product needs one of {', '.join(MLP_ACT_FNS)}; got {act_fn!r}")
     if why_not_gated(plans) is not None:
         return None
-    return GatedProduct(cast(Sequence[TritonGemm], plans), act_fn, runtime)
+    in_decode = _untuned(_plans_at(plans, tokens=1))
+    return GatedProduct(cast(Sequence[TritonGemm], in_decode), act_fn, runtime)
 
 
 def why_not_gated(plans: Sequence[Plan]) -> str | None:
     """Return why the activation cannot be applied inside the product of gate and up, or None."""
+    plans = _untuned(_plans_at(plans, tokens=1))
     reason = _why_not_one_launch(plans)
     if reason is not None:
         return reason
