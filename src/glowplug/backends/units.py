@@ -94,3 +94,8 @@ class AfterKernels:
 
     def __call__(self) -> None:
         self.run()
+
+
+def waits_for_layers(unit: WarmupUnit) -> bool:
+    """Whether the unit loads kernels that depend on which back ends pass their trials."""
+    return isinstance(unit.compile, LoadBinaries) and unit.compile.after_layers

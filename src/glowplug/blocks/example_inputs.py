@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glowplug.backends.providers import PROVIDER_ATTRIBUTE, WarmupProvider
 from glowplug.backends.units import AfterKernels, WarmupUnit
 from glowplug.blocks.modules import unwrap
+from glowplug.jit.runtime import Runtime
+from glowplug.ops.limits import Limits
 
-# The attribute in which `warm_up` looks for each module's warmup provider.
-_PROVIDER_ATTRIBUTE = "b12x_warmup_provider"
 # The positional and the keyword arguments of one call of the model.
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class ExampleInputsProvider:
+class ExampleInputsProvider(WarmupProvider):
     """The warmup provider for the `example_inputs` of `regionally_compile`.
 
     Making one checks the examples and the model. It has no effect until it is installed.
@@ -39,16 +40,20 @@ class ExampleInputsProvider:
         self._model_ref = _deleted_model if model is None else weakref.ref(model)
 
     def install(self, model: nn.Module) -> None:
-        vars(_find_free_module(model))[_PROVIDER_ATTRIBUTE] = self
+        vars(_find_free_module(model))[PROVIDER_ATTRIBUTE] = self
 
-    def get_b12x_warmup_unit(
-        self, layer: nn.Module, token_counts: Iterable[int], output_dtype: Any
+    def modules_used(self, layer: nn.Module) -> Iterable[nn.Module]:
+        model = self._model_ref()
+        return () if model is None else model.modules()
+
+    def get_unit_within(
+        self, layer: nn.Module, limits: Limits, meta: Runtime | None = None
     ) -> WarmupUnit | None:
         """Return the unit that runs the examples, once all kernels are loaded."""
         model = self._model_ref()
         if model is None:
             return None
-        counts = tuple(sorted(token_counts))
+        counts = limits.token_counts
 
         @torch.no_grad()
         def run_examples() -> None:
@@ -98,9 +103,9 @@ def _find_free_module(model: nn.Module) -> nn.Module:
     A module has only one provider, and the model may have its own. `warm_up` asks every module.
     """
     for module in unwrap(model).modules():
-        provider = getattr(module, _PROVIDER_ATTRIBUTE, None)
+        provider = getattr(module, PROVIDER_ATTRIBUTE, None)
         if provider is None or isinstance(provider, ExampleInputsProvider):
             return module
     raise ValueError(
-        f"every module has a {_PROVIDER_ATTRIBUTE}, so none can offer the example inputs"
+        f"every module has a {PROVIDER_ATTRIBUTE}, so none can offer the example inputs"
     )

@@ -1,6 +1,6 @@
 """`DecoderBlock`: attention and an MLP, on kernels that also do the work between the layers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn.modules import module as torch_modules
 
 from glowplug._util.checks import dtype_name
 from glowplug.backends.base import Plan
+from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import WarmupUnit
 from glowplug.decoder import checks, unfused
 from glowplug.decoder.planning import BlockSelection, select_for_plans, select_with_choices
@@ -33,33 +34,12 @@ from glowplug.ops.limits import Limits
 _LAYER_TYPES = (Linear, PagedAttention, MoE)
 
 
-class BlockWarmupProvider:
+class BlockWarmupProvider(WarmupProvider):
     """Offers the unit of a block's fused kernels. Its layers offer their own."""
-
-    def get_b12x_warmup_unit(
-        self, block: "DecoderBlock", token_counts: Iterable[int], output_dtype: torch.dtype | None
-    ) -> WarmupUnit | None:
-        """vLLM's entry point, whose scheduler may reach a block before its layers.
-
-        A layer that fails its trial moves to another back end, and then needs other fused kernels.
-        So this unit warms the layers first.
-        """
-        limits = Limits(1, tuple(token_counts))
-        unit = self.get_unit_within(block, limits)
-        if unit is None:
-            return None
-
-        def warm_layers_and_block() -> None:
-            for layer in block.layers():
-                layer.b12x_warmup_provider.get_unit_within(layer, limits).compile()
-            unit.compile()
-
-        return WarmupUnit(unit.name, unit.key, warm_layers_and_block)
 
     def get_unit_within(
         self, block: "DecoderBlock", limits: Limits, meta: Runtime | None = None
     ) -> WarmupUnit | None:
-        """`meta` is the runtime to warm for if the block is on the meta device."""
         device = block.attention.device
         if device.type != "meta":
             return block.selection.warmup_unit(limits)

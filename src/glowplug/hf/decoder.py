@@ -3,7 +3,6 @@
 import inspect
 import threading
 import weakref
-from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import AfterKernels, WarmupUnit
 from glowplug.hf import graphs
 from glowplug.hf.cache import CACHE_ARGUMENTS, PagedCache, sequences_of
@@ -34,7 +34,7 @@ DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)
 _STEP_INPUTS = ("input_ids", "position_ids", "attention_mask")
 
 
-class PagedDecoder:
+class PagedDecoder(WarmupProvider):
     """Takes the place of `decoder.forward`, and is the decoder's warmup provider."""
 
     def __init__(
@@ -216,10 +216,9 @@ class PagedDecoder:
         pool.reserve(1)
         return self.state.eager_steps.make(sequences, slots, sequence_mask.sum(1), input_mask)
 
-    def get_b12x_warmup_unit(
-        self, layer: nn.Module, token_counts: Iterable[int], output_dtype: Any
-    ) -> WarmupUnit | None:
-        return self.get_unit_within(layer, Limits(max(token_counts, default=1)))
+    def limits_for(self, token_counts: tuple[int, ...]) -> Limits:
+        """vLLM's counts include that of a whole prefill, so they are not taken as capture sizes."""
+        return Limits(max(token_counts, default=1))
 
     def get_unit_within(
         self, layer: nn.Module, limits: Limits, meta: Any = None

@@ -1,6 +1,6 @@
 """What every layer does: select a back end for its device, and offer a warmup unit."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar
 from weakref import WeakSet
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from glowplug._util.checks import dtype_name
 from glowplug.backends.base import Plan
+from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import WarmupUnit
 from glowplug.errors import NoBackendError, ReloadError
 from glowplug.jit.runtime import Runtime, default_runtime, runtime_for
@@ -48,22 +49,12 @@ def _rebind_layers_of(spec: Spec) -> None:
 reselection_listeners.append(_rebind_layers_of)
 
 
-class LayerWarmupProvider:
-    """Offers a layer's warmup unit by the convention that vLLM uses."""
-
-    def get_b12x_warmup_unit(
-        self, layer: "Layer", token_counts: Iterable[int], output_dtype: torch.dtype | None
-    ) -> WarmupUnit:
-        """vLLM's entry point. `output_dtype` is not needed: a layer returns its own dtype."""
-        return self.get_unit_within(layer, Limits(1, tuple(token_counts)))
+class LayerWarmupProvider(WarmupProvider):
+    """Offers a layer's warmup unit."""
 
     def get_unit_within(
         self, layer: "Layer", limits: Limits, meta: Runtime | None = None
     ) -> WarmupUnit:
-        """Return the unit for `limits`. `WarmupRegistry.collect` prefers this entry point.
-
-        `meta` is the runtime to warm for if the layer is on the meta device.
-        """
         if layer.device.type == "meta":
             runtime = meta or runtime_for(layer.device)
             selection = select_on(layer.spec, runtime, layer.requested_backend)

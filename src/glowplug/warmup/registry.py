@@ -3,14 +3,16 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import chain
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from glowplug.backends.providers import PROVIDER_ATTRIBUTE, LayersFirst
 from glowplug.backends.units import WarmupUnit
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.ops.limits import Limits
+from glowplug.warmup.foreign import foreign_unit, without_gradients
 from glowplug.warmup.kernels import device_of, kernel_unit, kernels_of
 from glowplug.warmup.report import WarmupReport
 from glowplug.warmup.run import Run
@@ -34,7 +36,8 @@ class WarmupRegistry:
         """Add a unit, and return False if one with its key was already there.
 
         Args:
-            unit: a `WarmupUnit`, or any object with a `name`, a `key` and a `compile`.
+            unit: a `WarmupUnit`, or any object with a `name`, a `key` and a `compile`. Such an
+                object, like the unit of vLLM's layers, runs with gradients off.
             count: the number of layers that it stands for, which the report shows.
         """
         for attribute in "name", "key", "compile":
@@ -48,9 +51,20 @@ class WarmupRegistry:
         except TypeError as error:
             raise TypeError(f"the key of the warmup unit {unit.name} is not hashable") from error
         if is_new:
-            self._units[unit.key] = WarmupUnit(str(unit.name), unit.key, unit.compile)
+            self._insert(unit)
         self._counts[unit.key] += count
         return is_new
+
+    def _insert(self, unit: Any) -> None:
+        work = unit.compile
+        if isinstance(work, LayersFirst):
+            # This scheduler orders units by itself, and builds for all of them in parallel.
+            for earlier in work.earlier_units():
+                self._units.setdefault(earlier.key, earlier)
+            work = work.compile
+        elif not isinstance(unit, WarmupUnit):
+            work = without_gradients(unit)
+        self._units[unit.key] = WarmupUnit(str(unit.name), unit.key, work)
 
     def update(self, other: "WarmupRegistry") -> None:
         """Add all units of another registry."""
@@ -86,7 +100,7 @@ class WarmupRegistry:
 
     def counted(self) -> list[tuple[WarmupUnit, int]]:
         """Return each unit with the number of layers that it stands for."""
-        return [(unit, self._counts[unit.key]) for unit in self]
+        return [(unit, self._counts.get(unit.key, 1)) for unit in self]
 
     def __iter__(self) -> Iterator[WarmupUnit]:
         return iter(list(self._units.values()))
@@ -100,14 +114,15 @@ def _units_of(
 ) -> Iterator[WarmupUnit]:
     # The attribute's name and its `get_b12x_warmup_unit` are vLLM's convention. Our own providers
     # also have `get_unit_within`, which takes all of the limits.
-    provider = getattr(module, "b12x_warmup_provider", None)
-    if provider is None:
-        unit = None
-    elif hasattr(provider, "get_unit_within"):
+    provider = getattr(module, PROVIDER_ATTRIBUTE, None)
+    if hasattr(provider, "get_unit_within"):
         unit = provider.get_unit_within(module, limits, meta)
+    elif provider is not None:
+        unit = foreign_unit(provider, module, model, limits)
+        if isinstance(unit, WarmupUnit) and callable(unit.compile):
+            unit = replace(unit, compile=without_gradients(unit))
     else:
-        dtype = _output_dtype(module, model)
-        unit = provider.get_b12x_warmup_unit(module, limits.token_counts, dtype)
+        unit = None
     if unit is not None:
         yield unit
 
@@ -117,20 +132,6 @@ def _units_of(
         # On a CPU there is nothing to build.
         if runtime is not None:
             yield kernel_unit(kernel, runtime)
-
-
-def _output_dtype(module: torch.nn.Module, model: torch.nn.Module) -> torch.dtype:
-    """Return the first 16-bit dtype that the modules state or that a parameter has, else bf16."""
-    stated = [
-        getattr(owner, attribute, None)
-        for owner in (module, model)
-        for attribute in ("params_dtype", "dtype")
-    ]
-    held = (parameter.dtype for parameter in chain(model.parameters(), module.parameters()))
-    for dtype in chain(stated, held):
-        if dtype is torch.bfloat16 or dtype is torch.float16:
-            return dtype
-    return torch.bfloat16
 
 
 def _failing_unit(name: str, error: Exception) -> WarmupUnit:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from glowplug.backends import open_cache
-from glowplug.backends.units import AfterKernels, LoadBinaries, WarmupUnit
+from glowplug.backends.units import AfterKernels, LoadBinaries, WarmupUnit, waits_for_layers
 from glowplug.cache.contents import Cache, differences
 from glowplug.jit import compiler
 from glowplug.warmup.report import UnitReport, WarmupError, WarmupReport
@@ -126,7 +126,7 @@ def _run_tasks(tasks: list[Task], cache: Cache, run: Run) -> list[Task]:
     if run.builds_only:
         return []
     replacements = []
-    for unit, report in sorted(tasks, key=_waits_for_layers):
+    for unit, report in sorted(tasks, key=lambda task: waits_for_layers(task.unit)):
         run.check_cancelled()
         replacement = _run_unit(unit, report, cache) if report.error is None else None
         if replacement is not None:
@@ -134,10 +134,6 @@ def _run_tasks(tasks: list[Task], cache: Cache, run: Run) -> list[Task]:
             replacements.append(Task(replacement, report))
         run.finish_step(unit.name)
     return replacements
-
-
-def _waits_for_layers(task: Task) -> bool:
-    return isinstance(task.unit.compile, LoadBinaries) and task.unit.compile.after_layers
 
 
 def _run_unit(unit: WarmupUnit, report: UnitReport, cache: Cache) -> WarmupUnit | None:

@@ -1,11 +1,12 @@
 """Set a converted model up to run its blocks fused, or report why it does not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import WarmupUnit
 from glowplug.decoder import BlockFeatures
 from glowplug.hf.fused.decoder import FusedDecoder
@@ -20,7 +21,7 @@ from glowplug.ops.limits import Limits
 
 
 @dataclass(frozen=True)
-class BlockWarmupProvider:
+class BlockWarmupProvider(WarmupProvider):
     """Offers the unit of a transformers block's fused kernels.
 
     A block that only a hook or the like keeps unfused has one too, so that nothing compiles when
@@ -29,11 +30,6 @@ class BlockWarmupProvider:
 
     family: Family
     features: BlockFeatures
-
-    def get_b12x_warmup_unit(
-        self, layer: nn.Module, token_counts: Iterable[int], output_dtype: Any
-    ) -> WarmupUnit | None:
-        return self.get_unit_within(layer, Limits(1, tuple(token_counts)))
 
     def get_unit_within(
         self, layer: nn.Module, limits: Limits, meta: Runtime | None = None
