@@ -18,6 +18,7 @@ from glowplug.backends.triton.kernels.quantize import (
     SCALE_ROWS,
 )
 from glowplug.backends.triton.layout import TILE
+from glowplug.backends.vendor.buckets import bucket_rows, empty_with_room
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8
 from glowplug.jit.binary import Binary
@@ -53,11 +54,22 @@ class Activations:
     def __init__(self, spec: WeightedSpec, runtime: Runtime) -> None:
         self.runtime = runtime
         self.value_dtype = spec.dtype
+        self._is_dense = spec.op == "gemm"
 
     @property
     def packed(self) -> bool:
         """Whether the values are FP8 or FP4, which the tensor cores take with no decoding."""
         return self.value_dtype.itemsize == 1
+
+    def rows_with_room(self, rows: int) -> int:
+        """Return how many rows an operand's memory holds.
+
+        The vendor route multiplies a whole bucket of rows, and an operand may go to any plan of
+        the same form. So every operand that it could take has that much memory.
+        """
+        if rows > TILE and self._is_dense and self.packed:
+            return bucket_rows(rows)
+        return rows
 
     def prepare(
         self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = _NO_EXPERTS
@@ -132,10 +144,10 @@ class Fp8Activations(Activations):
         self.binaries = (self._binary,)
 
     @staticmethod
-    def allocate(like: Tensor, rows: int, k: int) -> tuple[Tensor, Tensor]:
+    def allocate(like: Tensor, rows: int, k: int, spare_rows: int = 0) -> tuple[Tensor, Tensor]:
         """Return empty values and scales, on the device of `like`."""
         tiles = ceil_div(k, TILE)
-        values = like.new_empty((rows, tiles * TILE), dtype=FP8)
+        values = empty_with_room(like, (rows, tiles * TILE), FP8, spare_rows * tiles * TILE)
         scales = like.new_empty((tiles, rows), dtype=torch.float32)
         return values, scales
 
@@ -143,7 +155,7 @@ class Fp8Activations(Activations):
         self, x: Tensor, input_scale: Tensor | None, experts: RowExperts = _NO_EXPERTS
     ) -> Operand:
         rows, k = x.shape
-        values, scales = self.allocate(x, rows, k)
+        values, scales = self.allocate(x, rows, k, self.rows_with_room(rows) - rows)
         grid = ceil_div(rows, self._ROWS_PER_PROGRAM) * ceil_div(k, TILE), 1, 1
         stride_x = x.stride(0)
         self.runtime.launch(self._binary, grid, x, values, scales, rows, k, stride_x)
@@ -152,7 +164,7 @@ class Fp8Activations(Activations):
         return values, scales, None
 
     def scratch_bytes(self, rows: int, k: int) -> int:
-        return rows * ceil_div(k, TILE) * (TILE + torch.float32.itemsize)
+        return self.rows_with_room(rows) * ceil_div(k, TILE) * (TILE + torch.float32.itemsize)
 
 
 class _PackedOrEmulated(Activations):
@@ -199,17 +211,21 @@ class _PackedOrEmulated(Activations):
 
     def _allocate(self, like: Tensor, rows: int, k: int) -> tuple[Tensor, Tensor | None]:
         tiles = ceil_div(k, TILE)
-        values = like.new_empty((rows, tiles * self._values_per_tile), dtype=self.value_dtype)
+        room = self.rows_with_room(rows)
+        columns = tiles * self._values_per_tile
+        values = empty_with_room(like, (rows, columns), self.value_dtype, (room - rows) * columns)
         if self.scale_dtype is None:
             return values, None
-        shape = tiles, round_up(rows, self._row_multiple), self._scales_per_tile
-        return values, like.new_empty(shape, dtype=self.scale_dtype)
+        scale_rows = round_up(rows, self._row_multiple)
+        shape = tiles, scale_rows, self._scales_per_tile
+        spare_scales = (room - scale_rows) * tiles * self._scales_per_tile
+        return values, empty_with_room(like, shape, self.scale_dtype, spare_scales)
 
     def scratch_bytes(self, rows: int, k: int) -> int:
         # A block scale is one byte.
         tile_bytes = self._values_per_tile * self.value_dtype.itemsize + self._scales_per_tile
         row_bytes = ceil_div(k, TILE) * tile_bytes + torch.float32.itemsize
-        return round_up(rows, self._row_multiple) * row_bytes
+        return round_up(self.rows_with_room(rows), self._row_multiple) * row_bytes
 
 
 class _RowScaled(_PackedOrEmulated):
@@ -247,7 +263,7 @@ class _RowScaled(_PackedOrEmulated):
     ) -> Operand:
         rows, k = x.shape
         values, scales = self._allocate(x, rows, k)
-        row_scales = x.new_empty((rows,), dtype=torch.float32)
+        row_scales = empty_with_room(x, (rows,), torch.float32, self.rows_with_room(rows) - rows)
         ids, stride_ids, num_experts = experts if self._by_expert else _NO_EXPERTS
         # Finding a row's maximum takes the whole row, so only a stored scale lets K be split.
         splits = 1 if input_scale is None else ceil_div(k, self._COLUMNS_AT_ONCE)

@@ -13,6 +13,7 @@ from glowplug._util.integers import ceil_div, round_up
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR
 from glowplug.backends.triton.layout import TILE
+from glowplug.backends.vendor.buckets import empty_with_room
 from glowplug.formats import get_format
 from glowplug.ops import GemmSpec
 
@@ -127,12 +128,18 @@ class OperandWriter:
         if copies > 1:
             return self._allocate_copies(like, rows, input_scales)
         activations = self._activations
-        values = like.new_empty((rows, self._value_columns), dtype=activations.value_dtype)
+        spare_rows = activations.rows_with_room(rows) - rows
+        columns = self._value_columns
+        values = empty_with_room(
+            like, (rows, columns), activations.value_dtype, spare_rows * columns
+        )
         scales = row_scales = None
         if activations.scale_dtype is not None:
-            scales = like.new_empty(self._scale_shape(rows), dtype=activations.scale_dtype)
+            spare_scales = self._spare_scales(rows, spare_rows)
+            shape = self._scale_shape(rows)
+            scales = empty_with_room(like, shape, activations.scale_dtype, spare_scales)
         if activations.row_scale_dtype is not None:
-            row_scales = like.new_empty((rows,), dtype=torch.float32)
+            row_scales = empty_with_room(like, (rows,), torch.float32, spare_rows)
         stored = input_scales[0] if copies else None
         # A single copy needs no strides.
         arguments = values, scales, row_scales, stored, stored, stored, 1, 0, 0, rows, self.k
@@ -143,14 +150,21 @@ class OperandWriter:
     ) -> tuple[list[Operand], tuple[object, ...]]:
         activations = self._activations
         copies = len(input_scales)
-        values = like.new_empty((copies, rows, self._value_columns), dtype=activations.value_dtype)
+        # The room behind one copy is the next copy, so only the last needs memory to spare.
+        spare_rows = activations.rows_with_room(rows) - rows
+        columns = self._value_columns
+        values = empty_with_room(
+            like, (copies, rows, columns), activations.value_dtype, spare_rows * columns
+        )
         padded_rows = round_up(rows, _SCALE_ROW_MULTIPLE)
-        row_scales = like.new_empty((copies, padded_rows), dtype=torch.float32)
+        spare_row_scales = rows + spare_rows - padded_rows
+        row_scales = empty_with_room(like, (copies, padded_rows), torch.float32, spare_row_scales)
         scales = None
         scales_by_copy: Sequence[Tensor | None] = [None] * copies
         if activations.scale_dtype is not None:
             shape = (copies, *self._scale_shape(rows))
-            scales = like.new_empty(shape, dtype=activations.scale_dtype)
+            spare_scales = self._spare_scales(rows, spare_rows)
+            scales = empty_with_room(like, shape, activations.scale_dtype, spare_scales)
             scales_by_copy = scales.unbind()
         arguments = (
             values,
@@ -168,6 +182,12 @@ class OperandWriter:
         )
         operands = zip(values.unbind(), scales_by_copy, row_scales.unbind(), strict=True)
         return list(operands), arguments
+
+    def _spare_scales(self, rows: int, spare_rows: int) -> int:
+        """Return how many block scales the spare rows have beyond those of `_scale_shape`."""
+        if spare_rows == 0 or self._activations.scale_dtype == torch.float32:
+            return 0
+        return (rows + spare_rows - round_up(rows, TILE)) * self._tiles * self._scales_per_tile
 
     def _scale_shape(self, rows: int) -> tuple[int, ...]:
         """Return the shape of one copy's block scales."""

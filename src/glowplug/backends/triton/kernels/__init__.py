@@ -17,6 +17,7 @@ Entry kernels, which a plan launches:
     late_norm.py   a norm in two halves, around the product of q, k and v
     gated_activation.py   a decoder block's `act(gate) * up` and quantizer
     buckets.py     the padding around b12x's attention
+    rescale.py     the scales and bias that the vendor's NVFP4 product leaves out
 
 Their helpers:
 
