@@ -18,8 +18,8 @@ import glowplug as gp
 from glowplug.bench import block_check, faults, machine, measurer, races, selfcheck, worker_main
 from glowplug.bench.peers import torch as torch_peers
 from glowplug.bench.peers.base import Call, Peer
-from glowplug.bench.timing import Timing
 from glowplug.jit.runtime import runtime_for
+from glowplug.tuning.timing import Timing
 
 PROGRAM = f"from {__name__} import main; main()"
 HEALTHY, STICKY, CRASH, HANG, RACE, SLOW_COMPILE, BAD_PEER, BAD_WARMUP, WAITS = range(16, 160, 16)

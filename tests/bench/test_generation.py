@@ -14,8 +14,8 @@ import glowplug as gp
 from glowplug.bench import generation
 from glowplug.bench.generation import COMPILED, EAGER, FASTER, WITH_PDL, WITHOUT_PDL
 from glowplug.bench.suites import find_suite
-from glowplug.bench.timing import Timing
 from glowplug.models import read_model
+from glowplug.tuning.timing import Timing
 from tests.hf.support import transformers
 from tests.hf.test_generation import replays  # noqa: F401
 from tests.support import ROOT, SHARED, needs_shared

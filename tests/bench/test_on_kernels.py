@@ -16,13 +16,13 @@ from glowplug.bench import block_check, kernels, machine, measurer, runner, self
 from glowplug.bench.cases import Case
 from glowplug.bench.peers import torch as torch_peers
 from glowplug.bench.peers.base import Call, Peer
-from glowplug.bench.timing import Timing
 from glowplug.bench.tuning.search import spaces_of
 from glowplug.bench.tuning.space import section_name
 from glowplug.bench.tuning.trials import SpeedTrial
 from glowplug.cli import run
 from glowplug.jit.compiler import TooLargeError
 from glowplug.jit.runtime import Runtime, runtime_for
+from glowplug.tuning.timing import Timing
 from tests.support import VLLM, needs_vllm
 
 pytestmark = [pytest.mark.kernel, pytest.mark.not_simulated]

@@ -8,7 +8,7 @@ import pytest
 from glowplug.bench.compare import compare_with_baseline, read_baseline
 from glowplug.bench.goals import Goal
 from glowplug.bench.results import Report, Result
-from glowplug.bench.timing import Timing
+from glowplug.tuning.timing import Timing
 from tests.support import ROOT
 
 VERSION_1 = {

@@ -10,8 +10,8 @@ from glowplug.bench.machine import BenchGpu, measure_ceilings
 from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.peers.torch import PEERS
 from glowplug.bench.problems import Operands, make_problem
-from glowplug.bench.timing import Timing
 from glowplug.jit.runtime import offline_runtime
+from glowplug.tuning.timing import Timing
 
 META = torch.device("meta")
 

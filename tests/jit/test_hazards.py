@@ -7,13 +7,13 @@ import pytest
 import glowplug as gp
 from glowplug.backends.triton import weighted
 from glowplug.backends.triton.tables import built_in_table
-from glowplug.bench.timing import Budget
-from glowplug.bench.tuning.trials import FitTrial
 from glowplug.jit import compiler, sass, toolchain
 from glowplug.jit.hazards import wgmma_hazards
 from glowplug.jit.instructions import parse_listing
 from glowplug.jit.runtime import offline_runtime
 from glowplug.ops.limits import Limits
+from glowplug.tuning.fit import FitTrial
+from glowplug.tuning.timing import Budget
 
 pytestmark = pytest.mark.triton_version
 

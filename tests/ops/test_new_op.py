@@ -11,10 +11,10 @@ from glowplug import layers, ops
 from glowplug.backends import torch as torch_backend
 from glowplug.backends.torch.base import TorchPlan
 from glowplug.bench import machine, selfcheck
-from glowplug.bench.timing import Timing
 from glowplug.layers.base import Layer
 from glowplug.ops import Op, Spec
 from glowplug.ops.limits import Limits
+from glowplug.tuning.timing import Timing
 
 CPU = torch.device("cpu")
 SUITE = """version = 1

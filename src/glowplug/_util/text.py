@@ -2,6 +2,9 @@
 
 from typing import Any
 
+_MAX_LINE_CHARS = 300
+_ELLIPSIS = "..."
+
 
 def printable(text: object) -> str:
     """Return one line for a terminal, in which control characters are spelled out, as in `\\n`."""
@@ -10,6 +13,19 @@ def printable(text: object) -> str:
 
 def _escape(char: str) -> str:
     return char.encode("unicode_escape").decode()
+
+
+def one_line(text: str) -> str:
+    """Join the lines of a message, and cut it short if it is long."""
+    line = " ".join(text.split())
+    if len(line) > _MAX_LINE_CHARS:
+        return line[: _MAX_LINE_CHARS - len(_ELLIPSIS)] + _ELLIPSIS
+    return line
+
+
+def describe_error(error: BaseException) -> str:
+    """Return one short line with the type and the message of any library's exception."""
+    return one_line(f"{type(error).__name__}: {error}")
 
 
 def lower_if_text(value: Any) -> Any:

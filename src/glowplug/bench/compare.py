@@ -11,7 +11,7 @@ import msgspec
 from glowplug._util.files import check_version, read_mapping
 from glowplug._util.schema import convert
 from glowplug.bench.results import VERSION, Comparison, Regression, Report, Result
-from glowplug.bench.timing import Timing
+from glowplug.tuning.timing import Timing
 
 # How many times slower a case must be to count as a regression. The host's clock is the noisier.
 _DEVICE_MARGIN = 1.05

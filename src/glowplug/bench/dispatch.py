@@ -14,9 +14,9 @@ from glowplug.bench import generation, launch
 from glowplug.bench.cases import Case, Generation, Workload
 from glowplug.bench.results import NOT_REACHED, Result
 from glowplug.bench.suites import Suite
-from glowplug.bench.timing import OUT_OF_TIME, Budget, Timing
 from glowplug.bench.workers import Worker, WorkerLost
 from glowplug.target import Target
+from glowplug.tuning.timing import OUT_OF_TIME, Budget, Timing
 
 
 class Measurement(NamedTuple):

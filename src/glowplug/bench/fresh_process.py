@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from glowplug.bench.peers.base import Unavailable
-from glowplug.bench.timing import Budget
+from glowplug.tuning.timing import Budget
 
 # The longest that a process may run, even with no budget.
 _MAX_SECONDS = 3600

@@ -17,7 +17,6 @@ from glowplug.bench.cases import Generation, Workload
 from glowplug.bench.fresh_process import run_child
 from glowplug.bench.peers.base import Unavailable
 from glowplug.bench.results import NOT_REACHED, Result, reason
-from glowplug.bench.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.bench.watcher import watching
 from glowplug.checkpoints.schemes import Quantization
 from glowplug.decoder.dependent_launch import why_unavailable
@@ -26,6 +25,7 @@ from glowplug.models.config import read_config
 from glowplug.models.memory import step_bytes
 from glowplug.models.shapes import Settings
 from glowplug.models.specs import to_specs
+from glowplug.tuning.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.warmup.api import warm_up
 from glowplug.warmup.freeze import freeze
 

@@ -12,9 +12,10 @@ from glowplug.bench.machine import BenchGpu, Ceilings
 from glowplug.bench.peers.base import Call, Peer, Unavailable, need_plain_op, peers_of_op
 from glowplug.bench.problems import Operands, Problem, make_problem
 from glowplug.bench.results import NOT_REACHED, Result, reason
-from glowplug.bench.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.bench.watcher import watching
 from glowplug.layers.base import Layer
+from glowplug.tuning.answers import why_wrong
+from glowplug.tuning.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 
 
 def our_call(problem: Problem, layer: Layer) -> Call:
@@ -31,9 +32,8 @@ def check_answer(problem: Problem, call: Call, failure: str = "wrong answer") ->
     output = call.finish(call.run())
     error = problem.error(output, call.quantized)
     allowed = call.tolerance or problem.tolerance(call.quantized)
-    # Written so that an error of NaN fails too.
-    if not error <= allowed:
-        raise Unavailable(f"{failure}: relative error {error:.3g}, where {allowed} is allowed")
+    if how_far_off := why_wrong(error, allowed):
+        raise Unavailable(f"{failure}: {how_far_off}")
     return error
 
 

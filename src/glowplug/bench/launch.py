@@ -3,15 +3,16 @@
 import torch
 
 from glowplug.bench.cases import Case
+from glowplug.bench.host_timing import time_on_host
 from glowplug.bench.kernels import our_call, run_peer
 from glowplug.bench.peers.base import Call, Peer, peers_of_op
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import Result, reason
-from glowplug.bench.timing import Run, time_on_host
 from glowplug.bench.watcher import watching
 from glowplug.jit.runtime import runtime_for
 from glowplug.jit.stub import stubbed_launches
 from glowplug.target import Target
+from glowplug.tuning.timing import Run
 
 
 def blank_result(case: Case, stubbed: bool) -> Result:

@@ -12,11 +12,11 @@ import torch
 
 from glowplug._util.version import __version__
 from glowplug.bench.problems import Operands
-from glowplug.bench.timing import US_PER_SECOND, GraphTimer, Run, Timer
 from glowplug.formats import FORMATS
 from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.target import Target
+from glowplug.tuning.timing import US_PER_SECOND, GraphTimer, Run, Timer
 
 # The packages whose versions a report gives, where they are installed.
 _PACKAGES = ("triton", "b12x", "flashinfer-python", "vllm", "transformers")

@@ -17,11 +17,11 @@ from glowplug.bench.peers.vllm_source import VllmSource
 from glowplug.bench.precompile import precompile
 from glowplug.bench.reload import measure_reloads
 from glowplug.bench.suites import WarmupCase
-from glowplug.bench.timing import Budget, Timing
 from glowplug.bench.warmup_time import measure_warmup
 from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 from glowplug.target import Target
+from glowplug.tuning.timing import Budget, Timing
 from glowplug.warmup import WarmupError
 from glowplug.warmup.api import warm_up
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from glowplug._util.integers import ceil_div
 from glowplug._util.text import printable
 from glowplug.bench.results import Report, Result
-from glowplug.bench.timing import US_PER_SECOND, Timing
+from glowplug.tuning.timing import US_PER_SECOND, Timing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,7 +1,6 @@
 """A case made ready to run: its random operands, its layer, and the check of a result."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,12 +13,10 @@ from glowplug.layers.base import Layer
 from glowplug.ops import OPS, Spec
 from glowplug.ops.samples import RandomTensors, Sample
 from glowplug.ops.spec import WeightedSpec
+from glowplug.tuning.answers import Answer
 
 S = TypeVar("S", bound=Spec)
 Inputs = TypeVar("Inputs")
-
-# Rows are independent, so the float32 reference, which is slow and large, is run on only so many.
-_CHECKED_ROWS = 64
 
 
 class Operands(RandomTensors):
@@ -71,7 +68,7 @@ class Problem(Generic[S, Inputs]):
         self.bytes = self.op.count_bytes(sample)
         self.flops = self.op.count_flops(sample)
         # The reference's rows, without and with quantized activations.
-        self._expected: dict[bool, Tensor] = {}
+        self._answers: dict[bool, Answer] = {}
 
     def layer(self, backend: str) -> Layer:
         """Return a new layer with the problem's weights."""
@@ -87,29 +84,10 @@ class Problem(Generic[S, Inputs]):
         return self.op.tolerance(quantized)
 
     def error(self, output: Tensor, quantized: bool) -> float:
-        """Return the relative error of the worst checked row.
-
-        It is infinite if the output has the wrong shape, or a NaN or an infinity in any row.
-        """
-        if quantized not in self._expected:
-            self._expected[quantized] = self.op.reference(self.sample, self._rows, quantized)
-        expected = self._expected[quantized]
-        full_shape = self.sample.size.total_tokens, *expected.shape[1:]
-        if output.shape != full_shape or not output.isfinite().all():
-            return torch.inf
-        difference = output[self._rows].float() - expected
-        return (_row_norms(difference) / _row_norms(expected)).max().item()
-
-    @cached_property
-    def _rows(self) -> Tensor:
-        """The rows to check: evenly spread, and with the first and the last."""
-        num_rows = self.sample.size.total_tokens
-        spread = torch.linspace(0, num_rows - 1, min(num_rows, _CHECKED_ROWS), dtype=torch.float64)
-        return spread.round().long().to(self.device)
-
-
-def _row_norms(rows: Tensor) -> Tensor:
-    return rows.reshape(len(rows), -1).norm(dim=1)
+        """Return the relative error of the worst checked row, as `Answer.error` does."""
+        if quantized not in self._answers:
+            self._answers[quantized] = Answer(self.sample, quantized, self.device)
+        return self._answers[quantized].error(output)
 
 
 def make_problem(case: Case, operands: Operands) -> Problem[Any, Any]:

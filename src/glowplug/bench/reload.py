@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from glowplug.backends.layout import Layout
 from glowplug.bench.cases import Case
 from glowplug.bench.results import Result, reason
-from glowplug.bench.timing import US_PER_SECOND, Run, Timing
 from glowplug.formats import QuantizedWeight, get_format, quantize
 from glowplug.jit.stub import stubbed_launches
 from glowplug.layers import LAYERS
@@ -21,6 +20,7 @@ from glowplug.ops import OPS
 from glowplug.ops.samples import RandomTensors
 from glowplug.ops.spec import WeightedSpec
 from glowplug.target import Target
+from glowplug.tuning.timing import US_PER_SECOND, Run, Timing
 from glowplug.weights import WeightManager
 
 # A layer's weights by role.

@@ -4,26 +4,20 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from glowplug._util.text import describe_error, one_line
 from glowplug.bench.cases import Case
 from glowplug.bench.peers.base import Unavailable
-from glowplug.bench.timing import Timing
+from glowplug.tuning.timing import Timing
 
 # Of the JSON's format.
 VERSION = 1
 # What a result says of a peer until that has been timed.
 NOT_REACHED = "the run ended before its turn"
-_MAX_REASON_CHARS = 300
-_ELLIPSIS = "..."
 
 
 def reason(error: BaseException) -> str:
     """Return one short line for any library's exception."""
-    text = " ".join(str(error).split())
-    if not isinstance(error, Unavailable):
-        text = f"{type(error).__name__}: {text}"
-    if len(text) > _MAX_REASON_CHARS:
-        text = text[: _MAX_REASON_CHARS - len(_ELLIPSIS)] + _ELLIPSIS
-    return text
+    return one_line(str(error)) if isinstance(error, Unavailable) else describe_error(error)
 
 
 @dataclass

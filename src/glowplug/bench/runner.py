@@ -25,9 +25,9 @@ from glowplug.bench.peers.vllm_source import package_version
 from glowplug.bench.result_file import ResultFile
 from glowplug.bench.results import Report, Result, reason
 from glowplug.bench.suites import Suite
-from glowplug.bench.timing import OUT_OF_TIME, Budget
 from glowplug.bench.workers import Worker, start_worker
 from glowplug.target import Target
+from glowplug.tuning.timing import OUT_OF_TIME, Budget
 
 logger = logging.getLogger(__name__)
 

@@ -24,10 +24,10 @@ from glowplug.bench.peers.vllm_source import NOT_FOUND, VllmSource
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import Result, reason
 from glowplug.bench.suites import WarmupCase
-from glowplug.bench.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.jit.stub import stubbed_launches
 from glowplug.models import read_model
 from glowplug.target import Target
+from glowplug.tuning.timing import OUT_OF_TIME, US_PER_SECOND, Budget, Timing
 from glowplug.warmup.api import warm_up
 
 Json = dict[str, Any]

@@ -48,8 +48,8 @@ def bench(
     from glowplug.bench.plot import require_matplotlib, save_plot
     from glowplug.bench.result_file import ResultFile
     from glowplug.bench.runner import Runner
-    from glowplug.bench.timing import Budget
     from glowplug.cli.bench_table import print_report, progress_line
+    from glowplug.tuning.timing import Budget
 
     # All input is checked first, so that a typo costs no run.
     time_budget = Budget(budget)

@@ -7,8 +7,8 @@ from typing import Any
 
 from glowplug.bench.generation import tokens_per_second
 from glowplug.bench.results import Comparison, Report, Result
-from glowplug.bench.timing import US_PER_MS, US_PER_SECOND, Timing
 from glowplug.cli.output import print_line, print_machine, print_table
+from glowplug.tuning.timing import US_PER_MS, US_PER_SECOND, Timing
 
 # The column that follows the times, by what a suite measures. `_extra_cell` fills it.
 _EXTRA_COLUMNS = {"device": "limit", "reload": "extra memory", "generate": "tokens/s"}

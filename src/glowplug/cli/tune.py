@@ -61,10 +61,11 @@ def tune(
 ) -> int:
     """Time candidate variants on this GPU, and write a table of the fastest."""
     from glowplug.bench import machine
-    from glowplug.bench.timing import Budget
     from glowplug.bench.tuning.output_table import OutputTable
     from glowplug.bench.tuning.search import Tuner
-    from glowplug.bench.tuning.trials import FitTrial, SpeedTrial
+    from glowplug.bench.tuning.trials import SpeedTrial
+    from glowplug.tuning.fit import FitTrial
+    from glowplug.tuning.timing import Budget
 
     time_budget = Budget(budget)
     check_count("rounds", rounds, maximum=_MAX_ROUNDS)
@@ -205,8 +206,8 @@ def _run_steps(
     tuner: "Tuner", steps: list[list["Space"]], measured_on: str, save_to: "OutputTable | None"
 ) -> _Outcome:
     """Each step is one round of one section. It is saved, so that stopping early loses only one."""
-    from glowplug.bench.timing import OUT_OF_TIME
-    from glowplug.bench.tuning.trials import OutOfTime
+    from glowplug.tuning.fit import OutOfTime
+    from glowplug.tuning.timing import OUT_OF_TIME
 
     outcome = _Outcome()
     for index, spaces in enumerate(steps):

@@ -71,9 +71,11 @@ class Sample(NamedTuple, Generic[S]):
 class RandomTensors:
     """Draws tensors on one device from a fixed seed, so that every run sees the same values."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, seed: int = 0) -> None:
         self.device = device
-        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+        self._generator = None
+        if device.type != "meta":
+            self._generator = torch.Generator(device).manual_seed(seed)
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Draw from the standard normal distribution."""

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from glowplug._util.checks import MAX_COUNT
 from glowplug.backends.triton.tables import Variant, variant_at
+from glowplug.tuning.timing import LEAST_GAIN
 
 MAX_VARIANTS = 4
 # One more variant is one more binary to warm, so it must save this much, summed over its sizes.
 _COST_OF_A_BINARY = math.log(1.05)
 # A change must beat what it replaces by more than the noise of a timing.
-_COST_OF_A_CHANGE = math.log(1.02)
+_COST_OF_A_CHANGE = math.log(LEAST_GAIN)
 
 # By size, the cost of each variant that works there.
 Costs = Mapping[int, Mapping[Variant, float]]

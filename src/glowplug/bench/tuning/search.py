@@ -13,13 +13,13 @@ from glowplug.backends.triton.base import TritonPlan
 from glowplug.backends.triton.tables import Section, Table, Variant, variant_at
 from glowplug.bench.cases import Case
 from glowplug.bench.results import reason
-from glowplug.bench.timing import Budget
 from glowplug.bench.tuning.choose import choose, crossover
 from glowplug.bench.tuning.space import SPACES, Space, section_name
-from glowplug.bench.tuning.trials import FitTrial, OutOfTime
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 from glowplug.ops.spec import WeightedSpec
+from glowplug.tuning.fit import FitTrial, OutOfTime
+from glowplug.tuning.timing import Budget
 
 # How many reasons for dropping variants an error quotes.
 _QUOTED_REASONS = 3

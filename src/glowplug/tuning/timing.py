@@ -1,6 +1,7 @@
-"""Clocks for the device and for the host, and the time budget."""
+"""The GPU's timer, the test for a gain beyond its noise, and the time budget."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 
 from glowplug._util.checks import check_positive
 from glowplug._util.graph_capture import garbage_collection_paused
+from glowplug.ops.samples import RandomTensors
 
 # The work to time. Its result is ignored.
 Run = Callable[[], object]
@@ -19,6 +21,8 @@ Run = Callable[[], object]
 US_PER_MS = 1000
 US_PER_SECOND = 1_000_000
 OUT_OF_TIME = "the time budget ran out"
+# A change must be this many times faster than what it replaces, however steady the timings are.
+LEAST_GAIN = 1.02
 
 _DEVICE_SAMPLES = 15
 # A graph repeats its call until a replay takes about this long, far above the events' resolution.
@@ -27,8 +31,6 @@ _MAX_CALLS_PER_GRAPH = 20
 # A flush reads this many times the size of the L2 cache, and at least this many bytes.
 _FLUSH_L2_MULTIPLE = 3
 _MIN_FLUSH_BYTES = 2**28
-_HOST_SAMPLES = 45
-_HOST_CALLS_PER_SAMPLE = 200
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,19 @@ class Timing:
             raise RuntimeError("the call is too short for the clock")
         return cls(time_us=median, low_us=percentile(10), high_us=percentile(90))
 
+    @classmethod
+    def geometric_mean(cls, timings: Sequence["Timing"]) -> "Timing":
+        """Combine the timings of several calls. A short call counts as much as a long one."""
+        time_us = statistics.geometric_mean(timing.time_us for timing in timings)
+        # Noise can make a percentile negative, so the spreads are averaged as shares of the median.
+        low = statistics.fmean(timing.low_us / timing.time_us for timing in timings)
+        high = statistics.fmean(timing.high_us / timing.time_us for timing in timings)
+        return cls(time_us, low * time_us, high * time_us)
+
+    def beats(self, other: "Timing") -> bool:
+        """Whether this is faster by `LEAST_GAIN`, and by more than the spread of both timings."""
+        return self.time_us * LEAST_GAIN < other.time_us and self.high_us < other.low_us
+
 
 Timer = Callable[[Run], Timing]
 
@@ -56,14 +71,15 @@ Timer = Callable[[Run], Timing]
 class Budget:
     """A time limit that starts now. With `seconds` of None, it is never spent."""
 
-    def __init__(self, seconds: float | None) -> None:
+    def __init__(self, seconds: float | None, clock: Callable[[], float] | None = None) -> None:
+        self.clock = clock or time.monotonic
         allowed = math.inf if seconds is None else check_positive("the budget", seconds)
-        self._end = time.monotonic() + allowed
+        self._end = self.clock() + allowed
 
     @property
     def left(self) -> float:
         """The seconds that remain."""
-        return self._end - time.monotonic()
+        return self._end - self.clock()
 
     @property
     def spent(self) -> bool:
@@ -75,11 +91,15 @@ class GraphTimer:
 
     One graph alternates a flush of the cache and the call, and another holds only the flushes.
     Their difference is free of launch and event overhead, which for a decode kernel is as large as
-    the kernel.
+    the kernel. A timing takes about `2 * samples * replay_us`, or longer for a slow call.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(
+        self, device: torch.device, samples: int = _DEVICE_SAMPLES, replay_us: int = _REPLAY_US
+    ) -> None:
         self._device = device
+        self._samples = samples
+        self._replay_us = replay_us
         # By the number of flushes in each.
         self._flush_graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
@@ -88,7 +108,8 @@ class GraphTimer:
     def _filler(self) -> torch.Tensor:
         l2_bytes = torch.cuda.get_device_properties(self._device).L2_cache_size
         flush_bytes = max(_MIN_FLUSH_BYTES, _FLUSH_L2_MULTIPLE * l2_bytes)
-        return torch.rand(flush_bytes // torch.float32.itemsize, device=self._device)
+        # Not from torch's global generator, which the program's own sampling may rely on.
+        return RandomTensors(self._device).normal(flush_bytes // torch.float32.itemsize)
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
@@ -105,14 +126,14 @@ class GraphTimer:
 
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            calls = _calls_per_graph(flush_and_run)
+            calls = _calls_per_graph(flush_and_run, self._replay_us)
             if calls not in self._flush_graphs:
                 self._flush_graphs[calls] = self._capture(self._flush, calls)
             flush_graph = self._flush_graphs[calls]
             full_graph = self._capture(flush_and_run, calls)
             # The host never waits in this loop, so after the first pair it is ahead of the GPU.
             pairs = []
-            for _ in range(1 + _DEVICE_SAMPLES):
+            for _ in range(1 + self._samples):
                 pairs.append((_Interval(full_graph.replay), _Interval(flush_graph.replay)))
             torch.cuda.synchronize()
         samples_us = [(full.time_us() - flushes.time_us()) / calls for full, flushes in pairs[1:]]
@@ -120,7 +141,9 @@ class GraphTimer:
 
     def _capture(self, run: Run, calls: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        with garbage_collection_paused(), torch.cuda.graph(graph, stream=self._stream):
+        # In the default mode, the CUDA calls of other threads, such as NCCL's watchdog, would fail.
+        capture = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
+        with garbage_collection_paused(), capture:
             for _ in range(calls):
                 run()
         return graph
@@ -141,13 +164,13 @@ class _Interval:
         return US_PER_MS * self._start.elapsed_time(self._end)
 
 
-def _calls_per_graph(run: Run) -> int:
+def _calls_per_graph(run: Run, replay_us: int) -> int:
     """Run eagerly, once to warm up and once to see how many calls fill a replay."""
     run()
     with _host_reads_forbidden():
         interval = _Interval(run)
     torch.cuda.synchronize()
-    calls = int(_REPLAY_US / interval.time_us())
+    calls = int(replay_us / interval.time_us())
     return max(1, min(calls, _MAX_CALLS_PER_GRAPH))
 
 
@@ -160,21 +183,3 @@ def _host_reads_forbidden() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(previous)
-
-
-def time_on_host(runs: Sequence[Run], drain: Run = lambda: None) -> list[Timing]:
-    """Time how long calls keep the host busy. They take turns, so that noise hits all alike.
-
-    `drain` runs before each sample and is not timed, so that a GPU's queue never fills.
-    """
-    samples_of_each: list[list[float]] = [[] for _ in runs]
-    for _ in range(1 + _HOST_SAMPLES):
-        for run, samples_us in zip(runs, samples_of_each, strict=True):
-            drain()
-            start = time.perf_counter()
-            for _ in range(_HOST_CALLS_PER_SAMPLE):
-                run()
-            seconds = time.perf_counter() - start
-            samples_us.append(seconds * US_PER_SECOND / _HOST_CALLS_PER_SAMPLE)
-    # The first sample only warms up.
-    return [Timing.of(samples_us[1:]) for samples_us in samples_of_each]

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from glowplug.bench import timing
-from glowplug.bench.timing import Budget, GraphTimer, Timing, time_on_host
+from glowplug.bench.host_timing import time_on_host
+from glowplug.tuning import timing
+from glowplug.tuning.timing import Budget, GraphTimer, Timing
 
 FLUSH_US, LAUNCH_US = 90, 7
 
@@ -56,7 +57,7 @@ class SimulatedGpu:
         return SimpleNamespace(works=works, replay=lambda: self.replay(works))
 
     @contextmanager
-    def capture(self, graph, stream):
+    def capture(self, graph, stream, capture_error_mode):
         assert not gc.isenabled(), "collecting another graph would end the capture"
         self.capturing = graph.works
         yield
@@ -123,8 +124,10 @@ def test_host_timing_leaves_out_the_drain_and_the_first_batch(monkeypatch):
 
 
 def test_budget(monkeypatch):
-    limited, endless, start = Budget(5), Budget(None), time.monotonic()
+    now = [100.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    limited, endless = Budget(5), Budget(None)
     assert not limited.spent
-    monkeypatch.setattr(time, "monotonic", lambda: start + 6)
+    now[0] += 6
     assert limited.spent
     assert not endless.spent
