@@ -14,6 +14,7 @@ from torch import nn
 
 from glowplug.backends.units import AfterKernels, LoadBinaries, WarmupUnit, waits_for_layers
 from glowplug.jit.runtime import Runtime
+from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 
 PROVIDER_ATTRIBUTE = "b12x_warmup_provider"
@@ -44,6 +45,10 @@ class WarmupProvider(ABC):
     def modules_used(self, layer: Any) -> Iterable[nn.Module]:
         """Return the modules whose kernels must be ready before a unit that depends on layers."""
         return layer.modules()
+
+    def joined_specs(self, layer: Any, meta: Runtime | None = None) -> Iterable[Spec]:
+        """Return the `joined_specs` of the module's fused block, for tuning, if it has one."""
+        return ()
 
     def limits_for(self, token_counts: tuple[int, ...]) -> Limits:
         """vLLM names only token counts, so the limits on sequences keep their defaults."""

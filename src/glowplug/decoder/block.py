@@ -18,6 +18,7 @@ from glowplug.jit.guard import record_late_call, this_thread
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.base import Layer
+from glowplug.ops import Spec
 from glowplug.ops.block import (
     Batch,
     BlockFeatures,
@@ -40,12 +41,19 @@ class BlockWarmupProvider(WarmupProvider):
     def get_unit_within(
         self, block: "DecoderBlock", limits: Limits, meta: Runtime | None = None
     ) -> WarmupUnit | None:
+        return self._selection(block, meta).warmup_unit(limits)
+
+    def joined_specs(self, block: "DecoderBlock", meta: Runtime | None = None) -> Sequence[Spec]:
+        plan = self._selection(block, meta).plan
+        return () if plan is None else plan.joined_specs
+
+    def _selection(self, block: "DecoderBlock", meta: Runtime | None) -> BlockSelection:
         device = block.attention.device
         if device.type != "meta":
-            return block.selection.warmup_unit(limits)
+            return block.selection
         choices = tuple(layer.requested_backend for layer in block.layers())
         runtime = meta or runtime_for(device)
-        return select_with_choices(block.spec, runtime, choices).warmup_unit(limits)
+        return select_with_choices(block.spec, runtime, choices)
 
 
 class DecoderBlock(nn.Module):

@@ -17,6 +17,7 @@ from glowplug.hf.report import ConversionReport
 from glowplug.hf.structure import IMPLEMENTATION, text_decoder
 from glowplug.jit.runtime import Runtime
 from glowplug.models.shapes import ModelShapes
+from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 
 
@@ -39,6 +40,13 @@ class BlockWarmupProvider(WarmupProvider):
         except NotFusable:
             return None
         return block.b12x_warmup_provider.get_unit_within(block, limits, meta)
+
+    def joined_specs(self, layer: nn.Module, meta: Runtime | None = None) -> Sequence[Spec]:
+        try:
+            block = recognize_block(layer, self.family, self.features)
+        except NotFusable:
+            return ()
+        return block.b12x_warmup_provider.joined_specs(block, meta)
 
 
 def fuse_blocks(model: Any, shapes: ModelShapes, report: ConversionReport, *, fuse: bool) -> None:
