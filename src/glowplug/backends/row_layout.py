@@ -147,8 +147,7 @@ class RowMajorLayout(Layout):
         return packed
 
     def _unpack_values(self, packed: Tensor, n: int) -> Tensor:
-        if n % TILE == 0 and not self.wgmma_order:
-            return packed
+        # Always a copy, so that a state dict keeps its values when the layer loads others.
         values = _copy(packed[..., :n, :])
         if self.wgmma_order:
             from_wgmma_order(values, self._is_fp4)

@@ -65,12 +65,20 @@ def install() -> None:
         elif "cp.async.bulk.prefetch" in text:
             address, length = (handle.data.item() for handle in inputs)
             bounds.check_range(address, length)
+        elif "prefetch.global" in text:
+            check_lines(inputs[0].data)
         else:
             return run_assembly(builder, text, constraints, inputs, *others)
         unused_result = TensorHandle(np.zeros(1, np.int32), tl.int32)
         return SimpleNamespace(get_result=lambda index: unused_result)
 
     builder.set_grid_idx, builder.create_inline_asm = start_program, inline_asm
+
+
+def check_lines(addresses: np.ndarray) -> None:
+    """Raise `IndexError` unless the addresses of prefetched cache lines are all in one tensor."""
+    lowest, highest = int(addresses.min()), int(addresses.max())
+    bounds.check_range(lowest, highest - lowest + 1)
 
 
 def _only_after_wait(access: Callable[..., Any], verb: str) -> Callable[..., Any]:

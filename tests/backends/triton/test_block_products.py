@@ -228,7 +228,13 @@ def prefetched(device, monkeypatch):
         check_range(address, size)
         ranges.append((address, size))
 
+    def record_lines(addresses):
+        # The kernels count on no more than half of a cache line.
+        for address in addresses.flatten().tolist():
+            record(address, 64)
+
     check_range = dependent.bounds.check_range
+    monkeypatch.setattr(dependent, "check_lines", record_lines)
     monkeypatch.setattr(dependent, "bounds", SimpleNamespace(check_range=record))
 
     def bytes_of(tensor):
@@ -242,8 +248,14 @@ def prefetched(device, monkeypatch):
     return bytes_of
 
 
-@pytest.mark.parametrize("target", ["sm90"])
-@pytest.mark.parametrize("form", [*FORMATS, "fp8_block by row"])
+@pytest.mark.parametrize(
+    ("target", "form"),
+    [
+        *(("sm90", form) for form in [*FORMATS, "fp8_block by row"]),
+        # Each of these has the other layout here.
+        *(("sm120", form) for form in ["nvfp4", "mxfp8", "fp8_block by row"]),
+    ],
+)
 def test_the_prefetch_follows_the_layout_of_each_format(device, prefetched, form):
     """K has fewer steps than the pipeline has stages, so the prefetches cover every buffer."""
     if form in FORMATS:
@@ -258,13 +270,14 @@ def test_the_prefetch_follows_the_layout_of_each_format(device, prefetched, form
             assert prefetched(tensor)[:whole_units].all(), name
 
 
-def test_only_the_first_steps_of_gate_and_up_are_prefetched(device, prefetched):
-    layers = Layers.of(device, "nvfp4/a16", [256], 768, [False])
+@pytest.mark.parametrize(("dtype", "by_rows"), [(BF16, True), (FP16, False)], ids=str)
+def test_only_the_first_steps_of_gate_and_up_are_prefetched(device, prefetched, dtype, by_rows):
+    layers = Layers.of(device, "nvfp4/a16", [256], 768, [False], dtype)
     product = gated_product_for(layers.plans, "silu", layers.runtime)
     layers.check_gated(product, "silu", 1)
     stages = product.binaries(Limits(1))[0].stages
-    # Two panels, of six tiles each.
-    tiles = prefetched(layers.buffers[0]["weight_values"]).view(2, 6, -1)
+    # Six steps of each of 256 rows, or six tiles of each of two panels.
+    tiles = prefetched(layers.buffers[0]["weight_values"]).view(256 if by_rows else 2, 6, -1)
     assert tiles[:, :stages].all()
     assert stages < 6
     assert not tiles[:, stages:].any()

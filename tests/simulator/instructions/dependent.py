@@ -28,10 +28,21 @@ def launch_dependents(blocks: Blocks, op: Opcode) -> None:
 
 @instruction("cp.async.bulk.prefetch.L2.global")
 def prefetch(blocks: Blocks, op: Opcode, a: Address, size: str) -> None:
-    shape = len(blocks.indices), blocks.threads
-    asking = np.broadcast_to(True if blocks.active is None else blocks.active, shape)
-    addresses = np.broadcast_to(blocks.address(a), shape)[asking]
-    sizes = np.broadcast_to(blocks.read(size, U32), shape)[asking].astype(S64)
+    addresses = _of_active_threads(blocks, blocks.address(a))
+    sizes = _of_active_threads(blocks, blocks.read(size, U32)).astype(S64)
     if (sizes % _BULK_UNIT).any():
         raise Misaligned(f"the size of a bulk prefetch must be a multiple of {_BULK_UNIT}")
     blocks.memory.prefetch(addresses, sizes, _BULK_UNIT)
+
+
+@instruction("prefetch.global.L2")
+def prefetch_line(blocks: Blocks, op: Opcode, a: Address) -> None:
+    """Only the address itself must be in a tensor, not the rest of its cache line."""
+    addresses = _of_active_threads(blocks, blocks.address(a))
+    blocks.memory.prefetch(addresses, np.ones_like(addresses), alignment=1)
+
+
+def _of_active_threads(blocks: Blocks, values: np.ndarray) -> np.ndarray:
+    shape = len(blocks.indices), blocks.threads
+    active = np.broadcast_to(True if blocks.active is None else blocks.active, shape)
+    return np.broadcast_to(values, shape)[active]

@@ -8,6 +8,7 @@ import torch
 
 from glowplug._util.checks import MAX_COUNT
 from glowplug.backends.base import Refusal, Route
+from glowplug.backends.row_layout import RowMajorLayout, shares_weights
 from glowplug.backends.triton.activations import Activations, quantizer
 from glowplug.backends.triton.base import HOPPER, TCGEN05_ARCHS, TritonPlan
 from glowplug.backends.triton.formats import kernel_format
@@ -16,6 +17,7 @@ from glowplug.backends.triton.tables import Table, Variant
 from glowplug.formats import get_format
 from glowplug.jit.runtime import Runtime
 from glowplug.jit.toolchain import reuses_wgmma_registers, triton_version
+from glowplug.ops import GemmSpec
 from glowplug.ops.spec import WeightedSpec
 
 W = TypeVar("W", bound=WeightedSpec)
@@ -62,6 +64,13 @@ def weight_bytes(spec: WeightedSpec) -> float:
     return size
 
 
+def _fit_to_k(variant: Variant, k: int) -> Variant:
+    """Weights are padded only to whole tiles, so a step of two tiles must divide K."""
+    if variant.block_k > TILE and k % variant.block_k != 0:
+        return replace(variant, block_k=TILE)
+    return variant
+
+
 class WeightedPlan(TritonPlan[W]):
     """The base of a plan whose kernel multiplies by weights with `kernels.tiles.multiply`.
 
@@ -71,7 +80,7 @@ class WeightedPlan(TritonPlan[W]):
         spans: Ranges that cover every token count, in rising order.
     """
 
-    layout: TiledLayout
+    layout: TiledLayout | RowMajorLayout
 
     def __init__(
         self, spec: W, runtime: Runtime, table: Table, tokens_for: Callable[[int], int]
@@ -85,9 +94,13 @@ class WeightedPlan(TritonPlan[W]):
         self._codec = get_format(spec.format)
         self._tile_loader = kernel_format(spec.format).tile_loader
         # The loaders read MX scales a word at a time, and a word covers a whole tile.
-        if self._codec.exponent_scales and self._block_k_values() != {TILE}:
-            raise Refusal(f"Triton needs block_k = {TILE} in the table's {name}")
-        self.layout = TiledLayout(
+        if self._codec.exponent_scales and min(self._block_k_values()) < TILE:
+            raise Refusal(f"Triton needs a block_k of at least {TILE} in the table's {name}")
+        self._row_major = isinstance(spec, GemmSpec) and shares_weights(
+            spec, spec.k, runtime.target.arch
+        )
+        layout_class = RowMajorLayout if self._row_major else TiledLayout
+        self.layout = layout_class(
             spec.format,
             wgmma_order=runtime.target.arch == HOPPER and self._codec.quantized,
             row_scales=spec.row_scales,
@@ -144,6 +157,8 @@ class WeightedPlan(TritonPlan[W]):
             for variant in variants:
                 last = limit if variant.up_to is None else min(limit, tokens_for(variant.up_to))
                 if first <= last:
+                    if isinstance(self.spec, GemmSpec):
+                        variant = _fit_to_k(variant, self.spec.k)
                     yield TokenRange(first, last, variant, quantized=first > last_16_bit)
                     first = last + 1
 
@@ -160,6 +175,8 @@ class WeightedPlan(TritonPlan[W]):
             native=self.native,
             wgmma_order=self.layout.wgmma_order,
             by_expert=by_expert,
+            # The activations' block scales are swizzled if the weights' are.
+            plain=self._row_major and self.native and _is_block_scaled(spec.format),
         )
 
     def main_loop_arguments(
@@ -167,6 +184,7 @@ class WeightedPlan(TritonPlan[W]):
     ) -> dict[str, Any]:
         """Return the arguments of `Kernel.binary` that `kernels.tiles.multiply` needs."""
         codec = self._codec
+        variant = _fit_to_k(variant, k)
         # Quantized activations are padded to whole tiles, as the weights are.
         ragged_k = activations.quantizer is None and k % variant.block_k != 0
         # `wgmma` takes its left operand from registers when that holds decoded weights.
@@ -175,7 +193,7 @@ class WeightedPlan(TritonPlan[W]):
         plain_fp8 = activations.packed and not _is_block_scaled(self.spec.format)
         # The layout gives MX formats a global scale too.
         has_global_scale = codec.has_global_scale or codec.exponent_scales
-        return {
+        arguments = {
             "x_ptr": activations.value_dtype,
             "x_scale_ptr": activations.scale_dtype,
             "row_scale_ptr": activations.row_scale_dtype,
@@ -198,6 +216,9 @@ class WeightedPlan(TritonPlan[W]):
             # The mask along K takes a few more registers than the tiles were chosen for.
             "all_registers": ragged_k,
         }
+        if isinstance(self.spec, GemmSpec):
+            arguments["ROW_MAJOR"] = self._row_major
+        return arguments
 
     def route(self, span: TokenRange, first: int, last: int, detail: str | None = None) -> Route:
         """Describe, for reports, how the token counts from `first` to `last` of `span` run."""

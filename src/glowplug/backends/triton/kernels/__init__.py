@@ -23,6 +23,8 @@ Their helpers:
 
     tiles.py       the main loop of GEMM and MoE
     loaders.py     one step of that loop for each weight format
+    addresses.py   where its values and scales lie, in each layout
+    prefetch.py    the prefetch of a product's first weights
     decode.py      packed weights -> 16-bit floats
     encode.py      floats -> packed activations
     activations.py the activation functions of an MLP

@@ -1,6 +1,6 @@
 """Turn packed weights into 16-bit ones, in registers and without rounding.
 
-The bit positions here are set by `layout.TiledLayout`.
+Values lie as in a checkpoint, or with WGMMA_ORDER as `backends/wgmma_order.py` describes.
 
 Decoding moves a code's bits under the exponent of a 16-bit float, which gives its value times a
 small power of two. One multiplication by a "factor" then undoes that power and applies the block
@@ -38,25 +38,33 @@ def _scale_pair(pair: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def _fp4_pair(words: tl.tensor, scale: tl.tensor, AT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Decode the nibbles at bits AT and AT + 16, where AT is 0 or 4.
+def _fp4_pair(
+    words: tl.tensor, scale: tl.tensor, BYTE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Decode the low and the high nibble of one byte of each word.
 
     With its sign in the sign bit and its other three bits astride the exponent's low end, an E2M1
     code reads as its value times 2**-126 in bf16 or 2**-14 in fp16. 0.5 becomes a subnormal.
     """
+    # Each half of the result gets a byte that has its nibble on top, under 8 copies of the sign.
+    # Selectors 0 to 3 pick a byte of the first word, 4 to 7 of the second, and 8 more its sign.
+    SELECTORS: tl.constexpr = 0xC480 + 0x1111 * BYTE
+    pair = tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;",
+        "=r,r,r,r",
+        [words << 4, words, tl.full(words.shape, SELECTORS, tl.uint32)],
+        tl.uint32,
+        is_pure=True,
+        pack=1,
+    )
     # Each mask covers both halves of a word.
-    NIBBLES: tl.constexpr = 0x000F000F
     SIGNS: tl.constexpr = 0x80008000
     BF16_MAGNITUDES: tl.constexpr = 0x01C001C0
     FP16_MAGNITUDES: tl.constexpr = 0x0E000E00
     if scale.dtype == tl.bfloat16:
-        # One multiply makes both shifted copies, and the mask keeps the wanted bits of each.
-        BOTH_SHIFTS: tl.constexpr = (1 << (12 - AT)) + (1 << (6 - AT))
-        pair = ((words & (NIBBLES << AT)) * BOTH_SHIFTS) & (SIGNS | BF16_MAGNITUDES)
+        pair = (pair << 2) & (SIGNS | BF16_MAGNITUDES)
     else:
-        signs = (words << (12 - AT)) & SIGNS
-        magnitudes = (words << (9 - AT)) & FP16_MAGNITUDES
-        pair = signs | magnitudes
+        pair = (pair << 5) & (SIGNS | FP16_MAGNITUDES)
     return _scale_pair(pair, scale)
 
 
@@ -90,12 +98,13 @@ def nvfp4_remainder(global_scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def mx_factors(exponents: tl.tensor, DTYPE: tl.constexpr, FP4: tl.constexpr) -> tl.tensor:
-    """Turn relative exponents, 254 for a row's largest, into the factors that decoding takes.
+def mx_factors(
+    exponents: tl.tensor, largest: tl.tensor, DTYPE: tl.constexpr, FP4: tl.constexpr
+) -> tl.tensor:
+    """Turn E8M0 scales into the factors that decoding takes. `largest` is each row's largest.
 
     The row's largest scale becomes `2 ** TOP`. One that is too small for DTYPE becomes zero.
     """
-    ROW_LARGEST: tl.constexpr = 254
     IS_BF16: tl.constexpr = tl.bfloat16 == DTYPE
     BIAS: tl.constexpr = 127 if IS_BF16 else 15
     FRACTION_BITS: tl.constexpr = 7 if IS_BF16 else 10
@@ -104,7 +113,7 @@ def mx_factors(exponents: tl.tensor, DTYPE: tl.constexpr, FP4: tl.constexpr) -> 
     # In float16, the largest factor that keeps every weight in range leaves most room below it.
     FP16_TOP: tl.constexpr = 15 if FP4 else 7
     TOP: tl.constexpr = BF16_TOP if IS_BF16 else FP16_TOP
-    biased = tl.maximum(exponents.to(tl.int32) - (ROW_LARGEST - BIAS - TOP), 0)
+    biased = tl.maximum(exponents.to(tl.int32) + (BIAS + TOP - largest), 0)
     return (biased << FRACTION_BITS).to(tl.int16).to(DTYPE, bitcast=True)
 
 
@@ -129,10 +138,10 @@ def decode_fp4(words: tl.tensor, factors: tl.tensor, WGMMA_ORDER: tl.constexpr) 
     else:
         first = _repeat(factors, words.shape[1] // factors.shape[1])
         second = first
-    w0, w1 = _fp4_pair(words, first, AT=0)
-    w2, w3 = _fp4_pair(words, first, AT=4)
-    w4, w5 = _fp4_pair(words >> 8, second, AT=0)
-    w6, w7 = _fp4_pair(words >> 8, second, AT=4)
+    w0, w1 = _fp4_pair(words, first, BYTE=0)
+    w2, w3 = _fp4_pair(words, first, BYTE=1)
+    w4, w5 = _fp4_pair(words, second, BYTE=2)
+    w6, w7 = _fp4_pair(words, second, BYTE=3)
     # Each join adds a last axis, so this nesting gives the order w0, w1, ..., w7.
     even = tl.join(tl.join(w0, w4), tl.join(w2, w6))
     odd = tl.join(tl.join(w1, w5), tl.join(w3, w7))

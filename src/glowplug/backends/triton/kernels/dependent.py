@@ -2,7 +2,7 @@
 
 A kernel whose constexpr `PDL` is true may start while the kernel before it is still running. So
 each of its programs calls `wait_for_inputs` before any load, store or return. Until then it may
-only compute addresses and call `prefetch_to_l2`. The interpreter and the simulator check this.
+only compute addresses and prefetch into L2. The interpreter and the simulator check this.
 """
 
 import triton
@@ -70,3 +70,19 @@ def prefetch_to_l2(
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def prefetch_lines_to_l2(ptrs: tl.tensor) -> None:
+    """Start to fetch into L2 the cache line of each pointer, which must lie within a tensor.
+
+    This suits many short ranges: a warp asks for 32 lines in one instruction.
+    """
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;",
+        "=r,l",
+        [ptrs.to(tl.int64)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

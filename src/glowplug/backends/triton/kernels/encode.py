@@ -1,8 +1,8 @@
 """Round float32 activations to FP8 or FP4 and store them, for `quantize.py` and `operands.py`.
 
 Rows are padded with zeros to whole tiles of 128. Block scales are `[k_tiles, num_rows, ...]`, so
-that the scales of one K step lie together. With PLAIN, values are in the order of a checkpoint and
-scales as b12x takes them: row-major for FP8, and swizzled as in `b12x.layout` for FP4.
+that the scales of one K step lie together. With PLAIN, they are as b12x takes them: row-major
+if they are float32, and otherwise swizzled as in `backends/swizzle.py`.
 
 A float32 is a sign bit, 8 bits of exponent with a bias of 127, and 23 bits of fraction.
 """
@@ -106,7 +106,7 @@ def store_fp8(x: tl.tensor, out_ptr: tl.tensor, region: Region, WGMMA_ORDER: tl.
     values = to_e4m3(x)
     columns = region.first_column + tl.arange(0, COLUMNS)[None, :]
     if WGMMA_ORDER:
-        # Columns go in the order that `layout.TiledLayout` gives the weights.
+        # Columns go in the order that `backends/wgmma_order.py` gives the weights.
         values = values.reshape(ROWS, COLUMNS // 16, 2, 4, 2)
         values = values.permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)
     mask = region.live[:, None]
@@ -160,7 +160,7 @@ def store_nvfp4(
         signed = tl.where(groups < 0, -magnitudes, magnitudes)
         _store_emulated(signed * scale.to(tl.float32)[:, :, None], out_ptr, region)
     else:
-        _store_fp4(groups, magnitudes, out_ptr, region, PLAIN)
+        _store_fp4(groups, magnitudes, out_ptr, region)
         _store_block_scales(scale, scale_ptr, region, GROUP, PLAIN)
 
 
@@ -191,7 +191,7 @@ def store_mx(
         _store_emulated(rounded * power_of_two(exponent)[:, :, None], out_ptr, region)
     else:
         if FP4:
-            _store_fp4(groups, magnitudes, out_ptr, region, PLAIN)
+            _store_fp4(groups, magnitudes, out_ptr, region)
         else:
             store_fp8(groups.reshape(x.shape), out_ptr, region, WGMMA_ORDER=False)
         _store_block_scales(exponent.to(tl.uint8), scale_ptr, region, GROUP, PLAIN)
@@ -246,9 +246,7 @@ def _round_to_e2m1(magnitudes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_fp4(
-    x: tl.tensor, magnitudes: tl.tensor, out_ptr: tl.tensor, region: Region, PLAIN: tl.constexpr
-) -> None:
+def _store_fp4(x: tl.tensor, magnitudes: tl.tensor, out_ptr: tl.tensor, region: Region) -> None:
     """Store the E2M1 `magnitudes: [rows, groups, group]` with the signs of `x`."""
     PER_WORD: tl.constexpr = 8
     WORDS: tl.constexpr = x.shape[1] * x.shape[2] // PER_WORD
@@ -258,9 +256,6 @@ def _store_fp4(
     codes = (magnitudes * SMALLEST_NORMAL).to(tl.uint32, bitcast=True) >> 22
     codes |= (x.to(tl.uint32, bitcast=True) >> 28) & SIGN_BIT
     nibbles = tl.arange(0, PER_WORD)
-    if not PLAIN:
-        # Nibbles go in the order that `layout.TiledLayout` gives the weights.
-        nibbles = nibbles // 2 + nibbles % 2 * 4
     words = tl.sum(codes.reshape(x.shape[0], WORDS, PER_WORD) << (nibbles * 4).to(tl.uint32), 2)
     columns = region.first_column // PER_WORD + tl.arange(0, WORDS)
     offsets = region.rows[:, None].to(tl.int64) * (region.width // PER_WORD) + columns

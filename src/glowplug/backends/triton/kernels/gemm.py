@@ -5,9 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.addresses import Inputs, TileConfig, Weights
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
-from glowplug.backends.triton.kernels.loaders import Inputs, TileConfig, Weights
-from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply, prefetch_weights
+from glowplug.backends.triton.kernels.prefetch import prefetch_weights
+from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply
 from glowplug.jit.binary import Kernel
 
 
@@ -74,7 +75,7 @@ def write_tile(
     acc, _ = multiply(
         inputs=inputs,
         weights=weights,
-        second_weights=Weights(None, None, None),
+        second_weights=Weights(None, None, None, None),
         first_row=first_row,
         k=k,
         first_step=first_step,
@@ -114,6 +115,7 @@ def gemm(
     stride_x: tl.int64,
     bias_size: tl.int32,
     FORMAT: tl.constexpr,
+    ROW_MAJOR: tl.constexpr,
     WGMMA_ORDER: tl.constexpr,
     ROW_SCALES: tl.constexpr,
     RAGGED_K: tl.constexpr,
@@ -129,24 +131,26 @@ def gemm(
     """`out: [num_tokens, n] = x @ w.T + bias`. Grid: (output tiles, splits of K).
 
     With several splits, each writes float32 `partial: [splits, num_tokens, n]` instead. A layer
-    without a bias passes a `bias_size` of 0. `loaders.TileConfig` explains the constexprs.
+    without a bias passes a `bias_size` of 0. `addresses.TileConfig` explains the constexprs.
     """
     tile_m, tile_n = grouped_tile(
         tl.program_id(0), tl.cdiv(num_tokens, BLOCK_M), tl.cdiv(n, BLOCK_N)
     )
     CONFIG: tl.constexpr = TileConfig(
         FORMAT=FORMAT,
+        ROW_MAJOR=ROW_MAJOR,
         WGMMA_ORDER=WGMMA_ORDER,
         ROW_SCALES=ROW_SCALES,
         RAGGED_K=RAGGED_K,
         BLOCK_N=BLOCK_N,
         BLOCK_K=BLOCK_K,
+        SLICE_K=128 if BLOCK_K > 128 else BLOCK_K,
         SWAP=SWAP,
         STAGES=STAGES,
         WAIT_EACH_STEP=WAIT_EACH_STEP,
         UNIT_SCALES=UNIT_SCALES,
     )
-    weights = Weights(w_ptr, scale_ptr, global_ptr)
+    weights = Weights(w_ptr, scale_ptr, global_ptr, n)
     first_step, end_step = start_tile(weights, tile_m, tile_n, k, CONFIG, PDL)
     rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     write_tile(

@@ -5,12 +5,13 @@ import triton.language as tl
 
 from glowplug.backends.triton.kernels.activations import activate
 from glowplug.backends.triton.kernels.add_norm import STREAM_MULTIPLES, prefetch_norm_weight
+from glowplug.backends.triton.kernels.addresses import Inputs, TileConfig, Weights
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.gemm import Bias, Output, start_tile, write_tile
 from glowplug.backends.triton.kernels.late_norm import EarlyHalf, Stream, add_and_weigh
-from glowplug.backends.triton.kernels.loaders import Inputs, TileConfig, Weights
 from glowplug.backends.triton.kernels.parts import Parts
-from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply, prefetch_weights
+from glowplug.backends.triton.kernels.prefetch import prefetch_weights
+from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply
 from glowplug.jit.binary import Kernel
 
 
@@ -70,6 +71,7 @@ def joined_gemm(
     squares_ptr: tl.tensor,
     NORM_BLOCK: tl.constexpr,
     FORMAT: tl.constexpr,
+    ROW_MAJOR: tl.constexpr,
     WGMMA_ORDER: tl.constexpr,
     ROW_SCALES: tl.constexpr,
     RAGGED_K: tl.constexpr,
@@ -116,17 +118,20 @@ def joined_gemm(
 
     CONFIG: tl.constexpr = TileConfig(
         FORMAT=FORMAT,
+        ROW_MAJOR=ROW_MAJOR,
         WGMMA_ORDER=WGMMA_ORDER,
         ROW_SCALES=ROW_SCALES,
         RAGGED_K=RAGGED_K,
         BLOCK_N=BLOCK_N,
         BLOCK_K=BLOCK_K,
+        SLICE_K=128 if BLOCK_K > 128 else BLOCK_K,
         SWAP=SWAP,
         STAGES=STAGES,
         WAIT_EACH_STEP=WAIT_EACH_STEP,
         UNIT_SCALES=UNIT_SCALES,
     )
-    weights = Weights(w_ptr, scale_ptr, global_ptr)
+    width = _pick(layer, n, second_n, third_n)
+    weights = Weights(w_ptr, scale_ptr, global_ptr, width)
     tile_in_layer = tile_n - _pick(layer, 0, second_tile, third_tile)
     if hidden_ptr is not None:
         prefetch_norm_weight(norm_weight_ptr, tl.where(starts_norm != 0, k, 0), PDL)
@@ -170,7 +175,7 @@ def joined_gemm(
             ptr=out_ptr,
             partial_ptr=partial_ptr,
             first_column=_pick(layer, 0, n, n + second_n),
-            width=_pick(layer, n, second_n, third_n),
+            width=width,
             stride=n + second_n + third_n,
         ),
         tile_n=tile_in_layer,
@@ -202,6 +207,7 @@ def gated_gemm(
     stride_x: tl.int64,
     ACT_FN: tl.constexpr,
     FORMAT: tl.constexpr,
+    ROW_MAJOR: tl.constexpr,
     WGMMA_ORDER: tl.constexpr,
     ROW_SCALES: tl.constexpr,
     RAGGED_K: tl.constexpr,
@@ -233,18 +239,20 @@ def gated_gemm(
             rows=rows,
             live=live,
         ),
-        gate=Weights(w_ptr, scale_ptr, global_ptr),
-        up=Weights(up_ptr, up_scale_ptr, up_global_ptr),
+        gate=Weights(w_ptr, scale_ptr, global_ptr, up_first_row + n),
+        up=Weights(up_ptr, up_scale_ptr, up_global_ptr, up_first_row + n),
         first_row=first_row,
         up_first_row=up_first_row,
         k=k,
         config=TileConfig(
             FORMAT=FORMAT,
+            ROW_MAJOR=ROW_MAJOR,
             WGMMA_ORDER=WGMMA_ORDER,
             ROW_SCALES=ROW_SCALES,
             RAGGED_K=RAGGED_K,
             BLOCK_N=BLOCK_N,
             BLOCK_K=BLOCK_K,
+            SLICE_K=128 if BLOCK_K > 128 else BLOCK_K,
             SWAP=SWAP,
             STAGES=STAGES,
             WAIT_EACH_STEP=WAIT_EACH_STEP,

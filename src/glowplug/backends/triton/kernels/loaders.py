@@ -1,18 +1,28 @@
-"""The tile loaders: for each weight format, load one K step of weights and multiply by it.
+"""The tile loaders: for each weight format, load one slice of K and multiply by it.
 
-Weights lie as `layout.TiledLayout` packs them: panels of 128 rows, each a run of 128 x 128 tiles.
-Each format's codec names its `tile_loader`, and that name arrives here as FORMAT. To add a
-loader, write its `_step_` function and list it in `accumulate` and `tile_bytes`.
+`addresses.py` knows where the weights lie, so a loader serves both layouts. Each format's codec
+names its `tile_loader`, and that name arrives here as FORMAT. To add a loader, write its `_step_`
+function and list it in `accumulate` and `tile_bytes`.
 
 A loader has up to two paths. With 8-bit elements in `x`, the tensor cores take the packed operands
 as they are. With 16-bit elements, the weights are first decoded in registers.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
+from glowplug.backends.triton.kernels.addresses import (
+    Inputs,
+    Position,
+    TileConfig,
+    Weights,
+    load_input_scale_words,
+    load_input_tile_scales,
+    load_scale_bytes,
+    load_scale_words,
+    load_tile_scale,
+    load_values,
+)
 from glowplug.backends.triton.kernels.decode import (
     decode_fp4,
     decode_fp8,
@@ -23,71 +33,20 @@ from glowplug.backends.triton.kernels.decode import (
 )
 
 
-class Weights(NamedTuple):
-    """A packed matrix: its values, block scales and row scales. Scales that it lacks are None."""
-
-    value_ptr: tl.tensor
-    scale_ptr: tl.tensor
-    global_ptr: tl.tensor
-
-
-class Inputs(NamedTuple):
-    """The activations, and which of their rows a program multiplies.
-
-    Packed activations are as `quantize.py` writes them. Scales that they lack are None.
-    """
-
-    value_ptr: tl.tensor
-    scale_ptr: tl.tensor
-    row_scale_ptr: tl.tensor
-    stride: tl.tensor
-    num_rows: tl.tensor
-    # Both are [BLOCK_M]. A row that is not live counts as zero.
-    rows: tl.tensor
-    live: tl.tensor
-
-
-class Position(NamedTuple):
-    """Where in a matrix a step reads: at `first_row` and column `step * BLOCK_K`."""
-
-    first_row: tl.tensor
-    # The number of tiles in a panel.
-    k_tiles: tl.tensor
-    step: tl.tensor
-
-
-class TileConfig(NamedTuple):
-    """The constexprs of the main loop."""
-
-    # The name of the tile loader.
-    FORMAT: tl.constexpr
-    # These two are the fields of the weights' `layout.TiledLayout`.
-    WGMMA_ORDER: tl.constexpr
-    ROW_SCALES: tl.constexpr
-    # BLOCK_K does not divide K, so loads of activations need a mask along K.
-    RAGGED_K: tl.constexpr
-    BLOCK_N: tl.constexpr
-    BLOCK_K: tl.constexpr
-    # Make the weights the left operand, and the accumulator [BLOCK_N, BLOCK_M]. Only that operand
-    # of `wgmma` may come from registers, and its side of an MMA is too tall for a few tokens.
-    SWAP: tl.constexpr
-    STAGES: tl.constexpr
-    # Let no product run on into the next step: see `jit.toolchain.reuses_wgmma_registers`.
-    WAIT_EACH_STEP: tl.constexpr
-    # Multiply FP8 by FP8 with the block-scaled instruction, and scales that are all 1.
-    UNIT_SCALES: tl.constexpr
-
-
 @triton.jit
 def accumulate(
     acc: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,
     weights: Weights,
+    largest: tl.tensor,
     position: Position,
     config: TileConfig,
 ) -> tl.tensor:
-    """Add the product of one K step to `acc`, with the loader that FORMAT names."""
+    """Add the product of one slice to `acc`, with the loader that FORMAT names.
+
+    `largest` is what `load_largest_exponents` gave for these rows.
+    """
     if config.FORMAT == "bf16":
         return _step_bf16(acc, x, weights, position, config)
     elif config.FORMAT == "fp8_channel":
@@ -95,9 +54,9 @@ def accumulate(
     elif config.FORMAT == "fp8_block":
         return _step_fp8_block(acc, x, x_scales, weights, position, config)
     elif config.FORMAT == "mxfp8":
-        return _step_mxfp8(acc, x, x_scales, weights, position, config)
+        return _step_mxfp8(acc, x, x_scales, weights, largest, position, config)
     elif config.FORMAT == "mxfp4":
-        return _step_mxfp4(acc, x, x_scales, weights, position, config)
+        return _step_mxfp4(acc, x, x_scales, weights, largest, position, config)
     elif config.FORMAT == "nvfp4":
         return _step_nvfp4(acc, x, x_scales, weights, position, config)
     else:
@@ -105,37 +64,46 @@ def accumulate(
 
 
 @triton.jit
-def load_input_scales(inputs: Inputs, step: tl.tensor, config: TileConfig) -> tl.tensor:
-    """Load the block scales of packed activations for one K step."""
-    STEPS_PER_TILE: tl.constexpr = 128 // config.BLOCK_K
+def load_input_scales(inputs: Inputs, position: Position, config: TileConfig) -> tl.tensor:
+    """Load the block scales of packed activations for one slice."""
     if config.FORMAT == "fp8_block":
-        ptrs = inputs.scale_ptr + step // STEPS_PER_TILE * inputs.num_rows + inputs.rows
-        return tl.load(ptrs, mask=inputs.live, other=0.0)
+        return load_input_tile_scales(inputs, position, config)
     elif config.FORMAT == "mxfp8" or config.FORMAT == "mxfp4":
-        words = _load_input_scale_words(inputs, step, STEPS_PER_TILE, WORDS_PER_ROW=1)
-        return _split_into_bytes(words)
+        return load_input_scale_words(inputs, position, config, WORDS=1)
     elif config.FORMAT == "nvfp4":
-        words = _load_input_scale_words(inputs, step, STEPS_PER_TILE, WORDS_PER_ROW=2)
-        return _split_into_bytes(words).to(tl.float8e4nv, bitcast=True)
+        scales = load_input_scale_words(inputs, position, config, WORDS=2)
+        return scales.to(tl.float8e4nv, bitcast=True)
     else:
         tl.static_assert(False, "FORMAT names no tile loader that takes block-scaled activations")
 
 
 @triton.jit
-def restore_global_scales(
-    scales: tl.tensor, X_DTYPE: tl.constexpr, FORMAT: tl.constexpr
+def load_largest_exponents(weights: Weights, first_row: tl.tensor, config: TileConfig) -> tl.tensor:
+    """Return the exponent of each row's largest MX scale, `[BLOCK_N, 1]`. Other formats get 0."""
+    FRACTION_BITS: tl.constexpr = 23
+    if config.FORMAT == "mxfp8" or config.FORMAT == "mxfp4":
+        scales = tl.load(weights.global_ptr + first_row + tl.arange(0, config.BLOCK_N)[:, None])
+        return scales.to(tl.int32, bitcast=True) >> FRACTION_BITS
+    else:
+        return 0
+
+
+@triton.jit
+def apply_global_scales(
+    acc: tl.tensor, scale_ptrs: tl.tensor, X_DTYPE: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    """Multiply the weights' row scales by whatever factor the loader left out of each weight."""
+    """Multiply `acc: [BLOCK_M, BLOCK_N]` by what the loader left out of each row of weights."""
     if FORMAT == "fp8_channel":
-        return scales
-    elif FORMAT == "mxfp8":
-        return mx_remainder(scales, X_DTYPE, FP4=False)
-    elif FORMAT == "mxfp4":
-        return mx_remainder(scales, X_DTYPE, FP4=True)
+        acc *= tl.load(scale_ptrs)[None, :]
+    elif FORMAT == "mxfp8" or FORMAT == "mxfp4":
+        # The tensor cores take the true scales. Only decoding divides them by the row's largest.
+        if X_DTYPE.primitive_bitwidth == 16:
+            acc *= mx_remainder(tl.load(scale_ptrs), X_DTYPE, FP4=FORMAT == "mxfp4")[None, :]
     elif FORMAT == "nvfp4":
-        return nvfp4_remainder(scales, X_DTYPE)
+        acc *= nvfp4_remainder(tl.load(scale_ptrs), X_DTYPE)[None, :]
     else:
         tl.static_assert(False, "FORMAT names no tile loader that has global scales")
+    return acc
 
 
 @triton.jit
@@ -163,7 +131,7 @@ def _step_bf16(
     acc: tl.tensor, x: tl.tensor, weights: Weights, position: Position, config: TileConfig
 ) -> tl.tensor:
     """Weights that are not quantized, in either 16-bit dtype."""
-    w = _load_tile(weights.value_ptr, position, config, WIDTH=128)
+    w = load_values(weights.value_ptr, position, config, WIDTH=128)
     return _dot(x, w, acc, config.SWAP)
 
 
@@ -172,7 +140,7 @@ def _step_fp8_channel(
     acc: tl.tensor, x: tl.tensor, weights: Weights, position: Position, config: TileConfig
 ) -> tl.tensor:
     """FP8 with one scale per row, which is applied after the loop."""
-    w = _load_tile(weights.value_ptr, position, config, WIDTH=128)
+    w = load_values(weights.value_ptr, position, config, WIDTH=128)
     if x.dtype.primitive_bitwidth == 16:
         w = decode_fp8(w, None, x.dtype, config.WGMMA_ORDER)
         return _dot(x, w, acc, config.SWAP)
@@ -193,15 +161,10 @@ def _step_fp8_block(
     config: TileConfig,
 ) -> tl.tensor:
     """FP8 with a float32 scale per tile, or with ROW_SCALES per row of a tile."""
-    w = _load_tile(weights.value_ptr, position, config, WIDTH=128)
-    STEPS_PER_TILE: tl.constexpr = 128 // config.BLOCK_K
-    tile = _panel(position.first_row) * position.k_tiles + position.step // STEPS_PER_TILE
+    w = load_values(weights.value_ptr, position, config, WIDTH=128)
+    scale = load_tile_scale(weights, position, config)
     if config.ROW_SCALES:
-        first_scale_ptr = weights.scale_ptr + tile * 128 + _row_in_panel(position.first_row)
-        scale = tl.load(first_scale_ptr + tl.arange(0, config.BLOCK_N))
         scale = _per_output(scale, config.SWAP)
-    else:
-        scale = tl.load(weights.scale_ptr + tile)
     if x.dtype.primitive_bitwidth == 8:
         scale *= _per_token(x_scales, config.SWAP)
         product = _dot_fp8(x, w, None, config)
@@ -217,18 +180,18 @@ def _step_mxfp8(
     x: tl.tensor,
     x_scales: tl.tensor,
     weights: Weights,
+    largest: tl.tensor,
     position: Position,
     config: TileConfig,
 ) -> tl.tensor:
     """FP8 with a power of two per 32 weights."""
-    exponents = _load_scale_bytes(weights, position, config, WORDS_PER_ROW=1)
+    exponents = load_scale_words(weights, position, config, WORDS=1)
     if x.dtype.primitive_bitwidth == 8:
-        scales = _to_e8m0(exponents)
-        w = _load_tile(weights.value_ptr, position, config, WIDTH=128)
-        return _dot_scaled(x, x_scales, w, scales, acc, KIND="e4m3", SWAP=config.SWAP)
+        w = load_values(weights.value_ptr, position, config, WIDTH=128)
+        return _dot_scaled(x, x_scales, w, exponents, acc, KIND="e4m3", SWAP=config.SWAP)
     else:
-        factors = mx_factors(exponents, x.dtype, FP4=False)
-        packed = _load_tile(weights.value_ptr, position, config, WIDTH=128)
+        factors = mx_factors(exponents, largest, x.dtype, FP4=False)
+        packed = load_values(weights.value_ptr, position, config, WIDTH=128)
         w = decode_fp8(packed, factors, x.dtype, config.WGMMA_ORDER)
         return _dot(x, w, acc, config.SWAP)
 
@@ -239,20 +202,21 @@ def _step_mxfp4(
     x: tl.tensor,
     x_scales: tl.tensor,
     weights: Weights,
+    largest: tl.tensor,
     position: Position,
     config: TileConfig,
 ) -> tl.tensor:
     """FP4 with a power of two per 32 weights."""
     if x.dtype.primitive_bitwidth == 8:
-        scales = _to_e8m0(_load_scale_bytes(weights, position, config, WORDS_PER_ROW=1))
-        w = _load_tile(weights.value_ptr, position, config, WIDTH=64)
+        scales = load_scale_words(weights, position, config, WORDS=1)
+        w = load_values(weights.value_ptr, position, config, WIDTH=64)
         return _dot_scaled(x, x_scales, w, scales, acc, KIND="e2m1", SWAP=config.SWAP)
     else:
         if config.WGMMA_ORDER:
-            exponents = _load_scale_bytes(weights, position, config, WORDS_PER_ROW=1)
+            exponents = load_scale_words(weights, position, config, WORDS=1)
         else:
             exponents = _load_exponents_twice(weights, position, config)
-        factors = mx_factors(exponents, x.dtype, FP4=True)
+        factors = mx_factors(exponents, largest, x.dtype, FP4=True)
         w = decode_fp4(_load_fp4_words(weights, position, config), factors, config.WGMMA_ORDER)
         return _dot(x, w, acc, config.SWAP)
 
@@ -268,106 +232,33 @@ def _step_nvfp4(
 ) -> tl.tensor:
     """FP4 with an E4M3 scale per 16 weights."""
     if x.dtype.primitive_bitwidth == 8:
-        scales = _load_scale_bytes(weights, position, config, WORDS_PER_ROW=2)
+        scales = load_scale_words(weights, position, config, WORDS=2)
         scales = scales.to(tl.float8e4nv, bitcast=True)
-        w = _load_tile(weights.value_ptr, position, config, WIDTH=64)
+        w = load_values(weights.value_ptr, position, config, WIDTH=64)
         return _dot_scaled(x, x_scales, w, scales, acc, KIND="e2m1", SWAP=config.SWAP)
     else:
-        scales = _load_tile(weights.scale_ptr, position, config, WIDTH=8)
+        scales = load_scale_bytes(weights, position, config, WORDS=2, COLUMNS=config.SLICE_K // 16)
         factors = nvfp4_factors(scales, x.dtype)
         w = decode_fp4(_load_fp4_words(weights, position, config), factors, config.WGMMA_ORDER)
         return _dot(x, w, acc, config.SWAP)
 
 
 @triton.jit
-def _panel(row: tl.tensor) -> tl.tensor:
-    """`row // 128`. Triton's signed division would take more instructions."""
-    return row >> 7
-
-
-@triton.jit
-def _row_in_panel(row: tl.tensor) -> tl.tensor:
-    return row & 127
-
-
-@triton.jit
-def _step_offset(position: Position, BLOCK_K: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Where a step starts, in an array that has WIDTH elements for each row of a tile."""
-    TILE_ROWS: tl.constexpr = 128
-    STEPS_PER_TILE: tl.constexpr = 128 // BLOCK_K
-    rows_before = _panel(position.first_row).to(tl.int64) * position.k_tiles * TILE_ROWS
-    row_offset = (rows_before + _row_in_panel(position.first_row)) * WIDTH
-    tile_offset = position.step // STEPS_PER_TILE * (TILE_ROWS * WIDTH)
-    column_offset = position.step % STEPS_PER_TILE * (WIDTH // STEPS_PER_TILE)
-    return row_offset + (tile_offset + column_offset)
-
-
-@triton.jit
-def _load_tile(
-    ptr: tl.tensor, position: Position, config: TileConfig, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Load what belongs to [BLOCK_N, BLOCK_K] weights. WIDTH elements belong to 128 weights."""
-    COLUMNS: tl.constexpr = WIDTH * config.BLOCK_K // 128
-    ptr += _step_offset(position, config.BLOCK_K, WIDTH)
-    offsets = tl.arange(0, config.BLOCK_N)[:, None] * WIDTH + tl.arange(0, COLUMNS)[None, :]
-    return tl.load(ptr + offsets)
-
-
-@triton.jit
 def _load_fp4_words(weights: Weights, position: Position, config: TileConfig) -> tl.tensor:
     """Load FP4 weights as uint32, eight to a word."""
     word_ptr = weights.value_ptr.to(tl.pointer_type(tl.uint32))
-    return _load_tile(word_ptr, position, config, WIDTH=16)
-
-
-@triton.jit
-def _load_scale_bytes(
-    weights: Weights, position: Position, config: TileConfig, WORDS_PER_ROW: tl.constexpr
-) -> tl.tensor:
-    """Load one-byte scales as words: Triton prefetches only loads of 4 bytes or more per thread."""
-    word_ptr = weights.scale_ptr.to(tl.pointer_type(tl.uint32))
-    return _split_into_bytes(_load_tile(word_ptr, position, config, WIDTH=WORDS_PER_ROW))
+    return load_values(word_ptr, position, config, WIDTH=16)
 
 
 @triton.jit
 def _load_exponents_twice(weights: Weights, position: Position, config: TileConfig) -> tl.tensor:
     """Load the four MX exponents of each row as [BLOCK_N, 8], with each one repeated.
 
-    Only a load of bytes makes Triton give each thread whole words of weights. Reading each byte
-    twice makes the load large enough to be prefetched.
+    Reading each byte twice makes a load of bytes large enough to be prefetched.
     """
     BLOCK_N: tl.constexpr = config.BLOCK_N
-    row_offsets = _step_offset(position, config.BLOCK_K, WIDTH=4) + tl.arange(0, BLOCK_N) * 4
-    columns = tl.arange(0, 8) % 4
-    exponents = tl.load(weights.scale_ptr + row_offsets[:, None] + columns[None, :])
+    exponents = load_scale_bytes(weights, position, config, WORDS=1, COLUMNS=8)
     return exponents.reshape(BLOCK_N, 2, 4).permute(0, 2, 1).reshape(BLOCK_N, 8)
-
-
-@triton.jit
-def _load_input_scale_words(
-    inputs: Inputs, step: tl.tensor, STEPS_PER_TILE: tl.constexpr, WORDS_PER_ROW: tl.constexpr
-) -> tl.tensor:
-    """Load one step of the one-byte scales `[k_tiles, num_rows, 4 * WORDS_PER_ROW]` as words."""
-    word_ptr = inputs.scale_ptr.to(tl.pointer_type(tl.uint32))
-    tile_rows = step // STEPS_PER_TILE * inputs.num_rows + inputs.rows[:, None]
-    offsets = tile_rows * WORDS_PER_ROW + step % STEPS_PER_TILE
-    offsets += tl.arange(0, WORDS_PER_ROW // STEPS_PER_TILE)[None, :]
-    return tl.load(word_ptr + offsets, mask=inputs.live[:, None], other=0)
-
-
-@triton.jit
-def _split_into_bytes(words: tl.tensor) -> tl.tensor:
-    """uint32 [rows, n] -> uint8 [rows, 4 * n], lowest byte first."""
-    even = tl.join(words, words >> 16)
-    odd = tl.join(words >> 8, words >> 24)
-    return tl.join(even, odd).to(tl.uint8).reshape(words.shape[0], words.shape[1] * 4)
-
-
-@triton.jit
-def _to_e8m0(exponents: tl.tensor) -> tl.tensor:
-    """Turn the layout's exponents, 254 for a row's largest, into E8M0 scales of at most 1."""
-    E8M0_BIAS: tl.constexpr = 127
-    return (tl.maximum(exponents.to(tl.int32), E8M0_BIAS) - E8M0_BIAS).to(tl.uint8)
 
 
 @triton.jit
@@ -383,7 +274,7 @@ def _dot_fp8(x: tl.tensor, w: tl.tensor, acc: tl.tensor, config: TileConfig) -> 
     """Multiply FP8 operands that have no scales along K. Both ways give the same bits."""
     if config.UNIT_SCALES:
         E8M0_ONE: tl.constexpr = 127
-        BLOCKS: tl.constexpr = config.BLOCK_K // 32
+        BLOCKS: tl.constexpr = config.SLICE_K // 32
         x_scales = tl.full((x.shape[0], BLOCKS), E8M0_ONE, tl.uint8)
         w_scales = tl.full((config.BLOCK_N, BLOCKS), E8M0_ONE, tl.uint8)
         return _dot_scaled(x, x_scales, w, w_scales, acc, KIND="e4m3", SWAP=config.SWAP)

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from glowplug.backends.triton.kernels.activations import activate
+from glowplug.backends.triton.kernels.addresses import Inputs, TileConfig, Weights
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.encode import Region, clamp_magnitude, store_fp8_tile
 from glowplug.backends.triton.kernels.indices import load_indices
-from glowplug.backends.triton.kernels.loaders import Inputs, TileConfig, Weights
 from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply
 from glowplug.jit.binary import Kernel
 
@@ -207,8 +207,8 @@ def expert_gemm(
             live=live,
             num_rows=num_routes // routes_per_row,
         ),
-        weights=Weights(w_ptr, scale_ptr, global_ptr),
-        second_weights=Weights(up_ptr, up_scale_ptr, up_global_ptr),
+        weights=Weights(w_ptr, scale_ptr, global_ptr, n),
+        second_weights=Weights(up_ptr, up_scale_ptr, up_global_ptr, n),
         # The experts' matrices follow one another, each padded to whole panels of 128 rows.
         first_row=expert * (tl.cdiv(n, 128) * 128) + tile_n * BLOCK_N,
         k=k,
@@ -216,11 +216,13 @@ def expert_gemm(
         end_step=tl.cdiv(k, BLOCK_K),
         config=TileConfig(
             FORMAT=FORMAT,
+            ROW_MAJOR=False,
             WGMMA_ORDER=WGMMA_ORDER,
             ROW_SCALES=ROW_SCALES,
             RAGGED_K=RAGGED_K,
             BLOCK_N=BLOCK_N,
             BLOCK_K=BLOCK_K,
+            SLICE_K=128 if BLOCK_K > 128 else BLOCK_K,
             SWAP=SWAP,
             STAGES=STAGES,
             WAIT_EACH_STEP=WAIT_EACH_STEP,
