@@ -15,6 +15,8 @@ _LEFTOVER_SECONDS = 3600
 class Policy:
     """What to delete, besides what is damaged or left over.
 
+    Measurements that were made with the installed libraries always stay.
+
     Attributes:
         max_age_seconds: delete what has not been used for this long.
         max_bytes: keep only the most recently used items that fit.
@@ -42,6 +44,9 @@ def choose(cache: Cache, policy: Policy) -> dict[Path, str]:
             continue
         names = {record, *item.files}
         reason = _why_delete(cache, item, policy)
+        if reason is None and item.store.holds_measurements:
+            # They are small, and only time on a GPU could bring them back.
+            continue
         if reason is None:
             # The total keeps growing, so that nothing older than a dropped item is kept.
             total_bytes += cache.size(names - kept_names)
@@ -64,10 +69,13 @@ def choose(cache: Cache, policy: Policy) -> dict[Path, str]:
 def _why_delete(cache: Cache, item: Item, policy: Policy) -> str | None:
     if not cache.holds(item.record):
         return "damaged"
+    is_measured = item.store.holds_measurements
+    if is_measured and not item.differences():
+        return None
     if policy.drop_stale:
         for difference in item.differences():
-            # Most changes to the kernels' sources leave most binaries valid.
-            if difference.field != "kernel sources":
+            # Most changes to the kernels' sources leave most binaries valid, but no measurement.
+            if is_measured or difference.field != "kernel sources":
                 return f"from another {difference.field}"
     if policy.is_unused(cache.place_of(item.record)):
         return "unused"

@@ -19,20 +19,30 @@ from glowplug.cache.entries import RECORD
 from glowplug.cache.folders import cache_folder, remove
 from glowplug.cli import options
 from glowplug.cli.output import print_json, print_table, say
-from glowplug.target import Target
+from glowplug.target import Target, stands_for
+from glowplug.tuning.record_store import ChoiceStore, count_choices
 
 VERSION = 1
 _MIB = 2**20
 _DAY_SECONDS = 24 * 3600
 
-app = Typer(help="Look after the cache of binaries, and move it.", rich_markup_mode=None)
+app = Typer(
+    help="Look after the cache of binaries and measured choices, and move it.",
+    rich_markup_mode=None,
+)
 BundleFile = Annotated[str, Argument(metavar="BUNDLE", help="The bundle's file.")]
+
+
+def _open(cache_dir: str | None) -> Cache:
+    """Return the cache with the back ends' stores, and with that of measured choices."""
+    folder = cache_folder(cache_dir)
+    return Cache(folder, [*open_cache(folder).stores, ChoiceStore(folder)])
 
 
 @app.command()
 def info(cache_dir: options.CacheDir = None, json: options.Json = False) -> int:
     """Show what the cache holds, by back end, target and toolchain."""
-    cache = open_cache(cache_folder(cache_dir))
+    cache = _open(cache_dir)
     items = cache.items()
     groups, rows = [], []
     for alike in _group_by_origin(items):
@@ -44,34 +54,58 @@ def info(cache_dir: options.CacheDir = None, json: options.Json = False) -> int:
             {
                 "backend": first.store.backend,
                 "target": first.target,
+                "card": _card_of(first),
                 "binaries": num_binaries,
+                "choices": count_choices(alike),
                 "bytes": num_bytes,
                 "toolchain": first.about["toolchain"],
                 "differences": [difference._asdict() for difference in found],
             }
         )
         toolchain = [str(difference) for difference in found] or "this one"
-        rows.append([first.store.backend, first.target, num_binaries, _mib(num_bytes), toolchain])
+        target, held = first.target, str(num_binaries)
+        if first.store.holds_measurements:
+            target, held = f"{_card_of(first)}, {target}", f"{count_choices(alike)} choices"
+        rows.append([first.store.backend, target, held, _mib(num_bytes), toolchain])
     if rows and not json:
         print_table(("back end", "target", "binaries", "size", "toolchain"), rows)
     total_binaries = count_binaries(items)
     total_bytes = sum(group["bytes"] for group in groups)
-    line = f"{cache.folder}: {total_binaries} binaries, {_mib(total_bytes)}"
-    _print_result(cache, line, json, binaries=total_binaries, bytes=total_bytes, groups=groups)
+    line = f"{cache.folder}: {_contents_of(items)}, {_mib(total_bytes)}"
+    _print_result(
+        cache,
+        line,
+        json,
+        binaries=total_binaries,
+        choices=count_choices(items),
+        bytes=total_bytes,
+        groups=groups,
+    )
     return 0
 
 
 def _group_by_origin(items: Iterable[Item]) -> list[list[Item]]:
     groups = defaultdict(list)
     for item in items:
-        groups[item.store.backend, item.target, str(item.about["toolchain"])].append(item)
+        gpu = item.target, _card_of(item) or ""
+        groups[item.store.backend, gpu, str(item.about["toolchain"])].append(item)
     return [groups[origin] for origin in sorted(groups)]
+
+
+def _card_of(item: Item) -> str | None:
+    """Return the name of the card that an item was measured on. A binary has none."""
+    return item.about["name"][:80] if item.store.holds_measurements else None
+
+
+def _contents_of(items: Sequence[Item]) -> str:
+    binaries, num_choices = f"{count_binaries(items)} binaries", count_choices(items)
+    return f"{binaries} and {num_choices} measured choices" if num_choices else binaries
 
 
 @app.command()
 def verify(cache_dir: options.CacheDir = None, json: options.Json = False) -> int:
     """Check every file against its checksum. Exits 1 if one fails."""
-    cache = open_cache(cache_folder(cache_dir))
+    cache = _open(cache_dir)
     if not cache.folder.is_dir():
         raise ValueError(f"{cache.folder}: no such folder")
     num_entries = len(list(cache.records()))
@@ -81,6 +115,8 @@ def verify(cache_dir: options.CacheDir = None, json: options.Json = False) -> in
     line = f"{num_entries} entries, {len(damaged)} damaged"
     if damaged:
         line += "; the next warmup that needs them repairs them"
+    if any(cache.store_of(record).holds_measurements for record in damaged):
+        line += ", but measured choices need tuning again"
     _print_result(cache, line, json, entries=num_entries, damaged=list(damaged.values()))
     return 1 if damaged else 0
 
@@ -100,8 +136,8 @@ def export(
     cache_dir: options.CacheDir = None,
     json: options.Json = False,
 ) -> int:
-    """Write the cache's sound binaries to one file."""
-    cache = open_cache(cache_folder(cache_dir))
+    """Write the cache's sound binaries and measured choices to one file."""
+    cache = _open(cache_dir)
     path = check_output(bundle)
     wanted = [Target.parse(name) for name in target or ()]
     damaged = _damaged_files(cache)
@@ -117,9 +153,16 @@ def export(
     with replacing(path) as draft:
         write_bundle(draft, cache, items)
     count, size, targets = count_binaries(items), path.stat().st_size, _targets_of(items)
-    line = f"{path}: {count} binaries for {', '.join(targets)}, {_mib(size)}"
+    line = f"{path}: {_contents_of(items)} for {', '.join(targets)}, {_mib(size)}"
     _print_result(
-        cache, line, json, binaries=count, bytes=size, targets=targets, damaged=len(damaged)
+        cache,
+        line,
+        json,
+        binaries=count,
+        choices=count_choices(items),
+        bytes=size,
+        targets=targets,
+        damaged=len(damaged),
     )
     return 0
 
@@ -134,7 +177,12 @@ def _items_for(targets: Sequence[Target], items: Sequence[Item], folder: Path) -
 def _suits(item: Item, target: Target) -> bool:
     if item.about["arch"] != target.arch:
         return False
-    return not target.names_a_card or item.about.get("sms") in (None, target.sm_count)
+    if not target.names_a_card:
+        return True
+    card = _card_of(item)
+    if card is not None and not stands_for(target, card):
+        return False
+    return item.about.get("sms") in (None, target.sm_count)
 
 
 def _warn_of_unlisted_binaries(cache: Cache) -> None:
@@ -160,8 +208,8 @@ def import_bundle(
     cache_dir: options.CacheDir = None,
     json: options.Json = False,
 ) -> int:
-    """Check a bundle and add its binaries. It is executable code: take only one that you trust."""
-    cache = open_cache(cache_folder(cache_dir))
+    """Check a bundle and add its content. It is executable code: take only one that you trust."""
+    cache = _open(cache_dir)
     path = Path(os.path.expanduser(bundle))
     if not os.path.isfile(path):
         raise ValueError(f"{bundle}: no such file")
@@ -172,13 +220,22 @@ def import_bundle(
             raise ValueError(f"{bundle} is from another toolchain: {'; '.join(map(str, found))}")
         added = opened.install(items)
     for difference in found:
-        say(f"warning: {difference.backend} may compile again, since {difference}")
+        if difference.backend == ChoiceStore.backend:
+            say(f"warning: measured choices will be ignored, since {difference}")
+        else:
+            say(f"warning: {difference.backend} may compile again, since {difference}")
     count, num_added, targets = count_binaries(items), count_binaries(added), _targets_of(items)
+    line = f"{cache.folder}: {num_added} of {count} binaries added, for {', '.join(targets)}"
+    num_merged = count_choices(added)
+    if num_merged:
+        line += f"; {num_merged} measured choices merged"
     _print_result(
         cache,
-        f"{cache.folder}: {num_added} of {count} binaries added, for {', '.join(targets)}",
+        line,
         json,
         binaries=count,
+        choices=count_choices(items),
+        choices_merged=num_merged,
         added=num_added,
         targets=targets,
         differences=[difference._asdict() for difference in found],
@@ -199,7 +256,7 @@ def prune(
     for name, value in ("--days", days), ("--max-mib", max_mib):
         if value is not None and not value >= 0:
             raise ValueError(f"{name} must not be negative, got {value}")
-    cache = open_cache(cache_folder(cache_dir))
+    cache = _open(cache_dir)
     policy = pruning.Policy(
         max_age_seconds=days * _DAY_SECONDS,
         max_bytes=math.inf if max_mib is None else max_mib * _MIB,

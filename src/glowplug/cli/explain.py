@@ -8,13 +8,16 @@ from typer import Option
 from glowplug._util.checks import check_count
 from glowplug.backends.base import Route
 from glowplug.backends.triton.tables import architectures, load_table
+from glowplug.cache.folders import cache_folder
 from glowplug.cli import options
+from glowplug.cli.explain_choices import ChoicesExplanation
 from glowplug.cli.explain_step import StepExplanation
 from glowplug.cli.output import print_json, print_line, print_table
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime
 from glowplug.models import LayerGroup, read_model
-from glowplug.selection import BackendChoice, select_on
+from glowplug.selection import BackendChoice, select_on, use_choices
+from glowplug.tuning.records import choices_of, read_records
 
 # Of the JSON's format.
 VERSION = 1
@@ -33,6 +36,7 @@ def explain(
     max_seqs: options.MaxSeqs = None,
     max_seq_len: options.MaxSeqLen = None,
     tables: options.Tables = None,
+    cache_dir: options.CacheDir = None,
     json: options.Json = False,
 ) -> None:
     """Show each layer's back end, the fused blocks, a step's costs and the memory needed."""
@@ -44,9 +48,12 @@ def explain(
         specs.limits, max_tokens=max_tokens, max_seqs=max_seqs, max_seq_len=max_seq_len
     )
     runtime = options.choose_runtime(target)
+    stored = read_records(cache_folder(cache_dir), runtime.target)
+    use_choices(runtime, choices_of(stored))
     explanations = [_explain(group, runtime, backend_choice) for group in specs.layers]
     measured_on = _where_variants_were_measured(runtime.target.arch)
-    step = StepExplanation(specs, runtime, backend_choice, limits, context)
+    choices = ChoicesExplanation(specs, runtime, backend_choice, stored)
+    step = StepExplanation(specs, runtime, backend_choice, limits, context, choices.followed)
 
     if json:
         unsupported = [{"name": name, "reason": why} for name, why in specs.unsupported.items()]
@@ -58,6 +65,7 @@ def explain(
                 "measured_on": measured_on,
                 "layers": [explanation.to_dict() for explanation in explanations],
                 "unsupported": unsupported,
+                **choices.to_dict(),
                 **step.to_dict(),
             }
         )
@@ -69,6 +77,7 @@ def explain(
         header = ("layer", "count", "back end", "by token count")
         print_table(header, [explanation.to_row() for explanation in explanations])
         _print_variant_sources(measured_on)
+        choices.print()
         step.print()
     for name, reason in specs.unsupported.items():
         print_line(f"unsupported: {name}: {reason}")

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from glowplug.backends.choices import ChoicesBySubject
 from glowplug.cli.output import print_line, print_table
 from glowplug.jit.runtime import Runtime
 from glowplug.models import ModelSpecs
@@ -24,11 +25,12 @@ class StepExplanation:
         backend: BackendChoice,
         limits: Limits,
         context: int,
+        choices: ChoicesBySubject,
     ) -> None:
         self._model = model
         self._limits = limits
         self._context = context
-        self._launches = count_launches(model, runtime.target, backend, context)
+        self._launches = count_launches(model, runtime.target, backend, context, choices)
         self._bytes = step_bytes(model, context)
         self._memory = memory_needed(model, limits, runtime, backend)
 

@@ -16,6 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from glowplug.backends import get_backend
+from glowplug.backends.choices import ChoicesBySubject, choices_in_force
 from glowplug.backends.compiled import CompiledBackend
 from glowplug.decoder import Residual
 from glowplug.decoder.planning import select_block
@@ -27,7 +28,7 @@ from glowplug.models.roles import ROUTER
 from glowplug.models.specs import BlockGroup, ModelSpecs
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
 from glowplug.ops.block import BlockSpec
-from glowplug.selection import BackendChoice, select_on
+from glowplug.selection import BackendChoice, select_on, use_choices
 from glowplug.target import Target
 
 # How the names begin of the operators that return a tensor and write nothing, views aside.
@@ -69,10 +70,20 @@ class StepLaunches:
 
 
 def count_launches(
-    model: ModelSpecs, target: Target, backend: BackendChoice, context: int
+    model: ModelSpecs,
+    target: Target,
+    backend: BackendChoice,
+    context: int,
+    choices: ChoicesBySubject | None = None,
 ) -> StepLaunches:
-    """Count for one sequence of `context` tokens. Meanwhile the meta device stands for `target`."""
+    """Count for one sequence of `context` tokens. Meanwhile the meta device stands for `target`.
+
+    `choices` are those that tuning has measured. One that splits K may add a launch.
+    """
     runtime = _counting_runtime(target)
+    # The runtime is kept, so it may still have the choices of an earlier count.
+    withdrawn: ChoicesBySubject = dict.fromkeys(choices_in_force(runtime), ())
+    use_choices(runtime, {**withdrawn, **(choices or {})})
     with standing_in(runtime, "meta"), torch.no_grad(), warnings.catch_warnings():
         # No layer runs slowly here. `explain` shows each one's back end.
         warnings.simplefilter("ignore", FallbackWarning)

@@ -6,7 +6,7 @@ under a lock and then rename, so readers need no lock.
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from glowplug._util.files import MAX_FILE_BYTES, check_version, naming, read_map
 from glowplug.backends import library_versions
 from glowplug.backends.choices import Subject
 from glowplug.cache.base import KEY_PATTERN, Store
+from glowplug.cache.contents import Item
 from glowplug.cache.folders import DRAFT_PATTERN, locked, remove
 from glowplug.cache.records import checksum, is_sealed, seal
 from glowplug.target import Target
@@ -168,6 +169,15 @@ class ChoiceStore(Store):
             remove(path)
         with replacing(path) as draft:
             draft.write_bytes(data)
+
+
+def count_choices(items: Iterable[Item]) -> int:
+    """Return how many measured choices the items hold, in records that this release reads."""
+    total = 0
+    for item in items:
+        if isinstance(item.store, ChoiceStore) and not _is_from_later_release(item.content):
+            total += sum(len(tuned.findings) for tuned in from_fields(item.content).values())
+    return total
 
 
 def _is_from_later_release(content: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 from glowplug._util.text import printable
-from glowplug.backends.choices import Subject
+from glowplug.backends.choices import ChoicesBySubject, Subject
 from glowplug.cache.contents import compare_toolchains
 from glowplug.cache.records import mark_used
 from glowplug.jit.runtime import Runtime
@@ -16,7 +16,16 @@ from glowplug.target import Target, stands_for
 from glowplug.tuning.record_format import Finding, Tuned, TunedBySubject, decode, encode
 from glowplug.tuning.record_store import ChoiceStore, Origin, Record
 
-__all__ = ["Finding", "Tuned", "decode", "encode", "read_records", "use_records", "write_records"]
+__all__ = [
+    "Finding",
+    "Tuned",
+    "choices_of",
+    "decode",
+    "encode",
+    "read_records",
+    "use_records",
+    "write_records",
+]
 
 _MAX_CAUSES_SHOWN = 3
 # A start may read the records several times, and gives each warning only once.
@@ -105,8 +114,11 @@ def write_records(folder: Path, target: Target, tuned: TunedBySubject) -> None:
 
 def use_records(folder: Path, runtime: Runtime) -> bool:
     """Put the stored choices for a device in force. Return whether any of them was new."""
-    stored = read_records(folder, runtime.target)
-    return use_choices(runtime, {subject: tuned.choices for subject, tuned in stored.items()})
+    return use_choices(runtime, choices_of(read_records(folder, runtime.target)))
+
+
+def choices_of(tuned: TunedBySubject) -> ChoicesBySubject:
+    return {subject: each.choices for subject, each in tuned.items()}
 
 
 def _warn(message: str) -> None:
