@@ -37,6 +37,7 @@ class MixedGemm(Plan):
         plans: The plan of each kernel that could run the layer. Triton's is always among them.
         handovers: Which token counts go to which kernel. `home` takes the rest, and where two
             overlap the later one counts.
+        refusals: Why a kernel is not among `plans`, for `notes`.
 
     Attributes:
         shares: Ranges that cover every token count, in rising order.
@@ -45,14 +46,19 @@ class MixedGemm(Plan):
     takes_quantized_input = True
 
     def __init__(
-        self, home: str, plans: Mapping[str, Any], handovers: Sequence[Share] = ()
+        self,
+        home: str,
+        plans: Mapping[str, Any],
+        handovers: Sequence[Share] = (),
+        refusals: Sequence[str] = (),
     ) -> None:
         home_plan = plans[home]
         super().__init__(home_plan.spec, home_plan.runtime)
         self._home = home
         self._plans = plans
         self.layout = home_plan.layout
-        self.notes = home_plan.notes
+        self._refusals = tuple(refusals)
+        self.notes = home_plan.notes + self._refusals
         self.shares = _overlay([Share(1, MAX_COUNT, home), *handovers])
         self._last_tokens = [share.last for share in self.shares]
         self._plan_of_share = [plans[share.kernel] for share in self.shares]
@@ -150,7 +156,7 @@ class MixedGemm(Plan):
         if variants:
             plans[TRITON] = plans[TRITON].with_choices(variants)
         chosen = [Share(choice.first, choice.last, choice.kernel) for choice in choices]
-        return MixedGemm(self._home, plans, [*self.shares, *chosen])
+        return MixedGemm(self._home, plans, [*self.shares, *chosen], self._refusals)
 
     def _can_take(self, kernel: str, tokens: int) -> bool:
         if kernel not in self._plans:

@@ -1,23 +1,30 @@
 """GEMM on b12x, with activations quantized by our own kernels."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT
+from glowplug._util.integers import next_power_of_two
+from glowplug.backends import triton, vendor
 from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
-from glowplug.backends.b12x.layout import SwizzledLayout
 from glowplug.backends.b12x.library import get_b12x_blockscaled
 from glowplug.backends.b12x.limits import A16_MULTIPLES, no_kernel_for
 from glowplug.backends.b12x.template import fill_template, make_template
 from glowplug.backends.b12x.trials import Trial
 from glowplug.backends.b12x.trials.gemm import GemmTrial
-from glowplug.backends.base import Route
-from glowplug.backends.layout import Layout
+from glowplug.backends.base import Plan, Refusal, Route
+from glowplug.backends.choices import TRITON, VENDOR, Choice, Contest
+from glowplug.backends.mixed import MixedGemm
+from glowplug.backends.row_layout import RowMajorLayout
 from glowplug.backends.swizzle import TILE_COLUMNS, TILE_SHAPE
 from glowplug.backends.triton.activations import Activations, Operand, quantizer
 from glowplug.backends.triton.base import aligned
+from glowplug.backends.triton.tables import load_table
 from glowplug.backends.triton.weighted import native_product
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
@@ -25,6 +32,9 @@ from glowplug.ops import GemmSpec
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
+# What tuning calls this plan.
+_KERNEL = "b12x"
+_FORMATS = ("fp8_tensor", "fp8_block", "mxfp8", "mxfp4", "nvfp4")
 # Up to this many tokens, b12x itself prefers 16-bit activations to quantized ones.
 _FAST_A16_TOKENS = 8
 # b12x uses split-K only for few tokens. Each split writes a float32 partial result.
@@ -32,15 +42,6 @@ _MAX_SPLITS = 8
 _MAX_SPLIT_K_TOKENS = 128
 # The weights along K that share one MXFP8 scale.
 _MX_BLOCK = 32
-
-
-def _layout(spec: GemmSpec) -> Layout:
-    if spec.format == "fp8_block":
-        # b12x reads this format as checkpoints store it.
-        return Layout()
-    if spec.format in ("fp8_tensor", "mxfp8", "mxfp4", "nvfp4"):
-        return SwizzledLayout(spec.format)
-    raise no_kernel_for(spec)
 
 
 def _max_a16_tokens(spec: GemmSpec) -> int:
@@ -76,7 +77,9 @@ class B12xGemm(B12xPlan[GemmSpec]):
 
     def __init__(self, spec: GemmSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
-        self.layout = _layout(spec)
+        if spec.format not in _FORMATS:
+            raise no_kernel_for(spec)
+        self.layout = RowMajorLayout(spec.format, one_scale=True)
         self._api: Any = get_b12x_blockscaled()
         self._quantizer = quantizer(spec, runtime, plain=True)
         self._unquantized = Activations(spec, runtime)
@@ -107,6 +110,38 @@ class B12xGemm(B12xPlan[GemmSpec]):
     def trial(self, checks: bool) -> Trial:
         return GemmTrial(self, checks)
 
+    def contests(self, limits: Limits) -> Sequence[Contest]:
+        try:
+            return self._with_rivals().contests(limits)
+        except Refusal:
+            return ()
+
+    def challengers(self, choice: Choice) -> Sequence[Choice]:
+        return self._with_rivals().challengers(choice)
+
+    def with_choices(self, choices: Sequence[Choice]) -> Plan:
+        if all(choice.kernel == _KERNEL for choice in choices):
+            return self
+        return self._with_rivals().with_choices(choices)
+
+    def _with_rivals(self) -> MixedGemm:
+        """Return this plan beside the other kernels that can read its buffers.
+
+        Raises:
+            Refusal: Triton cannot.
+        """
+        # Triton must start to quantize activations where b12x does.
+        table = load_table(self.runtime.target.arch)
+        name = f"gemm.{self.spec.format}"
+        section = replace(table.sections[name], quantize_above=self._max_a16_tokens)
+        rival: Any = triton.plan(self.spec, self.runtime, table.with_section(name, section))
+        if rival.layout != RowMajorLayout(self.spec.format):
+            raise Refusal("Triton stores these weights in another layout than b12x")
+        plans = {_KERNEL: self, TRITON: rival}
+        with suppress(Refusal):
+            plans[VENDOR] = vendor.plan(rival)
+        return MixedGemm(_KERNEL, plans)
+
     def activations_at(self, tokens: int) -> Activations:
         """Return what prepares the activations of a call with this many tokens."""
         return self._quantizer if tokens > self._max_a16_tokens else self._unquantized
@@ -118,8 +153,7 @@ class B12xGemm(B12xPlan[GemmSpec]):
         would give. Then only the shape of `x` is used.
         """
         tokens = x.shape[0]
-        next_power_of_two = 1 << (tokens - 1).bit_length()
-        bucket = Bucket(next_power_of_two)
+        bucket = Bucket(next_power_of_two(tokens))
         # b12x keeps its GEMM plans itself. This only lets `freeze` see a bucket that is not warm.
         self.prepared(bucket, tokens)
 
@@ -143,6 +177,11 @@ class B12xGemm(B12xPlan[GemmSpec]):
             out.add_(bias)
         return out
 
+    def _values(self, buffers: Buffers) -> Tensor:
+        """Return the weight's values without the rows that the layout adds."""
+        values = buffers["weight_values"]
+        return values if values.shape[0] == self.spec.n else values[: self.spec.n]
+
     def _multiply_a16(self, buffers: Buffers, x: Tensor, bucket: Bucket) -> Tensor:
         # b12x's own workspace would be shared by all streams.
         workspace = x.new_empty((self._split_k_bytes(bucket),), dtype=torch.uint8)
@@ -161,7 +200,7 @@ class B12xGemm(B12xPlan[GemmSpec]):
         assert x_scales is not None
         if format_name == "mxfp8":
             return api.mm((x, x_scales.view(-1)), self._mxfp8_weight(buffers), out_dtype=dtype)
-        w, w_scales = buffers["weight_values"], buffers["weight_scales"]
+        w, w_scales = self._values(buffers), buffers["weight_scales"]
         if format_name == "fp8_block":
             return api.mm_block_fp8(x, x_scales, w, w_scales, out_dtype=dtype)
         if format_name == "mxfp4":
@@ -175,14 +214,14 @@ class B12xGemm(B12xPlan[GemmSpec]):
     def _nvfp4_weight(self, buffers: Buffers) -> Any:
         # For this format b12x only takes views of its arguments, so no template is needed.
         return self._api.pack_weight(
-            buffers["weight_values"],
+            self._values(buffers),
             buffers["weight_scales"],
             recipe="nvfp4",
-            global_scale=buffers["weight_global_scale"].view(1),
+            global_scale=buffers["weight_global_scale"][:1],
         )
 
     def _fp8_tensor_weight(self, buffers: Buffers) -> Any:
-        values = buffers["weight_values"]
+        values = self._values(buffers)
         tensors = {"values": values, "output_scale": buffers["weight_alpha"].view(1)}
         if self._weight_template is None:
             packed = self._api.pack_weight(values, values.new_ones(1, dtype=torch.float32))
@@ -193,7 +232,7 @@ class B12xGemm(B12xPlan[GemmSpec]):
         return fill_template(self._weight_template, tensors)
 
     def _mxfp8_weight(self, buffers: Buffers) -> Any:
-        values = buffers["weight_values"]
+        values = self._values(buffers)
         scale_columns = self.spec.k // _MX_BLOCK
         # `swizzle` stores [1, row tiles, column tiles, 32 rows, 4 row groups, 4 columns].
         # b12x wants the view [32 rows, 4 row groups, row tiles, 4 columns, column tiles, 1].

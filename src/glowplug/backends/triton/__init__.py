@@ -1,18 +1,24 @@
 """Our own Triton kernels. Triton itself is imported only once a spec gets past the refusals."""
 
+from collections.abc import Hashable
 from pkgutil import resolve_name
+from typing import Any
 
 import torch
 
-from glowplug._util.checks import dtype_name
+from glowplug._util.checks import MAX_COUNT, dtype_name
+from glowplug.backends import vendor
 from glowplug.backends.base import Plan, Refusal
+from glowplug.backends.choices import TRITON, VENDOR
 from glowplug.backends.compiled import CompiledBackend
+from glowplug.backends.mixed import MixedGemm, Share
+from glowplug.backends.row_layout import VENDOR_ARCHS
 from glowplug.backends.triton.tables import Table, architectures, chosen_tables, load_table
 from glowplug.formats import get_format
 from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime
 from glowplug.jit.toolchain import ptxas_release, toolchain
-from glowplug.ops import AttentionSpec, Spec
+from glowplug.ops import AttentionSpec, GemmSpec, Spec
 from glowplug.ops.spec import WeightedSpec
 from glowplug.target import Target
 
@@ -30,10 +36,26 @@ _FIRST_PTXAS = {103: (12, 9), 110: (13, 0)}
 
 class TritonBackend(CompiledBackend):
     def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
-        return plan(spec, runtime)
+        own = plan(spec, runtime)
+        return _with_vendor_route(own) if isinstance(spec, GemmSpec) else own
 
-    def planning_key(self) -> str | None:
+    def planning_key(self) -> Hashable:
+        if vendor.is_turned_off():
+            return chosen_tables(), "no vendor route"
         return chosen_tables() or None
+
+
+def _with_vendor_route(gemm: Any) -> Plan:
+    """Hand large token counts to `scaled_mm`, where that has a kernel for the layer."""
+    spec = gemm.spec
+    if spec.why_16_bit or gemm.runtime.target.arch not in VENDOR_ARCHS.get(spec.format, ()):
+        return gemm
+    try:
+        route = vendor.plan(gemm)
+    except Refusal as refusal:
+        return MixedGemm(TRITON, {TRITON: gemm}, refusals=[str(refusal)])
+    handover = Share(route.first_tokens, MAX_COUNT, VENDOR)
+    return MixedGemm(TRITON, {TRITON: gemm, VENDOR: route}, [handover])
 
 
 def plan(spec: Spec, runtime: Runtime | None, table: Table | None = None) -> Plan:
