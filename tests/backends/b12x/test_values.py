@@ -8,6 +8,8 @@ import torch
 
 import glowplug as gp
 from glowplug.ops import attention, gemm
+from glowplug.ops.limits import Limits
+from glowplug.selection import use_choices
 from tests.backends.b12x import layers
 from tests.backends.b12x.checks import SMALL_LIMITS, check_attention, check_linear, check_moe
 from tests.support import Batch, assert_rows_close, is_quantized, uneven
@@ -103,3 +105,35 @@ def test_a_very_large_moe_call_is_run_in_pieces(monkeypatch):
     monkeypatch.setattr("glowplug.backends.b12x.moe._MAX_TOKENS_PER_CALL", 16)
     layer, weights = layers.moe("nvfp4")
     check_moe(layer, weights, tokens=33)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nvfp4",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("fp8", "fp8_tensor", "mxfp8", "mxfp4")
+        ),
+    ],
+)
+def test_tuning_can_hand_any_range_of_a_gemm_to_triton(name, launched, monkeypatch):
+    monkeypatch.setattr("glowplug.backends.choices._in_force", {})
+    layer, w, bias = layers.linear(name, backend="auto")
+    before = {name: buffer.data_ptr() for name, buffer in layer.named_buffers()}
+    plan = layer.get_plan()
+    contests = plan.contests(Limits(max_tokens=32))
+    assert {contest.default.kernel for contest in contests} == {"b12x"}
+    choices = tuple(
+        next(each for each in plan.challengers(contest.default) if each.kernel == "triton")
+        for contest in contests[:2]
+    )
+    use_choices(plan.runtime, {layer.selection.subject: choices})
+
+    assert layer.backend == "b12x"
+    assert {name: buffer.data_ptr() for name, buffer in layer.named_buffers()} == before
+    for tokens in 1, 8, 9, 17:
+        launched.clear()
+        check_linear(layer, w, bias, tokens)
+        on_triton = any(binary.kernel.name == "gemm" for binary in launched)
+        assert on_triton == (tokens <= choices[-1].last)
