@@ -28,14 +28,15 @@ def uses_vendor(selection, tokens):
     ("target", "form", "expected"),
     [
         ("sm120", "nvfp4", True),
-        ("sm120", "fp8_channel", True),
+        ("sm90", "fp8_channel", True),
+        ("sm120", "fp8_channel", False),
         ("sm120", "fp8_block", False),
         ("sm120", "mxfp4", False),
         ("sm90", "fp8_block", True),
         ("sm90", "nvfp4", False),
     ],
 )
-def test_prefill_goes_to_the_vendor_where_it_has_the_format(target, form, expected):
+def test_prefill_goes_to_the_vendor_where_it_is_expected_to_win(target, form, expected):
     spec = gp.GemmSpec(4096, 4096, format=form, calibrated=form == "nvfp4")
     selection = gp.select(spec, target)
     assert selection.backend == "triton"
@@ -44,6 +45,13 @@ def test_prefill_goes_to_the_vendor_where_it_has_the_format(target, form, expect
     pinned = gp.select(spec, target, "triton")
     assert not uses_vendor(pinned, 4096)
     assert pinned.plan.layout == selection.plan.layout
+
+
+def test_a_narrow_layer_needs_more_tokens_to_go_to_the_vendor():
+    narrow = gp.select(gp.GemmSpec(1024, 4096, format="nvfp4", calibrated=True), "sm120")
+    assert uses_vendor(gp.select(NVFP4, "sm120"), 512)
+    assert not uses_vendor(narrow, 2047)
+    assert uses_vendor(narrow, 2048)
 
 
 def test_a_refusal_of_the_vendor_route_keeps_its_reason(monkeypatch):
@@ -107,7 +115,7 @@ def test_a_block_joins_layers_in_decode_and_leaves_prefill_to_the_vendor():
 
     qkv = product_for(plans(LLAMA_QKV), runtime)
     assert type(qkv.at(1)) is type(qkv.at(256)) is JoinedProduct
-    assert type(qkv.at(4096)) is SeparateProduct
+    assert type(qkv.at(512)) is type(qkv.at(4096)) is SeparateProduct
     assert qkv.notes == ()
     assert [spec.n for spec in qkv.joined_specs] == [sum(LLAMA_QKV)]
     # Both kernels read one form of operand, so the norm before them needs no further binary.
