@@ -1,11 +1,16 @@
 """The products on weights that lie by rows. Most other tests have a ragged K, and so use tiles."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import glowplug as gp
+from glowplug.backends import triton as triton_backend
 from glowplug.backends.row_layout import RowMajorLayout
 from glowplug.backends.triton.block.products import gated_product_for, product_for
+from glowplug.backends.triton.tables import Variant, load_table
+from glowplug.jit.runtime import runtime_for
 from glowplug.ops.gemm import reference
 from tests.backends.triton.cases import VALUE_TARGETS, declared, marked, parse
 from tests.backends.triton.product_layers import Layers
@@ -24,21 +29,11 @@ RECIPES = (
     "mxfp8/auto",
     "mxfp4/quantized",
 )
-QUICK = [
-    ("sm120", "nvfp4/calibrated", BF16),
-    ("sm120", "mxfp8/auto", FP16),
-    ("sm90", "fp8_block/auto", BF16),
-]
-
-
-def cases(quick):
-    """Every target, recipe and dtype. A test skips those whose weights lie in tiles."""
-    every = pairwise(
-        VALUE_TARGETS, RECIPES, (BF16, FP16), quick=lambda *case: case in quick or case[0] == "gpu"
-    )
-    return pytest.mark.parametrize(
-        ("target", "recipe", "dtype"), marked(every, simulated=quick[:1])
-    )
+QUICK = ("sm120", "nvfp4/calibrated", BF16)
+# Every target, recipe and dtype. A test skips those whose weights lie in tiles.
+CASES = pairwise(
+    VALUE_TARGETS, RECIPES, (BF16, FP16), quick=lambda *case: case == QUICK or case[0] == "gpu"
+)
 
 
 def skip_unless_by_rows(plan):
@@ -46,7 +41,7 @@ def skip_unless_by_rows(plan):
         pytest.skip("only our kernels take this format here")
 
 
-@cases(QUICK)
+@pytest.mark.parametrize(("target", "recipe", "dtype"), marked(CASES, simulated=[QUICK]))
 @pytest.mark.triton_version
 def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     form, activations, calibrated = parse(recipe)
@@ -60,7 +55,7 @@ def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     assert set(launched) == declared(layer)
 
 
-@cases(QUICK[:1])
+@pytest.mark.parametrize(("target", "recipe", "dtype"), marked(CASES))
 def test_joined_and_gated_products(device, recipe, dtype):
     layers = Layers.of(device, recipe, [136, 64, 40], 256, [True, False, False], dtype)
     skip_unless_by_rows(layers.plans[0])
@@ -94,3 +89,56 @@ def test_our_kernel_runs_on_the_buffers_of_b12x(device, form):
     x = uneven(3, 128, dtype=BF16)
     y = plan.run(layout.pack_layer({"weight": w.to(device)}), x.to(device))
     assert_rows_close(y, reference(x, w, quantized=True))
+
+
+def check_variant(device, recipe, variant, k, tokens):
+    """Run one variant in place of the table's, and return the constexprs of its binary."""
+    form, activations, calibrated = parse(recipe)
+    w = weight(form, 160, k, calibrated=calibrated)
+    layer = linear(w, device, activations=activations)
+    runtime = runtime_for(device)
+    table = replace(load_table(runtime.target.arch), by_tokens=(variant,))
+    plan = triton_backend.plan(layer.spec, runtime, table)
+    x = uneven(tokens, k, dtype=BF16)
+    y = plan.run(dict(layer.named_buffers()), x.to(device))
+    assert_rows_close(y, reference(x, w, quantized=activations == "quantized"))
+    return plan.configs[0].binary.constants
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe"),
+    pairwise(
+        VALUE_TARGETS,
+        (
+            "bf16/auto",
+            "fp8_block/a16",
+            "fp8_block/quantized",
+            "nvfp4/a16",
+            "nvfp4/quantized",
+            "mxfp4/a16",
+            "mxfp8/a16",
+            "mxfp8/quantized",
+        ),
+        quick=lambda *case: case in [("sm120", "mxfp8/quantized"), ("sm90", "fp8_block/a16")],
+    ),
+)
+@pytest.mark.parametrize(("k", "block_k"), [(768, 256), (384, 128)])
+def test_a_step_takes_two_tiles_if_that_divides_k(device, recipe, k, block_k):
+    variant = Variant(16, 128, warps=4, stages=2, block_k=256, swap=True, split_k=True)
+    assert check_variant(device, recipe, variant, k, tokens=3)["BLOCK_K"] == block_k
+
+
+@pytest.mark.parametrize(
+    ("recipe", "block_n", "block_k"),
+    [
+        ("nvfp4/quantized", 32, 64),
+        pytest.param("nvfp4/a16", 16, 64, marks=pytest.mark.full),
+        pytest.param("mxfp4/quantized", 16, 128, marks=pytest.mark.full),
+        pytest.param("mxfp8/a16", 32, 128, marks=pytest.mark.full),
+        pytest.param("fp8_block/quantized", 32, 64, marks=pytest.mark.full),
+    ],
+)
+def test_a_program_may_take_part_of_a_tile_of_scales(device, recipe, block_n, block_k):
+    variant = Variant(64, block_n, warps=4, stages=2, block_k=block_k, swap=True)
+    # The last tokens are in a second panel of the activations' scales.
+    check_variant(device, recipe, variant, k=256, tokens=130)
