@@ -30,6 +30,17 @@ def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
+def extent_bytes(tensor: Tensor) -> int:
+    """Return the distance from a tensor's first byte to the end of its last element."""
+    # A tensor with no elements counts as contiguous.
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last_element = 0
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        last_element += (size - 1) * stride
+    return (last_element + 1) * tensor.itemsize
+
+
 def back_up_tensors(tensors: Iterable[Tensor]) -> Callable[[], None]:
     """Copy tensors to the host, and return a function that writes the copies back in place."""
     copies = [

@@ -72,6 +72,7 @@ class Plan(ABC):
         tolerance: a row's allowed relative error from the reference, if not the usual one.
         is_fallback: it is plain PyTorch, which runs anywhere but is slow on a GPU.
         takes_quantized_input: its GEMM `run` also accepts activations that `Fusion` has prepared.
+        may_overwrite_first_input: its `run_into` has read all of that input before it writes.
     """
 
     layout: Layout = Layout()
@@ -80,6 +81,7 @@ class Plan(ABC):
     tolerance: float | None = None
     is_fallback: bool = False
     takes_quantized_input: bool = False
+    may_overwrite_first_input: bool = False
     run: Any
 
     def __init__(self, spec: Any, runtime: Any) -> None:
@@ -94,7 +96,7 @@ class Plan(ABC):
         """Write the result of `run` to `out`. Override this to spare the copy.
 
         `out` has the result's shape and dtype. It is contiguous, starts on a 16-byte boundary and
-        shares no memory with an input.
+        shares no memory with an input, except as `may_overwrite_first_input` allows.
         """
         out.copy_(self.run(buffers, *inputs))
 

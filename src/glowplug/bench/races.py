@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from glowplug._util.modules import extent_bytes
+
 # Launches after the first.
 REPEATS = 32
 # A launch with larger tensors is not repeated, since the comparison holds several copies of them.
@@ -22,7 +24,7 @@ class RaceError(RuntimeError):
 
 def can_repeat(tensors: Mapping[str, Tensor]) -> bool:
     """Whether a launch has tensors to compare, and they are small enough."""
-    total_bytes = sum(_extent_bytes(tensor) for tensor in tensors.values())
+    total_bytes = sum(extent_bytes(tensor) for tensor in tensors.values())
     return 0 < total_bytes <= MAX_BYTES
 
 
@@ -62,20 +64,11 @@ def require_same_bits(
         raise RaceError(variant, differing)
 
 
-def _extent_bytes(tensor: Tensor) -> int:
-    """Return the distance from a tensor's first byte to the end of its last element."""
-    if tensor.numel() == 0:
-        return 0
-    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
-    last_element = sum((size - 1) * stride for size, stride in dimensions)
-    return (last_element + 1) * tensor.itemsize
-
-
 def _as_bytes(tensor: Tensor) -> Tensor:
     """Return a flat view of a tensor's memory, with any gaps between its rows."""
     view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     offset = int(tensor.storage_offset()) * tensor.itemsize
-    return view.set_(tensor.untyped_storage(), offset, size=(_extent_bytes(tensor),), stride=(1,))
+    return view.set_(tensor.untyped_storage(), offset, size=(extent_bytes(tensor),), stride=(1,))
 
 
 def _any_in_each(flags: Tensor, sizes: list[int]) -> list[bool]:

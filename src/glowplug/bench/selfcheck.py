@@ -6,18 +6,20 @@ GPU the cases run in a worker process, so one that breaks CUDA fails alone.
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from glowplug._util.checks import check_choice, check_dtype, dtype_name
 from glowplug.backends import backend_names, get_backend
-from glowplug.backends.base import Backend
+from glowplug.backends.base import Backend, Plan
 from glowplug.bench import block_check, faults, races
 from glowplug.bench.block_check import BLOCK_OP, BlockCase, BlockProblem
 from glowplug.bench.cases import Case
 from glowplug.bench.kernels import check_answer, our_call
+from glowplug.bench.peers.base import Call
 from glowplug.bench.precompile import precompile
 from glowplug.bench.problems import Operands, Problem, make_problem
 from glowplug.bench.results import reason
@@ -157,6 +159,22 @@ def _cases(selection: Selection) -> list[Case]:
     return [Case.of(spec, size) for size in OPS[spec.op].sizes_to_check(route_starts)]
 
 
+def _check_run_into(problem: Problem, layer: Layer, call: Call, shape: torch.Size) -> None:
+    """Check the call with `out=`, if the plan has a `run_into` of its own."""
+    plan = layer.selection.plan
+    if type(plan).run_into is Plan.run_into:
+        return
+    # Whatever the plan leaves unwritten stays NaN.
+    out = torch.full(shape, torch.nan, dtype=layer.dtype, device=problem.device)
+    into_out = replace(call, run=partial(layer, *problem.inputs, out=out))
+    check_answer(problem, into_out, failure="wrong answer with out=")
+    first_input, *other_inputs = problem.inputs
+    if plan.may_overwrite_first_input and first_input.shape == out.shape:
+        out.copy_(first_input)
+        in_place = replace(call, run=partial(layer, out, *other_inputs, out=out))
+        check_answer(problem, in_place, failure="wrong answer with the first input as out=")
+
+
 def _check_unpacking(problem: Problem, layer: Layer) -> None:
     """State dicts and moves between back ends need a layout whose `unpack` undoes its `pack`."""
     if not isinstance(layer, WeightedLayer):
@@ -271,9 +289,11 @@ class Checker:
         layer = problem.layer(backend)
         _check_unpacking(problem, layer)
         with watching(self._runtime, repeats) as watcher:
-            problem.op.check_other_methods(layer, problem.sample)
             call = our_call(problem, layer)
-            error = check_answer(problem, call)
+            result = call.run()
+            error = check_answer(problem, replace(call, run=lambda: result))
+            problem.op.check_other_methods(layer, problem.sample)
+            _check_run_into(problem, layer, call, result.shape)
             if call.tolerance is not None:
                 # A plan has a tolerance of its own because it sums with atomics, as b12x's do.
                 # Its bits may vary, so each repeat is held to the reference instead.

@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from glowplug._util.checks import check_count, check_device, check_positive, check_tensor
+from glowplug._util.checks import (
+    check_count,
+    check_device,
+    check_flag,
+    check_positive,
+    check_tensor,
+)
 from glowplug.checkpoints.sources import SOURCE_FLOATS
 from glowplug.errors import ReloadError
 from glowplug.layers import custom_ops
 from glowplug.layers.base import TensorConversion
-from glowplug.layers.calls import run_plan, write_cache
+from glowplug.layers.calls import attend_into, attend_with_lse, has_no_keys, run_plan, write_cache
+from glowplug.layers.outputs import check_out, needs_autograd
 from glowplug.layers.staging.attention import AttentionUpdate, describe_attention
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.layers.storage import (
@@ -156,7 +163,10 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int | None = None,
-    ) -> Tensor:
+        *,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """Attend from each sequence's new tokens to its cached keys and values.
 
         Args:
@@ -169,12 +179,20 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             max_query_len: An upper bound on any one sequence's new tokens. Pass 1 for a decode
                 batch to spare it the prefill launch. A sequence over the bound gets undefined
                 values.
+            out: Where to write the result. It may be strided, and may overlap an input.
+            return_lse: Also return the log-sum-exp, by which results over disjoint keys are merged.
 
         Returns:
-            A tensor like `q`. Tokens that see no key, or belong to no sequence, get zeros.
+            A tensor like `q`: `out` itself, if that is given. Tokens that see no key, or belong to
+            no sequence, get zeros.
+
+            With `return_lse`, that and float32 `[tokens, num_heads]`: the natural log of the sum of
+            `exp(score)` over a token's keys and its sink. The scores are scaled and soft-capped. It
+            is minus infinity if there is nothing to sum, and for tokens of no sequence.
 
         Raises:
-            TypeError, ValueError: An input has another shape, dtype or device.
+            TypeError, ValueError: An input or `out` has another shape, dtype or device. Or
+                `return_lse` is set, and the layer's back end cannot give the log-sum-exp.
             ReloadError: A reload has failed midway.
         """
         if self.reload_error is not None:
@@ -190,19 +208,57 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             max_query_len = num_tokens
 
         inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
+        if out is not None or return_lse is not False:
+            return self._forward_with_options(inputs, max_query_len, out, return_lse)
         if is_compiling():
             return custom_ops.attention(*inputs, max_query_len, list(self.buffers()), self.op_key)
         max_query_len = check_count("max_query_len", max_query_len, minimum=min(num_tokens, 1))
         plan = self._plan
         if plan is None:
             plan = self.get_plan()
-        if num_tokens == 0 or page_table.numel() == 0 or k_cache.shape[0] == 0:
+        if has_no_keys(q, k_cache, page_table):
             return q.new_zeros(q.shape)
         if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:
             return custom_ops.InferenceOnly.apply(
                 run_plan, plan, self._buffers, *inputs, max_query_len
             )
         return run_plan(plan, self._buffers, *inputs, max_query_len)
+
+    def _forward_with_options(
+        self, inputs: tuple[Any, ...], max_query_len: int, out: Tensor | None, return_lse: bool
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        q, k_cache, v_cache, *_metadata = inputs
+        check_flag("return_lse", return_lse)
+        if not is_compiling():
+            max_query_len = check_count("max_query_len", max_query_len, minimum=min(len(q), 1))
+        inputs = *inputs, max_query_len
+        if out is None:
+            return self._attend_with_lse(inputs)
+
+        check_out(out, q.shape, like=q)
+        if needs_autograd(out, q, k_cache, v_cache):
+            if not return_lse:
+                return out.copy_(PagedAttention.forward(self, *inputs))
+            result, lse = self._attend_with_lse(inputs)
+            return out.copy_(result), lse
+        if is_compiling():
+            buffers = list(self.buffers())
+            lse = custom_ops.attention_into(out, *inputs, buffers, self.op_key, return_lse)
+            return (out, lse) if return_lse else out
+        if return_lse:
+            return attend_with_lse(out, self.get_plan(), self._buffers, *inputs)
+        attend_into(out, self.get_plan(), self._buffers, *inputs)
+        return out
+
+    def _attend_with_lse(self, inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+        """Return both results in new tensors."""
+        if is_compiling():
+            return custom_ops.attention_with_lse(*inputs, list(self.buffers()), self.op_key)
+        q, k_cache, v_cache, *_others = inputs
+        arguments = None, self.get_plan(), self._buffers, *inputs
+        if needs_autograd(q, k_cache, v_cache):
+            return custom_ops.InferenceOnly.apply(attend_with_lse, *arguments)
+        return attend_with_lse(*arguments)
 
     def check_caches(self, k_cache: Tensor, v_cache: Tensor) -> None:
         """Raise `TypeError` or `ValueError` unless the caches suit this layer."""

@@ -18,7 +18,15 @@ from torch import Tensor
 from glowplug._util.checks import check_count
 from glowplug.backends.base import Plan
 from glowplug.jit.runtime import runtime_for
-from glowplug.layers.calls import run_plan, write_cache
+from glowplug.layers.calls import (
+    attend_into,
+    attend_with_lse,
+    has_no_keys,
+    run_gemm_into,
+    run_plan,
+    run_plan_into,
+    write_cache,
+)
 from glowplug.ops import SPECS, Spec
 from glowplug.selection import BackendChoice, check_backend_choice, select_on
 
@@ -76,11 +84,74 @@ def attention(
     key: str,
 ) -> Tensor:
     check_count("max_query_len", max_query_len, minimum=min(len(q), 1))
-    if len(q) == 0 or page_table.numel() == 0 or len(k_cache) == 0:
+    if has_no_keys(q, k_cache, page_table):
         return q.new_zeros(q.shape)
     plan, named_buffers = resolve_key(key, q.device, buffers)
     inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
     return run_plan(plan, named_buffers, *inputs)
+
+
+@torch.library.custom_op("glowplug::attention_with_lse", mutates_args=())
+def attention_with_lse(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor,
+    max_query_len: int,
+    buffers: list[Tensor],
+    key: str,
+) -> tuple[Tensor, Tensor]:
+    check_count("max_query_len", max_query_len, minimum=min(len(q), 1))
+    plan, named_buffers = resolve_key(key, q.device, buffers)
+    inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
+    out, lse = attend_with_lse(None, plan, named_buffers, *inputs)
+    return out.contiguous(), lse.contiguous()
+
+
+# Calls with `out=`. An op that writes to an argument can have no backward pass, so the layers do
+# not come here if autograd must see the call.
+
+
+@torch.library.custom_op("glowplug::linear_into", mutates_args=("out",))
+def linear_into(out: Tensor, x: Tensor, buffers: list[Tensor], key: str) -> None:
+    plan, named_buffers = resolve_key(key, x.device, buffers)
+    run_gemm_into(out, plan, named_buffers, x)
+
+
+@torch.library.custom_op("glowplug::moe_into", mutates_args=("out",))
+def moe_into(
+    out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, buffers: list[Tensor], key: str
+) -> None:
+    plan, named_buffers = resolve_key(key, x.device, buffers)
+    if len(x) > 0:
+        run_plan_into(out, plan, named_buffers, x, ids, weights)
+
+
+@torch.library.custom_op("glowplug::attention_into", mutates_args=("out",))
+def attention_into(
+    out: Tensor,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor,
+    max_query_len: int,
+    buffers: list[Tensor],
+    key: str,
+    return_lse: bool,
+) -> Tensor:
+    """Return the log-sum-exp, or without `return_lse` an empty tensor."""
+    check_count("max_query_len", max_query_len, minimum=min(len(q), 1))
+    plan, named_buffers = resolve_key(key, q.device, buffers)
+    inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
+    if return_lse:
+        _, lse = attend_with_lse(out, plan, named_buffers, *inputs)
+        return lse.contiguous()
+    attend_into(out, plan, named_buffers, *inputs)
+    return _empty_lse(q, return_lse=False)
 
 
 @torch.library.custom_op("glowplug::write_kv", mutates_args=("k_cache", "v_cache"))
@@ -111,9 +182,26 @@ def _empty_like_first_input(first: Tensor, *others: Any) -> Tensor:
     return first.new_empty(first.shape)
 
 
+def _empty_lse(q: Tensor, *, return_lse: bool) -> Tensor:
+    return q.new_empty(q.shape[:2] if return_lse else (0,), dtype=torch.float32)
+
+
+def _empty_output_and_lse(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), _empty_lse(q, return_lse=True)
+
+
+def _empty_result_of_attention_into(out: Tensor, q: Tensor, *others: Any) -> Tensor:
+    *_, return_lse = others
+    return _empty_lse(q, return_lse=return_lse)
+
+
 linear.register_fake(_empty_linear_output)
 moe.register_fake(_empty_like_first_input)
 attention.register_fake(_empty_like_first_input)
+attention_with_lse.register_fake(_empty_output_and_lse)
+linear_into.register_fake(lambda *arguments: None)
+moe_into.register_fake(lambda *arguments: None)
+attention_into.register_fake(_empty_result_of_attention_into)
 write_kv.register_fake(lambda *arguments: None)
 
 
@@ -129,7 +217,7 @@ def _no_backward(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
 _no_backward.register_fake(lambda grad, shape, dtype: grad.new_empty(shape, dtype=dtype))
 
 
-def _save_input_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_input_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     """Note, by position, the inputs that need a gradient and those that are lists of tensors."""
     ctx.num_inputs = len(inputs)
     ctx.shapes_and_dtypes = {}
@@ -141,7 +229,7 @@ def _save_input_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
             ctx.list_lengths[position] = len(value)
 
 
-def _failing_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _failing_backward(ctx: Any, grad: Tensor, *other_grads: Tensor) -> tuple[Any, ...]:
     gradients: list[Any] = [None] * ctx.num_inputs
     for position, (shape, dtype) in ctx.shapes_and_dtypes.items():
         gradients[position] = _no_backward(grad, shape, dtype)
@@ -159,13 +247,14 @@ def forbid_backward(op: torch.library.CustomOpDef) -> None:
 forbid_backward(linear)
 forbid_backward(moe)
 forbid_backward(attention)
+forbid_backward(attention_with_lse)
 
 
 class InferenceOnly(torch.autograd.Function):
     """The eager twin of `forbid_backward`: `apply(run, *arguments)` returns `run(*arguments)`."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def forward(ctx: Any, run: Callable[..., Any], *arguments: Any) -> Any:
         return run(*arguments)
 
     @staticmethod

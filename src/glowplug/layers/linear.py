@@ -10,7 +10,8 @@ from glowplug._util.checks import FLOAT_DTYPES, check_tensor
 from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
-from glowplug.layers.calls import run_plan, run_plan_on
+from glowplug.layers.calls import run_gemm_into, run_plan, run_plan_on
+from glowplug.layers.outputs import check_out, needs_autograd
 from glowplug.layers.storage import FusedNames
 from glowplug.layers.weight_checks import as_weight, check_scales, spec_fields_of
 from glowplug.layers.weighted import WeightedLayer
@@ -72,11 +73,18 @@ class Linear(WeightedLayer[GemmSpec]):
 
         return LinearSlicer(self, path, fused)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Multiply `x: [..., K]`, of the layer's dtype and device, and return `[..., N]`.
+    def forward(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        """Multiply `x` by the weight, and add the bias.
+
+        Args:
+            x: `[..., K]`, of the layer's dtype and device.
+            out: Where to write the result. It may be strided, and may overlap `x`.
+
+        Returns:
+            `[..., N]`: `out` itself, if that is given.
 
         Raises:
-            TypeError, ValueError: `x` has another shape, dtype or device.
+            TypeError, ValueError: `x` or `out` has another shape, dtype or device.
             ReloadError: A reload has failed midway.
         """
         if self.reload_error is not None:
@@ -86,6 +94,8 @@ class Linear(WeightedLayer[GemmSpec]):
         # `check_tensor` is slow for this path, so it is called only to word the error.
         if not shape or shape[-1] != spec.k or x.dtype != spec.dtype or x.device != self._device:
             check_tensor("x", x, (*shape[:-1], spec.k), (spec.dtype,), self._device)
+        if out is not None:
+            return self._forward_into(out, x)
 
         is_matrix = len(shape) == 2
         rows = x if is_matrix else x.reshape(-1, spec.k)
@@ -102,3 +112,13 @@ class Linear(WeightedLayer[GemmSpec]):
             else:
                 y = run_plan_on(plan, self._buffers, rows)
         return y if is_matrix else y.view(*shape[:-1], spec.n)
+
+    def _forward_into(self, out: Tensor, x: Tensor) -> Tensor:
+        check_out(out, (*x.shape[:-1], self.spec.n), like=x)
+        if needs_autograd(out, x):
+            out.copy_(Linear.forward(self, x))
+        elif is_compiling():
+            custom_ops.linear_into(out, x, list(self.buffers()), self.op_key)
+        else:
+            run_gemm_into(out, self.get_plan(), self._buffers, x)
+        return out

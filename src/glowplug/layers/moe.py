@@ -11,7 +11,8 @@ from glowplug._util.checks import FLOAT_DTYPES, check_count, check_tensor
 from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
-from glowplug.layers.calls import run_plan
+from glowplug.layers.calls import run_plan, run_plan_into
+from glowplug.layers.outputs import check_out, needs_autograd
 from glowplug.layers.storage import FusedNames
 from glowplug.layers.weight_checks import Weights, as_weight, check_scales, spec_fields_of
 from glowplug.layers.weighted import WeightedLayer
@@ -112,7 +113,9 @@ class MoE(WeightedLayer[MoeSpec]):
 
         return MoeSlicer(self, path, fused)
 
-    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *, out: Tensor | None = None
+    ) -> Tensor:
         """Run each token through its experts, and sum their weighted outputs.
 
         Args:
@@ -120,12 +123,13 @@ class MoE(WeightedLayer[MoeSpec]):
             topk_ids: int32 or int64 `[tokens, top_k]`. An id of -1, or any other that names no
                 expert, adds nothing. A repeated id counts twice.
             topk_weights: float32 `[tokens, top_k]`.
+            out: Where to write the result. It may be strided, and may be `x` itself.
 
         Returns:
-            `[tokens, hidden]`.
+            `[tokens, hidden]`: `out` itself, if that is given.
 
         Raises:
-            TypeError, ValueError: An input has another shape, dtype or device.
+            TypeError, ValueError: An input or `out` has another shape, dtype or device.
             ReloadError: A reload has failed midway.
         """
         if self.reload_error is not None:
@@ -136,6 +140,8 @@ class MoE(WeightedLayer[MoeSpec]):
         routing_shape = num_tokens, spec.top_k
         check_tensor("topk_ids", topk_ids, routing_shape, _ID_DTYPES, device)
         check_tensor("topk_weights", topk_weights, routing_shape, (torch.float32,), device)
+        if out is not None:
+            return self._forward_into(out, x, topk_ids, topk_weights)
 
         if is_compiling():
             return custom_ops.moe(x, topk_ids, topk_weights, list(self.buffers()), self.op_key)
@@ -149,6 +155,18 @@ class MoE(WeightedLayer[MoeSpec]):
                 run_plan, plan, self._buffers, x, topk_ids, topk_weights
             )
         return run_plan(plan, self._buffers, x, topk_ids, topk_weights)
+
+    def _forward_into(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        check_out(out, x.shape, like=x)
+        if needs_autograd(out, x, weights):
+            out.copy_(MoE.forward(self, x, ids, weights))
+        elif is_compiling():
+            custom_ops.moe_into(out, x, ids, weights, list(self.buffers()), self.op_key)
+        else:
+            plan = self.get_plan()
+            if x.shape[0] > 0:
+                run_plan_into(out, plan, self._buffers, x, ids, weights)
+        return out
 
     def local_expert_ids(self) -> Sequence[int]:
         """Return, for each expert of a checkpoint, its index in this layer or -1."""

@@ -14,11 +14,12 @@ from glowplug._util.checks import (
     check_dtype,
     check_flag,
     check_positive,
+    dtype_name,
 )
 from glowplug._util.integers import ceil_div
 from glowplug.formats import QuantizedWeight
 from glowplug.formats.base import FP8
-from glowplug.ops.base import Buffers, Op
+from glowplug.ops.base import TOLERANCE, Buffers, Op
 from glowplug.ops.limits import Limits
 from glowplug.ops.samples import MAX_SAMPLE_TOKENS, CallSize, RandomTensors, Sample
 from glowplug.ops.spec import Spec
@@ -284,7 +285,7 @@ class AttentionOp(Op[AttentionSpec]):
 
     def reference(self, sample: Sample[AttentionSpec], rows: Tensor, quantized: bool) -> Tensor:
         """Each of the rows becomes a decode step of its own, on the keys that it may see."""
-        spec, size, inputs, layer = sample.spec, sample.size, sample.inputs, sample.layer_arguments
+        size, inputs = sample.size, sample.inputs
         seq_of_row = rows // size.tokens
         position_of_row = size.context - size.tokens + rows % size.tokens
         return reference(
@@ -294,12 +295,7 @@ class AttentionOp(Op[AttentionSpec]):
             page_table=inputs.page_table[seq_of_row],
             seq_lens=position_of_row + 1,
             cu_seqlens_q=torch.arange(len(rows) + 1),
-            scale=spec.scale,
-            window=spec.window,
-            softcap=spec.softcap,
-            sinks=layer["sinks"],
-            k_scale=layer.get("k_scale", 1.0),
-            v_scale=layer.get("v_scale", 1.0),
+            **_reference_options(sample),
         )
 
     def specs_to_check(self, dtype: torch.dtype) -> list[AttentionSpec]:
@@ -320,6 +316,34 @@ class AttentionOp(Op[AttentionSpec]):
         ]
 
     def check_other_methods(self, layer: Any, sample: Sample[AttentionSpec]) -> None:
+        self._check_write(layer, sample)
+        if hasattr(layer.selection.plan, "run_with_lse"):
+            self._check_lse(layer, sample)
+
+    def _check_lse(self, layer: Any, sample: Sample[AttentionSpec]) -> None:
+        """Compare both results of `return_lse=True` with the reference. The first goes to `out`."""
+        *tensors, _max_query_len = sample.inputs
+        expected, expected_lse = reference_with_lse(*tensors, **_reference_options(sample))
+        out = torch.full_like(sample.inputs.q, torch.nan)
+        _, lse = layer(*sample.inputs, out=out, return_lse=True)
+        if lse.shape != expected_lse.shape or lse.dtype != torch.float32:
+            raise RuntimeError(
+                f"the log-sum-exp must be float32 {list(expected_lse.shape)}, "
+                f"got {dtype_name(lse.dtype)} {list(lse.shape)}"
+            )
+        allowed = layer.selection.plan.tolerance or TOLERANCE
+        row_errors = (out - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+        # A difference of logs is a relative error of the sum.
+        for name, errors in (("answer", row_errors), ("log-sum-exp", (lse - expected_lse).abs())):
+            error = errors.max().item()
+            # Written so that an error of NaN fails too.
+            if not error <= allowed:
+                raise RuntimeError(
+                    f"wrong {name} with return_lse=True: error {error:.3g}, "
+                    f"where {allowed} is allowed"
+                )
+
+    def _check_write(self, layer: Any, sample: Sample[AttentionSpec]) -> None:
         """Copy the sample's caches through `layer.write`, last token first, and compare."""
         k_cache, v_cache = sample.inputs.k_cache, sample.inputs.v_cache
 
@@ -366,6 +390,19 @@ class AttentionOp(Op[AttentionSpec]):
         # A score takes one dot product with its key, and weighs one value.
         flops_per_score = 2 * 2 * spec.head_dim
         return size.seqs * spec.num_heads * scores_per_head * flops_per_score
+
+
+def _reference_options(sample: Sample[AttentionSpec]) -> dict[str, Any]:
+    """Return the keywords that make the reference compute what the sample's layer does."""
+    spec, layer = sample.spec, sample.layer_arguments
+    return {
+        "scale": spec.scale,
+        "window": spec.window,
+        "softcap": spec.softcap,
+        "sinks": layer["sinks"],
+        "k_scale": layer.get("k_scale", 1.0),
+        "v_scale": layer.get("v_scale", 1.0),
+    }
 
 
 def _window_of(sample: Sample[AttentionSpec]) -> int:

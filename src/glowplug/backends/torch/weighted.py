@@ -1,6 +1,6 @@
 """GEMM and MoE: expand the weights to float32, then multiply."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -61,16 +61,31 @@ class _WeightedPlan(TorchPlan[W]):
 class TorchGemm(_WeightedPlan[GemmSpec], GemmPlan):
     takes_quantized_input = True
 
-    @without_autocast
     def run(self, buffers: Buffers, x: Tensor, rounded: Tensor | None = None) -> Tensor:
         """`rounded` is `x` as the activation quantizer leaves it, if the caller has that."""
+        return self._multiply(buffers, x, rounded).to(x.dtype)
+
+    def run_into(self, out: Tensor, buffers: Buffers, *inputs: Any) -> None:
+        (x,) = inputs
+        bias = buffers.get("bias")
+        if self.format.quantized:
+            # The copy is the cast that `run` makes too.
+            out.copy_(self._multiply(buffers, x, None))
+        elif bias is None:
+            torch.mm(x, buffers["weight_values"].T, out=out)
+        else:
+            torch.addmm(bias, x, buffers["weight_values"].T, out=out)
+
+    @without_autocast
+    def _multiply(self, buffers: Buffers, x: Tensor, rounded: Tensor | None) -> Tensor:
+        """Return the product, which for a quantized weight is still float32."""
         bias = buffers.get("bias")
         if not self.format.quantized:
             return F.linear(x, buffers["weight_values"], bias)
         if rounded is None:
             rounded = self._round(x, buffers.get("weight_input_scale"))
         weight = self._expand(buffers, "weight", slice(None))
-        return F.linear(rounded, weight, None if bias is None else bias.float()).to(x.dtype)
+        return F.linear(rounded, weight, None if bias is None else bias.float())
 
     def load_kernels(self, limits: Limits, buffers: Buffers | None, device: torch.device) -> None:
         """cuBLAS picks its kernel by size and bias, so run a range of sizes, with and without."""
@@ -88,15 +103,24 @@ class TorchGemm(_WeightedPlan[GemmSpec], GemmPlan):
 class TorchMoe(_WeightedPlan[MoeSpec], MoePlan):
     """Which experts are in use is known only on the device, so the host cannot skip the others."""
 
-    @without_autocast
+    may_overwrite_first_input = True
+
     def run(self, buffers: Buffers, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        return self._float32_sum(buffers, x, topk_ids, topk_weights).to(x.dtype)
+
+    def run_into(self, out: Tensor, buffers: Buffers, *inputs: Any) -> None:
+        # The copy is the cast that `run` makes too.
+        out.copy_(self._float32_sum(buffers, *inputs))
+
+    @without_autocast
+    def _float32_sum(
+        self, buffers: Buffers, x: Tensor, topk_ids: Tensor, topk_weights: Tensor
+    ) -> Tensor:
         experts = self._local_experts(buffers, topk_ids)
         rounded = self._round(x, buffers.get("shared_input_scale"))
         if experts.numel() <= self.spec.num_experts:
-            out = self._run_each_choice(buffers, rounded, experts, topk_weights)
-        else:
-            out = self._run_each_expert(buffers, rounded, experts, topk_weights)
-        return out.to(x.dtype)
+            return self._run_each_choice(buffers, rounded, experts, topk_weights)
+        return self._run_each_expert(buffers, rounded, experts, topk_weights)
 
     def _local_experts(self, buffers: Buffers, topk_ids: Tensor) -> Tensor:
         """Send the ids through the expert map, if there is one. An id outside it becomes -1."""

@@ -137,6 +137,9 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         self._prefill = self._attention_binary(prefill, split_kv=False)
         self.writer = self._write_binary()
         self.routes = self._routes(verify_rows)
+        # Stands in for a log-sum-exp that is not stored. It is empty, and so holds no memory. The
+        # first call makes it, since planning must not start CUDA.
+        self._no_lse: Tensor | None = None
 
     def _fit_prefill(self, variant: Variant) -> Variant:
         """Shorten the tile for wide heads in FP8, where widening the cache takes many registers."""
@@ -348,9 +351,10 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             pending = self.splitter.allocate(seq_lens, starts, decode_rows, window)
         store_lse = 1
         if lse is None:
-            # The same binaries then store none, so any float32 tensor will do.
             store_lse = 0
-            lse = starts.new_empty((1,), dtype=torch.float32) if pending is None else pending.lse
+            if self._no_lse is None:
+                self._no_lse = q.new_empty((0,), dtype=torch.float32)
+            lse = self._no_lse
         # The kernel's arguments after `lse_ptr`, which are the same for prefill and decode.
         batch = (
             lse,

@@ -110,6 +110,9 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         why_routes_are_summed: The reason, if `run_as_parts` cannot leave that sum to its caller.
     """
 
+    # Only the last launch writes the result, and it does not read `x`.
+    may_overwrite_first_input = True
+
     def __init__(self, spec: MoeSpec, runtime: Runtime, table: Table) -> None:
         _refuse_unsupported(spec)
         # The table's sizes are the mean number of routes per expert, over all ranks.
