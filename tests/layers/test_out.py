@@ -132,6 +132,7 @@ def test_triton_neither_allocates_the_result_nor_copies_it(kind):
         layer, inputs = layer_and_inputs(kind, device="meta", backend="triton")
         # Only the host's work is looked at, so nothing need be compiled.
         patch.setattr(layer.selection.plan.runtime, "launch", lambda *arguments: None)
+        layer(*inputs)
         out = inputs[0] if kind == "moe" else torch.empty_like(inputs[0])
         assert allocations(out=out) == allocations() - 1
     # Autograd can tell that a tensor which it has saved was overwritten.
