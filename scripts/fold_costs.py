@@ -78,7 +78,7 @@ class Fold(NamedTuple):
 
 
 class GridRecorder(Runtime):
-    """Lists the grids of each kernel's launches, and compiles nothing."""
+    """Lists the grids of each kernel's launches. It builds only binaries that decide a grid."""
 
     def __init__(self, card: str) -> None:
         super().__init__(gp.Target.parse(card), torch.device("meta"))

@@ -26,6 +26,7 @@ def launched(monkeypatch):
         binary.check_arguments(grid, arguments)
         names.add(binary.name)
 
+    monkeypatch.setattr(Runtime, "compiles", False)
     monkeypatch.setattr(Runtime, "launch", record)
     return names
 

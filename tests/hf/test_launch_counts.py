@@ -66,6 +66,7 @@ def launched(monkeypatch):
         binary.check_arguments(grid, arguments)
         binaries.append(binary)
 
+    monkeypatch.setattr(Runtime, "compiles", False)
     monkeypatch.setattr(Runtime, "launch", record)
     return binaries
 

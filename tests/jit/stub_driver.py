@@ -113,7 +113,7 @@ def main():
         check_dependent_launch(gpu, attributes)
     # Each binary was loaded once, whichever way it was launched.
     assert loaded.value == report.binaries + 2 == len(checked)
-    assert profiled[:3] == ["gemm", "sum_splits", "write_kv"]
+    assert profiled[:3] == ["gemm", "write_kv", "attention"]
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ _SIZES = {
 }
 _TINY_CONFIGS = {
     # The second product of the MLP is long enough for split-K.
-    "dense": {"model_type": "llama", "intermediate_size": 640},
+    "dense": {"model_type": "llama", "intermediate_size": 1024},
     "MoE": {
         "model_type": "qwen3_moe",
         "num_experts": 4,

@@ -55,6 +55,10 @@ class SimulatedRuntime(Runtime):
         """As on a GPU, `freeze` reports any binary that has not been loaded here."""
         return binary in self._launchers
 
+    def residency(self, binary: Binary, call: str) -> int:
+        """PTX does not say how many registers it will take, so this builds the cubin too."""
+        return self._built_residency(binary, call)
+
     def _make_launcher(self, binary: Binary, kernel: Any) -> Launcher:
         ptx = ptx_for(binary, self.target)
         if ptx.shared_bytes > self.target.shared_bytes:

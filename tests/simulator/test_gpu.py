@@ -101,9 +101,9 @@ gemm_cases = pytest.mark.parametrize(
 @gemm_cases
 def test_gemm_decode(gpu, agreeing, recipe, dtype, quantizers):
     # Neither size is a whole number of tiles, and K is long enough to split.
-    layer = linear(gpu, recipe, dtype, n=120, k=1120)
+    layer = linear(gpu, recipe, dtype, n=120, k=1312)
     with agreeing("gemm", "sum_splits", *quantizers):
-        layer(uneven(3, 1120, dtype=dtype).to(gpu.device))
+        layer(uneven(3, 1312, dtype=dtype).to(gpu.device))
 
 
 @gemm_cases
@@ -118,9 +118,9 @@ def test_gemm_prefill(gpu, agreeing, recipe, dtype, quantizers):
 @pytest.mark.parametrize("kind", ["rms_norm", "silu_mul"])
 @pytest.mark.parametrize("recipe", ["fp8_block/quantized", "fp8_channel/quantized"])
 def test_fused_quantizers(gpu, agreeing, recipe, kind):
-    layer = linear(gpu, recipe, BF16, n=120, k=1120)
+    layer = linear(gpu, recipe, BF16, n=120, k=1312)
     with agreeing(f"{kind}_quantize"):
-        fused(kind, [layer], inputs_of(kind, 5, 1120, BF16))
+        fused(kind, [layer], inputs_of(kind, 5, 1312, BF16))
 
 
 ATTENTION_OPTIONS = {

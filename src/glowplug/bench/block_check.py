@@ -27,7 +27,7 @@ from glowplug.ops.samples import CallSize
 BLOCK_OP = "block"
 
 # The hidden size is long enough for split-K.
-_HIDDEN, _HEADS, _KV_HEADS, _HEAD_DIM = 512, 4, 2, 128
+_HIDDEN, _HEADS, _KV_HEADS, _HEAD_DIM = 1024, 4, 2, 128
 _MLP_WIDTH, _EXPERT_WIDTH, _EXPERTS = 512, 128, 4
 # How strongly a token points at each of the experts that it is meant to choose.
 _PREFERENCES = (0.8, 0.5)

@@ -14,6 +14,7 @@ from glowplug.jit.binary import Binary
 from glowplug.jit.dependent import launch_mode, waits_for_inputs
 from glowplug.jit.guard import report_miss
 from glowplug.jit.isolation import load_with_host_code
+from glowplug.jit.residency import register_count, resident_programs
 from glowplug.target import Target
 
 Grid = tuple[int, int, int]
@@ -76,6 +77,27 @@ class Runtime:
                 if binary not in self._launchers:
                     self._launchers[binary] = self._make_launcher(binary, kernel)
         return self._launchers[binary]
+
+    def residency(self, binary: Binary, call: str) -> int | None:
+        """Return how many programs of `binary` an SM holds, or None if nothing is compiled here.
+
+        This loads the binary as a launch would. `call` describes that launch, for `freeze`.
+        """
+        if not self.compiles:
+            return None
+        return self._built_residency(binary, call)
+
+    def _built_residency(self, binary: Binary, call: str) -> int:
+        if not self.is_ready(binary):
+            report_miss(binary.name, call)
+        self.load(binary)
+        build = compiler.build(binary, self.target)
+        return resident_programs(
+            self.target,
+            registers=register_count(build.cubin),
+            shared_bytes=build.shared_bytes,
+            warps=binary.warps,
+        )
 
     def _make_launcher(self, binary: Binary, kernel: Any) -> Launcher:
         return binary.check_arguments

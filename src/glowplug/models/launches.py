@@ -99,6 +99,8 @@ class _Ends:
 
 
 class _CountingRuntime(Runtime):
+    compiles = False
+
     def __init__(self, target: Target) -> None:
         super().__init__(target, torch.device("meta"))
         self.names: list[str] = []

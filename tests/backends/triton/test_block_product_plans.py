@@ -29,6 +29,8 @@ SM_COUNTS = (1, 20, 48, 132, 170, 400)
 class Recorder(Runtime):
     """Checks the arguments of each launch and lists it, and compiles nothing."""
 
+    compiles = False
+
     def __init__(self, target="sm120", sm_count=None):
         target = gp.Target.parse(target)
         super().__init__(replace(target, sm_count=sm_count or target.sm_count), META)
@@ -101,15 +103,15 @@ def test_decode_fills_the_gpu_with_few_bytes_of_parts(target, widths):
     product = product_for(plans, runtime)
     weight_bytes = sum(tensor.nbytes for layer in buffers for tensor in layer.values())
     grids = set()
-    for tokens in (1, 7, 16):
+    for tokens in (1, 7, 8):
         _, parts = runtime.run(product, buffers, tokens)
         grids.add(runtime.launches[0][1])
-        assert sum(each.nbytes for each in parts) <= weight_bytes / 4
+        assert 2 * sum(each.nbytes for each in parts) <= weight_bytes / 4
     # One grid means one order of summing, so padding a batch does not change a row's bits.
     ((tiles, splits, _),) = grids
     assert runtime.target.sm_count <= tiles * splits <= 2 * runtime.target.sm_count
 
-    # More tokens make larger parts, so K is split only as far as SMs would be idle otherwise.
+    # More tokens make larger parts, so K is split only until half of the SMs have a program.
     runtime.run(product, buffers, 64)
     tiles, splits, _ = runtime.launches[0][1]
     assert runtime.target.sm_count / 2 < tiles * splits <= runtime.target.sm_count
@@ -236,7 +238,7 @@ def test_what_a_gated_product_refuses_or_leaves_to_others():
         assert reason in why_not_gated(plans)
 
 
-@pytest.mark.parametrize(("target", "most"), [("sm120", 16), ("sm90", 32)])
+@pytest.mark.parametrize(("target", "most"), [("sm120", 32), ("sm90", 32)])
 @pytest.mark.parametrize(("widths", "k"), [(LLAMA_GATE_UP, 4096), ((16384,), 3072), ((64, 64), 64)])
 def test_the_gated_product_covers_decode_on_any_gpu(target, most, widths, k):
     for sm_count in SM_COUNTS:
@@ -246,7 +248,7 @@ def test_the_gated_product_covers_decode_on_any_gpu(target, most, widths, k):
         assert product.always_covers(Limits(most))
         assert not product.always_covers(Limits(most + 1))
         assert not product.covers(most + 1)
-        for tokens in (1, 16, most // 2 + 1, most):
+        for tokens in (1, 8, 9, 16, 17, most):
             assert product.covers(tokens)
             x = torch.empty(tokens, k, dtype=BF16, device=META)
             y = product.run(buffers, x)

@@ -50,7 +50,7 @@ QUICK_VARIANTS = [("sm120", "nvfp4/calibrated", BF16)]
 @pytest.mark.triton_version
 def test_every_joined_variant_matches_the_reference(device, launched, recipe, dtype):
     # No size is a whole number of tiles, and K is long enough to split.
-    layers = Layers.of(device, recipe, (136, 24, 72), 544, (True, False, True), dtype)
+    layers = Layers.of(device, recipe, (136, 24, 72), 1312, (True, False, True), dtype)
     product = product_for(layers.plans, layers.runtime)
     joined_spec = replace(layers.plans[0].spec, n=232)
     routes = gp.select(joined_spec, layers.runtime.target, "triton").routes
@@ -66,8 +66,8 @@ def test_every_joined_variant_matches_the_reference(device, launched, recipe, dt
 def test_one_binary_joins_two_or_three_layers_split_or_not(device, launched):
     counts = set()
     cases = [
-        ((136, 24, 72), 512, (False, True, False)),
-        ((72, 136), 512, (True, True)),
+        ((136, 24, 72), 1024, (False, True, False)),
+        ((72, 136), 1024, (True, True)),
         ((8, 8), 128, (False, False)),
     ]
     for widths, k, has_bias in cases:
@@ -117,11 +117,12 @@ def test_the_product_starts_the_norm_before_it(device, launched, form):
         return torch.randn(shape).to(device, dtype)
 
     # K is ragged, and its ranges are unequal. There are more parts than one round takes.
-    layers = Layers.of(device, f"{form}/a16", (136, 24, 72), 544, [False] * 3)
-    hidden = (300 * random(2, 1088))[:, 544:]
-    branch = Branch(100 * random(9, 2, 544, dtype=torch.float32), scale=0.25)
+    k = 1312
+    layers = Layers.of(device, f"{form}/a16", (136, 24, 72), k, [False] * 3)
+    hidden = (300 * random(2, 2 * k))[:, k:]
+    branch = Branch(100 * random(9, 2, k, dtype=torch.float32), scale=0.25)
     assert check_with_norm(layers, Residual(hidden, branch), "rms") == 2
-    check_with_norm(layers, Residual(random(1, 544), Branch(random(3, 1, 544))), "rms_plus_one")
+    check_with_norm(layers, Residual(random(1, k), Branch(random(3, 1, k))), "rms_plus_one")
     layers = Layers.of(device, f"{form}/a16", (72, 64), 160, [False] * 2)
     assert check_with_norm(layers, Residual(random(2, 160) / 16), "rms_float32") == 1
     assert len(launched) == 3
@@ -159,10 +160,10 @@ def test_pipelines_reuse_their_buffers(device, recipe):
 
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_single_layer_leaves_its_parts_unsummed(device, launched, has_bias):
-    layers = Layers.of(device, "fp8_block/auto", [72], 800, [has_bias])
+    layers = Layers.of(device, "fp8_block/auto", [72], 1056, [has_bias])
     product = product_for(layers.plans, layers.runtime)
     counts = [len(layers.check(product, tokens)[0]) for tokens in (1, 17)]
-    assert counts == [3, 3]
+    assert counts == [2, 2]
     assert not any("sum_splits" in binary.name for binary in launched)
     assert set(launched) <= set(layers.plans[0].binaries(Limits(17)))
 

@@ -53,12 +53,14 @@ def check(layer, w, x, bias=None):
 @pytest.mark.triton_version
 def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     form, activations, calibrated = parse(recipe)
-    # Neither size is a whole number of tiles, and K is long enough to split.
-    w = weight(form, 200, 608, dtype=dtype, calibrated=calibrated)
-    bias = torch.randn(200).to(dtype)
-    layer = linear(w, device, bias, dtype=dtype, activations=activations)
-    for tokens in edge_counts(layer):
-        check(layer, w, uneven(tokens, 608, dtype=dtype), bias)
+    # No size is a whole number of tiles. Only the second layer's K is long enough to split.
+    for n, k, every_edge in (200, 224, True), (24, 1312, False):
+        w = weight(form, n, k, dtype=dtype, calibrated=calibrated)
+        bias = torch.randn(n).to(dtype)
+        layer = linear(w, device, bias, dtype=dtype, activations=activations)
+        splitting = [each.min_tokens for each in layer.selection.routes if "split-K" in each.method]
+        for tokens in edge_counts(layer) if every_edge else splitting:
+            check(layer, w, uneven(tokens, k, dtype=dtype), bias)
     assert set(launched) == declared(layer)
 
 

@@ -59,10 +59,11 @@ def test_the_fastest_variants_that_fit_and_are_right_are_written(tune):
     section = table.sections["gemm.bf16"]
     assert status == 0
     assert [(v.up_to, v.block_m, v.stages) for v in section.lists["a16"]] == [
+        (1, 8, 4),
         (16, 16, 4),
         (None, 32, 4),
     ]
-    assert result["speedup"] == pytest.approx(1.2 ** (1 / 3))
+    assert result["speedup"] == pytest.approx((1.5 * 1.2) ** (1 / 3))
     reasons = {each["reason"] for each in result["dropped"]}
     assert reasons == {"needs too much shared memory", "RuntimeError: wrong answer"}
     assert section.measured_on.startswith("Some card, Triton 3.")

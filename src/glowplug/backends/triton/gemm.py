@@ -12,8 +12,9 @@ from glowplug.backends.base import Route
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR, aligned, without_padding
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
-from glowplug.backends.triton.tables import Table, Variant
-from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
+from glowplug.backends.triton.split_k import MAX_SPLITS, Tiling, most_splits
+from glowplug.backends.triton.tables import Table
+from glowplug.backends.triton.weighted import TokenRange, WeightedPlan, weight_bytes
 from glowplug.jit.binary import Binary
 from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
@@ -21,37 +22,17 @@ from glowplug.ops import GemmSpec
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
-MAX_SPLITS = 16
-# An unmeasured default: a split of fewer columns would spend its time filling the pipeline.
-_MIN_SPLIT_K = 256
 _SUM_BLOCK = 512
 # A split-K binary needs a tensor for its partial sums even in a launch that writes none.
 _UNUSED_PARTIAL_SIZE = 4
 
 
 @dataclass(frozen=True)
-class GemmConfig:
+class GemmConfig(Tiling):
     """What is launched for one range of token counts."""
 
     span: TokenRange
-    variant: Variant
     activations: Activations
-    binary: Binary
-    column_tiles: int
-    max_splits: int
-    # How many programs fill the GPU.
-    wanted_programs: int
-
-    def grid(self, tokens: int) -> tuple[int, int, int]:
-        """Return the output tiles, the splits of K with which they fill the GPU, and 1."""
-        tiles = ceil_div(tokens, self.variant.block_m) * self.column_tiles
-        if tiles >= self.wanted_programs:
-            return tiles, 1, 1
-        return tiles, min(self.max_splits, self.wanted_programs // tiles), 1
-
-    def splits_k(self, tokens: int) -> bool:
-        _, splits, _ = self.grid(tokens)
-        return splits > 1
 
 
 class TritonGemm(WeightedPlan[GemmSpec]):
@@ -90,17 +71,15 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             partial_ptr=torch.float32 if variant.split_k else None,
             PDL=has_dependent_launch(self.runtime),
         )
-        max_splits = 1
-        if variant.split_k:
-            max_splits = max(1, min(self._k // _MIN_SPLIT_K, MAX_SPLITS))
         return GemmConfig(
+            runtime=self.runtime,
             span=span,
             variant=variant,
             activations=activations,
             binary=binary,
             column_tiles=ceil_div(self._n, variant.block_n),
-            max_splits=max_splits,
-            wanted_programs=variant.programs_per_sm * self.runtime.target.sm_count,
+            max_splits=most_splits(variant, self._k),
+            weight_row_bytes=self._k * weight_bytes(self.spec),
         )
 
     def _last_token_counts(self) -> list[int]:
@@ -124,7 +103,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         routes = []
         first = 1
         for config, last in zip(self.configs, self.last_tokens, strict=True):
-            detail = "split-K" if config.splits_k(first) else None
+            detail = "split-K" if config.may_split(first) else None
             routes.append(self.route(config.span, first, last, detail))
             first = last + 1
         return tuple(routes)
@@ -148,16 +127,10 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             if route.max_tokens is not None:
                 tokens = min(tokens, route.max_tokens)
             size = config.activations.scratch_bytes(tokens, self._k) + self._padding_bytes(tokens)
-            if config.splits_k(route.min_tokens):
-                size += self._partial_bytes(config, tokens)
+            if config.may_split(route.min_tokens):
+                size += config.part_bytes(tokens, self._n)
             most = max(most, size)
         return most
-
-    def _partial_bytes(self, config: GemmConfig, tokens: int) -> int:
-        """Bound the partial sums of split-K, which never makes more programs than it wants."""
-        tile = config.variant.block_m * config.variant.block_n
-        values = min(config.wanted_programs * tile, config.max_splits * tokens * self._n)
-        return values * torch.float32.itemsize
 
     def _padding_bytes(self, tokens: int) -> int:
         """Return the size of the padded copies of the output and the input, if there are any."""

@@ -38,7 +38,7 @@ from glowplug.ops.moe import activation_dtype
 
 # Up to this many routes, each program finds its own rows and the sort is not launched.
 UNSORTED_ROUTES = 128
-# Only the variants for decoding, whose tiles have this many rows, are built with that path.
+# Only the variants for decoding, whose tiles have up to this many rows, are built with that path.
 _UNSORTED_BLOCK_M = 16
 MAX_TOP_K = 64
 _SUM_BLOCK = 1024
@@ -151,7 +151,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         inputs = self._inputs[span.quantized]
         hidden = self._hidden_activations(span)
         fused_quantizer = isinstance(hidden, Fp8Activations) and variant.block_n == TILE
-        unsorted_routes = UNSORTED_ROUTES if variant.block_m == _UNSORTED_BLOCK_M else 0
+        unsorted_routes = UNSORTED_ROUTES if variant.block_m <= _UNSORTED_BLOCK_M else 0
         bias_dtype = spec.dtype if spec.bias else None
         shared: dict[str, Any] = {
             "bias_ptr": bias_dtype,

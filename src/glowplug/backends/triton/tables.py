@@ -31,7 +31,7 @@ TABLES_VARIABLE = "GLOWPLUG_TABLES"
 
 _TILE_SIZES = (16, 32, 64, 128, 256)
 # A tile of weights lies within one 128 x 128 tile of the layout, and FP4 needs 64 along K.
-_WEIGHT_TILES = {"block_m": _TILE_SIZES, "block_n": (16, 32, 64, 128), "block_k": (64, 128)}
+_WEIGHT_TILES = {"block_m": (8, *_TILE_SIZES), "block_n": (16, 32, 64, 128), "block_k": (64, 128)}
 _LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": tuple(range(1, 10))}
 _PROGRAMS_PER_SM = (1, 2, 3, 4, 6, 8, 12, 16)
 _FLAG = (False, True)
@@ -39,6 +39,8 @@ _FLAG = (False, True)
 CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "gemm": {
         **_WEIGHT_TILES,
+        # A step of GEMM may also take two tiles.
+        "block_k": (64, 128, 256),
         **_LAUNCH,
         "swap": _FLAG,
         "split_k": _FLAG,

@@ -85,6 +85,9 @@ class GatedProduct:
         activations = Activations(plan.spec, self.runtime)
         arguments = plan.main_loop_arguments(self._variant(block_m), activations, plan.spec.k)
         del arguments["x_scale_ptr"], arguments["row_scale_ptr"]
+        if block_m == _MAX_BLOCK_M:
+            # Or the assembler spills, to fit a third program that shared memory would keep out.
+            arguments["all_registers"] = True
         return GATED_GEMM.binary(
             **arguments,
             bias_ptr=plan.spec.dtype,

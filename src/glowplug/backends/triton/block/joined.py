@@ -16,7 +16,6 @@ from glowplug.backends.triton.block.product import Product
 from glowplug.backends.triton.candidates import as_measured
 from glowplug.backends.triton.gemm import GemmConfig, TritonGemm
 from glowplug.backends.triton.kernels.joined import JOINED_GEMM
-from glowplug.backends.triton.weighted import weight_bytes
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Grid, Runtime
 from glowplug.ops.base import Buffers
@@ -24,11 +23,9 @@ from glowplug.ops.block import Norm, Residual
 from glowplug.ops.limits import Limits
 
 MAX_LAYERS = 3
-# Both are unmeasured defaults. The kernel that reads the parts may have one program for a token,
-# which then waits for memory once for every few parts.
+# An unmeasured default. The kernel that reads the parts may have one program for a token, which
+# then waits for memory once for every few parts.
 MAX_PARTS = 8
-# The bytes of the parts, relative to those of the weights, beyond which a split must fill idle SMs.
-_PART_BYTES_PER_WEIGHT_BYTE = 0.25
 # The parameters of `gemm` that `joined_gemm` has once more for each further layer.
 _POINTERS_OF_A_LAYER = (
     "x_ptr",
@@ -60,7 +57,6 @@ class _TritonProduct(Product):
         self._dtype = plan.spec.dtype
         self._last_tokens = plan.last_tokens
         self._configs = [self._adapt(config) for config in plan.configs]
-        self._weight_row_bytes = self._k * weight_bytes(plan.spec)
 
     def _adapt(self, config: GemmConfig) -> GemmConfig:
         return replace(
@@ -68,18 +64,6 @@ class _TritonProduct(Product):
             activations=self._shared(config.activations),
             max_splits=min(config.max_splits, MAX_PARTS),
         )
-
-    def _grid(self, config: GemmConfig, tokens: int) -> Grid:
-        """Return the output tiles, the splits of K, and 1."""
-        tiles, splits, _ = config.grid(tokens)
-        if splits > 1:
-            # This counts whole tiles, so that token counts with equal tiles sum in the same order.
-            rows = tiles // config.column_tiles * config.variant.block_m
-            budget = self._weight_row_bytes * _PART_BYTES_PER_WEIGHT_BYTE
-            within_budget = int(budget) // (rows * torch.float32.itemsize)
-            one_for_each_sm = self.runtime.target.sm_count // tiles
-            splits = min(splits, max(within_budget, one_for_each_sm, 1))
-        return tiles, splits, 1
 
     def _configs_within(self, limits: Limits) -> list[GemmConfig]:
         # This goes by the table's ranges, which do not depend on the SM count.
@@ -98,10 +82,7 @@ class _TritonProduct(Product):
             outputs = tokens * self._width
             part_bytes = outputs * self._dtype.itemsize
             if config.max_splits > 1:
-                # Split-K never makes more programs than it wants.
-                tile = config.variant.block_m * config.variant.block_n
-                values = min(config.wanted_programs * tile, config.max_splits * outputs)
-                part_bytes = max(part_bytes, values * torch.float32.itemsize)
+                part_bytes = max(part_bytes, config.part_bytes(tokens, self._width))
             most = max(most, self._operand_bytes(config.activations, tokens) + part_bytes)
         return most
 
@@ -130,7 +111,7 @@ class SingleProduct(_TritonProduct):
         x, x_scales, row_scales = operands[0]
         tokens = x.shape[0]
         config = self._configs[bisect_left(self._last_tokens, tokens)]
-        grid = self._grid(config, tokens)
+        grid = config.grid(tokens)
         parts, out, partial = self._allocate(config, x, grid[1], tokens)
         bias = layer.get("bias")
         self.runtime.launch(
@@ -237,7 +218,7 @@ class JoinedProduct(_TritonProduct):
         hidden, pending = aligned(residual.hidden), residual.pending
         tokens = hidden.shape[0]
         config = self._configs[0]
-        grid = self._grid(config, tokens)
+        grid = config.grid(tokens)
         stream = hidden.new_empty((tokens, self._k))
         rows = hidden.new_empty((config.column_tiles * tokens, self._k))
         squares = hidden.new_empty((tokens, grid[1]), dtype=torch.float32)
@@ -265,7 +246,7 @@ class JoinedProduct(_TritonProduct):
             # None of these is read, but each pointer needs a tensor of its dtype.
             wide = x.view(torch.float32)
             norm_inputs = 0, x, 0, x, x, wide, 0, 0, 0, 0, 1.0, x, 0.0, wide
-        grid = self._grid(config, tokens)
+        grid = config.grid(tokens)
         return self._launch(config, grid, tokens, buffers, operands, norm_inputs)
 
     def _launch(
