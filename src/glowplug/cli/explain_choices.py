@@ -12,6 +12,7 @@ from glowplug.decoder.planning import select_block
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime
 from glowplug.models import ModelSpecs
+from glowplug.ops import GemmSpec
 from glowplug.selection import BackendChoice, Selection, select_on
 from glowplug.tuning.record_format import Finding, TunedBySubject
 
@@ -96,7 +97,7 @@ def _selections(
     for spec in dict.fromkeys(group.spec for group in model.layers):
         with suppress(NoBackendError):
             yield select_on(spec, runtime, backend), False
-    joined_specs = []
+    joined_specs: list[GemmSpec] = []
     for group in model.blocks:
         with suppress(NoBackendError):
             plan = select_block(group.spec, runtime, backend).plan

@@ -115,14 +115,14 @@ def _units_of(
     # The attribute's name and its `get_b12x_warmup_unit` are vLLM's convention. Our own providers
     # also have `get_unit_within`, which takes all of the limits.
     provider = getattr(module, PROVIDER_ATTRIBUTE, None)
-    if hasattr(provider, "get_unit_within"):
+    if provider is None:
+        unit = None
+    elif hasattr(provider, "get_unit_within"):
         unit = provider.get_unit_within(module, limits, meta)
-    elif provider is not None:
+    else:
         unit = foreign_unit(provider, module, model, limits)
         if isinstance(unit, WarmupUnit) and callable(unit.compile):
             unit = replace(unit, compile=without_gradients(unit))
-    else:
-        unit = None
     if unit is not None:
         yield unit
 
