@@ -48,6 +48,10 @@ class TrialError(RuntimeError):
         self.keeps_backend = keeps_backend
 
 
+class DeviceFaultError(RuntimeError):
+    """A candidate of tuning has left the GPU unusable for the rest of this process."""
+
+
 class ReloadError(RuntimeError):
     """A reload failed after its first write, and left the model with old and new weights.
 

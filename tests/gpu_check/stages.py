@@ -50,7 +50,9 @@ VALUES_TESTS = StageTests(
         "tests/simulator/test_gpu.py",
     ),
 )
-TIMER_TESTS = StageTests(markers="gpu_timer", files=("tests/bench/test_gpu_timer.py",))
+TIMER_TESTS = StageTests(
+    markers="gpu_timer", files=("tests/bench/test_gpu_timer.py", "tests/tuning/test_gpu*.py")
+)
 END_TO_END_TESTS = StageTests(
     markers="gpu and not gpu_timer and not gpu_values",
     files=(
@@ -88,7 +90,7 @@ _WORKER_HOST_BYTES = 3 * 2**30
 _WORKER_GPU_BYTES = 2 * 2**30
 _LARGEST_TEST_BYTES = 16 * 2**30
 # The shares of a stage's time limit after which its tests are stopped, to leave time for the rest.
-_TIMER_TESTS_SHARE = 0.25
+_TIMER_TESTS_SHARE = 0.5
 _END_TO_END_TESTS_SHARE = 0.65
 # A benchmark starts no new case after this share of the limit.
 _BUDGET_SHARE = 0.8
@@ -114,7 +116,7 @@ def values(record, scratch):
 
 
 def speed(record, scratch):
-    """The tests of the timer and then the kernel benchmark, each with the GPU to itself."""
+    """The tests of the timer and tuning, then the benchmarks, each with the GPU to itself."""
     _run_tests(record, TIMER_TESTS, deadline=record.deadline(_TIMER_TESTS_SHARE), size=1)
     options = []
     if Path("build/vllm").is_dir():

@@ -5,10 +5,12 @@ from typing import Annotated
 from typer import Option
 
 from glowplug.backends.registry import registered
-from glowplug.cli import options
+from glowplug.cli import options, status
 from glowplug.cli.output import print_json, print_table, say
+from glowplug.errors import DeviceFaultError
 from glowplug.models import DEFAULT_PROFILE, read_model
 from glowplug.target import Target
+from glowplug.tuning.report import TuningReport
 from glowplug.warmup import WarmupError, WarmupReport
 from glowplug.warmup.api import warm_up
 from glowplug.warmup.request import DEFAULT_TARGET
@@ -30,6 +32,10 @@ def warmup(
     strict: Annotated[
         bool, Option("--strict", help="Fail if something is left to the GPU.")
     ] = False,
+    tune: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="Time other kernels on this GPU, and keep the fastest."),
+    ] = None,
     cache_dir: options.CacheDir = None,
     jobs: options.Jobs = None,
     tables: options.Tables = None,
@@ -50,6 +56,7 @@ def warmup(
             max_seqs=max_seqs,
             max_seq_len=max_seq_len,
             dry_run=dry_run,
+            tune=tune,
             target=target,
             backend=backend_choice,
             jobs=jobs,
@@ -59,6 +66,9 @@ def warmup(
     except WarmupError as error:
         report = error.report
         say(f"error: {error}")
+    except DeviceFaultError as error:
+        say(f"error: {error}")
+        return status.FAILED
     if not (report.on_gpu or dry_run):
         _explain_cross_compile(report, had_target=bool(target))
     if json:
@@ -68,6 +78,8 @@ def warmup(
     else:
         _print_results(report)
     left_to_gpu = report.deferred > 0 and not report.on_gpu
+    if report.tuning is not None and report.tuning.not_timed is not None:
+        left_to_gpu = True
     return 1 if report.failed or (strict and left_to_gpu) else 0
 
 
@@ -91,7 +103,16 @@ def _print_results(report: WarmupReport) -> None:
         counts = unit.count, len(unit.binaries), unit.compiled, unit.cached
         rows.append((name, *counts, f"{unit.seconds:.1f}"))
     print_table(("unit", "layers", "binaries", "compiled", "cached", "seconds"), rows)
+    if report.tuning is not None:
+        _print_tuning(report.tuning)
     _print_totals(report)
+
+
+def _print_tuning(tuning: TuningReport) -> None:
+    """List the changes and the dropped candidates. The JSON also has the defaults that won."""
+    lines = [*(choice for choice in tuning.choices if choice.changed), *tuning.dropped]
+    if lines:
+        print("", *lines, sep="\n")
 
 
 def _print_dry_run(report: WarmupReport) -> None:

@@ -2,6 +2,8 @@
 
 `api.py` has `warm_up`. It turns its arguments into a `request`, which fills a `registry` with
 units. The `scheduler` builds their `workload` in parallel, runs each unit, and writes a `report`.
+Before that, `measured` puts tuning's stored choices in force for the `roster` of layers, and `tune`
+measures new ones.
 """
 
 from glowplug.warmup.registry import WarmupRegistry

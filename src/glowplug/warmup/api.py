@@ -1,5 +1,6 @@
 """`warm_up` and `start_warm_up`."""
 
+import numbers
 import os
 import threading
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from glowplug._util.checks import check_positive
 from glowplug._util.threads import start_thread
 from glowplug.jit.runtime import default_runtime
 from glowplug.ops.limits import Limits
@@ -39,6 +41,7 @@ def warm_up(
     progress: bool | None = None,
     group: Any = None,
     dry_run: bool = False,
+    tune: float | None = None,
     **settings: Any,
 ) -> WarmupReport:
     """Build and load every binary that `model` can need, so that nothing compiles afterwards.
@@ -66,6 +69,9 @@ def warm_up(
         progress: show progress on stderr. By default only if that is a terminal.
         group: a process group whose ranks all call this, and split the compiling.
         dry_run: only list the units and their binaries.
+        tune: the seconds to spend on timing other kernels for each layer on this GPU, which must be
+            idle. The winners are kept in the cache, and every later warmup uses them. With the same
+            `tune`, that times nothing. None or 0 only uses what is kept.
         **settings: for model names, the fields of `glowplug.models.Settings`.
 
     Returns:
@@ -73,6 +79,7 @@ def warm_up(
 
     Raises:
         WarmupError: if a unit fails, after all others have finished.
+        glowplug.errors.DeviceFaultError: if a candidate of tuning leaves the GPU unusable.
     """
     ranks = RankGroup(group, devices_to_warm(model, device))
     with ranks.together():
@@ -87,6 +94,7 @@ def warm_up(
             backend=backend,
             registry=registry,
             dry_run=dry_run,
+            tune=tune,
             **settings,
         )
         run = Run(jobs=jobs, cache_dir=cache_dir, progress=progress, ranks=ranks)
@@ -99,7 +107,9 @@ def start_warm_up(
     """Begin `warm_up` on another thread, and return at once.
 
     A call that needs an unfinished binary meanwhile waits for that one, or builds it out of turn.
-    The arguments are those of `warm_up`, but `progress` is off by default.
+    The arguments are those of `warm_up`, but `progress` is off by default. It uses the measured
+    choices in the cache, but times nothing, since your own calls would disturb that: if `tune` asks
+    for more than the cache has, it warns.
 
     Returns:
         A handle to poll, wait for, await or cancel.
@@ -111,6 +121,7 @@ def start_warm_up(
             cache_dir=options.pop("cache_dir", None),
             progress=options.pop("progress", False),
             ranks=ranks,
+            in_background=True,
         )
         request = _make_request(model, dry_run=dry_run, **options)
     except Exception as error:
@@ -138,6 +149,7 @@ def _make_request(
     backend: BackendChoice = "auto",
     registry: WarmupRegistry | None = None,
     dry_run: bool = False,
+    tune: float | None = None,
     **settings: Any,
 ) -> Request:
     """Check the arguments, and note the GPU or `offline` that the calling thread has now."""
@@ -164,7 +176,14 @@ def _make_request(
         gpu=gpu,
         callers_runtime=runtime,
         dry_run=dry_run,
+        tune=_check_tune(tune),
     )
+
+
+def _check_tune(tune: Any) -> float | None:
+    """0 means no tuning, so that a flag or a setting can turn it off."""
+    is_zero = isinstance(tune, numbers.Real) and not isinstance(tune, bool) and tune == 0
+    return None if tune is None or is_zero else check_positive("tune", tune)
 
 
 def _check_sizes(**sizes: Any) -> dict[str, Any]:

@@ -13,8 +13,10 @@ from glowplug.ops.block import BlockSpec
 from glowplug.ops.limits import Limits
 from glowplug.selection import BackendChoice, select_on
 from glowplug.warmup.background import WarmupHandle
+from glowplug.warmup.measured import MeasuredChoices
 from glowplug.warmup.registry import WarmupRegistry
 from glowplug.warmup.report import WarmupReport
+from glowplug.warmup.roster import Roster
 from glowplug.warmup.run import Run
 from glowplug.warmup.scheduler import run_units
 
@@ -31,6 +33,13 @@ def start_building(
         return None
     distinct_specs = list(dict.fromkeys(specs))
     run = Run(progress=False, builds_only=True)
+    # On this thread, so that the layers have their measured choices from the start.
+    roster = Roster()
+    for spec in distinct_specs:
+        roster.add(spec, runtime, backend)
+    choices = MeasuredChoices(roster, run)
+    choices.read()
+    choices.put_in_force()
 
     def build() -> WarmupReport:
         units = WarmupRegistry()

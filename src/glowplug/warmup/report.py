@@ -1,7 +1,10 @@
 """What a warmup did."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from glowplug.tuning.report import TuningReport
 
 REPORT_VERSION = 1
 
@@ -58,6 +61,8 @@ class WarmupReport:
         received: how many of the `cached` binaries other ranks sent.
         dry_run: nothing was built.
         other_jobs: in a dry run, by kind, the jobs whose binaries are known only once built.
+        tuning: the measured choices in force, with the fields that the page on tuning lists. It is
+            None if there are none and `tune` was not given.
     """
 
     target: str | None
@@ -69,6 +74,7 @@ class WarmupReport:
     received: int = 0
     dry_run: bool = False
     other_jobs: dict[str, int] = field(default_factory=dict)
+    tuning: TuningReport | None = None
 
     @property
     def compiled(self) -> int:
@@ -114,15 +120,35 @@ class WarmupReport:
             "scratch_bytes": self.scratch_bytes,
             "unsupported": unsupported,
             "details": [unit.to_dict() for unit in self.units],
+            "tuning": None if self.tuning is None else self.tuning.to_dict(),
         }
 
     def __str__(self) -> str:
+        summary = self._summary()
+        return summary if self.tuning is None else f"{summary}. Tuning: {self.tuning.summary()}"
+
+    def _summary(self) -> str:
         what = f"{len(self.units)} units, {self.binaries} binaries for {self.target or 'no GPU'}"
         if self.dry_run:
             others = [f"and those of {count} {kind}" for kind, count in self.other_jobs.items()]
             return ", ".join([what, *others])
         counts = f"{self.compiled} compiled, {self.cached} cached, {self.failed} failed"
         return f"{what}: {counts}, in {self.seconds:.1f} s"
+
+
+def add_earlier_rounds(report: WarmupReport, rounds: Sequence[WarmupReport]) -> None:
+    """Credit the last round of a warmup with the work of the others, which it found in memory."""
+    for earlier in rounds:
+        report.seconds += earlier.seconds
+        report.received += earlier.received
+        unmatched = list(report.units)
+        for old in earlier.units:
+            # A unit may have another name now, if a choice has changed its plan.
+            unit = next((each for each in unmatched if each.name == old.name), report.units[0])
+            unmatched = [each for each in unmatched if each is not unit]
+            unit.seconds += old.seconds
+            unit.compiled += old.compiled
+            unit.cached = max(0, unit.cached - old.compiled)
 
 
 class WarmupError(RuntimeError):

@@ -19,13 +19,16 @@ from glowplug.ops.block import BlockSpec
 from glowplug.ops.limits import Limits, widest
 from glowplug.selection import BackendChoice, select_on, warn_if_slow
 from glowplug.target import Target
+from glowplug.tuning.report import TuningReport
 from glowplug.warmup.gpu import current_gpu
 from glowplug.warmup.head_start import cancel_head_start
 from glowplug.warmup.kernels import has_meta_kernels, kernel_unit
+from glowplug.warmup.measured import MeasuredChoices
 from glowplug.warmup.registry import WarmupRegistry
-from glowplug.warmup.report import WarmupReport
+from glowplug.warmup.report import WarmupError, WarmupReport
+from glowplug.warmup.roster import Roster
 from glowplug.warmup.run import Run
-from glowplug.warmup.scheduler import list_units, run_units
+from glowplug.warmup.scheduler import CountedUnits, list_units, run_units
 
 DEFAULT_TARGET = "sm120"
 
@@ -45,6 +48,7 @@ class Request:
         sizes: the fields of `Limits` that the caller gave.
         gpu: the GPU that is current while the request runs, on whichever thread.
         callers_runtime: that of the caller's `offline` or GPU, at the moment of the call.
+        tune: the budget of tuning in seconds, or None for none.
     """
 
     model: Any
@@ -56,13 +60,17 @@ class Request:
     gpu: torch.device | None
     callers_runtime: Runtime | None
     dry_run: bool
+    tune: float | None
 
     def carry_out(self, run: Run) -> WarmupReport:
         with current_gpu(self.gpu):
             with run.ranks.together():
                 items = self._read_items()
-                units = self._collect_units(items).counted()
-            report = list_units(units) if self.dry_run else run_units(units, run)
+                choices = MeasuredChoices(self._collect_roster(items), run)
+                choices.read()
+            self._check_ranks_tune_alike(run)
+            choices.agree()
+            report = self._warm(items, choices, run)
         for item in items:
             if isinstance(item, ModelSpecs):
                 report.unsupported |= item.unsupported
@@ -71,6 +79,40 @@ class Request:
             runtime = self._runtime_for_specs()
             report.target = Target.parse(self.target or runtime.target).name
             report.on_gpu = runtime.on_gpu
+        return report
+
+    def _check_ranks_tune_alike(self, run: Run) -> None:
+        """Ranks that tune take more steps together, and would wait for those that do not."""
+        budgets = run.ranks.gather(self.tune)
+        if len(set(budgets)) > 1:
+            raise ValueError(f"all ranks must give the same tune, got {budgets}")
+
+    def _warm(self, items: list[Any], choices: MeasuredChoices, run: Run) -> WarmupReport:
+        limits = self._limits(items)
+
+        def collect_units() -> CountedUnits:
+            return self._collect_units(items, limits).counted()
+
+        with run.ranks.together():
+            choices.put_in_force()
+            units = collect_units()
+        if self.tune is None or self.dry_run:
+            report = list_units(units) if self.dry_run else run_units(units, run)
+            stored = list(choices.describe(limits, new={}))
+            if stored or self.tune is not None:
+                report.tuning = TuningReport(budget=self.tune, choices=stored)
+            return report
+
+        # Most starts do not tune, and need not import the search.
+        from glowplug.warmup.tune import Tuning
+
+        tuning = Tuning(self.tune, choices, limits, run, collect_units)
+        try:
+            report = tuning.warm(units)
+        except WarmupError as error:
+            tuning.add_to(error.report)
+            raise
+        tuning.add_to(report)
         return report
 
     def _read_items(self) -> list[Any]:
@@ -90,9 +132,30 @@ class Request:
             items.append(item)
         return items
 
-    def _collect_units(self, items: list[Any]) -> WarmupRegistry:
+    def _limits(self, items: list[Any]) -> Limits:
         own_limits = [item.limits if isinstance(item, ModelSpecs) else Limits() for item in items]
-        limits = replace(widest(own_limits or [Limits()]), **self.sizes)
+        return replace(widest(own_limits or [Limits()]), **self.sizes)
+
+    def _collect_roster(self, items: list[Any]) -> Roster:
+        """Return the layers and blocks among `items`. `_collect_units` refuses a bad item."""
+        roster, runtime = Roster(), self._runtime_for_specs()
+        for item in items:
+            if isinstance(item, ModelSpecs):
+                for layers in item.layers:
+                    roster.add(layers.spec, runtime, self.backend, layers.count)
+                for blocks in item.blocks:
+                    roster.add(blocks.spec, runtime, self.backend, blocks.count)
+            elif isinstance(item, BlockSpec):
+                for layer in item.layers:
+                    roster.add(layer, runtime, self.backend)
+                roster.add(item, runtime, self.backend)
+            elif isinstance(item, Spec):
+                roster.add(item, runtime, self.backend)
+            elif isinstance(item, torch.nn.Module):
+                roster.add_module(item, meta=runtime)
+        return roster
+
+    def _collect_units(self, items: list[Any], limits: Limits) -> WarmupRegistry:
         units = WarmupRegistry()
         for item in items:
             if isinstance(item, ModelSpecs):

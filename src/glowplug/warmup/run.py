@@ -21,6 +21,7 @@ class Run:
 
     Attributes:
         builds_only: it fills the cache, but loads nothing and runs no unit.
+        in_background: it runs on a thread of its own, while the caller may use the GPU.
         frozen: it was begun under `freeze`, so whatever it builds is a late compile.
         steps_done, total_steps: a step is a build job or a unit.
     """
@@ -33,23 +34,25 @@ class Run:
         progress: bool | None = None,
         ranks: RankGroup | None = None,
         builds_only: bool = False,
+        in_background: bool = False,
     ) -> None:
         self.jobs = None if jobs is None else check_count("jobs", jobs, maximum=_MAX_JOBS)
         self.folder: Path = cache_folder(cache_dir)
         self.ranks = ranks or RankGroup(None)
         self.builds_only = builds_only
+        self.in_background = in_background
         self.frozen = is_frozen()
         self.cancelled = threading.Event()
         self.steps_done = 0
         self.total_steps = 0
-        self._progress = progress
+        self.progress = progress
         self._show_step: ShowStep | None = None
 
     @contextmanager
     def showing_progress(self, steps: int) -> Iterator[None]:
         """Expect `steps` more steps, and show them if that was asked for."""
         self.total_steps += steps
-        with progress_bar(steps, self._progress) as show_step:
+        with progress_bar(steps, self.progress) as show_step:
             self._show_step = show_step
             try:
                 yield
