@@ -11,6 +11,7 @@ from torch import nn
 
 import glowplug as gp
 from glowplug._util.graph_capture import garbage_collection_paused
+from glowplug.backends import choices
 from glowplug.ops.limits import Limits
 from tests.hf.support import cache_of, error, padded, transformers
 from tests.hf.test_generation import CACHE, pair, replays  # noqa: F401
@@ -61,6 +62,16 @@ def test_the_graph_gives_the_logits_as_the_model_scales_them(family, events, ids
     graph = model.model.forward.state.current_graphs(with_head=True).for_rows(3)
     monkeypatch.setitem(vars(graph), "replay", lambda: None)
     assert torch.equal(model(ids[:, :1], **{CACHE: cache}).logits, logits)
+
+
+def test_a_warmup_captures_again_only_after_tuning_has_chosen(events, monkeypatch):
+    model, _ = warmed(sizes=(4,))
+    gp.warm_up(model, cudagraph_capture_sizes=(4,), max_seq_len=64)
+    assert events == ["capture"]
+    chosen = {choices.Subject("a spec", "triton", False): (choices.Choice(1, 8, "vendor"),)}
+    monkeypatch.setitem(choices._in_force, None, chosen)
+    gp.warm_up(model, cudagraph_capture_sizes=(4,), max_seq_len=64)
+    assert events == ["capture"] * 2
 
 
 def test_calls_that_need_more_than_logits_still_work(events, ids):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from glowplug._util.integers import ceil_div
+from glowplug.backends.choices import ChoicesBySubject, choices_in_force
 from glowplug.decoder import LaunchChoice
 from glowplug.errors import ReloadError
 from glowplug.hf import graphs
@@ -20,6 +21,7 @@ from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import EagerSteps, Step
 from glowplug.hf.structure import IMPLEMENTATION
+from glowplug.jit.runtime import runtime_for
 from glowplug.layers import MoE, PagedAttention
 from glowplug.layers.base import Layer
 from glowplug.models.shapes import Settings
@@ -74,6 +76,7 @@ class DecoderState:
         # `enable_graphs` sets these.
         self._capture_sizes: tuple[int, ...] = ()
         self._max_seq_len = 0
+        self._choices: ChoicesBySubject = {}
 
     @property
     def decoder(self) -> Any:
@@ -182,6 +185,11 @@ class DecoderState:
             self._graphs = {}
             self._capture_sizes = capture_sizes
             self._max_seq_len = max_seq_len
+        choices = choices_in_force(runtime_for(pool.device))
+        if choices != self._choices:
+            # Tuning has picked other kernels than those in the graphs.
+            self._graphs = {}
+            self._choices = choices
         if not scope.allows(with_head=False):
             logger.info("Decode steps run without CUDA graphs until the model's hooks are removed")
             self.dependent_launch.decide_without_check(pool.device, "hooks kept it from its check")
