@@ -40,6 +40,8 @@ VALUES_TESTS = StageTests(
     markers="kernel or gpu_values",
     files=(
         "tests/backends/triton/**/test_*.py",
+        "tests/backends/vendor/test_check.py",
+        "tests/backends/vendor/test_values.py",
         "tests/**/test_on_kernels.py",
         "tests/bench/test_block_check.py",
         "tests/decoder/test_as_a_module.py",
