@@ -46,6 +46,7 @@ def test_the_probe_and_the_getters():
     }
     assert names == {
         "get_b12x_blockscaled": "b12x.gemm.blockscaled",
+        "get_b12x_dense_mla": "b12x.attention.dense_mla",
         "get_b12x_fused_moe": "b12x.moe.fused_moe",
         "get_b12x_intrinsics": "b12x._lib.intrinsics",
         "get_b12x_mxfp8_linear": "b12x.gemm.mxfp8_linear",

@@ -9,6 +9,7 @@ from glowplug.backends.b12x.hooks import compile_hooks
 from glowplug.backends.b12x.library import (
     State,
     get_b12x_blockscaled,
+    get_b12x_dense_mla,
     get_b12x_fused_moe,
     get_b12x_intrinsics,
     get_b12x_mxfp8_linear,
@@ -27,6 +28,7 @@ from glowplug.target import Target
 
 __all__ = [
     "get_b12x_blockscaled",
+    "get_b12x_dense_mla",
     "get_b12x_fused_moe",
     "get_b12x_intrinsics",
     "get_b12x_mxfp8_linear",

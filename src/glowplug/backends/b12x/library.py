@@ -11,6 +11,7 @@ from functools import cache
 from types import ModuleType
 
 from glowplug._util.text import printable
+from glowplug.backends.b12x.requirements import first_missing
 from glowplug.target import Target
 
 logger = logging.getLogger(__name__)
@@ -19,14 +20,6 @@ ARCHITECTURES = (120, 121)
 # The environment variable that turns b12x off, and the values that do so.
 SWITCH = "GLOWPLUG_B12X"
 _OFF_VALUES = ("0", "false", "no", "off")
-# The modules that a supported version has, and what our plans call in each. Versions are told apart
-# by these, because b12x has no version attribute and FlashInfer's copy has no package record.
-_REQUIRED_NAMES = {
-    "preparation": (),
-    "gemm.blockscaled": ("mm", "mm_block_fp8", "mm_mxfp4", "mm_nvfp4", "pack_weight"),
-    "attention.paged": ("Caps", "decode_graph_capacity", "extend_graph_capacity", "plan", "run"),
-    "moe.fused_moe": ("Caps", "bind", "plan", "plan_weights", "prepare_weights", "run"),
-}
 
 
 class State(StrEnum):
@@ -113,7 +106,7 @@ def _probe_installation() -> Probe:
         if _is_bare_folder(module_spec):
             folder = next(iter(module_spec.submodule_search_locations or ()))
             return Probe(State.BROKEN, f"b12x is broken: {folder} is a folder with no package")
-        missing = _first_missing_name()
+        missing = first_missing()
     except (Exception, SystemExit) as error:
         logger.debug("importing b12x failed", exc_info=True)
         cause = printable(f"{type(error).__name__}: {error}")
@@ -123,25 +116,6 @@ def _probe_installation() -> Probe:
         return Probe(State.UNSUPPORTED_VERSION, reason)
     logger.debug("using b12x from %s", module_spec.origin)
     return Probe(State.USABLE)
-
-
-def _first_missing_name() -> str | None:
-    """Return the first required module or function that b12x lacks. Other failures raise."""
-    for submodule, names in _REQUIRED_NAMES.items():
-        module_name = f"b12x.{submodule}"
-        try:
-            module = importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            if error.name == module_name or module_name.startswith(f"{error.name}."):
-                return module_name
-            # The module is there, but something that it imports is not.
-            raise
-        for name in names:
-            if name not in dir(module):
-                return f"{module_name}.{name}"
-            # b12x imports CUTLASS at the first use of an attribute. If that fails, it must be now.
-            getattr(module, name)
-    return None
 
 
 def _import_or_none(module_name: str) -> ModuleType | None:
@@ -203,3 +177,12 @@ def get_b12x_paged_attention() -> ModuleType | None:
         The module `b12x.attention.paged`, or None if it cannot be imported.
     """
     return _import_or_none("b12x.attention.paged")
+
+
+def get_b12x_dense_mla() -> ModuleType | None:
+    """Import b12x's paged attention for MLA, in the absorbed form. No layer of Glowplug uses it.
+
+    Returns:
+        The module `b12x.attention.dense_mla`, or None if it cannot be imported.
+    """
+    return _import_or_none("b12x.attention.dense_mla")
