@@ -4,6 +4,7 @@ A dry run launches nothing, so b12x's functions return unwritten memory. After `
 of them is followed by one of the `_fill_*` functions here, which writes the result.
 """
 
+import math
 import weakref
 from functools import wraps
 
@@ -118,7 +119,8 @@ def _decode_packed_weight(packed):
     return nvfp4_matrix(packed.values, scales_in_storage_order) * packed.global_scale
 
 
-def _fill_attention(_, binding):
+def _fill_attention(result, binding):
+    _, lse_in_scratch = result
     tables = binding.scratch
     assert tables.page_table.min() >= 0
     assert tables.page_table.max() < len(binding.k_cache)
@@ -130,7 +132,9 @@ def _fill_attention(_, binding):
         start = max(starts[seq], end - length)
         if start == end:
             continue
-        out = _attend_one_sequence(binding, seq, binding.q[start:end])
+        out, lse = _attend_one_sequence(binding, seq, binding.q[start:end])
+        # The reference's log-sum-exp is natural, and that of the kernels is in base 2.
+        lse_in_scratch[start:end] = lse / math.log(2)
         # They read whole tiles of V and weigh the unused slots by zero, so a NaN there spreads.
         last_page = tables.page_table[seq, (length - 1) // page_size]
         binding.output[start:end] = out + 0 * binding.v_cache[last_page].float().sum()
@@ -140,7 +144,7 @@ def _attend_one_sequence(binding, seq, q):
     from b12x.attention.paged.reference import paged_attention_reference
 
     tables, only_seq = binding.scratch, slice(seq, seq + 1)
-    out, _ = paged_attention_reference(
+    return paged_attention_reference(
         q,
         binding.k_cache,
         binding.v_cache,
@@ -152,7 +156,6 @@ def _attend_one_sequence(binding, seq, q):
         window_left=tables.plan.window_left,
         attention_sink_bias=binding.attention_sink_bias,
     )
-    return out
 
 
 def _fill_moe(_, binding):

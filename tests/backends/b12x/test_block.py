@@ -10,6 +10,7 @@ from glowplug.decoder import DecoderBlock
 from glowplug.errors import FallbackWarning
 from glowplug.jit.runtime import runtime_for
 from tests.backends.b12x.checks import SMALL_LIMITS
+from tests.backends.b12x.conftest import capturing
 from tests.decoder.support import (
     DESIGNS,
     make_block,
@@ -72,6 +73,36 @@ def test_a_warm_block_computes_what_its_layers_do(design, late):
     gp.warm_up(block, **SMALL_LIMITS)
     assert [layer.backend for layer in block.layers()] == ["b12x"] * len(block.layers())
     check_block(design, block)
+    assert not late
+
+
+def test_attention_is_fused_with_rope_wherever_triton_takes_it(record, late, monkeypatch):
+    block = make_block(DENSE, "auto", GPU)
+    gp.warm_up(block, **SMALL_LIMITS)
+    assert block.attention.backend == "b12x"
+    sequences = random_sequences(DENSE, STEPS)
+    runtime, launched = runtime_for(GPU), []
+    launch = runtime.launch
+
+    def note(binary, *arguments):
+        launched.append(binary.name)
+        launch(binary, *arguments)
+
+    def run_and_list_kernels():
+        launched.clear()
+        with gp.freeze():
+            result = torch.cat(run_in_steps(DENSE, [block], None, sequences, STEPS)).float()
+        return result, " ".join(launched)
+
+    monkeypatch.setattr(runtime, "launch", note)
+    eager, eager_kernels = run_and_list_kernels()
+    with capturing():
+        captured, captured_kernels = run_and_list_kernels()
+    assert "rope_attention" in eager_kernels
+    assert "enter_bucket" not in eager_kernels
+    assert "rope_attention" not in captured_kernels
+    assert "enter_bucket" in captured_kernels
+    assert (eager - captured).norm() < 0.02 * eager.norm()
     assert not late
 
 

@@ -147,31 +147,6 @@ def test_other_attention_sizes_compile(record, heads, kv_heads, head_dim, page_s
     assert_built_for_sm120(record)
 
 
-def test_auto_leaves_to_triton_what_b12x_would_compile_for(record):
-    layer = layers.attention("auto")
-    assert layer.backend == "b12x"
-    gp.warm_up(layer, max_tokens=9, max_seqs=1, max_seq_len=MAX_SEQ_LEN)
-    q, k_cache, v_cache, *tables = Batch.make(layer.spec, [(1, 70)]).on("cpu")
-    head_major_k = k_cache.transpose(1, 2).contiguous().transpose(1, 2)
-    head_major_v = v_cache.transpose(1, 2).contiguous().transpose(1, 2)
-    head_major = (q, head_major_k, head_major_v, *tables)
-    too_wide = Batch.make(layer.spec, [(1, 70)], width=40).on("cpu")
-    few_queries = Batch.make(layer.spec, [(4, 70)]).on("cpu")
-    for inputs in head_major, too_wide, few_queries:
-        record.launches.clear()
-        with nothing_compiles():
-            layer(*inputs, max_query_len=len(inputs[0]))
-        # Our Triton kernel ran, and none of b12x's.
-        assert ("attention", None) in record.launches
-        assert not launched_object_files(record)
-
-    pinned = layers.attention("b12x")
-    with pytest.raises(ValueError, match="b12x needs k_cache and v_cache"):
-        pinned(*head_major, max_query_len=1)
-    with gp.freeze(), pytest.raises(gp.LateCompileError, match="b12x attention"):
-        pinned(*too_wide, max_query_len=1)
-
-
 def test_freeze_names_a_bucket_that_was_not_warmed(record):
     layer, w, _ = layers.linear("fp8")
     gp.warm_up(layer, max_tokens=4)

@@ -57,3 +57,24 @@ def test_attention(new):
 
     batch = Batch.make(make().spec, [(new, 700), (1, 17)])
     replays_what_is_loaded(make, [*batch.on("cpu"), new])
+
+
+@pytest.mark.parametrize("backend", ["auto", "b12x"])
+@pytest.mark.parametrize("new", [1, 600])
+def test_attention_in_a_graph_follows_new_lengths_and_gives_the_log_sum_exp(backend, new):
+    layer = layers.attention(backend, sinks=torch.linspace(-2, 5, 8))
+    gp.warm_up(layer, max_tokens=1024, max_seqs=2, max_seq_len=8192)
+    assert layer.backend == "b12x"
+    batch = Batch.make(layer.spec, [(new, 8000), (1, 17)])
+    expected, expected_lse = batch.expected_with_lse(layer)
+    q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q = batch.on("cuda")
+    lengths = seq_lens.clamp(max=new)
+    graph = torch.cuda.CUDAGraph()
+    with gp.freeze(), torch.cuda.graph(graph):
+        out, lse = layer(
+            q, k_cache, v_cache, page_table, lengths, cu_seqlens_q, new, return_lse=True
+        )
+    lengths.copy_(seq_lens)
+    graph.replay()
+    assert_rows_close(out, expected, 3e-2)
+    torch.testing.assert_close(lse.cpu(), expected_lse, atol=0.05, rtol=0)

@@ -1,5 +1,7 @@
 """Warmup's trial runs pass correct kernels, and take a layer off b12x if one is wrong."""
 
+import math
+
 import pytest
 import torch
 
@@ -95,13 +97,60 @@ def replay_the_captured_inputs(call, change_inputs):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: layers.linear("fp8")[0], lambda: layers.moe("nvfp4")[0]],
-    ids=["gemm", "moe"],
+    [lambda: layers.linear("fp8")[0], lambda: layers.moe("nvfp4")[0], layers.attention],
+    ids=["gemm", "moe", "attention"],
 )
 def test_a_graph_that_ignores_new_inputs_fails_the_check(monkeypatch, make):
     monkeypatch.setattr(graphs, "capture_and_replay", replay_the_captured_inputs)
     with pytest.raises(gp.WarmupError, match=r"in a CUDA graph, for tokens<=1\b.* off by"):
         gp.warm_up(make(), **SMALL_LIMITS)
+
+
+@pytest.mark.parametrize("window", [None, pytest.param(1500, marks=pytest.mark.full)])
+def test_attention_is_checked_at_the_longest_context_on_a_small_cache(monkeypatch, window):
+    from b12x.attention import paged
+
+    real_run, calls = paged.run, []
+
+    def run(*, binding):
+        calls.append((binding.scratch.cache_seqlens.max().item(), len(binding.k_cache)))
+        return real_run(binding=binding)
+
+    monkeypatch.setattr(paged, "run", run)
+    gp.warm_up(layers.attention(window=window), max_tokens=1, max_seqs=1, max_seq_len=2000)
+    (short, _), (longest, cache_pages) = calls
+    assert short < 2000 - 64 < longest
+    # K and V are interleaved, so b12x counts each page twice.
+    assert cache_pages // 2 * 64 < short + 2 * 64
+
+
+def test_a_kernel_that_misses_the_middle_of_a_long_context_fails_the_check(monkeypatch):
+    from b12x.attention import paged
+
+    real_run = paged.run
+
+    def run(*, binding):
+        # The short call has 18 pages, so only the long one reads these.
+        binding.scratch.page_table[:, 19:23] = 0
+        return real_run(binding=binding)
+
+    monkeypatch.setattr(paged, "run", run)
+    with pytest.raises(gp.WarmupError, match=r"in a CUDA graph.* off by 0\."):
+        gp.warm_up(layers.attention(), max_tokens=1, max_seqs=1, max_seq_len=2000)
+
+
+def test_a_log_sum_exp_in_another_base_fails_the_check(monkeypatch):
+    from b12x.attention import paged
+
+    real_run = paged.run
+
+    def run(*, binding):
+        out, lse = real_run(binding=binding)
+        return out, lse * math.log(2)
+
+    monkeypatch.setattr(paged, "run", run)
+    with pytest.raises(gp.WarmupError, match="its log-sum-exp is off by"):
+        gp.warm_up(layers.attention(), max_tokens=1, max_seqs=1, max_seq_len=2000)
 
 
 def test_a_pinned_layer_raises_and_stays_unusable(inject_fault):

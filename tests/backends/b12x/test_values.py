@@ -42,6 +42,19 @@ def with_awkward_strides(q, k_cache, v_cache, *tables):
     return unaligned_q, k_cache, v_cache, *strided_tables
 
 
+def check_out_and_lse(layer, batch, max_query_len):
+    expected, expected_lse = batch.expected_with_lse(layer)
+    inputs = batch.on("cpu")
+    out = torch.full_like(batch.q, torch.nan)
+    layer(*inputs, max_query_len=max_query_len, out=out)
+    assert_rows_close(out, expected)
+
+    out.fill_(torch.nan)
+    _, lse = layer(*inputs, max_query_len=max_query_len, out=out, return_lse=True)
+    assert_rows_close(out, expected)
+    torch.testing.assert_close(lse, expected_lse, atol=0.02, rtol=0)
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("name", layers.ATTENTIONS)
 def test_attention(name, queries):
@@ -52,7 +65,8 @@ def test_attention(name, queries):
     check_attention(layer, around_a_page_end, max_query_len=queries)
 
     without_keys_or_queries = [(1, 5), (1, 0), (0, 0), (queries, 9), (0, 7)]
-    check_attention(layer, without_keys_or_queries, max_query_len=queries, padding=3, width=17)
+    batch = Batch.make(layer.spec, without_keys_or_queries, padding=3, width=17)
+    check_out_and_lse(layer, batch, max_query_len=queries)
 
     sequences = [(queries, 130), (1, 64), (1, 3)]
     check_attention(layer, sequences, max_query_len=queries, rearrange=with_awkward_strides)
@@ -62,7 +76,7 @@ def test_a_batch_of_many_sequences_is_extended_in_groups():
     layer = layers.attention()
     gp.warm_up(layer, max_tokens=1, max_seqs=1, max_seq_len=2000)
     sequences = [(seq % 3, 4 + seq) for seq in range(70)]
-    check_attention(layer, sequences, max_query_len=2, width=32)
+    check_out_and_lse(layer, Batch.make(layer.spec, sequences, width=32), max_query_len=2)
 
 
 def test_only_unused_slots_that_are_not_finite_change():

@@ -202,7 +202,7 @@ def test_every_call_within_the_limits_has_a_warm_bucket(seed):
     assert {moe._bucket(tokens) for tokens in range(1, limits.tokens + 1)} == set(
         moe.buckets(limits)
     )
-    attention = b12x.adapter(gp.AttentionSpec(8, 2, 128), runtime)
+    attention = b12x.adapter(gp.AttentionSpec(8, 2, 128), runtime).pin()
     attention.warmup_unit(limits).compile.try_out()
     pages = math.ceil(limits.max_seq_len / 64)
     for _ in range(200):

@@ -3,6 +3,7 @@
 The interpreter and the simulator refuse every access outside a launch's tensors.
 """
 
+import math
 import random
 
 import pytest
@@ -204,8 +205,17 @@ def test_b12x_is_given_only_sound_metadata(device, longest, seed):
     assert 0 <= new_starts[0] <= new_starts[-1] <= (8 if decode else tokens)
 
     leave = LEAVE_BUCKET.binary(
-        rows_ptr=rows_dtype, out_ptr=BF16, lens_ptr=index, starts_ptr=index, warps=4
+        rows_ptr=rows_dtype,
+        out_ptr=BF16,
+        **dict.fromkeys(("rows_lse_ptr", "out_lse_ptr", "sinks_ptr"), torch.float32),
+        lens_ptr=index,
+        starts_ptr=index,
+        warps=4,
     )
     out = torch.ones_like(q)
-    launch(leave, (tokens, 1, 1), rows, out, lens, starts, seqs, max_keys, 128)
+    rows_lse = q.new_ones((2, 8 if decode else tokens), dtype=torch.float32).T
+    lse, sinks = rows_lse.new_full((tokens, 2), torch.nan), rows_lse.new_full((2,), 5)
+    pointers = rows, rows_lse, out, lse, sinks, lens, starts
+    launch(leave, (tokens, 1, 1), *pointers, seqs, max_keys, 128, 2, *rows_lse.stride())
+    assert set(lse.exp().round().flatten().tolist()) <= {0, 2, round(math.exp(5))}
     assert out.isfinite().all()

@@ -1,12 +1,15 @@
 """Paged attention on b12x. Our own Triton kernels write the cache and pad each batch."""
 
 import copy
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div
+from glowplug.backends.b12x.attention_details import contests
 from glowplug.backends.b12x.attention_details.buckets import (
     MAX_EXTEND_SEQS,
     decode_bucket,
@@ -20,12 +23,23 @@ from glowplug.backends.b12x.attention_details.kv_cache import (
     find_page_step,
     view_as_contiguous,
 )
-from glowplug.backends.b12x.attention_details.padding import Batch, Padding
+from glowplug.backends.b12x.attention_details.padding import Batch, Padding, Rows
+from glowplug.backends.b12x.attention_details.planning import Planner
+from glowplug.backends.b12x.attention_details.routing import (
+    B12X,
+    DECODE,
+    PREFILL,
+    SHORT_PREFILL_TOKENS,
+    Routing,
+    check_choice,
+    most_split_seqs,
+)
 from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
 from glowplug.backends.b12x.library import get_b12x_paged_attention
 from glowplug.backends.b12x.trials import Trial
 from glowplug.backends.b12x.trials.attention import AttentionTrial
-from glowplug.backends.base import Route
+from glowplug.backends.base import Refusal, Route
+from glowplug.backends.choices import TRITON, Choice, Contest
 from glowplug.backends.triton.attention import TritonAttention
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.tables import load_table
@@ -35,20 +49,27 @@ from glowplug.ops import AttentionSpec
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
-_DECODE_ROUTE = Route(1, 1, activations="a16", method="decode, padded to a power of two sequences")
-# b12x's `window_left` for a query that sees all earlier keys.
-_NO_WINDOW = -1
+_PINNED_ROUTES = (
+    Route(1, 1, activations="a16", method="decode, padded to a power of two sequences"),
+    Route(2, None, activations="a16", method="extend"),
+)
 
 
 class B12xAttention(B12xPlan[AttentionSpec]):
     """Runs a call in the smallest warm bucket that holds it.
 
-    Unless the plan is pinned, three kinds of call go to Triton's attention instead:
+    Unless the plan is pinned, these calls go to Triton's attention instead:
 
+    - decode and short prefills outside a CUDA graph, where b12x's host code would set the pace;
+    - the sizes that `Routing` gives to Triton;
     - a few queries per sequence, as in speculative decoding. On a long context they need the keys
       split across SMs, which b12x's extend never does;
     - caches whose strides b12x cannot take;
-    - calls beyond the warmed limits, for which b12x would compile.
+    - calls that no warm bucket holds. So a capture never meets work that b12x does at first use,
+      although the run before it went to Triton.
+
+    Attributes:
+        triton_plan: The plan that takes those calls, or None if this one is pinned.
     """
 
     # A fused block's kernels may write the cache in place of `write`.
@@ -57,35 +78,61 @@ class B12xAttention(B12xPlan[AttentionSpec]):
     def __init__(self, spec: AttentionSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self._api: Any = get_b12x_paged_attention()
-        self._triton = TritonAttention(spec, runtime, load_table(runtime.target.arch))
+        self._planner = Planner(self._api, spec, runtime.device)
         self._decode_padding = Padding(spec, runtime, decode=True)
         self._extend_padding = Padding(spec, runtime, decode=False)
         self._pinned = False
-        # Our window counts the query's own key, and b12x's does not.
-        self._window_left = _NO_WINDOW if spec.window is None else spec.window - 1
-        self.write = self._triton.write
-        self.routes = self._unpinned_routes()
-        self.notes = (
-            "Triton takes caches whose pages are not contiguous, and calls beyond warmup",
+        self._share_calls(
+            TritonAttention(spec, runtime, load_table(runtime.target.arch)),
+            Routing(most_split_seqs(spec, runtime.target.sm_count)),
         )
 
-    def _unpinned_routes(self) -> tuple[Route, ...]:
-        split_len = self._triton.split_len
-        if split_len <= 1:
-            return _DECODE_ROUTE, Route(2, None, activations="a16", method="extend")
-        return (
-            _DECODE_ROUTE,
-            Route(2, split_len, activations="a16", method="Triton's decode, keys split across SMs"),
-            Route(split_len + 1, None, activations="a16", method="extend"),
-        )
+    def _share_calls(self, triton: TritonAttention, routing: Routing) -> None:
+        self._triton = triton
+        self._routing = routing
+        self.write = triton.write
+        self.routes = routing.routes(triton.split_len)
+        self.notes = routing.notes()
+
+    @property
+    def triton_plan(self) -> TritonAttention | None:
+        return None if self._pinned else self._triton
 
     def pin(self) -> Self:
         # The copy is shallow, so both plans share their prepared and warm buckets.
         pinned = copy.copy(self)
         pinned._pinned = True
-        pinned.routes = _DECODE_ROUTE, Route(2, None, activations="a16", method="extend")
+        pinned.routes = _PINNED_ROUTES
         pinned.notes = ()
         return pinned
+
+    def contests(self, limits: Limits) -> Sequence[Contest]:
+        if self._pinned:
+            return ()
+        return contests.list_contests(self._routing, self._triton, limits)
+
+    def challengers(self, choice: Choice) -> Sequence[Choice]:
+        if self._pinned:
+            return ()
+        if contests.is_for_triton(choice):
+            variants = self._triton.challengers(contests.to_triton(choice))
+            return [replace(variant, phase=choice.phase) for variant in variants]
+        return [replace(choice, kernel=TRITON if choice.kernel == B12X else B12X)]
+
+    def with_choices(self, choices: Sequence[Choice]) -> Self:
+        if self._pinned:
+            for choice in choices:
+                if choice.kernel != B12X:
+                    raise Refusal(f"a layer pinned to b12x cannot run on {choice.kernel!r:.40}")
+                check_choice(choice)
+            return self
+        tiles = [contests.to_triton(each) for each in choices if contests.is_for_triton(each)]
+        moves = [each for each in choices if not contests.is_for_triton(each)]
+        triton = self._triton.with_choices(tiles) if tiles else self._triton
+        # As in `pin`, both plans share their buckets.
+        tuned = copy.copy(self)
+        tuned._share_calls(triton, self._routing.with_choices(moves))
+        return tuned
 
     def _table_width(self, limits: Limits) -> int:
         return ceil_div(limits.max_seq_len, self.spec.page_size)
@@ -95,17 +142,27 @@ class B12xAttention(B12xPlan[AttentionSpec]):
         buckets = decode_buckets(limits, pages)
         if limits.tokens > 1:
             buckets += extend_buckets(limits, pages)
-        return buckets
+        return [bucket for bucket in buckets if self._may_use(bucket)]
+
+    def _may_use(self, bucket: Bucket) -> bool:
+        phase = DECODE if is_decode(bucket) else PREFILL
+        return self._pinned or self._routing.kernel_at(phase, bucket.tokens) == B12X
 
     def helpers(self, limits: Limits) -> list[Binary]:
-        binaries = list(self._decode_padding.binaries)
-        if limits.tokens > 1:
-            binaries += self._extend_padding.binaries
+        binaries: list[Binary] = []
+        for bucket in self.buckets(limits):
+            binaries += self._padding_for(bucket).binaries
         if self._pinned:
             binaries.append(self._triton.writer)
         else:
             binaries += self._triton.binaries(limits)
         return binaries
+
+    def _padding_for(self, bucket: Bucket) -> Padding:
+        return self._decode_padding if is_decode(bucket) else self._extend_padding
+
+    def other_scratch_bytes(self, limits: Limits) -> int:
+        return 0 if self._pinned else self._triton.scratch_bytes(limits)
 
     def scratch_bytes(self, bucket: Bucket) -> int:
         spec = self.spec
@@ -122,86 +179,7 @@ class B12xAttention(B12xPlan[AttentionSpec]):
         return AttentionTrial(self, checks)
 
     def _prepare(self, bucket: Bucket) -> Any:
-        if is_decode(bucket):
-            return self._prepare_decode(bucket)
-        return self._prepare_extend(bucket)
-
-    def _prepare_decode(self, bucket: Bucket) -> Any:
-        capacity = self._api.decode_graph_capacity(
-            **self._layer_arguments(),
-            q_dtype=self.spec.dtype,
-            batch=bucket.seqs,
-            max_cache_page_count=bucket.pages,
-            window_left=self._window_left,
-        )
-        b12x_plan = self._make_b12x_plan(
-            bucket,
-            mode="decode",
-            max_work_items=capacity.max_work_items,
-            max_partial_rows=capacity.max_partial_rows,
-        )
-        b12x_plan.prepare_decode_graph_replay_state(
-            batch=bucket.seqs, max_page_table_width=bucket.pages, window_left=self._window_left
-        )
-        return b12x_plan
-
-    def _prepare_extend(self, bucket: Bucket) -> Any:
-        capacity = self._api.extend_graph_capacity(
-            **self._layer_arguments(),
-            q_dtype=self.spec.dtype,
-            batch=bucket.seqs,
-            max_cache_page_count=bucket.pages,
-            window_left=self._window_left,
-            total_q_capacity=bucket.tokens,
-        )
-        b12x_plan = self._make_b12x_plan(
-            bucket, mode="extend", max_work_items=capacity.max_work_items, max_partial_rows=0
-        )
-        # b12x sizes its state from the batch with the most work. There, every context is full, and
-        # every sequence has one query except the last, which has all the rest.
-        query_offsets = [*range(bucket.seqs), bucket.tokens]
-        cu_seqlens_q = torch.tensor(query_offsets, dtype=torch.int32, device=self.runtime.device)
-        full_length = bucket.pages * self.spec.page_size
-        b12x_plan.prepare_graph_replay_state(
-            page_table=cu_seqlens_q.new_zeros((bucket.seqs, bucket.pages)),
-            cache_seqlens=cu_seqlens_q.new_full((bucket.seqs,), full_length),
-            cu_seqlens_q=cu_seqlens_q,
-            active_total_q=bucket.tokens,
-            window_left=self._window_left,
-        )
-        return b12x_plan
-
-    def _make_b12x_plan(
-        self, bucket: Bucket, *, mode: str, max_work_items: int, max_partial_rows: int
-    ) -> Any:
-        caps = self._api.Caps(
-            **self._layer_arguments(),
-            mode=mode,
-            dtype=self.spec.dtype,
-            max_total_q=bucket.tokens,
-            max_batch=bucket.seqs,
-            max_page_table_width=bucket.pages,
-            max_work_items=max_work_items,
-            max_partial_rows=max_partial_rows,
-            num_cache_pages=bucket.pages,
-            # Even for eager calls: without this, b12x reads the lengths on the host.
-            use_cuda_graph=True,
-            copy_runtime_metadata=False,
-        )
-        return self._api.plan(caps)
-
-    def _layer_arguments(self) -> dict[str, Any]:
-        """Return the description of the layer that all of b12x's planning functions take."""
-        spec = self.spec
-        return {
-            "device": self.runtime.device,
-            "kv_dtype": spec.kv_dtype,
-            "num_q_heads": spec.num_heads,
-            "num_kv_heads": spec.num_kv_heads,
-            "head_dim_qk": spec.head_dim,
-            "head_dim_vo": spec.head_dim,
-            "page_size": spec.page_size,
-        }
+        return self._planner.prepare(bucket)
 
     def _warm_bucket(self, decode: bool, tokens: int, seqs: int, pages: int) -> Bucket | None:
         """Return the smallest warm bucket that holds a call, if there is one."""
@@ -223,9 +201,57 @@ class B12xAttention(B12xPlan[AttentionSpec]):
             return decode_bucket(seqs=seqs, pages=pages)
         return extend_bucket(tokens=tokens, seqs=seqs, pages=pages)
 
-    def run(
+    def hands_to_triton(self, tokens: int, page_table: Tensor, max_query_len: int) -> bool:
+        """Whether a call of these sizes, made now, would go to `triton_plan` with any cache."""
+        if self._pinned:
+            return False
+        longest_query = min(max_query_len, tokens)
+        decode = longest_query == 1
+        is_short = decode or tokens <= SHORT_PREFILL_TOKENS
+        if is_short and (self.offline or not torch.cuda.is_current_stream_capturing()):
+            return True
+        if 1 < longest_query <= self._triton.split_len:
+            return True
+        seqs, pages = page_table.shape
+        phase, size = (DECODE, seqs) if decode else (PREFILL, tokens)
+        if self._routing.kernel_at(phase, size) != B12X:
+            return True
+        return self._warm_bucket(decode, tokens, seqs, pages) is None
+
+    def run(self, buffers: Buffers, *inputs: Any) -> Tensor:
+        """q: [tokens, num_heads, head_dim] -> the same shape. See `AttentionPlan.run`."""
+        call = self._as_b12x_call(*inputs)
+        if call is None:
+            return self._triton.run(buffers, *inputs)
+        bucket, batch, cache = call
+        out = batch.q.new_empty(batch.q.shape)
+        self.run_in_bucket(bucket, buffers, batch, cache, out)
+        return out
+
+    def run_into(self, out: Tensor, buffers: Buffers, *inputs: Any) -> None:
+        call = self._as_b12x_call(*inputs)
+        if call is None:
+            self._triton.run_into(out, buffers, *inputs)
+            return
+        bucket, batch, cache = call
+        self.run_in_bucket(bucket, buffers, batch, cache, out)
+
+    def run_with_lse(
+        self, buffers: Buffers, *inputs: Any, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the result of `run`, and its float32 log-sum-exp `[tokens, num_heads]`."""
+        call = self._as_b12x_call(*inputs)
+        if call is None:
+            return self._triton.run_with_lse(buffers, *inputs, out=out)
+        bucket, batch, cache = call
+        if out is None:
+            out = batch.q.new_empty(batch.q.shape)
+        lse = batch.q.new_empty(batch.q.shape[:2], dtype=torch.float32)
+        self.run_in_bucket(bucket, buffers, batch, cache, out, lse)
+        return out, lse
+
+    def _as_b12x_call(
         self,
-        buffers: Buffers,
         q: Tensor,
         k_cache: Tensor,
         v_cache: Tensor,
@@ -233,65 +259,74 @@ class B12xAttention(B12xPlan[AttentionSpec]):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int,
-    ) -> Tensor:
+    ) -> tuple[Bucket, Batch, KvCache] | None:
+        """Return the inputs in the form that `run_in_bucket` takes, or None if Triton runs them."""
         tokens = q.shape[0]
-        seqs, pages = page_table.shape
-        longest_query = min(max_query_len, tokens)
-        decode = longest_query == 1
+        if self.hands_to_triton(tokens, page_table, max_query_len):
+            return None
         page_step = find_page_step(k_cache, v_cache)
-        bucket = self._warm_bucket(decode, tokens, seqs, pages)
-
-        if not self._pinned:
-            needs_split_keys = 1 < longest_query <= self._triton.split_len
-            beyond_warmup = bucket is None and len(self._warm) > 0
-            if needs_split_keys or page_step is None or beyond_warmup:
-                return self._triton.run(
-                    buffers, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
-                )
-
         if page_step is None:
+            if not self._pinned:
+                return None
             raise ValueError(
                 "b12x needs k_cache and v_cache to have equal strides and contiguous, aligned "
                 f"pages that lie whole pages apart; got {k_cache.stride()} and {v_cache.stride()}"
             )
+        seqs, pages = page_table.shape
+        decode = min(max_query_len, tokens) == 1
+        bucket = self._warm_bucket(decode, tokens, seqs, pages)
         if bucket is None:
             bucket = self._new_bucket(decode, tokens, seqs, pages)
         batch = Batch(q, page_table, seq_lens, cu_seqlens_q)
-        cache = view_as_contiguous(k_cache, v_cache, page_step)
-        return self.run_in_bucket(bucket, buffers, batch, cache)
+        return bucket, batch, view_as_contiguous(k_cache, v_cache, page_step)
 
     def run_in_bucket(
-        self, bucket: Bucket, buffers: Buffers, batch: Batch, cache: KvCache
-    ) -> Tensor:
-        """Pad `batch` to `bucket`, run b12x on it, and return the rows of the original batch."""
+        self,
+        bucket: Bucket,
+        buffers: Buffers,
+        batch: Batch,
+        cache: KvCache,
+        out: Tensor,
+        lse: Tensor | None = None,
+    ) -> None:
+        """Pad `batch` to `bucket`, run b12x on it, and write the rows of the original batch."""
         decode = is_decode(bucket)
-        padding = self._decode_padding if decode else self._extend_padding
+        padding = self._padding_for(bucket)
         num_seqs = batch.page_table.shape[0]
         with self.on_device():
             b12x_plan = self.prepared(bucket, batch.q.shape[0])
             batch = _with_supported_strides(batch, decode)
             padded = padding.allocate(bucket, batch)
-            out = batch.q.new_empty(batch.q.shape)
-            padded_out = out.new_empty(padded.q.shape) if decode else out
+            padded_out = out.new_empty(padded.q.shape) if decode else out.detach()
+            # b12x leaves its log-sum-exp in the scratch, so all passes must use the same one.
+            scratch_bytes = 0 if self.offline else b12x_plan.layout.nbytes
+            scratch = out.new_empty((scratch_bytes,), dtype=torch.uint8)
             # There is one pass, unless an extend batch has more than `MAX_EXTEND_SEQS` sequences.
             for first_seq in range(0, num_seqs, bucket.seqs):
                 padding.pad(batch, padded, cache, first_seq)
-                if not self.offline:
-                    self._run_b12x(b12x_plan, buffers, padded, cache, out=padded_out)
-            padding.unpad(batch, padded_out, out)
-        return out
+                b12x_lse = self._run_b12x(b12x_plan, buffers, padded, cache, scratch, padded_out)
+            padding.unpad(batch, Rows(padded_out, b12x_lse), out, lse, buffers.get("sinks"))
 
     def _run_b12x(
-        self, b12x_plan: Any, buffers: Buffers, padded: Batch, cache: KvCache, *, out: Tensor
-    ) -> None:
-        cache_scales = {}
+        self,
+        b12x_plan: Any,
+        buffers: Buffers,
+        padded: Batch,
+        cache: KvCache,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> Tensor:
+        """Fill `out`, and return a view of the log-sum-exp `[rows, num_heads]`, in base 2."""
+        if self.offline:
+            return out.new_empty(out.shape[:2], dtype=torch.float32)
+        k_descale = v_descale = None
         if self.spec.fp8_cache:
             # b12x takes a scale for each sequence.
             num_seqs = padded.seq_lens.shape[0]
-            cache_scales["k_descale"] = buffers["k_scale"].expand(num_seqs)
-            cache_scales["v_descale"] = buffers["v_scale"].expand(num_seqs)
+            k_descale = buffers["k_scale"].expand(num_seqs)
+            v_descale = buffers["v_scale"].expand(num_seqs)
         binding = b12x_plan.bind(
-            scratch=out.new_empty((b12x_plan.layout.nbytes,), dtype=torch.uint8),
+            scratch=scratch,
             q=padded.q,
             k_cache=cache.k,
             v_cache=cache.v,
@@ -300,10 +335,12 @@ class B12xAttention(B12xPlan[AttentionSpec]):
             cache_seqlens=padded.seq_lens,
             cu_seqlens_q=padded.cu_seqlens_q,
             attention_sink_bias=buffers.get("sinks"),
-            window_left=self._window_left,
-            **cache_scales,
+            window_left=self._planner.window_left,
+            k_descale=k_descale,
+            v_descale=v_descale,
         )
-        self._api.run(binding=binding)
+        _, lse = self._api.run(binding=binding)
+        return lse
 
 
 def _with_supported_strides(batch: Batch, decode: bool) -> Batch:

@@ -90,6 +90,10 @@ class B12xPlan(Plan, Generic[S]):
         """Return the Triton binaries that a call within `limits` may launch."""
         return []
 
+    def other_scratch_bytes(self, limits: Limits) -> int:
+        """Return a bound on the temporary memory of a call that it hands to another back end."""
+        return 0
+
     def _prepare(self, bucket: Bucket) -> Any:
         """Return b12x's plan for a bucket, if b12x does not keep it itself."""
 
@@ -110,11 +114,13 @@ class B12xPlan(Plan, Generic[S]):
         buckets = tuple(self.buckets(limits))
         binaries = tuple(dict.fromkeys(self.helpers(limits)))
         gpu = Gpu.of(self.runtime, self.spec)
+        scratch_sizes = [self.other_scratch_bytes(limits), *map(self.scratch_bytes, buckets)]
+        for_one_token = self.helpers(Limits(max_tokens=1))
         load = LoadBinaries(
             self.runtime,
             binaries,
-            scratch_bytes=max(self.scratch_bytes(bucket) for bucket in buckets),
-            decode=tuple(self.helpers(Limits(max_tokens=1))),
+            scratch_bytes=max(scratch_sizes),
+            decode=tuple(binary for binary in binaries if binary in for_one_token),
             jobs=tuple(BucketJob(gpu, self.spec, bucket) for bucket in buckets),
             try_out=partial(self._warm_up, buckets),
         )
@@ -138,7 +144,7 @@ class B12xPlan(Plan, Generic[S]):
         except Exception as error:
             cause = str(error) if isinstance(error, TrialError) else f"{error!r:.300}"
             raise TrialError(f"b12x failed its check: {cause}", in_use=bool(self._warm)) from error
-        # In place, since a pinned copy of the plan shares the list.
+        # In place, since pinned and tuned copies of the plan share the list.
         self._warm[:] = sorted({*self._warm, *cold})
 
 

@@ -21,29 +21,38 @@ def is_decode(bucket: Bucket) -> bool:
     return bucket.tokens == bucket.seqs
 
 
+def decode_sizes(seqs: int) -> list[int]:
+    """Return the decode buckets' numbers of sequences, up to the first that holds `seqs`."""
+    return ladder(1, _DECODE_GROWTH, seqs)
+
+
+def extend_sizes(tokens: int) -> list[int]:
+    """Return the extend buckets' numbers of tokens, up to the first that holds `tokens`."""
+    return ladder(_MIN_EXTEND_TOKENS, _EXTEND_GROWTH, tokens)
+
+
 def decode_bucket(*, seqs: int, pages: int) -> Bucket:
     """Return the smallest decode bucket for `seqs` sequences, with a page table `pages` wide."""
-    padded_seqs = ladder(1, _DECODE_GROWTH, seqs)[-1]
+    padded_seqs = decode_sizes(seqs)[-1]
     return Bucket(tokens=padded_seqs, seqs=padded_seqs, pages=pages)
 
 
 def extend_bucket(*, tokens: int, seqs: int, pages: int) -> Bucket:
     """Return the smallest extend bucket for a batch, with a page table `pages` wide."""
-    padded_tokens = ladder(_MIN_EXTEND_TOKENS, _EXTEND_GROWTH, tokens)[-1]
+    padded_tokens = extend_sizes(tokens)[-1]
     padded_seqs = ladder(1, _EXTEND_GROWTH, min(seqs, MAX_EXTEND_SEQS))[-1]
     return Bucket(tokens=padded_tokens, seqs=padded_seqs, pages=pages)
 
 
 def decode_buckets(limits: Limits, pages: int) -> list[Bucket]:
     """Return the decode buckets that cover `limits`, from small to large."""
-    seq_counts = ladder(1, _DECODE_GROWTH, limits.max_seqs)
-    return [decode_bucket(seqs=seqs, pages=pages) for seqs in seq_counts]
+    return [decode_bucket(seqs=seqs, pages=pages) for seqs in decode_sizes(limits.max_seqs)]
 
 
 def extend_buckets(limits: Limits, pages: int) -> list[Bucket]:
     """Return the extend buckets that cover `limits`, from small to large."""
     buckets = []
-    for tokens in ladder(_MIN_EXTEND_TOKENS, _EXTEND_GROWTH, limits.tokens):
+    for tokens in extend_sizes(limits.tokens):
         for seqs in ladder(1, _EXTEND_GROWTH, min(limits.max_seqs, MAX_EXTEND_SEQS)):
             buckets.append(Bucket(tokens=tokens, seqs=seqs, pages=pages))
     return buckets

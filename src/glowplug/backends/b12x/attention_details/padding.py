@@ -27,6 +27,17 @@ class Batch(NamedTuple):
     cu_seqlens_q: Tensor
 
 
+class Rows(NamedTuple):
+    """What b12x has computed: a row for each sequence in decode, and for each token in extend.
+
+    out: [rows, num_heads, head_dim]
+    lse: [rows, num_heads], in base 2
+    """
+
+    out: Tensor
+    lse: Tensor
+
+
 class Padding:
     """Pads batches for one of b12x's two modes.
 
@@ -56,7 +67,10 @@ class Padding:
         )
         self._unpad = LEAVE_BUCKET.binary(
             rows_ptr=copied_rows_dtype,
+            rows_lse_ptr=torch.float32,
             out_ptr=spec.dtype,
+            out_lse_ptr=torch.float32,
+            sinks_ptr=torch.float32 if spec.sinks else None,
             lens_ptr=torch.int32,
             starts_ptr=torch.int32,
             warps=4,
@@ -101,22 +115,25 @@ class Padding:
             self._pad, grid, *inputs, *outputs, *batch_sizes, *cache_sizes, *strides
         )
 
-    def unpad(self, batch: Batch, padded_out: Tensor, out: Tensor) -> None:
-        """Copy decode's rows into `out`. In both modes, zero the rows of tokens that see no key."""
+    def unpad(
+        self, batch: Batch, rows: Rows, out: Tensor, lse: Tensor | None, sinks: Tensor | None
+    ) -> None:
+        """Copy decode's rows into `out`. In both modes, zero the rows of tokens that see no key.
+
+        Given `lse: [num_tokens, num_heads]`, also write the natural log-sum-exp there.
+        """
         spec = self._spec
         num_tokens = batch.q.shape[0]
         num_seqs, table_width = batch.page_table.shape
         max_keys = table_width * spec.page_size
         row_width = spec.num_heads * spec.head_dim
-        rows_to_copy = padded_out if self._decode else None
+        # One binary serves both kinds of call. If it is given no heads, it stores no log-sum-exp.
+        lse_heads = 0 if lse is None else spec.num_heads
+        inputs = rows.out if self._decode else None, rows.lse
+        outputs = out, rows.lse if lse is None else lse
+        tables = sinks, batch.seq_lens, batch.cu_seqlens_q
+        sizes = num_seqs, max_keys, row_width, lse_heads
+        grid = num_tokens, 1, 1
         self._runtime.launch(
-            self._unpad,
-            (num_tokens, 1, 1),
-            rows_to_copy,
-            out,
-            batch.seq_lens,
-            batch.cu_seqlens_q,
-            num_seqs,
-            max_keys,
-            row_width,
+            self._unpad, grid, *inputs, *outputs, *tables, *sizes, *rows.lse.stride()
         )

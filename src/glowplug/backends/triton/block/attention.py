@@ -4,6 +4,9 @@
     any other batch   norm_rope | attention | the same merge
     another back end  norm_rope | its own attention | the quantizer
 
+A plan of another back end may hand some calls to Triton. It then has a `triton_plan` and the method
+`hands_to_triton(tokens, page_table, max_query_len)`, and those calls take the first two lines.
+
 The merge is left out where no keys are split, and the quantizer where the operand has 16 bits.
 """
 
@@ -43,8 +46,11 @@ class BlockAttention:
         self.runtime = runtime
         self._plan: Any = plan
         self._reader = reader
+        self._triton: TritonAttention | None = getattr(plan, "triton_plan", None)
         # A subclass may run in another way.
-        self._triton = plan if type(plan) is TritonAttention else None
+        if type(plan) is TritonAttention:
+            self._triton = plan
+        self._always_triton = self._triton is plan
         self._writes_cache = getattr(plan, "uses_triton_write", False)
         self._norm_rope = NormRope(
             plan.spec, runtime, features.rope, features.rotary_dim, can_write=self._writes_cache
@@ -55,6 +61,8 @@ class BlockAttention:
         if self._triton is None:
             self.notes = ("attention is not Triton's, so RoPE takes a launch of its own",)
             return
+        if not self._always_triton:
+            self.notes = ("attention includes RoPE only in the calls that are handed to Triton",)
         try:
             self._rope_attention = RopeAttention(self._triton, self._norm_rope.recipe)
         except Refusal as refusal:
@@ -74,7 +82,7 @@ class BlockAttention:
         binaries = []
         if self._rope_attention is not None:
             binaries.append(self._rope_attention.binary)
-        if self._rope_attention is None or limits.tokens > 1:
+        if self._rope_attention is None or limits.tokens > 1 or not self._always_triton:
             binaries.append(self._norm_rope.binary)
         for activations in self._quantized_forms(limits):
             binaries += activations.binaries
@@ -95,7 +103,12 @@ class BlockAttention:
     def uses_rope_attention(self, batch: Batch, tokens: int) -> bool:
         """Whether that kernel runs this batch. Only then does `run` take a `LateNorm`."""
         is_decode = batch.max_query_len == 1 or tokens == 1
-        return is_decode and self._rope_attention is not None
+        return is_decode and self._rope_attention is not None and self._is_tritons(batch, tokens)
+
+    def _is_tritons(self, batch: Batch, tokens: int) -> bool:
+        if self._always_triton or self._triton is None:
+            return self._always_triton
+        return self._plan.hands_to_triton(tokens, batch.page_table, batch.max_query_len)
 
     def run(
         self,
@@ -114,7 +127,8 @@ class BlockAttention:
     ) -> Operand:
         """Take parts `[count, tokens, heads * head_dim]`, and return the reader's operand."""
         tokens = q_parts.shape[1]
-        if self.uses_rope_attention(batch, tokens):
+        # A warmup in the background may have changed the answer since the caller asked.
+        if late_norm is not None or self.uses_rope_attention(batch, tokens):
             assert self._rope_attention is not None
             out, pending = self._rope_attention.run(
                 buffers,
@@ -130,7 +144,6 @@ class BlockAttention:
                 late_norm,
             )
         else:
-            assert late_norm is None
             write = None
             if self._writes_cache:
                 write = CacheWrite(buffers, k_cache, v_cache, batch.slots)
@@ -155,7 +168,7 @@ class BlockAttention:
     ) -> tuple[Tensor, Splits | None]:
         """Return aligned rows `[tokens, width]`, and what is still to be merged into them."""
         _, page_table, seq_lens, starts, longest = batch
-        if self._triton is None:
+        if self._triton is None or not self._is_tritons(batch, q.shape[0]):
             out = self._plan.run(
                 buffers, q, k_cache, v_cache, page_table, seq_lens, starts, longest
             )

@@ -123,25 +123,35 @@ def enter_bucket(
 @triton.jit
 def leave_bucket(
     rows_ptr: tl.tensor,
+    rows_lse_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    out_lse_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     lens_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     num_seqs: tl.int32,
     max_keys: tl.int32,
     width: tl.int32,
+    lse_heads: tl.int32,
+    stride_lse_row: tl.int64,
+    stride_lse_head: tl.int64,
 ) -> None:
     """Zero the rows of `out: [tokens, width]` whose tokens see no key. Grid: (tokens,).
 
     With `rows_ptr` this is decode, and every other token gets its sequence's row of b12x's result.
+    `out_lse: [tokens, lse_heads]` gets b12x's base-2 log-sum-exp `rows_lse` as a natural one.
     """
     BLOCK: tl.constexpr = 1024
+    BLOCK_HEADS: tl.constexpr = 128
+    LN_2: tl.constexpr = 0.6931471805599453
     token = tl.program_id(0)
     num_tokens = tl.num_programs(0)
     seq = find_sequence(starts_ptr, token, num_seqs, num_tokens, GROUP=None, TILE_ROWS=None)
     start, count = token_range(starts_ptr, seq, num_tokens)
     end = start + count
     length = tl.minimum(tl.load(lens_ptr + seq), max_keys)
-    live = (start <= token) & (token < end) & (length >= end - token)
+    in_sequence = (start <= token) & (token < end)
+    live = in_sequence & (length >= end - token)
     out_ptr += token.to(tl.int64) * width
     for first in range(0, width, BLOCK):
         columns = first + tl.arange(0, BLOCK)
@@ -152,10 +162,30 @@ def leave_bucket(
             row = tl.load(row_ptr + columns, (columns < width) & live, other=0.0)
             tl.store(out_ptr + columns, row, columns < width)
 
+    if rows_ptr is None:
+        rows_lse_ptr += token * stride_lse_row
+    else:
+        rows_lse_ptr += seq * stride_lse_row
+    out_lse_ptr += token.to(tl.int64) * lse_heads
+    for first in range(0, lse_heads, BLOCK_HEADS):
+        heads = first + tl.arange(0, BLOCK_HEADS)
+        inside = heads < lse_heads
+        lse_ptrs = rows_lse_ptr + heads * stride_lse_head
+        lse = tl.load(lse_ptrs, inside & live, other=-float("inf")) * LN_2
+        if sinks_ptr is not None:
+            # b12x has added the sink, except for a token that sees no key.
+            sinks = tl.load(sinks_ptr + heads, inside, other=0.0)
+            lse = tl.where(in_sequence & ~live, sinks, lse)
+        tl.store(out_lse_ptr + heads, lse, inside)
+
 
 ENTER_BUCKET = Kernel(
     enter_bucket,
     multiples={"stride_qt": 8, "stride_qh": 8},
     unaligned=("table_ptr", "lens_ptr", "starts_ptr"),
 )
-LEAVE_BUCKET = Kernel(leave_bucket, multiples={"width": 8}, unaligned=("lens_ptr", "starts_ptr"))
+LEAVE_BUCKET = Kernel(
+    leave_bucket,
+    multiples={"width": 8},
+    unaligned=("rows_lse_ptr", "out_lse_ptr", "sinks_ptr", "lens_ptr", "starts_ptr"),
+)
