@@ -88,6 +88,9 @@ def weight_faults(binary, target, code):
     packed = pointers["x_ptr"].itemsize == 1
     x_bytes = WEIGHT_BYTES[constants["FORMAT"]] if packed else 2
     x_tile = constants["BLOCK_M"] * constants["BLOCK_K"] * x_bytes
+    if constants["WGMMA_ORDER"] and constants["BLOCK_N"] < 64 and not packed:
+        # These activations are loaded in the weights' order, in pairs.
+        x_tile = 0
     # Wide loads must cover the weights beyond the activations, unless those are too few to be wide.
     per_load = 16 * 32 * binary.warps
     needed = tile // per_load + x_tile // per_load

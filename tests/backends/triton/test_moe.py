@@ -64,6 +64,28 @@ def test_every_variant_matches_the_reference(device, launched, recipe, dtype):
     assert set(launched) == declared(layer)
 
 
+@pytest.mark.triton_version
+@pytest.mark.parametrize(
+    ("target", "form", "dtype"),
+    marked(
+        pairwise(
+            VALUE_TARGETS,
+            ("fp8_block", "fp8_channel", "nvfp4", "mxfp4"),
+            (BF16, FP16),
+            quick=lambda target, form, dtype: (
+                target in ("sm90", "gpu") and form in ("fp8_block", "nvfp4") and dtype == BF16
+            ),
+        ),
+        simulated=[("sm90", "nvfp4", BF16)],
+    ),
+)
+def test_the_narrow_tiles_of_a_few_tokens(device, form, dtype):
+    """The first variant takes one route for each expert. Here they all go to one, over a tile."""
+    weights = experts(form, 9, 160, 32, dtype=dtype)
+    layer = moe(weights, device, top_k=1, dtype=dtype, activations="a16")
+    check(layer, weights, torch.full((9, 1), 7, dtype=torch.int32), torch.rand(9, 1) + 0.1)
+
+
 @pytest.mark.parametrize(("target", "recipe"), pipeline_cases(simulated=[]))
 def test_pipelines_reuse_their_buffers(device, recipe):
     """Both products have whole tiles along K, and more steps than any variant has stages."""

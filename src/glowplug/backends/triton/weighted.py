@@ -71,6 +71,13 @@ def _fit_to_k(variant: Variant, k: int) -> Variant:
     return variant
 
 
+def _fit_to_wgmma(variant: Variant, arch: int) -> Variant:
+    """Before 3.8, Triton uses `wgmma` only for tiles of at least 16 tokens."""
+    if variant.block_m == 8 and arch == HOPPER and triton_version() < (3, 8):
+        return replace(variant, block_m=16)
+    return variant
+
+
 class WeightedPlan(TritonPlan[W]):
     """The base of a plan whose kernel multiplies by weights with `kernels.tiles.multiply`.
 
@@ -159,6 +166,7 @@ class WeightedPlan(TritonPlan[W]):
                 if first <= last:
                     if isinstance(self.spec, GemmSpec):
                         variant = _fit_to_k(variant, self.spec.k)
+                        variant = _fit_to_wgmma(variant, self.runtime.target.arch)
                     yield TokenRange(first, last, variant, quantized=first > last_16_bit)
                     first = last + 1
 

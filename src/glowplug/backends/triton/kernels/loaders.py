@@ -143,7 +143,7 @@ def _step_fp8_channel(
     w = load_values(weights.value_ptr, position, config, WIDTH=128)
     if x.dtype.primitive_bitwidth == 16:
         w = decode_fp8(w, None, x.dtype, config.WGMMA_ORDER)
-        return _dot(x, w, acc, config.SWAP)
+        return _dot_decoded(x, w, acc, config)
     elif config.WGMMA_ORDER:
         # Hopper's FP8 products keep only about 14 bits of a running sum, so end it each step.
         return acc + _dot_fp8(x, w, None, config)
@@ -170,7 +170,7 @@ def _step_fp8_block(
         product = _dot_fp8(x, w, None, config)
     else:
         w = decode_fp8(w, None, x.dtype, config.WGMMA_ORDER)
-        product = _dot(x, w, None, config.SWAP)
+        product = _dot_decoded(x, w, None, config)
     return acc + product * scale
 
 
@@ -193,7 +193,7 @@ def _step_mxfp8(
         factors = mx_factors(exponents, largest, x.dtype, FP4=False)
         packed = load_values(weights.value_ptr, position, config, WIDTH=128)
         w = decode_fp8(packed, factors, x.dtype, config.WGMMA_ORDER)
-        return _dot(x, w, acc, config.SWAP)
+        return _dot_decoded(x, w, acc, config)
 
 
 @triton.jit
@@ -218,7 +218,7 @@ def _step_mxfp4(
             exponents = _load_exponents_twice(weights, position, config)
         factors = mx_factors(exponents, largest, x.dtype, FP4=True)
         w = decode_fp4(_load_fp4_words(weights, position, config), factors, config.WGMMA_ORDER)
-        return _dot(x, w, acc, config.SWAP)
+        return _dot_decoded(x, w, acc, config)
 
 
 @triton.jit
@@ -240,7 +240,7 @@ def _step_nvfp4(
         scales = load_scale_bytes(weights, position, config, WORDS=2, COLUMNS=config.SLICE_K // 16)
         factors = nvfp4_factors(scales, x.dtype)
         w = decode_fp4(_load_fp4_words(weights, position, config), factors, config.WGMMA_ORDER)
-        return _dot(x, w, acc, config.SWAP)
+        return _dot_decoded(x, w, acc, config)
 
 
 @triton.jit
@@ -267,6 +267,36 @@ def _dot(x: tl.tensor, w: tl.tensor, acc: tl.tensor, SWAP: tl.constexpr) -> tl.t
         return tl.dot(w, x.T, acc)
     else:
         return tl.dot(x, w.T, acc)
+
+
+@triton.jit
+def input_columns(COLUMNS: tl.constexpr, X_DTYPE: tl.constexpr, config: TileConfig) -> tl.tensor:
+    """Return the columns of a slice of `x`, in the order in which the loader takes them.
+
+    Fewer than 64 rows of weights cannot use `wgmma`, and `mma.sync` wants them in the order of
+    their bytes. Any order of K gives the same sum, so `x` is then loaded in WGMMA_ORDER too.
+    """
+    DECODES: tl.constexpr = X_DTYPE.primitive_bitwidth == 16
+    columns = tl.arange(0, COLUMNS)
+    if DECODES and config.WGMMA_ORDER and config.BLOCK_N < 64:
+        # Each of four words in a row holds every fourth pair of weights.
+        PAIRS: tl.constexpr = 4 if config.FORMAT == "nvfp4" or config.FORMAT == "mxfp4" else 2
+        pair = columns // 2
+        word = pair // PAIRS
+        pair_in_k = word // 4 * (4 * PAIRS) + pair % PAIRS * 4 + word % 4
+        columns = tl.max_contiguous(tl.multiple_of(pair_in_k * 2 + columns % 2, 2), 2)
+    return columns
+
+
+@triton.jit
+def _dot_decoded(x: tl.tensor, w: tl.tensor, acc: tl.tensor, config: TileConfig) -> tl.tensor:
+    """Multiply 16-bit activations, in the order of `input_columns`, by decoded weights."""
+    if config.WGMMA_ORDER and config.BLOCK_N < 64:
+        # This undoes the last step of decoding, so neither costs an instruction.
+        PAIRS: tl.constexpr = 4 if config.FORMAT == "nvfp4" or config.FORMAT == "mxfp4" else 2
+        pairs = w.reshape(config.BLOCK_N, config.SLICE_K // (8 * PAIRS), PAIRS, 4, 2)
+        w = pairs.permute(0, 1, 3, 2, 4).reshape(config.BLOCK_N, config.SLICE_K)
+    return _dot(x, w, acc, config.SWAP)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from glowplug.backends.triton.kernels.addresses import Inputs, Position, TileCon
 from glowplug.backends.triton.kernels.loaders import (
     accumulate,
     apply_global_scales,
+    input_columns,
     load_input_scales,
     load_largest_exponents,
 )
@@ -55,7 +56,7 @@ def multiply(
 
     second_row = first_row + second_offset
     k_tiles = tl.cdiv(k, 128)
-    columns = tl.arange(0, X_COLUMNS)[None, :]
+    columns = input_columns(X_COLUMNS, X_DTYPE, config)[None, :]
     if X_DTYPE.primitive_bitwidth == 8:
         # This equals `inputs.stride`, but the compiler can see that it is aligned.
         stride_x = k_tiles * (128 // SLICE_K * X_COLUMNS)
