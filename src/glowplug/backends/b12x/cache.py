@@ -186,7 +186,7 @@ def _packages() -> dict[str, str]:
                 continue
             for place in spec.submodule_search_locations:
                 facts[f"{package} sources"] = digest_of_sources(Path(place).glob(pattern))
-    return facts | {"adapter sources": digest_of_sources(Path(__file__).parent.glob("*.py"))}
+    return facts | {"adapter sources": digest_of_sources(Path(__file__).parent.rglob("*.py"))}
 
 
 def toolchain() -> dict[str, str]:
