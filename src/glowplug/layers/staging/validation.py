@@ -149,10 +149,17 @@ class WeightedUpdate(StagedUpdate):
         if not weight_only:
             return
         # Such weights change nothing for a layer that would not choose to quantize activations.
-        may_quantize = self.spec.activations == "auto" and self.spec.why_16_bit is None
-        if self.allocates or may_quantize:
+        if self.allocates or self._may_choose_to_quantize():
             reason = f"{weight_only[0].name} is for 16-bit activations only"
             self._change_spec(reason, weight_only=True, calibrated=False)
+
+    def _may_choose_to_quantize(self) -> bool:
+        if self.spec.activations != "auto":
+            return False
+        if self.spec.why_16_bit is None:
+            return True
+        # A back end may have a wider format for the activations of 4-bit weights.
+        return any(route.activations == "quantized" for route in self._layer.selection.routes)
 
     # Input scales
 
