@@ -107,6 +107,15 @@ class MoeSpec(WeightedSpec):
         get_format(self.format).check_k(self.hidden_size)
         get_format(self.format).check_k(self.intermediate_size)
 
+    @property
+    def activation_format(self) -> str:
+        """The format of the activations, at the token counts where a back end quantizes them.
+
+        It is the weights' format, with one exception. Under "auto", mxfp4 experts never get 4-bit
+        activations, but may get mxfp8 ones.
+        """
+        return "mxfp8" if self.format == "mxfp4" and not self.always_quantizes else self.format
+
     def __str__(self) -> str:
         shape = f"{self.num_experts}x{self.intermediate_size}x{self.hidden_size}"
         activation = "" if self.act_fn == "silu" else f" {self.act_fn}"
@@ -162,6 +171,7 @@ def reference(
     topk_weights: Tensor,
     *,
     quantized: bool = False,
+    activation_format: str | None = None,
     act_fn: str = "silu",
     swiglu_limit: float = 7.0,
     gate_bias: Tensor | None = None,
@@ -171,15 +181,20 @@ def reference(
 ) -> Tensor:
     """x: [num_tokens, hidden_size] -> the same in float32. Reads the ids on the host.
 
-    `quantized` rounds the input of each product to the format. The activation passes through the
-    dtype that `activation_dtype` names on its way there, as between the layers of an unfused model.
+    `quantized` rounds the input of each product to `activation_format`, which by default is the
+    weights' format. The activation passes through the dtype that `activation_dtype` names on its
+    way there, as between the layers of an unfused model.
     """
     act_fn = check_act_fn("act_fn", act_fn)
     gate, up = _share_input_scale(gate, up)
 
     def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, expert: int) -> Tensor:
         expert_bias = None if bias is None else bias[expert]
-        return gemm.reference(x, weight[expert], expert_bias, quantized=quantized)
+        matrix = weight[expert]
+        if quantized:
+            codec = get_format(activation_format or matrix.format)
+            x = codec.round_activations(x.float(), matrix.input_scale)
+        return gemm.reference(x, matrix, expert_bias)
 
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     expert_of_id = range(up.shape[0]) if expert_map is None else expert_map.tolist()
@@ -274,6 +289,7 @@ class MoeOp(Op[MoeSpec]):
             topk_ids=inputs.topk_ids[rows],
             topk_weights=inputs.topk_weights[rows],
             quantized=quantized,
+            activation_format=sample.spec.activation_format,
             act_fn=sample.spec.act_fn,
             swiglu_limit=sample.spec.swiglu_limit,
             gate_bias=layer.get("gate_bias"),
@@ -291,6 +307,8 @@ class MoeOp(Op[MoeSpec]):
             yield replace(small, **format_fields)
         yield replace(small, format="mxfp4", act_fn="swigluoai", bias=True)
         yield replace(small, format="nvfp4", act_fn="relu2", gated=False)
+        # A limit that the samples reach. On b12x, this has mxfp8 activations.
+        yield replace(small, format="mxfp4", act_fn="clamped_silu", swiglu_limit=1.0)
 
     def count_bytes(self, sample: Sample[MoeSpec]) -> int:
         """Only the experts that a token is routed to are read."""

@@ -10,6 +10,8 @@ from tests.support import Batch, assert_rows_close, is_quantized, routing, uneve
 SMALL_LIMITS = {"max_tokens": 9, "max_seqs": 2, "max_seq_len": 2000}
 # b12x's quantizers break ties their own way, and quantize the activation before rounding it.
 QUANTIZED_MOE_TOLERANCE = 0.15
+# By the format of the product's activations.
+MOE_TOLERANCES = {"bf16": 1e-2, "mxfp8": 0.1, "nvfp4": QUANTIZED_MOE_TOLERANCE}
 
 
 def as_bytes(tensor):
@@ -36,6 +38,7 @@ def expected_moe(layer, weights, x, topk_ids, topk_weights):
         topk_ids=topk_ids,
         topk_weights=topk_weights,
         quantized=is_quantized(layer, len(x)),
+        activation_format=layer.spec.activation_format,
         act_fn=layer.spec.act_fn,
         swiglu_limit=layer.spec.swiglu_limit,
         expert_map=getattr(layer, "expert_map", None),
@@ -44,13 +47,13 @@ def expected_moe(layer, weights, x, topk_ids, topk_weights):
 
 def check_moe(layer, weights, tokens, id_dtype=torch.int32):
     """Return the inputs that the layer was called with."""
-    x = uneven(tokens, layers.HIDDEN, dtype=layer.dtype)
+    x = uneven(tokens, layer.spec.hidden_size, dtype=layer.dtype)
     topk_ids, topk_weights = routing(tokens, layers.EXPERTS, layers.TOP_K, id_dtype)
     # An id of no expert. Cut down to 32 bits, the int64 one would be a valid id.
     topk_ids[0, -1] = 2**32 + 1 if id_dtype == torch.int64 else layers.EXPERTS
     inputs = x, topk_ids, topk_weights
     y = layer(*inputs)
-    tolerance = QUANTIZED_MOE_TOLERANCE if is_quantized(layer, tokens) else 1e-2
+    tolerance = MOE_TOLERANCES[layer.selection.route_for(tokens).product]
     assert_rows_close(y, expected_moe(layer, weights, *inputs), tolerance)
 
     # The tolerance must not be so wide that it hides a swap of gate and up.

@@ -3,10 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import glowplug as gp
 from tests.support import BF16, FP16, uneven, weight
+
+HIDDEN = 256
+WIDTH = 192
 
 
 class LinearCase(NamedTuple):
@@ -26,6 +30,8 @@ class MoeCase(NamedTuple):
     # Keyword arguments of the layer.
     options: dict
     gated: bool = True
+    hidden: int = HIDDEN
+    width: int = WIDTH
 
 
 LINEARS = {
@@ -39,8 +45,6 @@ LINEARS = {
 }
 
 EXPERTS = 8
-HIDDEN = 256
-WIDTH = 192
 TOP_K = 4
 # The local experts in reverse order, then one that is on another rank.
 _EXPERT_MAP = torch.arange(-1, EXPERTS).flip(0)
@@ -59,6 +63,18 @@ MOES = {
         gated=False,
     ),
 }
+_CLAMPED = {"act_fn": "clamped_silu", "swiglu_limit": 2.0}
+# Each of these compiles kernels of its own, so most of their tests run only with `--full`.
+MORE_MOES = {
+    "nvfp4-clamped": MoeCase("nvfp4", calibrated=True, options=_CLAMPED, width=128),
+    "relu2-a16": MoeCase("nvfp4", calibrated=False, options={"act_fn": "relu2"}, gated=False),
+    "mxfp4-packed": MoeCase(
+        "mxfp4", calibrated=False, options={"activations": "a16", **_CLAMPED}, width=128
+    ),
+    "mxfp4-a8": MoeCase("mxfp4", calibrated=False, options={}, hidden=512, width=128),
+    "mxfp4-a8-clamped": MoeCase("mxfp4", calibrated=False, options=_CLAMPED, hidden=512, width=128),
+}
+MOE_PARAMS = [*MOES, *(pytest.param(name, marks=pytest.mark.full) for name in MORE_MOES)]
 
 # Keyword arguments of `attention`.
 ATTENTIONS = {
@@ -87,11 +103,11 @@ def moe(name, backend="b12x"):
 
     Every expert has its own scales. Gate and up differ in everything but their global scale.
     """
-    case = MOES[name]
+    case = (MOES | MORE_MOES)[name]
     magnitudes = 2 ** torch.rand(EXPERTS, 1, 1)
-    dense_gate = uneven(EXPERTS, WIDTH, HIDDEN) * magnitudes / 32
-    dense_up = uneven(EXPERTS, WIDTH, HIDDEN) * magnitudes / 32
-    dense_down = uneven(EXPERTS, HIDDEN, WIDTH) / magnitudes / 16
+    dense_gate = uneven(EXPERTS, case.width, case.hidden) * magnitudes / 32
+    dense_up = uneven(EXPERTS, case.width, case.hidden) * magnitudes / 32
+    dense_down = uneven(EXPERTS, case.hidden, case.width) / magnitudes / 16
     gate, up = gp.quantize([dense_gate, dense_up], case.format)
     down = gp.quantize(dense_down, case.format)
     if case.calibrated:

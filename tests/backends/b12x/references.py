@@ -1,21 +1,19 @@
 """Give a dry run values: b12x's own CPU references compute what its kernels would have.
 
 A dry run launches nothing, so b12x's functions return unwritten memory. After `fill_outputs`, each
-of them is followed by one of the `_fill_*` functions here, which writes the result.
+of them is followed by a function that writes the result. That of MoE is in `moe_references`.
 """
 
 import math
-import weakref
 from functools import wraps
 
 import torch
 
+from tests.backends.b12x.moe_references import fill_moe
+
 FP8_BLOCK = 128
 NVFP4_BLOCK = 16
 MX_BLOCK = 32
-
-# Weak references to the weights of each MoE call, for a test that they are freed.
-moe_weights = []
 
 
 def fill_outputs():
@@ -29,7 +27,7 @@ def fill_outputs():
     follow(blockscaled, "mm_mxfp4", _fill_mm_mxfp4)
     follow(blockscaled, "mm", _fill_mm)
     follow(paged, "run", _fill_attention)
-    follow(fused_moe, "run", _fill_moe)
+    follow(fused_moe, "run", fill_moe)
 
 
 def follow(owner, name, after):
@@ -156,90 +154,3 @@ def _attend_one_sequence(binding, seq, q):
         window_left=tables.plan.window_left,
         attention_sink_bias=binding.attention_sink_bias,
     )
-
-
-def _fill_moe(_, binding):
-    experts = binding.experts
-    if experts.source_format == "modelopt_nvfp4":
-        assert experts.plan.w13_layout == "w13", "these references take the up rows first"
-    # The kernels skip an id of no expert. The references cannot, so it is given a weight of zero.
-    is_expert = (binding.topk_ids >= 0) & (binding.topk_ids < binding.weight_E)
-    arguments = {
-        "x": binding.a,
-        "topk_ids": torch.where(is_expert, binding.topk_ids, 0),
-        "topk_weights": torch.where(is_expert, binding.topk_weights, 0),
-        "E": binding.weight_E,
-        "K": binding.k,
-        "I_tp": binding.n,
-        "activation": experts.activation,
-        "swiglu_limit": binding.swiglu_limit,
-    }
-    if binding.implementation == "w4a16":
-        # Some of these kernels only skip such an id if they are given an expert map.
-        direct = binding.execution_plan.decode_config.w4a16_route_mode == "direct"
-        assert direct or binding.route_expert_map is not None or is_expert.all()
-        out = _moe_with_16_bit_activations(experts, arguments)
-    else:
-        out = _moe_with_nvfp4_activations(experts, binding.implementation, arguments)
-    binding.output.copy_(out)
-    moe_weights.append(weakref.ref(experts.w1_fp4))
-
-
-def _moe_with_nvfp4_activations(experts, implementation, arguments):
-    from b12x.moe._shared.kernels import reference
-
-    return reference.moe_reference_nvfp4(
-        w1_fp4=experts.w1_fp4,
-        w1_blockscale=experts.w1_blockscale,
-        w1_alphas=experts.w1_alphas,
-        w2_fp4=experts.w2_fp4,
-        w2_blockscale=experts.w2_blockscale,
-        w2_alphas=experts.w2_alphas,
-        a1_gscale=experts.a1_gscale,
-        a2_gscale=experts.a2_gscale,
-        quant_scale_math="micro" if implementation == "micro" else "dynamic_fast",
-        **arguments,
-    )
-
-
-def _moe_with_16_bit_activations(experts, arguments):
-    from b12x.moe._shared.kernels import reference
-
-    packed = experts.representation.value
-    assert packed.micro_w13_scale is packed.w13_scale
-    assert packed.micro_w2_scale is packed.w2_scale
-    weights = {
-        "w1_fp4": packed.w13,
-        "w1_alphas": packed.w13_global_scale,
-        "w2_fp4": packed.w2,
-        "w2_alphas": packed.w2_global_scale,
-    }
-    if experts.source_format == "fp4_e8m0_k32":
-        return reference.moe_reference_w4a16_fp4_e8m0_k32(
-            w1_e8m0_scale=_unpack_mx_scales(packed.w13_scale),
-            w2_e8m0_scale=_unpack_mx_scales(packed.w2_scale),
-            w13_layout=packed.w13_layout,
-            **weights,
-            **arguments,
-        )
-    return reference.moe_reference_w4a16_f32(
-        w1_blockscale=packed.w13_scale, w2_blockscale=packed.w2_scale, **weights, **arguments
-    )
-
-
-def _unpack_mx_scales(packed):
-    """[experts, K / 32, N] -> [experts, N, K / 32], without relying on our own layout code.
-
-    b12x has no inverse of its packing. So it is made to pack each scale's own position, which shows
-    where that scale goes. A position does not fit in a scale, and is sent four bits at a time.
-    """
-    from b12x.moe._shared.kernels.w4a16.prepare import _pack_e8m0_k32_scales
-
-    num_experts, blocks, n = packed.shape
-    positions = torch.arange(n * blocks).view(1, n, blocks)
-    source_positions = torch.zeros(n * blocks, dtype=torch.int64)
-    for shift in (0, 4, 8, 12):
-        four_bits = ((positions >> shift) & 0xF).to(torch.uint8)
-        moved = _pack_e8m0_k32_scales(four_bits, size_k=MX_BLOCK * blocks, size_n=n)
-        source_positions |= moved.long().flatten() << shift
-    return packed.flatten(1)[:, source_positions.argsort()].view(num_experts, n, blocks)

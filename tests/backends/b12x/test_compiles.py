@@ -75,6 +75,7 @@ def test_no_gemm_compiles_after_warmup(record, name):
         ("mxfp4", 1),
         ("relu2", 1),
         *(pytest.param(name, 2100, marks=pytest.mark.full) for name in layers.MOES),
+        *(pytest.param(name, 300, marks=pytest.mark.full) for name in layers.MORE_MOES),
     ],
 )
 def test_no_moe_compiles_after_warmup(record, name, max_tokens):
@@ -85,7 +86,7 @@ def test_no_moe_compiles_after_warmup(record, name, max_tokens):
     record.launches.clear()
     with nothing_compiles():
         for tokens in range(max_tokens + 1):
-            x = torch.zeros(tokens, layers.HIDDEN, dtype=layer.dtype)
+            x = torch.zeros(tokens, spec.hidden_size, dtype=layer.dtype)
             for id_dtype in torch.int32, torch.int64:
                 # Dropping the first row gives views that start inside their storage.
                 topk_ids, topk_weights = routing(tokens + 1, layers.EXPERTS, layers.TOP_K, id_dtype)

@@ -43,11 +43,12 @@ def test_gemm(name, tokens):
     replays_what_is_loaded(lambda: layers.linear(name)[0], [x])
 
 
-@pytest.mark.parametrize("tokens", [1, 16])
-def test_moe(tokens):
-    x = uneven(tokens, layers.HIDDEN, dtype=torch.bfloat16)
+@pytest.mark.parametrize("tokens", [1, 11, 16])
+@pytest.mark.parametrize("name", layers.MOES | layers.MORE_MOES)
+def test_moe(name, tokens):
+    x = uneven(tokens, (layers.MOES | layers.MORE_MOES)[name].hidden, dtype=torch.bfloat16)
     routes = routing(tokens, layers.EXPERTS, layers.TOP_K)
-    replays_what_is_loaded(lambda: layers.moe("nvfp4")[0], [x, *routes])
+    replays_what_is_loaded(lambda: layers.moe(name)[0], [x, *routes])
 
 
 @pytest.mark.parametrize("new", [1, 9])

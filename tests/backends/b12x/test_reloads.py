@@ -11,7 +11,7 @@ import torch
 
 import glowplug as gp
 from glowplug.backends.b12x.template import make_template
-from tests.backends.b12x import layers, references
+from tests.backends.b12x import layers, moe_references
 from tests.backends.b12x.checks import (
     QUANTIZED_MOE_TOLERANCE,
     as_bytes,
@@ -41,7 +41,7 @@ def test_reloading_a_linear_moves_no_address(name):
     assert [buffer.data_ptr() for buffer in layer.buffers()] == old_addresses
 
 
-@pytest.mark.parametrize("name", layers.MOES)
+@pytest.mark.parametrize("name", layers.MOE_PARAMS)
 def test_reloading_experts_reaches_all_that_b12x_was_given(name, monkeypatch):
     from b12x.moe import fused_moe
 
@@ -84,14 +84,15 @@ def test_unequal_global_scales_are_never_loaded_into_b12x():
 
 
 def test_a_deleted_layer_and_the_weights_of_its_trial_are_freed():
-    references.moe_weights.clear()
+    moe_references.moe_weights.clear()
     layer, weights = layers.moe("nvfp4")
     gp.warm_up(layer, max_tokens=1)
     check_moe(layer, weights, tokens=1)
-    weak_references = [*references.moe_weights, weakref.ref(layer.first_values)]
+    weak_references = [*moe_references.moe_weights, weakref.ref(layer.first_values)]
     del layer
     gc.collect()
-    assert [reference() for reference in weak_references] == [None] * 3
+    # The trial, its replay, our own call and the buffer itself.
+    assert [reference() for reference in weak_references] == [None] * 4
 
 
 def test_a_field_that_could_hold_stale_weights_is_refused():
@@ -112,7 +113,9 @@ def test_a_manager_reloads_a_model_in_every_format(form):
     check_linear_against_its_own_weight(linear, tokens=9)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize(
+    "name", ["nvfp4", "mxfp4", pytest.param("mxfp4-a8", marks=pytest.mark.full)]
+)
 def test_a_manager_reloads_experts_with_no_compile(name):
     layer, _ = layers.moe(name)
     _, new_weights = layers.moe(name)

@@ -6,7 +6,6 @@ import pytest
 
 import glowplug as gp
 from glowplug.backends.b12x.gemm import B12xGemm
-from glowplug.backends.b12x.layout import ExpertLayout
 from glowplug.backends.b12x.limits import check_limits
 from glowplug.backends.b12x.moe import B12xMoe
 from glowplug.backends.base import Refusal
@@ -26,11 +25,6 @@ from glowplug.ops import Spec
 def test_a_plan_refuses_a_format_even_if_the_limits_let_it_through(plan_class, spec):
     with pytest.raises(Refusal, match=f"no {spec.op} kernel for {spec.format}"):
         plan_class(spec, offline_runtime(gp.Target.parse("sm120")))
-
-
-def test_experts_of_another_format_have_no_layout():
-    with pytest.raises(ValueError, match="no layout for mxfp8 experts"):
-        ExpertLayout("mxfp8")
 
 
 def test_another_op_is_refused():

@@ -11,7 +11,13 @@ from glowplug.ops import attention, gemm
 from glowplug.ops.limits import Limits
 from glowplug.selection import use_choices
 from tests.backends.b12x import layers
-from tests.backends.b12x.checks import SMALL_LIMITS, check_attention, check_linear, check_moe
+from tests.backends.b12x.checks import (
+    SMALL_LIMITS,
+    check_attention,
+    check_linear,
+    check_moe,
+    expected_moe,
+)
 from tests.support import Batch, assert_rows_close, is_quantized, uneven
 
 pytestmark = [pytest.mark.dry_run_values, pytest.mark.usefixtures("record")]
@@ -26,12 +32,29 @@ def test_gemm(name):
     assert is_quantized(layer, 9) == (name != "nvfp4-a16")
 
 
-@pytest.mark.parametrize("name", layers.MOES)
+@pytest.mark.parametrize("name", layers.MOE_PARAMS)
 def test_moe(name):
     layer, weights = layers.moe(name)
     check_moe(layer, weights, tokens=1, id_dtype=torch.int32)
     check_moe(layer, weights, tokens=5, id_dtype=torch.int64)
     check_moe(layer, weights, tokens=33, id_dtype=torch.int64)
+
+
+def test_moe_with_mxfp8_activations():
+    layer, weights = layers.moe("mxfp4-a8-clamped")
+    # b12x's own choice for so few tokens would be a kernel that does not clamp.
+    x, *routes = check_moe(layer, weights, tokens=2)
+    # With a float32 input, our reference does not round the activation before quantizing it. Nor
+    # does b12x's, so this tolerance is tight enough to tell MXFP8 from 16 bits.
+    assert_rows_close(layer(x, *routes), expected_moe(layer, weights, x.float(), *routes), 1e-2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", layers.MORE_MOES)
+def test_warmup_passes_each_mode_of_moe(name):
+    layer, weights = layers.moe(name)
+    gp.warm_up(layer, max_tokens=17)
+    check_moe(layer, weights, tokens=200)
 
 
 def with_awkward_strides(q, k_cache, v_cache, *tables):
@@ -116,7 +139,7 @@ def test_a_warmup_in_inference_mode_serves_calls_outside_it():
 
 
 def test_a_very_large_moe_call_is_run_in_pieces(monkeypatch):
-    monkeypatch.setattr("glowplug.backends.b12x.moe._MAX_TOKENS_PER_CALL", 16)
+    monkeypatch.setattr("glowplug.backends.b12x.moe_details.buckets.MAX_TOKENS_PER_CALL", 16)
     layer, weights = layers.moe("nvfp4")
     check_moe(layer, weights, tokens=33)
 

@@ -5,7 +5,6 @@ import math
 import random
 import sys
 import threading
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ import torch
 import glowplug as gp
 from glowplug.backends import b12x
 from glowplug.backends.b12x import cache, library, pool
-from glowplug.backends.b12x.layout import ExpertLayout, SwizzledLayout
+from glowplug.backends.b12x.layout import SwizzledLayout
 from glowplug.backends.swizzle import swizzle
 from glowplug.cache.base import BuildContext
 from glowplug.jit.runtime import offline_runtime
@@ -171,26 +170,18 @@ def test_the_swizzle_follows_its_formula():
 def test_layouts_round_trip_and_share_no_storage(form, seed):
     draw, calibrated = random.Random(seed).randint, form == "nvfp4" and bool(seed % 2)
     sizes = draw(1, 3), 64 * draw(1, 5), 64 * draw(1, 3)
-    gate, up, down = experts(form, *sizes, calibrated=calibrated)
-    up = replace(up, global_scale=gate.global_scale)
-    for layout, weights in (
-        (SwizzledLayout(form), {"weight": down[0].rows(slice(draw(0, 60), None))}),
-        (ExpertLayout(form), {"gate": gate, "up": up, "down": down}),
-        (ExpertLayout(form), {"up": up, "down": down}),
-    ):
-        packed = layout.pack_layer(weights)
-        given = [tensor for w in weights.values() for tensor in w.tensors().values()]
-        # A layer copies the values itself, if it is to keep them.
-        own = [tensor for name, tensor in packed.items() if not name.endswith("values")]
-        addresses = [tensor.untyped_storage().data_ptr() for tensor in own]
-        assert len(set(addresses) - {t.untyped_storage().data_ptr() for t in given}) == len(own)
-        unpacked = layout.unpack_layer(packed, {role: w.shape for role, w in weights.items()})
-        for role, w in weights.items():
-            back = gp.QuantizedWeight(form, **unpacked[role]).tensors()
-            assert back.keys() == w.tensors().keys()
-            assert all(
-                torch.equal(back[name].float(), t.float()) for name, t in w.tensors().items()
-            )
+    _, _, down = experts(form, *sizes, calibrated=calibrated)
+    layout, w = SwizzledLayout(form), down[0].rows(slice(draw(0, 60), None))
+    packed = layout.pack_layer({"weight": w})
+    # A layer copies the values itself, if it is to keep them.
+    own = [tensor for name, tensor in packed.items() if not name.endswith("values")]
+    addresses = {tensor.untyped_storage().data_ptr() for tensor in own}
+    given = {tensor.untyped_storage().data_ptr() for tensor in w.tensors().values()}
+    assert len(addresses - given) == len(own)
+    unpacked = layout.unpack_layer(packed, {"weight": w.shape})
+    back = gp.QuantizedWeight(form, **unpacked["weight"]).tensors()
+    assert back.keys() == w.tensors().keys()
+    assert all(torch.equal(back[name].float(), t.float()) for name, t in w.tensors().items())
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -42,6 +42,7 @@ _MAX_TOP_K = 16
 # b12x's name for an activation function, by our name and whether it is gated.
 ACT_FNS = {
     ("silu", True): "silu",
+    ("clamped_silu", True): "silu",
     ("swigluoai", True): "swigluoai_uninterleave",
     ("relu2", False): "relu2",
 }

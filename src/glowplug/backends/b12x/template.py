@@ -30,16 +30,16 @@ def make_template(packed: Any, per_layer: Collection[str], shared: Collection[st
     return template
 
 
-def fill_template(template: Any, tensors: Mapping[str, Tensor | None]) -> Any:
+def fill_template(template: Any, fields: Mapping[str, Any]) -> Any:
     """Return a copy with the fields of these names replaced, however deeply they are nested."""
     filled = copy.copy(template)
     # A frozen dataclass refuses `setattr`.
     filled_fields = vars(filled)
     for name, value in vars(template).items():
-        if name in tensors:
-            filled_fields[name] = tensors[name]
+        if name in fields:
+            filled_fields[name] = fields[name]
         elif name != _PLAN_FIELD and is_dataclass(value):
-            filled_fields[name] = fill_template(value, tensors)
+            filled_fields[name] = fill_template(value, fields)
     return filled
 
 

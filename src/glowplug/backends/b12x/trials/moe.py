@@ -37,18 +37,25 @@ class MoeTrial(WeightedTrial):
         self._x = self._random.normal(DISTINCT_TOKENS, spec.hidden_size)
         self._topk_ids, self._topk_weights = self._random_routing(num_ids)
         if checks:
-            self._expected = moe.reference(
-                self._x,
-                gate=weights.get("gate"),
-                up=weights["up"],
-                down=weights["down"],
-                topk_ids=self._topk_ids,
-                topk_weights=self._topk_weights,
-                quantized=self._quantizes_activations(tokens=1),
-                act_fn=spec.act_fn,
-                swiglu_limit=spec.swiglu_limit,
-                expert_map=self._buffers.get("expert_map"),
-            )
+            kinds = {route.activations == "quantized" for route in plan.routes}
+            # By whether the activations are quantized.
+            self._expected = {quantized: self._reference(weights, quantized) for quantized in kinds}
+
+    def _reference(self, weights: dict[str, QuantizedWeight], quantized: bool) -> Tensor:
+        spec = self._plan.spec
+        return moe.reference(
+            self._x,
+            gate=weights.get("gate"),
+            up=weights["up"],
+            down=weights["down"],
+            topk_ids=self._topk_ids,
+            topk_weights=self._topk_weights,
+            quantized=quantized,
+            activation_format=spec.activation_format,
+            act_fn=spec.act_fn,
+            swiglu_limit=spec.swiglu_limit,
+            expert_map=self._buffers.get("expert_map"),
+        )
 
     def _random_experts(self) -> dict[str, QuantizedWeight]:
         spec = self._plan.spec
@@ -79,10 +86,10 @@ class MoeTrial(WeightedTrial):
         return topk_ids, topk_weights
 
     def run(self, bucket: Bucket) -> None:
-        tokens = bucket.tokens
-        if tokens > DISTINCT_TOKENS:
-            # Buckets this large serve a range of token counts, so try one that is not full.
-            tokens -= 1
+        for tokens in self._plan.counts_to_warm(bucket):
+            self._run_tokens(bucket, tokens)
+
+    def _run_tokens(self, bucket: Bucket, tokens: int) -> None:
         token_ids = torch.arange(tokens, device=self.device) % DISTINCT_TOKENS
         x = self._repeat_tokens(self._x, token_ids)
         topk_ids = self._topk_ids[token_ids]
@@ -92,7 +99,8 @@ class MoeTrial(WeightedTrial):
             return self._plan.run(self._buffers, x, topk_ids, topk_weights)
 
         def compare(out: Tensor) -> None:
-            self._compare_tokens(bucket, out, self._expected, token_ids)
+            expected = self._expected[self._quantizes_activations(tokens)]
+            self._compare_tokens(bucket, out, expected, token_ids)
 
         def take_other_tokens() -> None:
             token_ids.add_(1).remainder_(DISTINCT_TOKENS)
