@@ -72,13 +72,13 @@ CALLS = (
     Call(
         "moe.fused_moe:prepare_weights",
         "plan params_dtype w1_fp4 w1_blockscale w1_global_scale a1_gscale w2_fp4 w2_blockscale "
-        "w2_global_scale a2_gscale",
+        "w2_global_scale a2_gscale immutable_input_scales",
         passes_to=("moe.fused_moe._impl:prepare_b12x_fp4_moe_weights",),
     ),
     Call(
         "moe.fused_moe:Caps",
         "max_tokens num_topk device weight_plan quant_mode core_token_counts route_num_experts "
-        "swiglu_limit",
+        "swiglu_limit w4a16_block_size_m",
     ),
     Call("moe.fused_moe:plan"),
     Call(
