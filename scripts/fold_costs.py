@@ -27,9 +27,9 @@ DRAM_BANDWIDTHS = {"rtx5090": 1792e3, "h100": 3350e3}
 BF16_BYTES, FLOAT32_BYTES = 2, 4
 
 
-def llama_8b() -> BlockSpec:
+def llama_8b(calibrated: bool = False) -> BlockSpec:
     def linear(n: int, k: int = 4096) -> gp.GemmSpec:
-        return gp.GemmSpec(n, k, format="nvfp4")
+        return gp.GemmSpec(n, k, format="nvfp4", calibrated=calibrated)
 
     return BlockSpec(
         features=BlockFeatures(),

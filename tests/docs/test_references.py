@@ -7,6 +7,7 @@ import tomllib
 
 import pytest
 
+from glowplug.jit.toolchain import triton_version
 from tests.docs.pages import PAGES, anchors, each_page, inline_code, links
 from tests.support import ROOT
 
@@ -69,6 +70,16 @@ def test_the_api_reference_is_current():
     pytest.importorskip("transformers")
     script = runpy.run_path(str(ROOT / "scripts" / "api_reference.py"))
     assert script["PAGE"].read_text() == script["build"](), "run scripts/api_reference.py"
+
+
+@pytest.mark.full
+def test_the_table_of_launch_shapes_is_current(monkeypatch):
+    if triton_version() != (3, 8):
+        pytest.skip("the table is for Triton 3.8, and registers differ between releases")
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    script = runpy.run_path(str(ROOT / "scripts" / "launch_shapes.py"))
+    table = "\n".join(script["table"]())
+    assert table in (ROOT / "docs" / "kernels.md").read_text(), "run scripts/launch_shapes.py"
 
 
 def test_the_table_of_folds_is_current():

@@ -49,6 +49,7 @@ VALUES_TESTS = StageTests(
         "tests/fusion/test_launch_counts.py",
         "tests/hf/**/test_kernels.py",
         "tests/jit/test_dependent.py",
+        "tests/jit/test_residency.py",
         "tests/simulator/test_gpu.py",
     ),
 )

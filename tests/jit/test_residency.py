@@ -118,6 +118,7 @@ def test_the_simulator_agrees_and_a_built_binary_starts_no_process(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.gpu_values
 def test_the_driver_reports_the_same_registers():
     runtime = runtime_for(torch.device("cuda"))
     binary = decode_binary(runtime.target)
