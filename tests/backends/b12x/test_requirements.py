@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,7 @@ def owner_and_name(path):
 @pytest.mark.dry_run_values
 @pytest.mark.full
 def test_the_table_has_just_the_keywords_of_real_calls(record, monkeypatch):
-    """This also sees the keywords that the source passes as `**options`."""
+    """This also sees the keywords that the source passes as `**options` or to `replace`."""
     passed = defaultdict(set)
 
     def spy_on(path):
@@ -66,11 +67,21 @@ def test_the_table_has_just_the_keywords_of_real_calls(record, monkeypatch):
 
         monkeypatch.setattr(owner, name, spy)
 
+    def replace_and_note(instance, **fields):
+        if type(instance).__module__.startswith("b12x."):
+            passed[paths_of_classes[type(instance)]].update(fields)
+        return replace(instance, **fields)
+
+    paths_of_classes = {requirements.find(call.path): call.path for call in CALLS}
     model = [layers.linear(name)[0] for name in layers.LINEARS]
-    model += [layers.moe("nvfp4")[0], layers.attention()]
+    model += [layers.moe(name)[0] for name in ("nvfp4", "mxfp4-a8")]
+    model.append(layers.attention())
+    for name, module in list(sys.modules.items()):
+        if name.startswith(b12x.__name__) and vars(module).get("replace") is replace:
+            monkeypatch.setattr(module, "replace", replace_and_note)
     for call in CALLS:
         spy_on(call.path)
-    gp.warm_up(model, max_tokens=2, max_seqs=1, max_seq_len=2000)
+    gp.warm_up(model, max_tokens=9, max_seqs=1, max_seq_len=2000)
     assert passed == {call.path: set(call.keywords.split()) for call in CALLS}
 
 

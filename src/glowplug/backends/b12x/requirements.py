@@ -15,7 +15,8 @@ class Call(NamedTuple):
 
     Attributes:
         path: "module:name" or "module:class.method", where the module is within `b12x`.
-        keywords: Those that we pass, separated by spaces.
+        keywords: Those that we pass, separated by spaces. For a dataclass, they include the fields
+            that we set with `dataclasses.replace`.
         passes_to: If it takes `**kwargs`, the paths of the private functions that receive them. A
             private name may move. If one is not found, those keywords are left to warmup's check.
     """
@@ -78,7 +79,12 @@ CALLS = (
     Call(
         "moe.fused_moe:Caps",
         "max_tokens num_topk device weight_plan quant_mode core_token_counts route_num_experts "
-        "swiglu_limit w4a16_block_size_m",
+        "swiglu_limit w4a16_block_size_m decode_config",
+    ),
+    Call(
+        "moe.fused_moe:MoeDecodeConfig",
+        "backend dynamic_tile_m dynamic_route_mode nvfp4_share_input "
+        "nvfp4_materialize_intermediate",
     ),
     Call("moe.fused_moe:plan"),
     Call(
