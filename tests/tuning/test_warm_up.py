@@ -151,6 +151,16 @@ def test_a_kernel_that_is_withdrawn_loses_only_its_own_wins(tmp_path):
     assert one_start(tmp_path)[2] == [DEFAULT_TILE, 3, 3]
 
 
+def test_a_start_without_a_winners_kernel_keeps_the_other_choices(tmp_path):
+    World(planted).warm_up(tmp_path, tune=100)
+    world = World(planted)
+    world.vendor_withdrawn = True
+    with pytest.warns(RuntimeWarning, match="the vendor's kernel failed"):
+        world.warm_up(tmp_path, tune=100)
+    assert (world.timed, world.kernels[SPEC]) == ([], [2, DEFAULT_TILE, DEFAULT_TILE])
+    assert one_start(tmp_path)[2] == PLANTED
+
+
 def test_a_default_that_fails_its_warmup_is_not_tuned(tmp_path):
     ran = []
     world = World(planted, faults={DEFAULT_TILE: "does not compile"})

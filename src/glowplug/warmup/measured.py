@@ -25,7 +25,7 @@ class MeasuredChoices:
     The choices of other layers stay out of force, since this warmup would not build their kernels.
 
     Attributes:
-        records: What is in force, or was refused by its plan.
+        records: By GPU and subject, what has been measured.
     """
 
     def __init__(self, roster: Roster, run: Run) -> None:
@@ -72,7 +72,12 @@ class MeasuredChoices:
         ]
 
     def put_in_force(self) -> None:
-        """Make the layers follow `records`. Their new plans are not warm yet."""
+        """Make the layers follow as much of `records` as they can. The new plans are not warm."""
+        self._use_records()
+        if any(self.records.values()) and self._drop_refused():
+            self._use_records()
+
+    def _use_records(self) -> None:
         for runtime in self.roster.runtimes:
             records = self.records[runtime.target]
             use_choices(runtime, {subject: tuned.choices for subject, tuned in records.items()})
@@ -90,10 +95,10 @@ class MeasuredChoices:
             for subject, tuned in tuned_by_subject.items():
                 known[subject] = merge(tuned, known[subject]) if subject in known else tuned
 
-    def drop_refused(self) -> bool:
+    def _drop_refused(self) -> bool:
         """Keep what each plan can still follow, if it refuses its record. Return whether any did.
 
-        One failed trial can withdraw a kernel at all sizes, even where it had won.
+        A kernel may be gone even where it had won: it is turned off, or has failed a trial.
         """
         any_refused = False
         for entrant in self.roster.entrants():

@@ -188,8 +188,8 @@ class Tuning:
         with self._run.ranks.together():
             if failure is not None:
                 self._give_up_winners(before, failure)
-            if self._choices.drop_refused():
-                self._choices.put_in_force()
+            # A trial may have withdrawn a winner's kernel just now.
+            self._choices.put_in_force()
             self._choices.store(self._found)
             return self._collect_units()
 
@@ -202,4 +202,3 @@ class Tuning:
                 found[subject] = replace(tuned, findings=())
         self._choices.records = before
         self._choices.add(self._found)
-        self._choices.put_in_force()
