@@ -51,6 +51,7 @@ VALUES_TESTS = StageTests(
         "tests/jit/test_dependent.py",
         "tests/jit/test_residency.py",
         "tests/simulator/test_gpu.py",
+        "tests/tuning/test_vendor.py",
     ),
 )
 TIMER_TESTS = StageTests(
