@@ -125,11 +125,13 @@ def _why_not_one_launch(plans: Sequence[Plan]) -> str | None:
     for other in others:
         if other.spec.format != first.spec.format:
             return "their formats differ"
-        if other.layout != first.layout:
+        if other.spec.row_scales != first.spec.row_scales:
             return "only some of them have block scales for each row"
         # The ranges show all that `activations`, `weight_only` and the table decide.
         if other.spans != first.spans:
             return "they quantize their inputs or change tiles at different token counts"
+        if other.layout != first.layout:
+            return "their weights are stored in different layouts"
         if quantizes and other.spec.calibrated != first.spec.calibrated:
             return "only some of them have a stored input scale"
     return None
