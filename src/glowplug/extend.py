@@ -4,6 +4,7 @@ import torch
 
 from glowplug._util.checks import check_dtype, resolve_device
 from glowplug.backends.base import Backend, Plan, Refusal, Route
+from glowplug.backends.choices import Choice, Contest
 from glowplug.backends.layout import Layout
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.bench.selfcheck import Outcome, check_in_this_process
@@ -17,6 +18,7 @@ from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
+from glowplug.ops.samples import CallSize
 from glowplug.selection import register_backend, registered_for_now, unregister_backend
 
 __all__ = [
@@ -26,7 +28,10 @@ __all__ = [
     "Buffers",
     "BuildJob",
     "BuildResult",
+    "CallSize",
+    "Choice",
     "CompileHook",
+    "Contest",
     "EntryStore",
     "Kernel",
     "Layout",
