@@ -27,7 +27,8 @@ class Choice:
         last: The largest.
         kernel: Whose kernel it is, such as "triton", "vendor" or "b12x".
         settings: That kernel's own options as pairs of a name and a value, such as a tile's sizes.
-        phase: For attention, "decode" or "prefill". Other ops leave it empty.
+        phase: Tells apart calls with equal token counts, such as attention's "decode" and
+            "prefill". The ranges of one phase must not overlap. GEMM and MoE leave it empty.
     """
 
     first: int

@@ -28,7 +28,10 @@ def test_layers_on_b12x_take_its_form_of_operand(form, num_scales):
         layers.check(product, tokens)
 
 
-def test_layers_on_b12x_and_triton_quantize_for_themselves():
-    layers, product = make_product("nvfp4", ("b12x", "triton"))
-    assert [form.quantizer for form in product.activations_within(Limits())] == [None]
+@pytest.mark.parametrize(
+    ("form", "quantizers"), [("fp8_block", [None]), ("nvfp4", [None, "nvfp4"])]
+)
+def test_layers_on_b12x_and_triton_share_an_operand_only_in_one_form(form, quantizers):
+    layers, product = make_product(form, ("b12x", "triton"))
+    assert [each.quantizer for each in product.activations_within(Limits())] == quantizers
     layers.check(product, 17)
