@@ -12,7 +12,7 @@ import torch
 import glowplug as gp
 from glowplug.backends import b12x
 from glowplug.backends.b12x import cache, library, pool
-from glowplug.backends.b12x.layout import SwizzledLayout
+from glowplug.backends.row_layout import RowMajorLayout
 from glowplug.backends.swizzle import swizzle
 from glowplug.cache.base import BuildContext
 from glowplug.jit.runtime import offline_runtime
@@ -171,7 +171,7 @@ def test_layouts_round_trip_and_share_no_storage(form, seed):
     draw, calibrated = random.Random(seed).randint, form == "nvfp4" and bool(seed % 2)
     sizes = draw(1, 3), 64 * draw(1, 5), 64 * draw(1, 3)
     _, _, down = experts(form, *sizes, calibrated=calibrated)
-    layout, w = SwizzledLayout(form), down[0].rows(slice(draw(0, 60), None))
+    layout, w = RowMajorLayout(form, one_scale=True), down[0].rows(slice(draw(0, 60), None))
     packed = layout.pack_layer({"weight": w})
     # A layer copies the values itself, if it is to keep them.
     own = [tensor for name, tensor in packed.items() if not name.endswith("values")]

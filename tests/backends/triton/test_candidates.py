@@ -17,6 +17,7 @@ from tests.backends.triton.test_block_product_plans import LLAMA_QKV, Recorder
 
 LIMITS = Limits(max_tokens=3000)
 GEMM = gp.GemmSpec(1024, 4096, format="nvfp4")
+MX_GEMM = gp.GemmSpec(1024, 4096, format="mxfp8")
 MOE = gp.MoeSpec(128, 2048, 768, 8, format="fp8_block")
 ATTENTION = gp.AttentionSpec(32, 8, 128)
 
@@ -101,6 +102,7 @@ def test_attention_has_a_contest_for_each_phase():
         (GEMM, lambda choice: with_setting(choice, colour=1), "no key 'colour'"),
         (GEMM, lambda choice: replace(choice, settings=()), "must be one of"),
         (GEMM, lambda choice: replace(choice, kernel="vendor"), "cannot hand gemm to 'vendor'"),
+        (MX_GEMM, lambda choice: with_setting(choice, block_k=64), "block_k of at least 128"),
         (MOE, lambda choice: with_setting(choice, **{"down.block_m": 128}), "block_"),
         (ATTENTION, lambda choice: replace(choice, phase="later"), "no phase 'later'"),
     ],

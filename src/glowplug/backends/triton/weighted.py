@@ -119,7 +119,7 @@ class WeightedPlan(TritonPlan[W]):
 
     def _block_k_values(self) -> set[int]:
         values = set()
-        for variants in self.section.lists.values():
+        for variants in *self.section.lists.values(), self.table.by_tokens:
             for variant in variants:
                 values |= {variant.block_k, variant.for_down.block_k}
         return values
