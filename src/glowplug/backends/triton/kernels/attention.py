@@ -103,7 +103,7 @@ def fill_rows(
 ) -> None:
     """Set the results of these tokens, which belong to no sequence."""
     # A row of the float32 log-sum-exp is short, and cannot be stored in vectors.
-    BLOCK: tl.constexpr = 256 if out_ptr.dtype.element_ty == tl.float32 else 4096
+    BLOCK: tl.constexpr = 1024 if out_ptr.dtype.element_ty == tl.float32 else 4096
     out_ptr += tl.cast(first_token, tl.int64) * width
     size = (end_token - first_token).to(tl.int64) * width
     for start in range(0, size, BLOCK):
@@ -260,13 +260,13 @@ def attend_and_store(
     out_offsets = _row_offsets(rows, first_token, kv_head, results.width, HEAD_DIM, GROUP)
     out = acc.to(results.out_ptr.dtype.element_ty)
     tl.store(results.out_ptr + out_offsets[:, None] + dims, out, mask)
-    # The first condition is known when compiling. A row that was split is left to the merge.
-    if results.out_lse_ptr is not None:  # noqa: SIM102
-        if (results.store_lse != 0) & (used_splits == 1):
-            num_heads = results.width // HEAD_DIM
-            lse_offsets = _row_offsets(rows, first_token, kv_head, num_heads, 1, GROUP)
-            lse = natural_lse(peak + tl.log2(total))
-            tl.store(results.out_lse_ptr + lse_offsets, lse, rows < num_rows)
+    if results.out_lse_ptr is not None:
+        # A row that was split is left to the merge. With a branch in place of this mask, the
+        # assembler gives the main loop fewer registers and more instructions.
+        lse_mask = (rows < num_rows) & (results.store_lse != 0) & (used_splits == 1)
+        num_heads = results.width // HEAD_DIM
+        lse_offsets = _row_offsets(rows, first_token, kv_head, num_heads, 1, GROUP)
+        tl.store(results.out_lse_ptr + lse_offsets, natural_lse(peak + tl.log2(total)), lse_mask)
 
 
 @triton.jit
