@@ -8,6 +8,7 @@ from torch import nn
 
 import glowplug as gp
 from glowplug._util.graph_capture import garbage_collection_paused
+from glowplug._util.modules import has_global_hook
 from tests.hf.support import tiny
 
 hooks = pytest.importorskip("glowplug.hf.hooks", exc_type=ImportError)
@@ -28,9 +29,9 @@ def test_only_a_users_hooks_count():
         with register(do_nothing):
             assert hooks.has_user_hook(block)
             assert not hooks.has_user_hook(model)
-    assert not hooks.has_global_hook()
+    assert not has_global_hook()
     with nn.modules.module.register_module_forward_hook(do_nothing):
-        assert hooks.has_global_hook()
+        assert has_global_hook()
 
 
 CHANGES = {

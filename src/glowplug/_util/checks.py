@@ -20,6 +20,8 @@ _SHORT_DTYPE_NAMES = {
     "fp8": "float8_e4m3fn",
     "fp8_e4m3": "float8_e4m3fn",
 }
+# `int` comes first because it is much quicker to test for, and every attention call does.
+_INTEGER_TYPES = (int, numbers.Integral)
 # Kernels take sizes and counts as 32-bit integers.
 MAX_COUNT = 2**31 - 1
 
@@ -31,7 +33,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def check_count(name: str, value: Any, minimum: int = 1, maximum: int = MAX_COUNT) -> int:
     """Check an integer within a range. NumPy's integers pass, and booleans do not."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGER_TYPES):
         raise TypeError(f"{name} must be an integer, got {reprlib.repr(value)}")
     count = int(value)
     if not minimum <= count <= maximum:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -23,6 +24,11 @@ def non_persistent_buffer_names(module: nn.Module) -> set[str]:
 def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     """Return the module's own table of hooks. Deleting an entry removes the hook."""
     return module._forward_pre_hooks
+
+
+def has_global_hook() -> bool:
+    """Whether a forward hook or pre-hook is registered with torch for all modules."""
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ import torch
 from typer import Argument, Option
 
 from glowplug._util.checks import check_count, check_device, check_positive
+from glowplug._util.integers import next_power_of_two
 from glowplug._util.text import printable
 from glowplug.cli import options, status
 from glowplug.cli.output import print_json, say
@@ -150,19 +151,15 @@ def _warm_up(
     network: torch.nn.Module, prompt_tokens: int, max_new_tokens: int, cache_dir: str | None
 ) -> WarmupReport:
     """Warm up for one sequence. Sizes are rounded up, so that runs share their binaries."""
-    seq_len = _next_power_of_2(prompt_tokens + max_new_tokens)
+    seq_len = next_power_of_two(prompt_tokens + max_new_tokens)
     return warm_up(
         network,
-        max_tokens=_next_power_of_2(prompt_tokens),
+        max_tokens=next_power_of_two(prompt_tokens),
         cudagraph_capture_sizes=[1],
         max_seqs=1,
         max_seq_len=max(_MIN_WARM_SEQ_LEN, seq_len),
         cache_dir=cache_dir,
     )
-
-
-def _next_power_of_2(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _print_generated_text(stream: TextIO, text: str) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.modules import module as torch_modules
 
 from glowplug._util.checks import dtype_name
+from glowplug._util.modules import has_global_hook
 from glowplug.backends.base import Plan
 from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import WarmupUnit
@@ -332,7 +332,7 @@ def _needs_gradient(residual: Residual) -> bool:
 
 def _why_not_callable_directly(layers: list[Layer]) -> str | None:
     """The fused kernels read a layer's buffers, and skip whatever else a call of it would do."""
-    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+    if has_global_hook():
         return "a hook is registered for all modules"
     for layer in layers:
         if type(layer) not in _LAYER_TYPES:

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from glowplug._util.checks import check_count, check_tensor
+from glowplug.layers.batch_checks import check_sequences, check_slots
 from glowplug.ops.block import Batch, BlockSpec, Residual, Rotation
-
-_INDEX_DTYPES = (torch.int32,)
-_SLOT_DTYPES = (torch.int32, torch.int64)
 
 
 def check_type(name: str, value: Any, expected: type) -> None:
@@ -79,11 +77,8 @@ def check_residual(spec: BlockSpec, device: torch.device, residual: Residual) ->
 
 def check_batch(device: torch.device, num_tokens: int, batch: Batch) -> None:
     check_type("batch", batch, Batch)
-    check_tensor("slots", batch.slots, (num_tokens,), _SLOT_DTYPES, device)
-    check_tensor("page_table", batch.page_table, ("seqs", "width"), _INDEX_DTYPES, device)
-    num_seqs = batch.page_table.shape[0]
-    check_tensor("seq_lens", batch.seq_lens, (num_seqs,), _INDEX_DTYPES, device)
-    check_tensor("cu_seqlens_q", batch.cu_seqlens_q, (num_seqs + 1,), _INDEX_DTYPES, device)
+    check_slots(batch.slots, num_tokens, device)
+    check_sequences(batch.page_table, batch.seq_lens, batch.cu_seqlens_q, device)
     check_count("max_query_len", batch.max_query_len, minimum=min(num_tokens, 1))
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from glowplug.hf.hooks import has_global_hook, has_user_hook
+from glowplug._util.modules import has_global_hook
+from glowplug.hf.hooks import has_user_hook
 from glowplug.hf.stock_code import is_transformers_code
 from glowplug.hf.structure import is_unconverted_experts
 from glowplug.hf.watches import ModulesAndConfigWatch

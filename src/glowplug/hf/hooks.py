@@ -1,7 +1,6 @@
 """Find users' hooks. A fused block or a CUDA graph would skip them, since it calls no module."""
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 # transformers installs hooks from here when a call first asks for hidden states or the like. They
 # stay for good, and do nothing in other calls.
@@ -14,8 +13,3 @@ def has_user_hook(module: nn.Module) -> bool:
         return True
     hooks = module._forward_hooks.values()
     return any(getattr(hook, "__module__", None) != _OUTPUT_CAPTURING for hook in hooks)
-
-
-def has_global_hook() -> bool:
-    """Whether a forward hook or pre-hook is registered with torch for all modules."""
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)

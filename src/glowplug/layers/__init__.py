@@ -4,6 +4,8 @@
 - `stateful.py`: `StatefulLayer` adds tensors of its own, a state dict and reloading.
 - `weighted.py`: `WeightedLayer` adds quantized weights, packed in the back end's layout.
 - `weight_checks.py`: Checks on those weights, and the fields of a spec that they decide.
+- `batch_checks.py`: Checks on attention's page table, lengths and slots.
+- `outputs.py`: Checks on a call's `out`, and whether a kernel may write to it.
 - `storage.py`: The contract through which `WeightManager` reloads any layer.
 - `staging/`: How the layers here check and write a checkpoint's tensors.
 - `calls.py`: Calls a plan, and reports a call that compiled late.

@@ -20,6 +20,7 @@ from glowplug.checkpoints.sources import SOURCE_FLOATS
 from glowplug.errors import ReloadError
 from glowplug.layers import custom_ops
 from glowplug.layers.base import TensorConversion
+from glowplug.layers.batch_checks import check_sequences, check_slots
 from glowplug.layers.calls import attend_into, attend_with_lse, has_no_keys, run_plan, write_cache
 from glowplug.layers.outputs import check_out, needs_autograd
 from glowplug.layers.staging.attention import AttentionUpdate, describe_attention
@@ -34,9 +35,6 @@ from glowplug.layers.storage import (
 )
 from glowplug.ops import AttentionSpec
 from glowplug.selection import BackendChoice
-
-_INDEX_DTYPES = (torch.int32,)
-_SLOT_DTYPES = (torch.int32, torch.int64)
 
 
 class PagedAttention(StatefulLayer[AttentionSpec]):
@@ -140,7 +138,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         check_tensor("k", k, ("tokens", *token_shape), (spec.dtype,), device)
         num_tokens = k.shape[0]
         check_tensor("v", v, (num_tokens, *token_shape), (spec.dtype,), device)
-        check_tensor("slots", slots, (num_tokens,), _SLOT_DTYPES, device)
+        check_slots(slots, num_tokens, device)
         self.check_caches(k_cache, v_cache)
 
         if k.requires_grad or v.requires_grad:
@@ -200,10 +198,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         spec, device = self.spec, self._device
         check_tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), device)
         self.check_caches(k_cache, v_cache)
-        check_tensor("page_table", page_table, ("seqs", "width"), _INDEX_DTYPES, device)
-        num_tokens, num_seqs = q.shape[0], page_table.shape[0]
-        check_tensor("seq_lens", seq_lens, (num_seqs,), _INDEX_DTYPES, device)
-        check_tensor("cu_seqlens_q", cu_seqlens_q, (num_seqs + 1,), _INDEX_DTYPES, device)
+        check_sequences(page_table, seq_lens, cu_seqlens_q, device)
+        num_tokens = q.shape[0]
         if max_query_len is None:
             max_query_len = num_tokens
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from glowplug._util.modules import has_global_hook
 from glowplug.blocks.forward import BlockForward
 from glowplug.decoder import BlockFeatures, DecoderBlock
 from glowplug.errors import NoBackendError
 from glowplug.hf.fused.families import Family, class_path_of
 from glowplug.hf.fused.originals import ROPE_FUNCTION, NotFusable, check_class
 from glowplug.hf.fused.recognition import READ_ATTRIBUTES, check_norm, recognize_block
-from glowplug.hf.hooks import has_global_hook, has_user_hook
+from glowplug.hf.hooks import has_user_hook
 from glowplug.hf.rotary import has_only_broadcast_wrapper
 from glowplug.hf.watches import ModuleWatch
 from glowplug.layers.base import Layer

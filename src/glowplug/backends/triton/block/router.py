@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glowplug._util.integers import ceil_div
+from glowplug._util.integers import ceil_div, next_power_of_two
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.base import VECTOR, aligned
 from glowplug.backends.triton.block.norms import add_norm_arguments, add_norm_variant
@@ -59,7 +59,7 @@ class TokenRouter:
         self._top_k = spec.top_k
         self._renormalize = int(renormalize)
 
-        block_experts = max(_MIN_TILE, 1 << (num_experts - 1).bit_length())
+        block_experts = max(_MIN_TILE, next_power_of_two(num_experts))
         itemsize = spec.dtype.itemsize
         block_k = _BYTES_PER_STEP // (block_experts * itemsize)
         block_k = min(max(block_k, _MIN_BLOCK_K), _MAX_BLOCK_K)
