@@ -261,12 +261,18 @@ def attend_and_store(
     out = acc.to(results.out_ptr.dtype.element_ty)
     tl.store(results.out_ptr + out_offsets[:, None] + dims, out, mask)
     if results.out_lse_ptr is not None:
-        # A row that was split is left to the merge. With a branch in place of this mask, the
-        # assembler gives the main loop fewer registers and more instructions.
-        lse_mask = (rows < num_rows) & (results.store_lse != 0) & (used_splits == 1)
-        num_heads = results.width // HEAD_DIM
-        lse_offsets = _row_offsets(rows, first_token, kv_head, num_heads, 1, GROUP)
-        tl.store(results.out_lse_ptr + lse_offsets, natural_lse(peak + tl.log2(total)), lse_mask)
+        # A mask and a branch do the same here, but the assembler allots the main loop's registers
+        # differently. Each tile has the form that leaves its loop short and free of spills.
+        FLAG_IN_MASK: tl.constexpr = DECODE or BLOCK_D > 128
+        lse_mask = rows < num_rows
+        if FLAG_IN_MASK:
+            # A row that was split is left to the merge.
+            lse_mask = lse_mask & (results.store_lse != 0) & (used_splits == 1)
+        if FLAG_IN_MASK or results.store_lse != 0:
+            num_heads = results.width // HEAD_DIM
+            lse_offsets = _row_offsets(rows, first_token, kv_head, num_heads, 1, GROUP)
+            lse_ptrs = results.out_lse_ptr + lse_offsets
+            tl.store(lse_ptrs, natural_lse(peak + tl.log2(total)), lse_mask)
 
 
 @triton.jit
