@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -234,7 +234,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         check_out(out, q.shape, like=q)
         if needs_autograd(out, q, k_cache, v_cache):
             if not return_lse:
-                return out.copy_(PagedAttention.forward(self, *inputs))
+                return out.copy_(cast(Tensor, PagedAttention.forward(self, *inputs)))
             result, lse = self._attend_with_lse(inputs)
             return out.copy_(result), lse
         if is_compiling():
@@ -251,10 +251,12 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         if is_compiling():
             return custom_ops.attention_with_lse(*inputs, list(self.buffers()), self.op_key)
         q, k_cache, v_cache, *_others = inputs
-        arguments = None, self.get_plan(), self._buffers, *inputs
+        plan = self.get_plan()
         if needs_autograd(q, k_cache, v_cache):
-            return custom_ops.InferenceOnly.apply(attend_with_lse, *arguments)
-        return attend_with_lse(*arguments)
+            return custom_ops.InferenceOnly.apply(
+                attend_with_lse, None, plan, self._buffers, *inputs
+            )
+        return attend_with_lse(None, plan, self._buffers, *inputs)
 
     def check_caches(self, k_cache: Tensor, v_cache: Tensor) -> None:
         """Raise `TypeError` or `ValueError` unless the caches suit this layer."""

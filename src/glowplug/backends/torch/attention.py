@@ -58,8 +58,7 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
     def run_with_lse(
         self, buffers: Buffers, *inputs: Any, out: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        with_lse = True
-        result, lse = self._attend(buffers, *inputs, with_lse)
+        result, lse = self._attend(buffers, *inputs, with_lse=True)
         assert lse is not None
         return (result if out is None else out.copy_(result)), lse
 
@@ -74,6 +73,7 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int,
+        *,
         with_lse: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         spec, num_tokens = self.spec, len(q)

@@ -23,12 +23,14 @@ def without_autocast(run: Run) -> Run:
     """Make a plan's `run` keep to the layer's dtype under `torch.autocast`, as the kernels do."""
 
     @wraps(run)
-    def wrapper(plan: Plan, buffers: Buffers, first_input: Tensor, *others: Any) -> Any:
+    def wrapper(
+        plan: Plan, buffers: Buffers, first_input: Tensor, *others: Any, **options: Any
+    ) -> Any:
         device_type = first_input.device.type
         if device_type == "meta" or not torch.is_autocast_enabled(device_type):
-            return run(plan, buffers, first_input, *others)
+            return run(plan, buffers, first_input, *others, **options)
         with torch.autocast(device_type, enabled=False):
-            return run(plan, buffers, first_input, *others)
+            return run(plan, buffers, first_input, *others, **options)
 
     return cast(Run, wrapper)
 
