@@ -109,7 +109,8 @@ def test_decode_fills_the_gpu_with_few_bytes_of_parts(target, widths):
         assert 2 * sum(each.nbytes for each in parts) <= weight_bytes / 4
     # One grid means one order of summing, so padding a batch does not change a row's bits.
     ((tiles, splits, _),) = grids
-    assert runtime.target.sm_count <= tiles * splits <= 2 * runtime.target.sm_count
+    # With 16 rows, as on Hopper with Triton 3.6, `o` has programs for 128 of the 132 SMs.
+    assert 0.95 * runtime.target.sm_count <= tiles * splits <= 2 * runtime.target.sm_count
 
     # More tokens make larger parts, so K is split only until half of the SMs have a program.
     runtime.run(product, buffers, 64)
