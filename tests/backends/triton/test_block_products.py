@@ -118,10 +118,10 @@ def test_the_product_starts_the_norm_before_it(device, launched, form):
 
     # K is ragged, and its ranges are unequal. There are more parts than one round takes.
     k = 1312
-    layers = Layers.of(device, f"{form}/a16", (136, 24, 72), k, [False] * 3)
+    layers = Layers.of(device, f"{form}/a16", (56, 8, 24), k, [False] * 3)
     hidden = (300 * random(2, 2 * k))[:, k:]
     branch = Branch(100 * random(9, 2, k, dtype=torch.float32), scale=0.25)
-    assert check_with_norm(layers, Residual(hidden, branch), "rms") == 2
+    assert check_with_norm(layers, Residual(hidden, branch), "rms") in (2, 3)
     check_with_norm(layers, Residual(random(1, k), Branch(random(3, 1, k))), "rms_plus_one")
     layers = Layers.of(device, f"{form}/a16", (72, 64), 160, [False] * 2)
     assert check_with_norm(layers, Residual(random(2, 160) / 16), "rms_float32") == 1

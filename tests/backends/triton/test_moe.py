@@ -86,6 +86,18 @@ def test_the_narrow_tiles_of_a_few_tokens(device, form, dtype):
     check(layer, weights, torch.full((9, 1), 7, dtype=torch.int32), torch.rand(9, 1) + 0.1)
 
 
+@pytest.mark.full
+@pytest.mark.variants
+@pytest.mark.parametrize("target", ["sm90", "sm120"])
+@pytest.mark.parametrize("form", ["fp8_block", "nvfp4"])
+def test_narrow_pipelines_reuse_their_buffers(device, form):
+    skip_if_interpreting()
+    weights = experts(form, 1, 768, 768)
+    layer = moe(weights, device, top_k=1, activations="a16")
+    assert "8-token tiles" in layer.selection.routes[0].method
+    check(layer, weights, torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1))
+
+
 @pytest.mark.parametrize(("target", "recipe"), pipeline_cases(simulated=[]))
 def test_pipelines_reuse_their_buffers(device, recipe):
     """Both products have whole tiles along K, and more steps than any variant has stages."""
