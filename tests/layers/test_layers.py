@@ -142,11 +142,11 @@ def test_a_layer_selects_again_when_it_moves():
     with gp.offline("sm120"):
         block.to("meta")
         assert [layer.backend for layer in block.children()] == ["triton"] * 3
-        assert block.linear.weight_values.shape == (4, 4, 128, 64)
+        assert block.moe.up_values.shape == (4, 1, 4, 128, 64)
         assert copy.deepcopy(block).moe.backend == "triton"
     block.to_empty(device="cpu")
     assert block.linear.backend == "torch"
-    assert block.linear.weight_values.shape == (512, 256)
+    assert block.moe.up_values.shape == (4, 128, 256)
 
 
 def test_a_pinned_back_end_never_falls_back(monkeypatch):
