@@ -101,6 +101,22 @@ def test_other_families_whose_configs_are_known(family):
     assert_alike(gp.hf.convert(copy.deepcopy(stock)), stock)
 
 
+@pytest.mark.full
+def test_deepseek_v4s_experts_are_clamped_as_in_stock():
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    sizes |= {"q_lora_rank": 24, "head_dim": 64, "o_groups": 2, "o_lora_rank": 20}
+    if "deepseek_v4" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no DeepSeek-V4")
+    stock = tiny("deepseek_v4", **sizes, swiglu_limit=0.5)
+    with pytest.warns(UnsupportedWarning):
+        model = gp.hf.convert(copy.deepcopy(stock))
+    ours, theirs = (each.model.layers[0].mlp.experts for each in (model, stock))
+    (layer,) = layers_of(ours)
+    assert (layer.spec.act_fn, layer.spec.swiglu_limit) == ("clamped_silu", 0.5)
+    inputs = torch.randn(5, 64), torch.randint(4, (5, 2)), torch.rand(5, 2)
+    assert error(ours(*inputs), theirs(*inputs)) < 1e-4
+
+
 def test_what_cannot_be_taken_stays_and_is_reported(tmp_path):
     stock = tiny("starcoder2")
     stock.save_pretrained(tmp_path)

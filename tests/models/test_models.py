@@ -480,8 +480,8 @@ MLP = {"gate_proj", "up_proj", "down_proj"}
 EXPECTED = {
     "DeepSeek-V3": ({"gemm fp8_block": 61 * 8, "moe fp8_block": 58}, {"self_attn", "mtp"}),
     "DeepSeek-V4-Flash-NVFP4-FP8": (
-        {"gemm fp8_block": 43 * 4, "gemm nvfp4": 43 * 3},
-        {"self_attn", "compressor", "o_a_proj", "hyper_connections", "experts", "mtp"},
+        {"gemm fp8_block": 43 * 4, "gemm nvfp4": 43 * 3, "moe nvfp4": 43},
+        {"self_attn", "compressor", "o_a_proj", "hyper_connections", "mtp"},
     ),
     "Gemma-4-31B-IT-NVFP4": ({"gemm nvfp4": 60 * 3}, {"vision"}),
     "Llama-2-7B-AWQ": ({}, MLP | {f"{part}_proj" for part in "qkvo"}),

@@ -179,13 +179,20 @@ def deepseek_v4(block: Block) -> None:
     """An export may have transformers' names or DeepSeek's own."""
     parent = "mlp" if block.export_names.mentions("mlp") else "ffn"
     projections = _PROJECTIONS if block.export_names.mentions("_proj") else _NUMBERED_PROJECTIONS
-    limit = block.config.number("swiglu_limit")
+    refusal = None
+    clamping: dict[str, Any] = {}
+    if limit := block.config.number("swiglu_limit"):
+        clamping = {"act_fn": "clamped_silu", "swiglu_limit": limit}
+        activation = block.config.word("hidden_act") or "silu"
+        if activation != "silu":
+            refusal = f"experts with a clamped {activation} are not supported"
     experts(
         block,
         parent=f"{parent}.experts",
         router=f"{parent}.gate",
         projections=projections,
-        refusal=f"experts with SiLU clamped at {limit} are not supported" if limit else None,
+        refusal=refusal,
+        **clamping,
     )
     width = block.config.size(*_EXPERT_WIDTH_KEYS)
     mlp(block, f"{parent}.shared_experts", width=width, projections=projections)
