@@ -10,7 +10,7 @@ from torch import nn
 
 import glowplug as gp
 from glowplug.checkpoints import sources
-from tests.support import BF16, ROOT, SHARED, assert_rows_close, uneven
+from tests.support import BF16, ROOT, SHARED, assert_rows_close, experts, uneven
 from tests.weights.support import Checkpoint, Model, contents, differing, export
 
 GOLDEN = [*(ROOT / "tests" / "data").glob("*.safetensors"), *SHARED.glob("golden/*")]
@@ -192,3 +192,21 @@ def test_a_checkpoint_for_16_bit_activations_does_not_fit_a_layer_that_quantizes
         gp.WeightManager(model).reload(tmp_path)
     gp.WeightManager(model).reload(tmp_path, replace=True)
     assert model.w.spec.weight_only
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_experts_on_the_cpu_remember_that_they_are_for_16_bit_activations(backend, tmp_path):
+    """Otherwise b12x would give them 8-bit activations, once the layer has moved to its GPU."""
+    gate, up, down = experts("mxfp4", 2, 256, 128)
+    tensors = {**export("w1", gate), **export("w3", up), **export("w2", down)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+    groups = {"0": {"targets": ["Linear"], "weights": weights}}
+    config = {"quant_method": "compressed-tensors", "config_groups": groups}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+    # With a GPU in sight, a layer that is pinned to Triton may wait on the CPU.
+    with gp.offline("sm120"):
+        layer = gp.MoE(*experts("mxfp4", 2, 256, 128), top_k=1, backend=backend)
+        gp.WeightManager(layer).reload(tmp_path)
+    assert layer.spec.weight_only
+    assert torch.equal(layer.unpack()["down"].values, down.values)

@@ -108,13 +108,14 @@ class MoeSpec(WeightedSpec):
         get_format(self.format).check_k(self.intermediate_size)
 
     @property
-    def activation_format(self) -> str:
-        """The format of the activations, at the token counts where a back end quantizes them.
+    def allows_mxfp8_activations(self) -> bool:
+        """Under "auto", mxfp4 experts never get 4-bit activations, but may get mxfp8 ones."""
+        return self.format == "mxfp4" and self.activations == "auto" and not self.weight_only
 
-        It is the weights' format, with one exception. Under "auto", mxfp4 experts never get 4-bit
-        activations, but may get mxfp8 ones.
-        """
-        return "mxfp8" if self.format == "mxfp4" and not self.always_quantizes else self.format
+    @property
+    def activation_format(self) -> str:
+        """The format of the activations, at the token counts where a back end quantizes them."""
+        return "mxfp8" if self.allows_mxfp8_activations else self.format
 
     def __str__(self) -> str:
         shape = f"{self.num_experts}x{self.intermediate_size}x{self.hidden_size}"

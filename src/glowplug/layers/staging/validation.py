@@ -9,11 +9,13 @@ from torch import Tensor
 
 from glowplug.backends.layout import Layout
 from glowplug.formats import get_format
+from glowplug.jit.runtime import runtime_for
 from glowplug.layers.staging.assembly import WeightAssembler, scale_group
 from glowplug.layers.staging.slicer import Modules, WeightSlicer
 from glowplug.layers.staging.slices import WeightSlice
 from glowplug.layers.storage import LoadOptions, StagedUpdate, join_names
 from glowplug.layers.weight_checks import fill_uncalibrated_experts, global_scales_differ
+from glowplug.ops import MoeSpec
 
 
 class WeightedUpdate(StagedUpdate):
@@ -145,21 +147,21 @@ class WeightedUpdate(StagedUpdate):
         return not codec.quantized or get_format(self.spec.format).can_hold(codec)
 
     def _resolve_weight_only(self, slices: Iterable[WeightSlice]) -> None:
+        """Such weights change nothing for a layer that would not choose to quantize activations."""
         weight_only = [each for each in slices if each.weight.weight_only]
         if not weight_only:
             return
-        # Such weights change nothing for a layer that would not choose to quantize activations.
-        if self.allocates or self._may_choose_to_quantize():
-            reason = f"{weight_only[0].name} is for 16-bit activations only"
+        spec = self.spec
+        reason = f"{weight_only[0].name} is for 16-bit activations only"
+        if self.allocates or (spec.activations == "auto" and spec.why_16_bit is None):
             self._change_spec(reason, weight_only=True, calibrated=False)
-
-    def _may_choose_to_quantize(self) -> bool:
-        if self.spec.activations != "auto":
-            return False
-        if self.spec.why_16_bit is None:
-            return True
-        # A back end may have a wider format for the activations of 4-bit weights.
-        return any(route.activations == "quantized" for route in self._layer.selection.routes)
+        elif isinstance(spec, MoeSpec) and spec.allows_mxfp8_activations:
+            # Here it depends on the back end.
+            if runtime_for(self._layer.device) is None:
+                # The layer may yet move to a GPU, and is packed for its back end only then.
+                self.spec = replace(spec, weight_only=True)
+            elif any(route.activations == "quantized" for route in self._layer.selection.routes):
+                self._change_spec(reason, weight_only=True)
 
     # Input scales
 

@@ -60,9 +60,8 @@ def choose_recipe(spec: MoeSpec) -> Recipe:
     if spec.intermediate_size % _INTERMEDIATE_TILE != 0:
         # b12x has no packed 16-bit form for these, and an MXFP8 mode only within its sessions.
         return MXFP4_NATIVE
-    may_quantize = spec.activations == "auto" and not spec.weight_only
     has_a8_kernel = spec.act_fn in _SILUS and spec.hidden_size % _A8_HIDDEN_SIZE_MULTIPLE == 0
-    return MXFP4_A8 if may_quantize and has_a8_kernel else MXFP4_A16
+    return MXFP4_A8 if spec.allows_mxfp8_activations and has_a8_kernel else MXFP4_A16
 
 
 def _a8_decode_tokens(spec: MoeSpec) -> int:
