@@ -26,7 +26,6 @@ from glowplug.backends.b12x.attention_details.kv_cache import (
 from glowplug.backends.b12x.attention_details.padding import Batch, Padding, Rows
 from glowplug.backends.b12x.attention_details.planning import Planner
 from glowplug.backends.b12x.attention_details.routing import (
-    B12X,
     DECODE,
     PREFILL,
     SHORT_PREFILL_TOKENS,
@@ -34,7 +33,7 @@ from glowplug.backends.b12x.attention_details.routing import (
     check_choice,
     most_split_seqs,
 )
-from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
+from glowplug.backends.b12x.base import B12X, B12xPlan, Bucket, compact, ladder
 from glowplug.backends.b12x.library import get_b12x_paged_attention
 from glowplug.backends.b12x.trials import Trial
 from glowplug.backends.b12x.trials.attention import AttentionTrial

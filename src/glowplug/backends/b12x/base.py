@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 S = TypeVar("S", bound=Spec)
 
+# The `kernel` of a `Choice` that runs on b12x.
+B12X = "b12x"
+
 
 class Bucket(NamedTuple):
     """The largest call that one of b12x's plans takes. `seqs` and `pages` are attention's."""

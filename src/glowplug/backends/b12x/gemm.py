@@ -11,7 +11,7 @@ from torch import Tensor
 from glowplug._util.checks import MAX_COUNT
 from glowplug._util.integers import next_power_of_two
 from glowplug.backends import triton, vendor
-from glowplug.backends.b12x.base import B12xPlan, Bucket, compact, ladder
+from glowplug.backends.b12x.base import B12X, B12xPlan, Bucket, compact, ladder
 from glowplug.backends.b12x.library import get_b12x_blockscaled
 from glowplug.backends.b12x.limits import A16_MULTIPLES, no_kernel_for
 from glowplug.backends.b12x.template import fill_template, make_template
@@ -32,8 +32,6 @@ from glowplug.ops import GemmSpec
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
-# What tuning calls this plan.
-_KERNEL = "b12x"
 _FORMATS = ("fp8_tensor", "fp8_block", "mxfp8", "mxfp4", "nvfp4")
 # Up to this many tokens, b12x itself prefers 16-bit activations to quantized ones.
 _FAST_A16_TOKENS = 8
@@ -120,7 +118,7 @@ class B12xGemm(B12xPlan[GemmSpec]):
         return self._with_rivals().challengers(choice)
 
     def with_choices(self, choices: Sequence[Choice]) -> Plan:
-        if all(choice.kernel == _KERNEL for choice in choices):
+        if all(choice.kernel == B12X for choice in choices):
             return self
         return self._with_rivals().with_choices(choices)
 
@@ -137,10 +135,10 @@ class B12xGemm(B12xPlan[GemmSpec]):
         rival: Any = triton.plan(self.spec, self.runtime, table.with_section(name, section))
         if rival.layout != RowMajorLayout(self.spec.format):
             raise Refusal("Triton stores these weights in another layout than b12x")
-        plans = {_KERNEL: self, TRITON: rival}
+        plans = {B12X: self, TRITON: rival}
         with suppress(Refusal):
             plans[VENDOR] = vendor.plan(rival)
-        return MixedGemm(_KERNEL, plans)
+        return MixedGemm(B12X, plans)
 
     def activations_at(self, tokens: int) -> Activations:
         """Return what prepares the activations of a call with this many tokens."""

@@ -11,11 +11,11 @@ from typing import Self
 from glowplug._util.checks import MAX_COUNT
 from glowplug._util.integers import ceil_div
 from glowplug.backends.b12x.attention_details.buckets import decode_sizes, extend_sizes
+from glowplug.backends.b12x.base import B12X
 from glowplug.backends.base import Refusal, Route
 from glowplug.backends.choices import TRITON, Choice
 from glowplug.ops import AttentionSpec
 
-B12X = "b12x"
 DECODE = "decode"
 PREFILL = "prefill"
 # Unmeasured. Outside a CUDA graph, b12x's host code takes many times as long as a Triton launch.
