@@ -84,7 +84,7 @@ class ExpertWeights:
 
     def _tensors_by_field(self, buffers: Buffers) -> dict[str, Tensor]:
         """Return a layer's buffers under the names of the fields where b12x looks for them."""
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, Any] = {}
         for role, names in _FIELD_NAMES.items():
             # b12x keeps views of the values. Undetached, those would keep the buffer itself alive,
             # and its finalizer would never run.
