@@ -41,6 +41,7 @@ VALUES_TESTS = StageTests(
     files=(
         "tests/backends/triton/**/test_*.py",
         "tests/backends/vendor/test_check.py",
+        "tests/backends/vendor/test_in_models.py",
         "tests/backends/vendor/test_values.py",
         "tests/**/test_on_kernels.py",
         "tests/bench/test_block_check.py",
