@@ -72,7 +72,7 @@ def pad_to_tiles(tensor: Tensor, dim: int) -> Tensor:
     return padded
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def contiguous_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -121,7 +121,7 @@ class RowMajorLayout(Layout):
         if global_scale is not None:
             packed["global_scale"] = pad_to_tiles(global_scale, dim=-1)
         if weight.input_scale is not None:
-            packed["input_scale"] = _copy(weight.input_scale)
+            packed["input_scale"] = contiguous_copy(weight.input_scale)
             if self.one_scale:
                 packed["alpha"] = packed["global_scale"][..., 0] * positive(weight.input_scale)
         return packed
@@ -135,7 +135,7 @@ class RowMajorLayout(Layout):
         if get_format(self.format).exponent_scales:
             del fields["global_scale"]
         elif "global_scale" in fields:
-            fields["global_scale"] = _copy(fields["global_scale"][..., :n])
+            fields["global_scale"] = contiguous_copy(fields["global_scale"][..., :n])
         return fields
 
     def _pack_values(self, values: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ class RowMajorLayout(Layout):
 
     def _unpack_values(self, packed: Tensor, n: int) -> Tensor:
         # Always a copy, so that a state dict keeps its values when the layer loads others.
-        values = _copy(packed[..., :n, :])
+        values = contiguous_copy(packed[..., :n, :])
         if self.wgmma_order:
             from_wgmma_order(values, self._is_fp4)
         return values
@@ -158,7 +158,7 @@ class RowMajorLayout(Layout):
             return swizzle(scales)
         if self.row_scales:
             return pad_to_tiles(scales.mT, dim=-1)
-        return _copy(scales)
+        return contiguous_copy(scales)
 
     def _unpack_scales(self, scales: Tensor, n: int, k: int) -> Tensor:
         if self._is_swizzled:

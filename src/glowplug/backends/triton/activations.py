@@ -1,6 +1,7 @@
 """Launchers that bring activations into the form that a matrix product takes.
 
-`kernels/encode.py` describes the layouts. With `plain`, the result is laid out for b12x.
+`kernels/encode.py` describes the layouts. With `plain`, block scales lie as other libraries read
+them. If they take one byte, our GEMM reads that layout too, beside row-major weights.
 """
 
 from typing import Any
@@ -192,7 +193,7 @@ class _PackedOrEmulated(Activations):
                 self.scale_dtype = codec.scale_dtype
                 self._scales_per_tile = TILE // codec.block[1]
                 self.plain = plain
-        # b12x takes block scales for whole blocks of 128 rows.
+        # Swizzled scales come in whole tiles of 128 rows.
         self._row_multiple = TILE if plain else 1
 
     def _shared_arguments(self, spec: WeightedSpec) -> dict[str, Any]:
@@ -201,7 +202,6 @@ class _PackedOrEmulated(Activations):
             "x_ptr": spec.dtype,
             "out_ptr": self.value_dtype,
             "scale_ptr": self.scale_dtype,
-            # Whether the output is in the layout that b12x reads, instead of our GEMM's.
             "PLAIN": self.plain,
             "ROWS": self._ROWS_PER_PROGRAM,
             "BLOCK": self._COLUMNS_AT_ONCE,
@@ -310,7 +310,7 @@ def quantizer(
         native: The GPU has tensor cores for the format. Otherwise the format is emulated.
         wgmma_order: The weights' layout has that order, so the activations need it too.
         by_expert: Each row takes the input scale of its expert.
-        plain: Lay the result out for b12x.
+        plain: Lay the block scales out as other libraries read them.
 
     Raises:
         Refusal: The format has no quantizer.

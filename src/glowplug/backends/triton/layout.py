@@ -9,15 +9,11 @@ from torch import Tensor
 
 from glowplug._util.integers import ceil_div
 from glowplug.backends.layout import Layout
-from glowplug.backends.row_layout import TILE, largest_scales, pad_to_tiles
+from glowplug.backends.row_layout import TILE, contiguous_copy, largest_scales, pad_to_tiles
 from glowplug.backends.wgmma_order import from_wgmma_order, to_wgmma_order
 from glowplug.formats import QuantizedWeight, get_format
 
 __all__ = ["TILE", "TiledLayout"]
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _tile(matrix: Tensor, width: int) -> Tensor:
@@ -35,7 +31,7 @@ def _tile(matrix: Tensor, width: int) -> Tensor:
         width //= word_bytes
     # [..., panels, 128, k_tiles, width]
     split = data.unflatten(-1, (-1, width)).unflatten(-3, (-1, TILE))
-    return _copy(split.transpose(-3, -2)).view(matrix.dtype)
+    return contiguous_copy(split.transpose(-3, -2)).view(matrix.dtype)
 
 
 def _untile(tiles: Tensor, rows: int, columns: int) -> Tensor:
@@ -81,7 +77,7 @@ class TiledLayout(Layout):
         # No result may share storage with `weight`. The values are new already.
         for name, tensor in packed.items():
             if name != "values":
-                packed[name] = _copy(tensor)
+                packed[name] = contiguous_copy(tensor)
         return packed
 
     def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
@@ -105,6 +101,6 @@ class TiledLayout(Layout):
 
     def _unpack_values(self, tiles: Tensor, n: int, k: int) -> Tensor:
         if self.wgmma_order:
-            tiles = _copy(tiles)
+            tiles = contiguous_copy(tiles)
             from_wgmma_order(tiles, self._is_fp4)
         return _untile(tiles, n, k // get_format(self.format).weights_per_value)

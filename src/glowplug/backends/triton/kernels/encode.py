@@ -1,8 +1,8 @@
 """Round float32 activations to FP8 or FP4 and store them, for `quantize.py` and `operands.py`.
 
 Rows are padded with zeros to whole tiles of 128. Block scales are `[k_tiles, num_rows, ...]`, so
-that the scales of one K step lie together. With PLAIN, they are as b12x takes them: row-major
-if they are float32, and otherwise swizzled as in `backends/swizzle.py`.
+that the scales of one K step lie together. With PLAIN, float32 scales are row-major, for b12x,
+and one-byte scales are swizzled as in `backends/swizzle.py`, for any product on row-major weights.
 
 A float32 is a sign bit, 8 bits of exponent with a bias of 127, and 23 bits of fraction.
 """

@@ -181,7 +181,7 @@ def expert_gemm(
     - Down, with `route_weight_ptr`: `x @ w.T` times the route's weight.
 
     Biases are `[experts, bias_size]`. Up to UNSORTED_ROUTES routes need no `sort_routes`: there is
-    one tile per route. Rows of routes to no expert are left unwritten. `loaders.TileConfig`
+    one tile per route. Rows of routes to no expert are left unwritten. `addresses.TileConfig`
     explains the other constexprs.
     """
     n_tiles = tl.cdiv(n, BLOCK_N)
