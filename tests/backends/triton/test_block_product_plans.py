@@ -10,10 +10,11 @@ from glowplug._util.integers import round_up
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.block.joined import MAX_PARTS
 from glowplug.backends.triton.block.products import gated_product_for, product_for, why_not_gated
+from glowplug.backends.triton.gemm import TritonGemm
 from glowplug.jit.runtime import Runtime, standing_in
 from glowplug.ops.block import Branch, Norm, Residual
 from glowplug.ops.limits import Limits
-from glowplug.selection import select_on
+from glowplug.selection import select_on, use_choices
 from tests.backends.triton.test_machine_code import (
     faults,
     has_barrier_before_pipeline,
@@ -328,3 +329,22 @@ def test_joining_costs_the_main_loop_nothing(target, form, dtype, activations):
 )
 def test_machine_code_with_ragged_k_row_scales_and_stored_scales(target, options):
     check_machine_code(target, **options)
+
+
+def test_measured_tiles_stay_with_the_activations_that_they_were_timed_on():
+    """Beside b12x, Triton's plans start to quantize at another token count than the table says."""
+    runtime = Recorder()
+    plans = runtime.plans(LLAMA_QKV, format="fp8_block")
+    (wide,) = product_for(plans, runtime).joined_specs
+    selection = select_on(wide, runtime, "triton")
+    default = selection.plan.contests(Limits(max_tokens=1))[0].default
+    choice = replace(default, settings=tuple((dict(default.settings) | {"stages": 9}).items()))
+    use_choices(runtime, {selection.subject: (choice,)})
+
+    table, name = plans[0].table, "gemm.fp8_block"
+    early = table.with_section(name, replace(table.sections[name], quantize_above=0))
+    beside_b12x = [TritonGemm(plan.spec, runtime, early) for plan in plans]
+    for layers, is_measured in (plans, True), (beside_b12x, False):
+        product = product_for(layers, runtime)
+        assert (product.binaries(Limits(max_tokens=1))[0].stages == 9) == is_measured
+        assert bool(product.joined_specs) == is_measured

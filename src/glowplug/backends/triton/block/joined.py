@@ -16,6 +16,7 @@ from glowplug.backends.triton.block.product import Product
 from glowplug.backends.triton.candidates import as_measured
 from glowplug.backends.triton.gemm import GemmConfig, TritonGemm
 from glowplug.backends.triton.kernels.joined import JOINED_GEMM
+from glowplug.backends.triton.tables import load_table
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Grid, Runtime
 from glowplug.ops.base import Buffers
@@ -145,8 +146,12 @@ class JoinedProduct(_TritonProduct):
         self._three_widths = [*self._widths, 0][:MAX_LAYERS]
         first = plans[0]
         wide = TritonGemm(replace(first.spec, n=sum(self._widths)), runtime, first.table)
-        self.joined_specs = (wide.spec,)
-        super().__init__(plans, as_measured(wide), runtime)
+        # Tuning times the wide layer under the table in force. Beside b12x, a plan may quantize at
+        # other token counts, and a tile that suits one form of input may not build for the other.
+        if wide.spans == TritonGemm(wide.spec, runtime, load_table(runtime.target.arch)).spans:
+            self.joined_specs = (wide.spec,)
+            wide = as_measured(wide)
+        super().__init__(plans, wide, runtime)
 
     def _adapt(self, config: GemmConfig) -> GemmConfig:
         gemm = config.binary
