@@ -49,7 +49,7 @@ class Goal(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
         `results` has an entry for each case that the goal covers: None if it was not run.
         """
-        figures = [None if result is None else result.figure(self.against) for result in results]
+        figures = [None if each is None else each.own_figure(self.against) for each in results]
         known = [figure for figure in figures if figure]
         measured = self._summarize(known)
         return {

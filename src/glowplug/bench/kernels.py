@@ -2,16 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from glowplug.backends.base import Route
+from glowplug.backends.choices import TRITON, VENDOR
 from glowplug.bench import faults
 from glowplug.bench.cases import Case
 from glowplug.bench.machine import BenchGpu, Ceilings
+from glowplug.bench.observed import ObservedCall
 from glowplug.bench.peers.base import Call, Peer, Unavailable, need_plain_op, peers_of_op
 from glowplug.bench.problems import Operands, Problem, make_problem
-from glowplug.bench.results import NOT_REACHED, Result, reason
+from glowplug.bench.results import NOT_REACHED, OWN_KERNEL, Result, reason
 from glowplug.bench.watcher import watching
 from glowplug.layers.base import Layer
 from glowplug.tuning.answers import why_wrong
@@ -35,6 +38,11 @@ def check_answer(problem: Problem, call: Call, failure: str = "wrong answer") ->
     if how_far_off := why_wrong(error, allowed):
         raise Unavailable(f"{failure}: {how_far_off}")
     return error
+
+
+def _our_triton_call(problem: Problem) -> Call:
+    call = our_call(problem, problem.layer(TRITON))
+    return replace(call, note="goals count this time where the layer takes the vendor route")
 
 
 def run_peer(
@@ -82,6 +90,8 @@ class KernelBench:
             yield result
             return
         peers = peers_of_op(self._peers, case.spec.op)
+        if result.facts["kernel"] == VENDOR:
+            peers = [Peer(OWN_KERNEL, case.spec.op, _our_triton_call), *peers]
         result.peers = {peer.name: NOT_REACHED for peer in peers}
         yield result
         for peer in peers:
@@ -91,14 +101,24 @@ class KernelBench:
     def _time_our_layer(self, problem: Problem, result: Result) -> None:
         layer = problem.layer(self._backend)
         call = our_call(problem, layer)
+        observed = ObservedCall(call, self._bench_gpu.runtime)
+        call = replace(call, run=observed)
         with watching(self._bench_gpu.runtime) as watcher:
             result.facts |= {"backend": layer.backend, "error": check_answer(problem, call)}
         # Timed launches cannot wait for each other, so a fault there is blamed on them all.
         launched = " and ".join(watcher.launched) if watcher.launched else "the layer"
         with faults.running(f"the timing of {launched}", watcher.launched):
-            result.timing = self._bench_gpu.timer(call.run)
-        route = layer.selection.route_for(problem.case.tokens)
-        result.facts |= self._shares_of_ceilings(problem, route, result.timing)
+            timing = self._bench_gpu.timer(call.run)
+        as_timed = replace(call, run=lambda: observed.output)
+        check_answer(problem, as_timed, failure="wrong answer in a CUDA graph")
+
+        selection, tokens = layer.selection, problem.case.tokens
+        result.timing = timing
+        result.facts |= {
+            "kernel": observed.kernel(selection, tokens),
+            "tuned": bool(selection.measured),
+            **self._shares_of_ceilings(problem, selection.route_for(tokens), timing),
+        }
 
     def _time_peer(self, peer: Peer, problem: Problem, result: Result) -> None:
         def check_and_time(name: str, call: Call) -> None:

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from glowplug._util.text import describe_error, one_line
+from glowplug.backends.choices import VENDOR
 from glowplug.bench.cases import Case
 from glowplug.bench.peers.base import Unavailable
 from glowplug.tuning.timing import Timing
@@ -13,6 +14,8 @@ from glowplug.tuning.timing import Timing
 VERSION = 1
 # What a result says of a peer until that has been timed.
 NOT_REACHED = "the run ended before its turn"
+# The peer that a case gets if its layer hands the call to the vendor route.
+OWN_KERNEL = "Glowplug's Triton"
 
 
 def reason(error: BaseException) -> str:
@@ -59,6 +62,14 @@ class Result:
         if self.timing is None or not isinstance(peer, Timing):
             return None
         return peer.time_us / self.timing.time_us
+
+    def own_figure(self, against: str) -> float | None:
+        """As `figure`, but of Glowplug's own kernel where the vendor's has run the case."""
+        figure = self.figure(against)
+        if figure is None or self.facts.get("kernel") != VENDOR:
+            return figure
+        vendors_speedup = self.figure(OWN_KERNEL)
+        return None if vendors_speedup is None else figure / vendors_speedup
 
     def to_dict(self) -> dict[str, Any]:
         timing = {"time_us": None} if self.timing is None else asdict(self.timing)

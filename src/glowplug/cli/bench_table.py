@@ -71,6 +71,8 @@ def _print_results(results: Sequence[Result]) -> None:
     header = ["model" if measure == "generate" else "layer", "size", "median", "spread"]
     if measure in _EXTRA_COLUMNS:
         header.append(_EXTRA_COLUMNS[measure])
+    if measure == "device":
+        header.append("kernel")
     header += [f"speed vs {name}" for name in peers]
     print_table(header, [_result_row(result, peers) for result in results])
 
@@ -93,6 +95,8 @@ def _result_row(result: Result, peers: Sequence[str]) -> list[str]:
     row = [result.layer, result.size, format_duration(timing.time_us), f"{spread:.0%}"]
     if result.measure in _EXTRA_COLUMNS:
         row.append(_extra_cell(result))
+    if result.measure == "device":
+        row.append(result.facts["kernel"] + (", tuned" if result.facts["tuned"] else ""))
     row += [_peer_cell(result, name) for name in peers]
     return row
 
