@@ -257,3 +257,13 @@ def test_processes_that_write_at_once_lose_nothing(tmp_path):
     python("-c", WRITE_IN_PROCESSES, tmp_path)
     assert read_records(tmp_path, H100) == {GEMM: tuned(*((n, n) for n in range(1, 121)))}
     assert json.loads(record_path(tmp_path, H100).read_text())["about"]["name"] == H100.name
+
+
+def test_choices_made_without_the_vendor_route_do_not_replace_it(tmp_path, monkeypatch):
+    found = {GEMM: tuned((257, 512))}
+    monkeypatch.setenv("GLOWPLUG_VENDOR", "0")
+    write_records(tmp_path, RTX5090, found)
+    assert read_records(tmp_path, RTX5090) == found
+    monkeypatch.delenv("GLOWPLUG_VENDOR")
+    with pytest.warns(RuntimeWarning, match="ignored: .*vendor route"):
+        assert read_records(tmp_path, RTX5090) == {}

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from glowplug._util.version import __version__
+from glowplug.backends import vendor
 from glowplug.backends.registry import registered
 from glowplug.backends.triton.tables import architectures, load_table
 from glowplug.cache.records import checksum
@@ -21,6 +22,8 @@ def library_versions(arch: int) -> dict[str, str]:
         "torch": str(torch.__version__),
         "CUDA": torch.version.cuda or "none",
         **described_toolchain(arch),
+        # A tile that has won without that rival must not take the route's place later.
+        "vendor route": "off" if vendor.is_turned_off() else "on",
     }
     if arch in architectures():
         # The tables decide each contest's range and default, and when activations are quantized.
