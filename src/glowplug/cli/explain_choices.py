@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from glowplug._util.checks import MAX_COUNT
-from glowplug.backends.choices import TRITON, Choice, ChoicesBySubject
+from glowplug.backends.choices import TRITON, ChoicesBySubject
 from glowplug.cli.output import print_line, print_table
 from glowplug.decoder.planning import select_block
 from glowplug.errors import NoBackendError
@@ -15,6 +15,7 @@ from glowplug.models import ModelSpecs
 from glowplug.ops import GemmSpec
 from glowplug.selection import BackendChoice, Selection, select_on
 from glowplug.tuning.record_format import Finding, TunedBySubject
+from glowplug.tuning.report import describe_calls
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,7 @@ class _Measured:
         settings = " ".join(f"{name}={value}" for name, value in choice.settings)
         kernel = f"{choice.kernel} {settings}".rstrip()
         times = f"{finding.time_us:.1f} us", f"{finding.default_us:.1f} us"
-        return [layer, _calls_of(choice), *times, kernel]
-
-
-def _calls_of(choice: Choice) -> str:
-    if choice.phase:
-        return choice.phase
-    if choice.first == choice.last:
-        return str(choice.first)
-    return f"{choice.first}+" if choice.last >= MAX_COUNT else f"{choice.first}-{choice.last}"
+        return [layer, describe_calls(choice), *times, kernel]
 
 
 class ChoicesExplanation:
@@ -86,7 +79,7 @@ class ChoicesExplanation:
             return
         print_line(f"Choices measured on {self._target}; all others are defaults:")
         print()
-        header = ("layer", "tokens", "time", "default's time", "kernel")
+        header = ("layer", "calls", "time", "default's time", "kernel")
         print_table(header, [each.to_row() for each in self._measured])
 
 

@@ -97,10 +97,15 @@ class TuningReport:
 
 def describe_choice(choice: Choice) -> str:
     """Return words such as "9-16 tokens on triton (block_m=16, warps=4)"."""
+    settings = ", ".join(f"{name}={value}" for name, value in choice.settings)
+    return f"{describe_calls(choice)} on {choice.kernel}" + (f" ({settings})" if settings else "")
+
+
+def describe_calls(choice: Choice) -> str:
+    """Return words such as "9-16 tokens", "decode" or "prefill of 513+ tokens"."""
     calls = [choice.phase] if choice.phase else []
     if choice.last < MAX_COUNT:
         calls.append(f"{choice.first}-{choice.last} tokens")
     elif choice.first > 1 or not calls:
         calls.append(f"{choice.first}+ tokens")
-    settings = ", ".join(f"{name}={value}" for name, value in choice.settings)
-    return f"{' of '.join(calls)} on {choice.kernel}" + (f" ({settings})" if settings else "")
+    return " of ".join(calls)
