@@ -13,6 +13,7 @@ from glowplug._util.text import printable
 from glowplug.backends import backend_names, get_backend, registry
 from glowplug.backends.base import Backend, Plan, Refusal, Route
 from glowplug.backends.choices import (
+    TRITON,
     Choice,
     ChoicesBySubject,
     Subject,
@@ -55,6 +56,8 @@ class Selection:
     _requested: BackendChoice = field(default=AUTO, repr=False, compare=False)
     measured: tuple[Choice, ...] = field(default=(), repr=False, compare=False)
     _untuned_plan: Plan | None = field(default=None, repr=False, compare=False)
+    # The choices in force have changed, and `select_on` has yet to apply them to `untuned_plan`.
+    _awaits_choices: bool = field(default=False, repr=False, compare=False)
 
     @property
     def untuned_plan(self) -> Plan:
@@ -196,6 +199,10 @@ def _specs_affected_by(name: str) -> set[Spec]:
 
 def _select_again(specs: Collection[Spec]) -> None:
     _forget(lambda spec, choice: spec in specs)
+    _tell_listeners(specs)
+
+
+def _tell_listeners(specs: Collection[Spec]) -> None:
     for spec in specs:
         for listener in reselection_listeners:
             listener(spec)
@@ -245,6 +252,8 @@ def select_on(spec: Spec, runtime: Runtime | None, choice: BackendChoice) -> Sel
     selection = _selections.get(key)
     if selection is None:
         selection = _selections.setdefault(key, _select(spec, runtime, choice))
+    elif selection._awaits_choices:
+        selection = _selections[key] = _with_choices_in_force(selection)
     return selection
 
 
@@ -275,20 +284,23 @@ def _select(spec: Spec, runtime: Runtime | None, choice: BackendChoice) -> Selec
         else:
             logger.debug("%s runs on %s; refusals: %s", spec, name, _reasons(rejected) or "none")
             selection = Selection(spec, name, rejected, plan, _runtime=runtime, _requested=choice)
-            return _tuned(selection, choices_in_force(runtime).get(selection.subject, ()))
+            return _with_choices_in_force(selection)
     raise NoBackendError(f"cannot run {spec}: {_reasons(rejected)}", rejected)
 
 
-def _tuned(selection: Selection, choices: tuple[Choice, ...]) -> Selection:
-    if not choices:
-        return selection
+def _with_choices_in_force(selection: Selection) -> Selection:
+    choices = choices_in_force(selection._runtime).get(selection.subject, ())
+    plan = untuned = selection.untuned_plan
     try:
-        plan = selection.plan.with_choices(choices)
+        if choices:
+            plan = untuned.with_choices(choices)
     except Refusal as refusal:
         message = f"the measured choices for {selection.spec} are ignored: {refusal}"
         warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
-        return selection
-    return replace(selection, plan=plan, measured=choices, _untuned_plan=selection.plan)
+        choices = ()
+    return replace(
+        selection, plan=plan, measured=choices, _untuned_plan=untuned, _awaits_choices=False
+    )
 
 
 def use_choices(runtime: Runtime, choices: ChoicesBySubject) -> bool:
@@ -301,8 +313,15 @@ def use_choices(runtime: Runtime, choices: ChoicesBySubject) -> bool:
     if all(old.get(subject, ()) == new for subject, new in choices.items()):
         return False
     set_choices_in_force(runtime, {**old, **choices})
-    # Not only the subjects' layers: a fused block joins layers, and uses the joined spec's choices.
-    _select_again({spec for spec, its_runtime, _, _ in list(_selections) if its_runtime is runtime})
+    on_device = {key: each for key, each in list(_selections.items()) if each._runtime is runtime}
+    for key, selection in on_device.items():
+        if selection.backend == TRITON:
+            # New plans make new fused blocks, which may have choices for their joined products.
+            _selections.pop(key, None)
+        else:
+            # The plan stays, since it may know which of its kernels are warm, as b12x's do.
+            _selections[key] = replace(selection, _awaits_choices=True)
+    _tell_listeners({selection.spec for selection in on_device.values()})
     return True
 
 

@@ -88,6 +88,8 @@ class ToyPlan(Plan):
     def __init__(self, spec, runtime, chosen=()):
         super().__init__(spec, runtime)
         self._chosen = tuple(chosen)
+        # As b12x's plans do, it knows whether it is warm, and shares that with its tuned copies.
+        self.warmups = []
         self._defaults = [Choice(*ends, "toy", (("tile", DEFAULT_TILE),)) for ends in RANGES]
 
     def kernel_at(self, tokens):
@@ -113,7 +115,9 @@ class ToyPlan(Plan):
     def with_choices(self, choices):
         if world.vendor_withdrawn and any(choice.kernel == VENDOR for choice in choices):
             raise Refusal("the vendor's kernel failed its check")
-        return ToyPlan(self.spec, self.runtime, choices)
+        tuned = ToyPlan(self.spec, self.runtime, choices)
+        tuned.warmups = self.warmups
+        return tuned
 
     def warmup_unit(self, limits, buffers=None):
         kernels = [self.kernel_at(first) for first, _ in RANGES if first <= limits.tokens]
@@ -122,6 +126,7 @@ class ToyPlan(Plan):
         return gp.WarmupUnit(f"toy {self.spec}", (self.spec, tuple(kernels)), load)
 
     def _try_out(self, kernels):
+        self.warmups.append(kernels)
         if world.faults.get(VENDOR) == "fails its trial from 9 tokens" and VENDOR in kernels[1:]:
             world.vendor_withdrawn = True
             raise TrialError("the vendor's kernel is off", keeps_backend=True)
@@ -131,6 +136,8 @@ class ToyPlan(Plan):
 
     def run(self, buffers, x):
         kernel = self.kernel_at(len(x))
+        if not self.warmups:
+            report_miss(f"toy {self.spec}", f"tokens={len(x)}")
         if kernel != VENDOR and kernel not in world.loaded:
             report_miss(f"tile {kernel}", f"tokens={len(x)}")
         world.last_call = self.spec, kernel, len(x)

@@ -10,8 +10,6 @@ from glowplug._util.text import printable
 from glowplug.backends.choices import ChoicesBySubject, Subject
 from glowplug.cache.contents import compare_toolchains
 from glowplug.cache.records import mark_used
-from glowplug.jit.runtime import Runtime
-from glowplug.selection import use_choices
 from glowplug.target import Target, stands_for
 from glowplug.tuning.record_format import Finding, Tuned, TunedBySubject, decode, encode
 from glowplug.tuning.record_store import ChoiceStore, Origin, Record
@@ -23,7 +21,6 @@ __all__ = [
     "decode",
     "encode",
     "read_records",
-    "use_records",
     "write_records",
 ]
 
@@ -110,11 +107,6 @@ def write_records(folder: Path, target: Target, tuned: TunedBySubject) -> None:
             f"cannot keep the measured choices in {folder} ({error.strerror or error}); "
             "the next start will not have them"
         )
-
-
-def use_records(folder: Path, runtime: Runtime) -> bool:
-    """Put the stored choices for a device in force. Return whether any of them was new."""
-    return use_choices(runtime, choices_of(read_records(folder, runtime.target)))
 
 
 def choices_of(tuned: TunedBySubject) -> ChoicesBySubject:

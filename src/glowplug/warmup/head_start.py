@@ -12,6 +12,7 @@ from glowplug.ops import Spec
 from glowplug.ops.block import BlockSpec
 from glowplug.ops.limits import Limits
 from glowplug.selection import BackendChoice, select_on
+from glowplug.warmup import history
 from glowplug.warmup.background import WarmupHandle
 from glowplug.warmup.measured import MeasuredChoices
 from glowplug.warmup.registry import WarmupRegistry
@@ -33,13 +34,15 @@ def start_building(
         return None
     distinct_specs = list(dict.fromkeys(specs))
     run = Run(progress=False, builds_only=True)
-    # On this thread, so that the layers have their measured choices from the start.
     roster = Roster()
     for spec in distinct_specs:
         roster.add(spec, runtime, backend)
-    choices = MeasuredChoices(roster, run)
-    choices.read()
-    choices.put_in_force()
+    # Equal layers that are warm may be serving, and this would not load their new kernels.
+    if not history.has_warmed_any_of(roster):
+        # On this thread, so that the layers have their measured choices from the start.
+        choices = MeasuredChoices(roster, run)
+        choices.read()
+        choices.put_in_force()
 
     def build() -> WarmupReport:
         units = WarmupRegistry()

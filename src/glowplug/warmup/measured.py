@@ -1,18 +1,21 @@
 """The measured choices of one warmup: read them, agree on them, put them in force, store them."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import astuple, replace
 
 from glowplug.backends.base import Refusal
-from glowplug.backends.choices import Choice, Subject
+from glowplug.backends.choices import Choice, Subject, choices_in_force
+from glowplug.backends.units import WarmupUnit
 from glowplug.ops.limits import Limits
 from glowplug.selection import use_choices
 from glowplug.target import Target
 from glowplug.tuning.entrants import Entrant
 from glowplug.tuning.record_format import Tuned, merge
-from glowplug.tuning.records import decode, encode, read_records, write_records
+from glowplug.tuning.records import choices_of, decode, encode, read_records, write_records
 from glowplug.tuning.report import ChoiceReport
+from glowplug.warmup import history
 from glowplug.warmup.roster import Roster
 from glowplug.warmup.run import Run
 
@@ -32,6 +35,8 @@ class MeasuredChoices:
         self.roster = roster
         self.records: Records = {runtime.target: {} for runtime in roster.runtimes}
         self._run = run
+        # The keys of the units of earlier warmups, from before this one put any choice in force.
+        self._warm_keys: set[Hashable] | None = None
 
     def read(self) -> None:
         """Read this rank's cache. If that has no records, nothing is selected."""
@@ -73,14 +78,35 @@ class MeasuredChoices:
 
     def put_in_force(self) -> None:
         """Make the layers follow as much of `records` as they can. The new plans are not warm."""
+        if not any(self.records.values()):
+            return
+        if self._warm_keys is None:
+            self._warm_keys = {unit.key for unit in history.kernel_units(self.roster.runtimes)}
         self._use_records()
-        if any(self.records.values()) and self._drop_refused():
+        if self._drop_refused():
             self._use_records()
 
     def _use_records(self) -> None:
         for runtime in self.roster.runtimes:
-            records = self.records[runtime.target]
-            use_choices(runtime, {subject: tuned.choices for subject, tuned in records.items()})
+            use_choices(runtime, choices_of(self.records[runtime.target]))
+
+    @contextmanager
+    def in_force_for_now(self) -> Iterator[None]:
+        """Put `records` in force, and afterwards go back to the choices whose kernels are warm."""
+        before = {runtime: choices_in_force(runtime) for runtime in self.roster.runtimes}
+        try:
+            self.put_in_force()
+            yield
+        finally:
+            for runtime, choices in before.items():
+                use_choices(runtime, {**dict.fromkeys(self.records[runtime.target], ()), **choices})
+
+    def units_gone_cold(self) -> list[WarmupUnit]:
+        """Return the units that the models of earlier warmups need since `put_in_force`."""
+        if self._warm_keys is None:
+            return []
+        units = history.kernel_units(self.roster.runtimes)
+        return [unit for unit in units if unit.key not in self._warm_keys]
 
     def followed_by(self, entrant: Entrant) -> Tuned | None:
         """Return the entrant's record, unless it has none or its plan has refused that."""

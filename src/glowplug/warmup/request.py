@@ -20,6 +20,7 @@ from glowplug.ops.limits import Limits, widest
 from glowplug.selection import BackendChoice, select_on, warn_if_slow
 from glowplug.target import Target
 from glowplug.tuning.report import TuningReport
+from glowplug.warmup import history
 from glowplug.warmup.gpu import current_gpu
 from glowplug.warmup.head_start import cancel_head_start
 from glowplug.warmup.kernels import has_meta_kernels, kernel_unit
@@ -70,7 +71,12 @@ class Request:
                 choices.read()
             self._check_ranks_tune_alike(run)
             choices.agree()
-            report = self._warm(items, choices, run)
+            limits = self._limits(items)
+            if self.dry_run:
+                report = self._list(items, limits, choices, run)
+            else:
+                report = self._warm(items, limits, choices, run)
+                history.remember(choices.roster, limits)
         for item in items:
             if isinstance(item, ModelSpecs):
                 report.unsupported |= item.unsupported
@@ -87,20 +93,36 @@ class Request:
         if len(set(budgets)) > 1:
             raise ValueError(f"all ranks must give the same tune, got {budgets}")
 
-    def _warm(self, items: list[Any], choices: MeasuredChoices, run: Run) -> WarmupReport:
-        limits = self._limits(items)
+    def _list(
+        self, items: list[Any], limits: Limits, choices: MeasuredChoices, run: Run
+    ) -> WarmupReport:
+        with run.ranks.together(), choices.in_force_for_now():
+            report = list_units(self._collect_units(items, limits).counted())
+            report.tuning = self._report_on_stored(choices, limits)
+        return report
 
+    def _report_on_stored(self, choices: MeasuredChoices, limits: Limits) -> TuningReport | None:
+        stored = list(choices.describe(limits, new={}))
+        if not stored and self.tune is None:
+            return None
+        return TuningReport(budget=self.tune, choices=stored)
+
+    def _warm(
+        self, items: list[Any], limits: Limits, choices: MeasuredChoices, run: Run
+    ) -> WarmupReport:
         def collect_units() -> CountedUnits:
-            return self._collect_units(items, limits).counted()
+            units = self._collect_units(items, limits)
+            for unit in choices.units_gone_cold():
+                # It stands for no layer of this warmup.
+                units.add(unit, count=0)
+            return units.counted()
 
         with run.ranks.together():
             choices.put_in_force()
             units = collect_units()
-        if self.tune is None or self.dry_run:
-            report = list_units(units) if self.dry_run else run_units(units, run)
-            stored = list(choices.describe(limits, new={}))
-            if stored or self.tune is not None:
-                report.tuning = TuningReport(budget=self.tune, choices=stored)
+        if self.tune is None:
+            report = run_units(units, run)
+            report.tuning = self._report_on_stored(choices, limits)
             return report
 
         # Most starts do not tune, and need not import the search.
