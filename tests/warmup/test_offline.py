@@ -98,13 +98,13 @@ def test_a_binary_that_does_not_fit_fails_its_unit_alone():
 
 
 class PeakMemory(TorchDispatchMode):
-    """The most bytes that tensors from `new_empty` hold at once."""
+    """The most bytes that tensors from `new_empty` and `scaled_mm` hold at once."""
 
     live = peak = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if function is torch.ops.aten.new_empty.default:
+        if function in (torch.ops.aten.new_empty.default, torch.ops.aten._scaled_mm_v2.default):
             self.change(result.nbytes)
             weakref.finalize(result, self.change, -result.nbytes)
         return result
