@@ -4,6 +4,7 @@ import gc
 import inspect
 import random
 import time
+import warnings
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -104,6 +105,18 @@ def test_a_call_that_reads_on_the_host_is_refused_before_any_capture(gpu):
     with pytest.raises(RuntimeError, match="synchronizing"):
         gpu.timer(gpu.synchronize)
     assert gpu.timer(lambda: gpu.submit((30, False))).time_us == pytest.approx(30, rel=0.01)
+
+
+@pytest.mark.filterwarnings("error")
+def test_torchs_warning_about_its_debug_mode_does_not_leave_that_on(gpu, monkeypatch):
+    def set_mode(mode):
+        gpu.sync_mode = mode
+        if mode == "error":
+            warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=1)
+
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", set_mode)
+    gpu.timer(lambda: gpu.submit((30, False)))
+    assert gpu.sync_mode == 0
 
 
 def test_median_and_spread_ignore_an_outlier():

@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -178,7 +179,10 @@ def _calls_per_graph(run: Run, replay_us: int) -> int:
 def _host_reads_forbidden() -> Iterator[None]:
     """Raise on a call that no graph can hold. A failed capture would spoil the ones after it."""
     previous = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings():
+        # Where warnings are errors, this one would be raised with the mode left on.
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
