@@ -1,16 +1,19 @@
 """Offsets past 2**31. On the CPU, pages that are never touched cost no memory."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 from filelock import FileLock
 
 import glowplug as gp
+from glowplug.backends.row_layout import RowMajorLayout
 from glowplug.backends.triton.kernels.moe import SUM_ROUTES
+from glowplug.backends.triton.split_k import Tiling
 from glowplug.jit.runtime import runtime_for
 from tests.backends.triton.test_block_attention import Step
-from tests.support import BF16, Batch, experts, uneven, weight
+from tests.support import BF16, INTERPRETING, Batch, assert_rows_close, experts, uneven, weight
 
 pytestmark = pytest.mark.kernel
 
@@ -79,6 +82,31 @@ def test_experts(device):
     x, scores = uneven(2, 128, dtype=BF16).to(device), torch.ones(2, 1, device=device)
     ids = torch.zeros(2, 1, dtype=torch.int32, device=device)
     assert torch.equal(plan.run(buffers, x, ids + count - 1, scores), small(x, ids, scores))
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not INTERPRETING, reason="only there can a test replace a kernel's function")
+@pytest.mark.parametrize("form", ["fp8_channel", "nvfp4"])
+def test_the_last_rows_of_a_row_major_weight(device, monkeypatch, form):
+    small = gp.Linear(weight(form, 128, 512), backend="triton", activations="quantized")
+    x = uneven(1, 512, dtype=BF16)
+    expected = small(x)
+    n = 2**31 // small.weight_values.shape[1] + 128
+    plan = gp.selection.select_on(replace(small.spec, n=n), runtime_for(device), "triton").plan
+    assert isinstance(plan.layout, RowMajorLayout)
+    buffers = {}
+    for name, buffer in small.named_buffers():
+        buffers[name] = torch.empty(n, *buffer.shape[1:], dtype=buffer.dtype)
+        buffers[name][-128:] = buffer
+
+    # Launch only the programs of those rows.
+    programs = 128 // plan.configs[0].variant.block_n
+    monkeypatch.setattr(Tiling, "grid", lambda *_: (programs, 1, 1))
+    monkeypatch.setattr(
+        "glowplug.backends.triton.kernels.gemm.grouped_tile",
+        lambda index, row_tiles, column_tiles: (index * 0, column_tiles - 1 - index),
+    )
+    assert_rows_close(plan.run(buffers, x)[:, -128:], expected.float())
 
 
 def test_routed_rows(device):

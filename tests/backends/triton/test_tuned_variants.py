@@ -42,7 +42,7 @@ def tuned_plans(request, device, tmp_path):
         for _ in range(WALKS):
             choice = generator.choice(plan.contests(Limits(max_tokens=512))).default
             for _ in range(STEPS_OF_A_WALK):
-                choice = generator.choice(plan.challengers(choice))
+                choice = generator.choice(plan.challengers(choice) or [choice])
             tuned = plan.with_choices([replace(choice, first=1, last=MAX_COUNT)])
             # Tuning drops those that fail to compile, spill or have a hazard.
             if INTERPRETING or fit.why_unfit([tuned]) == [None]:
