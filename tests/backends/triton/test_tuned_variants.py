@@ -19,6 +19,7 @@ from tests.backends.triton.product_layers import Layers
 from tests.backends.triton.test_gemm import linear
 from tests.backends.triton.test_moe import moe as moe_layer
 from tests.backends.triton.test_row_major import check_variant
+from tests.simulator.errors import Unsupported
 from tests.support import INTERPRETING, assert_rows_close, experts, routing, uneven, weight
 
 pytestmark = [pytest.mark.kernel, pytest.mark.full]
@@ -53,6 +54,14 @@ def tuned_plans(request, device, tmp_path):
     return walk
 
 
+def run(plan, layer, *inputs):
+    try:
+        return plan.run(dict(layer.named_buffers()), *(each.to(layer.device) for each in inputs))
+    except Unsupported as error:
+        # Some variants of one warp declare local memory, which the simulator lacks.
+        pytest.skip(str(error))
+
+
 @every_target
 @every_recipe
 def test_gemm(device, tuned_plans, recipe):
@@ -62,7 +71,7 @@ def test_gemm(device, tuned_plans, recipe):
     for plan in tuned_plans(layer.get_plan()):
         # A whole tile of rows, and a ragged one.
         x = uneven(plan.spans[0].variant.block_m + 3, 1024, dtype=layer.dtype)
-        y = plan.run(dict(layer.named_buffers()), x.to(device))
+        y = run(plan, layer, x)
         assert_rows_close(y, gemm.reference(x, w, bias, quantized=activations == "quantized"))
 
 
@@ -83,9 +92,8 @@ def test_moe(device, tuned_plans, recipe):
     weights = experts(form, 2, 256, 160, calibrated=calibrated)
     layer = moe_layer(weights, device, top_k=2, activations=activations)
     for plan in tuned_plans(layer.get_plan()):
-        inputs = uneven(11, 256, dtype=layer.dtype), *routing(11, 2, 2)
-        y = plan.run(dict(layer.named_buffers()), *(each.to(device) for each in inputs))
-        x, ids, scores = inputs
+        x, (ids, scores) = uneven(11, 256, dtype=layer.dtype), routing(11, 2, 2)
+        y = run(plan, layer, x, ids, scores)
         expected = moe.reference(x, *weights, ids, scores, quantized=quantized)
         assert_rows_close(y.flatten(), expected.flatten())
 
