@@ -121,3 +121,10 @@ def test_a_block_joins_layers_in_decode_and_leaves_prefill_to_the_vendor():
     # Both kernels read one form of operand, so the norm before them needs no further binary.
     assert qkv.activations_at(4096) is qkv.activations_at(256)
     assert gated_product_for(plans(LLAMA_GATE_UP), "silu", runtime).covers(1)
+
+
+def test_a_small_win_of_the_vendor_does_not_part_a_joined_product():
+    runtime = Recorder()
+    plan = runtime.plan(NVFP4, "auto").with_choices([Choice(65, 128, "vendor")])
+    assert type(product_for([plan, plan], runtime).at(100)) is JoinedProduct
+    assert type(product_for([plan], runtime).at(100)) is SeparateProduct

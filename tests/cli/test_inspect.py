@@ -22,6 +22,16 @@ def test_inspect(glowplug):
     assert "per weight" in glowplug("inspect", "--target", "h100", "--max-tokens", 1)[1]
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm120", "sm121"])
+def test_every_product_of_fp8_by_fp8_has_the_block_scaled_instruction(glowplug, target):
+    _, out, _ = glowplug("inspect", "qwen3-30b-a3b-fp8", "--target", target, "--json")
+    binaries = json.loads(out)["binaries"]
+    fp8 = {each["name"]: each["mma"] for each in binaries if "E4M3" in "".join(each["mma"])}
+    assert {name.partition("[")[0] for name in fp8} == {"gemm", "joined_gemm", "expert_gemm"}
+    assert all(opcode.startswith("QMMA.SF.") for mma in fp8.values() for opcode in mma)
+
+
 @needs_vllm
 @pytest.mark.full
 @pytest.mark.parametrize("target", ["sm90", "sm120"])

@@ -99,6 +99,16 @@ class MixedGemm(Plan):
     def pin(self) -> Plan:
         return self._plans[self._home].pin()
 
+    def for_joining(self) -> "MixedGemm":
+        """Return this plan with its small products on Triton, which can join them with others.
+
+        Tuning times a layer alone, so it does not see the launches that joining spares.
+        """
+        if self._home != TRITON or VENDOR not in self._plans:
+            return self
+        small = Share(1, self._plans[VENDOR].large_from - 1, TRITON)
+        return MixedGemm(self._home, self._plans, [*self.shares, small], self._refusals)
+
     # Warmup
 
     def binaries(self, limits: Limits) -> list[Binary]:

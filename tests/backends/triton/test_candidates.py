@@ -156,3 +156,10 @@ def test_a_choice_for_one_device_reaches_no_other():
     tuned, other = Recorder(), Recorder()
     tune_decode(tuned, GEMM, stages=2)
     assert select_on(GEMM, other, "triton").measured == ()
+
+
+def test_a_default_that_is_tall_for_its_range_still_has_challengers():
+    plan = Recorder("sm100").plan(replace(GEMM, activations="quantized"))
+    default = plan.contests(LIMITS)[0].default
+    assert dict(default.settings)["block_m"] > 4 * default.last
+    assert plan.challengers(default)

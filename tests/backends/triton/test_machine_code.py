@@ -243,7 +243,9 @@ def test_decode_cost_on_hopper(form, limit, dtype):
 
 @pytest.mark.parametrize("arch", [120, 121])
 def test_nvfp4_prefill_is_block_scaled(arch):
-    selection = gp.select(gp.GemmSpec(4096, 4096, format="nvfp4", calibrated=True), f"sm{arch}")
+    selection = gp.select(
+        gp.GemmSpec(4096, 4096, format="nvfp4", calibrated=True), f"sm{arch}", "triton"
+    )
     build, code = machine_code(selection.plan.binaries(Limits())[-1], f"sm{arch}")
     assert any(".SF." in opcode for opcode in code.mma)
     assert selection.routes[-1].activations == "quantized"

@@ -139,7 +139,11 @@ class _ProductCandidates(Candidates):
         kind = "quantized" if span.quantized else "a16"
         others = [*built, *neighbours(self.op, kind, replace(variant, up_to=None))]
         rows = self._rows_at(choice.last)
-        suitable = [other for other in others if height_suits(other, rows)]
+        suitable = [
+            other
+            for other in others
+            if other.block_m == variant.block_m or height_suits(other, rows)
+        ]
         return self._in_place_of(choice, [variant, *suitable])
 
     def table_with(self, choices: Sequence[Choice]) -> Table:

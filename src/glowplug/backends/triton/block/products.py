@@ -26,6 +26,8 @@ def product_for(plans: Sequence[Plan], runtime: Runtime) -> Product:
         Refusal: The layers cannot read the same rows, or 8 does not divide one of their sizes.
     """
     _check_layers(plans)
+    if len(plans) > 1:
+        plans = [plan.for_joining() if isinstance(plan, MixedGemm) else plan for plan in plans]
     mixed = [plan for plan in plans if isinstance(plan, MixedGemm)]
     if not mixed:
         return _product_of(plans, runtime)
