@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from glowplug.backends import get_backend
 from glowplug.backends.choices import TRITON, VENDOR
+from glowplug.backends.compiled import CompiledBackend
 from glowplug.backends.mixed import MixedGemm
 from glowplug.bench.peers.base import Call
 from glowplug.jit.binary import Binary
@@ -24,12 +26,15 @@ class ObservedCall:
 
     output: Tensor
 
-    def __init__(self, call: Call, runtime: Runtime) -> None:
+    def __init__(self, call: Call, runtime: Runtime | None) -> None:
         self._call = call
         self._runtime = runtime
         self._launched: list[Binary] = []
 
     def __call__(self) -> Tensor:
+        if self._runtime is None:
+            self.output = self._call.run()
+            return self.output
         outer_watcher = self._runtime.watcher
 
         def note(binary: Binary, launcher: Launcher, grid: Grid, values: tuple[Any, ...]) -> None:
@@ -49,8 +54,8 @@ class ObservedCall:
 
     def kernel(self, selection: Selection, tokens: int) -> str:
         """Return whose kernel did the matrix products of the last run."""
-        if selection.backend not in (TRITON, "b12x"):
-            # Only those two hand calls to other kernels.
+        if not isinstance(get_backend(selection.backend), CompiledBackend):
+            # Only our own back ends hand calls to other kernels.
             return selection.backend
         if any("BLOCK_M" in binary.constants for binary in self._launched):
             return TRITON
