@@ -62,12 +62,14 @@ def test_auto_falls_back_to_triton_with_every_equal_layer(inject_fault, fault, r
     sound_layer, _, _ = layers.linear("fp8", "auto")
     # Only one of the two equal layers is given to the warmup.
     warmed_layer, _, _ = equal_layers[0]
+    # Only b12x's layout has this buffer.
+    assert hasattr(warmed_layer, "weight_alpha")
     inject_fault("gemm", fault)
     with pytest.warns(FallbackWarning, match=f"runs on triton, since b12x failed.*{reason}"):
         report = gp.warm_up([warmed_layer, sound_layer], **SMALL_LIMITS)
     assert [unit.name.split()[0] for unit in report.units] == ["triton", "b12x"]
     for layer, w, bias in equal_layers:
-        assert layer.weight_values.ndim == 4, "repacked before its next call"
+        assert not hasattr(layer, "weight_alpha"), "repacked before its next call"
         assert reason in layer.selection.rejected["b12x"]
         check_linear(layer, w, bias, tokens=9)
 
