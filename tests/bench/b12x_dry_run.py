@@ -8,7 +8,8 @@ from pathlib import Path
 from glowplug.backends.b12x import dry_run
 from glowplug.bench.peers.b12x import PEERS
 from glowplug.target import Target
-from tests.backends.b12x.references import fill_outputs, moe_weights
+from tests.backends.b12x.moe_references import moe_weights
+from tests.backends.b12x.references import fill_outputs
 from tests.bench.b12x_flashinfer_support import find, rehearse
 from tests.bench.test_b12x_peer import REFUSED, TAKEN
 
