@@ -33,7 +33,7 @@ _PARTITION_REGISTERS = 16384
 _REGISTER_UNIT = 256
 # The driver adds this to each program's shared memory. An SM has that much beyond the most that
 # one program may ask for.
-_RESERVED_SHARED_BYTES = 1024
+RESERVED_SHARED_BYTES = 1024
 _SHARED_UNIT = 128
 
 # A cubin is a 64-bit ELF file. These pick the fields that we need from its header (where the
@@ -55,8 +55,8 @@ def resident_programs(target: Target, *, registers: int, shared_bytes: int, warp
     limits = _SM_LIMITS[target.arch]
     warp_registers = round_up(registers * WARP_SIZE, _REGISTER_UNIT)
     by_registers = _PARTITION_REGISTERS // warp_registers * _PARTITIONS // warps
-    program_bytes = round_up(shared_bytes + _RESERVED_SHARED_BYTES, _SHARED_UNIT)
-    by_shared_memory = (target.shared_bytes + _RESERVED_SHARED_BYTES) // program_bytes
+    program_bytes = round_up(shared_bytes + RESERVED_SHARED_BYTES, _SHARED_UNIT)
+    by_shared_memory = (target.shared_bytes + RESERVED_SHARED_BYTES) // program_bytes
     return min(by_registers, by_shared_memory, limits.warps // warps, limits.programs)
 
 

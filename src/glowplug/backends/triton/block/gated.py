@@ -15,6 +15,7 @@ from glowplug.backends.triton.weighted import weight_bytes
 from glowplug.formats import get_format
 from glowplug.jit.binary import Binary
 from glowplug.jit.dependent import has_dependent_launch
+from glowplug.jit.residency import RESERVED_SHARED_BYTES
 from glowplug.jit.runtime import Runtime
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
@@ -106,7 +107,9 @@ class GatedProduct:
         # 16-bit weights take half as many columns, so that no step reads over 128 bytes of a row.
         block_k = 128 if get_format(self._spec.format).quantized else 64
         step_bytes = self._weight_bytes(block_k) + block_m * block_k * self._spec.dtype.itemsize
-        stages = target.shared_bytes // _PROGRAMS_PER_SM // step_bytes
+        # `shared_bytes` allows for what CUDA reserves for one program, but not for the other.
+        room = target.shared_bytes - RESERVED_SHARED_BYTES
+        stages = room // _PROGRAMS_PER_SM // step_bytes
         if target.arch != HOPPER and target.arch not in TCGEN05_ARCHS:
             # These tensor cores read registers, so one stage needs no shared memory.
             stages += 1
