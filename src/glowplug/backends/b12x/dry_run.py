@@ -14,12 +14,11 @@ from typing import Any
 
 import torch
 
+from glowplug.jit.residency import RESERVED_SHARED_BYTES
 from glowplug.target import Target
 
 CPU = torch.device("cpu")
 GPU = torch.device("cuda", 0)
-# CUDA reserves this much of an SM's shared memory for each block.
-_RESERVED_SHARED_BYTES = 1024
 # Each of these exists as `torch.empty`, `torch.empty_like` and `Tensor.new_empty` do.
 _FACTORIES = ("empty", "zeros", "ones", "full")
 _OTHER_FACTORIES = ("arange", "tensor", "as_tensor", "empty_strided")
@@ -63,7 +62,7 @@ def _describe_target(target: Target, gpu: torch.device) -> None:
     compute_capability = divmod(target.arch, 10)
     device_uuid = "none"
     shared_bytes_per_block = target.shared_bytes
-    shared_bytes_per_sm = target.shared_bytes + _RESERVED_SHARED_BYTES
+    shared_bytes_per_sm = target.shared_bytes + RESERVED_SHARED_BYTES
     activity_counters = multiprocessing.Array("q", 2)
     compile_pool._initialize_worker(
         gpu.index,
