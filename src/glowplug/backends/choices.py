@@ -1,15 +1,17 @@
 """What tuning chooses between, and the choices that are in force in this process."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from glowplug._util.checks import MAX_COUNT
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 from glowplug.ops.samples import CallSize
+
+T = TypeVar("T")
 
 # The names of two kernels that can stand in for those of several back ends.
 TRITON = "triton"
@@ -86,6 +88,24 @@ def token_ranges(boundaries: Iterable[int], limits: Limits) -> list[tuple[int, i
     cuts |= {2**power for power in range(MAX_COUNT.bit_length()) if 2**power >= smallest}
     ranges = [(before + 1, last) for before, last in pairwise([0, *sorted(cuts)])]
     return [(first, last) for first, last in ranges if first <= limits.tokens]
+
+
+def overlay(ranges: Sequence[tuple[int, int, T]]) -> list[tuple[int, int, T]]:
+    """Flatten ranges `(first, last, value)` that together cover every token count.
+
+    Where they overlap, the later one counts. The result is disjoint and in rising order, and
+    neighbours with equal values are joined.
+    """
+    ends = {end for first, last, _ in ranges for end in (first - 1, last)}
+    flat: list[tuple[int, int, T]] = []
+    start = 1
+    for end in sorted(end for end in ends if 0 < end <= MAX_COUNT):
+        value = next(value for first, last, value in reversed(ranges) if first <= end <= last)
+        if flat and flat[-1][2] == value:
+            start, _, _ = flat.pop()
+        flat.append((start, end, value))
+        start = end + 1
+    return flat
 
 
 def sizes_to_time(first: int, last: int, limits: Limits) -> tuple[CallSize, ...]:

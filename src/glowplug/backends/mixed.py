@@ -10,7 +10,7 @@ from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT
 from glowplug.backends.base import Plan, Refusal, Route
-from glowplug.backends.choices import TRITON, VENDOR, Choice, Contest, sizes_to_time
+from glowplug.backends.choices import TRITON, VENDOR, Choice, Contest, overlay, sizes_to_time
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.jit.binary import Binary
 from glowplug.ops.base import Buffers
@@ -59,7 +59,7 @@ class MixedGemm(Plan):
         self.layout = home_plan.layout
         self._refusals = tuple(refusals)
         self.notes = home_plan.notes + self._refusals
-        self.shares = _overlay([Share(1, MAX_COUNT, home), *handovers])
+        self.shares = [Share(*each) for each in overlay([(1, MAX_COUNT, home), *handovers])]
         self._last_tokens = [share.last for share in self.shares]
         self._plan_of_share = [plans[share.kernel] for share in self.shares]
         tolerances = [plan.tolerance for plan in self._plan_of_share if plan.tolerance is not None]
@@ -74,7 +74,7 @@ class MixedGemm(Plan):
                 last = min(share.last, route.max_tokens or MAX_COUNT)
                 if first > last:
                     continue
-                if share.kernel == TRITON != self._home:
+                if share.kernel == TRITON and self._home != TRITON:
                     route = replace(route, method=f"Triton: {route.method}")
                 end = None if last == MAX_COUNT else last
                 yield replace(route, min_tokens=first, max_tokens=end)
@@ -173,20 +173,6 @@ class MixedGemm(Plan):
             return False
         # The vendor has no product of packed weights and 16-bit activations.
         return kernel != VENDOR or self._plans[TRITON].activations_at(tokens).packed
-
-
-def _overlay(shares: Sequence[Share]) -> list[Share]:
-    """Return disjoint shares in rising order. Where the given ones overlap, the later counts."""
-    ends = {end for share in shares for end in (share.first - 1, share.last)}
-    result: list[Share] = []
-    first = 1
-    for last in sorted(end for end in ends if 0 < end <= MAX_COUNT):
-        kernel = next(each.kernel for each in reversed(shares) if each.first <= last <= each.last)
-        if result and result[-1].kernel == kernel:
-            first = result.pop().first
-        result.append(Share(first, last, kernel))
-        first = last + 1
-    return result
 
 
 def _merge(units: Sequence[WarmupUnit]) -> WarmupUnit:

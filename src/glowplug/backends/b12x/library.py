@@ -4,12 +4,12 @@ import importlib
 import importlib.machinery
 import importlib.util
 import logging
-import os
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
 from types import ModuleType
 
+from glowplug._util.environment import is_switched_off
 from glowplug._util.text import printable
 from glowplug.backends.b12x.requirements import first_missing
 from glowplug.target import Target
@@ -17,9 +17,8 @@ from glowplug.target import Target
 logger = logging.getLogger(__name__)
 
 ARCHITECTURES = (120, 121)
-# The environment variable that turns b12x off, and the values that do so.
+# The environment variable that turns b12x off.
 SWITCH = "GLOWPLUG_B12X"
-_OFF_VALUES = ("0", "false", "no", "off")
 
 
 class State(StrEnum):
@@ -88,7 +87,7 @@ def probe(target: str | Target | None) -> Probe:
     gpu = Target.parse(target)
     if gpu.arch not in ARCHITECTURES:
         return _unsupported_gpu(f"{gpu} is SM{gpu.arch}")
-    if os.environ.get(SWITCH, "").strip().lower() in _OFF_VALUES:
+    if is_switched_off(SWITCH):
         return Probe(State.TURNED_OFF, f"b12x is turned off by {SWITCH}")
     return _probe_installation()
 

@@ -14,6 +14,7 @@ from glowplug.backends.choices import (
     Contest,
     Subject,
     choices_in_force,
+    overlay,
     sizes_to_time,
     token_ranges,
 )
@@ -147,18 +148,15 @@ class _ProductCandidates(Candidates):
         return self._in_place_of(choice, [variant, *suitable])
 
     def table_with(self, choices: Sequence[Choice]) -> Table:
-        chosen = [(choice, self._variant(choice)) for choice in choices]
-        ends = {end for choice in choices for end in (choice.first - 1, choice.last)}
-        variants: list[Variant] = []
-        for last in sorted(end for end in {*ends, *self.plan.last_tokens} if 0 < end <= MAX_COUNT):
-            covering = (
-                variant for choice, variant in chosen if choice.first <= last <= choice.last
-            )
-            variant = replace(next(covering, self._span_at(last).variant), up_to=last)
-            if variants and replace(variants[-1], up_to=last) == variant:
-                variants.pop()
-            variants.append(variant)
-        return replace(self.plan.table, by_tokens=tuple(variants))
+        # A default covers the counts up to its last one, unless a smaller default covers them.
+        defaults = [
+            (1, last, replace(span.variant, up_to=None))
+            for span, last in zip(self.plan.spans, self.plan.last_tokens, strict=True)
+        ]
+        chosen = [(choice.first, choice.last, self._variant(choice)) for choice in choices]
+        ranges = overlay([*reversed(defaults), *chosen])
+        variants = tuple(replace(variant, up_to=last) for _, last, variant in ranges)
+        return replace(self.plan.table, by_tokens=variants)
 
     def _span_at(self, tokens: int) -> Any:
         return self.plan.spans[bisect_left(self.plan.last_tokens, tokens)]

@@ -158,6 +158,7 @@ class WeightedPlan(TritonPlan[W]):
         quantized_variants = self.section.lists["quantized"] if self.native else a16_variants
         if self.table.by_tokens:
             a16_variants = quantized_variants = self.table.by_tokens
+            # Their `up_to` is a token count already.
             tokens_for = int
         first = 1
         for variants, limit in (a16_variants, last_16_bit), (quantized_variants, MAX_COUNT):
