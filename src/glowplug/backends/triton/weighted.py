@@ -1,6 +1,6 @@
 """The choices that GEMM and MoE share: layout, activations and variant for each token count."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -78,6 +78,20 @@ def _fit_to_wgmma(variant: Variant, arch: int) -> Variant:
     return variant
 
 
+def _join_equal_neighbours(spans: Iterable[TokenRange]) -> list[TokenRange]:
+    """Two variants of a table may have become one, once they are fitted to the layer and GPU."""
+    joined: list[TokenRange] = []
+    for span in spans:
+        if (
+            joined
+            and joined[-1].quantized == span.quantized
+            and replace(joined[-1].variant, up_to=span.variant.up_to) == span.variant
+        ):
+            span = replace(span, first=joined.pop().first)
+        joined.append(span)
+    return joined
+
+
 class WeightedPlan(TritonPlan[W]):
     """The base of a plan whose kernel multiplies by weights with `kernels.tiles.multiply`.
 
@@ -114,7 +128,7 @@ class WeightedPlan(TritonPlan[W]):
         )
         why_not_native = self._why_not_native()
         self.native = why_not_native is None
-        self.spans = list(self._token_ranges(tokens_for))
+        self.spans = _join_equal_neighbours(self._token_ranges(tokens_for))
         self.notes = self._notes(why_not_native)
 
     def _block_k_values(self) -> set[int]:
