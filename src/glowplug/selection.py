@@ -1,7 +1,6 @@
 """Pick a back end for a spec, and keep the reason for every one that was passed over."""
 
 import logging
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from glowplug._util.checks import check_choice
+from glowplug._util.messages import give_warning
 from glowplug._util.text import printable
 from glowplug.backends import backend_names, get_backend, registry
 from glowplug.backends.base import Backend, Plan, Refusal, Route
@@ -100,7 +100,7 @@ class Selection:
         """Withdraw the back end, and return the next one's unit. Raise `error` if there is none."""
         if error.keeps_backend:
             _select_again([self.spec])
-            warnings.warn(f"{self.spec}: {error}", FallbackWarning, stacklevel=2)
+            give_warning(f"{self.spec}: {error}", FallbackWarning, stacklevel=2)
             return select_on(self.spec, self._runtime, self._requested).warmup_unit(limits)
         if error.in_use:
             # Another back end would repack the weights, and free what graphs point to.
@@ -112,7 +112,7 @@ class Selection:
         except NoBackendError:
             raise error from error.__cause__
         message = f"{self.spec} runs on {successor.backend}, since {error}"
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+        give_warning(message, FallbackWarning, stacklevel=2)
         return successor.warmup_unit(limits)
 
 
@@ -296,7 +296,7 @@ def _with_choices_in_force(selection: Selection) -> Selection:
             plan = untuned.with_choices(choices)
     except Refusal as refusal:
         message = f"the measured choices for {selection.spec} are ignored: {refusal}"
-        warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+        give_warning(message, RuntimeWarning, stacklevel=2)
         choices = ()
     return replace(
         selection, plan=plan, measured=choices, _untuned_plan=untuned, _awaits_choices=False
@@ -356,13 +356,19 @@ def _reasons(rejected: Mapping[str, str]) -> str:
     return "; ".join(f"{name}: {reason}" for name, reason in rejected.items())
 
 
-def warn_if_slow(selection: Selection, on_gpu: bool) -> None:
-    """Warn, once per spec and reason, if a layer on a GPU has fallen back to a slow back end."""
+def warn_if_slow(selection: Selection, on_gpu: bool, *, strict: bool = False) -> None:
+    """Warn, once per spec and reason, if a layer on a GPU has fallen back to a slow back end.
+
+    With `strict`, raise `NoBackendError` instead.
+    """
     spec, name = selection.spec, selection.backend
     if not (on_gpu and selection.rejected and get_backend(name).is_slow_for(spec)):
         return
     reasons = _reasons(selection.rejected)
+    if strict:
+        message = f"strict=True, and {spec} would run on the slow {name} back end. {reasons}"
+        raise NoBackendError(message, selection.rejected)
     if (spec, reasons) not in _warned:
         _warned.add((spec, reasons))
         message = f"{spec} runs on the slow {name} back end. {reasons}"
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+        give_warning(message, FallbackWarning, stacklevel=2)

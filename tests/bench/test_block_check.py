@@ -73,6 +73,7 @@ def test_other_last_bits_stay_within_the_tolerance(design, size, monkeypatch):
 @pytest.mark.kernel
 @pytest.mark.not_simulated
 class TestOnKernels:
+    @pytest.mark.full
     def test_one_token_folds_both_norms(self, check, device, launched):
         status, (result,) = check([MOE], [ONE_TOKEN], "--backend", "triton")
         assert (status, result["status"], result["size"]) == (0, "passed", "1x1@600")

@@ -14,6 +14,7 @@ blocks = [{ layers = [{ op = "gemm", n = 128, k = 128, format = "fp8_block" }] }
 
 
 @needs_vllm
+@pytest.mark.full
 def test_an_eager_linear_takes_under_half_the_host_time_of_vllms_launcher(glowplug):
     status, out, _ = glowplug("bench", "launch", "--vllm", VLLM, "--json")
     report = json.loads(out)
@@ -21,10 +22,9 @@ def test_an_eager_linear_takes_under_half_the_host_time_of_vllms_launcher(glowpl
     assert [(goal["at_least"], goal["met"]) for goal in report["goals"]] == [(2, True)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    "peer",
-    [(), pytest.param(("--vllm", VLLM), marks=[needs_vllm, pytest.mark.full])],
-    ids=["alone", "vllm"],
+    "peer", [(), pytest.param(("--vllm", VLLM), marks=needs_vllm)], ids=["alone", "vllm"]
 )
 def test_the_warmup_suite_and_its_budget(glowplug, tmp_path, peer):
     (tmp_path / "tiny.toml").write_text(PROFILE)

@@ -5,11 +5,13 @@ import json
 import os
 import random
 import time
+import tracemalloc
 import zipfile
 
 import pytest
 
 from glowplug.backends.b12x.cache import read_receipt, write_receipt
+from glowplug.cache import archives
 from glowplug.cache.records import seal
 from glowplug.jit.store import TritonStore
 from glowplug.jit.toolchain import described_toolchain
@@ -152,6 +154,61 @@ def test_a_bundle_with_any_byte_changed_or_cut_is_refused_or_as_good(cache, fold
         bundle.write_bytes(data[:at] + rest)
         status = cache(other := tmp_path / str(number), "import", bundle)[0]
         assert (status, relative(other)) in [(2, {}), (0, relative(folder))]
+
+
+def zipped_again(bundle, method, rename, extra=()):
+    with zipfile.ZipFile(bundle) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(bundle, "w", method) as archive:
+        for name in sorted({name.rpartition("/")[0] + "/" for name in members if "/" in name}):
+            archive.writestr(rename(name), b"")
+        for name, data in members.items():
+            archive.writestr(rename(name), data)
+        for name in extra:
+            archive.writestr(name, b"from a desktop")
+
+
+@pytest.mark.parametrize(
+    ("method", "rename", "extra"),
+    [
+        (zipfile.ZIP_STORED, "./{}".format, ()),
+        (zipfile.ZIP_BZIP2, lambda name: name.replace("/", "\\"), ["v1\\Thumbs.db"]),
+        (zipfile.ZIP_LZMA, "home/me/kernels/{}".format, ["home/", "home/me/"]),
+        (
+            zipfile.ZIP_DEFLATED,
+            "k/{}".format,
+            ["__MACOSX/k/._manifest.json", ".DS_Store", "k/v1/.DS_Store", "k/._v1"],
+        ),
+    ],
+)
+def test_a_bundle_that_was_zipped_again_imports(cache, folder, tmp_path, method, rename, extra):
+    cache(folder, "export", bundle := tmp_path / "b.zip")
+    zipped_again(bundle, method, rename, extra)
+    assert cache(other := tmp_path / "other", "import", bundle)[0] == 0
+    assert relative(other) == relative(folder)
+
+
+def test_a_file_beside_a_bundle_s_folder_is_refused(cache, folder, tmp_path):
+    cache(folder, "export", bundle := tmp_path / "b.zip")
+    zipped_again(bundle, zipfile.ZIP_STORED, "k/{}".format, ["notes.txt"])
+    status, _, err = cache(tmp_path / "other", "import", bundle)
+    assert (status, "'notes.txt' lies outside" in err) == (2, True)
+
+
+@pytest.mark.parametrize("method", archives.METHODS)
+def test_a_file_that_understates_its_size_is_not_unpacked(tmp_path, method):
+    with zipfile.ZipFile(tmp_path / "b.zip", "w", method) as archive:
+        archive.writestr("large", bytes(2**23))
+    with zipfile.ZipFile(tmp_path / "b.zip") as archive:
+        member = archive.getinfo("large")
+        member.file_size = 10
+        tracemalloc.start()
+        with pytest.raises(archives.ERRORS, match="CRC"):
+            archives.read_file(archive, member)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    # LZMA's dictionary alone takes 8 MiB.
+    assert peak_bytes < 2**22 + (2**23 if method == zipfile.ZIP_LZMA else 0)
 
 
 def test_prune(cache, folder):

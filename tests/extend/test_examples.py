@@ -18,6 +18,7 @@ def test_the_custom_back_end(capsys, monkeypatch):
     assert "nvfp4 runs on torch, since row-scaled needs fp8_channel" in out
 
 
+@pytest.mark.full
 def test_the_custom_kernel_loads_from_a_bundle_in_another_process():
     out = python(EXAMPLES / "custom_kernel.py").stdout
     assert "build: 2 compiled, 0 cached" in out

@@ -121,6 +121,7 @@ def test_without_the_wait_the_assembler_makes_the_fault(unsafe_plan, tmp_path):
     assert unsafe.key != safe.key
 
 
+@pytest.mark.full
 def test_inspect_names_an_unsafe_binary_and_fails(glowplug, monkeypatch):
     listing = sass._listing
 

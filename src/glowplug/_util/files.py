@@ -3,11 +3,12 @@
 import json
 import os
 import tomllib
-import uuid
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from glowplug._util.messages import printable_errors
 
 _MIB = 2**20
 MAX_FILE_BYTES = 16 * _MIB
@@ -68,10 +69,11 @@ def _read_bytes(path: Path, limit: int) -> bytes:
 @contextmanager
 def naming(path: Path | str) -> Iterator[None]:
     """Turn a failed check of a file's content into a `ValueError` that names the file."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from error
+    with printable_errors():
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from error
 
 
 def check_output(name: str) -> Path:
@@ -84,19 +86,6 @@ def check_output(name: str) -> Path:
     if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
         raise ValueError(f"cannot write {name}: {folder} is no writable folder")
     return path
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path to write to. If no error occurs, it atomically replaces `path`."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def check_table(name: str, table: Any, allowed: Collection[str] | None = None) -> Mapping[str, Any]:

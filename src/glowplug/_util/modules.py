@@ -16,6 +16,11 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield name, tensor
 
 
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Return the module's own table of children, which lists a shared one under each name."""
+    return module._modules
+
+
 def non_persistent_buffer_names(module: nn.Module) -> set[str]:
     """Return the names of the module's own buffers that its state dict leaves out."""
     return module._non_persistent_buffers_set
@@ -29,6 +34,17 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
 def has_global_hook() -> bool:
     """Whether a forward hook or pre-hook is registered with torch for all modules."""
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def is_to_empty(convert: Callable[[Tensor], Tensor]) -> bool:
+    """Whether the function that `nn.Module._apply` was given is that of `to_empty`.
+
+    Nothing else takes a tensor off the meta device: a move raises for lack of values.
+    """
+    try:
+        return not convert(torch.empty(1, device="meta")).is_meta
+    except RuntimeError:
+        return False
 
 
 def is_dtensor(tensor: Tensor) -> bool:

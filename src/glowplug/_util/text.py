@@ -11,6 +11,11 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else _escape(char) for char in str(text))
 
 
+def printable_lines(text: str) -> str:
+    """As `printable`, for a message whose line breaks and tabs are meant."""
+    return "".join(char if char.isprintable() or char in "\n\t" else _escape(char) for char in text)
+
+
 def _escape(char: str) -> str:
     return char.encode("unicode_escape").decode()
 

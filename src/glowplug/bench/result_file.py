@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from glowplug._util.files import replacing
+from glowplug._util.drafts import replacing
 
 # A write that takes longer than this is followed by a pause of `_PAUSE_FACTOR` times its length,
 # so that a long report does not slow its run down.

@@ -1,16 +1,16 @@
 """A cache as one file: a zip archive of `manifest.json` and the files that it lists."""
 
 import json
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
-from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from glowplug._util import schema
 from glowplug._util.files import check_version
+from glowplug.cache import archives
 from glowplug.cache.contents import Cache, Item
 from glowplug.cache.records import checksum, mark_used
 
@@ -51,7 +51,8 @@ class Bundle:
     def __init__(self, archive: ZipFile, cache: Cache) -> None:
         self._archive = archive
         self._cache = cache
-        _check_limits(archive)
+        self._files = archives.list_files(archive, MANIFEST)
+        _check_limits(self._files.values())
         manifest = self._read_manifest()
         self.items = [cache.checked_item(*record) for record in manifest.records.items()]
         self._check_files(manifest.sizes)
@@ -72,13 +73,9 @@ class Bundle:
         return added
 
     def _read(self, name: str) -> bytes:
-        with self._archive.open(name) as member:
-            return member.read(MAX_FILE_BYTES + 1)
+        return archives.read_file(self._archive, self._files[name])
 
     def _read_manifest(self) -> _Manifest:
-        names = self._archive.namelist()
-        if MANIFEST not in names or len(set(names)) < len(names):
-            raise ValueError(f"it has no {MANIFEST}, or has a name twice")
         fields = schema.convert(MANIFEST, json.loads(self._read(MANIFEST)), dict[str, Any])
         # First, since a later version may have other fields.
         check_version("it", fields.get("version"), VERSION)
@@ -86,31 +83,30 @@ class Bundle:
 
     def _check_files(self, stated_sizes: Mapping[str, int]) -> None:
         listed = {(name, str(sha)) for item in self.items for name, sha in item.files.items()}
-        in_archive = set(self._archive.namelist()) - {MANIFEST}
+        in_archive = self._files.keys() - {MANIFEST}
         unmatched = in_archive ^ {name for name, _ in listed}
         if unmatched:
             name = min(unmatched)
             raise ValueError(f"{name!r:.200} is in only one of the archive and its manifest")
         for name, expected in listed:
-            if stated_sizes.get(name) != self._archive.getinfo(name).file_size:
+            if stated_sizes.get(name) != self._files[name].file_size:
                 raise ValueError(f"{name} is not of the size that the manifest gives")
             if checksum(self._read(name)) != expected:
                 raise ValueError(f"{name} fails its checksum")
 
 
-def _check_limits(archive: ZipFile) -> None:
-    members = archive.infolist()
+def _check_limits(members: Collection[ZipInfo]) -> None:
     if len(members) > MAX_FILES:
         raise ValueError(f"it has more than the limit of {MAX_FILES} files")
     if sum(member.file_size for member in members) > MAX_TOTAL_BYTES:
         raise ValueError(f"it unpacks to more than the limit of {MAX_TOTAL_BYTES // 2**30} GiB")
     for member in members:
         name = f"{member.filename!r:.200}"
-        if member.file_size > MAX_FILE_BYTES:
+        # Packing adds a little to data that does not compress.
+        if member.file_size > MAX_FILE_BYTES or member.compress_size > 2 * MAX_FILE_BYTES:
             raise ValueError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
-        # With other methods, `zipfile` may unpack more than a file's stated size.
-        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
-            raise ValueError(f"{name} is compressed in an unknown way")
+        if member.compress_type not in archives.METHODS:
+            raise ValueError(f"{name} is compressed in an unknown way; use deflate, bzip2 or LZMA")
 
 
 @contextmanager
@@ -119,6 +115,6 @@ def open_bundle(file: Path | IO[bytes], name: str, cache: Cache) -> Iterator[Bun
     with ExitStack() as stack:
         try:
             bundle = Bundle(stack.enter_context(ZipFile(file)), cache)
-        except (BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error) as error:
+        except archives.ERRORS as error:
             raise ValueError(f"{name} is no sound cache bundle: {error!s:.300}") from error
         yield bundle

@@ -3,17 +3,17 @@
 import os
 import shutil
 import uuid
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from threading import Lock
 
+from glowplug._util.messages import give_warning
 from glowplug._util.threads import Busy
 
-# The names that `draft_beside` gives.
-DRAFT_PATTERN = r"\.[0-9a-f]{32}"
+# The names that `draft_beside` and `_util/drafts.py` give.
+DRAFT_PATTERN = r"\.[0-9a-f]{32}(\.partial)?"
 # After this long, the process that holds a lock is taken to be stuck.
 _LOCK_SECONDS = 120
 
@@ -71,7 +71,7 @@ def warn_unwritable(folder: Path, error: OSError) -> None:
         if folder in _warned_folders:
             return
         _warned_folders.add(folder)
-    warnings.warn(
+    give_warning(
         f"cannot write the cache at {folder} ({error.strerror}); "
         "binaries will be compiled again at the next start",
         RuntimeWarning,

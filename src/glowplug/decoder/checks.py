@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from glowplug._util.checks import check_count, check_tensor
 from glowplug.layers.batch_checks import check_sequences, check_slots
+from glowplug.layers.weight_stand_in import WeightStandIn
 from glowplug.ops.block import Batch, BlockSpec, Residual, Rotation
 
 
@@ -57,6 +58,8 @@ def check_weight(name: str, module: Any, shape: tuple[int, ...]) -> None:
     weight = getattr(module, "weight", None)
     if not isinstance(module, nn.Module) or not isinstance(weight, Tensor):
         raise TypeError(f"{name} must be a module with a weight, got {type(module).__name__}")
+    if isinstance(weight, WeightStandIn):
+        raise TypeError(f"{name} must be a module with a dense weight, got a Glowplug Linear")
     if weight.shape != shape:
         raise ValueError(f"the weight of {name} must be {list(shape)}, got {list(weight.shape)}")
 

@@ -5,7 +5,6 @@ import inspect
 import logging
 import os
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from glowplug._util.counters import count
+from glowplug._util.messages import give_warning
 from glowplug.errors import LateCompileError, LateCompileWarning
 from glowplug.jit.hooks import CompileHook, InstalledHook
 from glowplug.jit.isolation import is_our_compile
@@ -148,7 +148,7 @@ def report_miss(kernel: str, call: str) -> None:
         state.misses.append(message)
     if _should_raise(active):
         raise LateCompileError(f"{message}; warm it up before freeze")
-    warnings.warn(message, LateCompileWarning, stacklevel=stacklevel)
+    give_warning(message, LateCompileWarning, stacklevel=stacklevel)
 
 
 def record_late_call(spec: Spec | BlockSpec, limits: Limits) -> None:

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from glowplug._util import schema
-from glowplug._util.files import MAX_FILE_BYTES, check_version, naming, read_mapping, replacing
+from glowplug._util.drafts import replacing
+from glowplug._util.files import MAX_FILE_BYTES, check_version, naming, read_mapping
 from glowplug.backends import library_versions
 from glowplug.backends.choices import Subject
 from glowplug.cache.base import KEY_PATTERN, Store

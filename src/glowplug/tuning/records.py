@@ -3,10 +3,9 @@
 `record_format.py` has the JSON form, and `record_store.py` the files.
 """
 
-import warnings
 from pathlib import Path
 
-from glowplug._util.text import printable
+from glowplug._util.messages import give_warning
 from glowplug.backends.choices import ChoicesBySubject, Subject
 from glowplug.cache.contents import compare_toolchains
 from glowplug.cache.records import mark_used
@@ -116,4 +115,4 @@ def choices_of(tuned: TunedBySubject) -> ChoicesBySubject:
 def _warn(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(printable(message), RuntimeWarning, stacklevel=3)
+        give_warning(message, RuntimeWarning, stacklevel=3)

@@ -72,6 +72,7 @@ def test_the_fastest_variants_that_fit_and_are_right_are_written(tune):
     assert table.measured
 
 
+@pytest.mark.full
 def test_a_round_that_is_cut_short_leaves_the_one_before(tune):
     def speed(tokens, variant):
         if variant.stages == 2:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from glowplug._util.files import replacing
+from glowplug._util.drafts import replacing
 from glowplug.backends.triton import tables
 from glowplug.backends.triton.tables import Section, Table
 
