@@ -13,6 +13,7 @@ import torch
 
 from glowplug import Target, hf
 from glowplug.formats import FORMATS
+from glowplug.formats.search import METHODS
 from glowplug.hf.text import encode, load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,6 +54,7 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         help="also score the model with only its head in each of these formats",
     )
+    parser.add_argument("--method", choices=METHODS, default="max", help="how scales are chosen")
     parser.add_argument("--activations", nargs="+", choices=ACTIVATIONS, default=list(ACTIVATIONS))
     parser.add_argument("--dtype", default="bfloat16", help="of all that is not quantized")
     parser.add_argument("--device", help="default: the GPU, if there is one")
@@ -89,7 +91,7 @@ def print_table(args: argparse.Namespace) -> None:
     for label, formats in rows.items():
         cells = [label]
         for activations in args.activations:
-            settings = {"activations": activations, **formats, **options}
+            settings = {"activations": activations, "method": args.method, **formats, **options}
             if args.simulate is None:
                 found = perplexity(args.model, ids, **settings)
             else:

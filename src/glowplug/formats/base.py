@@ -123,6 +123,15 @@ class Format(ABC):
         `global_scale` broadcasts to `[..., N]`. It is None if the format has none.
         """
 
+    def encode_by_search(self, dense: Tensor, global_scale: Tensor | None) -> Encoded:
+        """Quantize as `encode` does, but give each block the best of a few scales: see `search.py`.
+
+        A global scale that rows share is returned as it is, since other chunks, the other parts of
+        a fused layer and later reloads of single parts rely on it. So a format with no other scale
+        has nothing to choose, and does not override this.
+        """
+        return *self.encode(dense, global_scale), global_scale
+
     @abstractmethod
     def decode(self, values: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> Tensor:
         """Dequantize to float32 `[..., N, K]`."""

@@ -12,9 +12,11 @@ from glowplug.formats.base import (
     FP8_MAX,
     PACKED_DTYPES,
     DeclaredWeights,
+    Encoded,
     Format,
     positive,
 )
+from glowplug.formats.search import E2M1, best_scales
 
 FP4_MAX = 6.0
 GROUP = 16
@@ -23,6 +25,10 @@ _SIGN_BIT = 0b1000
 _MAGNITUDE_BITS = 0b0111
 # The exponent bias is 7 in E4M3 and 1 in E2M1, so equal bits differ in value by this factor.
 _BIAS_FACTOR = 2**6
+# The candidates of a search, as steps from one E4M3 scale to the next. They take a group's largest
+# value from about 7, where it is clipped, to below 4, where the codes are closer together.
+_SEARCH_STEPS = (0, -2, -1, 1, 2, 3, 4, 5, 6)
+_FP8_MAX_BYTE = 0x7E
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
@@ -52,6 +58,18 @@ def from_e2m1(codes: Tensor) -> Tensor:
     return as_e4m3.view(FP8).float() * _BIAS_FACTOR
 
 
+def _max_scales(groups: Tensor, row_scale: Tensor) -> Tensor:
+    """Return the E4M3 scales that take each group's largest value nearest to the largest code."""
+    return (groups.abs().amax(-1) / (FP4_MAX * row_scale)).clamp_max(FP8_MAX).to(FP8)
+
+
+def _encode_groups(groups: Tensor, scales: Tensor, row_scale: Tensor) -> Tensor:
+    # Divide by the scales as they were rounded, since decoding multiplies by those.
+    divisor = (scales.float() * row_scale)[..., None]
+    codes = to_e2m1(torch.where(divisor > 0, groups / divisor, 0.0))
+    return pack_nibbles(codes.flatten(-2))
+
+
 class Nvfp4(Format):
     name = "nvfp4"
     tile_loader = "nvfp4"
@@ -76,11 +94,20 @@ class Nvfp4(Format):
         assert global_scale is not None
         groups = dense.float().unflatten(-1, (-1, GROUP))
         row_scale = positive(global_scale[..., None])
-        scales = (groups.abs().amax(-1) / (FP4_MAX * row_scale)).clamp_max(FP8_MAX).to(FP8)
-        # Divide by the scales as they were rounded, since decoding multiplies by those.
-        divisor = (scales.float() * row_scale)[..., None]
-        codes = to_e2m1(torch.where(divisor > 0, groups / divisor, 0.0))
-        return pack_nibbles(codes.flatten(-2)), scales
+        scales = _max_scales(groups, row_scale)
+        return _encode_groups(groups, scales, row_scale), scales
+
+    def encode_by_search(self, dense: Tensor, global_scale: Tensor | None) -> Encoded:
+        assert global_scale is not None
+        groups = dense.float().unflatten(-1, (-1, GROUP))
+        row_scale = positive(global_scale[..., None])
+        # E4M3 bytes are ordered as their numbers are. As int8, a step below zero does not wrap.
+        first = _max_scales(groups, row_scale).view(torch.int8)
+        steps = [first.clamp_max(_FP8_MAX_BYTE - max(step, 0)) + step for step in _SEARCH_STEPS]
+        candidates = torch.stack(steps).clamp_min_(0)
+        multipliers = candidates.view(FP8).float() * row_scale
+        scales = best_scales(groups, candidates, multipliers, E2M1, dense.dtype).view(FP8)
+        return _encode_groups(groups, scales, row_scale), scales, global_scale
 
     def decode(self, values: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> Tensor:
         assert scales is not None

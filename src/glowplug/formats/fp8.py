@@ -15,8 +15,12 @@ from glowplug.formats.base import (
     divide,
     positive,
 )
+from glowplug.formats.search import E4M3, best_scales
 
 BLOCK = 128
+# The candidates of a search, as multiples of the first. None clips. They differ in where the values
+# fall between two codes, which repeats when a scale doubles.
+_SEARCH_FACTORS = (1.0, 1.125, 1.25, 1.375, 1.5, 1.625, 1.75, 1.875)
 
 
 class _Fp8WithGlobalScale(Format):
@@ -60,6 +64,12 @@ class Fp8Channel(_Fp8WithGlobalScale):
     name = "fp8_channel"
     modelopt_algorithm = "FP8_PER_CHANNEL_PER_TOKEN"
 
+    def encode_by_search(self, dense: Tensor, global_scale: Tensor | None) -> Encoded:
+        assert global_scale is not None
+        rows = dense.float()
+        row_scales = _search_scales(rows, global_scale, dense.dtype)
+        return *self.encode(rows, row_scales), row_scales
+
     def matches_config(self, declared: DeclaredWeights) -> bool:
         return declared.is_float(8) and declared.strategy == "channel"
 
@@ -89,6 +99,9 @@ class Fp8Block(Format):
 
     def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
         return _encode_blocks(dense, block_rows=BLOCK)
+
+    def encode_by_search(self, dense: Tensor, global_scale: Tensor | None) -> Encoded:
+        return *_encode_blocks(dense, block_rows=BLOCK, search=True), None
 
     def encode_activations(self, x: Tensor, input_scale: Tensor | None) -> Encoded:
         values, scales = _encode_blocks(x, block_rows=1)
@@ -120,12 +133,21 @@ def _shape_per_matrix(values: Tensor, scale: Tensor) -> torch.Size:
     return scale.shape[values.ndim - 2 :]
 
 
-def _encode_blocks(dense: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
+def _search_scales(blocks: Tensor, first: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the best multiple of each scale `first: [...]`, for `blocks: [..., size]`."""
+    candidates = torch.stack([first * factor for factor in _SEARCH_FACTORS])
+    return best_scales(blocks, candidates, candidates, E4M3, dtype)
+
+
+def _encode_blocks(dense: Tensor, block_rows: int, search: bool = False) -> tuple[Tensor, Tensor]:
     """Return values and scales, with a scale for each `block_rows` x 128 block."""
     *experts, n, k = dense.shape
     grid_rows, grid_columns = ceil_div(n, block_rows), ceil_div(k, BLOCK)
     padded = F.pad(dense.float(), (0, grid_columns * BLOCK - k, 0, grid_rows * block_rows - n))
     blocks = padded.reshape(*experts, grid_rows, block_rows, grid_columns, BLOCK)
     scales = positive(divide(blocks.abs().amax(dim=(-3, -1), keepdim=True), FP8_MAX))
+    if search:
+        flat_blocks = blocks.transpose(-3, -2).flatten(-2)
+        scales = _search_scales(flat_blocks, scales[..., 0, :, 0], dense.dtype)[..., None, :, None]
     values = (blocks / scales).clamp(-FP8_MAX, FP8_MAX).reshape(padded.shape)
     return values[..., :n, :k].to(FP8).contiguous(), scales[..., 0, :, 0].contiguous()

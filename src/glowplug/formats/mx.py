@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,9 +14,11 @@ from glowplug.formats.base import (
     FP8_MAX,
     PACKED_DTYPES,
     DeclaredWeights,
+    Encoded,
     Format,
 )
 from glowplug.formats.fp4 import FP4_MAX, from_e2m1, pack_nibbles, to_e2m1, unpack_nibbles
+from glowplug.formats.search import E2M1, E4M3, SmallFloat, best_scales
 
 GROUP = 32
 # A scale byte `b` stands for `2 ** (b - EXPONENT_BIAS)`, except that `NAN_SCALE` is NaN.
@@ -42,6 +45,7 @@ class _Mx(Format):
     block = (1, GROUP)
     exponent_scales = True
     checkpoint_scale_dtypes = EXPONENT_DTYPES
+    _codes: ClassVar[SmallFloat]
 
     @abstractmethod
     def _to_values(self, scaled: Tensor) -> Tensor:
@@ -54,10 +58,23 @@ class _Mx(Format):
     def encode(self, dense: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
         groups = dense.float().unflatten(-1, (-1, GROUP))
         scales = self._choose_scales(groups.abs().amax(-1), dense.dtype)
+        return self._encode_groups(groups, scales), scales
+
+    def encode_by_search(self, dense: Tensor, global_scale: Tensor | None) -> Encoded:
+        groups = dense.float().unflatten(-1, (-1, GROUP))
+        first = self._choose_scales(groups.abs().amax(-1), dense.dtype)
+        # Half the scale clips the largest values, and is finer for the rest. Twice the scale is
+        # no candidate, since it has no value in the group's range that the first lacks.
+        candidates = torch.stack([first, first.clamp_min(1) - 1])
+        multipliers = powers_of_two(candidates)
+        scales = best_scales(groups, candidates, multipliers, self._codes, dense.dtype)
+        return self._encode_groups(groups, scales), scales, None
+
+    def _encode_groups(self, groups: Tensor, scales: Tensor) -> Tensor:
         # To invert a power of two, mirror its byte around the bias.
         reciprocals = powers_of_two(2 * EXPONENT_BIAS - scales.clamp_max(_LARGEST_SCALE))
         scaled = groups * reciprocals[..., None]
-        return self._to_values(scaled.flatten(-2)), scales
+        return self._to_values(scaled.flatten(-2))
 
     def _choose_scales(self, amax: Tensor, dtype: torch.dtype) -> Tensor:
         """Return for each group the smallest scale byte under which nothing is clipped.
@@ -91,6 +108,7 @@ class Mxfp8(_Mx):
     tile_loader = "mxfp8"
     value_dtypes = (FP8,)
     largest = FP8_MAX
+    _codes = E4M3
     checkpoint_value_dtypes = (FP8,)
     modelopt_algorithm = "MXFP8"
 
@@ -115,6 +133,7 @@ class Mxfp4(_Mx):
     value_dtypes = (torch.uint8,)
     weights_per_value = 2
     largest = FP4_MAX
+    _codes = E2M1
     needs_calibration = True
     checkpoint_value_dtypes = PACKED_DTYPES
     modelopt_algorithm = "MXFP4"

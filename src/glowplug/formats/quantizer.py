@@ -12,25 +12,38 @@ from glowplug._util.checks import FLOAT_DTYPES, check_tensor
 from glowplug._util.integers import ceil_div
 from glowplug.formats.base import Format
 from glowplug.formats.registry import get_format
+from glowplug.formats.search import check_method
 from glowplug.formats.weight import QuantizedWeight, check_matrix
 
 # A weight is quantized in about this many chunks, which bounds the float32 temporaries.
 _CHUNKS = 32
 # The fewest and the most weights in a chunk.
 _CHUNK_WEIGHTS = (2**17, 2**24)
+# A search makes many passes over a chunk. On a GPU each is a launch, so its chunks are larger.
+_FEWEST_WEIGHTS_FOR_GPU_SEARCH = 2**22
 
 _Index = tuple[int | slice, ...]
 
 
 @overload
 def quantize(
-    dense: Tensor, format: str, *, input_scale: Any = None, weight_only: bool = False
+    dense: Tensor,
+    format: str,
+    *,
+    input_scale: Any = None,
+    weight_only: bool = False,
+    method: str = "max",
 ) -> QuantizedWeight: ...
 
 
 @overload
 def quantize(
-    dense: Sequence[Tensor], format: str, *, input_scale: Any = None, weight_only: bool = False
+    dense: Sequence[Tensor],
+    format: str,
+    *,
+    input_scale: Any = None,
+    weight_only: bool = False,
+    method: str = "max",
 ) -> list[QuantizedWeight]: ...
 
 
@@ -41,6 +54,7 @@ def quantize(
     *,
     input_scale: Any = None,
     weight_only: bool = False,
+    method: str = "max",
 ) -> QuantizedWeight | list[QuantizedWeight]:
     """Quantize a weight, or a list of weights, by rounding to nearest.
 
@@ -56,15 +70,20 @@ def quantize(
             entry per matrix. It is the largest input magnitude divided by 2688 for `nvfp4`, or by
             448 for `fp8_tensor` and `fp8_channel`. The other formats take none.
         weight_only: Ask layers to keep activations in 16 bits.
+        method: How each block's scale is chosen. "max" fits it to the block's largest magnitude.
+            "search" tries that scale and a few others, and takes the one with the least squared
+            error. It needs no data, and the format stays the same.
 
     Returns:
         A `QuantizedWeight` on the device of `dense`, or a list of them if a list was given.
 
     Raises:
         TypeError: A weight is not a tensor of one of the three dtypes.
-        ValueError: The format is unknown, a shape does not suit it, or a weight is not finite.
+        ValueError: The format or the method is unknown, a shape does not suit the format, or a
+            weight is not finite.
     """
     codec = get_format(format)
+    method = check_method("method", method)
     is_list = isinstance(dense, list | tuple)
     parts: list[Any] = list(dense) if is_list else [dense]
     _check_parts(parts, codec)
@@ -78,7 +97,7 @@ def quantize(
     for part, maxima in zip(parts, row_maxima, strict=True):
         if codec.shares_global_scale:
             maxima = matrix_maximum.expand_as(maxima)
-        weight = encode_weight(part.detach(), format, codec.global_scale(maxima))
+        weight = encode_weight(part.detach(), format, codec.global_scale(maxima), method)
         weights.append(replace(weight, input_scale=input_scale, weight_only=weight_only))
     return weights if is_list else weights[0]
 
@@ -100,6 +119,7 @@ def empty_weight(
     dtype: torch.dtype,
     device: torch.device,
     row_scales: bool = False,
+    method: str = "max",
 ) -> QuantizedWeight:
     """Allocate an uninitialized weight. `dtype` applies only if the format is not quantized."""
     codec = get_format(format)
@@ -113,16 +133,18 @@ def empty_weight(
     global_scale = None
     if codec.has_global_scale:
         global_scale = torch.empty(tuple(shape[:-1]), dtype=torch.float32, device=device)
-    return QuantizedWeight(format, values, scales, global_scale)
+    return QuantizedWeight(format, values, scales, global_scale, method=method)
 
 
-def encode_weight(dense: Tensor, format: str, global_scale: Tensor | None) -> QuantizedWeight:
+def encode_weight(
+    dense: Tensor, format: str, global_scale: Tensor | None, method: str = "max"
+) -> QuantizedWeight:
     """Quantize `dense` chunk by chunk, without checking it.
 
     `global_scale` expands to `[..., N]`. If it is None, each row gets a global scale of its own.
     """
     codec = get_format(format)
-    weight = empty_weight(format, dense.shape, dense.dtype, dense.device)
+    weight = empty_weight(format, dense.shape, dense.dtype, dense.device, method=method)
     if dense.is_meta:
         return weight
     if weight.global_scale is not None:
@@ -130,9 +152,16 @@ def encode_weight(dense: Tensor, format: str, global_scale: Tensor | None) -> Qu
             global_scale = codec.global_scale(_row_maxima(dense))
         weight.global_scale.copy_(torch.as_tensor(global_scale))
 
-    for index, scales_index in _chunks(dense.shape, block_rows=codec.block[0]):
+    search = weight.method == "search"
+    fewest = _FEWEST_WEIGHTS_FOR_GPU_SEARCH if search and dense.is_cuda else _CHUNK_WEIGHTS[0]
+    for index, scales_index in _chunks(dense.shape, codec.block[0], fewest):
         chunk_scale = None if weight.global_scale is None else weight.global_scale[index]
-        values, scales = codec.encode(dense[index], chunk_scale)
+        if search:
+            values, scales, chosen_scale = codec.encode_by_search(dense[index], chunk_scale)
+            if chunk_scale is not None and chosen_scale is not None:
+                chunk_scale.copy_(chosen_scale)
+        else:
+            values, scales = codec.encode(dense[index], chunk_scale)
         weight.values[index] = values
         if weight.scales is not None and scales is not None:
             weight.scales[scales_index] = scales
@@ -144,14 +173,13 @@ def _row_maxima(dense: Tensor) -> Tensor:
     return torch.maximum(dense.amax(-1), -dense.amin(-1)).float()
 
 
-def _chunks(shape: torch.Size, block_rows: int) -> Iterator[tuple[_Index, _Index]]:
+def _chunks(shape: torch.Size, block_rows: int, fewest: int) -> Iterator[tuple[_Index, _Index]]:
     """Yield the index of each chunk of a weight, with the index of the chunk's block scales.
 
     A chunk is several whole experts if they are small, and otherwise rows of one matrix.
     """
     *experts, n, k = shape
-    fewest, most = _CHUNK_WEIGHTS
-    chunk_weights = min(max(shape.numel() // _CHUNKS, fewest), most)
+    chunk_weights = min(max(shape.numel() // _CHUNKS, fewest), _CHUNK_WEIGHTS[1])
 
     if experts and n * k <= chunk_weights:
         experts_per_chunk = chunk_weights // (n * k)

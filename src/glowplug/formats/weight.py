@@ -9,9 +9,11 @@ from torch import Tensor
 
 from glowplug._util.checks import check_flag, check_tensor, dtype_name
 from glowplug._util.integers import ceil_div
+from glowplug._util.messages import with_printable_errors
 from glowplug.formats.base import Format
 from glowplug.formats.registry import get_format
 from glowplug.formats.scales import is_valid_range, scale_range
+from glowplug.formats.search import check_method
 
 if TYPE_CHECKING:
     from glowplug.checkpoints.schemes import Quantization
@@ -37,11 +39,13 @@ class QuantizedWeight:
         input_scale: For the same formats, the calibrated scale of activations, one per matrix.
         weight_only: The checkpoint asks for 16-bit activations.
         parts: The rows of each weight that `cat` joined, so that a reload can replace one of them.
+        method: How the scales were chosen: "max" or "search", as for `quantize`. A layer that is
+            built from this weight quantizes dense reloads in the same way.
 
     Raises:
         TypeError: A tensor is missing or has the wrong dtype.
-        ValueError: The format is unknown, or a tensor has the wrong shape or device, or is one
-            that the format does not have.
+        ValueError: The format or the method is unknown, or a tensor has the wrong shape or device,
+            or is one that the format does not have.
     """
 
     format: str
@@ -51,12 +55,14 @@ class QuantizedWeight:
     input_scale: Tensor | None = None
     weight_only: bool = False
     parts: tuple[int, ...] = ()
+    method: str = "max"
 
     def __post_init__(self) -> None:
         codec = get_format(self.format)
         object.__setattr__(self, "format", codec.name)
         check_matrix("values", self.values, codec.value_dtypes)
         check_flag("weight_only", self.weight_only)
+        object.__setattr__(self, "method", check_method("method", self.method))
         shape = codec.weight_shape(self.values.shape)
         codec.check_k(shape[-1])
         # `parts` no longer applies once rows have been picked from a joined weight.
@@ -230,6 +236,7 @@ class QuantizedWeight:
                 raise ValueError("input_scale must be above zero; leave it out if there is none")
 
     @classmethod
+    @with_printable_errors
     def from_checkpoint(
         cls,
         tensors: Mapping[str, Tensor],
@@ -344,4 +351,6 @@ def _join(
     for name in parts[0].tensors():
         fields[name] = join_field(name, [getattr(part, name) for part in parts])
     weight_only = any(part.weight_only for part in parts)
-    return QuantizedWeight(parts[0].format, weight_only=weight_only, **fields)
+    # A search is never worse, so a reload by it loses nothing for any part.
+    method = "search" if any(part.method == "search" for part in parts) else "max"
+    return QuantizedWeight(parts[0].format, weight_only=weight_only, method=method, **fields)
