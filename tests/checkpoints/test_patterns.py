@@ -63,6 +63,7 @@ def test_regexes_match_as_pythons_do():
     assert 3000 < matches < 15000
 
 
+@pytest.mark.full
 def test_many_names_match_as_a_few_do():
     generator = random.Random(1)
     names = ["".join(generator.choices("abB1._cdefgé", k=8)) for _ in range(8000)]

@@ -14,6 +14,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from re import _parser  # type: ignore[attr-defined]
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,8 @@ MAX_SECONDS_PER_LIST = 10.0
 # the nodes of one compiled pattern and of a whole list. A node takes about 300 bytes.
 MAX_NODES_PER_PATTERN = 2**16
 MAX_NODES_PER_LIST = 2**19
+# A longer number in a name is searched like any other text.
+_MAX_DIGITS = 9
 
 # What `re`'s parser returns: a sequence of (operator, arguments).
 _ParseTree = Any
@@ -157,7 +160,8 @@ class _NameIndex:
     """Finds the names that a pattern might match, without a scan of all names.
 
     Names such as `model.layers.7.mlp.experts.3.up_proj` are many, but the parts between their dots
-    are few, so it is the parts that are searched.
+    are few, so it is the parts that are searched. Only the numbers among them grow with the model,
+    and those are looked up by their digits.
     """
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -166,6 +170,16 @@ class _NameIndex:
         for index, name in enumerate(names):
             for part in name.split("."):
                 self._names_with_part[part].append(index)
+
+        self._other_parts: list[str] = []
+        self._numbers_with_digits: defaultdict[str, set[str]] = defaultdict(set)
+        for part in self._names_with_part:
+            if part.isdigit() and len(part) <= _MAX_DIGITS:
+                for start, stop in combinations(range(len(part) + 1), 2):
+                    self._numbers_with_digits[part[start:stop]].add(part)
+            else:
+                self._other_parts.append(part)
+        self._known_words: dict[str, list[list[int]]] = {}
 
     def candidates(self, pattern: Pattern) -> list[int]:
         """Return the indices of the names that are long enough and have the pattern's literals."""
@@ -177,17 +191,23 @@ class _NameIndex:
 
     def _with_rarest_word(self, literals: Sequence[str]) -> Iterable[int]:
         """Split the literals at their dots, and return the names that have the rarest piece."""
-        if not literals:
+        choices: list[list[list[int]]] = []
+        for literal in literals:
+            words = literal.split(".")
+            # A word with a dot on both sides is a whole part.
+            choices += [[self._names_with_part.get(word, [])] for word in words[1:-1]]
+            choices += [self._groups_containing(word) for word in {words[0], words[-1]} if word]
+        if not choices:
             return range(len(self._names))
-        rarest: list[list[int]] | None = None
-        for word in set(".".join(literals).split(".")):
-            groups = [group for part, group in self._names_with_part.items() if word in part]
-            if not groups:
-                return ()
-            if rarest is None or _total_length(groups) < _total_length(rarest):
-                rarest = groups
-        assert rarest is not None
-        return set().union(*rarest)
+        return set().union(*min(choices, key=_total_length))
+
+    def _groups_containing(self, word: str) -> list[list[int]]:
+        """Return, for each part that contains `word`, the names that have it."""
+        if word not in self._known_words:
+            parts = [part for part in self._other_parts if word in part]
+            parts += self._numbers_with_digits.get(word, ())
+            self._known_words[word] = [self._names_with_part[part] for part in parts]
+        return self._known_words[word]
 
 
 def _total_length(groups: list[list[int]]) -> int:

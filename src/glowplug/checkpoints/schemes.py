@@ -16,6 +16,7 @@ class Scheme:
         format: The format of its weight.
         calibrated: It has a static input scale.
         weight_only: Its activations are not to be rounded to the format.
+        method: How its scales were chosen, as for `quantize`.
         assumed: The config leaves the format open, and this is the producer's default.
         refusal: Why Glowplug cannot read it, if it cannot.
         rotated: The model's weights are rotated, so the refusal holds even if this module's
@@ -25,6 +26,7 @@ class Scheme:
     format: str = "bf16"
     calibrated: bool = False
     weight_only: bool = False
+    method: str = "max"
     assumed: bool = False
     refusal: str | None = None
     rotated: bool = False
@@ -38,7 +40,7 @@ class Quantization:
     """A quantization config, in a form that is the same for all producers.
 
     A module takes the first that applies of: being ignored, `named`, `rules` and `default`. The
-    regexes are compiled by the first call of `schemes`, and must not change after it.
+    fields must not change once `schemes` has been called, since its results are remembered.
 
     Attributes:
         default: The scheme of a module that nothing else applies to.
@@ -67,10 +69,32 @@ class Quantization:
         """Return every scheme but the unquantized one that some module may have."""
         return set(self._all_schemes()) - {UNQUANTIZED}
 
+    @cached_property
+    def final_schemes(self) -> frozenset[Scheme]:
+        """The result of `used`, worked out once. It too is only for a config that is complete."""
+        return frozenset(self.used())
+
     def schemes(self, modules: Sequence[str]) -> list[Scheme]:
-        """Return the scheme of each module, given by its full name."""
-        if all(scheme == UNQUANTIZED for scheme in self._all_schemes()):
+        """Return the scheme of each module, given by its full name.
+
+        A call goes through all of the config's regexes, unless it knows every name already. So
+        ask for all modules of a checkpoint at once, before asking for them one by one.
+        """
+        if not self.final_schemes:
             return [UNQUANTIZED] * len(modules)
+        if not self.rules and not self.ignored_regexes:
+            return self._find_schemes(modules)
+        known = self._known_schemes
+        new_modules = [module for module in modules if module not in known]
+        if new_modules:
+            known.update(zip(new_modules, self._find_schemes(new_modules), strict=True))
+        return [known[module] for module in modules]
+
+    @cached_property
+    def _known_schemes(self) -> dict[str, Scheme]:
+        return {}
+
+    def _find_schemes(self, modules: Sequence[str]) -> list[Scheme]:
         ignored_by_regex = self._ignored_patterns.first_matches(modules)
         rule_of_module = self._rule_patterns.first_matches(modules)
         rule_schemes = list(self.rules.values())

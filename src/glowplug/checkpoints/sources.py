@@ -1,20 +1,21 @@
-"""Where new weights come from: a mapping, a safetensors file or a folder of them."""
+"""Where new weights come from: a mapping, safetensors files or a folder of them."""
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypedDict
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from glowplug._util.checks import FLOAT_DTYPES, dtype_name
 from glowplug._util.files import find_file, read_mapping
+from glowplug._util.garbage import postponing_full_collections
 from glowplug._util.modules import is_dtensor
 from glowplug._util.schema import convert
+from glowplug.checkpoints.safetensors_file import SafetensorsFile
+from glowplug.checkpoints.suffixes import GPT_OSS_VALUES, VALUES
 
 # The dtypes that unquantized tensors of a source may have. They are cast on loading.
 SOURCE_FLOATS = (*FLOAT_DTYPES.values(), torch.float64)
@@ -24,11 +25,7 @@ MAX_INDEX_BYTES = 256 * 2**20
 _FILE_SUFFIX = ".safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
 
-# How files begin that are often mistaken for safetensors, and how much of a file shows that.
-_GIT_LFS_HEADER = b"version https://git-lfs."
-_ZIP_HEADER = b"PK\x03\x04"
-_PICKLE_HEADER = b"\x80\x02"
-_HEADER_BYTES = 32
+_PathLike = str | os.PathLike[str]
 
 # Takes a source's name and tensor. Says whether loading may overwrite that tensor before it is
 # read, because it shares memory with the model.
@@ -58,14 +55,22 @@ class Source(Protocol):
 
 
 def open_source(source: Any, is_overwritten: OverlapTest) -> Source:
-    """Wrap a path, a mapping, or an iterable of `(name, tensor)` pairs."""
-    if isinstance(source, str | os.PathLike):
+    """Wrap a path, a list of files, a mapping, or an iterable of `(name, tensor)` pairs."""
+    if isinstance(source, FileSource):
+        return source
+    if isinstance(source, str | os.PathLike) or _is_list_of_paths(source):
         return FileSource(source)
     if not hasattr(source, "keys") and isinstance(source, Iterable):
         source = _collect_pairs(source)
     if not (hasattr(source, "keys") and hasattr(source, "__getitem__")):
         raise TypeError(f"the source must be a mapping or a path, got {type(source).__name__}")
     return MappingSource(source, is_overwritten)
+
+
+def _is_list_of_paths(source: Any) -> bool:
+    if not isinstance(source, list | tuple) or not source:
+        return False
+    return all(isinstance(each, str | os.PathLike) for each in source)
 
 
 def check_float(name: str, tensor: Tensor) -> Tensor:
@@ -148,102 +153,98 @@ class _SafetensorsIndex(TypedDict):
 
 
 class FileSource:
-    """A safetensors file, an index of such files, or a folder of them.
+    """A safetensors file, an index of such files, a folder of them, or a list of them.
 
-    Each read maps its files anew, so that what has been loaded leaves memory again.
+    Of a list, exactly those files are read, with the config beside the first. If two of them have
+    the same name, the later one counts, as in transformers.
+
+    Each header is parsed once, and nothing that has been read stays in memory.
     """
 
     in_memory = False
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        location = Path(os.path.expanduser(path))
-        if not os.fspath(path) or not os.path.exists(location):
-            raise ValueError(f"{os.fspath(path)!r:.200} is no file or folder")
-        if os.path.isdir(location):
-            self.config = _read_quantization_config(location)
-            files = _find_weight_files(location)
+    @postponing_full_collections()
+    def __init__(self, path: _PathLike | Sequence[_PathLike]) -> None:
+        self._file_of_name: dict[str, SafetensorsFile] = {}
+        if isinstance(path, str | os.PathLike):
+            self._add_location(_existing_path(path))
         else:
-            self.config = _read_quantization_config(location.parent)
-            files = [location]
-
-        self._file_of_name: dict[str, Path] = {}
-        # The inode, size and time of each file when it was first opened.
-        self._first_status: dict[Path, tuple[int, int, int]] = {}
-        for file in files:
-            if _is_index(file):
-                self._add_index(file)
-            else:
-                self._add_file(file)
+            self._add_list([_existing_path(each) for each in path])
         self.names: Sequence[str] = list(self._file_of_name)
 
-    def read(self, names: Sequence[str], for_validation: bool = False) -> dict[str, Tensor]:
-        names_by_file: dict[Path, list[str]] = {}
-        for name in names:
-            names_by_file.setdefault(self._file_of_name[name], []).append(name)
-        tensors = {}
-        for file, names_in_file in names_by_file.items():
-            with self._open(file) as opened:
-                for name in names_in_file:
-                    tensors[name] = opened.get_tensor(name)
-        return tensors
+    def describe(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
+        """Return a tensor's dtype and shape, without reading it."""
+        return self._file_of_name[name].describe(name)
 
-    def _add_file(self, file: Path) -> None:
-        for name in self._names_in(file):
+    def read(self, names: Sequence[str], for_validation: bool = False) -> dict[str, Tensor]:
+        tensors = {}
+        names_by_file: dict[SafetensorsFile, list[str]] = {}
+        for name in names:
+            if for_validation and self._holds_quantized_values(name):
+                dtype, shape = self.describe(name)
+                zero = torch.zeros(dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
+                tensors[name] = zero.expand(shape)
+            else:
+                names_by_file.setdefault(self._file_of_name[name], []).append(name)
+        for file, names_in_file in names_by_file.items():
+            tensors |= file.read(names_in_file)
+        return {name: tensors[name] for name in names}
+
+    def _holds_quantized_values(self, name: str) -> bool:
+        """Validation never looks at those, and they are most of a quantized checkpoint."""
+        if not name.endswith((*VALUES, GPT_OSS_VALUES)):
+            return False
+        dtype, shape = self.describe(name)
+        return len(shape) >= 2 and dtype not in SOURCE_FLOATS
+
+    def _add_location(self, location: Path) -> None:
+        is_folder = os.path.isdir(location)
+        self.config = _read_quantization_config(location if is_folder else location.parent)
+        for path in _find_weight_files(location) if is_folder else [location]:
+            if _is_index(path):
+                self._add_index(path)
+            else:
+                self._add_file(SafetensorsFile(path))
+
+    def _add_list(self, paths: Sequence[Path]) -> None:
+        if not paths:
+            raise ValueError("the list of safetensors files is empty")
+        self.config = _read_quantization_config(paths[0].parent)
+        for path in paths:
+            file = SafetensorsFile(path)
+            self._file_of_name |= dict.fromkeys(file.names, file)
+
+    def _add_file(self, file: SafetensorsFile) -> None:
+        for name in file.names:
             first_file = self._file_of_name.setdefault(name, file)
-            if first_file != file:
-                raise ValueError(f"{name} is in both {first_file} and {file.name}")
+            if first_file is not file:
+                raise ValueError(f"{name} is in both {first_file.path} and {file.path.name}")
 
     def _add_index(self, index: Path) -> None:
         content = convert(index, read_mapping(index, MAX_INDEX_BYTES), _SafetensorsIndex)
-        # By the index's name for a file: its path, and the names that it really holds.
-        listed_files: dict[str, tuple[Path, set[str]]] = {}
+        listed_files: dict[str, SafetensorsFile] = {}
         for name, file_name in content["weight_map"].items():
             if file_name not in listed_files:
                 if "\0" in file_name or Path(file_name).name != file_name:
                     raise ValueError(
                         f"{index}: {file_name!r:.100} is not the name of a file beside it"
                     )
-                file = index.parent / file_name
-                listed_files[file_name] = file, set(self._names_in(file))
-            file, names_in_file = listed_files[file_name]
-            if name not in names_in_file:
-                raise ValueError(f"{file} lacks {name}, which {index.name} places there")
+                listed_files[file_name] = SafetensorsFile(index.parent / file_name)
+            file = listed_files[file_name]
+            if name not in file:
+                raise ValueError(f"{file.path} lacks {name}, which {index.name} places there")
             self._file_of_name[name] = file
 
-    def _names_in(self, file: Path) -> list[str]:
-        with self._open(file) as opened:
-            return opened.keys()
 
-    @contextmanager
-    def _open(self, file: Path) -> Iterator[Any]:
-        if not os.path.isfile(file):
-            raise ValueError(f"{file}: no such file")
-        try:
-            stat = file.stat()
-            status = stat.st_ino, stat.st_size, stat.st_mtime_ns
-            if self._first_status.setdefault(file, status) != status:
-                raise ValueError(f"{file} has changed while it was being read")
-            with safe_open(file, "pt") as opened:
-                yield opened
-        except (OSError, SafetensorError) as error:
-            raise ValueError(f"{file}: {_why_unreadable(file, error)}") from error
+def _existing_path(path: _PathLike) -> Path:
+    location = Path(os.path.expanduser(path))
+    if not os.fspath(path) or not os.path.exists(location):
+        raise ValueError(f"{os.fspath(path)!r:.200} is no file or folder")
+    return location
 
 
 def _is_index(file: Path) -> bool:
     return file.name.lower().endswith(_INDEX_SUFFIX)
-
-
-def _why_unreadable(file: Path, error: Exception) -> str:
-    try:
-        with file.open("rb") as opened:
-            header = opened.read(_HEADER_BYTES)
-    except OSError as failure:
-        return str(failure.strerror)
-    if _GIT_LFS_HEADER in header:
-        return "it is a Git LFS pointer; fetch the file with `git lfs pull`"
-    if header.startswith((_ZIP_HEADER, _PICKLE_HEADER)):
-        return "it is a pickle, which is never loaded; save the weights as safetensors"
-    return f"not a whole safetensors file ({error})"
 
 
 def _find_weight_files(folder: Path) -> list[Path]:

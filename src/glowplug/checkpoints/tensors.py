@@ -1,32 +1,28 @@
 """Read one module's weight, under the names and in the shapes that exporters give its tensors."""
 
 import marshal
-import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from glowplug._util.checks import FLOAT_DTYPES, dtype_name
+from glowplug._util.messages import give_warning
 from glowplug.checkpoints import suffixes
+from glowplug.checkpoints.module_tensors import ModuleTensors
 from glowplug.checkpoints.producers import read_quantization
+from glowplug.checkpoints.scale_reader import ScaleReader, per_block, per_matrix, per_row
 from glowplug.checkpoints.schemes import UNQUANTIZED, Quantization, Scheme
 from glowplug.formats import FORMATS, Format, get_format
-from glowplug.formats.base import EXPONENT_DTYPES, FLOAT_SCALE_DTYPES, PACKED_DTYPES
-from glowplug.formats.mx import powers_of_two
-from glowplug.formats.scales import is_valid_range, scale_range
+from glowplug.formats.base import PACKED_DTYPES
 
 _FLOATS = tuple(FLOAT_DTYPES.values())
-_SINGLE_EXPERT = re.compile(r"experts\.\d")
 # The bytes of the 32 MXFP4 weights that share a scale.
 _GPT_OSS_BLOCK_BYTES = 16
 
 # Keyword arguments for `QuantizedWeight`.
 _Fields = dict[str, Any]
-# The shapes that a scale may be stored in. The first is the one that it is brought to.
-_Shapes = Sequence[tuple[int, ...]]
 
 
 def read_weight(tensors: Mapping[str, Tensor], prefix: str, config: Any) -> _Fields:
@@ -35,7 +31,7 @@ def read_weight(tensors: Mapping[str, Tensor], prefix: str, config: Any) -> _Fie
         raise TypeError(f"tensors must be a mapping of names, got {type(tensors).__name__}")
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a module's name, got {type(prefix).__name__}")
-    module = _ModuleTensors(tensors, prefix.removesuffix("."))
+    module = ModuleTensors(tensors, prefix.removesuffix("."))
     try:
         quantization = _config_cache.read(config)
         (scheme,) = quantization.schemes([module.prefix])
@@ -44,7 +40,7 @@ def read_weight(tensors: Mapping[str, Tensor], prefix: str, config: Any) -> _Fie
     fields = _read_module(module, scheme, quantization)
     for message in module.warnings:
         # Point at the caller of `QuantizedWeight.from_checkpoint`.
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        give_warning(message, RuntimeWarning, stacklevel=3)
     return fields
 
 
@@ -74,59 +70,7 @@ class _ConfigCache:
 _config_cache = _ConfigCache()
 
 
-class _ModuleTensors:
-    """One module's tensors by suffix, and the warnings that came up while they were read."""
-
-    def __init__(self, tensors: Mapping[str, Tensor], prefix: str) -> None:
-        self.prefix = prefix
-        self.warnings: list[str] = []
-        self._tensors = tensors
-        self._loaded: dict[str, Tensor] = {}
-
-    def name(self, suffix: str) -> str:
-        """Return a tensor's full name. Without a prefix, it has no leading separator."""
-        return self.prefix + suffix if self.prefix else suffix[1:]
-
-    def is_itself_a_tensor(self) -> bool:
-        return self.prefix in self._tensors
-
-    def find(self, *candidates: str) -> str | None:
-        """Return the first of these suffixes that the module has."""
-        for suffix in candidates:
-            if self.name(suffix) in self._tensors:
-                return suffix
-        return None
-
-    def require(self, *candidates: str) -> str:
-        """Like `find`, but the module must have one."""
-        suffix = self.find(*candidates)
-        if suffix is None:
-            raise ValueError(f"the checkpoint lacks {' or '.join(map(self.name, candidates))}")
-        return suffix
-
-    def get(self, suffix: str) -> Tensor:
-        """Return a tensor. The mapping may read from disk, so it is asked only once for each."""
-        if suffix not in self._loaded:
-            tensor = self._tensors[self.name(suffix)]
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"{self.name(suffix)} is {type(tensor).__name__}, not a tensor")
-            self._loaded[suffix] = tensor.detach()
-        return self._loaded[suffix]
-
-    def get_typed(self, suffix: str, dtypes: tuple[torch.dtype, ...], codec: Format) -> Tensor:
-        """Return a tensor that `codec` needs in one of `dtypes`."""
-        tensor = self.get(suffix)
-        if tensor.dtype not in dtypes:
-            allowed = " or ".join(map(dtype_name, dtypes))
-            found = dtype_name(tensor.dtype)
-            raise self.error(suffix, f"{codec.name} needs {allowed}, got {found}")
-        return tensor
-
-    def error(self, suffix: str, cause: str) -> ValueError:
-        return ValueError(f"{self.name(suffix)}: {cause}")
-
-
-def _read_module(module: _ModuleTensors, scheme: Scheme, quantization: Quantization) -> _Fields:
+def _read_module(module: ModuleTensors, scheme: Scheme, quantization: Quantization) -> _Fields:
     """Read a module, given the `scheme` that `quantization` assigns to it."""
     _refuse_by_names(module, scheme)
     if module.find(suffixes.GPT_OSS_VALUES, suffixes.GPT_OSS_SCALES):
@@ -145,13 +89,38 @@ def _read_module(module: _ModuleTensors, scheme: Scheme, quantization: Quantizat
         raise module.error(values_suffix, scheme.refusal)
 
     if scheme == UNQUANTIZED or scheme.assumed:
-        scheme = _infer_scheme(module, values_suffix, quantization.used())
+        scheme = _infer_scheme(module, values_suffix, quantization.final_schemes)
     elif _is_deepseek_fp4_expert(module, values, scheme):
         scheme = Scheme("mxfp4", weight_only=True)
-    return _read_quantized(module, values_suffix, scheme)
+    try:
+        return _read_quantized(module, values_suffix, scheme)
+    except ValueError:
+        other_scheme = _scheme_of_other_group(module, values_suffix, scheme, quantization)
+        if other_scheme is None:
+            raise
+    return _read_quantized(module, values_suffix, other_scheme)
 
 
-def _refuse_by_names(module: _ModuleTensors, scheme: Scheme) -> None:
+def _scheme_of_other_group(
+    module: ModuleTensors, values_suffix: str, scheme: Scheme, quantization: Quantization
+) -> Scheme | None:
+    """Return another of the config's schemes, if the module's tensors are in its format.
+
+    A config may list modules by the names that they had in memory, or those of fused layers. They
+    then seem to belong to the group for all other modules.
+    """
+    used = quantization.final_schemes
+    if any(each.refusal for each in used):
+        return None
+    try:
+        inferred = _infer_scheme(module, values_suffix, used)
+    except ValueError:
+        return None
+    other_formats = {each.format for each in used} - {scheme.format}
+    return inferred if inferred.format in other_formats else None
+
+
+def _refuse_by_names(module: ModuleTensors, scheme: Scheme) -> None:
     """Refuse what the names of the tensors show to be unsupported, before any tensor is loaded."""
     unsupported = module.find(*suffixes.UNSUPPORTED)
     if unsupported:
@@ -162,14 +131,14 @@ def _refuse_by_names(module: _ModuleTensors, scheme: Scheme) -> None:
             raise module.error(module.find(*suffixes.VALUES) or ".weight", scheme.refusal)
 
 
-def _is_deepseek_fp4_expert(module: _ModuleTensors, values: Tensor, scheme: Scheme) -> bool:
+def _is_deepseek_fp4_expert(module: ModuleTensors, values: Tensor, scheme: Scheme) -> bool:
     """DeepSeek-V4's quantization config says block FP8. It declares its FP4 experts elsewhere."""
     if scheme.format != "fp8_block" or values.dtype not in PACKED_DTYPES:
         return False
     return module.find(suffixes.SHORT_SCALE) is not None
 
 
-def _infer_scheme(module: _ModuleTensors, values_suffix: str, used: set[Scheme]) -> Scheme:
+def _infer_scheme(module: ModuleTensors, values_suffix: str, used: frozenset[Scheme]) -> Scheme:
     """Tell the format from the tensors. `used` has the schemes of the config's other modules."""
     if len(used) == 1:
         (only_scheme,) = used
@@ -178,10 +147,11 @@ def _infer_scheme(module: _ModuleTensors, values_suffix: str, used: set[Scheme])
     codec = _infer_format(module, values_suffix)
     same_format = [scheme for scheme in used if scheme.format == codec.name]
     weight_only = bool(same_format) and all(scheme.weight_only for scheme in same_format)
-    return Scheme(codec.name, weight_only=weight_only, assumed=True)
+    method = "search" if any(scheme.method == "search" for scheme in same_format) else "max"
+    return Scheme(codec.name, weight_only=weight_only, method=method, assumed=True)
 
 
-def _infer_format(module: _ModuleTensors, values_suffix: str) -> Format:
+def _infer_format(module: ModuleTensors, values_suffix: str) -> Format:
     values = module.get(values_suffix)
     for codec in reversed(FORMATS.values()):
         if codec.quantized and values.dtype in codec.checkpoint_value_dtypes:
@@ -191,7 +161,7 @@ def _infer_format(module: _ModuleTensors, values_suffix: str) -> Format:
     raise module.error(values_suffix, f"no format has scaled {dtype_name(values.dtype)} values")
 
 
-def _read_quantized(module: _ModuleTensors, values_suffix: str, scheme: Scheme) -> _Fields:
+def _read_quantized(module: ModuleTensors, values_suffix: str, scheme: Scheme) -> _Fields:
     codec = get_format(scheme.format)
     values = module.get_typed(values_suffix, codec.checkpoint_value_dtypes, codec)
     values = values.view(codec.value_dtypes[0])
@@ -199,23 +169,25 @@ def _read_quantized(module: _ModuleTensors, values_suffix: str, scheme: Scheme) 
     if shape[-1] % codec.k_multiple:
         cause = f"{codec.name} needs K to be a multiple of {codec.k_multiple}: {shape[-1]}"
         raise module.error(values_suffix, cause)
-    _refuse_zero_points(module)
+    _refuse_zero_points(module, suffixes.ZERO_POINT)
 
-    fields = {"format": codec.name, "values": values, "weight_only": scheme.weight_only}
-    reader = _ScaleReader(module, codec, values.device)
+    fields: _Fields = {"format": codec.name, "values": values}
+    fields |= {"weight_only": scheme.weight_only, "method": scheme.method}
+    reader = ScaleReader(module, codec, values.device)
     scale_suffix = module.require(*suffixes.SCALES)
     if codec.scale_dtype is None:
-        shapes = _per_matrix(shape) if codec.shares_global_scale else _per_row(shape)
+        shapes = per_matrix(shape) if codec.shares_global_scale else per_row(shape)
         fields["global_scale"] = reader.float_scale(scale_suffix, shapes)
     else:
-        fields["scales"] = reader.block_scales(scale_suffix, _per_block(codec, shape))
+        fields["scales"] = reader.block_scales(scale_suffix, per_block(codec, shape))
         if codec.has_global_scale:
             global_suffix = _global_scale_suffix(module, values_suffix)
-            fields["global_scale"] = reader.float_scale(global_suffix, _per_matrix(shape))
+            fields["global_scale"] = reader.float_scale(global_suffix, per_matrix(shape))
 
     if codec.has_global_scale and not scheme.weight_only:
         input_suffix = module.find(*suffixes.INPUT_SCALES)
         if input_suffix:
+            _refuse_zero_points(module, suffixes.INPUT_ZERO_POINT)
             fields["input_scale"] = reader.input_scale(input_suffix, shape)
         elif scheme.calibrated:
             module.warnings.append(
@@ -225,15 +197,15 @@ def _read_quantized(module: _ModuleTensors, values_suffix: str, scheme: Scheme) 
     return fields
 
 
-def _refuse_zero_points(module: _ModuleTensors) -> None:
+def _refuse_zero_points(module: ModuleTensors, suffix: str) -> None:
     """Symmetric exports may store zero points too, which are then all zero."""
-    if module.find(suffixes.ZERO_POINT):
-        zero_points = module.get(suffixes.ZERO_POINT)
+    if module.find(suffix):
+        zero_points = module.get(suffix)
         if not zero_points.is_meta and zero_points.float().any():
-            raise module.error(suffixes.ZERO_POINT, "zero points are not supported")
+            raise module.error(suffix, "zero points are not supported")
 
 
-def _global_scale_suffix(module: _ModuleTensors, values_suffix: str) -> str:
+def _global_scale_suffix(module: ModuleTensors, values_suffix: str) -> str:
     """Prefer the name that is used by the producer who named the values."""
     modelopt, compressed_tensors = suffixes.GLOBAL_SCALES
     if values_suffix == ".weight":
@@ -241,106 +213,20 @@ def _global_scale_suffix(module: _ModuleTensors, values_suffix: str) -> str:
     return module.require(compressed_tensors, modelopt)
 
 
-def _per_matrix(weight_shape: tuple[int, ...]) -> _Shapes:
-    experts = weight_shape[:-2]
-    return [experts, (*experts, 1), (*experts, 1, 1), (), (1,)]
-
-
-def _per_row(weight_shape: tuple[int, ...]) -> _Shapes:
-    rows = weight_shape[:-1]
-    return [rows, (*rows, 1)]
-
-
-def _per_block(codec: Format, weight_shape: tuple[int, ...]) -> _Shapes:
-    *experts, rows, columns = codec.scales_shape(weight_shape)
-    return [(*experts, rows, columns), (*experts, rows, 1, columns, 1)]
-
-
-class _ScaleReader:
-    """Reads a module's scales as multipliers on `device`, and checks them."""
-
-    def __init__(self, module: _ModuleTensors, codec: Format, device: torch.device) -> None:
-        self._module = module
-        self._codec = codec
-        self._device = device
-
-    def block_scales(self, suffix: str, shapes: _Shapes) -> Tensor:
-        """Return block scales in the codec's dtype."""
-        scales = self._load(suffix, shapes, self._codec.checkpoint_scale_dtypes)
-        if self._codec.scale_dtype == torch.float32:
-            scales = _to_float32(scales)
-        return self._checked(suffix, scales, shapes[0])
-
-    def float_scale(self, suffix: str, shapes: _Shapes, *, may_be_unset: bool = False) -> Tensor:
-        """Return a float32 scale. With `may_be_unset`, a divisor of zero gives a scale of zero."""
-        stored = self._load(suffix, shapes, FLOAT_SCALE_DTYPES)
-        scale = _to_float32(stored)
-        if suffix in suffixes.DIVISORS:
-            if may_be_unset:
-                scale = scale.masked_fill(scale == 0, torch.inf)
-            scale = scale.reciprocal()
-        return self._checked(suffix, scale, shapes[0])
-
-    def input_scale(self, suffix: str, weight_shape: tuple[int, ...]) -> Tensor | None:
-        """Return the input scale, or None if calibration never reached the module.
-
-        Calibration then leaves a scale of zero, or a divisor of zero or infinity.
-        """
-        module = self._module
-        scale = self.float_scale(suffix, _per_matrix(weight_shape), may_be_unset=True)
-        # A single expert keeps its zero. The MoE layer gives it the largest scale of the others.
-        is_single_expert = len(weight_shape) == 2 and _SINGLE_EXPERT.search(module.prefix)
-        if scale.is_meta or module.get(suffix).is_meta or is_single_expert or scale.any():
-            return scale
-        module.warnings.append(
-            f"{module.name(suffix)}: the input scale is zero, "
-            "so the layer is read as not calibrated"
-        )
-        return None
-
-    def _load(self, suffix: str, shapes: _Shapes, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-        """Check a scale's dtype and shape. Exponents are returned as bytes."""
-        codec = self._codec
-        scale = self._module.get_typed(suffix, dtypes, codec)
-        if scale.shape not in shapes:
-            expected = str(list(shapes[0]))
-            if suffix in suffixes.SCALES and codec.scale_dtype is not None:
-                expected += f" (blocks of {codec.block[0]}x{codec.block[1]})"
-            cause = f"{codec.name} needs {expected}, got {list(scale.shape)}"
-            raise self._module.error(suffix, cause)
-        scale = scale.to(self._device)
-        if scale.numel() == 1 and scale.shape != shapes[0]:
-            scale = scale.reshape(()).expand(shapes[0]).contiguous()
-        if scale.dtype in EXPONENT_DTYPES:
-            scale = scale.view(torch.uint8)
-        return scale
-
-    def _checked(self, suffix: str, scale: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """Check a scale's values, and return it in `shape`."""
-        if not scale.is_meta and not is_valid_range(*scale_range(scale)):
-            rule = "above zero" if suffix in suffixes.DIVISORS else "finite and not negative"
-            raise self._module.error(suffix, f"scales must be {rule}")
-        return scale if scale.shape == shape else scale.reshape(shape)
-
-
-def _to_float32(scale: Tensor) -> Tensor:
-    return powers_of_two(scale) if scale.dtype == torch.uint8 else scale.float()
-
-
-def _read_gpt_oss_quantized(module: _ModuleTensors) -> _Fields:
+def _read_gpt_oss_quantized(module: ModuleTensors) -> _Fields:
     """gpt-oss stores MXFP4 as `[E, N, K / 32, 16]` bytes, with `[E, N, K / 32]` scales."""
     codec = get_format("mxfp4")
     suffix = module.require(suffixes.GPT_OSS_VALUES)
     blocks = module.get_typed(suffix, codec.checkpoint_value_dtypes, codec).view(torch.uint8)
     if blocks.ndim not in (3, 4) or blocks.shape[-1] != _GPT_OSS_BLOCK_BYTES or not blocks.numel():
         raise module.error(suffix, f"must be [E, N, K / 32, 16], got {list(blocks.shape)}")
-    reader = _ScaleReader(module, codec, blocks.device)
+    reader = ScaleReader(module, codec, blocks.device)
     scales = reader.block_scales(module.require(suffixes.GPT_OSS_SCALES), [blocks.shape[:-1]])
     values = blocks.flatten(-2)
     return {"format": codec.name, "values": values, "scales": scales, "weight_only": True}
 
 
-def _read_gpt_oss_unquantized(module: _ModuleTensors) -> _Fields:
+def _read_gpt_oss_unquantized(module: ModuleTensors) -> _Fields:
     """Unquantized gpt-oss stores experts as `[E, K, N]`. Only their `[E, N]` bias confirms that."""
     values = module.get("")
     if values.ndim != 3 or values.dtype not in _FLOATS or not module.find(suffixes.GPT_OSS_BIAS):

@@ -1,8 +1,8 @@
-"""The quantization configs that ModelOpt, compressed-tensors and transformers write."""
+"""The quantization configs that ModelOpt, compressed-tensors, Quark and transformers write."""
 
 from typing import Any
 
-from glowplug.checkpoints.producers import compressed_tensors, modelopt, transformers
+from glowplug.checkpoints.producers import compressed_tensors, modelopt, quark, transformers
 from glowplug.checkpoints.producers.common import read_table, word
 from glowplug.checkpoints.schemes import Quantization
 
@@ -34,9 +34,14 @@ def read_quantization(config: Any) -> Quantization:
         return modelopt.read(read_table("quantization", config["quantization"]))
 
     method = word(config.get("quant_method")).replace("_", "-")
+    # A `GlowplugConfig` holds options for loading, and says nothing of the stored weights.
+    if method == "glowplug":
+        return Quantization()
     # ModelOpt may also write `config_groups`, so look for it before compressed-tensors.
     if method.startswith("modelopt") or "quant_algo" in config:
         return modelopt.read(config)
     if method in ("compressed-tensors", "sparseml") or (not method and "config_groups" in config):
         return compressed_tensors.read(config)
+    if method == "quark":
+        return quark.read(config)
     return transformers.read(method, config)

@@ -42,6 +42,7 @@ class QuantizationArgs:
     symmetric: Any = None
     actorder: Any = None
     dynamic: Any = None
+    observer: Any = None
 
 
 def read_table(name: str, value: Any) -> dict[Any, Any]:
@@ -107,7 +108,7 @@ def set_kv_cache(quantization: Quantization, declared: Any) -> None:
     if not declared:
         return
     if isinstance(declared, Mapping):
-        declared = _describe_cache(read_fields("kv_cache_scheme", declared, QuantizationArgs))
+        declared = describe_cache(read_fields("kv_cache_scheme", declared, QuantizationArgs))
     kind = word(declared)
     # "static" is AutoFP8's word for FP8.
     if kind in ("fp8", "static"):
@@ -119,7 +120,8 @@ def set_kv_cache(quantization: Quantization, declared: Any) -> None:
         )
 
 
-def _describe_cache(cache: QuantizationArgs) -> str:
+def describe_cache(cache: QuantizationArgs) -> str:
+    """Return "fp8" for the one kind of quantized cache that is supported, else a few words."""
     number_type = word(cache.type)
     strategy = word(cache.strategy) or "tensor"
     if (cache.num_bits, number_type, strategy) == (8, "float", "tensor"):

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from glowplug.checkpoints.producers.arguments import scheme_of
 from glowplug.checkpoints.producers.common import (
     EXPERTS_REGEX,
     QuantizationArgs,
-    block_size,
     module_list,
     read_fields,
     read_table,
@@ -20,15 +20,13 @@ from glowplug.checkpoints.producers.common import (
     word,
 )
 from glowplug.checkpoints.schemes import UNQUANTIZED, Quantization, Scheme
-from glowplug.formats import FORMATS, Format
-from glowplug.formats.base import DeclaredWeights
 
 _CLASS_NAME = re.compile(r"[A-Z]\w*")
 _LINEAR = "Linear"
 # Stands for any class of routed experts. Each model family has its own, such as `Qwen3MoeExperts`.
 _EXPERTS = "Experts"
-# The `group_size` that means one scale per row.
-_WHOLE_ROW = -1
+# A transform at one of these places was multiplied into the weights before they were saved.
+_FOLDED_LOCATIONS = ("weight_input", "weight_output")
 
 
 @dataclass(frozen=True)
@@ -40,12 +38,30 @@ class _Group:
     input_activations: Any = None
 
 
+@dataclass(frozen=True)
+class _TransformStep:
+    location: str
+
+
+@dataclass(frozen=True)
+class _Transform:
+    """With `requires_grad` it is still being trained, and is applied anew in every call."""
+
+    apply: list[_TransformStep]
+    requires_grad: bool = False
+
+
+@dataclass(frozen=True)
+class _TransformConfig:
+    config_groups: dict[str, _Transform]
+
+
 def read(config: Mapping[str, Any]) -> Quantization:
     ignored = module_list("ignore", config.get("ignore"))
     sparsity = read_table("sparsity_config", config.get("sparsity_config") or {})
-    if config.get("transform_config"):
+    if config.get("transform_config") and not _is_folded(config["transform_config"]):
         # A rotation can also change the inputs of modules that are not quantized.
-        refusal = "rotated weights (transform_config) are not supported"
+        refusal = "rotated weights that need work at run time (transform_config) are not supported"
         return Quantization(default=Scheme(refusal=refusal, rotated=True))
 
     quantization = Quantization(
@@ -69,11 +85,27 @@ def read(config: Mapping[str, Any]) -> Quantization:
     return quantization
 
 
+def _is_folded(transform_config: Any) -> bool:
+    """Whether the weights hold all of the transforms, so that nothing is left to do at run time."""
+    try:
+        config = read_fields("transform_config", transform_config, _TransformConfig)
+    except ValueError:
+        # A layout that we do not know may ask for anything.
+        return False
+    for transform in config.config_groups.values():
+        locations = {word(step.location) for step in transform.apply}
+        if transform.requires_grad or not locations.issubset(_FOLDED_LOCATIONS):
+            return False
+    return True
+
+
 def _add_groups(quantization: Quantization, groups: Mapping[Any, Any]) -> dict[str, Scheme]:
     """Add the targets that are names or regexes, and return the schemes of the classes.
 
-    A target that is in several groups takes the first one's scheme.
+    As in compressed-tensors, a target that is in several groups takes the last one's scheme, and
+    regexes rank in alphabetical order.
     """
+    rules: dict[str, Scheme] = {}
     class_schemes: dict[str, Scheme] = {}
     for key, table in groups.items():
         name = f"{key!s:.80}"
@@ -87,11 +119,12 @@ def _add_groups(quantization: Quantization, groups: Mapping[Any, Any]) -> dict[s
         scheme = _read_scheme(group)
         for target in targets:
             if target.startswith("re:"):
-                quantization.rules.setdefault(target.removeprefix("re:"), scheme)
+                rules[target.removeprefix("re:")] = scheme
             elif _CLASS_NAME.fullmatch(target):
-                class_schemes.setdefault(_class_kind(target), scheme)
+                class_schemes[_class_kind(target)] = scheme
             else:
-                quantization.named.setdefault(target, scheme)
+                quantization.named[target] = scheme
+    quantization.rules = {regex: rules[regex] for regex in sorted(rules)}
     return class_schemes
 
 
@@ -126,47 +159,5 @@ def _ignore_classes(
 
 def _read_scheme(group: _Group) -> Scheme:
     weights = read_fields("weights", group.weights, QuantizationArgs)
-    codec = _find_format(weights)
-    if codec is None:
-        return Scheme(refusal=f"{_describe(weights)} are not supported")
-    if weights.symmetric is False or word(weights.actorder) in ("group", "dynamic"):
-        return Scheme(refusal="weights with zero points or reordered groups are not supported")
-
     inputs = read_fields("input_activations", group.input_activations or {}, QuantizationArgs)
-    if inputs.num_bits != weights.num_bits or word(inputs.type) == "int":
-        return Scheme(codec.name, weight_only=True)
-    # `dynamic` may also be "local", which means dynamic block scales under a static global one.
-    is_static = word(inputs.dynamic) != "true"
-    return Scheme(codec.name, calibrated=is_static and codec.has_global_scale)
-
-
-def _find_format(weights: QuantizationArgs) -> Format | None:
-    declared = DeclaredWeights(
-        type=word(weights.type),
-        num_bits=weights.num_bits,
-        strategy=word(weights.strategy) or _implied_strategy(weights),
-        group_size=weights.group_size,
-        block=block_size(weights.block_structure),
-        scale_dtype=word(weights.scale_dtype),
-    )
-    for codec in FORMATS.values():
-        if codec.matches_config(declared):
-            return codec
-    return None
-
-
-def _implied_strategy(weights: QuantizationArgs) -> str:
-    if weights.block_structure:
-        return "block"
-    if weights.group_size == _WHOLE_ROW:
-        return "channel"
-    return "group" if weights.group_size else "tensor"
-
-
-def _describe(weights: QuantizationArgs) -> str:
-    """Return words such as "4-bit int weights with a scale per group 128"."""
-    number_type = word(weights.type) or "int"
-    strategy = word(weights.strategy) or "group"
-    size = word(weights.block_structure or weights.group_size)
-    scaled_unit = f"{strategy} {size}".strip()
-    return f"{word(weights.num_bits)}-bit {number_type} weights with a scale per {scaled_unit}"
+    return scheme_of(weights, inputs)

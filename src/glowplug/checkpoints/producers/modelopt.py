@@ -16,6 +16,8 @@ from glowplug.checkpoints.schemes import Quantization, Scheme
 from glowplug.formats import FORMATS, get_format
 
 _IGNORE_KEYS = ("exclude_modules", "ignore")
+# Names that some exports have for an algorithm.
+_ALIASES = {"FP8_BLOCK_SCALES": "FP8_PB_WO"}
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -30,11 +32,24 @@ def read(config: Mapping[str, Any]) -> Quantization:
         _add_layers(quantization, read_table("quantized_layers", config.get("quantized_layers")))
     else:
         quantization.default = _read_scheme(config)
+        if quantization.default.format == "nvfp4" and _groups_lack_activations(config):
+            quantization.default = Scheme("nvfp4", weight_only=True)
         if not any(key in config for key in _IGNORE_KEYS):
             # The earliest exports have no such list, and leave the head unquantized.
             quantization.ignored.add("lm_head")
     set_kv_cache(quantization, config.get("kv_cache_quant_algo") or config.get("kv_cache_scheme"))
     return quantization
+
+
+def _groups_lack_activations(config: Mapping[str, Any]) -> bool:
+    """Some exports of weights alone say `NVFP4`, and only their `config_groups` tell the rest."""
+    groups = config.get("config_groups")
+    if not groups or not isinstance(groups, Mapping):
+        return False
+    return all(
+        isinstance(group, Mapping) and not group.get("input_activations")
+        for group in groups.values()
+    )
 
 
 def _add_layers(quantization: Quantization, layers: Mapping[str, Any]) -> None:
@@ -52,7 +67,7 @@ def _read_scheme(table: Mapping[str, Any]) -> Scheme:
     if "quant_algo" not in table:
         raise ValueError("ModelOpt's config lacks quant_algo")
     algorithm = word(table["quant_algo"]).upper() or "NONE"
-    scheme = _scheme_of_algorithm(algorithm)
+    scheme = _scheme_of_algorithm(_ALIASES.get(algorithm, algorithm))
     if scheme is None:
         return Scheme(refusal=f"ModelOpt's {algorithm} is not supported")
     group_size = get_format(scheme.format).block[1]

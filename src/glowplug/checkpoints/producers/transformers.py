@@ -37,7 +37,7 @@ def read(method: str, config: Mapping[str, Any]) -> Quantization:
 
     if method == "fp8":
         quantization.default = _fp8_scheme(config)
-        if word(config.get("expert_dtype")) == "fp4":
+        if word(config.get("store_dtype") or config.get("expert_dtype")) in ("fp4", "mxfp4"):
             quantization.rules[EXPERTS_REGEX] = _FP4_EXPERTS
     elif method == "mxfp4":
         quantization.rules[EXPERTS_REGEX] = _FP4_EXPERTS
