@@ -245,16 +245,24 @@ def test_a_symbolic_epsilon_is_guarded():
     assert fusion.report.counts["rms_norm"] == 1
 
 
-def test_backward_raises_through_the_layers_and_flows_through_the_sum():
-    model = Function(lambda m, x, y: (m.a(norm(m, total := x + y)), total))
-    model.w.requires_grad_()
-    fusion, x = Fusion(model, backend="eager"), uneven(3, K, dtype=BF16).requires_grad_()
-    y, total = torch.compile(model, backend=fusion)(x, x.detach())
+@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.full)])
+@pytest.mark.parametrize("x_needs_gradient", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_gradients_are_those_of_the_unfused_model(backend, x_needs_gradient):
+    def function(m, x, y):
+        normalized = norm(m, total := x + y)
+        return m.a(normalized), m.b(normalized), total
+
+    model, x = Function(function), uneven(3, K, dtype=BF16).requires_grad_(x_needs_gradient)
+    leaves = [model.w.requires_grad_(), *([x] if x_needs_gradient else [])]
+    fusion = Fusion(model, backend=backend)
+    gradients = []
+    for call in torch.compile(model, backend=fusion), model:
+        a, b, total = call(x, x.detach())
+        loss = a[:, ::2].sum() - b[:, ::3].sum() + total.sum()
+        gradients.append(torch.autograd.grad(loss, leaves))
     assert fusion.report.counts["rms_norm"] == 1
-    total.sum().backward()
-    assert torch.equal(x.grad, torch.ones_like(x))
-    with pytest.raises(RuntimeError, match="for inference"):
-        y.sum().backward()
+    for fused, unfused in zip(*gradients, strict=True):
+        assert (fused - unfused).float().norm() < 0.02 * unfused.float().norm()
 
 
 def test_the_op_keeps_torchs_rules():

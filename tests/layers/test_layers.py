@@ -184,7 +184,7 @@ def test_torch_compile_has_one_graph_for_all_sizes_and_layers(form):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_backward_raises(compiled):
+def test_backward_raises_through_attention(compiled):
     torch.compiler.reset()
     block, inputs = Block(), block_inputs([(3, 9)])
     inputs[0].requires_grad_()

@@ -1,12 +1,13 @@
-"""`out=` and `return_lse=` on Triton's kernels."""
+"""`out=`, `return_lse=` and gradients on Triton's kernels."""
 
 import pytest
 import torch
 
 import glowplug as gp
 from tests.layers.calls import KINDS, check_every_place, check_overlaps, layer_and_inputs
+from tests.layers.test_gradients import check_linear, check_moe
 from tests.layers.test_lse import check_merging
-from tests.support import BF16, uneven, weight
+from tests.support import BF16, assert_rows_close, uneven, weight
 
 pytestmark = pytest.mark.kernel
 
@@ -40,3 +41,14 @@ def test_out_may_be_part_of_a_cache_that_the_call_reads(device):
 
 def test_results_over_disjoint_keys_merge_into_the_whole(device):
     check_merging(device, cut=4, backend="triton")
+
+
+@pytest.mark.full
+def test_gradients_after_a_forward_pass_on_the_kernels(device):
+    check_linear("nvfp4", BF16, device, backend="triton")
+    check_moe("fp8_block", BF16, device, backend="triton")
+    # This result is a view of padded rows, and must still take a change in place.
+    packed = weight("bf16", 21, 64)
+    x = torch.randn(2, 64, dtype=BF16, device=device, requires_grad=True)
+    gp.Linear(packed.to(device), backend="triton")(x).mul_(2).sum().backward()
+    assert_rows_close(x.grad, 2 * packed.dequantize().sum(0).expand(2, -1))

@@ -88,7 +88,7 @@ def test_inference_mode(kind):
 
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.full)])
 @kinds
-def test_an_input_that_requires_gradients_works_and_backward_raises(kind, compile):
+def test_an_input_that_requires_gradients_works_and_out_joins_its_graph(kind, compile):
     layer, inputs = layer_and_inputs(kind)
     expected, out = layer(*inputs), torch.empty_like(inputs[0])
     call = compiled(layer) if compile else layer
@@ -97,8 +97,12 @@ def test_an_input_that_requires_gradients_works_and_backward_raises(kind, compil
         assert torch.equal(call(*inputs, out=out), expected)
     assert not out.requires_grad
     assert torch.equal(call(*inputs, out=out.zero_()), expected)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        out.sum().backward()
+    if kind == "attention":
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            out.sum().backward()
+    else:
+        found, plain = (torch.autograd.grad(y.sum(), inputs[0]) for y in (out, layer(*inputs)))
+        assert torch.equal(*found, *plain)
 
 
 def test_the_test_for_overlap_agrees_with_the_elements():

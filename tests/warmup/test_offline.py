@@ -38,6 +38,7 @@ def test_without_warmup_the_same_hook_sees_compiles():
     assert sweep("sm120", "fp8_block", 20, "cold")["late"] >= 10
 
 
+@pytest.mark.full
 def test_small_limits_build_less_and_still_suffice():
     result = sweep("sm120", "nvfp4", 17)
     assert result["late"] == 0

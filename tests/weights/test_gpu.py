@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import glowplug as gp
 from tests.support import FORMATS
 from tests.warmup.test_gpu import capture
-from tests.weights.support import Checkpoint, Model, addresses, inputs
+from tests.weights.support import PRODUCTS, Checkpoint, Model, addresses, inputs
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +30,27 @@ def test_a_graph_replays_reloaded_weights(form, tokens):
             held.add(torch.cuda.memory_allocated())
     assert len(held) == 1
     assert addresses(model) == places
+
+
+@pytest.mark.parametrize("form", ["nvfp4", "fp8_tensor"])
+def test_a_graph_replays_a_file_with_an_idle_expert_and_older_names(form, tmp_path):
+    checkpoint, arguments = Checkpoint(form), inputs("cuda")
+    tensors = {
+        name.replace("input_scale", "act_scale").replace(".k_scale", ".output_scale"): tensor
+        for name, tensor in checkpoint.tensors().items()
+        if not (name.startswith("experts.1.") and name.endswith("input_scale"))
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    for name in PRODUCTS:
+        reached, idle = (checkpoint.weights[f"experts.{e}.{name}"] for e in range(2))
+        idle.input_scale.copy_(reached.input_scale)
+
+    model = Model(Checkpoint(form), "cuda", "triton")
+    gp.warm_up(model, max_tokens=3)
+    graph, output = capture(model, arguments)
+    assert gp.WeightManager(model).reload([tmp_path / "model.safetensors"]).graphs_valid
+    graph.replay()
+    assert torch.equal(output, Model(checkpoint, "cuda", "triton")(*arguments))
 
 
 def test_writes_wait_for_work_that_is_queued_on_another_stream():

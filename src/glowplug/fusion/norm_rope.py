@@ -26,7 +26,6 @@ from glowplug.fusion.norm_rope_op import (
     NormOptions,
     rope_launcher,
     rope_options,
-    with_failing_backward,
     writes_with_triton,
 )
 from glowplug.fusion.report import Match
@@ -45,6 +44,7 @@ from glowplug.fusion.rope_patterns import (
 from glowplug.fusion.safety import why_not_movable, why_written
 from glowplug.fusion.sites import AttentionCall
 from glowplug.jit.runtime import runtime_for
+from glowplug.layers.custom_ops import with_failing_backward
 from glowplug.selection import select_on
 
 

@@ -2,7 +2,7 @@
 
 import json
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -100,23 +100,3 @@ def _rotate(heads: Tensor, rotation: Rotation, rotary_dim: int) -> Tensor:
 
 
 norm_rope.register_fake(lambda q, *others: q.new_empty(q.shape))
-
-
-class _FailingBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
-        ctx.gradient_types = [(list(source.shape), source.dtype) for source in sources]
-        return result.view_as(result)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        no_backward = torch.ops.glowplug.no_backward
-        return None, *(no_backward(grad, shape, dtype) for shape, dtype in ctx.gradient_types)
-
-
-def with_failing_backward(result: Tensor, *sources: Tensor) -> Tensor:
-    """Return `result` as a function of `sources`, whose backward pass raises as a layer's does.
-
-    An op that changes its arguments cannot have a backward pass of its own.
-    """
-    return _FailingBackward.apply(result, *sources)

@@ -8,7 +8,8 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from glowplug.formats import get_format
 from glowplug.fusion.kinds import KINDS, Kind
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.calls import run_plan
-from glowplug.layers.custom_ops import parse_key
+from glowplug.layers.custom_ops import layer_key, linear_backward, parse_key
 from glowplug.ops import GemmSpec
 from glowplug.selection import BackendChoice, select_on
 
@@ -72,12 +73,7 @@ def fused_linear(inputs: list[Tensor], buffers: list[Tensor], key: str) -> list[
     if first_input.numel() == 0:
         return _empty_outputs(inputs, buffers, key)
 
-    named_inputs = {}
-    for name, tensor in zip(call.input_names, inputs, strict=True):
-        if tensor.ndim != 2 and name not in PER_COLUMN_INPUTS:
-            tensor = tensor.reshape(-1, tensor.shape[-1])
-        named_inputs[name] = tensor
-
+    named_inputs = _as_rows(call, inputs)
     runtime = runtime_for(first_input.device)
     remaining_buffers = iter(buffers)
     kernel_layers: list[_Layer] = []
@@ -97,6 +93,16 @@ def fused_linear(inputs: list[Tensor], buffers: list[Tensor], key: str) -> list[
     if "residual" in call.input_names:
         outputs.append(named_inputs["x"].view(first_input.shape))
     return outputs
+
+
+def _as_rows(call: _FusedCall, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Return the producer's tensors by name, with one dimension for all tokens."""
+    named_inputs = {}
+    for name, tensor in zip(call.input_names, inputs, strict=True):
+        if tensor.ndim != 2 and name not in PER_COLUMN_INPUTS:
+            tensor = tensor.reshape(-1, tensor.shape[-1])
+        named_inputs[name] = tensor
+    return named_inputs
 
 
 def _run_with_fused_kernel(
@@ -180,24 +186,40 @@ def _empty_outputs(inputs: list[Tensor], buffers: list[Tensor], key: str) -> lis
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    tensors, buffers, key = inputs
-    ctx.gradient_types = [(list(x.shape), x.dtype) if x.requires_grad else None for x in tensors]
-    ctx.num_buffers = len(buffers)
-    if "residual" in _parse_fused_key(key).input_names:
+    tensors, buffers, ctx.key = inputs
+    ctx.needs_gradient = [tensor.requires_grad for tensor in tensors]
+    ctx.save_for_backward(*tensors, *buffers)
+    if "residual" in _parse_fused_key(ctx.key).input_names:
         # The sum does not depend on the norm's weight, and its terms need no gradient.
         ctx.mark_non_differentiable(output[-1])
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    """Return gradients that can be traced, and that raise if they are ever computed."""
-    input_grads: list[Tensor | None] = []
-    for gradient_type in ctx.gradient_types:
-        if gradient_type is None:
-            input_grads.append(None)
-        else:
-            shape, dtype = gradient_type
-            input_grads.append(torch.ops.glowplug.no_backward(grads[0], shape, dtype))
-    return input_grads, [None] * ctx.num_buffers, None
+    """Go back through each layer, and then through the producer, computed again with torch."""
+    call = _parse_fused_key(ctx.key)
+    saved = ctx.saved_tensors
+    tensors, buffers = saved[: len(call.input_names)], saved[len(call.input_names) :]
+
+    remaining_buffers = iter(buffers)
+    from_each_layer = []
+    for grad, (spec, backend, buffer_names) in zip(grads, call.layers, strict=False):
+        own_buffers = list(islice(remaining_buffers, len(buffer_names)))
+        key = layer_key(spec, backend, buffer_names)
+        from_each_layer.append(linear_backward(grad, own_buffers, key))
+
+    leaves = [
+        tensor.detach().requires_grad_(needs_gradient)
+        for tensor, needs_gradient in zip(tensors, ctx.needs_gradient, strict=True)
+    ]
+    with torch.enable_grad():
+        inputs = _as_rows(call, leaves)
+        if "residual" in inputs:
+            inputs["x"] = inputs["x"] + inputs.pop("residual")
+        produced = call.kind.compute(**inputs, **call.options)
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    found = iter(torch.autograd.grad(produced, wanted, reduce(torch.add, from_each_layer)))
+    input_grads = [next(found) if leaf.requires_grad else None for leaf in leaves]
+    return input_grads, [None] * len(buffers), None
 
 
 fused_linear.register_fake(_empty_outputs)

@@ -16,6 +16,7 @@ from glowplug._util.checks import (
     check_positive,
     check_tensor,
 )
+from glowplug._util.modules import is_to_empty
 from glowplug.checkpoints.sources import SOURCE_FLOATS
 from glowplug.errors import ReloadError
 from glowplug.layers import custom_ops
@@ -302,6 +303,13 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
                 return super()._apply(fn, recurse)
             device = fn(torch.empty(0, device="cpu")).device
             self.load_tensors({}, device, assign=True)
+        if self.spec.fp8_cache and is_to_empty(fn):
+            # A reload keeps the scales that its source lacks, so they must not become garbage.
+            scales = {name: self.get_buffer(name) for name in ("k_scale", "v_scale")}
+            super()._apply(fn, recurse)
+            for name, old in scales.items():
+                self.get_buffer(name).fill_(1.0 if old.is_meta else old.item())
+            return self
         return super()._apply(fn, recurse)
 
     def _spec_with_dtype(self, dtype: torch.dtype) -> AttentionSpec:

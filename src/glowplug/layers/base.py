@@ -8,12 +8,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from glowplug._util.checks import dtype_name
+from glowplug._util.checks import FLOAT_DTYPES, dtype_name
 from glowplug.backends.base import Plan
 from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import WarmupUnit
 from glowplug.errors import NoBackendError, ReloadError
 from glowplug.jit.runtime import Runtime, default_runtime, runtime_for
+from glowplug.layers.accelerate_hooks import keep_buffers_resident
 from glowplug.layers.calls import run_plan
 from glowplug.layers.custom_ops import InferenceOnly, layer_key
 from glowplug.ops import Spec
@@ -49,6 +50,10 @@ def _rebind_layers_of(spec: Spec) -> None:
 reselection_listeners.append(_rebind_layers_of)
 
 
+def _is_under_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 class LayerWarmupProvider(WarmupProvider):
     """Offers a layer's warmup unit."""
 
@@ -58,7 +63,7 @@ class LayerWarmupProvider(WarmupProvider):
         if layer.device.type == "meta":
             runtime = meta or runtime_for(layer.device)
             selection = select_on(layer.spec, runtime, layer.requested_backend)
-            warn_if_slow(selection, on_gpu=runtime is not None)
+            warn_if_slow(selection, on_gpu=runtime is not None, strict=layer.strict)
             return selection.warmup_unit(limits)
         layer._bind()
         buffers = None if layer.weights_on_host else layer._buffers
@@ -97,11 +102,16 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         requested_backend: The `backend` argument: "auto", a name, or a tuple of names.
         op_key: Identifies the spec, back end and buffer names to a custom op.
         reload_error: Why the layer refuses to run, after a reload that failed midway.
+        takes_float32: Whether `Linear` and `MoE` take float32 inputs even without autocast, as
+            in a model whose other weights have been cast for training. They then return float32.
+        strict: Whether a fall to a slow back end on a GPU makes calls raise `NoBackendError`.
     """
 
     b12x_warmup_provider = LayerWarmupProvider()
     # Rises whenever any layer may have got new buffers. Holders of CUDA graphs watch it.
     rebind_count = 0
+    takes_float32 = False
+    strict = False
     _weights_on_host = False
 
     def __init__(self, spec: SpecT, backend: BackendChoice, device: torch.device) -> None:
@@ -155,6 +165,20 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         if self.reload_error is not None:
             raise ReloadError(self.reload_error)
 
+    def casts_input(self, x: object) -> bool:
+        """Whether `x` has another float dtype, which the layer should cast instead of refusing."""
+        if not isinstance(x, Tensor) or x.dtype == self.dtype:
+            return False
+        if _is_under_autocast(x):
+            return x.dtype in FLOAT_DTYPES.values()
+        return self.takes_float32 and x.dtype == torch.float32
+
+    def cast_result(self, result: Tensor, x: Tensor) -> Tensor:
+        """Return the result for a cast input in the dtype that `nn.Linear` would give it."""
+        if _is_under_autocast(x):
+            return result.to(torch.get_autocast_dtype(x.device.type))
+        return result.to(x.dtype)
+
     def get_plan(self) -> Plan:
         """Return the plan for the layer's device. Selecting one may repack the buffers."""
         plan = self._plan
@@ -183,7 +207,7 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         self._prepare_buffers(selection.plan)
         _bound_layers.add(self)
         self._update_op_key()
-        warn_if_slow(selection, on_gpu=self._device.type not in ("cpu", "meta"))
+        warn_if_slow(selection, on_gpu=self._device.type not in ("cpu", "meta"), strict=self.strict)
         # `offline` changes which GPU the meta device stands for, so such layers select each time.
         self._plan = None if self._device.type == "meta" else selection.plan
         return selection.plan
@@ -240,8 +264,7 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         """Follow a move or a cast. torch sends `.to`, `.cuda`, `.half` and the like here."""
         if self._weights_on_host:
             return self
-        # `fn` is opaque, so an empty tensor shows which dtype and device it leads to.
-        probe = fn(torch.empty(0, dtype=self.dtype, device=self._device))
+        probe = self._probe(fn)
         spec = self._spec_with_dtype(probe.dtype)
         converted = self._convert_packed_buffers(fn)
         original_buffers = dict(self._buffers)
@@ -262,6 +285,19 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         self._rebind()
         return self
 
+    def check_conversion(self, fn: TensorConversion) -> None:
+        """Raise what `_apply` would if the layer cannot follow a move or a cast. Change nothing."""
+        if self._weights_on_host:
+            return
+        # A layer without values may leave the meta device, which torch refuses for any tensor.
+        has_no_values = self._device.type == "meta" and not any(b.numel() for b in self.buffers())
+        probe = fn(torch.empty(0, dtype=self.dtype)) if has_no_values else self._probe(fn)
+        self._spec_with_dtype(probe.dtype)
+
+    def _probe(self, fn: TensorConversion) -> Tensor:
+        """`fn` is opaque, so an empty tensor shows which dtype and device it leads to."""
+        return fn(torch.empty(0, dtype=self.dtype, device=self._device))
+
     def _convert_packed_buffers(self, fn: TensorConversion) -> dict[str, Tensor]:
         """Hook: return the converted form of each buffer that torch must not convert itself."""
         return {}
@@ -277,6 +313,17 @@ class Layer(torch.nn.Module, Generic[SpecT]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # `torch.load(map_location=...)` may have put the buffers on another device.
+        self._follow_buffers()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # accelerate sets this once its hook has moved the buffers, which it does without `_apply`.
+        if name == "_hf_hook" and self._buffers and not self._weights_on_host:
+            keep_buffers_resident(self, value)
+            self._follow_buffers()
+
+    def _follow_buffers(self) -> None:
+        """Select and pack for the device that other code has put the buffers on."""
         first_buffer = next(self.buffers(), None)
         if first_buffer is not None:
             self._device = self._compute_device_for(first_buffer.device)

@@ -27,10 +27,15 @@ from glowplug.layers.calls import (
     run_plan_into,
     write_cache,
 )
+from glowplug.layers.gradients import linear_gradient, moe_gradients
 from glowplug.ops import SPECS, Spec
 from glowplug.selection import BackendChoice, check_backend_choice, select_on
 
-_NO_BACKWARD = "Glowplug layers are for inference: they have no backward pass"
+NO_BACKWARD = (
+    "this Glowplug layer is for inference: it has no backward pass. Of the built-in layers, Linear "
+    "and MoE have one, and PagedAttention does not. To train, attend with torch's "
+    "scaled_dot_product_attention, as a transformers model does in a call whose cache is empty"
+)
 
 
 def layer_key(spec: Spec, backend: BackendChoice, buffer_names: list[str]) -> str:
@@ -205,13 +210,72 @@ attention_into.register_fake(_empty_result_of_attention_into)
 write_kv.register_fake(lambda *arguments: None)
 
 
-# Autograd. A forward pass works on inputs that require gradients; only a backward pass raises.
+# Autograd for `Linear` and `MoE`.
+
+
+@torch.library.custom_op("glowplug::linear_backward", mutates_args=())
+def linear_backward(grad: Tensor, buffers: list[Tensor], key: str) -> Tensor:
+    plan, named_buffers = resolve_key(key, grad.device, buffers)
+    return linear_gradient(parse_key(key)[0], plan.layout, named_buffers, grad)
+
+
+# It reads the routing on the host.
+@torch.library.custom_op(
+    "glowplug::moe_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+def moe_backward(
+    grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, buffers: list[Tensor], key: str
+) -> tuple[Tensor, Tensor]:
+    plan, named_buffers = resolve_key(key, grad.device, buffers)
+    return moe_gradients(parse_key(key)[0], plan.layout, named_buffers, grad, x, ids, weights)
+
+
+def _empty_linear_gradient(grad: Tensor, buffers: list[Tensor], key: str) -> Tensor:
+    spec, _, _ = parse_key(key)
+    return grad.new_empty((grad.shape[0], spec.k))
+
+
+def _empty_moe_gradients(
+    grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *others: Any
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), weights.new_empty(weights.shape)
+
+
+def _save_linear_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _x, buffers, ctx.key = inputs
+    ctx.save_for_backward(*buffers)
+
+
+def _save_moe_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, ids, weights, buffers, ctx.key = inputs
+    ctx.save_for_backward(x, ids, weights, *buffers)
+
+
+def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    buffers = list(ctx.saved_tensors)
+    return linear_backward(grad, buffers, ctx.key), [None] * len(buffers), None
+
+
+def _moe_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    x, ids, weights, *buffers = ctx.saved_tensors
+    grad_x, grad_weights = moe_backward(grad, x, ids, weights, buffers, ctx.key)
+    return grad_x, None, grad_weights, [None] * len(buffers), None
+
+
+linear_backward.register_fake(_empty_linear_gradient)
+moe_backward.register_fake(_empty_moe_gradients)
+linear.register_autograd(_linear_gradients, setup_context=_save_linear_inputs)
+moe.register_autograd(_moe_gradients, setup_context=_save_moe_inputs)
+
+
+# Autograd for other layers. A forward pass works on inputs that require gradients; only a backward
+# pass raises.
 
 
 # `torch.compile` traces the backward pass even if it never runs, so the error has to be an op.
 @torch.library.custom_op("glowplug::no_backward", mutates_args=())
 def _no_backward(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError(_NO_BACKWARD)
+    raise RuntimeError(NO_BACKWARD)
 
 
 _no_backward.register_fake(lambda grad, shape, dtype: grad.new_empty(shape, dtype=dtype))
@@ -244,8 +308,6 @@ def forbid_backward(op: torch.library.CustomOpDef) -> None:
     op.register_autograd(_failing_backward, setup_context=_save_input_shapes)
 
 
-forbid_backward(linear)
-forbid_backward(moe)
 forbid_backward(attention)
 forbid_backward(attention_with_lse)
 
@@ -259,4 +321,23 @@ class InferenceOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError(_NO_BACKWARD)
+        raise RuntimeError(NO_BACKWARD)
+
+
+class _FailingBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
+        ctx.gradient_types = [(list(source.shape), source.dtype) for source in sources]
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(_no_backward(grad, shape, dtype) for shape, dtype in ctx.gradient_types)
+
+
+def with_failing_backward(result: Tensor, *sources: Tensor) -> Tensor:
+    """Return `result` as a function of `sources`, whose backward pass raises as a layer's does.
+
+    An op that changes its arguments cannot have a backward pass of its own.
+    """
+    return _FailingBackward.apply(result, *sources)

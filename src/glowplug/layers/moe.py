@@ -12,6 +12,7 @@ from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_plan, run_plan_into
+from glowplug.layers.gradients import MoeFunction
 from glowplug.layers.outputs import check_out, needs_autograd
 from glowplug.layers.storage import FusedNames
 from glowplug.layers.weight_checks import Weights, as_weight, check_scales, spec_fields_of
@@ -26,10 +27,11 @@ _ID_DTYPES = (torch.int32, torch.int64)
 
 
 class MoE(WeightedLayer[MoeSpec]):
-    """A fused mixture of experts, for inference. The caller does the routing.
+    """A fused mixture of experts. The caller does the routing.
 
     For each token it returns the weighted sum of `down(act_fn(gate(x)) * up(x))` over the token's
-    experts. The layer keeps its own copies of all tensors, on the weights' device.
+    experts. The layer keeps its own copies of all tensors, on the weights' device. A backward pass
+    gives gradients for `x` and the routing weights only.
 
     Args:
         gate: `[experts, intermediate, hidden]`. With None, the activation is applied to `up(x)`.
@@ -119,7 +121,7 @@ class MoE(WeightedLayer[MoeSpec]):
         """Run each token through its experts, and sum their weighted outputs.
 
         Args:
-            x: `[tokens, hidden]`, of the layer's dtype.
+            x: `[tokens, hidden]`, of the layer's dtype. Under autocast, any float is cast to that.
             topk_ids: int32 or int64 `[tokens, top_k]`. An id of -1, or any other that names no
                 expert, adds nothing. A repeated id counts twice.
             topk_weights: float32 `[tokens, top_k]`.
@@ -135,6 +137,8 @@ class MoE(WeightedLayer[MoeSpec]):
         if self.reload_error is not None:
             raise ReloadError(self.reload_error)
         spec, device = self.spec, self._device
+        if getattr(x, "dtype", None) != spec.dtype and out is None and self.casts_input(x):
+            return self.cast_result(MoE.forward(self, x.to(spec.dtype), topk_ids, topk_weights), x)
         check_tensor("x", x, ("tokens", spec.hidden_size), (spec.dtype,), device)
         num_tokens = x.shape[0]
         routing_shape = num_tokens, spec.top_k
@@ -148,12 +152,10 @@ class MoE(WeightedLayer[MoeSpec]):
         plan = self._plan
         if plan is None:
             plan = self.get_plan()
+        if x.requires_grad or topk_weights.requires_grad:
+            return MoeFunction.apply(plan, self._buffers, x, topk_ids, topk_weights)
         if num_tokens == 0:
             return x.new_empty(x.shape)
-        if x.requires_grad or topk_weights.requires_grad:
-            return custom_ops.InferenceOnly.apply(
-                run_plan, plan, self._buffers, x, topk_ids, topk_weights
-            )
         return run_plan(plan, self._buffers, x, topk_ids, topk_weights)
 
     def _forward_into(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def check_out(out: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
 
 
 def needs_autograd(*tensors: Tensor) -> bool:
-    """Whether autograd must see a call, so that a backward pass raises instead of going wrong."""
+    """Whether autograd must see a call, which it cannot if a kernel writes to `out`."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from glowplug._util.checks import FLOAT_DTYPES, dtype_name
 from glowplug._util.modules import back_up_tensors
+from glowplug._util.text import printable
 from glowplug.layers.base import Layer, SpecT, TensorConversion
 from glowplug.layers.staging.state import StateUpdate
 from glowplug.layers.storage import (
@@ -23,6 +24,11 @@ from glowplug.layers.storage import (
     StagedUpdate,
     StorageDescription,
     join_names,
+)
+
+_DENSE_WEIGHT_HINT = (
+    ". It has a dense weight, which only WeightManager.reload can pack; if that is part of a PEFT "
+    "adapter, load the model with this layer unquantized"
 )
 
 
@@ -228,13 +234,14 @@ class StatefulLayer(Layer[SpecT], LayerStorage):
         try:
             # Values and scales mean nothing apart, so a layer loads whole or not at all.
             if missing:
-                raise ValueError(f"loading lacks {missing[0]}")
+                hint = _DENSE_WEIGHT_HINT if "weight" in unexpected else ""
+                raise ValueError(f"loading lacks {missing[0]}{hint}")
             if unexpected:
                 raise ValueError(f"loading has no place for {unexpected[0]}")
             assign = local_metadata.get("assign_to_params_buffers", False)
             self._load_state(given, expected, assign=assign)
         except (TypeError, ValueError) as error:
-            error_msgs.append(f"{prefix or self.spec} was left unchanged: {error}")
+            error_msgs.append(printable(f"{prefix or self.spec} was left unchanged: {error}"))
 
     def _load_state(
         self, given: Mapping[str, Any], expected: Mapping[str, Tensor], *, assign: bool

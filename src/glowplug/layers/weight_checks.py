@@ -3,7 +3,6 @@
 Weights are given by role: "weight" for a linear layer; "gate", "up" and "down" for experts.
 """
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glowplug._util.messages import give_warning
 from glowplug.formats import QuantizedWeight, get_format
 
 Weights = Mapping[str, QuantizedWeight]
@@ -34,7 +34,7 @@ def check_scales(weights: Weights) -> dict[str, QuantizedWeight]:
     """Check a constructor's scales. An input scale of zero would give only zeros: it is dropped."""
     if any(_is_all_zero(weight.input_scale) for weight in weights.values()):
         message = "the input scale is zero, so the layer is not calibrated"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        give_warning(message, RuntimeWarning, stacklevel=3)
         weights = {role: replace(weight, input_scale=None) for role, weight in weights.items()}
     for weight in weights.values():
         weight.check_scales()

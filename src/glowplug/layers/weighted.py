@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
+from glowplug._util.modules import is_to_empty
 from glowplug.backends.base import Plan
 from glowplug.backends.layout import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.jit.runtime import runtime_for
+from glowplug.layers.base import TensorConversion
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.layers.storage import (
     CheckpointModule,
@@ -44,6 +46,9 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
 
     Attributes:
         weight_shapes: By role, the shape of the dequantized weight.
+        weight_methods: By role, the `method` of the weight that the layer was built from, or
+            "search" if the checkpoint that first filled it says so. Dense reloads are quantized by
+            it. No reload changes it, and it is not in the state dict.
         extra_names: The names of the extras.
         packed_layout: The layout that the weights are in now.
     """
@@ -58,6 +63,7 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
         device = next(iter(weights.values())).device
         super().__init__(spec, backend, device)
         self.weight_shapes = {role: weight.shape for role, weight in weights.items()}
+        self.weight_methods = {role: weight.method for role, weight in weights.items()}
         self.extra_names = tuple(extras)
         self.replace_weights(weights, extras, spec=spec, device=device)
 
@@ -76,7 +82,12 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
         """Return the weights that `tensors` hold in `layout`. A state dict is in `Layout()`."""
         fields_by_role: Mapping[str, Any] = layout.unpack_layer(tensors, self.weight_shapes)
         return {
-            role: QuantizedWeight(self.spec.format, weight_only=self.spec.weight_only, **fields)
+            role: QuantizedWeight(
+                self.spec.format,
+                weight_only=self.spec.weight_only,
+                method=self.weight_methods[role],
+                **fields,
+            )
             for role, fields in fields_by_role.items()
         }
 
@@ -203,6 +214,15 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
         if not get_format(self.spec.format).quantized:
             names |= {f"{role}_values" for role in self.weight_shapes}
         return names
+
+    def _convert_packed_buffers(self, fn: TensorConversion) -> dict[str, Tensor]:
+        converted = super()._convert_packed_buffers(fn)
+        if self.spec.calibrated and is_to_empty(fn):
+            # A dense reload keeps the input scales. It refuses zeros, which stand for none.
+            for name in (f"{role}_input_scale" for role in self.weight_shapes):
+                old = self.get_buffer(name)
+                converted[name].copy_(torch.zeros(()) if old.is_meta else old)
+        return converted
 
     def load_tensors(
         self, tensors: Mapping[str, Tensor], device: torch.device, *, assign: bool

@@ -19,6 +19,7 @@ from glowplug.models.config_values import ConfigValues
 from glowplug.models.export_names import ExportNames
 from glowplug.models.families import FAMILIES, Family
 from glowplug.models.layer_formats import with_formats
+from glowplug.models.module_paths import add_module_paths
 from glowplug.models.roles import HEAD
 from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Settings, Shape
 from glowplug.ops.block import BlockFeatures
@@ -81,6 +82,7 @@ def read_config(name: str, config: Mapping[str, Any], quantization: Quantization
     blocks = _read_blocks(family, values, blocks_path, export_names)
     for block in blocks:
         block.features = _read_features(block, model_type, is_wrapped=is_wrapped)
+        add_module_paths(block, model_type, is_wrapped=is_wrapped)
     head = _read_head(config, ConfigValues(values), export_names)
 
     model = with_formats(name, [*blocks, head], quantization)

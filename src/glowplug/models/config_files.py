@@ -1,10 +1,11 @@
 """Read the config files of a checkpoint, from a folder or from the Hugging Face hub."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from glowplug._util.files import find_file, naming, read_mapping
+from glowplug._util.messages import give_warning
 from glowplug.checkpoints.producers import read_quantization
 from glowplug.checkpoints.schemes import Quantization
 from glowplug.models.config import quantization_section, read_config
@@ -12,12 +13,12 @@ from glowplug.models.shapes import ModelShapes
 
 _CONFIG_FILE = "config.json"
 # ModelOpt writes its quantization config to this file, beside `config.json`.
-_MODELOPT_FILE = "hf_quant_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
 
 
 def read_file(path: Path) -> ModelShapes:
     """Read a `config.json`, under any name, or the folder of ModelOpt's file."""
-    if path.name.lower() == _MODELOPT_FILE:
+    if path.name.lower() == MODELOPT_FILE:
         shapes, _ = read_folder(path.parent.resolve().name, path.parent)
         return shapes
     name = path.absolute().parent.name if path.name.lower() == _CONFIG_FILE else path.name
@@ -32,11 +33,9 @@ def read_folder(name: str, folder: Path) -> tuple[ModelShapes, Quantization]:
 
 def read_config_file(name: str, path: Path) -> tuple[ModelShapes, Quantization]:
     """Read a `config.json`, and ModelOpt's file if that is beside it."""
-    modelopt_path = find_file(path.parent, _MODELOPT_FILE)
+    modelopt_path = find_file(path.parent, MODELOPT_FILE)
     if modelopt_path and not path.exists():
-        raise ValueError(
-            f"{path}: no such file; {_MODELOPT_FILE} alone gives formats but no shapes"
-        )
+        raise ValueError(f"{path}: no such file; {MODELOPT_FILE} alone gives formats but no shapes")
     config = read_mapping(path)
     with naming(path):
         quantization = read_quantization(quantization_section(config))
@@ -62,20 +61,29 @@ def _merge(preferred: Quantization, other: Quantization) -> Quantization:
     return replace(weights, fp8_cache=cache.fp8_cache, cache_refusal=cache.cache_refusal)
 
 
-def download_config(repo: str) -> Path:
-    """Fetch only the config files, into one folder of the hub's cache. Return `config.json`."""
+def commit_of(folder: Path, subfolder: str = "") -> str:
+    """Return the commit that a folder of the hub's cache is of. The cache names it so."""
+    return folder.parts[-1 - len(Path(subfolder).parts)]
+
+
+def download_config(repo: str, *, subfolder: str = "", **hub_options: Any) -> Path:
+    """Fetch only the config files, into one folder of the hub's cache. Return `config.json`.
+
+    `hub_options` are those of `hf_hub_download`, such as `revision` and `token`.
+    """
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        config = Path(hf_hub_download(repo, _CONFIG_FILE))
-        # The cache names the folder after the commit.
-        commit = config.parent.name
+        config = Path(hf_hub_download(repo, _CONFIG_FILE, subfolder=subfolder, **hub_options))
+        hub_options["revision"] = commit_of(config.parent, subfolder)
         try:
-            hf_hub_download(repo, _MODELOPT_FILE, revision=commit)
+            hf_hub_download(repo, MODELOPT_FILE, subfolder=subfolder, **hub_options)
         except LocalEntryNotFoundError:
-            warnings.warn(
-                f"the hub could not be asked whether {repo} has {_MODELOPT_FILE}, so it is read "
+            if hub_options.get("local_files_only"):
+                return config
+            give_warning(
+                f"the hub could not be asked whether {repo} has {MODELOPT_FILE}, so it is read "
                 "without one",
                 RuntimeWarning,
                 stacklevel=4,

@@ -168,6 +168,8 @@ class _StepCounter:
             total += ends[-1].final_norm - ends[0].saved_if_first
         if model.unfused or any(block.refusal for block in blocks):
             not_counted.append(_BETWEEN_LAYERS)
+        if model.ignored:
+            not_counted.append("the ignored layers")
         if model.unsupported:
             not_counted.append("the unsupported parts")
 

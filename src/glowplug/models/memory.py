@@ -127,7 +127,7 @@ def meta_weights(spec: WeightedSpec) -> dict[str, QuantizedWeight]:
 
 def _layers(model: ModelSpecs) -> Iterator[tuple[Spec, int, bool]]:
     """Yield each spec, its count, and whether it is the head's. Other layers may share that."""
-    for group in model.layers:
+    for group in (*model.layers, *model.ignored):
         heads = int(HEAD in group.names)
         if heads:
             yield group.spec, heads, True

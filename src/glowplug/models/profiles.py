@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from glowplug._util.checks import check_choice
-from glowplug._util.files import check_version, data_folder, naming, read_mapping, replacing
+from glowplug._util.drafts import replacing
+from glowplug._util.files import check_version, data_folder, naming, read_mapping
 from glowplug._util.schema import convert
 from glowplug._util.text import lower_if_text
 from glowplug.models.roles import assemble_block, name_layers
@@ -31,7 +32,8 @@ from glowplug.ops.limits import Limits
 
 T = TypeVar("T")
 
-# Version 2 adds a block's `features`, and `tied_head`.
+# Version 2 adds a block's `features`, and `tied_head`. A new setting needs no new version: it is
+# optional, and a release that lacks it refuses the file and names the key.
 VERSIONS = (1, 2)
 # These are lengths of a sequence, not sizes of a weight, so `MAX_SIZE` does not apply.
 _UNLIMITED_KEYS = ("window",)
@@ -62,6 +64,8 @@ def read_profile(path: Path) -> ModelShapes:
             source=str(path),
             tied_head=bool(profile.tied_head),
         )
+        if len(model.settings.ignore) > MAX_LAYERS:
+            raise ValueError(f"ignore has more than the limit of {MAX_LAYERS} patterns")
         for index, block in enumerate(profile.blocks):
             shapes = [_read_layer(table) for table in block.layers]
             model.blocks.append((block.count, shapes))
@@ -104,6 +108,8 @@ def _read_layer(table: dict[str, Any]) -> Shape:
     for key, value in table.items():
         if isinstance(value, int) and value > MAX_SIZE and key not in _UNLIMITED_KEYS:
             raise ValueError(f"{short_name}: {key} is above the limit of {MAX_SIZE}")
+    if "ignore" in layer.settings:
+        raise ValueError(f"{short_name}: ignore belongs in the model's [settings]; see also keep")
     # Only to check them. They are applied on top of the model's settings later.
     _construct(Settings, f"{short_name}: settings", layer.settings)
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from glowplug._util.messages import with_printable_errors
+from glowplug.models.ignoring import warn_of_unused_patterns
 from glowplug.models.profiles import built_in_profiles, read_profile
 from glowplug.models.shapes import SETTING_NAMES, ModelShapes
 from glowplug.models.specs import ModelSpecs, to_specs
@@ -22,6 +24,7 @@ class UnknownModelError(ValueError):
     """A MODEL argument names nothing."""
 
 
+@with_printable_errors
 def read_model(model: str | os.PathLike[str], **settings: Any) -> ModelSpecs:
     """Return the specs of a model's layers, without reading its weights.
 
@@ -41,7 +44,10 @@ def read_model(model: str | os.PathLike[str], **settings: Any) -> ModelSpecs:
     shapes = _read_shapes(model)
     logger.debug("Read the shapes of %s from %s", shapes.name, shapes.source)
     chosen = {name: value for name, value in settings.items() if value is not None}
-    return to_specs(shapes, replace(shapes.settings, **chosen))
+    chosen_settings = replace(shapes.settings, **chosen)
+    # Not in `to_specs`: `hf.load` has the modules, and so knows of more than a config does.
+    warn_of_unused_patterns(shapes, chosen_settings.ignore)
+    return to_specs(shapes, chosen_settings)
 
 
 def _read_shapes(model: str | os.PathLike[str]) -> ModelShapes:

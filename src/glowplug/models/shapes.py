@@ -12,8 +12,10 @@ from glowplug._util.checks import (
     check_dtype,
     check_flag,
 )
+from glowplug._util.module_patterns import check_patterns
 from glowplug._util.text import lower_if_text
 from glowplug.formats import get_format
+from glowplug.formats.search import check_method
 from glowplug.ops.block import BlockFeatures
 from glowplug.ops.limits import Limits
 from glowplug.ops.spec import ACTIVATIONS
@@ -35,7 +37,7 @@ def check_pdl(name: str, value: Any) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    """The choices about how a model is served. All but `pdl` change its binaries.
+    """The choices about how a model is served. All but `pdl` and `method` change its binaries.
 
     Each is a keyword of `warm_up`, a flag of `glowplug warmup` and `glowplug explain`, and a key in
     a profile's `[settings]`. Dtypes may be given by name, such as "fp16".
@@ -54,6 +56,9 @@ class Settings:
         quantize_head: The format to give the head, which `quantize` leaves alone.
         pdl: Whether a decode step uses programmatic dependent launch: "on" or True, "off" or
             False, or "auto", for only where it has passed a check on the GPU.
+        method: How `quantize` and `quantize_head` choose scales: "max" or "search".
+        ignore: Glob patterns of the modules that stay as they are, such as "*.down_proj". They
+            need no binaries, and their decoder blocks are not fused.
 
     Raises:
         TypeError: A count is not an integer, or a flag is not a boolean.
@@ -71,6 +76,8 @@ class Settings:
     fuse: bool = True
     quantize_head: str | None = None
     pdl: str = "auto"
+    method: str = "max"
+    ignore: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", check_dtype("dtype", self.dtype))
@@ -88,6 +95,8 @@ class Settings:
         if self.quantize_head is not None:
             object.__setattr__(self, "quantize_head", get_format(self.quantize_head).name)
         object.__setattr__(self, "pdl", check_pdl("pdl", self.pdl))
+        object.__setattr__(self, "method", check_method("method", self.method))
+        object.__setattr__(self, "ignore", check_patterns("ignore", self.ignore))
 
 
 # A spec's field that has one of these names takes its value from the settings.
@@ -115,6 +124,8 @@ class Shape:
         keep: The setting `quantize` leaves the layer alone.
         parts: For a GEMM that is stored as several joined, those. Each is sharded on its own.
         settings: Settings that hold for this layer, whatever the model's are.
+        paths: What `ignore` matches: the path of its module in transformers' model, or several if
+            the config cannot tell which. If there is none, as in a profile, it matches `name`.
     """
 
     name: str
@@ -126,6 +137,7 @@ class Shape:
     keep: bool = False
     parts: tuple[Part, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
+    paths: tuple[str, ...] = ()
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 
 from glowplug._util.files import naming
 from glowplug.formats import get_format
+from glowplug.models.ignoring import split_off_ignored
 from glowplug.models.roles import HEAD, assemble_block
 from glowplug.models.shapes import (
     NOT_A_BLOCK,
@@ -50,6 +51,7 @@ class ModelSpecs:
         unfused: For each reason that keeps blocks out of `blocks`, how many they are.
         tied_head: The checkpoint's head has the embedding's weight.
         norm_bytes: The weights of the norms, as far as the blocks' features are known.
+        ignored: The layers that the setting `ignore` leaves to torch. They are not in `layers`.
     """
 
     name: str
@@ -60,27 +62,30 @@ class ModelSpecs:
     unfused: dict[str, int] = field(default_factory=dict)
     tied_head: bool = False
     norm_bytes: int = 0
+    ignored: tuple[LayerGroup, ...] = ()
 
 
 def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
     """Return the layers that one rank runs. Settings that do not fit raise `ValueError`."""
     _check_head(model, settings)
-    counts: Counter[Spec] = Counter()
-    names: defaultdict[Spec, list[str]] = defaultdict(list)
+    all_layers, all_ignored = _LayerTally(), _LayerTally()
     # Each block's spec, or the reason why it has none.
     blocks: Counter[BlockSpec | str] = Counter()
     unsupported = dict(model.unsupported)
-    for (repeats, shapes), features in zip(model.blocks, model.features, strict=True):
+    entries = zip(
+        model.blocks, model.features, split_off_ignored(model, settings.ignore), strict=True
+    )
+    for (repeats, _), features, (shapes, ignored) in entries:
         with naming(model.source or model.name):
             layers, left_out = block_layers(shapes, settings)
+            dense_layers, _ = block_layers(ignored, settings)
         for name, reason in left_out.items():
             _add_reason(unsupported, name, reason)
-        for name, spec in layers:
-            counts[spec] += repeats
-            if name not in names[spec]:
-                names[spec].append(name)
+        all_layers.add(layers, repeats)
+        all_ignored.add(dense_layers, repeats)
         if features != NOT_A_BLOCK:
-            blocks[_block_spec(features_unless_incomplete(features, left_out), layers)] += repeats
+            missing = left_out | {shape.name: "the setting ignore names it" for shape in ignored}
+            blocks[_block_spec(features_unless_incomplete(features, missing), layers)] += repeats
 
     known = tuple(BlockGroup(key, n) for key, n in blocks.items() if isinstance(key, BlockSpec))
     unfused = {key: n for key, n in blocks.items() if isinstance(key, str)}
@@ -88,14 +93,33 @@ def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
         unfused["the setting fuse is off"] = sum(group.count for group in known)
     return ModelSpecs(
         name=model.name,
-        layers=tuple(LayerGroup(tuple(names[spec]), spec, n) for spec, n in counts.items()),
+        layers=all_layers.groups(),
         unsupported=unsupported,
         limits=model.limits,
         blocks=known if settings.fuse else (),
         unfused=unfused,
         tied_head=model.tied_head,
         norm_bytes=_norm_bytes(known),
+        ignored=all_ignored.groups(),
     )
+
+
+class _LayerTally:
+    """Counts the layers that have equal specs, and keeps their names."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Spec] = Counter()
+        self._names: defaultdict[Spec, list[str]] = defaultdict(list)
+
+    def add(self, layers: list[tuple[str, Spec]], repeats: int) -> None:
+        for name, spec in layers:
+            self._counts[spec] += repeats
+            if name not in self._names[spec]:
+                self._names[spec].append(name)
+
+    def groups(self) -> tuple[LayerGroup, ...]:
+        counts = self._counts.items()
+        return tuple(LayerGroup(tuple(self._names[spec]), spec, count) for spec, count in counts)
 
 
 def block_layers(

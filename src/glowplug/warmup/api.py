@@ -50,9 +50,9 @@ def warm_up(
     A later call beyond the given sizes still gives the right result, but may compile.
 
     Args:
-        model: a module; the spec of a layer or of a decoder block; a `glowplug.extend.Kernel`; the
-            name of a profile, folder, config file or hub model; or a list of those and of warmup
-            units.
+        model: a module; a diffusers pipeline; the spec of a layer or of a decoder block; a
+            `glowplug.extend.Kernel`; the name of a profile, folder, config file or hub model; or a
+            list of those and of warmup units.
         max_tokens: the most tokens in one call. By default a profile's, or else 8192.
         cudagraph_capture_sizes: the token counts that CUDA graphs will be captured at.
         max_seqs: the most sequences in one call. By default a profile's, or else 256.

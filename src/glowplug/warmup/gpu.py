@@ -8,6 +8,7 @@ import torch
 
 from glowplug._util.checks import check_device
 from glowplug.parallel.ranks import devices_of
+from glowplug.warmup.pipelines import without_pipelines
 
 Device = torch.device | str | int | None
 
@@ -36,6 +37,6 @@ def devices_to_warm(model: Any, device: Device) -> Iterator[torch.device]:
             yield gpu
             return
     items = model if isinstance(model, list | tuple) else [model]
-    for item in items:
+    for item in without_pipelines(items):
         if isinstance(item, torch.nn.Module):
             yield from devices_of(item)

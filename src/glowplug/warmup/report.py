@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from glowplug._util.text import printable_lines
 from glowplug.tuning.report import TuningReport
 
 REPORT_VERSION = 1
@@ -157,7 +158,7 @@ class WarmupError(RuntimeError):
     def __init__(self, report: WarmupReport) -> None:
         failed_units = [unit for unit in report.units if unit.error is not None]
         failures = [f"{unit.name}: {unit.error_text}" for unit in failed_units]
-        super().__init__(f"warmup failed for {'; '.join(failures)}")
+        super().__init__(printable_lines(f"warmup failed for {'; '.join(failures)}"))
         self.report = report
 
     def __reduce__(self) -> tuple[type, tuple[WarmupReport]]:

@@ -1,13 +1,13 @@
 """What a call of `warm_up` asks for: from modules, specs, kernels and model names to units."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from glowplug._util.messages import give_warning
 from glowplug.backends import registry as backends
 from glowplug.decoder.planning import select_block
 from glowplug.errors import UnsupportedWarning
@@ -25,6 +25,7 @@ from glowplug.warmup.gpu import current_gpu
 from glowplug.warmup.head_start import cancel_head_start
 from glowplug.warmup.kernels import has_meta_kernels, kernel_unit
 from glowplug.warmup.measured import MeasuredChoices
+from glowplug.warmup.pipelines import units_for_execution_device, without_pipelines
 from glowplug.warmup.registry import WarmupRegistry
 from glowplug.warmup.report import WarmupError, WarmupReport
 from glowplug.warmup.roster import Roster
@@ -141,7 +142,7 @@ class Request:
         """Return `model` as a list, with each profile, config or hub id read into `ModelSpecs`."""
         is_single = isinstance(self.model, torch.nn.Module | str | os.PathLike)
         is_list = isinstance(self.model, Iterable) and not is_single
-        given = list(self.model) if is_list else [self.model]
+        given = list(without_pipelines(self.model if is_list else [self.model]))
         if self.settings and not any(isinstance(item, str | os.PathLike) for item in given):
             setting = next(iter(self.settings))
             raise TypeError(f"{setting} applies only to a profile, config or hub id")
@@ -226,6 +227,8 @@ class Request:
                 "target applies to specs and meta layers; others warm for their device"
             )
         cancel_head_start(module)
+        for unit in units_for_execution_device(module, limits):
+            units.add(unit)
         units.collect(module, limits, self._runtime_for_specs() if has_meta else None)
 
     def _runtime_for_specs(self) -> Runtime:
@@ -251,8 +254,9 @@ def _binaries_suit(built_for: Target, gpu: Target) -> bool:
 def _report_unsupported(model: ModelSpecs) -> None:
     reasons = "; ".join(dict.fromkeys(model.unsupported.values()))
     if not model.layers:
-        raise ValueError(f"{model.name} has nothing to warm up: {reasons}")
+        why = "the setting ignore names all of its layers" if model.ignored else reasons
+        raise ValueError(f"{model.name} has nothing to warm up: {why}")
     if reasons:
         message = f"not warmed in {model.name}: {', '.join(model.unsupported)} ({reasons})"
         # Counted from here: `_read_items`, `carry_out`, `warm_up` and its caller.
-        warnings.warn(message, UnsupportedWarning, stacklevel=5)
+        give_warning(message, UnsupportedWarning, stacklevel=5)

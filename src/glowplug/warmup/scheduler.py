@@ -2,11 +2,11 @@
 
 import logging
 import time
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from glowplug._util.messages import give_warning
 from glowplug.backends import open_cache
 from glowplug.backends.units import AfterKernels, LoadBinaries, WarmupUnit, waits_for_layers
 from glowplug.cache.contents import Cache, differences
@@ -171,4 +171,4 @@ def _warn_of_stale_entries(workload: Workload, cache: Cache) -> None:
     if found:
         reasons = "; ".join(str(difference) for difference in found[:_MAX_DIFFERENCES_SHOWN])
         message = f"{cache.folder} holds binaries that had to be compiled again: {reasons}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        give_warning(message, RuntimeWarning, stacklevel=2)

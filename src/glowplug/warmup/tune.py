@@ -2,14 +2,13 @@
 
 import json
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 
+from glowplug._util.messages import give_warning
 from glowplug._util.resources import default_jobs
-from glowplug._util.text import printable
 from glowplug.backends.units import LoadBinaries
 from glowplug.jit import compiler
 from glowplug.ops.limits import Limits
@@ -113,7 +112,7 @@ class Tuning:
         if warn and (len(timeable) < len(pending) or not self._choices.roster.runtimes):
             self._report.not_timed = reason
             message = f"tune={self._seconds:g} is ignored, since {reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            give_warning(message, RuntimeWarning, stacklevel=2)
         return timeable
 
     # Searching
@@ -196,7 +195,7 @@ class Tuning:
     def _give_up_winners(self, before: Records, failure: WarmupError) -> None:
         """Go back to the earlier choices. The search still counts, so no later start repeats it."""
         message = f"tuning's new choices are dropped, since with them the {failure}"
-        warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+        give_warning(message, RuntimeWarning, stacklevel=2)
         for found in self._found.values():
             for subject, tuned in found.items():
                 found[subject] = replace(tuned, findings=())

@@ -15,7 +15,9 @@ from glowplug.errors import UnknownNamesError
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.storage import WHOLE_LAYER, CheckpointModule, LoadOptions, Part, StagedUpdate
 from glowplug.parallel.ranks import RankGroup
-from glowplug.weights.names import Destination, NameIndex
+from glowplug.weights.dequantizing import dequantized
+from glowplug.weights.expert_stacks import StackLayout, join_experts
+from glowplug.weights.names import TIED_TABLE, Destination, NameIndex
 from glowplug.weights.report import ReloadReport
 from glowplug.weights.tensors import TensorStager
 
@@ -66,6 +68,8 @@ class ReloadJob:
         self._tied_paths: set[str] = set()
         # Names that no rank takes, other than those that the caller has asked to skip.
         self._unclaimed_names: list[str] = []
+        # Those of them that end in a layer's `kept_scales`. Many layers ask for the same ones.
+        self._stray_scales: dict[tuple[str, ...], list[str]] = {}
 
         # Set by `validate`, if the source is in memory. Otherwise `write` stages each target again.
         self._staged: dict[str, StagedUpdate] = {}
@@ -82,6 +86,10 @@ class ReloadJob:
             model_names = _rename_all(self._source.names, rename, ignore)
             for name, destination in self._index.find_destinations(model_names):
                 self._destinations[destination.path][name] = destination
+            self._match_config_patterns()
+        for path in self._index.adapter_paths:
+            if not self._destinations[path]:
+                del self._destinations[path]
         self._agree_on_names_by_path()
         self._agree_on_tied_paths()
 
@@ -91,6 +99,18 @@ class ReloadJob:
         with self._ranks.together():
             self._check_no_unknown_names(model_names)
 
+    def _match_config_patterns(self) -> None:
+        """Look up all modules' schemes in one pass. Staging then finds each of them remembered."""
+        if self._quantization is None:
+            return
+        prefixes = {
+            _prefix_of(name, destination.suffix): None
+            for destinations in self._destinations.values()
+            for name, destination in destinations.items()
+            if destination.suffix or destination.part != WHOLE_LAYER
+        }
+        self._quantization.schemes(list(prefixes))
+
     def _agree_on_names_by_path(self) -> None:
         own_names = {path: list(names) for path, names in self._destinations.items()}
         for names_of_rank in self._ranks.gather(own_names):
@@ -99,9 +119,7 @@ class ReloadJob:
                 self._names_by_path[path] = list(dict.fromkeys(earlier_names + names))
 
     def _agree_on_tied_paths(self) -> None:
-        """Only a broadcast gives stand-ins for validation, which could not be compared."""
-        if self._ranks.size == 1:
-            return
+        """Stand-ins for validation could not be compared, so these targets get none."""
         own_paths = [
             path
             for path, destinations in self._destinations.items()
@@ -130,17 +148,22 @@ class ReloadJob:
         missing: list[str] = []
         # By name, so that a tensor with two targets counts once.
         sizes: dict[str, int] = {}
+        unused: list[str] = []
         for path, names in self._names_by_path.items():
             tensors = self._read(names, for_validation=path not in self._tied_paths)
             with self._ranks.together():
-                if path in self._index.targets:
+                if path in self._destinations:
                     update = self._stage(path, tensors)
                     self._check_no_misnamed_scales(path, update)
                     missing += update.missing
-                    self.report.ignored += tuple(update.unused)
+                    unused += update.unused
                     sizes |= {name: tensor.nbytes for name, tensor in tensors.items()}
                     if self._source.in_memory:
                         self._staged[path] = update
+                    del update
+            # Free this layer's tensors before the next one's are read.
+            del tensors
+        self.report.ignored += tuple(unused)
         self.report.bytes = sum(sizes.values())
 
         with self._ranks.together():
@@ -154,7 +177,11 @@ class ReloadJob:
         """Unclaimed scales are ignored, unless a layer that needs such scales has got none."""
         if not update.kept_scales:
             return
-        stray = [name for name in self._unclaimed_names if name.endswith(update.kept_scales)]
+        if update.kept_scales not in self._stray_scales:
+            self._stray_scales[update.kept_scales] = [
+                name for name in self._unclaimed_names if name.endswith(update.kept_scales)
+            ]
+        stray = self._stray_scales[update.kept_scales]
         if stray:
             raise ValueError(
                 f"the model has no place for {_list_names(stray)}, and {path} gets no scales"
@@ -162,10 +189,11 @@ class ReloadJob:
 
     # Writing
 
-    def write(self, *, backup: bool) -> None:
+    def write(self, *, backup: bool, after_each: Callable[[], None]) -> None:
         """Commit one target at a time. With `backup`, `restore` can undo that."""
         for path, names in self._names_by_path.items():
             self._write_target(path, names, backup=backup)
+            after_each()
         self.report.graphs_valid = not any(self._ranks.gather(self.report.replaced))
 
     def _write_target(self, path: str, names: Sequence[str], *, backup: bool) -> None:
@@ -176,7 +204,7 @@ class ReloadJob:
             if self._ranks.size > 1:
                 # Even if this rank fails before it writes, another may write in this block.
                 self.has_written = True
-            if path not in self._index.targets or not (has_new_values or self._fills_meta):
+            if path not in self._destinations or not (has_new_values or self._fills_meta):
                 return
             if update is None:
                 update = self._stage(path, tensors)
@@ -224,9 +252,16 @@ class ReloadJob:
     def _stage(self, path: str, tensors: Mapping[str, Tensor]) -> StagedUpdate:
         target = self._index.targets[path]
         modules = self._group_by_part(path, tensors)
+        if TIED_TABLE in modules:
+            table = dequantized(modules.pop(TIED_TABLE))
+            modules.setdefault(WHOLE_LAYER, table).tensors.update(table.tensors)
         update: StagedUpdate
         if isinstance(target, Tensor):
-            update = self._tensor_stager.stage(path, target, modules.get(WHOLE_LAYER))
+            layout = self._index.stack_layouts.get(path, StackLayout())
+            given = modules.get(WHOLE_LAYER)
+            if given is None and modules:
+                given = join_experts(path, target, modules, layout)
+            update = self._tensor_stager.stage(path, target, given, layout)
         else:
             update = target.stage_weights(path, modules, self._options)
 

@@ -1,5 +1,6 @@
 """`WeightManager`: reloading a model's weights under captured CUDA graphs."""
 
+import functools
 import logging
 import threading
 import time
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 from glowplug._util.checks import check_count, check_device, check_flag
 from glowplug._util.files import check_table
+from glowplug._util.garbage import postponing_full_collections
+from glowplug._util.messages import with_printable_errors
 from glowplug._util.modules import is_dtensor, own_tensors
 from glowplug.checkpoints.sources import OverlapTest, Source, open_source
 from glowplug.errors import ReloadError
@@ -23,6 +26,7 @@ from glowplug.weights.broadcast import BroadcastSource
 from glowplug.weights.failure import get_reload_error, set_reload_error
 from glowplug.weights.job import ReloadJob, Rename
 from glowplug.weights.names import DEFAULT_FUSED_NAMES, NameIndex
+from glowplug.weights.observing import notify_observer
 from glowplug.weights.report import ReloadReport, summary_of
 
 logger = logging.getLogger(__name__)
@@ -59,6 +63,7 @@ class WeightManager:
 
     Args:
         model: Any torch module. It may mix Glowplug's layers with ordinary parameters and buffers.
+            A layer that PEFT has wrapped keeps its old name, and a source may leave adapters out.
         fused: More names of fused `Linear` layers, each with the checkpoint's names for its parts.
             `qkv_proj` and `gate_up_proj` are known already.
         rename: Turns a source's name into the model's, or into None to skip it. By default that is
@@ -92,6 +97,7 @@ class WeightManager:
         for name, parts in check_table("fused", fused or {}).items():
             self._fused[name] = _check_strings(f"fused[{name!r}]", parts)
         self._rename: Rename = rename or getattr(self.model, "glowplug_rename", _keep_name)
+        self._has_given_rename = rename is not None
         self._ignore = _check_strings("ignore", ignore)
         self._group = group
         self._shard = _check_shard(shard, RankGroup(group))
@@ -121,7 +127,7 @@ class WeightManager:
 
         Args:
             source: A mapping of checkpoint names to tensors, an iterable of such pairs, a
-                safetensors file or index, or a folder of them.
+                safetensors file or index, a folder of them, or a list of safetensors files.
             partial: Allow a subset of the model's weights.
             replace: Give new storage to a layer whose old one cannot hold the weights. The report
                 then says that CUDA graphs must be captured again.
@@ -164,6 +170,8 @@ class WeightManager:
         logger.info("Loaded the weights of %s, %s", type(self.model).__name__, summary_of(report))
         return report
 
+    @with_printable_errors
+    @postponing_full_collections()
     def _run(self, source: Any, request: _Request) -> ReloadReport:
         start_time = time.perf_counter()
         devices = devices_of(self.model) if request.device is None else [request.device]
@@ -180,6 +188,9 @@ class WeightManager:
                 own_source = None
                 if ranks.rank == request.src:
                     own_source = open_source(source, self._make_overlap_test(index))
+                    # A transformers model may store some weights split, joined or transposed.
+                    if hasattr(self._rename, "convert_source"):
+                        own_source = self._rename.convert_source(own_source)
             job = ReloadJob(
                 index=index,
                 source=_share_source(own_source, request, ranks),
@@ -187,7 +198,7 @@ class WeightManager:
                 options=options,
                 may_replace=request.replace,
             )
-            job.match(self._rename, self._ignore)
+            job.match(self._make_rename(index), self._ignore)
             job.validate()
             self._write(job, index, ranks, backup=request.backup)
             set_reload_error(self.model, None)
@@ -195,6 +206,12 @@ class WeightManager:
             job.report.version = self.version
             job.report.seconds = time.perf_counter() - start_time
         return job.report
+
+    def _make_rename(self, index: NameIndex) -> Rename:
+        """A caller's function gets the source's names as they are."""
+        if self._has_given_rename:
+            return self._rename
+        return functools.partial(index.rename_unwrapped, self._rename)
 
     def _check_request(self, request: _Request, ranks: RankGroup) -> None:
         check_flag("partial", request.partial)
@@ -211,7 +228,7 @@ class WeightManager:
         optional_buffers = [(t, t.clone()) for t in index.optional_buffers if not t.is_meta]
         try:
             self._synchronize()
-            job.write(backup=backup)
+            job.write(backup=backup, after_each=lambda: notify_observer(self.model))
             with ranks.together():
                 self._synchronize()
         except BaseException as error:

@@ -1,20 +1,27 @@
 """Which layer or tensor of a model each name of a checkpoint belongs to.
 
 Names are looked up as keys. A key is a name with a dot in front, so that the root module, whose key
-is empty, needs no special case. Keys leave out the attributes that wrappers such as FSDP add.
+is empty, needs no special case. Keys leave out the attributes that wrappers such as FSDP
+and PEFT add.
 
 A packed layer cannot share memory with a parameter, as a dense head does with its embedding. A
 module declares such ties in `glowplug_ties`, which maps the layer's path to the parameter's.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
 from glowplug._util.modules import non_persistent_buffer_names, own_tensors
-from glowplug.checkpoints.suffixes import SUFFIXES
+from glowplug.checkpoints.suffixes import (
+    DOTTED_OF_FLAT,
+    GPT_OSS_SCALES,
+    SCALES,
+    SUFFIXES,
+    UNUSED_REGEX,
+)
 from glowplug.layers.storage import (
     STATE_DICT,
     VERSION_KEY,
@@ -22,8 +29,11 @@ from glowplug.layers.storage import (
     FusedNames,
     LayerStorage,
     Part,
+    leaf_of,
     parent_of,
 )
+from glowplug.weights.expert_stacks import BIAS_ENDING, PROJECTIONS_OF_STACK, StackLayout
+from glowplug.weights.wrappers import PEFT_NAME_PARTS, UnwrappedModule, unwrapped_modules
 
 T = TypeVar("T")
 
@@ -36,9 +46,15 @@ _SUFFIXES = dict.fromkeys(sorted((*SUFFIXES, ".bias"), key=len, reverse=True))
 _ONE_EXPERT = re.compile(r"(?P<group>.*)\.(?P<expert>[0-9]{1,9})\.\w+", re.DOTALL)
 _WRAPPERS = re.compile(r"\.(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?=\.|$)")
 # Exporters write these, and a model need not have a place for them.
-_OPTIONAL = re.compile(r"\.(rotary_emb\.inv_freq|(k|v|kv|q|prob)_(scale|zero_point))$")
+_OPTIONAL = re.compile(rf"\.(rotary_emb\.inv_freq|{UNUSED_REGEX})$")
 _VERSION_SUFFIX = f".{VERSION_KEY}"
 _WEIGHT_SUFFIX = ".weight"
+_FLAT_SCALES = [flat for flat, dotted in DOTTED_OF_FLAT.items() if dotted in SCALES]
+_WEIGHT_SCALES = (*SCALES, *_FLAT_SCALES, GPT_OSS_SCALES)
+
+# The tensors of a quantized embedding table, for a head that is tied to it. The head has a format
+# of its own, so it takes them dequantized.
+TIED_TABLE = Part("tied table")
 
 # What a reload writes to: a layer, or a parameter or buffer outside the layers' packed tensors.
 Target = LayerStorage | Tensor
@@ -69,11 +85,14 @@ class NameIndex:
     Attributes:
         targets: By path. A tied weight or a shared layer is listed once, under its first path.
         optional_buffers: The layers' buffers that a full reload may leave out.
+        stack_layouts: For the targets that belong to a module of stacked experts, its layout.
+        adapter_paths: The targets that belong to PEFT's adapters. A reload may leave them out too.
     """
 
     def __init__(self, model: nn.Module, fused: FusedNames, *, fills_meta: bool) -> None:
         self.targets: dict[str, Target] = {}
         self.optional_buffers: list[Tensor] = []
+        self.stack_layouts: dict[str, StackLayout] = {}
         self._path_by_id: dict[int, str] = {}
         self._non_persistent_keys: set[str] = set()
         # By key, what `StorageDescription` lists under the same names, with the target's path.
@@ -85,14 +104,59 @@ class NameIndex:
         self._expert_modules: dict[str, tuple[str, Part] | None] = {}
         # For the key of each tied layer, that of its parameter.
         self._ties: dict[str, str] = {}
+        # The paths of adapters' tensors, by their keys with PEFT's wrappers left in.
+        self._adapter_tensors: dict[str, str] = {}
 
-        for name, module in model.named_modules(remove_duplicate=False):
-            key = _key_of(name)
-            for layer_path, parameter_path in vars(module).get("glowplug_ties", {}).items():
-                self._ties[f"{key}.{layer_path}"] = f"{key}.{parameter_path}"
-            self._add_plain_tensors(key, module, fills_meta=fills_meta)
-            if isinstance(module, LayerStorage):
-                self._add_layer(key, module, fused)
+        modules = list(unwrapped_modules(model))
+        # Adapters come last, so that a tensor which they share with the model is the model's.
+        for each in modules:
+            if not each.is_adapter:
+                self._add_module(_key_of(each.path), each.module, fused, fills_meta=fills_meta)
+        num_own_targets = len(self.targets)
+        for each in modules:
+            if each.is_adapter:
+                self._add_adapter_module(each, fused)
+        self.adapter_paths = set(list(self.targets)[num_own_targets:])
+
+        # The source may be a trainer's PEFT model. But our model may use these words for itself.
+        own_paths = "".join(f".{each.path}.\n" for each in modules if not each.is_adapter)
+        self._peft_parts = [f".{part}." for part in PEFT_NAME_PARTS if f".{part}." not in own_paths]
+
+    def _add_module(
+        self, key: str, module: nn.Module, fused: FusedNames, *, fills_meta: bool
+    ) -> None:
+        for layer_path, parameter_path in vars(module).get("glowplug_ties", {}).items():
+            self._ties[f"{key}.{layer_path}"] = f"{key}.{parameter_path}"
+        self._add_plain_tensors(key, module, fills_meta=fills_meta)
+        if isinstance(module, LayerStorage):
+            self._add_layer(key, module, fused)
+
+    def _add_adapter_module(self, adapter: UnwrappedModule, fused: FusedNames) -> None:
+        key, actual_key = _key_of(adapter.path), _key_of(adapter.actual_path)
+        if isinstance(adapter.module, LayerStorage):
+            # PEFT has copied one of our layers, for `modules_to_save`.
+            self._add_module(key, adapter.module, fused, fills_meta=False)
+            return
+        # Nested wrappers have one path, so only the actual paths tell their adapters apart.
+        for name, tensor in own_tensors(adapter.module):
+            path = self._add_target(f"{actual_key}.{name}", tensor)
+            self._adapter_tensors[f"{actual_key}.{name}"] = path
+            self._tensors.setdefault(f"{key}.{name}", Destination(path))
+
+    def _key_in_source(self, model_name: str) -> str:
+        """Return the key for a name of a source, which may or may not have PEFT's wrappers."""
+        key = _key_of(model_name)
+        if key in self._adapter_tensors:
+            return key
+        for part in self._peft_parts:
+            while part in key:
+                key = key.replace(part, ".")
+        return key
+
+    def rename_unwrapped(self, rename: Callable[[str], str | None], name: str) -> str | None:
+        """Apply a model's own `rename` to a source's name. It knows no wrappers or adapters."""
+        key = self._key_in_source(name)
+        return name if key in self._adapter_tensors else rename(key.removeprefix("."))
 
     def _add_target(self, key: str, target: Target) -> str:
         """Add a target unless it is known already, and return its path."""
@@ -111,7 +175,10 @@ class NameIndex:
             needs_values = fills_meta and tensor.is_meta and tensor.numel() > 0
             if name not in non_persistent or needs_values:
                 key = f"{module_key}.{name}"
-                self._tensors[key] = Destination(self._add_target(key, tensor))
+                path = self._add_target(key, tensor)
+                self._tensors[key] = Destination(path)
+                if name.removesuffix(BIAS_ENDING) in PROJECTIONS_OF_STACK and tensor.ndim > 1:
+                    self.stack_layouts[path] = StackLayout.of(module)
 
     def _add_layer(self, layer_key: str, layer: LayerStorage, fused: FusedNames) -> None:
         path = self._add_target(layer_key, layer)
@@ -140,7 +207,7 @@ class NameIndex:
 
         `model_names` maps the source's names to what the model calls them.
         """
-        keys = {name: _key_of(model_name) for name, model_name in model_names.items()}
+        keys = {name: self._key_in_source(renamed) for name, renamed in model_names.items()}
         # The version tells a layer's state dict from an exporter's tensors.
         state_dict_keys = {parent_of(key) for key in keys.values() if key.endswith(_VERSION_SUFFIX)}
         destinations = {}
@@ -148,12 +215,61 @@ class NameIndex:
             destination = self._find_destination(key, state_dict_keys)
             if destination is not None:
                 destinations[name] = destination
+        self._add_quantized_tensors(keys, destinations)
+        self._add_single_experts(keys, destinations)
         copies = []
         for layer_key, parameter_key in self._ties.items():
             # The user may have replaced either since.
             if layer_key in self._modules and parameter_key in self._tensors:
                 copies += self._tie(layer_key, parameter_key, destinations)
         return [*destinations.items(), *copies]
+
+    def _add_quantized_tensors(
+        self, keys: Mapping[str, str], destinations: dict[str, Destination]
+    ) -> None:
+        """Send all tensors of a quantized weight to the plain tensor that is to hold its values."""
+        paths: dict[str, str] = {}
+        for name, key in keys.items():
+            if name not in destinations and key.endswith(_WEIGHT_SCALES):
+                module_key, _ = _split_suffix(key)
+                if (path := self._find_plain_weight(module_key)) is not None:
+                    paths[module_key] = path
+        if not paths:
+            return
+        for name, key in keys.items():
+            # A stack of experts is a parameter, so its values have no suffix.
+            module_key, suffix = (key, _WEIGHT_SUFFIX) if key in paths else _split_suffix(key)
+            is_free = name not in destinations or suffix == _WEIGHT_SUFFIX
+            if module_key in paths and suffix != ".bias" and is_free:
+                destinations[name] = Destination(paths[module_key], WHOLE_LAYER, suffix)
+
+    def _add_single_experts(
+        self, keys: Mapping[str, str], destinations: dict[str, Destination]
+    ) -> None:
+        """Send experts that are stored one by one to their plain stack, if it gets nothing else."""
+        unfilled = self.stack_layouts.keys() - {each.path for each in destinations.values()}
+        if not unfilled:
+            return
+        for name, key in keys.items():
+            module_key, suffix = _split_suffix(key)
+            match = _ONE_EXPERT.fullmatch(module_key)
+            if name in destinations or match is None or not suffix.startswith("."):
+                continue
+            part = Part(leaf_of(module_key), int(match["expert"]))
+            ending = BIAS_ENDING if suffix == ".bias" else ""
+            for stack, projections in PROJECTIONS_OF_STACK.items():
+                found = self._tensors.get(f"{match['group']}.{stack}{ending}")
+                if found is not None and found.path in unfilled and part.name in projections:
+                    destinations[name] = Destination(found.path, part, suffix)
+
+    def _find_plain_weight(self, module_key: str) -> str | None:
+        """Return the path of a module's matrix, or of the stack of matrices that has this key."""
+        for key, min_ndim in ((module_key + _WEIGHT_SUFFIX, 2), (module_key, 3)):
+            found = self._tensors.get(key)
+            target = None if found is None else self.targets[found.path]
+            if found is not None and isinstance(target, Tensor) and target.ndim >= min_ndim:
+                return found.path
+        return None
 
     def _tie(
         self, layer_key: str, parameter_key: str, destinations: dict[str, Destination]
@@ -168,6 +284,13 @@ class NameIndex:
         if any(each.path == path and each not in (weight, bias) for each in destinations.values()):
             return []
         parameter = self._tensors[parameter_key]
+        quantized = [
+            (name, Destination(path, TIED_TABLE, each.suffix))
+            for name, each in destinations.items()
+            if each.path == parameter.path and each.suffix
+        ]
+        if quantized:
+            return [] if weight in destinations.values() else quantized
         names = [name for name, each in destinations.items() if each in (weight, parameter)]
         for name in names:
             destinations[name] = parameter
@@ -175,16 +298,15 @@ class NameIndex:
         return [(name, weight) for name in names[:1]]
 
     def _find_destination(self, key: str, state_dict_keys: Collection[str]) -> Destination | None:
+        if key in self._adapter_tensors:
+            return Destination(self._adapter_tensors[key])
         if key in self._tensors:
             return self._tensors[key]
         owner, _, leaf = key.rpartition(".")
         if owner in state_dict_keys and owner in self._state_dicts:
             return Destination(self._state_dicts[owner], STATE_DICT, leaf)
 
-        suffix = f".{leaf}"
-        if suffix not in _SUFFIXES:
-            suffix = next((known for known in _SUFFIXES if key.endswith(known)), "")
-        module_key = key.removesuffix(suffix)
+        module_key, suffix = _split_suffix(key)
         # Only experts come as bare tensors, or with suffixes such as gpt-oss's `_blocks`.
         if suffix.startswith(".") and module_key in self._modules:
             return Destination(*self._modules[module_key], suffix)
@@ -209,8 +331,16 @@ class NameIndex:
 
     def may_ignore(self, model_name: str) -> bool:
         """Whether a name that has no destination may be skipped, and is no error."""
-        key = _key_of(model_name)
+        key = self._key_in_source(model_name)
         return key in self._non_persistent_keys or _OPTIONAL.search(key) is not None
+
+
+def _split_suffix(key: str) -> tuple[str, str]:
+    """Return the key of a tensor's module, and the rest, which is empty if it is no known one."""
+    suffix = key[key.rfind(".") :]
+    if suffix not in _SUFFIXES:
+        suffix = next((known for known in _SUFFIXES if key.endswith(known)), "")
+    return key.removesuffix(suffix), suffix
 
 
 def _key_of(name: str) -> str:

@@ -1,13 +1,18 @@
 """Updates of the parameters and buffers that belong to no Glowplug layer."""
 
 import weakref
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from glowplug._util.modules import is_dtensor
 from glowplug.checkpoints.sources import check_castable
+from glowplug.checkpoints.suffixes import GPT_OSS_VALUES
+from glowplug.formats import QuantizedWeight
 from glowplug.layers.storage import CheckpointModule, LoadOptions, StagedUpdate, leaf_of, parent_of
+from glowplug.weights.dequantizing import dequantize_into, read_quantized
+from glowplug.weights.expert_stacks import StackLayout
 
 # The dimensions of a `torch.nn.Linear`'s weight, counted from the end.
 _OUTPUT_DIM = -2
@@ -17,10 +22,14 @@ _INPUT_DIM = -1
 class TensorUpdate(StagedUpdate):
     """New values for one plain tensor. `values` is None if the source has none."""
 
-    def __init__(self, target: Tensor, values: Tensor | None, options: LoadOptions) -> None:
+    def __init__(
+        self, target: Tensor, values: Tensor | QuantizedWeight | None, options: LoadOptions
+    ) -> None:
         super().__init__(target.device, options)
         self._target = target
         self._values = values
+        # The target holds a quantized weight as `[..., K, N]`.
+        self.is_transposed = False
 
     def commit(self) -> None:
         assert self._values is not None
@@ -28,7 +37,11 @@ class TensorUpdate(StagedUpdate):
             _give_storage(self._target, self.device)
         # Only this mode can write to both inference tensors and ordinary ones.
         with torch.inference_mode():
-            self._target.copy_(self._values)
+            if isinstance(self._values, QuantizedWeight):
+                target = self._target.detach()
+                dequantize_into(target.mT if self.is_transposed else target, self._values)
+            else:
+                self._target.copy_(self._values)
 
 
 def _give_storage(meta_tensor: Tensor, device: torch.device) -> None:
@@ -48,21 +61,46 @@ class TensorStager:
         # The paths of linear modules of which each rank holds only some inputs.
         self._row_parallel_modules: set[str] = set()
 
-    def stage(self, path: str, target: Tensor, given: CheckpointModule | None) -> TensorUpdate:
+    def stage(
+        self, path: str, target: Tensor, given: CheckpointModule | None, layout: StackLayout
+    ) -> TensorUpdate:
         """Validate what the source has for the tensor at `path`, and take this rank's shard."""
         if given is None:
             update = TensorUpdate(target, None, self._options)
             update.missing.append(path)
             return update
 
-        check_castable(given.prefix, given.tensor, target.dtype)
+        is_quantized = given.tensors.keys() != {""}
+        if not is_quantized:
+            check_castable(given.prefix, given.tensor, target.dtype)
         if is_dtensor(target):
             raise TypeError(f"the model's {path} is a DTensor, which cannot be reloaded")
-        update = TensorUpdate(target, self._take_shard(path, target, given), self._options)
+        transposed = layout.is_transposed or GPT_OSS_VALUES in given.tensors
+        values: Tensor | QuantizedWeight
+        if is_quantized:
+            values = self._take_quantized_shard(path, target, given, transposed=transposed)
+        else:
+            values = self._take_shard(path, target, given)
+        update = TensorUpdate(target, values, self._options)
+        update.is_transposed = transposed
         # `torch.utils.swap_tensors` would refuse this in the middle of writing.
         if update.allocates and weakref.getweakrefs(target):
             raise ValueError(f"{path} cannot be given storage while weak references to it exist")
         return update
+
+    def _take_quantized_shard(
+        self, path: str, target: Tensor, given: CheckpointModule, *, transposed: bool
+    ) -> QuantizedWeight | Tensor:
+        """As `_take_shard`. A weight that is not split stays packed until it is written."""
+        if "" in given.tensors:
+            raise ValueError(f"{path} is tied, but only one of its names is stored quantized")
+        weight = read_quantized(given, transposed=transposed)
+        *experts, n, k = weight.shape
+        shape = (*experts, k, n) if transposed else weight.shape
+        if self._options.shard.locate(given.prefix, shape, target.shape) is None:
+            return weight
+        dense = weight.dequantize().mT if transposed else weight.dequantize()
+        return self._take_shard(path, target, replace(given, tensors={"": dense}))
 
     def _take_shard(self, path: str, target: Tensor, given: CheckpointModule) -> Tensor:
         """Return this rank's part of the tensor. Call it for a module's weight before its bias.

@@ -3,6 +3,7 @@
 A `WeightedLayer` goes through these in order:
 
 - `reading.py`: parses the tensors of one module of the checkpoint into a weight and a bias.
+- `spellings.py`: prepares modules whose scales are stored in less usual ways.
 - `slicer.py`: finds the rows and experts of the layer that a module is for, and takes this rank's
   shard. `linear.py` and `moe.py` add fused layers and experts. `slices.py` holds the result.
 - `validation.py`: works out the layer's new spec, and whether its storage can hold the slices.

@@ -124,7 +124,8 @@ class WeightAssembler:
             group_scales = self.global_scales[scale_group(weight_slice.role)]
             global_scale = group_scales[weight_slice.expert_index]
         values = weight_slice.weight.values.to(self.device)
-        weight = encode_weight(values, self.spec.format, global_scale)
+        method = self.layer.weight_methods[weight_slice.role]
+        weight = encode_weight(values, self.spec.format, global_scale, method)
         return replace(weight_slice, data=ModuleWeights.of(weight))
 
     def _copy_slice(self, weight_slice: WeightSlice, target: QuantizedWeight) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from glowplug.checkpoints.suffixes import KV_SCALES
 from glowplug.layers.staging.state import check_state_version, check_values
 from glowplug.layers.storage import (
     STATE_DICT,
@@ -26,14 +27,7 @@ _SINKS = Part("sinks")
 # One tensor for both scales.
 _KV_SCALE = Part("kv_scale")
 # Exporters' names. They may be under the layer or under its parent, the model's attention module.
-_PART_OF_NAME = {
-    "k_proj.k_scale": Part("k_scale"),
-    "v_proj.v_scale": Part("v_scale"),
-    "k_scale": Part("k_scale"),
-    "v_scale": Part("v_scale"),
-    "kv_scale": _KV_SCALE,
-    "sinks": _SINKS,
-}
+_PART_OF_NAME = {name: Part(scale) for name, scale in KV_SCALES.items()} | {"sinks": _SINKS}
 
 
 def describe_attention(layer: "PagedAttention", path: str) -> StorageDescription:
@@ -65,6 +59,9 @@ class AttentionUpdate(StagedUpdate):
                 self._add_sinks(module, options)
             else:
                 self._add_scale(part, module)
+        if "k_scale" in self._tensors and not options.partial:
+            # Exports that have one scale for both may store it under the name of the keys'.
+            self._tensors.setdefault("v_scale", self._tensors["k_scale"])
 
         if layer.spec.fp8_cache and self._tensors.keys().isdisjoint(_SCALES):
             self.kept_scales = _SCALES
@@ -86,7 +83,9 @@ class AttentionUpdate(StagedUpdate):
             return
         names = _SCALES if part == _KV_SCALE else (part.name,)
         scales = dict.fromkeys(names, module.tensor)
-        self._tensors |= check_values(self._layer, module.prefix, scales)
+        checked = check_values(self._layer, module.prefix, scales)
+        # A scale of its own outranks the one for both.
+        self._tensors = checked | self._tensors if part == _KV_SCALE else self._tensors | checked
 
     def commit(self) -> None:
         layer = self._layer

@@ -1,12 +1,13 @@
 """Map a checkpoint onto a `Linear`, which may be several of its modules fused along N."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import TYPE_CHECKING
 
 from glowplug.layers.staging.reading import ModuleWeights, read_module
 from glowplug.layers.staging.slicer import Modules, WeightSlicer, take_shard
 from glowplug.layers.staging.slices import SliceSet, WeightSlice
+from glowplug.layers.staging.spellings import split_scales_of_parts, without_unset_input_scale
 from glowplug.layers.storage import (
     WHOLE_LAYER,
     CheckpointModule,
@@ -54,16 +55,34 @@ class LinearSlicer(WeightSlicer):
                     "parts once, in shapes that fit, or make the layer with QuantizedWeight.cat"
                 )
             shape = rows.stop - rows.start, k
-            data = read_module(module, layer.spec.format, shape)
+            num_parts = len(self._part_names) if part == WHOLE_LAYER else 1
+            # One reading of the module, or one for each part if they have their own scales.
+            readings = [
+                without_unset_input_scale(name, read_module(each, layer.spec.format, shape))
+                for each in split_scales_of_parts(module, num_parts)
+            ]
             if part == WHOLE_LAYER and self._needs_sharding_by_part(module, shard):
                 if not rows_of_part or _count_rows(module) != n * shard.count:
                     parts = ", ".join(self._part_names)
                     raise ValueError(f"{name}: give {parts} apart, so that each can be sharded")
-                for part_rows in rows_of_part.values():
+                for part_rows, data in zip(rows_of_part.values(), cycle(readings)):
                     yield self._shard_of_fused_part(name, data, part_rows, shard)
+                continue
+
+            readings = [
+                take_shard(data, shape, shard, name=name, layer_has_bias=self._has_bias)
+                for data in readings
+            ]
+            if len(readings) == 1:
+                yield WeightSlice(name, "weight", rows, readings[0])
+            elif rows_of_part:
+                for part_rows, data in zip(rows_of_part.values(), readings, strict=True):
+                    yield WeightSlice(name, "weight", part_rows, data.rows(part_rows))
             else:
-                data = take_shard(data, shape, shard, name=name, layer_has_bias=self._has_bias)
-                yield WeightSlice(name, "weight", rows, data)
+                raise ValueError(
+                    f"{name} has a scale for each of its {num_parts} parts, and the layer cannot "
+                    "tell their sizes; give the parts apart, or make it with QuantizedWeight.cat"
+                )
 
     @property
     def _has_bias(self) -> bool:

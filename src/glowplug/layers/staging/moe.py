@@ -10,6 +10,11 @@ from torch import Tensor
 from glowplug.layers.staging.reading import ModuleWeights, read_experts_together, read_module
 from glowplug.layers.staging.slicer import Modules, WeightSlicer, take_shard
 from glowplug.layers.staging.slices import ALL_EXPERTS, WeightSlice
+from glowplug.layers.staging.spellings import (
+    split_scales_of_parts,
+    with_dotted_suffixes,
+    with_zeros_for_idle_experts,
+)
 from glowplug.layers.storage import (
     CheckpointModule,
     Part,
@@ -57,7 +62,8 @@ class MoeSlicer(WeightSlicer):
         return StorageDescription(expert_groups=groups, state_dicts=list(groups))
 
     def slice_modules(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
-        remaining = dict(modules)
+        held_experts = [expert for expert, local_id in enumerate(self._local_ids) if local_id >= 0]
+        remaining = with_zeros_for_idle_experts(modules, held_experts)
         own_experts = self._own_experts()
         if own_experts is not None:
             # The fast path, for a role of which the source has every expert as its own module.
@@ -100,14 +106,21 @@ class MoeSlicer(WeightSlicer):
             raise ValueError(f"{name}: the layer has only {num_global_experts} experts")
         elif self._local_ids[part.expert] < 0:
             return
-        data = read_module(module, self.layer.spec.format, shape, transposed=self._is_gpt_oss)
+        if not (self._is_gpt_oss and "" in module.tensors):
+            # gpt-oss's bare tensors are transposed, and can be read only if they are dense.
+            module = with_dotted_suffixes(module)
+        # One reading of the module, or one each for gate and up if they have their own scales.
+        readings = [
+            read_module(each, self.layer.spec.format, shape, transposed=self._is_gpt_oss)
+            for each in split_scales_of_parts(module, len(roles))
+        ]
 
-        data_by_role = {part.name: data}
+        data_by_role = {part.name: readings[0]}
         if part.name == _GATE_UP:
             # Check the rows before the split, so that an error gives the shape of the whole.
-            experts = data.output_shape[:-1] if part.expert is None else ()
-            take_shard(data, (*experts, 2 * n, k), shard, name=name)
-            data_by_role = self._split_gate_and_up(data)
+            experts = readings[0].output_shape[:-1] if part.expert is None else ()
+            take_shard(readings[0], (*experts, 2 * n, k), shard, name=name)
+            data_by_role = self._split_gate_and_up(for_gate=readings[0], for_up=readings[-1])
 
         for role, role_data in data_by_role.items():
             if part.expert is None:
@@ -115,13 +128,15 @@ class MoeSlicer(WeightSlicer):
             else:
                 yield self._slice_expert(name, role, role_data, shard, expert=part.expert)
 
-    def _split_gate_and_up(self, data: ModuleWeights) -> dict[str, ModuleWeights]:
+    def _split_gate_and_up(
+        self, *, for_gate: ModuleWeights, for_up: ModuleWeights
+    ) -> dict[str, ModuleWeights]:
         if self._is_gpt_oss:
             gate_rows, up_rows = slice(0, None, 2), slice(1, None, 2)
         else:
-            middle = data.output_shape[-1] // 2
+            middle = for_gate.output_shape[-1] // 2
             gate_rows, up_rows = slice(None, middle), slice(middle, None)
-        return {"gate": data.rows(gate_rows), "up": data.rows(up_rows)}
+        return {"gate": for_gate.rows(gate_rows), "up": for_up.rows(up_rows)}
 
     def _slice_expert(
         self, name: str, role: str, data: ModuleWeights, shard: Shard, *, expert: int

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from glowplug.checkpoints.schemes import Quantization, Scheme
 from glowplug.checkpoints.sources import SOURCE_FLOATS, check_float
-from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX
+from glowplug.checkpoints.suffixes import DIVISORS, FIELD_OF_SUFFIX
 from glowplug.checkpoints.tensors import read_weight
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.base import FP8
@@ -212,7 +212,8 @@ def _parse(
 ) -> QuantizedWeight:
     named = {}
     for suffix, tensor in tensors.items():
-        named[module.name(suffix)] = tensor.float() if tensor.dtype == torch.float64 else tensor
+        is_too_wide = tensor.dtype == torch.float64 and suffix not in DIVISORS
+        named[module.name(suffix)] = tensor.float() if is_too_wide else tensor
     fields = read_weight(named, module.prefix, config)
     global_scale = fields.get("global_scale")
     output_shape = fields["values"].shape[:-1]
@@ -272,8 +273,8 @@ def _has_byte_values(module: CheckpointModule) -> bool:
     return False
 
 
-def _signature(module: CheckpointModule) -> list[tuple[object, ...]]:
-    return [(suffix, t.shape, t.dtype, t.device) for suffix, t in module.tensors.items()]
+def _signature(module: CheckpointModule) -> dict[str, tuple[object, ...]]:
+    return {suffix: (t.shape, t.dtype, t.device) for suffix, t in module.tensors.items()}
 
 
 def _are_byte_block_scales(scales: Tensor, format: str) -> bool:

@@ -73,6 +73,10 @@ class WeightedUpdate(StagedUpdate):
             assembler.write_biases(extras)
             weights = assembler.assemble(in_place=in_place)
 
+        if self.allocates:
+            for weight_slice in self._slices.having("values"):
+                if weight_slice.weight.method == "search":
+                    layer.weight_methods[weight_slice.role] = "search"
         if self.needs_new_storage:
             layer.replace_weights(weights, extras, spec=self.spec, device=self.device)
             return
@@ -216,7 +220,12 @@ class WeightedUpdate(StagedUpdate):
                 scale.copy_(torch.maximum(scale, new_scale))
             else:
                 scale[weight_slice.experts] = new_scale
-        if given and not scale.is_meta and not scale.any():
+        if not scale.is_meta and not scale.any():
+            if not given:
+                raise ValueError(
+                    "the source has no input scales, and to_empty has left the layer without its "
+                    "own; reload the quantized checkpoint first"
+                )
             raise ValueError(f"the input scales of {given[0].name} and its like are all zero")
         return fill_uncalibrated_experts(scale)
 
