@@ -5,6 +5,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from glowplug._util.counters import counters
+from glowplug._util.messages import PrintableRecords
 from glowplug._util.version import __version__ as __version__
 from glowplug.backends.b12x import has_b12x
 from glowplug.backends.units import WarmupUnit
@@ -21,13 +22,14 @@ from glowplug.warmup.api import start_warm_up, warm_up
 from glowplug.warmup.freeze import freeze
 
 if TYPE_CHECKING:
+    from glowplug.conversion.api import convert
     from glowplug.weights import WeightManager, reuse_packed_weight_storage
 
 # vLLM's name for the same class.
 B12xWarmupUnit = WarmupUnit
 
 # Silent unless the program sets up logging.
-logging.getLogger(__name__).addHandler(logging.NullHandler())
+logging.getLogger(__name__).addHandler(PrintableRecords())
 
 __all__ = [
     "AttentionSpec",
@@ -47,6 +49,7 @@ __all__ = [
     "WarmupUnit",
     "WeightManager",
     "b12x_warmup_token_counts",
+    "convert",
     "counters",
     "freeze",
     "has_b12x",
@@ -61,15 +64,19 @@ __all__ = [
 
 
 # These are imported at their first use. Many programs need none, and `hf` imports transformers.
-_LAZY_PACKAGES = ("blocks", "decoder", "extend", "hf", "weights")
-_LAZY_FROM_WEIGHTS = ("WeightManager", "reuse_packed_weight_storage")
+_LAZY_PACKAGES = ("blocks", "decoder", "diffusers", "extend", "hf", "weights")
+_MODULE_OF_LAZY_NAME = {
+    "WeightManager": "weights",
+    "convert": "conversion.api",
+    "reuse_packed_weight_storage": "weights",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY_PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in _LAZY_FROM_WEIGHTS:
-        return getattr(importlib.import_module(f"{__name__}.weights"), name)
+    if name in _MODULE_OF_LAZY_NAME:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF_LAZY_NAME[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

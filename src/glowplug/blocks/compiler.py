@@ -1,7 +1,6 @@
 """Run blocks through `torch.compile`, with compiles that `freeze` sees and no eager fallback."""
 
 import threading
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 import torch._dynamo
 
 from glowplug._util.checks import MAX_COUNT, dtype_name
+from glowplug._util.messages import give_warning
 from glowplug.blocks.forward import BlockForward
 from glowplug.blocks.trees import tensors_in
 from glowplug.jit.guard import is_frozen, report_miss
@@ -85,7 +85,7 @@ def _on_compile(event: Any) -> None:
         if is_recompile:
             forward.num_recompiles += 1
             if forward.num_recompiles == call.recompile_limit:
-                warnings.warn(
+                give_warning(
                     f"one {block_name} has been recompiled {call.recompile_limit} times, now for "
                     f"{call.describe()}; pass dynamic=True, or set TORCH_LOGS=recompiles to see "
                     "why",

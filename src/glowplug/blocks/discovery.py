@@ -1,12 +1,12 @@
 """Find the modules of a model that are its repeated blocks."""
 
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import nn
 
+from glowplug._util.messages import give_warning
 from glowplug.blocks.modules import has_forward, is_container, unwrap, unwrapped_children
 from glowplug.blocks.names import Names, check_names
 
@@ -126,7 +126,7 @@ def find_blocks(
         blocks = _find_declared(model, order, deprecated_sources)
         for source in deprecated_sources:
             message = f"{source} is deprecated; use {_BLOCK_PATHS}"
-            warnings.warn(message, DeprecationWarning, stacklevel=3)
+            give_warning(message, DeprecationWarning, stacklevel=3)
     return blocks._replace(modules=_outermost(blocks.modules))
 
 

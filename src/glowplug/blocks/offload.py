@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from glowplug._util.checks import check_count, check_device, check_flag, resolve_device
+from glowplug._util.messages import with_printable_errors
 from glowplug.blocks.discovery import find_blocks
 from glowplug.blocks.forward import BlockForward
 from glowplug.blocks.host_weights import move_to_host, weights_of
 from glowplug.blocks.modules import join_path, unwrap
 from glowplug.blocks.names import Names
 from glowplug.blocks.streaming import ResidentPaths, WeightStreamer
+from glowplug.conversion.offload import accelerate_hooks
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.base import Layer
 from glowplug.layers.weighted import WeightedLayer
@@ -26,10 +28,13 @@ M = TypeVar("M", bound=nn.Module)
 
 # Of an offloaded model: the device that its blocks came from.
 _ORIGIN_ATTRIBUTE = "_glowplug_offloaded_from"
+# Of a module that cannot be moved: its own `_apply` from before, as a converted model has.
+_OWN_APPLY_ATTRIBUTE = "_glowplug_own_apply"
 # Of an offloaded block: True. `Layer` has a property of this name, and `glowplug.hf` reads both.
 _ON_HOST_ATTRIBUTE = "weights_on_host"
 
 
+@with_printable_errors
 def offload_blocks(
     model: M,
     device: torch.device | str | int,
@@ -59,7 +64,8 @@ def offload_blocks(
     Raises:
         TypeError: The model uses FSDP, or a block holds TorchScript or a tensor subclass.
         ValueError: The model has no blocks with weights, is already offloaded, is on the meta
-            device, or is compiled with CUDA graphs or frozen weights.
+            device, is compiled with CUDA graphs or frozen weights, or has another library's hooks
+            that move or cast its weights.
         NoBackendError: A layer's pinned back end cannot run on `device`.
     """
     root = unwrap(model)
@@ -127,6 +133,8 @@ def restore_blocks(model: M, device: torch.device | str | int | None = None) -> 
     for module in root.modules():
         if _is_move_forbidden(module):
             del vars(module)["_apply"]
+            if _OWN_APPLY_ATTRIBUTE in vars(module):
+                vars(module)["_apply"] = vars(module).pop(_OWN_APPLY_ATTRIBUTE)
         if isinstance(module, Layer):
             module.stop_offloading()
         else:
@@ -161,6 +169,7 @@ def _check_model(model: nn.Module, device: torch.device) -> None:
             raise ValueError("the model is offloaded already; call restore_blocks first")
         if "_fsdp_wrapped_module" in module._modules:
             raise TypeError(f"FSDP manages the weights of {path or 'the model'}")
+        _check_no_hook_moves_weights(path or "the model", module)
         forward = BlockForward.installed_on(module)
         if forward is not None and forward.compiler is not None:
             conflict = forward.compiler.offload_conflict
@@ -174,6 +183,21 @@ def _check_model(model: nn.Module, device: torch.device) -> None:
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta and tensor.numel() > 0:
             raise ValueError(f"{path} is on the meta device; load the model on the CPU first")
+
+
+def _check_no_hook_moves_weights(name: str, module: nn.Module) -> None:
+    """Other libraries' hooks would move or cast weights that lie in a slot, at each call."""
+    diffusers_hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", ())
+    if "layerwise_casting" in diffusers_hooks:
+        raise ValueError(
+            f"diffusers' layerwise casting casts the weights of {name} at each call, and offloaded "
+            'weights cannot be cast. To keep them in FP8, use convert(model, "fp8_channel") instead'
+        )
+    if "group_offloading" in diffusers_hooks:
+        raise ValueError(f"diffusers' group offload moves the weights of {name} already")
+    for hook in accelerate_hooks(module):
+        if getattr(hook, "offload", False) or getattr(hook, "execution_device", None) is not None:
+            raise ValueError(f"accelerate decides where {name} runs; remove its hooks first")
 
 
 def _check_block(block: nn.Module) -> None:
@@ -253,6 +277,8 @@ def _forbid_moves(root: nn.Module, blocks: list[nn.Module]) -> None:
         offloaded.update(block.modules())
     for module in root.modules():
         if not offloaded.isdisjoint(module.modules()):
+            if "_apply" in vars(module):
+                vars(module)[_OWN_APPLY_ATTRIBUTE] = vars(module)["_apply"]
             # Every move and cast goes through `_apply`, from the outside in.
             vars(module)["_apply"] = _refuse_move
 

@@ -1,11 +1,11 @@
 """Regional compile: give each repeated block to `torch.compile`, and not the whole model."""
 
 import logging
-import warnings
 from typing import Any, TypeVar
 
 from torch import nn
 
+from glowplug._util.messages import give_warning
 from glowplug.blocks.compiler import BlockCompiler
 from glowplug.blocks.discovery import find_blocks
 from glowplug.blocks.example_inputs import ExampleInputsProvider
@@ -49,7 +49,7 @@ def regionally_compile(
     blocks = find_blocks(model, block_attrs, prefer_classes=True)
     provider = None if example_inputs is None else ExampleInputsProvider(model, example_inputs)
     if not blocks.modules:
-        warnings.warn(f"nothing to compile: {blocks.why_empty}", UserWarning, stacklevel=2)
+        give_warning(f"nothing to compile: {blocks.why_empty}", UserWarning, stacklevel=2)
         return model
 
     # Whatever can raise comes before the first change to the model.
