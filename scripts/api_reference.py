@@ -2,7 +2,8 @@
 
     python scripts/api_reference.py
 
-It needs transformers, since `glowplug.hf` does. A test fails if the committed page is out of date.
+It needs transformers and diffusers, as `glowplug.hf` and `glowplug.diffusers` do. A test fails if
+the committed page is out of date.
 """
 
 import dataclasses
@@ -34,6 +35,7 @@ This page lists every public function and class, with its docstring. The manual 
 MODULES = (
     "glowplug",
     "glowplug.hf",
+    "glowplug.diffusers",
     "glowplug.decoder",
     "glowplug.blocks",
     "glowplug.extend",

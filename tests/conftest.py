@@ -33,6 +33,8 @@ def pytest_configure(config):
     os.environ.pop("GLOWPLUG_TABLES", None)
     # Only the tests of b12x turn it on, so that the rest pass whether or not it is installed.
     os.environ["GLOWPLUG_B12X"] = "0"
+    # Or the tests could not tell whether a new release of transformers works.
+    os.environ["GLOWPLUG_UNTESTED_TRANSFORMERS"] = "1"
     # Never the user's own cache. Workers inherit the folder, and so share what they compile.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

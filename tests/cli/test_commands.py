@@ -140,6 +140,7 @@ def test_reading_a_config_imports_neither_transformers_nor_the_folders_code(tmp_
     assert python("-c", program, tmp_path).stdout.endswith("0 False\n")
 
 
+@pytest.mark.full
 def test_a_hub_id_offline_is_read_from_the_hubs_cache(tmp_path):
     repo = tmp_path / "models--some--model"
     (repo / "snapshots" / ("0" * 40)).mkdir(parents=True)

@@ -59,7 +59,14 @@ def _write_gpt_oss_experts(folder: Path) -> None:
     shutil.copy(ROOT / "tests" / "data" / "gptoss_mxfp4.safetensors", folder / _WEIGHTS)
 
 
+def _write_flux(folder: Path) -> None:
+    from tests.diffusers.support import tiny_pipeline
+
+    tiny_pipeline().save_pretrained(folder)
+
+
 _WRITERS = {
+    "black-forest-labs/FLUX.1-schnell": _write_flux,
     "HuggingFaceTB/SmolLM2-135M-Instruct": _write_unquantized,
     "Qwen/Qwen3-8B": _write_unquantized,
     "Qwen/Qwen3-30B-A3B-FP8": _write_block_fp8,

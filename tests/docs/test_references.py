@@ -50,6 +50,7 @@ def exists(dotted_name):
 @each_page()
 def test_python_names_exist(page):
     pytest.importorskip("transformers")
+    pytest.importorskip("diffusers")
     rests = {rest for code in inline_code(page) for rest in DOTTED_NAME.findall(code)}
     assert not [f"glowplug{rest}" for rest in sorted(rests) if not exists(f"glowplug{rest}")]
 
@@ -68,6 +69,7 @@ def test_contributing_explains_every_marker():
 
 def test_the_api_reference_is_current():
     pytest.importorskip("transformers")
+    pytest.importorskip("diffusers")
     script = runpy.run_path(str(ROOT / "scripts" / "api_reference.py"))
     assert script["PAGE"].read_text() == script["build"](), "run scripts/api_reference.py"
 

@@ -63,8 +63,11 @@ END_TO_END_TESTS = StageTests(
     files=(
         "tests/backends/**/test_gpu*.py",
         "tests/blocks/test_gpu*.py",
+        "tests/conversion/test_gpu*.py",
         "tests/decoder/test_gpu*.py",
+        "tests/diffusers/test_gpu*.py",
         "tests/docs/test_snippets.py",
+        "tests/formats/test_gpu*.py",
         "tests/fusion/test_gpu*.py",
         "tests/hf/test_gpu*.py",
         "tests/layers/test_gpu*.py",

@@ -182,13 +182,13 @@ def test_a_refused_model_is_unchanged():
 
 def test_a_head_whose_weight_the_model_reads_stays():
     class ReadsItsHead(transformers.LlamaForCausalLM):
-        def head_dtype(self):
-            return self.lm_head.weight.dtype
+        def first_row(self):
+            return self.lm_head.weight[0]
 
     model = ReadsItsHead(tiny("llama").config)
     with pytest.warns(UnsupportedWarning, match="lm_head .ReadsItsHead reads its weight"):
         gp.hf.convert(model, quantize_head="fp8_channel")
-    assert model.head_dtype() == torch.float32
+    assert model.first_row().dtype == torch.float32
     assert model.lm_head.weight is model.get_parameter(EMBEDDING)
 
 

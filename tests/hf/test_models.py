@@ -259,7 +259,6 @@ def test_a_folders_own_code_is_never_run_and_a_bom_does_no_harm(tmp_path):
     ("changes", "options", "message"),
     [
         ({"num_hidden_layers": 3}, {}, "lacks 'model.layers.2"),
-        ({"num_hidden_layers": 1}, {}, "no place for 'model.layers.1"),
         ({"intermediate_size": 32}, {}, r"gate_proj must be \[32, 64\]"),
         ({"num_hidden_layers": 10**9}, {}, "num_hidden_layers must be between"),
         ({"hidden_act": "nothing"}, {}, "config.json: transformers cannot use it"),
@@ -280,6 +279,16 @@ def test_a_bad_load_names_the_cause(changes, options, message, tmp_path):
     edit(tmp_path, **changes)
     with pytest.raises(ValueError, match=message):
         gp.hf.load(tmp_path, **options)
+
+
+def test_a_block_that_the_config_leaves_out_is_skipped_and_reported(tmp_path, caplog):
+    stock = tiny("llama")
+    stock.save_pretrained(tmp_path)
+    edit(tmp_path, num_hidden_layers=1)
+    model = gp.hf.load(tmp_path, **EXACT)
+    spare = [name for name in stock.state_dict() if name.startswith("model.layers.1.")]
+    assert sorted(model.glowplug_report.unused) == sorted(spare)
+    assert "does not use 13 of the checkpoint's tensors, such as model.layers.1." in caplog.text
 
 
 def test_a_refused_conversion_changes_nothing():
@@ -341,7 +350,9 @@ def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path):
 
 
 def test_a_saved_state_dict_is_not_mistaken_for_a_checkpoint(tmp_path):
-    gp.hf.convert(tiny("llama"), quantize="mxfp4").save_pretrained(tmp_path)
+    model = gp.hf.convert(tiny("llama", tie_word_embeddings=False), quantize="mxfp4")
+    model.config.save_pretrained(tmp_path)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="give this folder to WeightManager"):
         gp.hf.load(tmp_path)
 

@@ -74,6 +74,13 @@ def test_each_fp8_format_stays_within_3_percent_on_the_whole_text(perplexity):
     assert max(map(max, rows)) < 1.03 * base
 
 
+@pytest.mark.full
+def test_a_search_lowers_the_perplexity_of_both_fp4_formats(perplexity):
+    options = "--formats", "nvfp4", "mxfp4", "--activations", "a16", "--method"
+    (_, *by_max), (_, *by_search) = (perplexity(*options, method) for method in ("max", "search"))
+    assert [new < old for (new,), (old,) in zip(by_search, by_max, strict=True)] == [True, True]
+
+
 @pytest.mark.parametrize("options", [("--tokens", 1), ("--text", "no such file")])
 def test_the_script_refuses_bad_input(perplexity, capsys, options):
     with pytest.raises(SystemExit, match="2"):
@@ -191,3 +198,18 @@ def test_an_fp8_head_stays_within_3_percent(perplexity):
         "--formats", "--head-formats", "fp8_channel", "--activations", "a16"
     )
     assert base != fp8 < 1.03 * base
+
+
+def test_the_command_passes_on_the_method_and_the_patterns(glowplug, folder, monkeypatch):
+    load, loaded = gp.hf.load, []
+
+    def load_and_keep(*arguments, **options):
+        loaded.append(load(*arguments, **options))
+        return loaded[0]
+
+    monkeypatch.setattr(gp.hf, "load", load_and_keep)
+    flags = "--quantize", "nvfp4", "--method", "search", "--ignore", "*.up_proj", "--ignore", "*.1"
+    assert glowplug("generate", folder, "--prompt", "hello", "--max-new-tokens", 1, *flags)[0] == 0
+    first, second = (block.mlp for block in loaded[0].model.layers)
+    assert first.down_proj.unpack()["weight"].method == "search"
+    assert type(first.up_proj) is type(second.down_proj) is torch.nn.Linear

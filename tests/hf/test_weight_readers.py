@@ -17,15 +17,19 @@ def holding(cls, **children):
 
 
 class Mixer(nn.Module):
-    """Uses four weights in four ways, and only calls `called`."""
+    """Uses four weights in four ways, and needs no values of `called`."""
 
     def forward(self, x):
         scaled = [x * self.in_comprehension.weight.sum() for _ in range(2)]
         return self.called(scaled[0]) @ self.in_forward.weight + self.norm.weight
 
     @property
-    def dtype(self):
-        return self.in_property.weight.dtype
+    def transposed(self):
+        return self.in_property.weight.T
+
+    def describe(self):
+        if isinstance(self.called.weight, torch.Tensor):
+            return self.called.weight.dtype, self.called.weight.device, self.called.weight.size(0)
 
     @torch.no_grad()
     def clip(self):
@@ -54,9 +58,14 @@ def test_only_an_inner_model_keeps_its_tied_head():
     assert weight_readers.find_weight_reader(inner, "lm_head") is None
 
 
-def test_t5_keeps_the_layer_whose_dtype_it_asks_for_and_not_those_that_it_initialises():
+def test_t5_only_asks_for_a_dtype_so_none_of_its_layers_stays():
     config = transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1)
     model = transformers.T5EncoderModel(config)
     linears = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
-    kept = [path for path in linears if weight_readers.find_weight_reader(model, path)]
-    assert kept == ["encoder.block.0.layer.1.DenseReluDense.wo"]
+    assert "encoder.block.0.layer.1.DenseReluDense.wo" in linears
+    assert not any(weight_readers.find_weight_reader(model, path) for path in linears)
+
+
+def test_torch_s_own_encoder_layer_reads_its_weights():
+    model = holding(nn.Module, layer=nn.TransformerEncoderLayer(4, 1, 4))
+    assert weight_readers.find_weight_reader(model, "layer.linear1") is model.layer

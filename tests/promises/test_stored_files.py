@@ -151,11 +151,17 @@ def test_state_dicts_load_into_tritons_layouts():
 @pytest.mark.parametrize(
     ("release", "name", "recorded"), recorded_cases("weights.json", "save_pretrained/")
 )
-def test_a_saved_model_reloads(release, name, recorded):
-    from transformers import AutoConfig
+@pytest.mark.parametrize("made_by", ["convert", "load"])
+def test_a_saved_model_reloads(release, name, recorded, made_by, tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(1)
-    model = layers.make_model(Path(name).name, AutoConfig.from_pretrained(release / name))
+    config, family = AutoConfig.from_pretrained(release / name), Path(name).name
+    if made_by == "convert":
+        model = layers.make_model(family, config)
+    else:
+        AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+        model = gp.hf.load(tmp_path, device="cpu", activations="a16", **layers.MODELS[family][1])
     assert worst_row_error(layers.call_model(model), release, name) > 0.1
     assert gp.WeightManager(model).reload(release / name).graphs_valid
     assert_holds_the_stored_weights(model, layers.call_model(model), release, name, recorded)

@@ -20,6 +20,8 @@ from glowplug.cli.explain import explain
 from glowplug.cli.generate import generate
 from glowplug.cli.inspect import inspect
 from glowplug.cli.output import say
+from glowplug.cli.quantize import quantize
+from glowplug.cli.serve import serve
 from glowplug.cli.tune import tune
 from glowplug.cli.warmup import warmup
 from glowplug.jit.isolation import abandon_compiles
@@ -31,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (warmup, explain, inspect, check, bench, tune, generate):
+for command in (warmup, explain, inspect, check, bench, tune, quantize, generate, serve):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

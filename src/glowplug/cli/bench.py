@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from glowplug._util.checks import check_choice
-from glowplug._util.files import check_output, replacing
+from glowplug._util.drafts import replacing
+from glowplug._util.files import check_output
 from glowplug.cli import options, status
 from glowplug.cli.output import print_json, say
 from glowplug.selection import check_backend_choice

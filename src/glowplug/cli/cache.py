@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from glowplug._util.files import check_output, replacing
+from glowplug._util.drafts import replacing
+from glowplug._util.files import check_output
 from glowplug._util.text import printable
 from glowplug.backends import open_cache
 from glowplug.cache import pruning

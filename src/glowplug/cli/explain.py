@@ -65,6 +65,7 @@ def explain(
                 "measured_on": measured_on,
                 "layers": [explanation.to_dict() for explanation in explanations],
                 "unsupported": unsupported,
+                "ignored": [_group_dict(group) for group in specs.ignored],
                 **choices.to_dict(),
                 **step.to_dict(),
             }
@@ -79,8 +80,15 @@ def explain(
         _print_variant_sources(measured_on)
         choices.print()
         step.print()
+    for group in specs.ignored:
+        print_line(f"ignored: {', '.join(group.names)}: {group.count} of {group.spec}")
     for name, reason in specs.unsupported.items():
         print_line(f"unsupported: {name}: {reason}")
+
+
+def _group_dict(group: LayerGroup) -> dict[str, Any]:
+    spec = group.spec
+    return {"op": spec.op, "names": group.names, "spec": spec.to_dict(), "count": group.count}
 
 
 @dataclass(frozen=True)
@@ -100,10 +108,7 @@ class _Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "op": self.group.spec.op,
-            "names": self.group.names,
-            "spec": self.group.spec.to_dict(),
-            "count": self.group.count,
+            **_group_dict(self.group),
             "backend": self.backend,
             "rejected": self.rejected,
             "routes": [asdict(route) for route in self.routes],

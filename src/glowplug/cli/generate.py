@@ -7,14 +7,13 @@ from functools import partial
 from typing import Annotated, Any, TextIO
 
 import torch
-from typer import Argument, Option
+from typer import Option
 
-from glowplug._util.checks import check_count, check_device, check_positive
+from glowplug._util.checks import check_count, check_positive
 from glowplug._util.integers import next_power_of_two
 from glowplug._util.text import printable
-from glowplug.cli import options, status
+from glowplug.cli import loading, options, status
 from glowplug.cli.output import print_json, say
-from glowplug.models.shapes import check_pdl
 from glowplug.warmup import WarmupError, WarmupReport
 from glowplug.warmup.api import warm_up
 from glowplug.warmup.freeze import freeze
@@ -34,7 +33,7 @@ _SPACE_CATEGORY = "Zs"
 
 
 def generate(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder or a hub id.")],
+    model: loading.Model,
     prompt: Annotated[str, Option(help="The text to continue.")],
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the chat template.")] = False,
     max_new_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 128,
@@ -42,13 +41,15 @@ def generate(
     seed: Annotated[int | None, Option(help="The seed for sampling.")] = None,
     quantize: options.Quantize = None,
     quantize_head: options.QuantizeHead = None,
-    dtype: Annotated[str, Option(help="bfloat16, float16 or float32.")] = "bfloat16",
-    kv_dtype: Annotated[str | None, Option(help="The KV cache's dtype.")] = None,
-    activations: Annotated[str, Option(help="auto, a16 or quantized.")] = "auto",
+    method: options.Method = None,
+    ignore: options.Ignore = None,
+    dtype: loading.Dtype = "bfloat16",
+    kv_dtype: loading.KvDtype = None,
+    activations: loading.Activations = "auto",
     fuse: Annotated[bool, options.FUSE_FLAG] = True,
     pdl: Annotated[str, options.PDL_FLAG] = "auto",
     backend: options.Backend = "auto",
-    device: Annotated[str | None, Option(help="Default: the GPU, if there is one.")] = None,
+    device: loading.Device = None,
     cache_dir: options.CacheDir = None,
     tables: options.Tables = None,
     json: options.Json = False,
@@ -58,10 +59,19 @@ def generate(
     sampling = _sampling_options(temperature)
     if seed is not None:
         check_count("--seed", seed, minimum=0, maximum=_MAX_SEED)
-    if device is not None and check_device(device).type == "meta":
-        raise ValueError("the meta device has no values to generate from")
-    check_pdl("--pdl", pdl)
-    backend_choice = options.parse_backend(backend)
+    load_options = loading.load_options(
+        quantize=quantize,
+        quantize_head=quantize_head,
+        method=method,
+        ignore=ignore,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        activations=activations,
+        fuse=fuse,
+        pdl=pdl,
+        backend=backend,
+        device=device,
+    )
     options.use_tables(tables)
     try:
         from glowplug import hf
@@ -74,18 +84,7 @@ def generate(
     prompt_ids = encode(tokenizer, prompt, chat)
     prompt_tokens = prompt_ids.shape[1]
     start = time.perf_counter()
-    network: Any = hf.load(
-        model,
-        quantize=quantize,
-        device=device,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        backend=backend_choice,
-        activations=activations,
-        fuse=fuse,
-        quantize_head=quantize_head,
-        pdl=pdl,
-    )
+    network: Any = hf.load(model, **load_options)
     load_seconds = time.perf_counter() - start
     _check_vocabulary(prompt_ids, vocab_size=network.get_input_embeddings().num_embeddings)
 

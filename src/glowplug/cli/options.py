@@ -56,6 +56,17 @@ Quantize = Annotated[str | None, Option(help="The format to give an unquantized 
 QuantizeHead = Annotated[
     str | None, Option(help="The format to give the head, which --quantize leaves alone.")
 ]
+Method = Annotated[
+    str | None,
+    Option(help="How scales are chosen: max (default), or search, for the least error."),
+]
+Ignore = Annotated[
+    list[str] | None,
+    Option(
+        metavar="PATTERN",
+        help="Leave the modules that match as they are, such as '*.down_proj'. May be repeated.",
+    ),
+]
 FUSE_FLAG = Option("--fuse/--no-fuse", help="Whether decoder blocks are fused. Default: they are.")
 PDL_FLAG = Option(help="Programmatic dependent launch: auto (default), on or off.")
 
@@ -87,6 +98,8 @@ _SETTING_FLAGS = {
     ],
     "quantize": Quantize,
     "quantize_head": QuantizeHead,
+    "method": Method,
+    "ignore": Ignore,
     "fuse": Annotated[bool | None, FUSE_FLAG],
     "pdl": Annotated[str | None, PDL_FLAG],
 }

@@ -1,7 +1,8 @@
 """Run transformers models on Glowplug.
 
-`load` builds a model from a checkpoint, and `convert` takes one that is in memory. Both return an
-ordinary transformers model whose linear layers, experts and attention are Glowplug's.
+Give `from_pretrained` a `GlowplugConfig`, or call `load`, to build a model from a checkpoint.
+`convert` takes one that is in memory. Each gives an ordinary transformers model whose linear
+layers, experts and attention are Glowplug's.
 """
 
 try:
@@ -13,5 +14,6 @@ from glowplug.hf.cache import PagedCache
 from glowplug.hf.conversion import convert
 from glowplug.hf.loading import load
 from glowplug.hf.pages import OutOfPagesError
+from glowplug.hf.quantization_config import GlowplugConfig
 
-__all__ = ["OutOfPagesError", "PagedCache", "convert", "load"]
+__all__ = ["GlowplugConfig", "OutOfPagesError", "PagedCache", "convert", "load"]

@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from glowplug.hf.pages import LayerPages
 from glowplug.hf.step import Step
 from glowplug.hf.structure import IMPLEMENTATION
+from glowplug.hf.training_attention import attend_for_training, takes_training_path
 from glowplug.layers import PagedAttention
+from glowplug.layers.custom_ops import with_failing_backward
 
 # A module and the config reader may compute the same scale with different rounding.
 _RELATIVE_TOLERANCE = 1e-6
@@ -34,6 +35,10 @@ def attend(
     step = glowplug_step
     if not isinstance(layer, PagedAttention) or step is None:
         raise ValueError("this attention runs only within a decoder that glowplug.hf has prepared")
+    if takes_training_path(module, step, query, key, value):
+        dropout = options.pop("dropout", None) or 0.0
+        check_options(layer, options)
+        return attend_for_training(layer, query, key, value, step, dropout), None
     check_options(layer, options)
 
     # The layer takes `[tokens, heads, head_dim]`, without padding.
@@ -46,15 +51,22 @@ def attend(
     if token_indices is not None:
         q, k, v = q[token_indices], k[token_indices], v[token_indices]
 
-    pages: LayerPages = layer.pages  # type: ignore[assignment]
+    pages = step.pages_of(layer)
     layer.write(k, v, pages.k, pages.v, step.slots)
     # By position, so that a user's forward hook on the layer sees all of them.
     batch_layout = step.page_table, step.seq_lens, step.cu_seqlens_q, step.max_query_len
     out = layer(q, pages.k, pages.v, *batch_layout)
 
+    if (k.requires_grad or v.requires_grad) and not q.requires_grad:
+        # Autograd does not see the write to the cache, and would drop these gradients in silence.
+        out = with_failing_backward(out, k, v)
+
     if token_indices is not None:
         padded = out.new_zeros(batch * positions, *out.shape[1:])
         out = padded.index_copy_(0, token_indices, out)
+    if value.dtype != dtype:
+        # The modules around the layer have been cast to float32 for training, or autocast is on.
+        out = out.to(value.dtype)
     return out.unflatten(0, (batch, positions)), None
 
 

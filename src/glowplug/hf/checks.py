@@ -1,11 +1,16 @@
-"""Checks of the arguments that `load` and `convert` share."""
+"""Checks that loading and converting share."""
 
 import torch
+from torch import nn
 
 from glowplug._util.checks import check_count
+from glowplug._util.text import printable
+from glowplug.conversion.checks import why_slow
 from glowplug.hf.dependent_launch import resolve_pdl
+from glowplug.hf.report import ConversionReport
 from glowplug.hf.swaps import Swap
 from glowplug.jit.runtime import runtime_for
+from glowplug.layers.base import Layer
 from glowplug.selection import BackendChoice, select_on
 
 
@@ -23,3 +28,20 @@ def check_backend_accepts(swap: Swap, device: torch.device, backend: BackendChoi
     """Raise `NoBackendError` if none of the chosen back ends can run the layer on `device`."""
     if device.type != "meta":
         select_on(swap.layer.spec, runtime_for(device), backend)
+
+
+def check_all_supported(name: str, report: ConversionReport) -> None:
+    """Raise `ValueError`, for `strict=True`, if a module is not on Glowplug that could be."""
+    if report.unsupported:
+        listed = "; ".join(report.describe_unsupported())
+        raise ValueError(f"{name}: strict=True, and not on Glowplug: {listed:.2000}")
+
+
+def forbid_slow_backends(name: str, model: nn.Module) -> None:
+    """Raise `ValueError` if a layer on a GPU has fallen to a slow back end, now or later."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, Layer):
+            reason = why_slow(layer.spec, layer.storage_device, layer.requested_backend)
+            if reason is not None:
+                raise ValueError(f"{name}: strict=True, and {printable(path)} {reason}")
+            layer.strict = True

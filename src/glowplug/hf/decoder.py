@@ -3,6 +3,7 @@
 import inspect
 import threading
 import weakref
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import AfterKernels, WarmupUnit
 from glowplug.hf import graphs
@@ -25,6 +27,7 @@ from glowplug.hf.pages import PagePool
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import Step, first_rows
+from glowplug.jit.dependent import dependent_launches
 from glowplug.models.shapes import Settings
 from glowplug.ops.limits import Limits
 
@@ -46,6 +49,7 @@ class PagedDecoder(WarmupProvider):
     ) -> None:
         self.state = DecoderState(decoder, self, settings, cache_tokens, report)
         self._lock = threading.RLock()
+        self._num_external_steps = 0
         # transformers inspects `forward` to see which arguments a model takes.
         signature = inspect.signature(type(decoder).forward)
         _, *parameters = signature.parameters.values()
@@ -103,6 +107,35 @@ class PagedDecoder(WarmupProvider):
                 return None
             _, graph = self._replay(tokens, positions, sequences, with_head=True)
             return first_rows(graph.tokens, num_rows).clone()
+
+    def check_can_run(self) -> None:
+        """Raise if the model is in no state to run a step."""
+        with self._lock:
+            self.state.current_pool()
+            self.state.check_can_run()
+
+    def prepare_for_external_graphs(self) -> None:
+        """Call this once the kernels are loaded, and before external steps are captured."""
+        with self._lock:
+            self.state.decide_launch_for_external_graphs()
+
+    def run_external_step(self, model: Any, step: Step, **inputs: Any) -> Any:
+        """Call `model`, which holds this decoder, on a step whose pages are someone else's."""
+        with self._lock, ExitStack() as stack:
+            self.check_can_run()
+            if step.slots.is_cuda and torch.cuda.is_current_stream_capturing():
+                stack.enter_context(garbage_collection_paused())
+                # Only decode steps have been checked with it.
+                is_dependent = self.state.dependent_launch.enabled and step.max_query_len == 1
+                stack.enter_context(dependent_launches(is_dependent))
+            steps_before = self._num_external_steps
+            output = model(**inputs, use_cache=False, glowplug_step=step)
+            if self._num_external_steps == steps_before:
+                raise ValueError(
+                    f"continuous batching needs the forward of {type(model).__name__}, and any "
+                    "wrapper of it, to pass its keyword arguments on to the decoder"
+                )
+            return output
 
     def _replay_call(self, arguments: dict[str, Any], sequences: Sequences, with_head: bool) -> Any:
         """Return the output of a call from a graph, or None if it is no step that one covers."""
@@ -164,9 +197,13 @@ class PagedDecoder(WarmupProvider):
 
     def _run_step(self, arguments: dict[str, Any], cache: Any) -> Any:
         with self._lock:
-            if self.state.step_in_capture is not None:
+            given_step = self.state.step_in_capture
+            if "glowplug_step" in arguments:
+                given_step = arguments.pop("glowplug_step")
+                self._num_external_steps += 1
+            if given_step is not None:
                 arguments.pop("attention_mask", None)
-                return self.state.run_eagerly(self.state.step_in_capture, **arguments)
+                return self.state.run_eagerly(given_step, **arguments)
             # Without a cache, the pages are held for this step only.
             sequences = Sequences() if cache is None else sequences_of(cache)
             num_cached = sequences.num_positions

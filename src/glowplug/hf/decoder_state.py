@@ -2,10 +2,12 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
@@ -14,7 +16,8 @@ from glowplug.backends.choices import ChoicesBySubject, choices_in_force
 from glowplug.decoder import LaunchChoice
 from glowplug.errors import ReloadError
 from glowplug.hf import graphs
-from glowplug.hf.dependent_launch import DependentLaunch, check_decode_step
+from glowplug.hf.dependent_launch import TRIAL_TOKENS, DependentLaunch, check_decode_step
+from glowplug.hf.fixed_settings import FixedSettings
 from glowplug.hf.graph_scope import EXTRA_OUTPUTS, GraphScope
 from glowplug.hf.pages import PagePool
 from glowplug.hf.report import ConversionReport
@@ -29,6 +32,8 @@ from glowplug.models.shapes import Settings
 logger = logging.getLogger(__name__)
 
 _NO_EXTRA_OUTPUTS = dict.fromkeys(EXTRA_OUTPUTS, False)
+# Each set of graphs holds its own activations and logits. The one used longest ago is dropped.
+MAX_GRAPH_SETS = 4
 
 
 class DecoderState:
@@ -37,7 +42,8 @@ class DecoderState:
     It has no lock of its own: `PagedDecoder` holds one during steps and captures.
 
     There are two sets of graphs: with the model's head, and of the decoder alone. Warmup captures
-    the first if it can. The other is captured when a step first needs it.
+    the first if it can. The other is captured when a step first needs it, as are the sets for
+    other settings of the model's adapters.
 
     Attributes:
         dependent_launch: Whether graphs that are captured from now on use dependent launch.
@@ -66,12 +72,13 @@ class DecoderState:
         self._attention_layers: list[PagedAttention] = []
         self._has_experts = False
         self.eager_steps: EagerSteps
+        self._fixed_settings: FixedSettings
         self._seen_rebind_count = -1
 
         # Made when it is needed.
         self._scope: GraphScope | None = None
-        # The key is whether the graphs include the head.
-        self._graphs: dict[bool, graphs.DecodeGraphs] = {}
+        # The key is whether the graphs include the head, and the settings of the adapters.
+        self._graphs: dict[tuple[bool, Hashable], graphs.DecodeGraphs] = {}
 
         # `enable_graphs` sets these.
         self._capture_sizes: tuple[int, ...] = ()
@@ -100,6 +107,10 @@ class DecoderState:
             return self._refresh()
         return self._pool
 
+    def attention_layers(self) -> list[PagedAttention]:
+        self.current_pool()
+        return self._attention_layers
+
     def _refresh(self) -> PagePool:
         """Look at the decoder's layers again, and drop whatever no longer fits them."""
         modules = list(self.decoder.modules())
@@ -121,6 +132,7 @@ class DecoderState:
                 vars(layer)["pages"] = pages
 
         self._has_experts = any(isinstance(module, MoE) for module in modules)
+        self._fixed_settings = FixedSettings(self.decoder)
         self._seen_rebind_count = Layer.rebind_count
         self._scope = None
         self._drop_outdated_graphs(pool)
@@ -131,8 +143,8 @@ class DecoderState:
 
     def _drop_outdated_graphs(self, pool: PagePool) -> None:
         self._graphs = {
-            with_head: captured
-            for with_head, captured in self._graphs.items()
+            key: captured
+            for key, captured in self._graphs.items()
             if not captured.is_stale(pool) and not captured.modules_have_changed()
         }
 
@@ -151,6 +163,7 @@ class DecoderState:
         experts_changed = self._has_experts and config._experts_implementation != IMPLEMENTATION
         if attention_changed or experts_changed:
             raise ValueError("the attention and experts of a model on Glowplug cannot be changed")
+        self._fixed_settings.check()
         # A replay calls no layer, so none could report a reload that failed midway.
         reload_error = self._attention_layers[0].reload_error
         if reload_error:
@@ -190,12 +203,16 @@ class DecoderState:
             # Tuning has picked other kernels than those in the graphs.
             self._graphs = {}
             self._choices = choices
-        if not scope.allows(with_head=False):
+        # Steps that need gradients use no graphs, but the others do.
+        with torch.no_grad():
+            covers_decoder = scope.allows(with_head=False)
+        if not covers_decoder:
             logger.info("Decode steps run without CUDA graphs until the model's hooks are removed")
             self.dependent_launch.decide_without_check(pool.device, "hooks kept it from its check")
             return
         try:
-            with_head = scope.allows(with_head=True)
+            with torch.no_grad():
+                with_head = scope.allows(with_head=True)
             self._decide_dependent_launch(with_head=with_head)
             self.current_graphs(with_head=with_head)
         except BaseException:
@@ -203,6 +220,34 @@ class DecoderState:
             self._capture_sizes = ()
             raise
         logger.debug("Decode steps have CUDA graphs for batch sizes %s", capture_sizes)
+
+    def can_capture(self) -> bool:
+        """Whether the decoder is on a GPU, and does nothing that a CUDA graph cannot hold."""
+        is_on_gpu = graphs.CudaRecorder.supports(self.current_pool().device)
+        return is_on_gpu and self._current_scope().can_capture
+
+    def suits_external_graphs(self) -> bool:
+        """Whether a graph of the whole model would also skip none of the user's code."""
+        with torch.no_grad():
+            return self.can_capture() and self._current_scope().allows(with_head=True)
+
+    def decide_launch_for_external_graphs(self) -> None:
+        """Decide on dependent launch, unless the model's own graphs have done so."""
+        if self.has_graphs:
+            return
+        # The model's own pool stays empty: with a limit, it would take all its memory at once.
+        own_pool = self.current_pool()
+        pool = PagePool(own_pool.specs, own_pool.device, limit=None)
+        pool.reserve(ceil_div(TRIAL_TOKENS, pool.page_size))
+        pages = dict(zip(self._attention_layers, pool.layers, strict=True))
+
+        def decode(input_ids: Tensor, position_ids: Tensor, step: Step) -> Any:
+            return self._run_decoder(input_ids, position_ids, replace(step, pages=pages))
+
+        check = partial(
+            check_decode_step, self.decoder, decode, pool, batch_size=1, max_seq_len=TRIAL_TOKENS
+        )
+        self.dependent_launch.decide(pool.device, check)
 
     def _decide_dependent_launch(self, *, with_head: bool) -> None:
         """Only the smallest batch is checked: it has the most to gain, and is the quickest."""
@@ -245,15 +290,25 @@ class DecoderState:
     def current_graphs(self, *, with_head: bool) -> graphs.DecodeGraphs:
         """Return a set of graphs, captured again if a tensor that they point to has moved."""
         pool = self.current_pool()
-        if with_head not in self._graphs or self._graphs[with_head].is_stale(pool):
+        scope = self._scope or self._current_scope()
+        key = with_head, scope.adapters.settings()
+        # Taking a set out and putting it back keeps the sets in the order of their last use.
+        captured = self._graphs.pop(key, None)
+        if captured is None or captured.is_stale(pool):
             # Free the old graphs' memory before the new ones take theirs.
-            self._graphs = {key: old for key, old in self._graphs.items() if not old.is_stale(pool)}
-            self._graphs[with_head] = self.capture(
+            del captured
+            self._make_room_for_graphs(pool)
+            captured = self.capture(
                 self._capture_sizes,
                 with_head=with_head,
                 dependent_launch=self.dependent_launch.enabled,
             )
-        return self._graphs[with_head]
+        self._graphs[key] = captured
+        return captured
+
+    def _make_room_for_graphs(self, pool: PagePool) -> None:
+        usable = [(key, old) for key, old in self._graphs.items() if not old.is_stale(pool)]
+        self._graphs = dict(usable[-(MAX_GRAPH_SETS - 1) :])
 
     def capture(
         self, batch_sizes: Sequence[int], *, with_head: bool, dependent_launch: bool

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 VARIABLE = "GLOWPLUG_PDL"
 _MODES_BY_VALUE = {"auto": "auto", "on": "on", "off": "off", "1": "on", "0": "off"}
 # The length of the trial's sequences, if the limits allow it. Attention then has several splits.
-_TRIAL_TOKENS = 1024
+TRIAL_TOKENS = 1024
 
 
 def resolve_pdl(setting: str | bool) -> str:
@@ -106,7 +106,7 @@ def check_decode_step(
         raise _CannotCheckNow("the KV cache has no free page to check it on")
     num_rows = min(batch_size, free_pages)
     length = min(
-        _TRIAL_TOKENS,
+        TRIAL_TOKENS,
         max_seq_len,
         getattr(decoder.config, "max_position_embeddings", None) or max_seq_len,
         free_pages // num_rows * pool.page_size,

@@ -1,5 +1,6 @@
 """Decide how much of a model a CUDA graph may stand in for: the decoder, all of it, or nothing."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from glowplug._util.messages import give_warning
 from glowplug._util.modules import has_global_hook
+from glowplug.conversion.adapters import is_adapter_wrapper
+from glowplug.errors import UnsupportedWarning
+from glowplug.hf.adapters import AdapterWatch, can_capture_adapter
 from glowplug.hf.hooks import has_user_hook
 from glowplug.hf.stock_code import is_transformers_code
 from glowplug.hf.structure import is_unconverted_experts
@@ -18,6 +23,7 @@ from glowplug.layers import PagedAttention
 EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 # Outside the decoder, only modules from here are captured. Others may read values on the host.
 _KNOWN_PACKAGES = ("torch.nn.", "transformers.", "glowplug.")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class GraphScope:
@@ -31,6 +37,7 @@ class GraphScope:
     Attributes:
         can_capture: Whether all that the decoder does could be captured, if it had no hooks.
         default_outputs: The extra outputs that the config asks for.
+        adapters: The settings of the model's adapters. Each needs graphs of its own.
     """
 
     def __init__(
@@ -48,6 +55,18 @@ class GraphScope:
         ]
         # The hooks of the outermost module run around its `forward`, and so around a replay.
         self._covers_decoder = self.can_capture and not any(map(has_user_hook, inside))
+        self._decoder_parameters = list(decoder.parameters())
+
+        self.adapters = AdapterWatch(decoder if model is None else model)
+        self._warning: str | None = None
+        adapter = next(filter(_is_unknown_adapter, inside), None)
+        if adapter is not None:
+            self._covers_decoder = False
+            self._warning = (
+                "decode steps run without CUDA graphs, and so more slowly, while the model has an "
+                f"adapter in a {type(adapter).__module__}.{type(adapter).__name__}: only plain "
+                "LoRA adapters are captured"
+            )
 
         self._model_ref = weakref.ref(decoder if model is None else model)
         # The `forward` of the model's class, when it was last found to be transformers' own.
@@ -66,11 +85,16 @@ class GraphScope:
 
     def allows(self, with_head: bool) -> bool:
         """Whether a graph may stand in for the decoder, or for the whole model, in this call."""
+        if self._warning is not None:
+            warning, self._warning = self._warning, None
+            give_warning(warning, UnsupportedWarning, stacklevel=2)
         if has_global_hook():
+            return False
+        if torch.is_grad_enabled() and any(map(_requires_grad, self._decoder_parameters)):
             return False
         if not with_head:
             return self._covers_decoder
-        if torch.is_grad_enabled() and any(p.requires_grad for p in self._head_parameters):
+        if torch.is_grad_enabled() and any(map(_requires_grad, self._head_parameters)):
             return False
         if not self._covers_head or torch.is_autocast_enabled():
             return False
@@ -87,8 +111,12 @@ class GraphScope:
 def _is_plain(module: nn.Module) -> bool:
     """Whether a module outside the decoder runs only library code that can be captured."""
     runs_users_code = has_user_hook(module) or "forward" in vars(module)
-    is_known = type(module).__module__.startswith(_KNOWN_PACKAGES)
+    is_known = type(module).__module__.startswith(_KNOWN_PACKAGES) or can_capture_adapter(module)
     return is_known and not runs_users_code and not _prevents_capture(module)
+
+
+def _is_unknown_adapter(module: nn.Module) -> bool:
+    return is_adapter_wrapper(module) and not can_capture_adapter(module)
 
 
 def _prevents_capture(module: nn.Module) -> bool:

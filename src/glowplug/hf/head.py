@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from glowplug.hf.swaps import Swap, SwapBuilder, UnsupportedModule
-from glowplug.hf.weight_readers import find_weight_reader, reads_weight
+from glowplug.hf.weight_readers import find_weight_reader
 from glowplug.models.shapes import Shape
 
 
@@ -62,7 +62,7 @@ def plan_quantized_head(
         )
     if not head.weight.is_meta and not torch.stack(head.weight.aminmax()).isfinite().all():
         raise ValueError(f"{path}.weight holds NaN or infinity")
-    reader = model if reads_weight(model, path) else find_weight_reader(model, path)
+    reader = find_weight_reader(model, path)
     if reader is not None:
         raise UnsupportedModule(f"{type(reader).__name__} reads its weight directly")
 

@@ -6,9 +6,16 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-# Importing these two registers their implementations with transformers.
-from glowplug.hf import attention, experts  # noqa: F401
+from glowplug.conversion.module_methods import adapt_module_methods
+
+# Importing these registers their implementations with transformers.
+from glowplug.hf import attention, experts, saving  # noqa: F401
+
+# Importing this one wraps the methods that start continuous batching.
+from glowplug.hf.batching import methods  # noqa: F401
+from glowplug.hf.computed_buffers import keep_computed_buffers
 from glowplug.hf.decoder import MoveWatcher, PagedDecoder
+from glowplug.hf.fixed_settings import record_fixed_settings
 from glowplug.hf.model_forward import ModelForward, can_wrap_forward
 from glowplug.hf.names import Renamer
 from glowplug.hf.report import ConversionReport
@@ -24,6 +31,7 @@ def install(
     """Point the model's attention, experts and cache at Glowplug, and set it up for inference."""
     _copy_configs(model)
     broadcast_rotary_products(model)
+    keep_computed_buffers(model)
 
     decoder: Any = text_decoder(model)
     for module in decoder.modules():
@@ -38,6 +46,8 @@ def install(
     # `WeightManager` applies this to the names in a checkpoint.
     model.glowplug_rename = Renamer.for_model(model)
     model.glowplug_report = report
+    tied_layers = [model.get_submodule(path) for path in getattr(model, "glowplug_ties", ())]
+    adapt_module_methods(model, tied_layers)
     model.eval().requires_grad_(False)
 
 
@@ -54,6 +64,7 @@ def _copy_configs(model: nn.Module) -> None:
 def _install_paged_cache(
     model: Any, decoder: Any, settings: Settings, cache_tokens: int | None, report: ConversionReport
 ) -> None:
+    record_fixed_settings(decoder)
     paged_decoder = PagedDecoder(decoder, settings, cache_tokens, report)
     decoder.forward = paged_decoder
     decoder.b12x_warmup_provider = paged_decoder

@@ -1,39 +1,34 @@
-"""Load a checkpoint into a transformers model that never holds dense weights."""
+"""`load`: `from_pretrained` with Glowplug's defaults, and with kernels that compile meanwhile."""
 
-import logging
 import os
-import time
-from dataclasses import replace
-from pathlib import Path
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.utils.logging import set_tqdm_hook
 
 from glowplug._util.checks import resolve_device
-from glowplug.checkpoints.sources import FileSource
-from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX
-from glowplug.errors import UnknownNamesError
-from glowplug.hf.checks import check_backend_accepts, check_cache_tokens, check_pdl_variable
-from glowplug.hf.conversion import swap_dense_layers
-from glowplug.hf.fused.install import fuse_blocks
-from glowplug.hf.hub import download_weights, find_folder
-from glowplug.hf.install import install
-from glowplug.hf.names import Renamer
-from glowplug.hf.planner import Planner
-from glowplug.hf.report import ConversionReport, warn_of_unsupported
-from glowplug.hf.skeleton import build_skeleton, load_with_transformers, read_generation_config
-from glowplug.hf.swaps import SwapBuilder
+from glowplug._util.messages import with_printable_errors
+from glowplug._util.text import lower_if_text
+from glowplug.checkpoints.sources import SOURCE_FLOATS, FileSource
+from glowplug.hf.filling import LoadRequest, fill_model, head_start
+from glowplug.hf.hub import HubOptions, find_folder, open_weights
+from glowplug.hf.quantization_config import GlowplugConfig
+from glowplug.hf.quantizer import Prepared, prepared_as
+from glowplug.hf.skeleton import build_skeleton, read_generation_config, read_model_config
 from glowplug.models.config_files import read_folder
-from glowplug.models.shapes import ModelShapes
-from glowplug.models.specs import to_specs
-from glowplug.selection import BackendChoice, check_backend_choice
-from glowplug.warmup.head_start import head_starts, start_building
-from glowplug.weights import WeightManager
+from glowplug.selection import BackendChoice
 
-logger = logging.getLogger(__name__)
+# While transformers builds a model, it changes torch's default dtype and patches its own classes,
+# for all threads. Two builds at once would get each other's, and might never restore them.
+_building = threading.RLock()
 
 
+@with_printable_errors
 def load(
     model: str | os.PathLike[str],
     *,
@@ -48,20 +43,30 @@ def load(
     fuse: bool = True,
     quantize_head: str | None = None,
     pdl: str | bool = "auto",
+    method: str = "max",
+    ignore: Sequence[str] | str | None = None,
+    strict: bool = False,
+    revision: str | None = None,
+    subfolder: str = "",
+    cache_dir: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool = False,
+    force_download: bool = False,
 ) -> PreTrainedModel:
-    """Load a causal language model from a folder or the hub, with its layers on Glowplug.
+    """Load a language model from a folder or the hub, with its layers on Glowplug.
 
-    A quantized checkpoint stays packed, and a dense one is quantized a layer at a time. Only
+    It calls `from_pretrained` with a `GlowplugConfig`, on the Auto class that fits the model. A
+    quantized checkpoint stays packed, and a dense one is quantized a layer at a time. Only
     safetensors files are read, and a folder's own code is never run. On a GPU, the model's kernels
-    compile in the background meanwhile. A module that Glowplug cannot take stays as it is, with an
-    `UnsupportedWarning`.
+    compile in the background from before the download. A module that Glowplug cannot take stays as
+    it is, with an `UnsupportedWarning`.
 
     Args:
         model: A folder, its `config.json`, or a hub id.
         quantize: The format for an unquantized checkpoint, such as `"nvfp4"`. The head and routers
             stay as they are. By default nothing is quantized.
         device: By default the GPU, if there is one. With `"meta"`, only the config is read.
-        dtype: The dtype of activations and of unquantized weights.
+        dtype: The dtype of activations and of unquantized weights. `"auto"` is the checkpoint's.
         kv_dtype: The dtype of the KV cache. By default FP8 if the checkpoint says so, else `dtype`.
         backend: `"auto"`, the name of the one back end to use, or a list of names in order of
             preference.
@@ -74,6 +79,16 @@ def load(
             stays as it is.
         pdl: Whether decode steps use programmatic dependent launch: `"on"` or True, `"off"` or
             False, or `"auto"`, for only where warmup has checked it on the GPU.
+        method: How `quantize` and `quantize_head` choose scales: `"max"` or `"search"`.
+        ignore: Glob patterns of the modules that stay transformers' own, such as `"*.down_proj"`.
+        strict: Raise `ValueError` if a module is not supported, attention is not paged, or a layer
+            on a GPU falls back to a slow back end, now or later.
+        revision: The branch, tag or commit of a model on the hub.
+        subfolder: The folder within `model` that holds the checkpoint.
+        cache_dir: Where the hub's files are kept, if not in its usual cache.
+        token: The hub's access token. By default it is the one that `hf auth login` has stored.
+        local_files_only: Use only what the hub's cache has.
+        force_download: Fetch the files again, even if the cache has them.
 
     Returns:
         A transformers model, set up for inference. Its `glowplug_report` lists the modules that
@@ -86,122 +101,99 @@ def load(
         NoBackendError: No back end that `backend` allows can run one of the layers.
         OSError: The hub did not give one of the files.
     """
-    started = time.perf_counter()
     device = resolve_device(device)
-    backend = check_backend_choice(backend)
-    check_cache_tokens(cache_tokens)
-    folder, hub_id = find_folder(model)
-    name = hub_id or os.fspath(folder)
-
+    config = GlowplugConfig(
+        quantize=quantize,
+        method=method,
+        ignore=ignore,
+        quantize_head=quantize_head,
+        activations=activations,
+        backend=backend,
+        kv_dtype=kv_dtype,
+        page_size=page_size,
+        cache_tokens=cache_tokens,
+        fuse=fuse,
+        pdl=pdl,
+        strict=strict,
+    )
+    hub = HubOptions(
+        revision=revision,
+        subfolder=subfolder,
+        cache_dir=cache_dir,
+        token=token,
+        local_files_only=local_files_only,
+        force_download=force_download,
+    )
+    folder, hub_id = find_folder(model, hub)
     shapes, quantization = read_folder(hub_id or folder.name, folder)
-    # Where one of these is None, the config's setting stays.
-    given = {
-        "dtype": dtype,
-        "kv_dtype": kv_dtype,
-        "quantize": quantize,
-        "page_size": page_size,
-        "quantize_head": quantize_head,
-    }
-    overrides: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    overrides |= {"activations": activations, "fuse": fuse, "pdl": pdl}
-    settings = replace(shapes.settings, **overrides)
-    check_pdl_variable(settings.pdl)
-    specs = to_specs(shapes, settings)
-    for scheme in quantization.used():
-        if scheme.refusal:
-            raise ValueError(f"{name}: {scheme.refusal}")
+    request = LoadRequest(
+        name=hub_id or os.fspath(folder),
+        config=config,
+        shapes=shapes,
+        quantization=quantization,
+        device=device,
+    )
+    model_config = read_model_config(folder)
+    wanted_dtype: torch.dtype | str | None = dtype or shapes.settings.dtype
+    if lower_if_text(dtype) == "auto":
+        wanted_dtype = model_config.dtype
+        if wanted_dtype is None and device.type != "meta":
+            wanted_dtype = _dtype_of_weights(open_weights(folder, hub_id, hub, model_config))
+    dtype = request.settings(wanted_dtype or shapes.settings.dtype).dtype
 
-    has_weights = device.type != "meta"
-    builder = SwapBuilder(settings, backend, formats_from_config=not has_weights)
-    background_build = None
-    if has_weights:
-        layer_specs = [layers.spec for layers in specs.layers]
-        block_specs = [blocks.spec for blocks in specs.blocks]
-        background_build = start_building([*layer_specs, *block_specs], device, backend)
-    try:
-        network, report = _build_model(folder, hub_id, shapes, builder, device)
-        install(network, report, settings, cache_tokens)
-        fuse_blocks(network, shapes, report, fuse=settings.fuse)
-        warn_of_unsupported(report)
-    except BaseException:
-        if background_build is not None:
-            background_build.cancel()
-        raise
-    if background_build is not None:
-        # `warm_up` finds it here, and takes over.
-        head_starts[network] = background_build
-
-    network.name_or_path = name
-    network.config.name_or_path = name
-    seconds = time.perf_counter() - started
-    logger.info("Loaded %s on %s in %.1f s: %s", name, device, seconds, report.summary())
+    with head_start(request, dtype) as build:
+        # The skeleton comes first, so that a bad config is refused before any download.
+        with _building:
+            network: Any = build_skeleton(folder, model_config, dtype)
+        source = None if device.type == "meta" else open_weights(folder, hub_id, hub, model_config)
+        generation_config = read_generation_config(folder)
+        with _building:
+            if source is None:
+                if generation_config is not None:
+                    network.generation_config = generation_config
+                fill_model(network, request, None, get_model_conversion_mapping(network), None)
+            else:
+                network = _from_pretrained(
+                    network, Prepared(request, source, build), generation_config
+                )
+    network.name_or_path = network.config.name_or_path = request.name
     return network
 
 
-def _build_model(
-    folder: Path,
-    hub_id: str | None,
-    shapes: ModelShapes,
-    builder: SwapBuilder,
-    device: torch.device,
-) -> tuple[PreTrainedModel, ConversionReport]:
-    """Build the model without weights, swap its layers, and then read the checkpoint into it."""
-    has_weights = device.type != "meta"
-    # The skeleton comes first, so that a bad config is refused before any download.
-    model = build_skeleton(folder, builder.settings.dtype, device)
-    if has_weights and hub_id is not None:
-        download_weights(hub_id, folder)
-    quantized_paths = _find_quantized_modules(model, folder) if has_weights else set()
-
-    planner = Planner(model, shapes, builder, quantized_paths)
-    swaps = planner.plan()
-    for swap in swaps:
-        check_backend_accepts(swap, device, builder.backend)
-    for swap in swaps:
-        swap.apply(model)
-
-    if has_weights:
-        try:
-            WeightManager(model, rename=Renamer.for_model(model)).load(folder, device)
-        except UnknownNamesError as error:
-            # transformers knows more of the older names, but can only read dense weights.
-            dense_model = None
-            if not quantized_paths:
-                dense_model = load_with_transformers(folder, builder.settings.dtype)
-            if dense_model is None:
-                hint = _first_unsupported(planner.report)
-                raise ValueError(f"{hub_id or folder}: {error}{hint}") from error
-            logger.debug("transformers has read %s, since some of its names are unknown", folder)
-            return dense_model, swap_dense_layers(dense_model, builder, device)
-
-    generation_config = read_generation_config(folder)
-    if generation_config is not None:
-        model.generation_config = generation_config
-    return model, planner.report
+def _from_pretrained(
+    skeleton: PreTrainedModel, prepared: Prepared, generation_config: GenerationConfig | None
+) -> PreTrainedModel:
+    """transformers gets no path, so it can run nothing that the folder has or names."""
+    # It would take the user's default device for a `device_map`, which needs accelerate.
+    with prepared_as(prepared), torch.device("cpu"), _no_progress_bar():
+        model = type(skeleton).from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict={},
+            dtype=skeleton.config.dtype,
+            quantization_config=prepared.request.config,
+            generation_config=generation_config,
+            use_kernels=False,
+        )
+    # transformers refuses `half()` on a quantized model, but Glowplug's layers can be cast.
+    model.is_quantized = False  # type: ignore[assignment]
+    return model
 
 
-def _first_unsupported(report: ConversionReport) -> str:
-    """Return the end of an error message: an unsupported module is a likely cause of bad names."""
-    if not report.unsupported:
-        return ""
-    path, reason = next(iter(report.unsupported.items()))
-    return f"; {path} is not supported: {reason}"
+def _dtype_of_weights(source: FileSource) -> torch.dtype | None:
+    """Return the dtype of the first matrix that is not quantized, which is often the embedding."""
+    for name in source.names:
+        dtype, shape = source.describe(name)
+        if name.endswith(".weight") and len(shape) == 2 and dtype in SOURCE_FLOATS:
+            return dtype
+    return None
 
 
-def _find_quantized_modules(model: PreTrainedModel, folder: Path) -> set[str]:
-    """Return the paths of the modules for which the checkpoint stores weight scales."""
-    rename = Renamer.for_model(model)
-    paths = set()
-    for stored_name in FileSource(folder).names:
-        name = rename(stored_name)
-        if name is None:
-            continue
-        path, _, suffix = name.rpartition(".")
-        if suffix == "glowplug_version":
-            raise ValueError(
-                f"{folder} holds a state dict of Glowplug's, which names no formats; load the "
-                "original checkpoint, and give this folder to WeightManager.reload"
-            )
-        if FIELD_OF_SUFFIX.get(f".{suffix}") == "scales":
-            paths.add(path)
-    return paths
+@contextmanager
+def _no_progress_bar() -> Iterator[None]:
+    """transformers would show one for the weights that it reads, which are none."""
+    previous = set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)

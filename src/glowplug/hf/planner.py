@@ -6,8 +6,11 @@ from collections.abc import Collection, Mapping
 from torch import nn
 from transformers import PreTrainedModel
 
+from glowplug._util.messages import give_warning
+from glowplug._util.module_patterns import first_match, matches
 from glowplug.hf import structure
-from glowplug.hf.head import check_has_linear_head, plan_quantized_head
+from glowplug.hf.dequantized import report_dequantized
+from glowplug.hf.head import HeadSwap, check_has_linear_head, plan_quantized_head
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.swaps import Swap, SwapBuilder, UnsupportedModule
 from glowplug.hf.weight_readers import find_weight_reader
@@ -26,7 +29,7 @@ class Planner:
             from the same description.
         builder: Makes the layers.
         quantized_paths: The modules whose weights the checkpoint stores quantized. They are
-            replaced wherever they are, since transformers' modules could not hold those weights.
+            replaced wherever they are. Any that cannot be, or that is ignored, is dequantized.
     """
 
     def __init__(
@@ -48,34 +51,53 @@ class Planner:
     def plan(self) -> list[Swap]:
         if self._builder.settings.quantize_head is not None:
             check_has_linear_head(self._model)
+        self._warn_of_unused_patterns()
         decoder_module_ids = {id(module) for module in self._decoder.modules()}
         swaps: list[Swap] = []
         attentions: dict[str, nn.Module] = {}
         for path, module in self._model.named_modules():
             in_decoder = id(module) in decoder_module_ids
             try:
-                # A subclass of `nn.Linear` may compute anything, so it is not replaced.
-                if type(module) is nn.Linear:
+                if structure.is_plain_linear(module):
                     swap = self._plan_linear(path, module, in_decoder=in_decoder)
                     if swap is not None:
                         swaps.append(swap)
                 elif not in_decoder:
                     continue
                 elif structure.is_unconverted_experts(module):
-                    swaps.append(self._plan_experts(path, module))
+                    if not self._keep_if_ignored(path):
+                        swaps.append(self._plan_experts(path, module))
                 elif structure.is_attention(module):
                     attentions[path] = module
-                elif _is_unknown_layer(path, module):
+                elif _is_unknown_layer(path, module) and not self._keep_if_ignored(path):
                     kind = type(module).__name__
                     raise UnsupportedModule(f"{kind} is no layer that Glowplug knows")
             except UnsupportedModule as error:
                 self.report.add_unsupported(path, str(error))
         swaps += self._plan_attention(attentions)
         self.report.converted += [swap.path for swap in swaps]
+        ignore = self._builder.settings.ignore
+        report_dequantized(self._model, self.report, self._quantized_paths, ignore)
         return swaps
+
+    def _warn_of_unused_patterns(self) -> None:
+        paths = [path for path, _ in self._model.named_modules(remove_duplicate=False) if path]
+        for pattern in self._builder.settings.ignore:
+            if not any(matches(path, pattern) for path in paths):
+                message = f"the ignore pattern {pattern!r:.200} matches no module"
+                give_warning(message, UserWarning, stacklevel=2)
+
+    def _keep_if_ignored(self, path: str) -> bool:
+        """Return whether `ignore` names the module, and if so report it as kept on purpose."""
+        pattern = first_match(path, self._builder.settings.ignore)
+        if pattern is not None:
+            self.report.kept[path] = f"it matches the ignore pattern {pattern!r}"
+        return pattern is not None
 
     def _plan_linear(self, path: str, module: nn.Linear, *, in_decoder: bool) -> Swap | None:
         """Return None for a linear layer that is kept on purpose."""
+        if self._keep_if_ignored(path):
+            return None
         is_head = module is self._model.get_output_embeddings()
         shape = self._find_shape(path, "gemm") if in_decoder or is_head else None
         is_stored_quantized = self._is_stored_quantized(path, shape)
@@ -105,7 +127,8 @@ class Planner:
         if reader is not None:
             raise UnsupportedModule(f"{type(reader).__name__} reads its weight directly")
         format_name = self._builder.settings.quantize if quantize else None
-        return self._builder.linear(path, module, shape, format_name=format_name)
+        swap = self._builder.linear(path, module, shape, format_name=format_name)
+        return HeadSwap(path, module, swap.layer, swap.weights, tied_to=None) if is_head else swap
 
     def _is_stored_quantized(self, path: str, shape: Shape | None) -> bool:
         if path in self._quantized_paths:
@@ -119,7 +142,20 @@ class Planner:
         return self._builder.experts(path, module, shape)
 
     def _plan_attention(self, attentions: Mapping[str, nn.Module]) -> list[Swap]:
-        """One cache serves the whole model, so either all of its attention is paged or none."""
+        """One cache serves the whole model, so either all of its attention is paged or none.
+
+        So `ignore` has to name all of it. A pattern for one block leaves that block's weights
+        unquantized, and does not cost the model its paged cache and its CUDA graphs.
+        """
+        ignore = self._builder.settings.ignore
+        if attentions and all(first_match(path, ignore) for path in attentions):
+            for path in attentions:
+                self._keep_if_ignored(path)
+            return []
+        if not self._shapes.blocks and not self._model.can_generate():
+            # Such as a pipeline's T5 or CLIP. A paged cache has nothing to offer it.
+            self.report.kept |= dict.fromkeys(attentions, "the model generates no text")
+            return []
         reason = self._why_no_paged_attention(attentions)
         if reason is not None:
             paths = list(attentions) if attentions else ["attention"]

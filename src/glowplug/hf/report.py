@@ -1,13 +1,11 @@
 """Which modules of a model were converted and which blocks are fused, and why others are not."""
 
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakMethod
 
-from glowplug.errors import UnsupportedWarning
+from glowplug.conversion.report import ModuleReport
 
 
 class BlockStates:
@@ -34,8 +32,8 @@ class BlockStates:
 
 
 @dataclass
-class ConversionReport:
-    """The `glowplug_report` of a model that `load` or `convert` has returned.
+class ConversionReport(ModuleReport):
+    """The `glowplug_report` of a model that has been loaded on Glowplug, or converted.
 
     Attributes:
         converted: The paths of the modules that run on Glowplug.
@@ -44,12 +42,13 @@ class ConversionReport:
             such as an unquantized head, are kept on purpose.
         dependent_launch: Whether decode steps use programmatic dependent launch, and why. It is
             None until warmup has decided.
+        unused: The checkpoint's tensors that the model has no place for. They were skipped.
+        initialized: The tensors of a new task head, which has random values and needs training.
     """
 
-    converted: list[str] = field(default_factory=list)
-    kept: dict[str, str] = field(default_factory=dict)
-    unsupported: dict[str, str] = field(default_factory=dict)
     dependent_launch: str | None = None
+    unused: list[str] = field(default_factory=list)
+    initialized: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.block_states = BlockStates()
@@ -64,24 +63,5 @@ class ConversionReport:
         """For the path of each other decoder block, the reason. It follows hooks and moves."""
         return {path: reason for path, reason in self.block_states.current().items() if reason}
 
-    def add_unsupported(self, path: str, reason: str) -> None:
-        self.kept[path] = reason
-        self.unsupported[path] = reason
-
     def summary(self) -> str:
-        return (
-            f"{len(self.converted)} modules on Glowplug, {len(self.kept)} left as they are, "
-            f"of which {len(self.unsupported)} are not supported; {len(self.fused)} blocks fused"
-        )
-
-
-def warn_of_unsupported(report: ConversionReport) -> None:
-    """Warn once for each reason. Call this from a public function, whose caller it points at."""
-    paths_by_reason = defaultdict(list)
-    for path, reason in report.unsupported.items():
-        paths_by_reason[reason].append(path)
-    for reason, paths in paths_by_reason.items():
-        modules = paths[0]
-        if len(paths) > 1:
-            modules += f" and {len(paths) - 1} more"
-        warnings.warn(f"not on Glowplug: {modules} ({reason})", UnsupportedWarning, stacklevel=3)
+        return f"{super().summary()}; {len(self.fused)} blocks fused"

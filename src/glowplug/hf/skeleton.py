@@ -1,5 +1,6 @@
 """Have transformers build a folder's config and model, without running the folder's code."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import Any
 import torch
 from transformers import (
     CONFIG_MAPPING,
+    AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -47,42 +51,22 @@ def read_generation_config(folder: Path) -> GenerationConfig | None:
         return GenerationConfig.from_dict(values)
 
 
-def build_skeleton(folder: Path, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    """Build the model with its parameters on the meta device.
+def find_auto_class(config: PreTrainedConfig) -> Any:
+    """Return the Auto class for a config: one that generates text, if there is one."""
+    for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM):
+        if type(config) in auto_class._model_mapping:
+            return auto_class
+    return AutoModel
 
-    Buffers that no checkpoint stores, such as RoPE's frequencies, are computed on `device`.
-    """
-    config = read_model_config(folder)
+
+def build_skeleton(folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """Build the model on the meta device."""
+    auto_class = find_auto_class(config)
     with torch.device("meta"), _errors_name(folder / "config.json"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    for module in model.modules():
-        for name in module._non_persistent_buffers_set:
-            buffer = module._buffers.get(name)
-            if buffer is not None:
-                module._buffers[name] = torch.zeros_like(buffer, device=device)
-    # This fills those buffers, and costs nothing for parameters on the meta device.
-    model.initialize_weights()
-    model.tie_weights()
-    return model
-
-
-def load_with_transformers(folder: Path, dtype: torch.dtype) -> PreTrainedModel | None:
-    """Have transformers load a dense checkpoint. Return None unless every weight fits."""
-    config = read_model_config(folder)
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
+        model: PreTrainedModel = auto_class.from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=False
         )
-    except Exception:
-        return None
-    # The second value lists missing, unexpected and mismatched keys, and errors.
-    model, problems = loaded
-    return None if any(problems.values()) else model
+    return model
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The metadata that paged attention needs for one forward pass of the decoder."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from glowplug.hf.pages import LayerPages
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.transfers import upload, upload_into
+from glowplug.layers import PagedAttention
 
 # `PagedAttention.write` skips a token that has this slot.
-_NO_SLOT = -1
+NO_SLOT = -1
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Step:
     Attributes:
         token_indices: Where the tokens lie in the flattened `[batch, positions]` input, or None
             if it has no padding.
+        holds_whole_sequences: It is known that no sequence had tokens before this step.
+        pages: Each layer's keys and values, if they are not in the model's own pool.
     """
 
     slots: Tensor
@@ -31,6 +35,14 @@ class Step:
     page_table: Tensor
     max_query_len: int
     token_indices: Tensor | None = None
+    holds_whole_sequences: bool = False
+    pages: Mapping[PagedAttention, LayerPages] | None = None
+
+    def pages_of(self, layer: PagedAttention) -> LayerPages:
+        """Return the keys and values that `slots` and `page_table` point into."""
+        if self.pages is None:
+            return layer.pages  # type: ignore[return-value]
+        return self.pages[layer]
 
 
 class DevicePageTable:
@@ -109,6 +121,7 @@ class EagerSteps:
             page_table=self._page_table.tensor,
             max_query_len=int(query_lens.max()),
             token_indices=token_indices,
+            holds_whole_sequences=len(slots) == int(sequences.lengths.sum()),
         )
         self._last_step = weakref.ref(step)
         return step
@@ -133,7 +146,7 @@ class GraphInputs:
         sizes = [2 * batch_size, batch_size, batch_size]
         positions, self._slots, self._seq_lens = np.split(self._host, np.cumsum(sizes[:-1]))
         self._positions = positions.view(np.int64)
-        self._slots[:] = _NO_SLOT
+        self._slots[:] = NO_SLOT
         self._metadata = upload(self._host, device)
         device_positions, slots, seq_lens = self._metadata.split(sizes)
 
@@ -163,7 +176,7 @@ class GraphInputs:
         self._slots[:num_rows] = slots
         self._seq_lens[:num_rows] = sequences.lengths
         if num_rows < len(self._slots):
-            self._slots[num_rows:] = _NO_SLOT
+            self._slots[num_rows:] = NO_SLOT
             self._seq_lens[num_rows:] = 0
         if isinstance(positions, Tensor):
             # The upload covers the positions too, so it goes first.

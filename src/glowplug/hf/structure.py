@@ -1,7 +1,7 @@
 """Recognise the parts of a transformers model, which share no base classes, by convention."""
 
 import re
-from typing import cast
+from typing import TypeGuard, cast
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -11,6 +11,8 @@ IMPLEMENTATION = "glowplug"
 
 _BLOCK_INDEX = re.compile(r"(?:^|\.)([0-9]+)\.")
 _ROUTER = re.compile(r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate)$")
+# Subclasses of `nn.Linear` whose own `forward` is known to compute `x @ weight.T + bias`.
+_PLAIN_LINEARS = ("transformers.models.falcon.modeling_falcon.FalconLinear",)
 
 
 def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
@@ -31,6 +33,12 @@ def block_index(path: str) -> int | None:
 def is_router(path: str) -> bool:
     """Whether the module at `path` chooses or weights the experts of an MoE block."""
     return _ROUTER.search(path) is not None
+
+
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether `module` is a dense linear layer. An unknown subclass may compute anything."""
+    cls = type(module)
+    return cls is nn.Linear or f"{cls.__module__}.{cls.__qualname__}" in _PLAIN_LINEARS
 
 
 def is_attention(module: nn.Module) -> bool:

@@ -149,7 +149,8 @@ class SwapBuilder:
         if configured.get("calibrated"):
             input_scale = torch.empty((), dtype=torch.float32, device=_META)
         weight_only = bool(configured.get("weight_only"))
-        return replace(weight, input_scale=input_scale, weight_only=weight_only)
+        method = self.settings.method
+        return replace(weight, input_scale=input_scale, weight_only=weight_only, method=method)
 
 
 def _check_experts(module: Any, fields: Mapping[str, Any], *, is_gpt_oss: bool) -> None:

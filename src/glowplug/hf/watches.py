@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
+_DICTS = (nn.ModuleDict, nn.ParameterDict)
+
 
 class ModuleWatch:
     """Tells whether the modules under `root` are still as they were when the watch was made.
@@ -33,14 +35,19 @@ class ModuleWatch:
         # The watch may be stored on these, so it refers to them weakly.
         holders = [module for module in modules if module is root or _contains_a_model(module)]
         others = [module for module in modules if module not in holders]
+        # Most modules of an adapted model are PEFT's dicts, in which only the entries can matter.
+        module_dicts = [module for module in others if type(module) is nn.ModuleDict]
+        parameter_dicts = [module for module in others if type(module) is nn.ParameterDict]
+        modules = [module for module in modules if type(module) not in _DICTS]
+        others = [module for module in others if type(module) not in _DICTS]
         self._holders = [_WeakSnapshot(module) for module in holders]
 
         hook_tables: list[dict[int, Any]] = []
         if hooks:
             hook_tables += [module._forward_hooks for module in modules]
             hook_tables += [module._forward_pre_hooks for module in modules]
-        child_tables = [module._modules for module in others]
-        parameter_tables = [module._parameters for module in modules]
+        child_tables = [module._modules for module in (*others, *module_dicts)]
+        parameter_tables = [module._parameters for module in (*modules, *parameter_dicts)]
         self._next_hook_id = RemovableHandle.next_id
         self._empty_hook_tables = [table for table in hook_tables if not table]
         self._empty_tables = [table for table in (*child_tables, *parameter_tables) if not table]

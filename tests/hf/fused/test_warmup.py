@@ -9,7 +9,7 @@ from glowplug.jit.runtime import Runtime
 from glowplug.ops.block import BlockSpec
 from tests.hf.fused.support import BLOCKS, stock_model
 
-loading = pytest.importorskip("glowplug.hf.loading", exc_type=ImportError)
+filling = pytest.importorskip("glowplug.hf.filling", exc_type=ImportError)
 
 
 def meta_model(case, fuse=True, **changes):
@@ -42,7 +42,7 @@ def test_a_hooked_block_is_warmed_for_when_the_hook_is_gone():
 @pytest.mark.parametrize("fuse", [True, False])
 def test_loading_starts_to_build_the_blocks_too(fuse, tmp_path, monkeypatch):
     started = []
-    monkeypatch.setattr(loading, "start_building", lambda specs, *_: started.extend(specs))
+    monkeypatch.setattr(filling, "start_building", lambda specs, *_: started.extend(specs))
     stock_model("qwen3_moe").save_pretrained(tmp_path)
     gp.hf.load(tmp_path, device="cpu", fuse=fuse)
     assert sum(isinstance(spec, BlockSpec) for spec in started) == (2 if fuse else 0)

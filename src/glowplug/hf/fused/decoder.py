@@ -220,6 +220,7 @@ class _Stream:
 
     def __init__(self, embeddings: Tensor, tokens: _Tokens, step: Step) -> None:
         self._tokens = tokens
+        self._step = step
         self._batch = Batch(
             slots=step.slots,
             page_table=step.page_table,
@@ -242,7 +243,7 @@ class _Stream:
             residual = Residual(self._tokens.gather(self._state).contiguous())
         else:
             _, residual = self._state
-        pages: Any = block.attention.pages
+        pages = self._step.pages_of(block.attention)
         rotation = angles.rotation_for(block)
         self._state = block, block.forward(residual, pages.k, pages.v, self._batch, rotation)
 

@@ -25,8 +25,8 @@ from glowplug.ops.limits import Limits
 class BlockWarmupProvider(WarmupProvider):
     """Offers the unit of a transformers block's fused kernels.
 
-    A block that only a hook or the like keeps unfused has one too, so that nothing compiles when
-    that is gone.
+    A block that only a hook, an adapter or the like keeps unfused has one too, so that nothing
+    compiles when that is gone.
     """
 
     family: Family

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from glowplug.decoder import BlockFeatures, DecoderBlock
+from glowplug.hf.adapters import without_adapters
 from glowplug.hf.attention import check_options
 from glowplug.hf.fused.families import ACTIVATIONS, Family, class_path_of
 from glowplug.hf.fused.originals import NotFusable, check_class, check_rope_function
@@ -27,7 +28,8 @@ READ_ATTRIBUTES = (
 def recognize_block(block: nn.Module, family: Family, features: BlockFeatures) -> DecoderBlock:
     """Return a `DecoderBlock` that shares the modules of `block`, and computes the same.
 
-    Hooks, and a `forward` that is set on an instance, come and go. They are left to the caller.
+    Hooks, adapters, and a `forward` that is set on an instance, come and go. They are left to the
+    caller.
 
     Raises:
         NotFusable: A module is of another class than the family's, or disagrees with `features`.
@@ -72,7 +74,7 @@ class _BlockReader:
 
     def _find(self, path: str) -> Any:
         try:
-            return self._block.get_submodule(path)
+            return without_adapters(self._block.get_submodule(path))
         except AttributeError:
             return None
 

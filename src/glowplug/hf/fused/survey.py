@@ -5,12 +5,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from glowplug._util.modules import has_global_hook
 from glowplug.blocks.forward import BlockForward
 from glowplug.decoder import BlockFeatures, DecoderBlock
 from glowplug.errors import NoBackendError
+from glowplug.hf.adapters import AdapterWatch, has_active_adapter
 from glowplug.hf.fused.families import Family, class_path_of
 from glowplug.hf.fused.originals import ROPE_FUNCTION, NotFusable, check_class
 from glowplug.hf.fused.recognition import READ_ATTRIBUTES, check_norm, recognize_block
@@ -42,6 +44,11 @@ class Survey:
     ) -> None:
         self._watch = ModuleWatch(decoder)
         self._values = _ValueWatch(decoder, family)
+        self._adapters = AdapterWatch(decoder)
+        self._adapter_settings = self._adapters.settings()
+        embedding = getattr(decoder, "embed_tokens", None)
+        self._embedding_weight = getattr(embedding, "weight", None)
+        self._embeds_in_float32 = _is_float32(self._embedding_weight)
         self.parameters = list(decoder.parameters())
         self.layer_types: list[str | None] = [None] * len(features)
         if family.rope_by_layer_type:
@@ -62,7 +69,11 @@ class Survey:
         self._accepted_at: int | None = None
 
     def is_stale(self) -> bool:
-        return self._watch.changed() or self._values.changed()
+        if self._watch.changed() or self._values.changed():
+            return True
+        if self._adapters.settings() is not self._adapter_settings:
+            return True
+        return _is_float32(self._embedding_weight) != self._embeds_in_float32
 
     def current_blocks(self) -> list[DecoderBlock | str]:
         """Return for each block the `DecoderBlock` that can run it now, or the reason why none."""
@@ -93,9 +104,15 @@ class Survey:
             for path, module in block.named_modules():
                 _check_can_be_skipped(path or "the block", module)
             _check_no_dropout(block, family)
+            if self._embeds_in_float32 and fused.attention.dtype != torch.float32:
+                raise NotFusable("the embedding has been cast to float32, as for training")
         except NotFusable as reason:
             return str(reason)
         return fused
+
+
+def _is_float32(weight: Any) -> bool:
+    return getattr(weight, "dtype", None) == torch.float32
 
 
 def _unless_refused(block: DecoderBlock) -> DecoderBlock | str:
@@ -133,9 +150,11 @@ def _check_rotary_dim(rotary: Any, layer_type: str | None, block: DecoderBlock) 
 
 
 def _check_can_be_skipped(name: str, module: nn.Module) -> None:
-    """Raise if a call of `module` runs more than its class's `forward`."""
+    """Raise if a call of `module` runs more than the `forward` that was recognised."""
     if has_user_hook(module):
         raise NotFusable(f"{name} has a hook")
+    if has_active_adapter(module):
+        raise NotFusable(f"{name} has an active adapter")
     if vars(module).get(_COMPILED_CALL) is not None:
         raise NotFusable(f"{name} is compiled")
     if "forward" not in vars(module):

@@ -1,0 +1,145 @@
+"""Apply what a transformers model declares about its weights: dtypes, ties and optional tensors."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from glowplug.checkpoints.sources import SOURCE_FLOATS, Source
+from glowplug.layers.base import Layer
+
+# A bias that only chooses among experts. Its entries differ by less than bfloat16 can tell, and
+# not every model lists it among the tensors to keep in float32.
+_ROUTING_BIAS = r"\.(e_score_correction|expert)_bias$"
+
+
+def keep_in_float32(model: Any, dtype: torch.dtype, *, fuses_norms: bool) -> set[str]:
+    """Widen the meta tensors that must not be rounded to `dtype`. Return their modules' paths.
+
+    With `fuses_norms`, norms are left out. Fused kernels compute them in float32 anyway, and take
+    their weights only in `dtype`.
+    """
+    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+    is_kept = re.compile("|".join([*patterns, _ROUTING_BIAS])).search
+    paths = set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if fuses_norms and name.endswith("norm.weight"):
+            continue
+        if is_kept(name) and tensor.dtype in SOURCE_FLOATS and dtype != torch.float32:
+            tensor.data = tensor.data.float()
+            paths.add(name.rpartition(".")[0])
+    return paths
+
+
+def tie_weights(
+    model: Any, source: Source | None, stored_names: Mapping[str, str], present: set[str]
+) -> None:
+    """Tie the meta tensors that the model declares tied, unless the checkpoint has them differ.
+
+    Args:
+        model: The model, without weights.
+        source: The checkpoint, if there is one.
+        stored_names: For each of the model's dense tensors that `source` has, its name there.
+        present: The model's names for all that `source` has, dense or quantized.
+    """
+    for name, origin in list(model.all_tied_weights_keys.items()):
+        if source is not None and name in stored_names and origin in stored_names:
+            first, second = source.read([stored_names[name], stored_names[origin]]).values()
+            if first.shape != second.shape or not torch.equal(first, second.to(first.dtype)):
+                del model.all_tied_weights_keys[name]
+        elif name in present and origin in present:
+            # One of them is quantized, and so has values of its own.
+            del model.all_tied_weights_keys[name]
+    model.tie_weights(recompute_mapping=False)
+
+
+def compute_optional_tensors(model: Any, present: set[str], device: torch.device) -> None:
+    """Have the model compute the absent tensors that it says a checkpoint need not have.
+
+    Each becomes a buffer that no state dict holds. One that the model would fill with random
+    values stays on the meta device, so that loading reports it as missing.
+    """
+    patterns = model._keys_to_ignore_on_load_missing or ()
+    names_by_id = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names_by_id[id(tensor)].append(name)
+    for names in names_by_id.values():
+        is_optional = all(any(re.search(pattern, name) for pattern in patterns) for name in names)
+        if not is_optional or not present.isdisjoint(names):
+            continue
+        values = _initial_values(model, names[0])
+        if values is None:
+            continue
+        for name in names:
+            path, _, leaf = name.rpartition(".")
+            module = model.get_submodule(path)
+            delattr(module, leaf)
+            module.register_buffer(leaf, values.to(device), persistent=False)
+
+
+@contextmanager
+def making_new_heads(model: Any, present: set[str], device: torch.device) -> Iterator[list[str]]:
+    """Hide the task heads that the checkpoint cannot have during the block, then initialize them.
+
+    Yields the names of their tensors.
+    """
+    heads = _find_new_heads(model, present)
+    model._modules.update(dict.fromkeys(heads))
+    try:
+        yield [name for path, head in heads.items() for name in head.state_dict(prefix=f"{path}.")]
+    finally:
+        model._modules.update(heads)
+    for head in heads.values():
+        head._apply(
+            lambda tensor: torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor
+        )
+        for module in head.modules():
+            model._init_weights(module)
+
+
+def _find_new_heads(model: Any, present: set[str]) -> dict[str, nn.Module]:
+    """Return what a class such as a classifier adds to the checkpoint of another class.
+
+    Any other weight that is missing means a damaged checkpoint, and is an error.
+    """
+    is_saved_class = type(model).__name__ in (model.config.architectures or ())
+    predicts_tokens = model.can_generate() or model.get_output_embeddings() is not None
+    if is_saved_class or predicts_tokens or model.base_model is model:
+        return {}
+    heads = {}
+    for path, child in model.named_children():
+        names = child.state_dict(prefix=f"{path}.")
+        has_layers = any(isinstance(module, Layer) for module in child.modules())
+        if names and present.isdisjoint(names) and not has_layers and child is not model.base_model:
+            heads[path] = child
+    return heads
+
+
+def _initial_values(model: Any, name: str) -> Tensor | None:
+    """Return what the model initializes one of its meta tensors to, unless that is random."""
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    original = getattr(module, leaf)
+    blank = torch.zeros_like(original, device="cpu")
+    is_parameter = isinstance(original, nn.Parameter)
+    setattr(module, leaf, nn.Parameter(blank, requires_grad=False) if is_parameter else blank)
+    # A tensor may be initialized by its own module, or by one around it.
+    parts = path.split(".") if path else []
+    for depth in range(len(parts) + 1):
+        model.get_submodule(".".join(parts[:depth]))._is_hf_initialized = False
+    for tensor in chain(model.parameters(), model.buffers()):
+        if not tensor.is_meta and tensor is not getattr(module, leaf):
+            tensor._is_hf_initialized = True
+
+    with torch.random.fork_rng(devices=[]):
+        state = torch.get_rng_state()
+        model.initialize_weights()
+        is_random = not torch.equal(state, torch.get_rng_state())
+    values: Tensor = getattr(module, leaf).detach()
+    setattr(module, leaf, original)
+    return None if is_random else values
