@@ -356,19 +356,24 @@ def _reasons(rejected: Mapping[str, str]) -> str:
     return "; ".join(f"{name}: {reason}" for name, reason in rejected.items())
 
 
+def describe_slow_fallback(selection: Selection) -> str | None:
+    """Return the words that follow a layer's name if it has fallen back to a slow back end."""
+    if selection.rejected and get_backend(selection.backend).is_slow_for(selection.spec):
+        return f"runs on the slow {selection.backend} back end. {_reasons(selection.rejected)}"
+    return None
+
+
 def warn_if_slow(selection: Selection, on_gpu: bool, *, strict: bool = False) -> None:
     """Warn, once per spec and reason, if a layer on a GPU has fallen back to a slow back end.
 
     With `strict`, raise `NoBackendError` instead.
     """
-    spec, name = selection.spec, selection.backend
-    if not (on_gpu and selection.rejected and get_backend(name).is_slow_for(spec)):
+    spec = selection.spec
+    fallback = describe_slow_fallback(selection) if on_gpu else None
+    if fallback is None:
         return
-    reasons = _reasons(selection.rejected)
     if strict:
-        message = f"strict=True, and {spec} would run on the slow {name} back end. {reasons}"
-        raise NoBackendError(message, selection.rejected)
-    if (spec, reasons) not in _warned:
-        _warned.add((spec, reasons))
-        message = f"{spec} runs on the slow {name} back end. {reasons}"
-        give_warning(message, FallbackWarning, stacklevel=2)
+        raise NoBackendError(f"strict=True, and {spec} {fallback}", selection.rejected)
+    if (spec, fallback) not in _warned:
+        _warned.add((spec, fallback))
+        give_warning(f"{spec} {fallback}", FallbackWarning, stacklevel=2)

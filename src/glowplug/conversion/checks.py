@@ -7,11 +7,10 @@ from torch import Tensor
 
 from glowplug._util.checks import dtype_name
 from glowplug._util.text import printable
-from glowplug.backends.registry import get_backend
 from glowplug.conversion.report import describe_by_reason
 from glowplug.jit.runtime import runtime_for
 from glowplug.ops import Spec
-from glowplug.selection import BackendChoice, select_on
+from glowplug.selection import BackendChoice, describe_slow_fallback, select_on
 
 
 def check_values(name: str, tensor: Tensor, stored_as: torch.dtype | None = None) -> None:
@@ -35,18 +34,14 @@ def why_slow(spec: Spec, device: torch.device, backend: BackendChoice) -> str | 
     if device.type == "meta" and runtime is None:
         return None
     selection = select_on(spec, runtime, backend)
-    if device.type == "cpu" or not selection.rejected:
-        return None
-    if not get_backend(selection.backend).is_slow_for(spec):
-        return None
-    refusals = "; ".join(f"{name}: {reason}" for name, reason in selection.rejected.items())
-    return f"runs on the slow {selection.backend} back end. {refusals}"
+    return None if device.type == "cpu" else describe_slow_fallback(selection)
 
 
 def check_strictly(reasons: Mapping[str, str]) -> None:
     """Raise `ValueError` for `strict=True`, if any module has a reason to be on a slow path."""
     if reasons:
+        listed = "; ".join(describe_by_reason(reasons))
         raise ValueError(
-            f"strict=True, and these would be on a slow path: "
-            f"{'; '.join(describe_by_reason(reasons))}. Name them in ignore to accept that"
+            f"strict=True, and these would be on a slow path: {listed:.2000}. "
+            "Name them in ignore to accept that"
         )

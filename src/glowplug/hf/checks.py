@@ -7,7 +7,6 @@ from glowplug._util.checks import check_count
 from glowplug._util.text import printable
 from glowplug.conversion.checks import why_slow
 from glowplug.hf.dependent_launch import resolve_pdl
-from glowplug.hf.report import ConversionReport
 from glowplug.hf.swaps import Swap
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.base import Layer
@@ -28,13 +27,6 @@ def check_backend_accepts(swap: Swap, device: torch.device, backend: BackendChoi
     """Raise `NoBackendError` if none of the chosen back ends can run the layer on `device`."""
     if device.type != "meta":
         select_on(swap.layer.spec, runtime_for(device), backend)
-
-
-def check_all_supported(name: str, report: ConversionReport) -> None:
-    """Raise `ValueError`, for `strict=True`, if a module is not on Glowplug that could be."""
-    if report.unsupported:
-        listed = "; ".join(report.describe_unsupported())
-        raise ValueError(f"{name}: strict=True, and not on Glowplug: {listed:.2000}")
 
 
 def forbid_slow_backends(name: str, model: nn.Module) -> None:

@@ -17,9 +17,10 @@ from glowplug._util.text import printable
 from glowplug.checkpoints.schemes import Quantization
 from glowplug.checkpoints.sources import FileSource, Source
 from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX
+from glowplug.conversion.checks import check_strictly
 from glowplug.conversion.report import warn_of_unsupported
 from glowplug.hf import stock_rules
-from glowplug.hf.checks import check_all_supported, check_backend_accepts, forbid_slow_backends
+from glowplug.hf.checks import check_backend_accepts, forbid_slow_backends
 from glowplug.hf.converted_source import ConvertedSource
 from glowplug.hf.fused.families import find_family
 from glowplug.hf.fused.install import fuse_blocks
@@ -216,7 +217,7 @@ def _swap_layers(
             swaps.append(swap)
 
     if request.config.strict:
-        check_all_supported(request.name, report)
+        check_strictly(report.unsupported)
     for swap in swaps:
         check_backend_accepts(swap, request.device, backend)
     for swap in _share_tied_layers(swaps):
@@ -260,7 +261,7 @@ def _read_weights(
             if path not in report.kept and request.config.quantize is None:
                 report.add_unsupported(path, "transformers rearranges it, so it is dequantized")
         if request.config.strict:
-            check_all_supported(request.name, report)
+            check_strictly(report.unsupported)
 
     report.unused += find_unused_names(model, converted, rename, quantized_paths)
     rename.skip(report.unused)
