@@ -17,6 +17,7 @@ import glowplug as gp
 from glowplug.errors import UnsupportedWarning
 from tests.hf.support import CHECKPOINTS, error, tiny, transformers
 from tests.hf.test_models import EXACT, assert_alike, edit, layers_of, resident_bytes
+from tests.support import python
 from tests.weights.support import differing
 
 pytestmark = pytest.mark.filterwarnings("error::glowplug.errors.UnsupportedWarning")
@@ -307,6 +308,20 @@ def test_load_works_in_any_mode_of_torch(saved):
         assert_alike(model, stock)
 
 
+def peak_beyond_model(folder):
+    """Quantize a checkpoint, and return the most bytes that were held beside the packed model."""
+    config = gp.hf.GlowplugConfig(quantize="fp8_block")
+    # A first load, of one block, brings in the libraries' code, which counts as resident too.
+    from_pretrained(folder, config, dtype=torch.bfloat16, num_hidden_layers=1)
+    gc.collect()
+    # This resets the high-water mark.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_bytes("VmRSS")
+    model = from_pretrained(folder, config, dtype=torch.bfloat16)
+    packed_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return resident_bytes("VmHWM") - before - packed_bytes
+
+
 @pytest.mark.full
 def test_quantizing_holds_little_more_than_one_dense_block(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24}
@@ -317,15 +332,11 @@ def test_quantizing_holds_little_more_than_one_dense_block(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     del tensors
     block_bytes = sum(p.nbytes for p in shapes.model.layers[0].parameters())
-    config = gp.hf.GlowplugConfig(quantize="fp8_block")
-    gp.hf.load(tmp_path, device="meta")
 
-    # This resets the high-water mark.
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident_bytes("VmRSS")
-    model = from_pretrained(tmp_path, config, dtype=torch.bfloat16)
-    packed_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    beyond_model = resident_bytes("VmHWM") - before - packed_bytes
-    print(f"{packed_bytes >> 20} MiB packed, and {beyond_model >> 20} MiB more at the peak")
+    # In a new process, since memory that other tests have freed would change the peak.
+    program = f"import {__name__} as tests; print(tests.peak_beyond_model({str(tmp_path)!r}))"
+    # With a fixed threshold, glibc returns each freed tensor's memory at once.
+    beyond_model = int(python("-c", program, MALLOC_MMAP_THRESHOLD_=2**17).stdout)
+    print(f"{beyond_model >> 20} MiB beyond the packed model at the peak")
     # Quantizing works in float32, which is also the dtype that `block_bytes` counts in.
     assert beyond_model < 3 * block_bytes

@@ -28,6 +28,7 @@ print(report.compiled, report.cached, sum(not hit for _, hit in events))
 """
 
 
+@pytest.mark.full
 def test_another_process_that_loads_the_model_compiles_nothing(tmp_path, glowplug):
     tiny("gpt_oss").save_pretrained(tmp_path)
     flags = "--target", "sm90", "--quantize", "fp8_block", "--max-tokens", 4, "--json"

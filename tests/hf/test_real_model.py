@@ -33,6 +33,7 @@ def stock(smol):
     return transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
 
 
+@pytest.mark.full
 def test_32_greedy_tokens_are_stock_transformers_alone_and_in_a_padded_batch(stock, tokenizer):
     model = gp.hf.load(SMOL, dtype=torch.float32, device="cpu")
     assert (len(model.glowplug_report.converted), model.glowplug_report.unsupported) == (240, {})

@@ -60,6 +60,7 @@ def test_equal_layers_and_capture_sizes_add_no_binaries():
 
 
 @pytest.mark.triton_version
+@pytest.mark.full
 def test_specs_of_a_model_warm_its_layers(monkeypatch):
     monkeypatch.setattr(compiler, "_builds", {})
     target = gp.Target("unused", 120, 99, 101376)

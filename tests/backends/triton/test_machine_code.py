@@ -119,8 +119,14 @@ def weighted_spec(op, k=4096, **options):
     return gp.MoeSpec(128, k, 768, 8, **options)
 
 
-def quick(target, form, dtype, _, activations):
-    """Every format on the two main targets, and one on each of the others."""
+# An MoE takes twice as long to build as a GEMM, so each of the two main targets has one.
+QUICK_MOE = {("sm90", "nvfp4", "a16"), ("sm120", "mxfp8", "quantized")}
+
+
+def quick(target, form, dtype, op, activations):
+    """A GEMM in every format on the two main targets, and in one on each of the others."""
+    if op == "moe" and (target, form, activations) not in QUICK_MOE:
+        return False
     # The block-scaled path must be among them.
     if (target, form, activations) == ("sm120", "nvfp4", "a16"):
         return False
