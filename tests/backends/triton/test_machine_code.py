@@ -124,7 +124,7 @@ QUICK_MOE = {("sm90", "nvfp4", "a16"), ("sm120", "mxfp8", "quantized")}
 
 
 def quick(target, form, dtype, op, activations):
-    """A GEMM in every format on the two main targets, and in one on each of the others."""
+    """Every format on the two main targets, and one on each of the others."""
     if op == "moe" and (target, form, activations) not in QUICK_MOE:
         return False
     # The block-scaled path must be among them.
