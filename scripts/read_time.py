@@ -146,11 +146,24 @@ def cpu_seconds(folder: Path, case: Case, *, use_transformers: bool) -> float:
     return time.process_time() - start
 
 
+def measure(case: Case, runs: int, use_transformers: bool) -> tuple[list[int], list[float]]:
+    """Return the number of tensors and the median seconds, for the smaller and the larger size."""
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        sizes = {Path(small): case, Path(large): case.grown(GROWTH)}
+        counts = [write_checkpoint(folder, size) for folder, size in sizes.items()]
+        seconds: dict[Path, list[float]] = {folder: [] for folder in sizes}
+        # The sizes take turns, so that a change in the machine's speed affects both.
+        for _ in range(runs):
+            for folder, size in sizes.items():
+                seconds[folder].append(cpu_seconds(folder, size, use_transformers=use_transformers))
+    return counts, [statistics.median(times) for times in seconds.values()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--transformers", action="store_true", help="time all of gp.hf.load")
-    parser.add_argument("--runs", type=int, default=3, help="how often each folder is read")
+    parser.add_argument("--runs", type=int, default=7, help="how often each folder is read")
     arguments = parser.parse_args()
     # Imports and caches of the first load would flatter the ratio.
     with tempfile.TemporaryDirectory() as scratch:
@@ -158,15 +171,7 @@ def main() -> None:
         write_checkpoint(Path(scratch), first)
         cpu_seconds(Path(scratch), first, use_transformers=arguments.transformers)
     for name in arguments.cases:
-        counts, times = [], []
-        for case in (CASES[name], CASES[name].grown(GROWTH)):
-            with tempfile.TemporaryDirectory() as scratch:
-                counts.append(write_checkpoint(Path(scratch), case))
-                runs = [
-                    cpu_seconds(Path(scratch), case, use_transformers=arguments.transformers)
-                    for _ in range(arguments.runs)
-                ]
-            times.append(statistics.median(runs))
+        counts, times = measure(CASES[name], arguments.runs, arguments.transformers)
         print(
             f"{name}: {counts[0]} tensors in {times[0]:.2f} s, {counts[1]} in {times[1]:.2f} s: "
             f"{counts[1] / counts[0]:.1f}x the tensors, {times[1] / times[0]:.1f}x the time",
