@@ -339,4 +339,4 @@ def test_quantizing_holds_little_more_than_one_dense_block(tmp_path):
     beyond_model = int(python("-c", program, MALLOC_MMAP_THRESHOLD_=2**17).stdout)
     print(f"{beyond_model >> 20} MiB beyond the packed model at the peak")
     # Quantizing works in float32, which is also the dtype that `block_bytes` counts in.
-    assert beyond_model < 3 * block_bytes
+    assert beyond_model < block_bytes
