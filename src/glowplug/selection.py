@@ -357,7 +357,7 @@ def _reasons(rejected: Mapping[str, str]) -> str:
 
 
 def describe_slow_fallback(selection: Selection) -> str | None:
-    """Return the words that follow a layer's name if it has fallen back to a slow back end."""
+    """Return "runs on the slow ... back end" with the reasons, or None if it does not."""
     if selection.rejected and get_backend(selection.backend).is_slow_for(selection.spec):
         return f"runs on the slow {selection.backend} back end. {_reasons(selection.rejected)}"
     return None
