@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,19 +28,13 @@ from glowplug.weights.job import ReloadJob, Rename
 from glowplug.weights.names import DEFAULT_FUSED_NAMES, NameIndex
 from glowplug.weights.observing import notify_observer
 from glowplug.weights.report import ReloadReport, summary_of
+from glowplug.weights.versions import count_reload, weights_version
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class _ModelState:
-    """What all managers of one model share."""
-
-    version: int = 0
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-
-_model_states: "WeakKeyDictionary[nn.Module, _ModelState]" = WeakKeyDictionary()
+# All managers of one model share its lock.
+_locks: "WeakKeyDictionary[nn.Module, threading.Lock]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +95,9 @@ class WeightManager:
         self._ignore = _check_strings("ignore", ignore)
         self._group = group
         self._shard = _check_shard(shard, RankGroup(group))
-        self._state = _model_states.setdefault(self.model, _ModelState())
+        self._lock = _locks.setdefault(self.model, threading.Lock())
+        # The count starts here.
+        weights_version(self.model)
 
     @property
     def version(self) -> int:
@@ -109,7 +105,7 @@ class WeightManager:
 
         Reloads by other managers count too, if they are of this model or of any part of it.
         """
-        return self._state.version
+        return weights_version(self.model)
 
     def reload(
         self,
@@ -180,7 +176,7 @@ class WeightManager:
             shard=self._shard, partial=request.partial, device=request.device, fused=self._fused
         )
         # New storage must be ordinary tensors, even if the caller is in inference mode.
-        with self._state.lock, torch.inference_mode(False), torch.no_grad():
+        with self._lock, torch.inference_mode(False), torch.no_grad():
             with ranks.together():
                 self._check_request(request, ranks)
                 index = NameIndex(self.model, self._fused, fills_meta=request.device is not None)
@@ -202,7 +198,7 @@ class WeightManager:
             job.validate()
             self._write(job, index, ranks, backup=request.backup)
             set_reload_error(self.model, None)
-            self._increment_versions()
+            count_reload(self.model)
             job.report.version = self.version
             job.report.seconds = time.perf_counter() - start_time
         return job.report
@@ -270,13 +266,6 @@ class WeightManager:
         if is_restored and earlier_error is None:
             return f"{failure}; the old weights were restored"
         return mixed_weights
-
-    def _increment_versions(self) -> None:
-        """Count the reload for every managed model that shares a module with this one."""
-        own_modules = set(self.model.modules())
-        for model, state in list(_model_states.items()):
-            if not own_modules.isdisjoint(model.modules()):
-                state.version += 1
 
     def _all_tensors(self) -> Iterator[Tensor]:
         for module in self.model.modules():
