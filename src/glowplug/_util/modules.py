@@ -76,3 +76,25 @@ def back_up_tensors(tensors: Iterable[Tensor]) -> Callable[[], None]:
                 tensor.copy_(copy)
 
     return restore
+
+
+def copy_module(
+    module: nn.Module, copy_tensor: Callable[[str, Tensor], Tensor], prefix: str = ""
+) -> nn.Module:
+    """Return a copy that can be changed, with the tensors that `copy_tensor(name, tensor)` makes.
+
+    `deepcopy` would follow hooks into the state of FSDP, which refuses to be copied.
+    """
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = value.copy() if isinstance(value, list | dict | set) else value
+    for name, tensor in own_tensors(module):
+        values = copy_tensor(prefix + name, tensor)
+        if name in module._parameters:
+            twin._parameters[name] = nn.Parameter(values, requires_grad=False)
+        else:
+            twin._buffers[name] = values
+    for name, child in module._modules.items():
+        if child is not None:
+            twin._modules[name] = copy_module(child, copy_tensor, f"{prefix}{name}.")
+    return twin

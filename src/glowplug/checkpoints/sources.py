@@ -14,6 +14,7 @@ from glowplug._util.files import find_file, read_mapping
 from glowplug._util.garbage import postponing_full_collections
 from glowplug._util.modules import is_dtensor
 from glowplug._util.schema import convert
+from glowplug.checkpoints.gathering import Gatherer
 from glowplug.checkpoints.safetensors_file import SafetensorsFile
 from glowplug.checkpoints.suffixes import GPT_OSS_VALUES, VALUES
 
@@ -30,6 +31,11 @@ _PathLike = str | os.PathLike[str]
 # Takes a source's name and tensor. Says whether loading may overwrite that tensor before it is
 # read, because it shares memory with the model.
 OverlapTest = Callable[[str, Tensor], bool]
+
+
+def never_overwritten(name: str, tensor: Tensor) -> bool:
+    """The `OverlapTest` for tensors that are known to be safe."""
+    return False
 
 
 class Source(Protocol):
@@ -54,20 +60,23 @@ class Source(Protocol):
         ...
 
 
-def open_source(source: Any, is_overwritten: OverlapTest) -> Source:
+def open_source(source: Any, is_overwritten: OverlapTest, gatherer: Gatherer) -> Source:
     """Wrap a path, a list of files, a mapping, or an iterable of `(name, tensor)` pairs."""
     if isinstance(source, FileSource):
         return source
-    if isinstance(source, str | os.PathLike) or _is_list_of_paths(source):
+    if is_path_source(source):
         return FileSource(source)
     if not hasattr(source, "keys") and isinstance(source, Iterable):
         source = _collect_pairs(source)
     if not (hasattr(source, "keys") and hasattr(source, "__getitem__")):
         raise TypeError(f"the source must be a mapping or a path, got {type(source).__name__}")
-    return MappingSource(source, is_overwritten)
+    return MappingSource(source, is_overwritten, gatherer)
 
 
-def _is_list_of_paths(source: Any) -> bool:
+def is_path_source(source: Any) -> bool:
+    """Whether a source is a path, or a list of paths."""
+    if isinstance(source, str | os.PathLike):
+        return True
     if not isinstance(source, list | tuple) or not source:
         return False
     return all(isinstance(each, str | os.PathLike) for each in source)
@@ -87,20 +96,31 @@ def check_castable(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} must be {dtype_name(dtype)}, got {dtype_name(tensor.dtype)}")
 
 
+def check_pair(pair: Any) -> tuple[str, Any]:
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+        raise TypeError(f"the source must give (name, tensor) pairs, got {type(pair).__name__}")
+    return pair[0], pair[1]
+
+
+def check_source_tensor(name: str, tensor: Any) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be an ordinary dense tensor")
+    return tensor
+
+
 def _collect_pairs(pairs: Iterable[Any]) -> dict[str, Any]:
     """Gather pairs in a dict, since an iterator gives them only once."""
     tensors = {}
     for pair in pairs:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise TypeError(f"the source must give (name, tensor) pairs, got {type(pair).__name__}")
-        name, tensor = pair
+        name, tensor = check_pair(pair)
         if name in tensors:
             raise ValueError(f"the source gives {name} twice")
-        # An iterator may give all its tensors in one buffer, so they are copied. Parameters need
-        # no copy, and whatever else is no plain tensor is checked when it is read.
-        may_be_reused = not isinstance(pairs, Sequence) and type(tensor) is Tensor
-        if may_be_reused and not tensor.is_meta:
-            tensor = tensor.to("cpu", copy=True)
+        # An iterator may give all its tensors in one buffer, or change a parameter once it has
+        # given it, as one does that merges an adapter. Other objects are refused later.
+        if not isinstance(pairs, Sequence) and isinstance(tensor, Tensor) and not tensor.is_meta:
+            tensor = tensor.clone() if is_dtensor(tensor) else tensor.to("cpu", copy=True)
         tensors[name] = tensor
     return tensors
 
@@ -110,22 +130,30 @@ class MappingSource:
 
     config = None
 
-    def __init__(self, tensors: Mapping[str, Any], is_overwritten: OverlapTest) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Any], is_overwritten: OverlapTest, gatherer: Gatherer
+    ) -> None:
         self.names: Sequence[str] = list(tensors.keys())
-        self.in_memory = type(tensors) in (dict, OrderedDict)
+        self._is_plain_dict = type(tensors) in (dict, OrderedDict)
+        self.in_memory = self._is_plain_dict and not any(map(is_dtensor, tensors.values()))
         self._tensors = tensors
         self._is_overwritten = is_overwritten
+        self._gatherer = gatherer
         # Of the tensors that share memory with the model.
         self._host_copies: dict[str, Tensor] = {}
         for name in self.names:
             if not isinstance(name, str):
                 raise TypeError(f"the source's names must be strings, got {name!r:.60}")
+        if self._is_plain_dict and not self.in_memory:
+            gatherer.find_ties(tensors)
 
     def read(self, names: Sequence[str], for_validation: bool = False) -> dict[str, Tensor]:
         tensors = {}
         for name in names:
             tensor = self._get(name)
-            if not self.in_memory and name != names[-1]:
+            if is_dtensor(tensor):
+                tensor = self._gatherer.read(name, tensor, for_validation=for_validation)
+            elif not self._is_plain_dict and name != names[-1]:
                 # The mapping may make the next tensor in the same buffer.
                 tensor = tensor.clone()
             tensors[name] = tensor
@@ -134,14 +162,8 @@ class MappingSource:
     def _get(self, name: str) -> Tensor:
         if name in self._host_copies:
             return self._host_copies[name]
-        tensor = self._tensors[name]
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if is_dtensor(tensor):
-            raise TypeError(f"{name} is a DTensor; give its full_tensor() or to_local()")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"{name} must be an ordinary dense tensor")
-        if self._is_overwritten(name, tensor):
+        tensor = check_source_tensor(name, self._tensors[name])
+        if not is_dtensor(tensor) and self._is_overwritten(name, tensor):
             tensor = tensor.to("cpu", copy=True)
             self._host_copies[name] = tensor
         return tensor
@@ -159,6 +181,9 @@ class FileSource:
     the same name, the later one counts, as in transformers.
 
     Each header is parsed once, and nothing that has been read stays in memory.
+
+    Attributes:
+        folder: Where the config is.
     """
 
     in_memory = False
@@ -199,7 +224,8 @@ class FileSource:
 
     def _add_location(self, location: Path) -> None:
         is_folder = os.path.isdir(location)
-        self.config = _read_quantization_config(location if is_folder else location.parent)
+        self.folder = location if is_folder else location.parent
+        self.config = _read_quantization_config(self.folder)
         for path in _find_weight_files(location) if is_folder else [location]:
             if _is_index(path):
                 self._add_index(path)
@@ -209,7 +235,8 @@ class FileSource:
     def _add_list(self, paths: Sequence[Path]) -> None:
         if not paths:
             raise ValueError("the list of safetensors files is empty")
-        self.config = _read_quantization_config(paths[0].parent)
+        self.folder = paths[0].parent
+        self.config = _read_quantization_config(self.folder)
         for path in paths:
             file = SafetensorsFile(path)
             self._file_of_name |= dict.fromkeys(file.names, file)

@@ -118,6 +118,7 @@ def fill_model(
     may_fuse = settings.fuse and request.device.type != "cpu" and request.own_attention is None
     fuses_norms = may_fuse and find_family(text_decoder(model)) is not None
     float32_paths = stock_rules.keep_in_float32(model, settings.dtype, fuses_norms=fuses_norms)
+    declared_ties = dict(model.all_tied_weights_keys)
     stock_rules.tie_weights(model, contents.source, contents.dense_names, contents.present_names)
     if source is not None:
         stock_rules.compute_optional_tensors(model, contents.present_names, request.device)
@@ -131,6 +132,7 @@ def fill_model(
         with stock_rules.making_new_heads(model, contents.present_names, request.device) as made:
             _read_weights(model, request, source, rename, contents.quantized_paths, report)
         report.initialized = made
+        stock_rules.tie_quantized_layers(model, declared_ties)
         _log_mismatches(request.name, report)
     if config.strict:
         forbid_slow_backends(request.name, model)

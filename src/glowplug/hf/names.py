@@ -8,12 +8,14 @@ import copy
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
+    GroupWeightRename,
     MergeModulelist,
     WeightConverter,
     WeightRenaming,
@@ -23,6 +25,7 @@ from transformers.core_model_loading import (
 
 from glowplug.checkpoints.sources import Source
 from glowplug.checkpoints.suffixes import SUFFIXES
+from glowplug.hf.config_check import check_same_computation
 from glowplug.hf.converted_source import Conversion, ConvertedSource, ModelRecipe
 from glowplug.layers import Linear, MoE
 from glowplug.weights.expert_stacks import PROJECTIONS_OF_STACK
@@ -104,6 +107,22 @@ class Renamer:
         """Whether the model, were it dense, would have a tensor of this name."""
         return name in self._rules.own_names
 
+    def check_config(self, folder: Path) -> None:
+        """Raise `ValueError` if the folder's config is of a model that computes differently."""
+        check_same_computation(folder, self._recipe.config)
+
+    def depends_on_other_names(self, name: str) -> bool:
+        """Whether `convert_source` may change the tensor or its name. A stream holds those back."""
+        conversion = self._rules.match(name).conversion
+        if conversion is not None:
+            return not self._is_for_moe_layer(conversion)
+        return self._rules.is_in_group_of_renamings(name)
+
+    def _is_for_moe_layer(self, conversion: Conversion) -> bool:
+        """Whether it only stacks experts, which a `MoE` takes one by one."""
+        is_on_glowplug = conversion.target.rpartition(".")[0] in self._moe_paths
+        return is_on_glowplug and _stacks_experts(conversion)
+
     def convert_source(self, source: Source, *, stack_experts: bool = True) -> Source:
         """Return `source`, with the tensors that need more than this function's names converted.
 
@@ -122,12 +141,10 @@ class Renamer:
                 continue
             match = rules.match(name)
             conversion = match.conversion
-            if conversion is not None and _stacks_experts(conversion):
-                is_on_glowplug = conversion.target.rpartition(".")[0] in self._moe_paths
-                if is_on_glowplug or not stack_experts:
-                    continue
             if conversion is not None:
-                conversions[name] = conversion
+                is_left_apart = not stack_experts and _stacks_experts(conversion)
+                if not (is_left_apart or self._is_for_moe_layer(conversion)):
+                    conversions[name] = conversion
             elif match.is_placed and not is_state_dict and self(name) not in (match.name, None):
                 aliases[match.name] = name
         if not conversions and not aliases:
@@ -155,6 +172,15 @@ class _Rules:
 
     def used_renamings(self) -> list[Any]:
         return [each for each in self._renamings if each.was_used()]
+
+    def is_in_group_of_renamings(self, name: str) -> bool:
+        """Such a group applies only if the checkpoint has the first of its names."""
+        for renaming in self._renamings:
+            if not isinstance(renaming, GroupWeightRename):
+                name, _ = renaming.rename_source_key(name)
+            elif renaming._scoped_match(name) is not None:
+                return True
+        return False
 
     def restarted(self) -> Self:
         """Return the same rules as they were before they saw any name."""

@@ -11,11 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from glowplug.checkpoints.sources import SOURCE_FLOATS, Source
+from glowplug.layers import Linear
 from glowplug.layers.base import Layer
 
 # A bias that only chooses among experts. Its entries differ by less than bfloat16 can tell, and
 # not every model lists it among the tensors to keep in float32.
 _ROUTING_BIAS = r"\.(e_score_correction|expert)_bias$"
+# A multiple of every format's block of rows.
+_ROWS_COMPARED = 1024
+# Relative to the values. FP4 errs by about 0.1, and unrelated tables differ by more than 1.
+_MAX_QUANTIZATION_ERROR = 0.25
 
 
 def keep_in_float32(model: Any, dtype: torch.dtype, *, fuses_norms: bool) -> set[str]:
@@ -56,6 +61,39 @@ def tie_weights(
             # One of them is quantized, and so has values of its own.
             del model.all_tied_weights_keys[name]
     model.tie_weights(recompute_mapping=False)
+
+
+def tie_quantized_layers(model: Any, declared_ties: Mapping[str, str]) -> None:
+    """Have reloads tie a head that was stored quantized to its embedding, as the trainer does.
+
+    A config may declare a tie that the checkpoint does not have, so the values must agree too.
+
+    Args:
+        model: The model, with its weights.
+        declared_ties: For each name of a tied weight, the name of its origin.
+    """
+    ties = dict(vars(model).get("glowplug_ties", {}))
+    modules = dict(model.named_modules(remove_duplicate=False))
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, origin in declared_ties.items():
+        path = name.removesuffix(".weight")
+        layer, table = modules.get(path), parameters.get(origin)
+        if path in ties or not isinstance(layer, Linear) or table is None:
+            continue
+        if _is_quantized_from(layer, table):
+            ties[path] = origin
+    if ties:
+        model.glowplug_ties = ties
+
+
+def _is_quantized_from(layer: Linear, table: Tensor) -> bool:
+    """Compare the first rows. A table that the layer was not made from is far from them."""
+    if table.is_meta or layer.weight_shapes["weight"] != table.shape:
+        return False
+    rows = slice(0, min(len(table), _ROWS_COMPARED))
+    expected = table.detach()[rows].float()
+    found = layer.unpack()["weight"].rows(rows).dequantize().float()
+    return bool((found - expected).norm() <= _MAX_QUANTIZATION_ERROR * expected.norm())
 
 
 def compute_optional_tensors(model: Any, present: set[str], device: torch.device) -> None:

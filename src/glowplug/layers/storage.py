@@ -7,6 +7,8 @@ that any layer refuses leaves the whole model unchanged.
 2. Stage: `LayerStorage.stage_weights` validates the tensors of those names. It changes nothing.
 3. Commit: `StagedUpdate.commit` writes them into the storage that CUDA graphs point to.
 
+A streamed update stages and commits each layer as soon as its `Checklist` is complete.
+
 `LayerStorage.export_weights` goes the other way. `StatefulLayer` and `WeightedLayer` implement the
 contract, so a layer that derives from either can be reloaded with no code of its own.
 """
@@ -44,6 +46,36 @@ WHOLE_LAYER = Part("")
 STATE_DICT = Part("state dict")
 
 
+class Checklist:
+    """Follows the arrival of one layer's tensors in a stream. Each call takes constant time.
+
+    As it stands it is never complete, so the layer is staged when the stream has ended.
+    """
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the tensors that the layer `needs` have all arrived."""
+        return False
+
+    def add(self, part: Part, suffix: str, dtype: torch.dtype) -> None:
+        """Note that a tensor has arrived."""
+
+    def needs(self, part: Part, suffix: str) -> bool:
+        """Whether a tensor that has arrived is one of those that make the layer complete.
+
+        The others, and any that come afterwards, are validated when the stream has ended.
+        """
+        return True
+
+    def takes_later(self, suffix: str) -> bool:
+        """Whether such a tensor, though not needed, is then written too."""
+        return False
+
+    def skips(self, part: Part) -> bool:
+        """Whether the part's tensors are of no use to the layer, as another rank's experts are."""
+        return False
+
+
 @dataclass(frozen=True)
 class StorageDescription:
     """The checkpoint names that belong to a layer. All are full dotted names.
@@ -59,6 +91,7 @@ class StorageDescription:
         state_dicts: Names under which the layer takes its own state dict, as `STATE_DICT`.
         optional_buffers: Those of the layer's buffers that even a full reload may leave out, such
             as calibrated scales. A failed reload always restores them, so they must be small.
+        make_checklist: Returns a new `Checklist` for the layer.
     """
 
     tensors: Mapping[str, Part] = field(default_factory=dict)
@@ -66,6 +99,7 @@ class StorageDescription:
     expert_groups: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     state_dicts: Sequence[str] = ()
     optional_buffers: Sequence[str] = ()
+    make_checklist: Callable[[], Checklist] = Checklist
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from glowplug.checkpoints.gathering import may_stand_in_for
 from glowplug.checkpoints.sources import SOURCE_FLOATS, Source
-from glowplug.layers.storage import leaf_of
 from glowplug.parallel.collectives import broadcast_tensors
 from glowplug.parallel.ranks import RankGroup
 
@@ -43,9 +43,8 @@ class BroadcastSource:
 
 
 def _stand_in_for(name: str, tensor: Tensor) -> Tensor:
-    """Validation needs all of a scale, but of a matrix only one number, which is cheap to send."""
-    leaf = leaf_of(name)
-    if tensor.ndim < 2 or tensor.numel() == 0 or "scale" in leaf or "zero_point" in leaf:
+    """Of a matrix, validation needs only one number, which is cheap to send."""
+    if not may_stand_in_for(name, tensor):
         return tensor
     if tensor.dtype not in SOURCE_FLOATS:
         return tensor.new_zeros(()).expand(tensor.shape)

@@ -1,10 +1,8 @@
 """One reload: match the names, validate every layer, and only then write each in turn."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 
-import torch
 from torch import Tensor
 
 from glowplug._util.modules import back_up_tensors
@@ -12,17 +10,12 @@ from glowplug.checkpoints.producers import read_quantization
 from glowplug.checkpoints.schemes import Quantization
 from glowplug.checkpoints.sources import Source
 from glowplug.errors import UnknownNamesError
-from glowplug.jit.runtime import runtime_for
-from glowplug.layers.storage import WHOLE_LAYER, CheckpointModule, LoadOptions, Part, StagedUpdate
+from glowplug.layers.storage import WHOLE_LAYER, StagedUpdate
 from glowplug.parallel.ranks import RankGroup
-from glowplug.weights.dequantizing import dequantized
-from glowplug.weights.expert_stacks import StackLayout, join_experts
-from glowplug.weights.names import TIED_TABLE, Destination, NameIndex
+from glowplug.weights.names import Destination, NameIndex
+from glowplug.weights.naming import Rename
 from glowplug.weights.report import ReloadReport
-from glowplug.weights.tensors import TensorStager
-
-# Turns a source's name into the model's, or into None to skip it.
-Rename = Callable[[str], str | None]
+from glowplug.weights.targets import TargetStager, add_to_report, prefix_of
 
 # How much an error message shows of a list of names.
 _MAX_NAMES_SHOWN = 5
@@ -35,6 +28,12 @@ class ReloadJob:
     Ranks may hold different layers. All of them still go through the targets of all ranks in one
     order, since reading the source and failing together are collective operations.
 
+    Args:
+        stager: Has the model's targets, and the options.
+        source: The new weights.
+        ranks: The ranks that reload together.
+        written_paths: Targets that a stream has written already, and that the source may lack.
+
     Attributes:
         report: What has been done so far.
         has_written: A write may have happened, on this rank or another.
@@ -43,20 +42,19 @@ class ReloadJob:
     def __init__(
         self,
         *,
-        index: NameIndex,
+        stager: TargetStager,
         source: Source,
         ranks: RankGroup,
-        options: LoadOptions,
-        may_replace: bool,
+        written_paths: Collection[str] = (),
     ) -> None:
         self.report = ReloadReport()
         self.has_written = False
-        self._index = index
+        self._stager = stager
+        self._index = index = stager.index
+        self._options = stager.options
         self._source = source
         self._ranks = ranks
-        self._options = options
-        self._may_replace = may_replace
-        self._tensor_stager = TensorStager(options)
+        self._written_paths = written_paths
 
         # Set by `match`.
         self._quantization: Quantization | None = None
@@ -78,16 +76,16 @@ class ReloadJob:
 
     # Matching names
 
-    def match(self, rename: Rename, ignore: Sequence[str]) -> None:
+    def match(self, rename: Rename) -> None:
         """Find the target of each of the source's names. Refuse names that no rank knows."""
         with self._ranks.together():
             if self._source.config is not None:
                 self._quantization = read_quantization(self._source.config)
-            model_names = _rename_all(self._source.names, rename, ignore)
+            model_names = _rename_all(self._source.names, rename)
             for name, destination in self._index.find_destinations(model_names):
                 self._destinations[destination.path][name] = destination
             self._match_config_patterns()
-        for path in self._index.adapter_paths:
+        for path in self._index.adapter_paths.union(self._written_paths):
             if not self._destinations[path]:
                 del self._destinations[path]
         self._agree_on_names_by_path()
@@ -104,7 +102,7 @@ class ReloadJob:
         if self._quantization is None:
             return
         prefixes = {
-            _prefix_of(name, destination.suffix): None
+            prefix_of(name, destination.suffix): None
             for destinations in self._destinations.values()
             for name, destination in destinations.items()
             if destination.suffix or destination.part != WHOLE_LAYER
@@ -132,14 +130,8 @@ class ReloadJob:
         unknown = [
             name for name in self._unclaimed_names if not self._index.may_ignore(model_names[name])
         ]
-        if not unknown:
-            return
-        message = f"the model has no place for {_list_names(unknown)}"
-        first_name = model_names[unknown[0]][:_MAX_NAME_LENGTH]
-        similar = get_close_matches(first_name, list(self._index.targets), n=1)
-        if similar:
-            message += f"; it has {similar[0]!r}"
-        raise UnknownNamesError(message)
+        if unknown:
+            raise unknown_names_error(self._index, unknown, model_names[unknown[0]])
 
     # Validating
 
@@ -213,8 +205,8 @@ class ReloadJob:
             if backup:
                 self._back_up(path)
             self.has_written = True
-            update.commit()
-            self._add_to_report(path, update)
+            self._stager.commit(path, update)
+            add_to_report(self.report, path, update)
 
     def _back_up(self, path: str) -> None:
         target = self._index.targets[path]
@@ -229,14 +221,6 @@ class ReloadJob:
             restore_target = self._restore_functions.pop()
             restore_target()
 
-    def _add_to_report(self, path: str, update: StagedUpdate) -> None:
-        if not update.needs_new_storage:
-            self.report.reused += 1
-            return
-        self.report.replaced += 1
-        reason = "it had no storage" if update.allocates else str(update.mismatch)
-        self.report.reasons[path] = reason
-
     # Staging one target
 
     @property
@@ -250,98 +234,29 @@ class ReloadJob:
         return self._source.read(names, for_validation=for_validation)
 
     def _stage(self, path: str, tensors: Mapping[str, Tensor]) -> StagedUpdate:
-        target = self._index.targets[path]
-        modules = self._group_by_part(path, tensors)
-        if TIED_TABLE in modules:
-            table = dequantized(modules.pop(TIED_TABLE))
-            modules.setdefault(WHOLE_LAYER, table).tensors.update(table.tensors)
-        update: StagedUpdate
-        if isinstance(target, Tensor):
-            layout = self._index.stack_layouts.get(path, StackLayout())
-            given = modules.get(WHOLE_LAYER)
-            if given is None and modules:
-                given = join_experts(path, target, modules, layout)
-            update = self._tensor_stager.stage(path, target, given, layout)
-        else:
-            update = target.stage_weights(path, modules, self._options)
-
-        target_name = path or "the layer"
-        if update.mismatch and not (self._may_replace or update.allocates):
-            raise ValueError(
-                f"{target_name} cannot be reloaded in place: {update.mismatch}. With "
-                "replace=True it gets new storage, and graphs must be captured again"
-            )
-        _check_meta_devices(target_name, update.device, tensors)
-        return update
-
-    def _group_by_part(
-        self, path: str, tensors: Mapping[str, Tensor]
-    ) -> dict[Part, CheckpointModule]:
-        modules: dict[Part, CheckpointModule] = {}
-        for name, tensor in tensors.items():
-            destination = self._destinations[path].get(name)
-            if destination is None:
-                # Only another rank takes this name for this target.
-                continue
-            _, part, suffix = destination
-            module = modules.get(part)
-            if module is None:
-                module = CheckpointModule(_prefix_of(name, suffix), {}, self._quantization)
-                modules[part] = module
-            if suffix not in module.tensors:
-                module.tensors[suffix] = tensor
-            elif not _are_equal(module.tensors[suffix], tensor):
-                raise ValueError(
-                    f"{module.name(suffix)} and {name} differ, but are one tensor in the model"
-                )
-        return modules
+        return self._stager.stage(path, self._destinations[path], tensors, self._quantization)
 
 
-def _rename_all(names: Sequence[str], rename: Rename, ignore: Sequence[str]) -> dict[str, str]:
+def _rename_all(names: Sequence[str], rename: Rename) -> dict[str, str]:
     """Return what the model calls each of the source's names that is not to be skipped."""
-    ignored = {name for pattern in ignore for name in names if fnmatchcase(name, pattern)}
     model_names = {}
     for name in names:
-        if name in ignored:
-            continue
         model_name = rename(name)
         if model_name is not None:
             model_names[name] = model_name
     return model_names
 
 
-def _prefix_of(name: str, suffix: str) -> str:
-    """Return a name without its suffix. The root module's `weight` has the suffix `.weight`."""
-    if f".{name}" == suffix:
-        return ""
-    return name.removesuffix(suffix).removesuffix(".")
-
-
-def _check_meta_devices(
-    target_name: str, device: torch.device, tensors: Mapping[str, Tensor]
-) -> None:
-    """Refuse to copy from the meta device, or to lose values by copying to it."""
-    if device.type != "meta":
-        for name, tensor in tensors.items():
-            if tensor.is_meta:
-                raise ValueError(f"{name} is on the meta device, so it has no values")
-        return
-    has_values = not all(tensor.is_meta for tensor in tensors.values())
-    # Under `offline` the meta device stands for a GPU, and takes real tensors.
-    if has_values and runtime_for(device) is None:
-        raise ValueError(f"{target_name} is on the meta device; use load()")
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    if first is second:
-        return True
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    if first.is_meta or second.is_meta:
-        return True
-    if first.data_ptr() == second.data_ptr() and first.stride() == second.stride():
-        return True
-    return torch.equal(first, second.to(first.device))
+def unknown_names_error(
+    index: NameIndex, names: Sequence[str], first_model_name: str
+) -> UnknownNamesError:
+    """Return the error for a source's `names`. The model would call the first as given."""
+    message = f"the model has no place for {_list_names(names)}"
+    if ".lora_" in first_model_name:
+        message += "; to have adapters merged, give the PEFT model itself as the source"
+    elif similar := get_close_matches(first_model_name[:_MAX_NAME_LENGTH], index.targets, n=1):
+        message += f"; it has {similar[0]!r}"
+    return UnknownNamesError(message)
 
 
 def _list_names(names: Sequence[str]) -> str:

@@ -1,11 +1,11 @@
 """`WeightManager`: reloading a model's weights under captured CUDA graphs."""
 
-import functools
 import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,35 +16,56 @@ from glowplug._util.checks import check_count, check_device, check_flag
 from glowplug._util.files import check_table
 from glowplug._util.garbage import postponing_full_collections
 from glowplug._util.messages import with_printable_errors
-from glowplug._util.modules import is_dtensor, own_tensors
-from glowplug.checkpoints.sources import OverlapTest, Source, open_source
+from glowplug._util.modules import is_dtensor
+from glowplug.checkpoints.gathering import Gatherer
+from glowplug.checkpoints.sources import OverlapTest, Source, never_overwritten, open_source
 from glowplug.errors import ReloadError
 from glowplug.layers.storage import LoadOptions
 from glowplug.parallel.ranks import RankGroup, devices_of
 from glowplug.parallel.shards import Shard
 from glowplug.weights.broadcast import BroadcastSource
-from glowplug.weights.failure import get_reload_error, set_reload_error
-from glowplug.weights.job import ReloadJob, Rename
+from glowplug.weights.failure import get_reload_error
+from glowplug.weights.guard import WriteGuard, all_tensors, synchronize
+from glowplug.weights.job import ReloadJob
 from glowplug.weights.names import DEFAULT_FUSED_NAMES, NameIndex
+from glowplug.weights.naming import Rename, SourceNaming
 from glowplug.weights.observing import notify_observer
 from glowplug.weights.report import ReloadReport, summary_of
-from glowplug.weights.versions import count_reload, weights_version
+from glowplug.weights.stream import StreamWriter
+from glowplug.weights.targets import TargetStager
+from glowplug.weights.trainers import open_trainer
+from glowplug.weights.update import BucketReceiver, WeightUpdate
+from glowplug.weights.versions import weights_version
 
 logger = logging.getLogger(__name__)
 
 
-# All managers of one model share its lock.
-_locks: "WeakKeyDictionary[nn.Module, threading.Lock]" = WeakKeyDictionary()
+_NO_DTENSORS_WITH_GROUP = (
+    "which only all its ranks together can read, and with a group only the rank src reads. Give "
+    "the source on every rank, to a manager that has no group"
+)
+
+
+@dataclass
+class _ModelState:
+    """What all managers of one model share."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    has_open_update: bool = False
+
+
+_model_states: "WeakKeyDictionary[nn.Module, _ModelState]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Request:
-    """The arguments of `reload` or `load`, other than the source. They are not checked yet."""
+    """The options of `reload`, `updating` or `load`. They are not checked yet."""
 
     src: int
     partial: bool = False
     replace: bool = False
     backup: bool = False
+    check_config: bool = False
     device: torch.device | None = None
 
 
@@ -53,7 +74,7 @@ class WeightManager:
 
     Addresses stay the same and nothing compiles, so captured CUDA graphs stay valid. The source
     may be a quantized checkpoint, a state dict, or a trainer's dense weights, which are quantized
-    to each layer's format on the way.
+    to each layer's format on the way. `reload` takes it whole, and `updating` in buckets.
 
     Args:
         model: Any torch module. It may mix Glowplug's layers with ordinary parameters and buffers.
@@ -95,7 +116,7 @@ class WeightManager:
         self._ignore = _check_strings("ignore", ignore)
         self._group = group
         self._shard = _check_shard(shard, RankGroup(group))
-        self._lock = _locks.setdefault(self.model, threading.Lock())
+        self._state = _model_states.setdefault(self.model, _ModelState())
         # The count starts here.
         weights_version(self.model)
 
@@ -115,33 +136,87 @@ class WeightManager:
         replace: bool = False,
         backup: bool = False,
         src: int = 0,
+        check_config: bool = True,
     ) -> ReloadReport:
         """Validate all of `source`, and then write it a layer at a time.
 
-        It waits for all work that is queued on the model's devices. No other thread may call the
-        model meanwhile. With a `group`, every rank must call this, and all raise if one does.
+        It waits for all work that is queued on the model's devices, and the model refuses calls
+        while it writes. With a `group`, every rank must call this, and all raise if one does.
 
         Args:
             source: A mapping of checkpoint names to tensors, an iterable of such pairs, a
-                safetensors file or index, a folder of them, or a list of safetensors files.
+                trainer's model, a safetensors file or index, a folder of them, or a list of
+                safetensors files. A PEFT model's adapters are merged. DTensors are gathered, so
+                all their ranks must call this.
             partial: Allow a subset of the model's weights.
             replace: Give new storage to a layer whose old one cannot hold the weights. The report
                 then says that CUDA graphs must be captured again.
             backup: Keep the old values in host memory, to restore them if the source fails midway.
             src: The rank within `group` that has the source. The others' is not looked at.
+            check_config: Refuse files whose `config.json` differs from a transformers model's own
+                in what the model computes.
 
         Returns:
             What was written, and whether captured CUDA graphs are still valid.
 
         Raises:
             TypeError, ValueError: The source does not fit the model, which is unchanged.
+            RuntimeError: Another thread is running the model, which is unchanged.
             ReloadError: The reload failed after the first write. Unless a backup was restored,
                 the model raises this too until a full reload succeeds.
         """
-        request = _Request(src=src, partial=partial, replace=replace, backup=backup)
+        request = _Request(
+            src=src, partial=partial, replace=replace, backup=backup, check_config=check_config
+        )
         report = self._run(source, request)
         logger.info("Reloaded the weights of %s, %s", type(self.model).__name__, summary_of(report))
         return report
+
+    @contextmanager
+    def updating(self, *, partial: bool = False, src: int = 0) -> Iterator[WeightUpdate]:
+        """Make one reload of tensors that arrive in any order and in any buckets.
+
+        ```python
+        with manager.updating() as update:
+            for bucket in buckets:
+                update.add(bucket)
+        ```
+
+        Each layer is written as soon as its tensors are there, so a failure cannot be undone. The
+        model refuses calls during the block.
+
+        Args:
+            partial: Allow a subset of the model's weights.
+            src: The rank within `group` that has the buckets.
+
+        Raises:
+            TypeError, ValueError: The stream does not fit the model, and nothing has been written.
+            RuntimeError: Another thread is running the model, which is unchanged.
+            ReloadError: The block failed after the first write, or left out some weights. The
+                model raises this too until a full update or reload succeeds.
+        """
+        start_time = time.perf_counter()
+        request = _Request(src=src, partial=partial)
+        ranks = RankGroup(self._group, devices_of(self.model))
+        with self._exclusively(is_update=True):
+            with ranks.together():
+                stager = self._make_stager(request, ranks)
+                guard = WriteGuard(self.model, stager.index)
+            if len(set(ranks.gather(src))) > 1:
+                raise ValueError("all ranks must give the same src")
+            receiver = self._make_receiver(stager, ranks, src)
+            update = WeightUpdate(receiver)
+            with guard.writing(ranks, has_written=lambda: receiver.has_written):
+                try:
+                    yield update
+                    report = receiver.finish()
+                except BaseException as error:
+                    receiver.abort(error)
+                    raise
+                finally:
+                    receiver.close()
+            update.report = self._complete(report, start_time)
+        logger.info("Updated the weights of %s, %s", type(self.model).__name__, summary_of(report))
 
     def load(self, source: Any, device: torch.device | str | int, *, src: int = 0) -> ReloadReport:
         """Fill a model that was built on the meta device, and give it storage on `device`.
@@ -172,120 +247,101 @@ class WeightManager:
         start_time = time.perf_counter()
         devices = devices_of(self.model) if request.device is None else [request.device]
         ranks = RankGroup(self._group, devices)
+        gatherer = _make_gatherer(ranks)
+        # New storage must be ordinary tensors, even if the caller is in inference mode.
+        with self._exclusively(), torch.inference_mode(False), torch.no_grad():
+            with ranks.together():
+                stager = self._make_stager(request, ranks)
+                naming = self._make_naming(stager.index)
+                own_source = None
+                if ranks.rank == request.src:
+                    own_source = self._open(source, stager.index, naming, gatherer)
+                    if request.check_config:
+                        naming.check_config(own_source)
+                    own_source = naming.convert(own_source)
+            job = ReloadJob(
+                stager=stager, source=_share_source(own_source, request, ranks), ranks=ranks
+            )
+            job.match(naming.model_name)
+            job.validate()
+            gatherer.start_writing()
+
+            # A model that is being loaded cannot run anyway, and observers export its layers.
+            guard = WriteGuard(self.model, stager.index, refuses_calls=request.device is None)
+            restore = job.restore if request.backup else None
+            with guard.writing(ranks, has_written=lambda: job.has_written, restore=restore):
+                job.write(backup=request.backup, after_each=lambda: notify_observer(self.model))
+            return self._complete(job.report, start_time)
+
+    @contextmanager
+    def _exclusively(self, *, is_update: bool = False) -> Iterator[None]:
+        """Wait for other threads' reloads. An open update may be this thread's own, so refuse."""
+        state = self._state
+        if state.has_open_update:
+            raise RuntimeError("an update of this model is still open")
+        with state.lock:
+            state.has_open_update = is_update
+            try:
+                yield
+            finally:
+                state.has_open_update = False
+
+    def _complete(self, report: ReloadReport, start_time: float) -> ReloadReport:
+        report.version = self.version
+        report.seconds = time.perf_counter() - start_time
+        return report
+
+    def _make_stager(self, request: _Request, ranks: RankGroup) -> TargetStager:
+        self._check_request(request, ranks)
+        index = NameIndex(self.model, self._fused, fills_meta=request.device is not None)
+        synchronize(self.model)
         options = LoadOptions(
             shard=self._shard, partial=request.partial, device=request.device, fused=self._fused
         )
-        # New storage must be ordinary tensors, even if the caller is in inference mode.
-        with self._lock, torch.inference_mode(False), torch.no_grad():
-            with ranks.together():
-                self._check_request(request, ranks)
-                index = NameIndex(self.model, self._fused, fills_meta=request.device is not None)
-                self._synchronize()
-                own_source = None
-                if ranks.rank == request.src:
-                    own_source = open_source(source, self._make_overlap_test(index))
-                    # A transformers model may store some weights split, joined or transposed.
-                    if hasattr(self._rename, "convert_source"):
-                        own_source = self._rename.convert_source(own_source)
-            job = ReloadJob(
-                index=index,
-                source=_share_source(own_source, request, ranks),
-                ranks=ranks,
-                options=options,
-                may_replace=request.replace,
-            )
-            job.match(self._make_rename(index), self._ignore)
-            job.validate()
-            self._write(job, index, ranks, backup=request.backup)
-            set_reload_error(self.model, None)
-            count_reload(self.model)
-            job.report.version = self.version
-            job.report.seconds = time.perf_counter() - start_time
-        return job.report
+        return TargetStager(index, options, may_replace=request.replace)
 
-    def _make_rename(self, index: NameIndex) -> Rename:
+    def _make_naming(self, index: NameIndex) -> SourceNaming:
         """A caller's function gets the source's names as they are."""
-        if self._has_given_rename:
-            return self._rename
-        return functools.partial(index.rename_unwrapped, self._rename)
+        return SourceNaming(index, self._rename, self._ignore, sees_wrappers=self._has_given_rename)
+
+    def _make_receiver(self, stager: TargetStager, ranks: RankGroup, src: int) -> BucketReceiver:
+        index = stager.index
+        naming = self._make_naming(index)
+        gatherer = _make_gatherer(ranks)
+        # A stream reads each tensor only once.
+        gatherer.start_writing()
+        return BucketReceiver(
+            StreamWriter(stager, naming, self._make_overlap_test(index, naming)),
+            ranks=ranks,
+            src=src,
+            gatherer=gatherer,
+            # The writer makes the test for overlap itself.
+            open_trainer=lambda trainer: open_trainer(trainer, index, never_overwritten, gatherer),
+        )
+
+    def _open(
+        self, source: Any, index: NameIndex, naming: SourceNaming, gatherer: Gatherer
+    ) -> Source:
+        is_overwritten = self._make_overlap_test(index, naming)
+        if isinstance(source, nn.Module):
+            return open_trainer(source, index, is_overwritten, gatherer)
+        return open_source(source, is_overwritten, gatherer)
 
     def _check_request(self, request: _Request, ranks: RankGroup) -> None:
         check_flag("partial", request.partial)
         check_flag("replace", request.replace)
         check_flag("backup", request.backup)
+        check_flag("check_config", request.check_config)
         check_count("src", request.src, minimum=0, maximum=ranks.size - 1)
         # Only a full reload can repair a model whose weights are mixed.
         if request.partial and (earlier_error := get_reload_error(self.model)):
             raise ReloadError(earlier_error)
 
-    def _write(self, job: ReloadJob, index: NameIndex, ranks: RankGroup, *, backup: bool) -> None:
-        """Write the validated job. If that fails midway, restore the model or disable it."""
-        # The reload that repairs a failure may leave these out, so they must never stay mixed.
-        optional_buffers = [(t, t.clone()) for t in index.optional_buffers if not t.is_meta]
-        try:
-            self._synchronize()
-            job.write(backup=backup, after_each=lambda: notify_observer(self.model))
-            with ranks.together():
-                self._synchronize()
-        except BaseException as error:
-            if not job.has_written:
-                raise
-            message = self._recover(job, optional_buffers, error, backup=backup)
-            if not isinstance(error, Exception):
-                # KeyboardInterrupt and the like stay what they are.
-                raise
-            raise ReloadError(message) from error
-
-    def _recover(
-        self,
-        job: ReloadJob,
-        optional_buffers: Sequence[tuple[Tensor, Tensor]],
-        error: BaseException,
-        *,
-        backup: bool,
-    ) -> str:
-        """Put back what was saved, disable the model unless that is all, and return a message."""
-        earlier_error = get_reload_error(self.model)
-        is_restored = backup
-        try:
-            job.restore()
-            with torch.inference_mode():
-                for buffer, old_values in optional_buffers:
-                    buffer.copy_(old_values)
-            self._synchronize()
-        except BaseException:
-            is_restored = False
-
-        failure = f"a reload failed midway ({type(error).__name__}: {error})"
-        mixed_weights = (
-            f"{failure}, so the model holds a mix of old and new weights and refuses to run until "
-            "a full reload succeeds. Captured CUDA graphs cannot refuse: they would replay the "
-            "mixed weights"
-        )
-        set_reload_error(self.model, earlier_error if is_restored else mixed_weights)
-        if is_restored and earlier_error is None:
-            return f"{failure}; the old weights were restored"
-        return mixed_weights
-
-    def _all_tensors(self) -> Iterator[Tensor]:
-        for module in self.model.modules():
-            for _, tensor in own_tensors(module):
-                yield tensor
-
-    def _synchronize(self) -> None:
-        """Wait for all streams, since any may have work queued that reads the weights."""
-        if not torch.cuda.is_initialized():
-            return
-        for device in {tensor.device for tensor in self._all_tensors() if tensor.is_cuda}:
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("weights cannot be reloaded while a CUDA graph is captured")
-            torch.cuda.synchronize(device)
-
-    def _make_overlap_test(self, index: NameIndex) -> OverlapTest:
+    def _make_overlap_test(self, index: NameIndex, naming: SourceNaming) -> OverlapTest:
         """Return a test for a source's tensors that the reload itself would overwrite."""
         model_storages = {
             tensor.untyped_storage().data_ptr()
-            for tensor in self._all_tensors()
+            for tensor in all_tensors(self.model)
             if not tensor.is_meta and not is_dtensor(tensor)
         }
 
@@ -293,7 +349,8 @@ class WeightManager:
             if tensor.is_meta or tensor.untyped_storage().data_ptr() not in model_storages:
                 return False
             # A tensor that is copied onto itself comes to no harm.
-            target = index.targets.get(self._rename(name) or "")
+            destination = index.find_likely_destination(naming.model_name(name) or "")
+            target = None if destination is None else index.targets[destination.path]
             is_own_target = (
                 isinstance(target, Tensor)
                 and target.device == tensor.device
@@ -302,6 +359,10 @@ class WeightManager:
             return not is_own_target
 
         return is_overwritten
+
+
+def _make_gatherer(ranks: RankGroup) -> Gatherer:
+    return Gatherer(refusal=_NO_DTENSORS_WITH_GROUP if ranks.size > 1 else None)
 
 
 def _share_source(own_source: Source | None, request: _Request, ranks: RankGroup) -> Source:

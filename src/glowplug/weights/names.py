@@ -1,7 +1,7 @@
 """Which layer or tensor of a model each name of a checkpoint belongs to.
 
 Names are looked up as keys. A key is a name with a dot in front, so that the root module, whose key
-is empty, needs no special case. Keys leave out the attributes that wrappers such as FSDP
+is empty, needs no special case. Keys leave out the attributes that wrappers such as DDP, FSDP
 and PEFT add.
 
 A packed layer cannot share memory with a parameter, as a dense head does with its embedding. A
@@ -26,6 +26,7 @@ from glowplug.layers.storage import (
     STATE_DICT,
     VERSION_KEY,
     WHOLE_LAYER,
+    Checklist,
     FusedNames,
     LayerStorage,
     Part,
@@ -45,6 +46,8 @@ DEFAULT_FUSED_NAMES: FusedNames = {
 _SUFFIXES = dict.fromkeys(sorted((*SUFFIXES, ".bias"), key=len, reverse=True))
 _ONE_EXPERT = re.compile(r"(?P<group>.*)\.(?P<expert>[0-9]{1,9})\.\w+", re.DOTALL)
 _WRAPPERS = re.compile(r"\.(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?=\.|$)")
+# What `DistributedDataParallel` and DeepSpeed put in front of every name.
+_DATA_PARALLEL_KEY = ".module"
 # Exporters write these, and a model need not have a place for them.
 _OPTIONAL = re.compile(rf"\.(rotary_emb\.inv_freq|{UNUSED_REGEX})$")
 _VERSION_SUFFIX = f".{VERSION_KEY}"
@@ -87,12 +90,17 @@ class NameIndex:
         optional_buffers: The layers' buffers that a full reload may leave out.
         stack_layouts: For the targets that belong to a module of stacked experts, its layout.
         adapter_paths: The targets that belong to PEFT's adapters. A reload may leave them out too.
+        shared_paths: The targets that the model has under more than one path.
+        checklist_makers: By a layer's path, what makes a `Checklist` for it.
+        tied_layers: By a parameter's path, where in packed layers its values go too.
     """
 
     def __init__(self, model: nn.Module, fused: FusedNames, *, fills_meta: bool) -> None:
         self.targets: dict[str, Target] = {}
         self.optional_buffers: list[Tensor] = []
         self.stack_layouts: dict[str, StackLayout] = {}
+        self.shared_paths: set[str] = set()
+        self.checklist_makers: dict[str, Callable[[], Checklist]] = {}
         self._path_by_id: dict[int, str] = {}
         self._non_persistent_keys: set[str] = set()
         # By key, what `StorageDescription` lists under the same names, with the target's path.
@@ -118,9 +126,17 @@ class NameIndex:
                 self._add_adapter_module(each, fused)
         self.adapter_paths = set(list(self.targets)[num_own_targets:])
 
+        self.tied_layers: dict[str, list[Destination]] = {}
+        for layer_key, parameter_key in self._ties.items():
+            # The user may have replaced either since.
+            if layer_key in self._modules and parameter_key in self._tensors:
+                weight = Destination(*self._modules[layer_key], _WEIGHT_SUFFIX)
+                self.tied_layers.setdefault(self._tensors[parameter_key].path, []).append(weight)
+
         # The source may be a trainer's PEFT model. But our model may use these words for itself.
-        own_paths = "".join(f".{each.path}.\n" for each in modules if not each.is_adapter)
+        own_paths = "".join(f"\n{_key_of(each.path)}." for each in modules if not each.is_adapter)
         self._peft_parts = [f".{part}." for part in PEFT_NAME_PARTS if f".{part}." not in own_paths]
+        self._strips_data_parallel = f"\n{_DATA_PARALLEL_KEY}." not in own_paths
 
     def _add_module(
         self, key: str, module: nn.Module, fused: FusedNames, *, fills_meta: bool
@@ -144,8 +160,10 @@ class NameIndex:
             self._tensors.setdefault(f"{key}.{name}", Destination(path))
 
     def _key_in_source(self, model_name: str) -> str:
-        """Return the key for a name of a source, which may or may not have PEFT's wrappers."""
+        """Return the key for a name of a source, which may or may not have wrappers."""
         key = _key_of(model_name)
+        while self._strips_data_parallel and key.startswith(f"{_DATA_PARALLEL_KEY}."):
+            key = key.removeprefix(_DATA_PARALLEL_KEY)
         if key in self._adapter_tensors:
             return key
         for part in self._peft_parts:
@@ -161,6 +179,8 @@ class NameIndex:
     def _add_target(self, key: str, target: Target) -> str:
         """Add a target unless it is known already, and return its path."""
         path = self._path_by_id.setdefault(id(target), key.removeprefix("."))
+        if path in self.targets:
+            self.shared_paths.add(path)
         self.targets[path] = target
         return path
 
@@ -183,6 +203,7 @@ class NameIndex:
     def _add_layer(self, layer_key: str, layer: LayerStorage, fused: FusedNames) -> None:
         path = self._add_target(layer_key, layer)
         description = layer.describe_weights(layer_key.removeprefix("."), fused)
+        self.checklist_makers[path] = description.make_checklist
 
         def claim(table: dict[str, T], name: str, entry: T) -> None:
             """A layer always gets the names under its own path, and others if they are free."""
@@ -218,11 +239,31 @@ class NameIndex:
         self._add_quantized_tensors(keys, destinations)
         self._add_single_experts(keys, destinations)
         copies = []
-        for layer_key, parameter_key in self._ties.items():
-            # The user may have replaced either since.
-            if layer_key in self._modules and parameter_key in self._tensors:
-                copies += self._tie(layer_key, parameter_key, destinations)
+        for parameter_path, weights in self.tied_layers.items():
+            for weight in weights:
+                copies += _tie(weight, Destination(parameter_path), destinations)
         return [*destinations.items(), *copies]
+
+    def find_likely_destination(self, model_name: str) -> Destination | None:
+        """Return where a name goes, unless other names of the source show it to be otherwise.
+
+        They can, for a layer's own state dict, a tied layer, and a plain tensor that is stored
+        quantized.
+        """
+        return self._find_destination(self._key_in_source(model_name), state_dict_keys=())
+
+    def may_have_destination(self, model_name: str) -> bool:
+        """Whether other names of the source could give a destination to one that has none."""
+        key = self._key_in_source(model_name)
+        module_key, suffix = _split_suffix(key)
+        if parent_of(key) in self._state_dicts:
+            return True
+        if suffix and self._find_plain_weight(module_key) is not None:
+            return True
+        match = _ONE_EXPERT.fullmatch(module_key)
+        return match is not None and any(
+            f"{match['group']}.{stack}" in self._tensors for stack in PROJECTIONS_OF_STACK
+        )
 
     def _add_quantized_tensors(
         self, keys: Mapping[str, str], destinations: dict[str, Destination]
@@ -271,32 +312,6 @@ class NameIndex:
                 return found.path
         return None
 
-    def _tie(
-        self, layer_key: str, parameter_key: str, destinations: dict[str, Destination]
-    ) -> list[tuple[str, Destination]]:
-        """Send both names of a tied weight to the parameter, and return what the layer gets.
-
-        Nothing is tied if the source has the layer in a quantized form of its own.
-        """
-        path, part = self._modules[layer_key]
-        weight = Destination(path, part, _WEIGHT_SUFFIX)
-        bias = Destination(path, part, ".bias")
-        if any(each.path == path and each not in (weight, bias) for each in destinations.values()):
-            return []
-        parameter = self._tensors[parameter_key]
-        quantized = [
-            (name, Destination(path, TIED_TABLE, each.suffix))
-            for name, each in destinations.items()
-            if each.path == parameter.path and each.suffix
-        ]
-        if quantized:
-            return [] if weight in destinations.values() else quantized
-        names = [name for name, each in destinations.items() if each in (weight, parameter)]
-        for name in names:
-            destinations[name] = parameter
-        # Staging the parameter checks that all of its names hold the same values.
-        return [(name, weight) for name in names[:1]]
-
     def _find_destination(self, key: str, state_dict_keys: Collection[str]) -> Destination | None:
         if key in self._adapter_tensors:
             return Destination(self._adapter_tensors[key])
@@ -333,6 +348,31 @@ class NameIndex:
         """Whether a name that has no destination may be skipped, and is no error."""
         key = self._key_in_source(model_name)
         return key in self._non_persistent_keys or _OPTIONAL.search(key) is not None
+
+
+def _tie(
+    weight: Destination, parameter: Destination, destinations: dict[str, Destination]
+) -> list[tuple[str, Destination]]:
+    """Send both names of a tied weight to the parameter, and return what the layer gets.
+
+    Nothing is tied if the source has the layer in a quantized form of its own.
+    """
+    path = weight.path
+    bias = weight._replace(suffix=".bias")
+    if any(each.path == path and each not in (weight, bias) for each in destinations.values()):
+        return []
+    quantized = [
+        (name, Destination(path, TIED_TABLE, each.suffix))
+        for name, each in destinations.items()
+        if each.path == parameter.path and each.suffix
+    ]
+    if quantized:
+        return [] if weight in destinations.values() else quantized
+    names = [name for name, each in destinations.items() if each in (weight, parameter)]
+    for name in names:
+        destinations[name] = parameter
+    # Staging the parameter checks that all of its names hold the same values.
+    return [(name, weight) for name in names[:1]]
 
 
 def _split_suffix(key: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ _BYTES_PER_MIB = 2**20
 
 @dataclass
 class ReloadReport:
-    """What `WeightManager.reload` or `WeightManager.load` did.
+    """What `WeightManager.reload`, `updating` or `load` did.
 
     Attributes:
         reused: How many layers and other tensors kept their storage.

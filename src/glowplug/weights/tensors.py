@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from glowplug._util.checks import dtype_name
 from glowplug._util.modules import is_dtensor
-from glowplug.checkpoints.sources import check_castable
+from glowplug.checkpoints.sources import SOURCE_FLOATS, check_castable
 from glowplug.checkpoints.suffixes import GPT_OSS_VALUES
 from glowplug.formats import QuantizedWeight
 from glowplug.layers.storage import CheckpointModule, LoadOptions, StagedUpdate, leaf_of, parent_of
@@ -42,6 +43,21 @@ class TensorUpdate(StagedUpdate):
                 dequantize_into(target.mT if self.is_transposed else target, self._values)
             else:
                 self._target.copy_(self._values)
+
+
+def _check_finite(name: str, values: Tensor, target: Tensor) -> None:
+    """Refuse NaN, and infinity too unless the target has some already, as a mask does."""
+    if values.dtype not in SOURCE_FLOATS or values.is_meta or values.numel() == 0:
+        return
+    extremes = torch.stack(values.aminmax()).cpu()
+    if extremes.to(target.dtype).isfinite().all():
+        return
+    if not extremes.isnan().any() and not target.is_meta and target.isinf().any():
+        return
+    if not extremes.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity")
+    largest = float(extremes.abs().max())
+    raise ValueError(f"{name} holds {largest:g}, which overflows {dtype_name(target.dtype)}")
 
 
 def _give_storage(meta_tensor: Tensor, device: torch.device) -> None:
@@ -81,6 +97,9 @@ class TensorStager:
             values = self._take_quantized_shard(path, target, given, transposed=transposed)
         else:
             values = self._take_shard(path, target, given)
+            # A first load takes a checkpoint as it is, as transformers does.
+            if self._options.device is None:
+                _check_finite(given.prefix, values, target)
         update = TensorUpdate(target, values, self._options)
         update.is_transposed = transposed
         # `torch.utils.swap_tensors` would refuse this in the middle of writing.

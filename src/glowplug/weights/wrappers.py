@@ -40,7 +40,7 @@ def unwrapped_modules(model: nn.Module) -> Iterator[UnwrappedModule]:
     pending = [UnwrappedModule("", "", model, is_adapter=False)]
     while pending:
         path, actual_path, module, in_adapter = pending.pop()
-        wrapped_name = None if in_adapter else _name_of_wrapped_child(module)
+        wrapped_name = None if in_adapter else name_of_wrapped_child(module)
         is_adapter = in_adapter or wrapped_name is not None
         yield UnwrappedModule(path, actual_path, module, is_adapter)
 
@@ -55,7 +55,7 @@ def unwrapped_modules(model: nn.Module) -> Iterator[UnwrappedModule]:
                 pending.append(UnwrappedModule(own_path, child_path, child, is_adapter))
 
 
-def _name_of_wrapped_child(module: nn.Module) -> str | None:
+def name_of_wrapped_child(module: nn.Module) -> str | None:
     module_class: type = type(module)
     if not _is_from_peft(module_class):
         return None

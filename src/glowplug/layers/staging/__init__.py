@@ -9,5 +9,7 @@ A `WeightedLayer` goes through these in order:
 - `validation.py`: works out the layer's new spec, and whether its storage can hold the slices.
 - `assembly.py`: quantizes dense slices and puts all of them together.
 
+`checklist.py` tells a streamed update when such a layer has all its tensors.
+
 `attention.py` stages the scales and sinks of attention, and `state.py` any other `StatefulLayer`.
 """

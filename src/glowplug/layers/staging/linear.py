@@ -1,6 +1,6 @@
 """Map a checkpoint onto a `Linear`, which may be several of its modules fused along N."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, cycle
 from typing import TYPE_CHECKING
 
@@ -37,7 +37,18 @@ class LinearSlicer(WeightSlicer):
         parent = parent_of(self.path)
         modules = {join_names(parent, name): Part(name) for name in self._part_names}
         modules[self.path] = WHOLE_LAYER
-        return StorageDescription(modules=modules, state_dicts=list(modules))
+        return StorageDescription(
+            modules=modules, state_dicts=list(modules), make_checklist=self.make_checklist
+        )
+
+    def pieces(self) -> Iterable[Part]:
+        return [Part(name) for name in self._part_names] or [WHOLE_LAYER]
+
+    def pieces_in(self, part: Part) -> Iterable[Part]:
+        return self.pieces() if part == WHOLE_LAYER else [part]
+
+    def has_bias(self, part: Part) -> bool:
+        return "bias" in self.layer.extra_names
 
     def slice_modules(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
         layer = self.layer
@@ -70,7 +81,7 @@ class LinearSlicer(WeightSlicer):
                 continue
 
             readings = [
-                take_shard(data, shape, shard, name=name, layer_has_bias=self._has_bias)
+                take_shard(data, shape, shard, name=name, layer_has_bias=self.has_bias(part))
                 for data in readings
             ]
             if len(readings) == 1:
@@ -83,10 +94,6 @@ class LinearSlicer(WeightSlicer):
                     f"{name} has a scale for each of its {num_parts} parts, and the layer cannot "
                     "tell their sizes; give the parts apart, or make it with QuantizedWeight.cat"
                 )
-
-    @property
-    def _has_bias(self) -> bool:
-        return "bias" in self.layer.extra_names
 
     def _needs_sharding_by_part(self, module: CheckpointModule, shard: Shard) -> bool:
         """Whether the module is a fused matrix that has the rows of other ranks too."""

@@ -1,6 +1,6 @@
 """Map a checkpoint onto a `MoE`: experts one by one or stacked, gate and up apart or fused."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -48,6 +48,11 @@ class MoeSlicer(WeightSlicer):
         """For each expert of the checkpoint, its index in the layer or -1."""
         return self.layer.local_expert_ids()
 
+    @cached_property
+    def _held_experts(self) -> Sequence[int]:
+        """The checkpoint's numbers for the experts that the layer holds."""
+        return [expert for expert, local_id in enumerate(self._local_ids) if local_id >= 0]
+
     @property
     def _is_gpt_oss(self) -> bool:
         """gpt-oss keeps gate and up in alternate rows, and its unquantized matrices transposed."""
@@ -59,11 +64,29 @@ class MoeSlicer(WeightSlicer):
         parent = parent_of(self.path)
         alias = parent if leaf_of(parent) == "experts" else join_names(self.path, "experts")
         groups = dict.fromkeys((self.path, alias), _PART_OF_PROJECTION)
-        return StorageDescription(expert_groups=groups, state_dicts=list(groups))
+        return StorageDescription(
+            expert_groups=groups, state_dicts=list(groups), make_checklist=self.make_checklist
+        )
+
+    def pieces(self) -> Iterable[Part]:
+        roles = self.layer.weight_shapes
+        return [Part(role, expert) for role in roles for expert in self._held_experts]
+
+    def pieces_in(self, part: Part) -> Iterable[Part]:
+        experts = self._held_experts if part.expert is None else [part.expert]
+        return [Part(role, expert) for role in _roles_of(part) for expert in experts]
+
+    def has_bias(self, part: Part) -> bool:
+        layer = self.layer
+        return any(layer.bias_name(role) in layer.extra_names for role in _roles_of(part))
+
+    def is_for_another_rank(self, part: Part) -> bool:
+        if part.expert is None or part.expert >= len(self._local_ids):
+            return False
+        return self._local_ids[part.expert] < 0
 
     def slice_modules(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
-        held_experts = [expert for expert, local_id in enumerate(self._local_ids) if local_id >= 0]
-        remaining = with_zeros_for_idle_experts(modules, held_experts)
+        remaining = with_zeros_for_idle_experts(modules, self._held_experts)
         own_experts = self._own_experts()
         if own_experts is not None:
             # The fast path, for a role of which the source has every expert as its own module.
@@ -94,7 +117,7 @@ class MoeSlicer(WeightSlicer):
     ) -> Iterator[WeightSlice]:
         name = module.prefix
         num_global_experts = len(self._local_ids)
-        roles = ("gate", "up") if part.name == _GATE_UP else (part.name,)
+        roles = _roles_of(part)
         if roles[0] not in self.layer.weight_shapes:
             raise ValueError(f"{name}: the layer has no gate")
         _, n, k = self.layer.weight_shapes[roles[0]]
@@ -104,7 +127,7 @@ class MoeSlicer(WeightSlicer):
             shape = (num_global_experts, *shape)
         elif part.expert >= num_global_experts:
             raise ValueError(f"{name}: the layer has only {num_global_experts} experts")
-        elif self._local_ids[part.expert] < 0:
+        elif self.is_for_another_rank(part):
             return
         if not (self._is_gpt_oss and "" in module.tensors):
             # gpt-oss's bare tensors are transposed, and can be read only if they are dense.
@@ -179,3 +202,7 @@ class MoeSlicer(WeightSlicer):
         if "expert_map" in extras:
             extras["expert_map"].copy_(torch.tensor(self._local_ids))
         return extras
+
+
+def _roles_of(part: Part) -> tuple[str, ...]:
+    return ("gate", "up") if part.name == _GATE_UP else (part.name,)

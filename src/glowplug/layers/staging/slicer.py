@@ -1,6 +1,6 @@
 """Find the rows and experts of a layer that a checkpoint's modules are for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from glowplug.backends.layout import Layout
 from glowplug.formats import QuantizedWeight, get_format
+from glowplug.layers.staging.checklist import WeightChecklist
 from glowplug.layers.staging.reading import ModuleWeights, read_module, split_off_input_scale
 from glowplug.layers.staging.slices import ALL_EXPERTS, SliceSet, WeightSlice
 from glowplug.layers.storage import (
     STATE_DICT,
     VERSION_KEY,
+    Checklist,
     CheckpointModule,
     FusedNames,
     Part,
@@ -37,7 +39,8 @@ class WeightSlicer:
 
     As it stands, each weight is one module: the role "weight" at the layer's own path, and any
     other at `<path>.<role>`. A subclass that takes other names overrides `describe`,
-    `slice_modules` and `name_module`.
+    `slice_modules` and `name_module`. To be written before a stream has ended, it also overrides
+    `pieces`, `pieces_in` and `has_bias`, and puts `make_checklist` in its description.
     """
 
     def __init__(self, layer: "WeightedLayer", path: str, fused: FusedNames) -> None:
@@ -48,7 +51,28 @@ class WeightSlicer:
     def describe(self) -> StorageDescription:
         """Return the checkpoint names that belong to the layer."""
         modules = {self._module_of(role): Part(role) for role in self.layer.weight_shapes}
-        return StorageDescription(modules=modules, state_dicts=[self.path])
+        return StorageDescription(
+            modules=modules, state_dicts=[self.path], make_checklist=self.make_checklist
+        )
+
+    def make_checklist(self) -> Checklist:
+        return WeightChecklist(self)
+
+    def pieces(self) -> Iterable[Part]:
+        """Return the smallest parts that together hold all of the layer."""
+        return map(Part, self.layer.weight_shapes)
+
+    def pieces_in(self, part: Part) -> Iterable[Part]:
+        """Return those of `pieces` that a module for `part` holds."""
+        return [part]
+
+    def has_bias(self, part: Part) -> bool:
+        """Whether the layer has a bias for the rows of `part`."""
+        return self.layer.bias_name(part.name) in self.layer.extra_names
+
+    def is_for_another_rank(self, part: Part) -> bool:
+        """Hook: whether `slice_modules` would pass over a module for `part`."""
+        return False
 
     def slice_modules(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
         """Read modules of the names that `describe` gave, and yield this rank's slices."""

@@ -1,0 +1,105 @@
+"""Read the DTensors of a sharded trainer, such as FSDP2's, gathering each of them once.
+
+A reload reads its source twice: to validate all of it, and then to write. For a matrix, validation
+needs only the largest magnitude, and the ranks can agree on that without gathering anything.
+Whatever it does need whole is kept until it has been written.
+
+Every read is a collective operation, so all ranks must make the same reads in the same order.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from glowplug._util.modules import is_dtensor
+
+
+def may_stand_in_for(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor is a matrix and no scale. See `Source.read`."""
+    leaf = name.rpartition(".")[2]
+    is_matrix = tensor.ndim >= 2 and tensor.numel() > 0
+    return is_matrix and "scale" not in leaf and "zero_point" not in leaf
+
+
+def gather(dtensor: Any) -> Tensor:
+    """Return all of a DTensor."""
+    if dtensor.is_meta:
+        return torch.empty(dtensor.shape, dtype=dtensor.dtype, device="meta")
+    # FSDP may have offloaded the shard to the host, where its process group cannot reach it.
+    whole: Tensor = dtensor.detach().to(dtensor.device_mesh.device_type).full_tensor()
+    return whole
+
+
+class Gatherer:
+    """Gathers the DTensors of one reload.
+
+    Args:
+        refusal: Why this reload can take no DTensors, if it cannot.
+    """
+
+    def __init__(self, refusal: str | None = None) -> None:
+        self._refusal = refusal
+        self._is_validating = True
+        # For all names of a tied tensor, the first of them.
+        self._first_names: dict[str, str] = {}
+        # Writing repeats each read of validation.
+        self._reads_to_come: Counter[str] = Counter()
+        self._kept: dict[str, Tensor] = {}
+
+    def find_ties(self, tensors: Mapping[str, Any]) -> None:
+        """Note the names under which `tensors` has one and the same DTensor."""
+        names_by_shard: dict[tuple[object, ...], list[str]] = {}
+        for name, tensor in tensors.items():
+            if is_dtensor(tensor):
+                shard = tensor.to_local()
+                place = id(shard.untyped_storage()), shard.storage_offset(), shard.stride()
+                names_by_shard.setdefault((*place, tensor.shape, tensor.dtype), []).append(name)
+        for names in names_by_shard.values():
+            if len(names) > 1:
+                self._first_names |= dict.fromkeys(names, names[0])
+
+    def start_writing(self) -> None:
+        """Note that validation is over."""
+        self._is_validating = False
+
+    def read(self, name: str, dtensor: Any, *, for_validation: bool = False) -> Tensor:
+        """Return the whole tensor or, `for_validation`, perhaps a stand-in."""
+        if self._refusal is not None:
+            raise TypeError(f"{name} is a DTensor, {self._refusal}")
+        key = self._first_names.get(name, name)
+        self._reads_to_come[key] += 1 if self._is_validating else -1
+
+        whole = self._kept.pop(key, None)
+        if whole is None:
+            if for_validation and _has_stand_in(name, dtensor):
+                return _largest_magnitude(dtensor).expand(dtensor.shape)
+            whole = gather(dtensor)
+        if self._reads_to_come[key] > 0:
+            # Few weights are tied, but validation may have to keep most of the others.
+            stays_on_device = key in self._first_names or not self._is_validating or whole.is_meta
+            self._kept[key] = whole if stays_on_device else whole.cpu()
+        return whole
+
+
+def _has_stand_in(name: str, dtensor: Any) -> bool:
+    is_partial_sum = any(placement.is_partial() for placement in dtensor.placements)
+    is_float = dtensor.is_floating_point() and dtensor.itemsize > 1
+    return is_float and not (is_partial_sum or dtensor.is_meta) and may_stand_in_for(name, dtensor)
+
+
+def _largest_magnitude(dtensor: Any) -> Tensor:
+    """Return it on every rank. It is NaN if the tensor holds one."""
+    shard, mesh = dtensor.to_local(), dtensor.device_mesh
+    if shard.numel() == 0:
+        shard = shard.new_zeros(1)
+    peak = torch.stack(shard.aminmax()).abs().max()
+    # A maximum over ranks may lose NaN, so that travels as a flag.
+    summary = torch.stack([peak, peak.isnan()]).to(mesh.device_type, torch.float64)
+    for dim in range(mesh.ndim):
+        dist.all_reduce(summary, dist.ReduceOp.MAX, mesh.get_group(dim))
+    peak, has_nan = summary
+    return torch.where(has_nan > 0, torch.nan, peak).to(dtensor.dtype)

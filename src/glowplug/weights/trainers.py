@@ -1,0 +1,155 @@
+"""A trainer's model as a source, with its PEFT adapters merged into the weights.
+
+PEFT does the merging, on a copy of one layer at a time. The trainer is never written to: merging
+and unmerging in place would round its weights, and cannot be done on FSDP's shards.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from glowplug._util.modules import (
+    child_table,
+    copy_module,
+    is_dtensor,
+    non_persistent_buffer_names,
+    own_tensors,
+)
+from glowplug.checkpoints.gathering import Gatherer
+from glowplug.checkpoints.sources import MappingSource, OverlapTest, Source
+from glowplug.layers.storage import LayerStorage, join_names
+from glowplug.weights.names import NameIndex
+from glowplug.weights.wrappers import name_of_wrapped_child, unwrapped_modules
+
+
+def open_trainer(
+    trainer: nn.Module, index: NameIndex, is_overwritten: OverlapTest, gatherer: Gatherer
+) -> Source:
+    """Return the trainer's weights. Adapters are merged, unless the model of `index` has some."""
+    wrappers = [each for each in unwrapped_modules(trainer) if each.is_adapter]
+    if wrappers and not index.adapter_paths:
+        return MergedSource(trainer, is_overwritten, gatherer)
+    for each in wrappers:
+        if vars(each.module).get("merged_adapters"):
+            raise ValueError(
+                f"the trainer's {each.path} has its adapter merged, and the model has adapters "
+                "too, so it would count twice; call unmerge_adapter() first"
+            )
+    return MappingSource(trainer.state_dict(), is_overwritten, gatherer)
+
+
+@dataclass(frozen=True)
+class _AdaptedLayer:
+    """One of PEFT's wrappers around a layer, and its path in the model that has none."""
+
+    path: str
+    wrapper: nn.Module
+
+
+class MergedSource:
+    """The weights that `merge_and_unload` would leave, each made when it is read."""
+
+    config = None
+    in_memory = False
+
+    def __init__(self, trainer: nn.Module, is_overwritten: OverlapTest, gatherer: Gatherer) -> None:
+        self._gatherer = gatherer
+        self._plain_tensors: dict[str, Tensor] = {}
+        self._adapted: dict[str, _AdaptedLayer] = {}
+        # What the latest merge has made. A weight and its bias are read one after the other.
+        self._latest: dict[str, Tensor] = {}
+        self._names: list[str] = []
+        self._add_module("", trainer)
+        self.names: Sequence[str] = self._names
+        self._plain = MappingSource(self._plain_tensors, is_overwritten, gatherer)
+
+    def read(self, names: Sequence[str], for_validation: bool = False) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for name in names:
+            if name not in self._adapted:
+                tensors |= self._plain.read([name], for_validation)
+                continue
+            if name not in self._latest:
+                self._latest = {}
+                self._latest = self._merge(self._adapted[name])
+            tensors[name] = self._latest.pop(name)
+        return tensors
+
+    def _add_module(self, path: str, module: nn.Module) -> None:
+        wrapped_name = name_of_wrapped_child(module)
+        if wrapped_name is None:
+            tensors = _own_state(path, module)
+            self._plain_tensors |= tensors
+            self._names += tensors
+            for name, child in child_table(module).items():
+                if child is not None:
+                    self._add_module(join_names(path, name), child)
+        elif wrapped_name == "base_layer":
+            names = list(_state_of_base_layer(path, module))
+            self._adapted |= dict.fromkeys(names, _AdaptedLayer(path, module))
+            self._names += names
+        else:
+            self._add_module(path, _module_in_use(module, wrapped_name))
+
+    def _merge(self, layer: _AdaptedLayer) -> dict[str, Tensor]:
+        def copy_tensor(name: str, tensor: Tensor) -> Tensor:
+            if is_dtensor(tensor):
+                tensor = self._gatherer.read(join_names(layer.path, name), tensor)
+            # A merge needs all its tensors on one device, and the gatherer keeps some on the host.
+            return tensor.detach().to(device, copy=True)
+
+        first = next(iter(_state_of_base_layer(layer.path, layer.wrapper).values()))
+        device = first.device
+        wrapper = copy_module(layer.wrapper, copy_tensor)
+        try:
+            _merge_in_place(wrapper)
+        # PEFT's methods refuse with errors of many types.
+        except (NotImplementedError, TypeError, ValueError, AttributeError) as error:
+            raise ValueError(f"PEFT cannot merge the adapter of {layer.path}: {error}") from error
+        return _state_of_base_layer(layer.path, wrapper)
+
+
+def _module_in_use(wrapper: Any, wrapped_name: str) -> nn.Module:
+    """Return what computes in the place of one of PEFT's wrappers that has nothing to merge."""
+    children = child_table(wrapper)
+    if children.get("prompt_encoder") is not None:
+        raise ValueError("the trainer has learned prompts, which cannot be merged into weights")
+    trained_copies = children.get("modules_to_save")
+    if trained_copies is not None and not wrapper.disable_adapters:
+        for adapter in wrapper.active_adapters:
+            if (trained := child_table(trained_copies).get(adapter)) is not None:
+                return trained
+    module: nn.Module = getattr(wrapper, wrapped_name)
+    return module
+
+
+def _merge_in_place(wrapper: Any) -> None:
+    """Leave the weights that the wrapper's `forward` would use. Wrappers may be nested."""
+    if name_of_wrapped_child(wrapper.base_layer) is not None:
+        _merge_in_place(wrapper.base_layer)
+    if wrapper.disable_adapters:
+        if wrapper.merged:
+            wrapper.unmerge()
+    elif not wrapper.merged:
+        wrapper.merge()
+
+
+def _state_of_base_layer(path: str, wrapper: Any) -> dict[str, Tensor]:
+    base_layer = wrapper.get_base_layer()
+    if isinstance(base_layer, LayerStorage):
+        raise ValueError(f"the trainer's {path} is packed, so its adapter cannot be merged into it")
+    state: dict[str, Tensor] = {}
+    for inner_path, module in base_layer.named_modules():
+        state |= _own_state(join_names(path, inner_path), module)
+    return state
+
+
+def _own_state(path: str, module: nn.Module) -> dict[str, Tensor]:
+    """Return what a state dict has of a module, without its children."""
+    if isinstance(module, LayerStorage):
+        return module.state_dict(prefix=f"{path}.")
+    skipped = non_persistent_buffer_names(module)
+    tensors = own_tensors(module)
+    return {join_names(path, name): t.detach() for name, t in tensors if name not in skipped}

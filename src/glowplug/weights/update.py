@@ -1,0 +1,186 @@
+"""`WeightUpdate`: takes a stream's buckets, and hands their tensors on one at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from glowplug._util.messages import printable_errors
+from glowplug._util.modules import is_dtensor
+from glowplug.checkpoints.gathering import Gatherer
+from glowplug.checkpoints.sources import Source, check_pair, check_source_tensor, is_path_source
+from glowplug.parallel.collectives import broadcast_tensors
+from glowplug.parallel.ranks import RankGroup
+from glowplug.weights.report import ReloadReport
+from glowplug.weights.stream import StreamWriter
+
+Pair = tuple[str, Tensor]
+
+
+class WeightUpdate:
+    """One reload that arrives in buckets. `WeightManager.updating` makes it.
+
+    Attributes:
+        report: What was written. It is None until the update has finished.
+    """
+
+    def __init__(self, receiver: "BucketReceiver") -> None:
+        self.report: ReloadReport | None = None
+        self._receiver = receiver
+
+    def add(self, pairs: Any) -> None:
+        """Take one bucket. Each tensor is written or copied before the next is asked for.
+
+        With a `group`, every rank must call this for each bucket of the rank `src`.
+
+        Args:
+            pairs: An iterable of `(name, tensor)` pairs, a mapping, or a trainer's model. DTensors
+                are gathered, so all their ranks must add the same names in the same order.
+
+        Raises:
+            TypeError, ValueError: A tensor does not fit the model. The update has then failed.
+            RuntimeError: The update has ended or failed already.
+        """
+        self._receiver.add(pairs)
+
+
+class BucketReceiver:
+    """Reads buckets on the rank that has them, and gives each tensor to every rank's writer.
+
+    Args:
+        writer: This rank's writer.
+        ranks: The ranks that update together.
+        src: The one that has the buckets.
+        gatherer: Gathers DTensors.
+        open_trainer: Turns a trainer's model into a source.
+
+    Attributes:
+        has_written: A write may have happened, on this rank or another.
+    """
+
+    def __init__(
+        self,
+        writer: StreamWriter,
+        *,
+        ranks: RankGroup,
+        src: int,
+        gatherer: Gatherer,
+        open_trainer: Callable[[nn.Module], Source],
+    ) -> None:
+        self.has_written = False
+        self._writer: StreamWriter | None = writer
+        self._ranks = ranks
+        self._src = src
+        self._gatherer = gatherer
+        self._open_trainer = open_trainer
+        self._names: set[str] = set()
+        self._failure: BaseException | None = None
+
+    def add(self, bucket: Any) -> None:
+        with self._step() as writer:
+            pairs = self._read(bucket) if self._ranks.rank == self._src else iter(())
+            while self._pass_on_next(pairs, writer):
+                pass
+
+    def finish(self) -> ReloadReport:
+        """Write what is still waiting. An error that the caller has caught is raised again."""
+        if self._failure is not None:
+            raise self._failure
+        with self._step() as writer:
+            with self._ranks.together():
+                # Another rank may have failed between two buckets. See `abort`.
+                pass
+            self._agree_on("finish")
+            with self._writing(writer):
+                writer.finish()
+            return writer.report
+
+    def abort(self, error: BaseException) -> None:
+        """Pass an error of the caller's on to the other ranks, which wait for this one."""
+        if self._failure is None:
+            with suppress(type(error)), self._ranks.together():
+                raise error
+
+    def close(self) -> None:
+        """Free whatever is waiting."""
+        self._writer = self._failure = None
+
+    @contextmanager
+    def _step(self) -> Iterator[StreamWriter]:
+        if self._writer is None:
+            raise RuntimeError("this update has ended; start another with updating()")
+        if self._failure is not None:
+            raise RuntimeError("this update has failed, and takes no more") from self._failure
+        try:
+            with printable_errors(), torch.inference_mode(False), torch.no_grad():
+                yield self._writer
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    @contextmanager
+    def _writing(self, writer: StreamWriter) -> Iterator[None]:
+        try:
+            with self._ranks.together():
+                yield
+        finally:
+            # Even if this rank has written nothing, another may have.
+            self.has_written |= writer.has_written or self._ranks.size > 1
+
+    def _pass_on_next(self, pairs: Iterator[Pair], writer: StreamWriter) -> bool:
+        """Give the next tensor to all writers. Return False at the end of the bucket."""
+        with self._ranks.together():
+            own_pair = next(pairs, None)
+        name = self._agree_on("add", None if own_pair is None else own_pair[0])
+        if name is None:
+            return False
+        tensors = [] if own_pair is None else [own_pair[1]]
+        if self._ranks.size > 1:
+            tensors = broadcast_tensors(self._ranks, tensors, self._src)
+
+        with self._writing(writer):
+            has_place = writer.add(name, tensors[0])
+            if own_pair is not None and own_pair[1].is_cuda:
+                # The sender may refill its buffer from another stream, or another process.
+                torch.cuda.current_stream(own_pair[1].device).synchronize()
+        if not any(self._ranks.gather(has_place)):
+            raise writer.unknown_name_error(name)
+        return True
+
+    def _agree_on(self, step: str, name: str | None = None) -> str | None:
+        """Check that all ranks are at the same step, and return the name that `src` has."""
+        steps, names = zip(*self._ranks.gather([step, name]), strict=True)
+        if len(set(steps)) > 1:
+            raise ValueError("all ranks must call add equally often")
+        sent_name: str | None = names[self._src]
+        return sent_name
+
+    def _read(self, bucket: Any) -> Iterator[Pair]:
+        for pair in self._pairs_of(bucket):
+            name, tensor = check_pair(pair)
+            del pair
+            if name in self._names:
+                raise ValueError(f"the source gives {name} twice")
+            self._names.add(name)
+            if is_dtensor(check_source_tensor(name, tensor)):
+                tensor = self._gatherer.read(name, tensor)
+            if tensor.is_meta and self._ranks.size > 1:
+                raise ValueError(f"{name} is on the meta device, so it has no values to send")
+            yield name, tensor.detach()
+            # Free a gathered tensor before the next is made.
+            del tensor
+
+    def _pairs_of(self, bucket: Any) -> Iterable[Any]:
+        if isinstance(bucket, nn.Module):
+            source = self._open_trainer(bucket)
+            return ((name, source.read([name])[name]) for name in source.names)
+        if hasattr(bucket, "keys") and hasattr(bucket, "__getitem__"):
+            return ((name, bucket[name]) for name in bucket.keys())  # noqa: SIM118
+        if is_path_source(bucket) or not isinstance(bucket, Iterable):
+            raise TypeError(
+                "a bucket must be (name, tensor) pairs, a mapping or a model, got "
+                f"{type(bucket).__name__}; files go to reload()"
+            )
+        return bucket
