@@ -1,12 +1,16 @@
 """A sweep of transformers' model types: what stock loads dense, Glowplug loads quantized."""
 
+import random
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import glowplug as gp
 from tests.hf.exports import exported, small_model, stock_load, to_fp8, write_fp8
 from tests.hf.support import error, transformers
 from tests.hf.test_from_pretrained import from_pretrained
+from tests.weights.support import stream
 
 pytestmark = [
     pytest.mark.full,
@@ -71,12 +75,21 @@ def check_quantizing(folder, auto):
             parameter.zero_()
         assert gp.WeightManager(model).reload(source).graphs_valid
         assert error(first_output(model), expected) < 1e-3
+    for tensors in load_file(folder / "model.safetensors"), stock_load(folder, auto).state_dict():
+        for parameter in model.parameters():
+            parameter.zero_()
+        stream(gp.WeightManager(model), tensors, random.Random(0))
+        assert error(first_output(model), expected) < 1e-3
 
 
 def check_quantized_checkpoint(tensors, config, folder, auto):
     packed, decoded = write_fp8(folder, tensors, config, r"\.[0-9]+\.(?!.*(embed|_bias))")
     model, stock = from_pretrained(packed, auto=auto), stock_load(decoded, auto)
     assert not model.glowplug_report.unused
+    assert error(first_output(model), first_output(stock)) < 1e-3
+    for parameter in model.parameters():
+        parameter.zero_()
+    stream(gp.WeightManager(model), load_file(packed / "model.safetensors"), random.Random(0))
     assert error(first_output(model), first_output(stock)) < 1e-3
 
 

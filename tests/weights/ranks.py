@@ -67,6 +67,13 @@ def check_format(form, rank):
     manager.reload(source if rank == 0 else None)
     assert not differing(model, fresh)
 
+    model = draw(form, rank)[-1]
+    manager = gp.WeightManager(model, group=dist.group.WORLD)
+    with manager.updating(src=1) as update:
+        for bucket in list(source.items())[::2], list(source.items())[1::2]:
+            update.add(reversed(bucket) if rank == 1 else None)
+    assert not differing(model, fresh)
+
     whole = quantized({name: 3 * tensor for name, tensor in dense.items()}, form)
     tensors = {n: t for prefix, w in whole.items() for n, t in export(prefix, w).items()}
     manager.reload(tensors | others if rank == 1 else None, src=1)
@@ -101,6 +108,34 @@ def check_failures(rank):
     assert not differing(model, fresh)
 
 
+def check_failures_of_streams(rank):
+    model, (*_, source, fresh) = draw("nvfp4", rank)[-1], draw("nvfp4", rank)
+    manager = gp.WeightManager(model, group=dist.group.WORLD)
+
+    def fail_between_buckets(update):
+        update.add({"sinks": source["sinks"]})
+        if rank == 1:
+            raise OSError("link down")
+        update.add(source)
+
+    def add_unequally_often(update):
+        for _ in range(1 + rank):
+            update.add({"sinks": source["sinks"]})
+
+    for send, message in (
+        (fail_between_buckets, "link down"),
+        (add_unequally_often, "equally often"),
+        (lambda update: update.add(source | {"last_stage": torch.ones(5)}), "last_stage must be"),
+        (lambda update: update.add(source | {"nowhere": torch.ones(5)}), "no place for 'nowhere'"),
+        (lambda update: update.add(list(source.items())[:-1]), "lacks 'last_stage'"),
+    ):
+        with pytest.raises(gp.ReloadError, match=message), manager.updating() as update:
+            send(update)
+    with manager.updating() as update:
+        update.add(source)
+    assert not differing(model, fresh)
+
+
 if __name__ == "__main__":
     store, rank = sys.argv[1], int(sys.argv[2])
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 2, rank)
@@ -109,4 +144,5 @@ if __name__ == "__main__":
     for form in FORMATS:
         check_format(form, rank)
     check_failures(rank)
+    check_failures_of_streams(rank)
     dist.destroy_process_group()

@@ -126,6 +126,27 @@ def differing(model, other):
     )
 
 
+def through_one_buffer(pairs):
+    """Give each tensor in the same memory, and spoil it before the next, as a sender may."""
+    buffer = torch.empty(max((t.nbytes for _, t in pairs), default=0), dtype=torch.uint8)
+    for name, tensor in pairs:
+        view = buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        yield name, view.copy_(tensor)
+        buffer.fill_(0xFF)
+
+
+def stream(manager, tensors, generator, **options):
+    """Send the tensors in a random order and in random buckets. Return the report."""
+    pairs = list(tensors.items())
+    generator.shuffle(pairs)
+    with manager.updating(**options) as update:
+        while pairs:
+            size = generator.choice([0, 1, 2, 3, 7, 20])
+            update.add(through_one_buffer(pairs[:size]))
+            del pairs[:size]
+    return update.report
+
+
 def check_reload_rows(make, form):
     """Run the rows that every back end must pass. `make` builds a model from a `Checkpoint`."""
     a, b = Checkpoint(form), Checkpoint(form)

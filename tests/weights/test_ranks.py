@@ -9,9 +9,14 @@ from tests.support import python, uneven, weight
 from tests.weights.support import export
 
 
-def test_two_ranks_take_their_shards_and_fail_together(tmp_path):
+@pytest.mark.parametrize("program", ["ranks", "fsdp_ranks"])
+def test_on_two_ranks(program, tmp_path):
+    """`ranks.py` reloads a model that is split, and `fsdp_ranks.py` from a trainer that is."""
+    if program == "fsdp_ranks":
+        pytest.importorskip("peft")
+
     def run(rank):
-        arguments = "-m", "tests.weights.ranks", tmp_path / "store", rank
+        arguments = "-m", f"tests.weights.{program}", tmp_path / "store", rank
         return python(*arguments, check=False, GLOO_SOCKET_IFNAME="lo")
 
     with ThreadPoolExecutor(2) as pool:

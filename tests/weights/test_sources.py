@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import glowplug as gp
-from glowplug.checkpoints import sources
+from glowplug.checkpoints import safetensors_file, sources
 from tests.support import BF16, ROOT, SHARED, assert_rows_close, experts, uneven
 from tests.weights.support import Checkpoint, Model, contents, differing, export
 
@@ -109,6 +109,23 @@ def test_a_file_that_is_rewritten_midway_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(sources.FileSource, "read", rewrite)
     with pytest.raises(gp.ReloadError, match="has changed while it was being read"):
         gp.WeightManager(model).reload(file)
+
+
+def test_a_file_that_is_truncated_as_its_header_is_parsed_cannot_end_the_process(
+    tmp_path, monkeypatch
+):
+    """The library maps what it opens, and a mapped file that shrinks gives SIGBUS."""
+    file, safe_open = tmp_path / "w.safetensors", safetensors_file.safe_open
+    save_file(Checkpoint("bf16").tensors(), file)
+
+    def truncate_and_open(path, *arguments):
+        assert not file.samefile(path)
+        file.write_bytes(b"")
+        return safe_open(path, *arguments)
+
+    monkeypatch.setattr(safetensors_file, "safe_open", truncate_and_open)
+    with pytest.raises(ValueError, match="has changed while it was being read"):
+        gp.WeightManager(Model(Checkpoint("bf16"))).reload(file)
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,12 @@ class Gatherer:
                 place = id(shard.untyped_storage()), shard.storage_offset(), shard.stride()
                 names_by_shard.setdefault((*place, tensor.shape, tensor.dtype), []).append(name)
         for names in names_by_shard.values():
-            if len(names) > 1:
-                self._first_names |= dict.fromkeys(names, names[0])
+            if len(names) == 1:
+                continue
+            self._first_names |= dict.fromkeys(names, names[0])
+            if not self._is_validating:
+                # A stream has no validation to count its reads. It reads each name once.
+                self._reads_to_come[names[0]] = len(names)
 
     def start_writing(self) -> None:
         """Note that validation is over."""

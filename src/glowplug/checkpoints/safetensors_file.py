@@ -1,8 +1,10 @@
 """One safetensors file, whose header is parsed once and whose tensors are read one by one.
 
-The safetensors library checks the file. Its reader is of no use for the tensors: opening a file
+The safetensors library checks the header. Its reader is of no use for the tensors: opening a file
 parses the whole header, and an open file takes a descriptor or keeps all that was read mapped in
 memory. Here a tensor is copied to memory of its own, which is free again once the tensor is.
+
+The file is never mapped. If a trainer truncated it meanwhile, that would end the process.
 """
 
 import json
@@ -11,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +26,8 @@ from glowplug.checkpoints.divisors import read_precise_divisors, widen_divisor
 
 # A file starts with the length of its header.
 _LENGTH_BYTES = 8
+# The library refuses longer headers.
+_MAX_HEADER_BYTES = 100_000_000
 _METADATA_KEY = "__metadata__"
 _DTYPES = {
     "BOOL": torch.bool,
@@ -64,12 +69,13 @@ class SafetensorsFile:
         # The inode, size and time of the file when it was first opened.
         self._first_status: tuple[int, int, int] | None = None
         with self._open() as file:
-            with safe_open(path, "pt") as checked:
+            header = self._read_header(file)
+            self._check_unchanged(file)
+            with _open_copy(header, os.fstat(file.fileno()).st_size) as checked:
                 self.names: list[str] = checked.keys()
                 with naming(path):
                     self._precise_divisors = read_precise_divisors(checked.metadata())
-            self._check_unchanged(file)
-            self._entries = self._read_header(file)
+        self._entries = _parse_header(header)
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -102,17 +108,13 @@ class SafetensorsFile:
             return tensor
         return widen_divisor(name, tensor, self._precise_divisors)
 
-    def _read_header(self, file: FileIO) -> dict[str, _Entry]:
-        """Parse a header that the safetensors library has accepted."""
-        header_bytes = int.from_bytes(self._read_bytes(file, 0, _LENGTH_BYTES).data, "little")
-        header = json.loads(self._read_bytes(file, _LENGTH_BYTES, header_bytes).tobytes())
-        header.pop(_METADATA_KEY, None)
-        data_start = _LENGTH_BYTES + header_bytes
-        entries = {}
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
-            entries[name] = entry["dtype"], data_start + start, end - start, tuple(entry["shape"])
-        return entries
+    def _read_header(self, file: FileIO) -> bytes:
+        """Return the header with its length in front, or less if that length is wrong."""
+        length = os.pread(file.fileno(), _LENGTH_BYTES, 0)
+        num_bytes = int.from_bytes(length, "little")
+        if num_bytes > min(_MAX_HEADER_BYTES, os.fstat(file.fileno()).st_size - _LENGTH_BYTES):
+            return length
+        return length + self._read_bytes(file, _LENGTH_BYTES, num_bytes).tobytes()
 
     def _read_bytes(self, file: FileIO, start: int, num_bytes: int) -> NDArray[np.uint8]:
         # numpy asks for huge pages, with which a large array is filled faster.
@@ -146,6 +148,27 @@ class SafetensorsFile:
 
     def _changed(self) -> ValueError:
         return ValueError(f"{self.path} has changed while it was being read")
+
+
+@contextmanager
+def _open_copy(header: bytes, file_size: int) -> Iterator[Any]:
+    """Have the library open a copy of the file. Its tensors are a hole, which takes no memory."""
+    with open(os.memfd_create("safetensors header"), "wb") as copy:
+        copy.write(header)
+        copy.truncate(file_size)
+        with safe_open(f"/proc/self/fd/{copy.fileno()}", "numpy") as checked:
+            yield checked
+
+
+def _parse_header(header: bytes) -> dict[str, _Entry]:
+    """Parse a header that the safetensors library has accepted."""
+    fields = json.loads(header[_LENGTH_BYTES:])
+    fields.pop(_METADATA_KEY, None)
+    entries = {}
+    for name, entry in fields.items():
+        start, end = entry["data_offsets"]
+        entries[name] = entry["dtype"], len(header) + start, end - start, tuple(entry["shape"])
+    return entries
 
 
 def _why_unreadable(path: Path, error: Exception) -> str:

@@ -77,7 +77,12 @@ def _after_fork() -> None:
     _locks.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+# A child could not finish an import that one of its parent's threads had begun under the lock.
+os.register_at_fork(
+    before=lambda: _setup_lock.acquire(),
+    after_in_parent=lambda: _setup_lock.release(),
+    after_in_child=_after_fork,
+)
 
 
 def interpreting() -> bool:
@@ -233,6 +238,9 @@ def _read(recipe: Recipe, entry: Entry, start: float) -> Build | None:
 
 def _compile(recipe: Recipe, target: Target) -> Build:
     start = time.perf_counter()
+    with _setup_lock:
+        # Triton imports this at its first compile, where a fork could catch it halfway.
+        import triton.compiler.code_generator  # noqa: F401
     with uncached() as folder:
         if stages.needs_triton_compile():
             kernel = _triton_compile(recipe, target)

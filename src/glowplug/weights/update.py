@@ -1,5 +1,6 @@
 """`WeightUpdate`: takes a stream's buckets, and hands their tensors on one at a time."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -176,6 +177,8 @@ class BucketReceiver:
         if isinstance(bucket, nn.Module):
             source = self._open_trainer(bucket)
             return ((name, source.read([name])[name]) for name in source.names)
+        if type(bucket) in (dict, OrderedDict):
+            self._gatherer.find_ties(bucket)
         if hasattr(bucket, "keys") and hasattr(bucket, "__getitem__"):
             return ((name, bucket[name]) for name in bucket.keys())  # noqa: SIM118
         if is_path_source(bucket) or not isinstance(bucket, Iterable):
