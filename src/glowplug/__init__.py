@@ -9,7 +9,7 @@ from glowplug._util.messages import PrintableRecords
 from glowplug._util.version import __version__ as __version__
 from glowplug.backends.b12x import has_b12x
 from glowplug.backends.units import WarmupUnit
-from glowplug.errors import FallbackWarning, LateCompileError, ReloadError
+from glowplug.errors import AsleepError, FallbackWarning, LateCompileError, ReloadError
 from glowplug.formats import QuantizedWeight, quantize
 from glowplug.jit.runtime import offline
 from glowplug.layers import Linear, MoE, PagedAttention
@@ -23,6 +23,7 @@ from glowplug.warmup.freeze import freeze
 
 if TYPE_CHECKING:
     from glowplug.conversion.api import convert
+    from glowplug.sleeping.api import sleep, wake
     from glowplug.weights import WeightManager, reuse_packed_weight_storage
 
 # vLLM's name for the same class.
@@ -32,6 +33,7 @@ B12xWarmupUnit = WarmupUnit
 logging.getLogger(__name__).addHandler(PrintableRecords())
 
 __all__ = [
+    "AsleepError",
     "AttentionSpec",
     "B12xWarmupUnit",
     "FallbackWarning",
@@ -58,7 +60,9 @@ __all__ = [
     "register_backend",
     "reuse_packed_weight_storage",
     "select",
+    "sleep",
     "start_warm_up",
+    "wake",
     "warm_up",
 ]
 
@@ -69,6 +73,8 @@ _MODULE_OF_LAZY_NAME = {
     "WeightManager": "weights",
     "convert": "conversion.api",
     "reuse_packed_weight_storage": "weights",
+    "sleep": "sleeping.api",
+    "wake": "sleeping.api",
 }
 
 

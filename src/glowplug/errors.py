@@ -55,8 +55,16 @@ class DeviceFaultError(RuntimeError):
 class ReloadError(RuntimeError):
     """A reload failed after its first write, and left the model with old and new weights.
 
-    The model's layers raise it too, until a full reload has succeeded.
+    The model's layers raise it too, until a full reload has succeeded. So do those of a model that
+    has woken without its weights.
     """
+
+
+class AsleepError(RuntimeError):
+    """A model, or one of its tensors, was used between `sleep` and `wake`."""
+
+    def __init__(self, message: str = "the model is asleep; call glowplug.wake(model)") -> None:
+        super().__init__(message)
 
 
 class UnknownNamesError(ValueError):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from glowplug._util.graph_capture import garbage_collection_paused
+from glowplug._util.memory_holders import MemoryHolder, add_holder
 from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import AfterKernels, WarmupUnit
 from glowplug.hf import graphs
@@ -37,8 +38,8 @@ DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)
 _STEP_INPUTS = ("input_ids", "position_ids", "attention_mask")
 
 
-class PagedDecoder(WarmupProvider):
-    """Takes the place of `decoder.forward`, and is the decoder's warmup provider."""
+class PagedDecoder(WarmupProvider, MemoryHolder):
+    """Takes the place of `decoder.forward`, and is its warmup provider and memory holder."""
 
     def __init__(
         self,
@@ -56,6 +57,7 @@ class PagedDecoder(WarmupProvider):
         self.__signature__ = signature.replace(parameters=parameters)
         self._parameter_names = [parameter.name for parameter in parameters]
         self._cache_name = next(name for name in CACHE_ARGUMENTS if name in self._parameter_names)
+        add_holder(decoder, self)
 
     def __getstate__(self) -> tuple[nn.Module, Settings, int | None, ConversionReport]:
         """A copy of a model starts without pages and graphs."""
@@ -113,6 +115,14 @@ class PagedDecoder(WarmupProvider):
         with self._lock:
             self.state.current_pool()
             self.state.check_can_run()
+
+    def release_memory(self) -> None:
+        with self._lock:
+            self.state.release_memory()
+
+    def restore_memory(self) -> None:
+        with self._lock:
+            self.state.restore_memory()
 
     def prepare_for_external_graphs(self) -> None:
         """Call this once the kernels are loaded, and before external steps are captured."""

@@ -14,7 +14,6 @@ from torch.compiler import is_compiling
 from glowplug._util.integers import ceil_div
 from glowplug.backends.choices import ChoicesBySubject, choices_in_force
 from glowplug.decoder import LaunchChoice
-from glowplug.errors import ReloadError
 from glowplug.hf import graphs
 from glowplug.hf.dependent_launch import TRIAL_TOKENS, DependentLaunch, check_decode_step
 from glowplug.hf.fixed_settings import FixedSettings
@@ -28,6 +27,8 @@ from glowplug.jit.runtime import runtime_for
 from glowplug.layers import MoE, PagedAttention
 from glowplug.layers.base import Layer
 from glowplug.models.shapes import Settings
+from glowplug.ops import AttentionSpec
+from glowplug.weights.failure import RefusalWatch, get_reload_error
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,8 @@ class DecoderState:
         self.cache_tokens = cache_tokens
         self.dependent_launch = DependentLaunch(settings.pdl, report)
         self.step_in_capture: Step | None = None
+        self._refusals = RefusalWatch()
+        self._pages_before_sleep = 0
 
         # `_refresh` sets these.
         self._pool: PagePool | None = None
@@ -121,25 +124,56 @@ class DecoderState:
 
         pool = self._pool
         if pool is None or pool.specs != specs or pool.device != device:
-            limit = None
-            if self.cache_tokens is not None:
-                limit = ceil_div(self.cache_tokens, specs[0].page_size)
-            pool = self._pool = PagePool(specs, device, limit)
-            self.eager_steps = EagerSteps(device)
+            pool = self._replace_pool(specs, device)
             self.dependent_launch.forget_check(device)
-            for layer, pages in zip(layers, pool.layers, strict=True):
-                # For `hf/attention.py`. It is no buffer, so state dicts and moves leave it alone.
-                vars(layer)["pages"] = pages
 
         self._has_experts = any(isinstance(module, MoE) for module in modules)
         self._fixed_settings = FixedSettings(self.decoder)
         self._seen_rebind_count = Layer.rebind_count
         self._scope = None
         self._drop_outdated_graphs(pool)
+        self._release_replaced_modules()
+        return pool
+
+    def _replace_pool(self, specs: Sequence[AttentionSpec], device: torch.device) -> PagePool:
+        """Give the attention layers a new pool, which has no memory yet."""
+        limit = None
+        if self.cache_tokens is not None:
+            limit = ceil_div(self.cache_tokens, specs[0].page_size)
+        pool = self._pool = PagePool(specs, device, limit)
+        self.eager_steps = EagerSteps(device)
+        for layer, pages in zip(self._attention_layers, pool.layers, strict=True):
+            # For `hf/attention.py`. It is no buffer, so state dicts and moves leave it alone.
+            vars(layer)["pages"] = pages
+        return pool
+
+    def _release_replaced_modules(self) -> None:
         fused = getattr(self.decoder, "glowplug_fused", None)
         if fused is not None:
             fused.release_replaced_modules()
-        return pool
+
+    def release_memory(self) -> None:
+        """Give up the pages and the graphs, and all references to the model's tensors."""
+        self._graphs = {}
+        self._scope = None
+        self._release_replaced_modules()
+        pool = self._pool
+        if pool is not None:
+            self._pages_before_sleep = pool.capacity or self._pages_before_sleep
+            self._replace_pool(pool.specs, pool.device)
+            pool.close()
+
+    def restore_memory(self) -> None:
+        """Capture what warmup would. Without graphs, the pool just grows as steps need it."""
+        pool = self.current_pool()
+        if not self.has_graphs or get_reload_error(self.decoder):
+            # A model that refuses to run is captured by its first step after the reload.
+            return
+        scope = self._current_scope()
+        if scope.allows(with_head=False) and self.can_capture():
+            # At its old size, the pool will not grow and have the graphs captured once more.
+            pool.make_room(self._pages_before_sleep)
+            self.current_graphs(with_head=scope.allows(with_head=True))
 
     def _drop_outdated_graphs(self, pool: PagePool) -> None:
         self._graphs = {
@@ -158,16 +192,15 @@ class DecoderState:
 
     def check_can_run(self) -> None:
         """Raise if the model is in no state to run a step. Call `current_pool` first."""
-        config = self.decoder.config
+        decoder = self.decoder
+        # A replay calls no module, so none could refuse.
+        self._refusals.check(decoder)
+        config = decoder.config
         attention_changed = config._attn_implementation != IMPLEMENTATION
         experts_changed = self._has_experts and config._experts_implementation != IMPLEMENTATION
         if attention_changed or experts_changed:
             raise ValueError("the attention and experts of a model on Glowplug cannot be changed")
         self._fixed_settings.check()
-        # A replay calls no layer, so none could report a reload that failed midway.
-        reload_error = self._attention_layers[0].reload_error
-        if reload_error:
-            raise ReloadError(reload_error)
 
     def run_eagerly(self, step: Step, **arguments: Any) -> Any:
         """Run the fused blocks if they suit the call, and otherwise the decoder's own `forward`."""
@@ -192,6 +225,7 @@ class DecoderState:
             if not self.has_graphs:
                 self.dependent_launch.adopt(LaunchChoice(False, "decode steps have no CUDA graphs"))
             return
+        self._refusals.check(self.decoder)
         # Growing later would move the pages, and the graphs would have to be captured again.
         pool.make_room(ceil_div(max_seq_len, pool.page_size))
         if capture_sizes != self._capture_sizes or max_seq_len != self._max_seq_len:

@@ -48,6 +48,7 @@ class PagePool:
     Attributes:
         storage_id: An object that is replaced whenever the tensors are. CUDA graphs that were
             captured under another are stale.
+        is_closed: The model has slept, and so given up this pool's memory for good.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class PagePool:
         self.page_size = specs[0].page_size
         self.layers = [LayerPages() for _ in specs]
         self.storage_id = object()
+        self.is_closed = False
         # A page is free if its count is 0.
         self._ref_counts = np.zeros(0, np.int64)
         # Some of the free pages. Only when these run out are the counts searched for more.
@@ -106,6 +108,12 @@ class PagePool:
         with self._lock:
             # In place, so that no release is lost. Nothing holds a view of the counts.
             self._ref_counts.resize(new_capacity, refcheck=False)
+
+    def close(self) -> None:
+        """Free the memory, although caches may still hold the pool."""
+        self.is_closed = True
+        for layer in self.layers:
+            vars(layer).clear()
 
     def _new_tensor(self, spec: AttentionSpec, num_pages: int) -> Tensor:
         shape = (num_pages, self.page_size, spec.num_kv_heads, spec.head_dim)

@@ -10,6 +10,8 @@ from glowplug.hf.pages import PagePool
 
 Counts = NDArray[np.int64]
 
+_ADVICE = "call its reset(), or use a new one"
+
 
 class Sequences:
     """The page tables of one batch, which has a row for each sequence.
@@ -70,6 +72,8 @@ class Sequences:
             self.clear()
             self._reset(num_rows)
             self.pool = pool
+        if self.pool is not None and self.pool.is_closed:
+            raise ValueError(f"the cache has lost its keys, since the model has slept; {_ADVICE}")
         if pool is not self.pool:
             raise ValueError("the cache was filled by another model, or before this one was moved")
         if num_rows != self.num_rows:

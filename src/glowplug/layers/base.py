@@ -12,7 +12,7 @@ from glowplug._util.checks import FLOAT_DTYPES, dtype_name
 from glowplug.backends.base import Plan
 from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import WarmupUnit
-from glowplug.errors import NoBackendError, ReloadError
+from glowplug.errors import AsleepError, NoBackendError, ReloadError
 from glowplug.jit.runtime import Runtime, default_runtime, runtime_for
 from glowplug.layers.accelerate_hooks import keep_buffers_resident
 from glowplug.layers.calls import run_plan
@@ -31,6 +31,9 @@ from glowplug.selection import (
 SpecT = TypeVar("SpecT", bound=Spec)
 # What `Module.to`, `.half()` and the like apply to each tensor.
 TensorConversion = Callable[[Tensor], Tensor]
+
+# The `reload_error` of a sleeping layer that has no other.
+_ASLEEP = str(AsleepError())
 
 # All layers that have selected a back end.
 _bound_layers: "WeakSet[Layer]" = WeakSet()
@@ -60,6 +63,7 @@ class LayerWarmupProvider(WarmupProvider):
     def get_unit_within(
         self, layer: "Layer", limits: Limits, meta: Runtime | None = None
     ) -> WarmupUnit:
+        layer.check_awake()
         if layer.device.type == "meta":
             runtime = meta or runtime_for(layer.device)
             selection = select_on(layer.spec, runtime, layer.requested_backend)
@@ -101,7 +105,8 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         spec: The shapes, dtypes and format of the layer.
         requested_backend: The `backend` argument: "auto", a name, or a tuple of names.
         op_key: Identifies the spec, back end and buffer names to a custom op.
-        reload_error: Why the layer refuses to run, after a reload that failed midway.
+        reload_error: Why the layer refuses to run, as after a reload that failed midway. It is
+            set during sleep too, so that a call has only one thing to test.
         takes_float32: Whether `Linear` and `MoE` take float32 inputs even without autocast, as
             in a model whose other weights have been cast for training. They then return float32.
         strict: Whether a fall to a slow back end on a GPU makes calls raise `NoBackendError`.
@@ -113,6 +118,7 @@ class Layer(torch.nn.Module, Generic[SpecT]):
     takes_float32 = False
     strict = False
     _weights_on_host = False
+    _is_asleep = False
 
     def __init__(self, spec: SpecT, backend: BackendChoice, device: torch.device) -> None:
         super().__init__()
@@ -161,8 +167,9 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         return run_plan(plan, self._buffers, *inputs)
 
     def check_usable(self) -> None:
-        """Raise `ReloadError` if a failed reload has left a mix of old and new weights."""
+        """Raise `AsleepError` during sleep, and `ReloadError` if the weights are not whole."""
         if self.reload_error is not None:
+            self.check_awake()
             raise ReloadError(self.reload_error)
 
     def casts_input(self, x: object) -> bool:
@@ -216,6 +223,9 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         """Bind after the spec, device or buffers changed. A refusal is raised by the next call."""
         self._plan = None
         Layer.rebind_count += 1
+        if self._is_asleep:
+            # It has no values to repack. `set_asleep` binds it when it has.
+            return
         try:
             self._bind()
         except NoBackendError:
@@ -226,6 +236,27 @@ class Layer(torch.nn.Module, Generic[SpecT]):
 
     def _prepare_buffers(self, plan: Plan) -> None:
         """Hook: bring the buffers into the layout that `plan` reads."""
+
+    # Sleeping
+
+    def set_asleep(self, asleep: bool) -> None:
+        """Refuse all use while the buffers are away, or note that they are back."""
+        if asleep == self._is_asleep:
+            return
+        self._is_asleep = asleep
+        Layer.rebind_count += 1
+        if asleep:
+            self.reload_error = self.reload_error or _ASLEEP
+            return
+        if self.reload_error == _ASLEEP:
+            self.reload_error = None
+        if self._plan is None and self._device.type != "meta":
+            self._rebind()
+
+    def check_awake(self) -> None:
+        """Raise `AsleepError` between `sleep` and `wake`."""
+        if self._is_asleep:
+            raise AsleepError
 
     # Offloading
 
@@ -262,6 +293,7 @@ class Layer(torch.nn.Module, Generic[SpecT]):
 
     def _apply(self, fn: TensorConversion, recurse: bool = True) -> Self:
         """Follow a move or a cast. torch sends `.to`, `.cuda`, `.half` and the like here."""
+        self.check_awake()
         if self._weights_on_host:
             return self
         probe = self._probe(fn)
@@ -287,6 +319,7 @@ class Layer(torch.nn.Module, Generic[SpecT]):
 
     def check_conversion(self, fn: TensorConversion) -> None:
         """Raise what `_apply` would if the layer cannot follow a move or a cast. Change nothing."""
+        self.check_awake()
         if self._weights_on_host:
             return
         # A layer without values may leave the meta device, which torch refuses for any tensor.
@@ -307,6 +340,7 @@ class Layer(torch.nn.Module, Generic[SpecT]):
         return replace(self.spec, dtype=dtype)
 
     def __getstate__(self) -> dict[str, Any]:
+        self.check_awake()
         # A plan holds loaded binaries, which can be neither copied nor pickled.
         return {**super().__getstate__(), "_plan": None}
 

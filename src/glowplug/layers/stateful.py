@@ -208,6 +208,7 @@ class StatefulLayer(Layer[SpecT], LayerStorage):
         error_msgs: list[str],
     ) -> None:
         """Check everything, then write into the existing buffers, which graphs may point to."""
+        self.check_awake()
         # torch loads what a user has added. The keys that it finds unexpected are the layer's own.
         own_keys: list[str] = []
         with self._packed_buffers_hidden():
