@@ -1,5 +1,6 @@
 """The paged KV cache of one batch, as a transformers `Cache`."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -80,11 +81,22 @@ class PagedCache(Cache):
 
     It starts empty, and takes pages from the model that fills it. They go back to that model when
     the cache is reset or freed. A deep copy shares the pages until one of the two writes to them,
-    so a common prefix is stored once.
+    so a common prefix is stored once. Once the model has been reloaded or has slept, a step on a
+    filled cache raises `ValueError`, until the cache is reset.
     """
 
     def __init__(self) -> None:
         super().__init__(layers=[PagedLayer()])
+
+
+def paged_sequences_among(arguments: Iterable[Any]) -> list[Sequences]:
+    """Return the sequences of each of a call's arguments that is a paged cache already."""
+    found = []
+    for argument in arguments:
+        layers = getattr(argument, "layers", None) if isinstance(argument, Cache) else None
+        if layers and isinstance(layers[0], PagedLayer):
+            found.append(layers[0].sequences)
+    return found
 
 
 def sequences_of(cache: Any) -> Sequences:

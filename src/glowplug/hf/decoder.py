@@ -161,10 +161,15 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         is_full = is_known_to_be_full(attention_mask, sequences, num_rows, 1)
         if not is_full and not mask_of_new_positions(attention_mask, sequences, num_rows, 1).all():
             return None
-        positions = sequences.num_positions if position_ids is None else position_ids
+        num_cached = sequences.num_positions
+        positions = num_cached if position_ids is None else position_ids
         captured, graph = self._replay(input_ids, positions, sequences, with_head=with_head)
-        # The next replay overwrites the graph's own output.
-        return captured.wrap(first_rows(graph.output, num_rows).clone())
+        try:
+            # The next replay overwrites the graph's own output.
+            return captured.wrap(first_rows(graph.output, num_rows).clone())
+        except BaseException:
+            sequences.truncate(num_cached)
+            raise
 
     def _replay(
         self,
@@ -177,7 +182,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         """Take the pages for one more token in each row, and queue the smallest graph that fits."""
         state = self.state
         pool = state.current_pool()
-        state.check_can_run()
+        state.check_can_extend(sequences)
         num_rows, num_cached = input_ids.shape[0], sequences.num_positions
         try:
             slots = sequences.extend_by_one(pool, num_rows)
@@ -241,7 +246,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
             return output
 
         pool = self.state.current_pool()
-        self.state.check_can_run()
+        self.state.check_can_extend(sequences)
         inputs = check_inputs(arguments.get("input_ids"), arguments.get("inputs_embeds"))
         num_rows, num_new = inputs.shape[:2]
         attention_mask = arguments.pop("attention_mask", None)

@@ -29,6 +29,7 @@ from glowplug.layers.base import Layer
 from glowplug.models.shapes import Settings
 from glowplug.ops import AttentionSpec
 from glowplug.weights.failure import RefusalWatch, get_reload_error
+from glowplug.weights.versions import weights_version
 
 logger = logging.getLogger(__name__)
 
@@ -201,6 +202,11 @@ class DecoderState:
         if attention_changed or experts_changed:
             raise ValueError("the attention and experts of a model on Glowplug cannot be changed")
         self._fixed_settings.check()
+
+    def check_can_extend(self, sequences: Sequences) -> None:
+        """As `check_can_run`, and raise if the batch has the keys of earlier weights."""
+        self.check_can_run()
+        sequences.check_weights_version(weights_version(self.decoder))
 
     def run_eagerly(self, step: Step, **arguments: Any) -> Any:
         """Run the fused blocks if they suit the call, and otherwise the decoder's own `forward`."""

@@ -1,4 +1,4 @@
-"""Plug into the decoding methods that `generate` calls once it has prepared its arguments.
+"""Plug into `generate`, and the decoding methods that it calls once it has prepared its arguments.
 
 `generate` looks such a method up on the model's class, so that is where ours go. For a model of
 that class that is not on Glowplug, they only call transformers' own.
@@ -8,16 +8,31 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
-from glowplug.hf.cache import CACHE_ARGUMENTS, sequences_of
+from glowplug.hf.cache import CACHE_ARGUMENTS, paged_sequences_among, sequences_of
 from glowplug.hf.greedy import STEP_METHODS, GreedyLoop
 from glowplug.hf.hooks import has_user_hook
+from glowplug.hf.rollback import pages_returned_on_error
 from glowplug.hf.stock_code import is_transformers_code
 
 # The first does greedy decoding too.
 _DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
+_stock_generate: Any = GenerationMixin.generate
+
+
+@wraps(_stock_generate)
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every model gets this, since its assistant may be on Glowplug even if it is not."""
+    if torch.compiler.is_compiling():
+        return _stock_generate(model, *args, **kwargs)
+    with pages_returned_on_error(paged_sequences_among(kwargs.values())):
+        return _stock_generate(model, *args, **kwargs)
+
+
+GenerationMixin.generate = _generate  # type: ignore[method-assign]
 
 
 def add_decoding_methods(model_class: type) -> None:

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from glowplug.hf.cache import paged_sequences_among
 from glowplug.hf.decoder import PagedDecoder
 from glowplug.hf.generation import add_decoding_methods
+from glowplug.hf.rollback import pages_returned_on_error
 
 # What programs read from a bound method. `__wrapped__` would pass for a user's wrapper.
 _METHOD_ATTRIBUTES = ("__name__", "__qualname__", "__code__", "__func__", "__self__")
@@ -65,11 +67,15 @@ class ModelForward:
         if model is None:
             # A program may keep only `model.forward`, as it can keep any bound method.
             return self._stand_in.forward(*args, **kwargs)
-        if not torch.compiler.is_compiling() and self.paged_decoder.state.has_graphs:
+        if torch.compiler.is_compiling():
+            return type(model).forward(model, *args, **kwargs)
+        if self.paged_decoder.state.has_graphs:
             output = self._replay(model, args, kwargs)
             if output is not None:
                 return output
-        return type(model).forward(model, *args, **kwargs)
+        # The head or the loss may fail after the decoder has taken its pages.
+        with pages_returned_on_error(paged_sequences_among((*args, *kwargs.values()))):
+            return type(model).forward(model, *args, **kwargs)
 
     def _replay(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the model's output, or None if no graph covers the call."""

@@ -18,8 +18,8 @@ _ADVICE = "use fewer or shorter sequences, or drop caches that are no longer nee
 class OutOfPagesError(RuntimeError):
     """The KV cache has no room for a step.
 
-    Either `cache_tokens` or the device's memory is used up. The cache is as it was before that
-    step, so generation can go on once other caches have been dropped.
+    Either `cache_tokens` or the device's memory is used up. The pages that the failed call had
+    taken are free again, and a cache that it was given is as it was before the call.
     """
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glowplug.hf.pages import PagePool
+from glowplug.hf.rollback import note_first_tokens
 
 Counts = NDArray[np.int64]
 
@@ -27,10 +28,12 @@ class Sequences:
         num_positions: The length of every row, padding included.
         table_version: An object that is replaced whenever `page_table` changes.
         generated_from: While `generate` runs, the position at which its own tokens start.
+        weights_version: That of the weights which have computed the keys.
     """
 
     pool: PagePool | None = None
     generated_from: int | None = None
+    weights_version = 0
 
     def __init__(self) -> None:
         self._reset(num_rows=0)
@@ -62,6 +65,17 @@ class Sequences:
         width = int(self._page_counts(self.lengths).max(initial=1))
         return self._table[:, :width]
 
+    def check_weights_version(self, version: int) -> None:
+        """Call this before each step. Raise if the batch holds keys that other weights computed."""
+        if version == self.weights_version:
+            return
+        if self.num_positions > 0 and self.num_rows > 0:
+            raise ValueError(
+                f"the cache holds the keys of other weights, since the model has been reloaded or "
+                f"another has filled it; {_ADVICE}"
+            )
+        self.weights_version = version
+
     def extend(self, pool: PagePool, new_mask: NDArray[np.bool_]) -> Counts:
         """Append positions to every row, and return the cache slots of the new tokens.
 
@@ -72,6 +86,7 @@ class Sequences:
             self.clear()
             self._reset(num_rows)
             self.pool = pool
+            note_first_tokens(self)
         if self.pool is not None and self.pool.is_closed:
             raise ValueError(f"the cache has lost its keys, since the model has slept; {_ADVICE}")
         if pool is not self.pool:
@@ -80,16 +95,13 @@ class Sequences:
             raise ValueError(f"the cache holds {self.num_rows} rows, and the input has {num_rows}")
 
         new_lengths = self.lengths + new_mask.sum(1)
-        self._take_pages(pool, new_lengths)
         rows, tokens = _ranges(self.lengths, new_lengths)
-        columns, offsets = np.divmod(tokens, pool.page_size)
-        slots = self._table[rows, columns].astype(np.int64) * pool.page_size + offsets
-
+        mask_start = self._mask_start
         if not new_mask.all():
-            self._mask_start = np.concatenate([self.mask, new_mask], 1)
-        self.lengths = new_lengths
-        self.num_positions += num_new
-        return slots
+            mask_start = np.concatenate([self.mask, new_mask], 1)
+        self._grow_rows(pool, new_lengths, mask_start, self.num_positions + num_new)
+        columns, offsets = np.divmod(tokens, pool.page_size)
+        return self._table[rows, columns].astype(np.int64) * pool.page_size + offsets
 
     def extend_by_one(self, pool: PagePool, num_rows: int) -> Counts:
         """`extend` by one token in each row. It is quicker if no row needs a page."""
@@ -103,29 +115,38 @@ class Sequences:
                     return last_pages * pool.page_size + offsets
         return self.extend(pool, np.ones((num_rows, 1), bool))
 
-    def _take_pages(self, pool: PagePool, new_lengths: Counts) -> None:
-        """Give each row pages of its own for its tokens up to `new_lengths`."""
+    def _grow_rows(
+        self, pool: PagePool, new_lengths: Counts, mask_start: NDArray[np.bool_], num_positions: int
+    ) -> None:
+        """Give each row pages of its own up to `new_lengths`, or raise and change nothing."""
         old_counts, new_counts = self._page_counts(self.lengths), self._page_counts(new_lengths)
-        rows_to_unshare = self._rows_that_write_to_a_shared_page(pool, new_lengths)
+        shared_rows = np.array(self._rows_that_write_to_a_shared_page(pool, new_lengths), np.int64)
+        last_columns = old_counts[shared_rows] - 1
+        shared_pages = self._table[shared_rows, last_columns]
         rows, columns = _ranges(old_counts, new_counts)
-        num_copies = len(rows_to_unshare)
-        if num_copies + len(rows) == 0:
-            return
-        # All pages are taken at once, so nothing has changed if the pool has too few.
-        fresh_pages = pool.allocate(num_copies + len(rows))
-        self.table_version = object()
+        num_copies = len(shared_rows)
+        table, table_version = self._table, self.table_version
 
-        for row, own_page in zip(rows_to_unshare, fresh_pages, strict=False):
-            last_column = old_counts[row] - 1
-            shared_page = self._table[row, last_column]
-            self._table[row, last_column] = own_page
-            pool.copy_page(int(shared_page), int(own_page))
-            pool.release(shared_page)
+        if num_copies + len(rows) > 0:
+            table_version = object()
+            width = int(new_counts.max())
+            table = np.pad(table, [(0, 0), (0, width)]) if width > table.shape[1] else table.copy()
+            # All pages are taken at once, so there are none to give back if the pool has too few.
+            fresh_pages = pool.allocate(num_copies + len(rows))
+            try:
+                table[shared_rows, last_columns] = fresh_pages[:num_copies]
+                table[rows, columns] = fresh_pages[num_copies:]
+                for shared_page, own_page in zip(shared_pages, fresh_pages, strict=False):
+                    pool.copy_page(int(shared_page), int(own_page))
+            except BaseException:
+                pool.release(fresh_pages)
+                raise
 
-        width = int(new_counts.max())
-        if width > self._table.shape[1]:
-            self._table = np.pad(self._table, [(0, 0), (0, width)])
-        self._table[rows, columns] = fresh_pages[num_copies:]
+        # Python handles Ctrl-C only at a call or in a loop, so these change together.
+        self._table, self.table_version = table, table_version
+        self.lengths, self._mask_start, self.num_positions = new_lengths, mask_start, num_positions
+        if num_copies > 0:
+            pool.release(shared_pages)
 
     def _rows_that_write_to_a_shared_page(self, pool: PagePool, new_lengths: Counts) -> list[int]:
         """Return the rows that need their own copy of their last page."""
@@ -198,6 +219,7 @@ class Sequences:
             duplicate._mask_start = self._mask_start
             duplicate.lengths = self.lengths
             duplicate.num_positions = self.num_positions
+            duplicate.weights_version = self.weights_version
             duplicate.pool = self.pool
         return duplicate
 

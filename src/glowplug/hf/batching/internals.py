@@ -207,7 +207,7 @@ def make_manager(
     workload_hints: Any = None,
 ) -> Any:
     """Call transformers' own `init_continuous_batching` on a stand-in for `model`."""
-    kept = getattr(model, _KEPT_MANAGER, None)
+    kept = persistent_manager(model)
     if kept is not None:
         if isinstance(kept.model, BatchedModel) and not kept.model.watch.has_changed():
             return init_continuous_batching(kept.model)
@@ -231,27 +231,59 @@ def make_manager(
     manager = init_continuous_batching(stand_in, generation_config, config, workload_hints)
     manager.continuous_batching_config.max_blocks_per_request = table_width
     # A replay calls no code of ours, so the check comes before it. The proxy avoids a cycle.
-    manager._generation_step = partial(_checked_step, weakref.proxy(manager), paged_decoder)
+    call_before_each_step(manager, partial(_prepare_step, weakref.proxy(manager), paged_decoder))
     return manager
 
 
-def _checked_step(manager: Any, paged_decoder: PagedDecoder) -> None:
-    watch = manager.model.watch
-    if change := watch.outdated_graphs():
+def persistent_manager(model: Any) -> Any:
+    """Return the manager that transformers has kept for the model's next batch, or None."""
+    return getattr(model, _KEPT_MANAGER, None)
+
+
+def call_before_each_step(manager: Any, callback: Callable[[], None]) -> None:
+    """Have the manager's thread call `callback`, ahead of those that were given earlier."""
+    step = vars(manager).get("_generation_step")
+    if step is None:
+        step = partial(type(manager)._generation_step, weakref.proxy(manager))
+
+    def call_and_step() -> None:
+        callback()
+        step()
+
+    manager._generation_step = call_and_step
+
+
+def running_request_ids(manager: Any) -> tuple[str, ...]:
+    """Return the requests that have blocks in the KV cache, those of the coming step included."""
+    return tuple(manager.batch_processor.scheduler.active_requests)
+
+
+def offloaded_request_ids(manager: Any) -> list[str]:
+    """Return the requests that wait with their keys in host memory."""
+    waiting = manager.batch_processor.scheduler.waiting_requests
+    return [key for key, state in waiting.items() if getattr(state, "is_cpu_offloaded", False)]
+
+
+def release_memory(manager: Any, model: Any) -> None:
+    """Free the KV cache and the graphs of a manager that is not running, even if it is held."""
+    manager.batch_processor = None
+    if isinstance(manager.model, BatchedModel):
+        # It holds the model's parameters.
+        vars(manager.model).pop("watch", None)
+    if persistent_manager(model) is manager:
+        model.destroy_cached_continuous_batching_manager()
+
+
+def _prepare_step(manager: Any, paged_decoder: PagedDecoder) -> None:
+    if change := manager.model.watch.outdated_graphs():
         raise RuntimeError(
             f"{change} during continuous batching, whose CUDA graphs and cached keys are those "
             "from before; stop the manager, and make a new one"
-        )
-    if manager.continuous_batching_config.allow_block_sharing and watch.was_reloaded():
-        raise RuntimeError(
-            "the weights were reloaded during continuous batching, so new requests would share "
-            "the old weights' keys; make a new manager, or set allow_block_sharing=False"
         )
     paged_decoder.check_can_run()
     scheduler = manager.batch_processor.scheduler
     if "clear_cancelled_requests" not in vars(scheduler):
         scheduler.clear_cancelled_requests = partial(_finish_cancelled, weakref.proxy(scheduler))
-    manager.__class__._generation_step(manager)
 
 
 def _finish_cancelled(scheduler: Any) -> Any:

@@ -17,12 +17,14 @@ from transformers import GenerationMixin
 from glowplug._util.messages import give_warning
 from glowplug.errors import UnsupportedWarning
 from glowplug.hf.batching import configs, internals, versions
+from glowplug.hf.batching.guard import ManagerGuard
 from glowplug.hf.batching.prompts import check_prompt
 from glowplug.hf.batching.self_check import check_batching
 from glowplug.hf.decoder import PagedDecoder
 from glowplug.hf.structure import text_decoder
 from glowplug.jit.guard import is_frozen
 from glowplug.warmup.api import warm_up
+from glowplug.weights.failure import RefusalWatch
 
 _ATTENTION_TYPES = {"full_attention", "sliding_attention"}
 # `warm_up` captures no graph of size 0. Those of `generate` would only take memory here.
@@ -50,9 +52,11 @@ def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_on_glowplug(model):
         return _stock_init(model, *args, **kwargs)
     versions.check_version()
+    RefusalWatch().check(model)
     paged_decoder = paged_decoder_of(model)
     if paged_decoder is None:
         _check_stock_attention_can_batch(model)
+        _drop_manager_with_old_keys(model)
         manager = _stock_init(model, *args, **kwargs)
     else:
         if not versions.is_tested():
@@ -60,6 +64,7 @@ def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
         paged_decoder.check_can_run()
         _, *options = inspect.signature(_stock_init).bind(model, *args, **kwargs).arguments.items()
         manager = internals.make_manager(_stock_init, model, paged_decoder, **dict(options))
+    ManagerGuard.install(manager, model)
     # The proxy avoids a cycle.
     manager.add_request = partial(_add_checked_request, weakref.proxy(manager), _vocab_size(model))
     # Under `freeze`, the program has said that its warmup is over.
@@ -69,6 +74,12 @@ def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
         # The manager has streams of its own, which do not wait for what is queued on this one.
         torch.cuda.synchronize(model.device)
     return manager
+
+
+def _drop_manager_with_old_keys(model: Any) -> None:
+    guard = getattr(internals.persistent_manager(model), "glowplug_guard", None)
+    if guard is not None and guard.was_reloaded():
+        model.destroy_cached_continuous_batching_manager()
 
 
 def _vocab_size(model: Any) -> int:

@@ -33,15 +33,12 @@ class ModelWatch:
             return "the model has been moved or cast"
         return None
 
-    def was_reloaded(self) -> bool:
-        """Whether a `WeightManager` has written new weights. This is quick."""
-        return self._weights is not None and self._weights.were_reloaded()
-
     def has_changed(self) -> bool:
         """Also sees writes such as an optimizer's, and so looks at every weight."""
-        if self.outdated_graphs() or self.was_reloaded():
+        if self.outdated_graphs():
             return True
-        return self._weights is not None and self._weights.were_written()
+        weights = self._weights
+        return weights is not None and (weights.were_reloaded() or weights.were_written())
 
 
 class _Weights:
