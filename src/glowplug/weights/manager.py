@@ -23,7 +23,7 @@ from glowplug.layers.storage import LoadOptions
 from glowplug.parallel.ranks import RankGroup, devices_of
 from glowplug.parallel.shards import Shard
 from glowplug.weights.broadcast import BroadcastSource
-from glowplug.weights.failure import get_reload_error, set_reload_error
+from glowplug.weights.failure import check_awake, get_reload_error, set_reload_error, staying_awake
 from glowplug.weights.job import ReloadJob, Rename
 from glowplug.weights.names import DEFAULT_FUSED_NAMES, NameIndex
 from glowplug.weights.observing import notify_observer
@@ -176,8 +176,9 @@ class WeightManager:
             shard=self._shard, partial=request.partial, device=request.device, fused=self._fused
         )
         # New storage must be ordinary tensors, even if the caller is in inference mode.
-        with self._lock, torch.inference_mode(False), torch.no_grad():
+        with self._lock, staying_awake(self.model), torch.inference_mode(False), torch.no_grad():
             with ranks.together():
+                check_awake(self.model)
                 self._check_request(request, ranks)
                 index = NameIndex(self.model, self._fused, fills_meta=request.device is not None)
                 self._synchronize()
