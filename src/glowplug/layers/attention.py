@@ -18,7 +18,6 @@ from glowplug._util.checks import (
 )
 from glowplug._util.modules import is_to_empty
 from glowplug.checkpoints.sources import SOURCE_FLOATS
-from glowplug.errors import ReloadError
 from glowplug.layers import custom_ops
 from glowplug.layers.base import TensorConversion
 from glowplug.layers.batch_checks import check_sequences, check_slots
@@ -133,7 +132,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             ReloadError: A reload has failed midway.
         """
         if self.reload_error is not None:
-            raise ReloadError(self.reload_error)
+            self.check_usable()
         spec, device = self.spec, self._device
         token_shape = spec.num_kv_heads, spec.head_dim
         check_tensor("k", k, ("tokens", *token_shape), (spec.dtype,), device)
@@ -195,7 +194,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             ReloadError: A reload has failed midway.
         """
         if self.reload_error is not None:
-            raise ReloadError(self.reload_error)
+            self.check_usable()
         spec, device = self.spec, self._device
         check_tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), device)
         self.check_caches(k_cache, v_cache)

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from glowplug._util.checks import FLOAT_DTYPES, check_tensor
-from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_gemm_into, run_plan_on
@@ -139,7 +138,7 @@ class Linear(WeightedLayer[GemmSpec], _LinearWithoutParameters):
             ReloadError: A reload has failed midway.
         """
         if self.reload_error is not None:
-            raise ReloadError(self.reload_error)
+            self.check_usable()
         spec = self.spec
         shape = x.shape if isinstance(x, Tensor) else ()
         # `check_tensor` is slow for this path, so it is called only to word the error.

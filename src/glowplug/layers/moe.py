@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from glowplug._util.checks import FLOAT_DTYPES, check_count, check_tensor
-from glowplug.errors import ReloadError
 from glowplug.formats import QuantizedWeight
 from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_plan, run_plan_into
@@ -135,7 +134,7 @@ class MoE(WeightedLayer[MoeSpec]):
             ReloadError: A reload has failed midway.
         """
         if self.reload_error is not None:
-            raise ReloadError(self.reload_error)
+            self.check_usable()
         spec, device = self.spec, self._device
         if getattr(x, "dtype", None) != spec.dtype and out is None and self.casts_input(x):
             return self.cast_result(MoE.forward(self, x.to(spec.dtype), topk_ids, topk_weights), x)
