@@ -71,6 +71,7 @@ END_TO_END_TESTS = StageTests(
         "tests/fusion/test_gpu*.py",
         "tests/hf/test_gpu*.py",
         "tests/layers/test_gpu*.py",
+        "tests/sleeping/test_gpu*.py",
         "tests/warmup/test_gpu*.py",
         "tests/weights/test_gpu*.py",
     ),
