@@ -1,7 +1,8 @@
-"""A KV cache never mixes two versions of the weights in silence, and a failed call frees its pages."""
+"""A KV cache never mixes old and new weights in silence, and a failed call frees its pages."""
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -51,15 +52,11 @@ class Streamer:
 def test_a_cache_from_before_a_reload_is_refused_until_it_is_reset(model):
     cache = cache_of(model(IDS))
     reload(model)
-    longer = torch.cat([IDS, IDS], 1)
+    generate = partial(model.generate, max_new_tokens=2)
     for stale in cache, copy.deepcopy(cache):
-        for step in (
-            lambda: model(IDS[:, :1], **{CACHE: stale}),  # noqa: B023
-            lambda: model(IDS, **{CACHE: stale}),  # noqa: B023
-            lambda: model.generate(longer, **{CACHE: stale}, max_new_tokens=2),  # noqa: B023
-        ):
+        for call, ids in (model, IDS[:, :1]), (model, IDS), (generate, IDS.repeat(1, 2)):
             with pytest.raises(ValueError, match=r"has been reloaded.*reset"):
-                step()
+                call(ids, **{CACHE: stale})
     assert cache.get_seq_length() == 7
     cache.reset()
     assert torch.equal(model(IDS, **{CACHE: cache}).logits, model(IDS).logits)
@@ -117,7 +114,7 @@ def run_request_with(model, change, *, shares):
 
 @pytest.fixture(params=["paged", pytest.param("stock", marks=full)])
 def batched(request):
-    """A model with our attention or with transformers', whose batches have no check of ours."""
+    """A model with our attention, or with transformers' own."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", gp.errors.UnsupportedWarning)
         ignore = ["*.self_attn"] if request.param == "stock" else []

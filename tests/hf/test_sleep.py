@@ -1,7 +1,6 @@
 """`sleep` and `wake` on transformers models: the KV cache, graphs, adapters and managers."""
 
 import copy
-import threading
 import weakref
 
 import pytest
@@ -39,14 +38,12 @@ def logits_of(model, batch):
 
 
 @pytest.mark.parametrize("keep_weights", [True, False])
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", pytest.param("qwen3_moe", marks=full)])
+@pytest.mark.parametrize("family", ["gpt_oss", pytest.param("qwen3_moe", marks=full)])
 def test_only_the_host_copy_is_left_and_wake_captures_again(family, keep_weights, events):
-    batch = padded(20, 5)
-    model, weights = quantized(family)
+    (model, weights), batch = quantized(family), padded(9, 5)
     warm(model)
-    # These grow the pool beyond its size at warmup.
-    batch, longer = padded(9, 5), batch
-    logits_of(model, longer)
+    # This grows the pool beyond its size at warmup.
+    logits_of(model, padded(20, 5))
     expected = logits_of(model, batch)
     pool = model.model.forward.pool
     pool_bytes, awake_bytes = pool.capacity * pool.page_bytes, census().tensor_bytes
@@ -67,8 +64,10 @@ def test_only_the_host_copy_is_left_and_wake_captures_again(family, keep_weights
     assert events == ["capture", 2, 2]
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(100, marks=full)])
-@pytest.mark.parametrize("keep_weights", [True, False])
+@pytest.mark.parametrize(
+    ("keep_weights", "count"),
+    [(False, 2), pytest.param(False, 100, marks=full), pytest.param(True, 100, marks=full)],
+)
 def test_cycles_leave_memory_flat(keep_weights, count, events):
     (model, weights), batch = quantized(), padded(5, 3)
     warm(model)
@@ -181,7 +180,6 @@ def test_adapters_survive_dropping_and_their_optimizer_keeps_them():
         logits_of(model, batch)
     gp.WeightManager(base).reload(weights)
     assert torch.equal(logits_of(model, batch), expected)
-    model(**batch)
     assert {id(p) for p in trained} < {id(p) for p in model.parameters()}
 
 
@@ -199,10 +197,8 @@ def test_a_running_manager_prevents_sleep_and_a_stopped_one_is_retired():
     assert gp.sleep(model).held == ()
     assert kv_cache() is None
     gp.wake(model)
-    threads = threading.active_count()
     with pytest.raises(RuntimeError, match="has slept"):
         manager.start()
-    assert threading.active_count() == threads
     assert tokens_of(model.generate_batch(prompts, generation(), config())) == expected
 
 

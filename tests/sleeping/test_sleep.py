@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import glowplug as gp
+from glowplug.blocks.forward import BlockForward
 from glowplug.sleeping import saved_storage
+from glowplug.sleeping.places import Place
 from glowplug.weights.failure import set_reload_error, staying_awake
 from tests.sleeping.support import census, growth
 from tests.support import BF16, experts, routing
@@ -120,6 +122,7 @@ USES = {
     "call": lambda model: model(IDS),
     "forward": lambda model: model.forward(IDS),
     "layer": lambda model: model.layer(torch.ones(1, 32, dtype=BF16)),
+    "layer's forward": lambda model: model.layer.forward(torch.ones(1, 32, dtype=BF16)),
     "head": lambda model: model.head.forward(torch.ones(1, 32, dtype=BF16)),
     "unpack": lambda model: model.layer.unpack()["weight"].dequantize(),
     "state_dict": lambda model: model.state_dict(),
@@ -138,8 +141,8 @@ def test_any_use_during_sleep_is_refused_and_does_no_harm():
     model = Tied()
     expected, state = model(IDS).detach(), copy.deepcopy(model.state_dict())
     gp.sleep(model)
-    for name, use in USES.items():
-        with pytest.raises((gp.AsleepError, TypeError) if name == "offload" else gp.AsleepError):
+    for use in USES.values():
+        with pytest.raises(gp.AsleepError):
             use(model)
     with pytest.raises(gp.AsleepError):
         gp.WeightManager(model).reload(state)
@@ -216,8 +219,6 @@ def test_a_wake_that_fails_halfway_holds_nothing_and_can_be_repeated(error, monk
 @pytest.mark.parametrize("keep_weights", [True, False])
 @pytest.mark.parametrize("step", ["copy", "swap"])
 def test_a_sleep_that_fails_halfway_leaves_the_model_awake(step, keep_weights, monkeypatch):
-    from glowplug.sleeping.places import Place
-
     model = Tied()
     expected = model(IDS).detach()
     owner, name = (saved_storage, "_host_buffer") if step == "copy" else (Place, "put")
@@ -237,11 +238,31 @@ def test_what_cannot_sleep_is_refused_unchanged():
         gp.sleep(model, "no")
     with staying_awake(model), pytest.raises(RuntimeError, match="being reloaded"):
         gp.sleep(model)
-    gp.blocks.offload_blocks(model, "cpu", block_attrs=["layer"])
-    with pytest.raises(ValueError, match="restore_blocks"):
-        gp.sleep(model)
-    with torch.no_grad():
+    assert torch.equal(model(IDS), expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_offloaded_blocks_give_up_their_slots(device):
+    model = Tied()
+    expected = model(IDS)
+    gp.blocks.offload_blocks(model, device, block_attrs=["layer"])
+    x = torch.ones(1, 32, dtype=BF16, device=device)
+    model.layer(x)
+    streamer = BlockForward.installed_on(model.layer).streamer
+    slot = weakref.ref(streamer._slots[0].memory.untyped_storage())
+    on_host = weakref.ref(model.layer.weight_values)
+    assert gp.sleep(model).held == ()
+    assert slot() is None
+    with pytest.raises(gp.AsleepError):
+        gp.blocks.restore_blocks(model)
+    gp.wake(model)
+    if device == "cpu":
         assert torch.equal(model(IDS), expected)
+    else:
+        # Weights that are not on the device stay where they are.
+        assert model.layer.weight_values is on_host()
+        assert model.layer(x).is_meta
 
 
 def test_a_tensor_is_copied_in_pieces_that_pinning_would_not_round_up():

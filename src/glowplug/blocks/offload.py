@@ -21,6 +21,7 @@ from glowplug.jit.runtime import runtime_for
 from glowplug.layers.base import Layer
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.selection import select_on
+from glowplug.weights.failure import check_awake
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ def offload_blocks(
         NoBackendError: A layer's pinned back end cannot run on `device`.
     """
     root = unwrap(model)
+    check_awake(root)
     device = _resolve_device(device)
     num_slots = check_count("slots", slots)
     pin = check_flag("pin_memory", pin_memory) and device.type == "cuda"
@@ -121,6 +123,7 @@ def restore_blocks(model: M, device: torch.device | str | int | None = None) -> 
         ValueError: The model is not offloaded, or was offloaded to the meta device.
     """
     root = unwrap(model)
+    check_awake(root)
     if _ORIGIN_ATTRIBUTE not in vars(root):
         raise ValueError(f"offload_blocks has not been applied to this {type(root).__name__}")
     destination = vars(root)[_ORIGIN_ATTRIBUTE] if device is None else _resolve_device(device)

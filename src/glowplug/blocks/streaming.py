@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glowplug._util.memory_holders import MemoryHolder, add_holder
 from glowplug.blocks.host_weights import (
     BlockWeight,
     distinct_tensors,
@@ -18,6 +19,7 @@ from glowplug.blocks.host_weights import (
     weights_of,
 )
 from glowplug.blocks.trees import map_leaves, tensors_in
+from glowplug.weights.failure import is_asleep
 
 # The blocks in the order that they run, each with the paths of its weights that stay on the device.
 ResidentPaths = Mapping[nn.Module, frozenset[str]]
@@ -62,7 +64,7 @@ class _Slot:
     prefetched: tuple[int, list[int]] | None = None
 
 
-class WeightStreamer:
+class WeightStreamer(MemoryHolder):
     """Runs block `i` from slot `i % num_slots`, while the next `num_slots - 1` blocks are copied.
 
     A copy serves one call, and none is kept for the next pass over the blocks. A write between
@@ -83,6 +85,8 @@ class WeightStreamer:
         self._lock = threading.RLock()
         self._running_index: int | None = None
         self._previous_index = -1
+        for module in blocks:
+            add_holder(module, self)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy of a model makes its own slots, at its first call."""
@@ -117,6 +121,19 @@ class WeightStreamer:
             slot_index = index % self._num_slots
             sizes[slot_index] = max(sizes[slot_index], slot_bytes(distinct_tensors(weights)))
         self._slots = [self._new_slot(size) for size in sizes]
+
+    def release_memory(self) -> None:
+        """Free the slots. The weights are on the host already."""
+        with self._lock:
+            self._slots = []
+            self._blocks = [_Block(old.module_ref, old.resident_paths) for old in self._blocks]
+
+    def restore_memory(self) -> None:
+        # While another block still sleeps, its weights cannot be laid out.
+        modules = [block.module_ref() for block in self._blocks]
+        if not any(module is not None and is_asleep(module) for module in modules):
+            with self._lock:
+                self.prepare()
 
     @torch.compiler.disable(recursive=False)
     def run(self, module: nn.Module, call: Callable[[], Any]) -> Any:

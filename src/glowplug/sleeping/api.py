@@ -70,7 +70,6 @@ def sleep(model: nn.Module, keep_weights: bool = True) -> SleepReport:
 
     Raises:
         TypeError: An argument has a wrong type.
-        ValueError: The model's weights are offloaded.
         RuntimeError: A reload, continuous batching or the capture of a CUDA graph is under way.
     """
     _check_is_module(model)
@@ -140,12 +139,6 @@ def _check_is_module(model: object) -> None:
 
 
 def _check_can_sleep(model: nn.Module) -> None:
-    for path, module in model.named_modules():
-        if getattr(module, "weights_on_host", False):
-            raise ValueError(
-                f"an offloaded model cannot sleep, and the weights of {path or 'this one'} are in "
-                "host memory already; undo that first, as glowplug.blocks.restore_blocks does"
-            )
     _check_not_capturing()
     for holder in holders_of(model.modules()):
         holder.check_can_sleep()
@@ -189,7 +182,7 @@ def _swap_in_stand_ins(model: nn.Module, *, keep_weights: bool) -> None:
 def _places_to_empty(model: nn.Module) -> list[Place]:
     places = places_in(model)
     if not all(place.tensor.is_cpu for place in places):
-        # What a model on a GPU keeps on the host is in nobody's way.
+        # What a model on a GPU keeps on the host, such as offloaded blocks, is in nobody's way.
         places = [place for place in places if not place.tensor.is_cpu]
     return [place for place in places if can_be_rebuilt(place.tensor)]
 
