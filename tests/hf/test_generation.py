@@ -214,8 +214,8 @@ def test_graphs_are_captured_again_only_if_an_address_has_moved(replays):
         "model.layers.0.mlp.up_proj.weight": packed.values,
         "model.layers.0.mlp.up_proj.weight_scale": packed.scales,
     }
-    cache = cache_of(model(**batch))
     gp.WeightManager(model).reload(source, partial=True, replace=True)
+    cache = cache_of(model(**batch))
     model(batch["input_ids"][:, :1], **{CACHE: cache})
     assert replays[-2:] == ["capture", 1]
     model.model.norm.weight = torch.nn.Parameter(torch.ones(64), requires_grad=False)
