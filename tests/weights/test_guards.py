@@ -1,5 +1,6 @@
 """What keeps a reload from leaving wrong or mixed weights in silence."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,10 +103,15 @@ def test_the_work_of_a_manager_does_not_grow_with_other_models():
     def reload(target):
         return gp.WeightManager(target).reload(checkpoint.dense).version
 
+    def count_work():
+        # A collection during the count would add the lines of old generators that it closes.
+        gc.collect()
+        return count_lines(reload, model)
+
     reload(model)
     reload(Model(checkpoint))
-    alone = count_lines(reload, model)
+    alone = count_work()
     others = [Model(checkpoint) for _ in range(9)]
     assert [reload(other) for other in others] == [1] * 9
-    assert count_lines(reload, model) == alone
+    assert count_work() == alone
     assert gp.WeightManager(model).version == 3

@@ -33,6 +33,8 @@ def check_same_computation(folder: Path, config: Any) -> None:
     if "model_type" not in stored:
         # There is no config, or one that only describes the quantization.
         return
+    # transformers writes infinity as an object, since JSON has none.
+    stored = config._decode_special_floats(stored)
     own = _as_json(config)
     if isinstance(stored.get("text_config"), dict) and "text_config" not in own:
         # A text-only model can load the text decoder of a multimodal checkpoint.

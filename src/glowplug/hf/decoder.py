@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from glowplug._util.graph_capture import garbage_collection_paused
+from glowplug._util.memory_holders import MemoryHolder, add_holder
 from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import AfterKernels, WarmupUnit
 from glowplug.hf import graphs
@@ -37,8 +38,8 @@ DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)
 _STEP_INPUTS = ("input_ids", "position_ids", "attention_mask")
 
 
-class PagedDecoder(WarmupProvider):
-    """Takes the place of `decoder.forward`, and is the decoder's warmup provider."""
+class PagedDecoder(WarmupProvider, MemoryHolder):
+    """Takes the place of `decoder.forward`, and is its warmup provider and memory holder."""
 
     def __init__(
         self,
@@ -56,6 +57,7 @@ class PagedDecoder(WarmupProvider):
         self.__signature__ = signature.replace(parameters=parameters)
         self._parameter_names = [parameter.name for parameter in parameters]
         self._cache_name = next(name for name in CACHE_ARGUMENTS if name in self._parameter_names)
+        add_holder(decoder, self)
 
     def __getstate__(self) -> tuple[nn.Module, Settings, int | None, ConversionReport]:
         """A copy of a model starts without pages and graphs."""
@@ -114,6 +116,14 @@ class PagedDecoder(WarmupProvider):
             self.state.current_pool()
             self.state.check_can_run()
 
+    def release_memory(self) -> None:
+        with self._lock:
+            self.state.release_memory()
+
+    def restore_memory(self) -> None:
+        with self._lock:
+            self.state.restore_memory()
+
     def prepare_for_external_graphs(self) -> None:
         """Call this once the kernels are loaded, and before external steps are captured."""
         with self._lock:
@@ -151,10 +161,15 @@ class PagedDecoder(WarmupProvider):
         is_full = is_known_to_be_full(attention_mask, sequences, num_rows, 1)
         if not is_full and not mask_of_new_positions(attention_mask, sequences, num_rows, 1).all():
             return None
-        positions = sequences.num_positions if position_ids is None else position_ids
+        num_cached = sequences.num_positions
+        positions = num_cached if position_ids is None else position_ids
         captured, graph = self._replay(input_ids, positions, sequences, with_head=with_head)
-        # The next replay overwrites the graph's own output.
-        return captured.wrap(first_rows(graph.output, num_rows).clone())
+        try:
+            # The next replay overwrites the graph's own output.
+            return captured.wrap(first_rows(graph.output, num_rows).clone())
+        except BaseException:
+            sequences.truncate(num_cached)
+            raise
 
     def _replay(
         self,
@@ -167,7 +182,7 @@ class PagedDecoder(WarmupProvider):
         """Take the pages for one more token in each row, and queue the smallest graph that fits."""
         state = self.state
         pool = state.current_pool()
-        state.check_can_run()
+        state.check_can_extend(sequences)
         num_rows, num_cached = input_ids.shape[0], sequences.num_positions
         try:
             slots = sequences.extend_by_one(pool, num_rows)
@@ -231,7 +246,7 @@ class PagedDecoder(WarmupProvider):
             return output
 
         pool = self.state.current_pool()
-        self.state.check_can_run()
+        self.state.check_can_extend(sequences)
         inputs = check_inputs(arguments.get("input_ids"), arguments.get("inputs_embeds"))
         num_rows, num_new = inputs.shape[:2]
         attention_mask = arguments.pop("attention_mask", None)

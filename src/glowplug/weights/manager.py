@@ -24,7 +24,7 @@ from glowplug.layers.storage import LoadOptions
 from glowplug.parallel.ranks import RankGroup, devices_of
 from glowplug.parallel.shards import Shard
 from glowplug.weights.broadcast import BroadcastSource
-from glowplug.weights.failure import get_reload_error
+from glowplug.weights.failure import check_awake, get_reload_error, staying_awake
 from glowplug.weights.guard import WriteGuard, all_tensors, synchronize
 from glowplug.weights.job import ReloadJob
 from glowplug.weights.names import DEFAULT_FUSED_NAMES, NameIndex
@@ -279,7 +279,7 @@ class WeightManager:
         state = self._state
         if state.has_open_update:
             raise RuntimeError("an update of this model is still open")
-        with state.lock:
+        with state.lock, staying_awake(self.model):
             state.has_open_update = is_update
             try:
                 yield
@@ -292,6 +292,7 @@ class WeightManager:
         return report
 
     def _make_stager(self, request: _Request, ranks: RankGroup) -> TargetStager:
+        check_awake(self.model)
         self._check_request(request, ranks)
         index = NameIndex(self.model, self._fused, fills_meta=request.device is not None)
         synchronize(self.model)
