@@ -35,6 +35,26 @@ def test_reload_learns_and_leaves_the_sampler_as_a_fresh_one(capsys):
         assert torch.equal(tensor.float(), fresh[name].to(tensor.dtype).float()), name
 
 
+def test_grpo_learns_and_the_samplers_log_probabilities_follow_the_trainers(monkeypatch):
+    pytest.importorskip("trl")
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    example = run("grpo")
+    rewards, gaps, trained = example["rewards"], example["gaps"], example["trainer"].model
+    assert (len(gaps), example["manager"].version) == (5, 5)
+    assert rewards[-1] > rewards[0] + 0.2
+    assert max(gaps) < 0.03
+    with pytest.raises(gp.AsleepError):
+        example["sampler"](torch.tensor([[2]]))
+
+    # A sampler that had kept its first weights would be far off.
+    ids = torch.randint(2, 32, (8, 6), device=example["device"])
+    with torch.no_grad():
+        latest = trained(ids).logits.log_softmax(-1)
+        with trained.disable_adapter():
+            first = trained(ids).logits.log_softmax(-1)
+    assert (latest - first).abs().mean() > 0.3
+
+
 @torch.no_grad()
 def test_the_engine_gives_each_request_what_it_would_get_alone(capsys):
     example = run("engine")

@@ -76,7 +76,8 @@ def test_cycles_leave_memory_flat(keep_weights, count, events):
     def cycle():
         gp.sleep(model, keep_weights)
         gp.wake(model)
-        manager.reload(weights)
+        with manager.updating() as update:
+            update.add(weights)
         model.generate(**batch, max_new_tokens=2)
         events.clear()
 
