@@ -115,3 +115,10 @@ def test_the_work_of_a_manager_does_not_grow_with_other_models():
     assert [reload(other) for other in others] == [1] * 9
     assert count_work() == alone
     assert gp.WeightManager(model).version == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_torchscript_model_can_be_reloaded():
+    model, trainer = torch.jit.script(nn.Linear(2, 2)), nn.Linear(2, 2)
+    gp.WeightManager(model).reload(trainer.state_dict())
+    assert torch.equal(model(torch.ones(2)), trainer(torch.ones(2)))

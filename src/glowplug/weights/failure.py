@@ -55,7 +55,8 @@ def set_reload_error(model: nn.Module, message: str | None) -> None:
     # The new hook comes before the old one goes, so that no call slips through in between.
     new_hook = None if message is None else _RaiseReloadError(message)
     if new_hook is not None:
-        model.register_forward_pre_hook(new_hook)
+        # TorchScript's modules call their hooks, but override this method to refuse new ones.
+        nn.Module.register_forward_pre_hook(model, new_hook)
     for module in model.modules():
         hooks = forward_pre_hooks(module)
         for key, hook in list(hooks.items()):
