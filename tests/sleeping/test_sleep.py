@@ -332,3 +332,30 @@ def test_waking_compiles_nothing_offline():
                 model(x, cache, ids, scores)
         assert model.experts.backend == "triton"
     assert gp.counters()["late_compiles"] == late_compiles
+
+
+def test_plain_modules_whose_weights_were_dropped_refuse_however_they_are_reached():
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(2, 2))), torch.ones(2)
+    expected, state = model(x).detach(), copy.deepcopy(model.state_dict())
+    gp.sleep(model, keep_weights=False)
+    gp.wake(model)
+    for use in lambda: model.forward(x), lambda: model[0](x), model.state_dict:
+        with pytest.raises(gp.ReloadError, match="dropped"):
+            use()
+    gp.WeightManager(model).reload(state)
+    assert torch.equal(model(x), expected)
+    assert model.state_dict().keys() == state.keys()
+
+
+@pytest.mark.full
+def test_a_compiled_model_of_plain_modules_refuses_once_its_weights_were_dropped():
+    model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
+    compiled = torch.compile(model, backend="eager")
+    expected, state = compiled(x).detach(), copy.deepcopy(model.state_dict())
+    gp.sleep(compiled, keep_weights=False)
+    gp.wake(compiled)
+    with pytest.raises(gp.ReloadError, match="dropped"):
+        compiled(x)
+    gp.WeightManager(model).reload(state)
+    assert torch.equal(compiled(x), expected)
+    assert not compiled._forward_pre_hooks

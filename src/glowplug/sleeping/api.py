@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from glowplug._util.checks import check_flag
 from glowplug._util.memory_holders import holders_of
+from glowplug._util.modules import child_table
 from glowplug.blocks.modules import unwrap
 from glowplug.sleeping.places import (
     Place,
@@ -24,7 +25,7 @@ from glowplug.sleeping.places import (
 )
 from glowplug.sleeping.saved_storage import SavedStorage
 from glowplug.sleeping.stand_in import SavedTensor, SleepingTensor
-from glowplug.weights.failure import is_asleep, set_asleep, set_reload_error
+from glowplug.weights.failure import is_asleep, refuse_through_compile, set_asleep, set_reload_error
 from glowplug.weights.wrappers import unwrapped_modules
 
 logger = logging.getLogger(__name__)
@@ -124,6 +125,8 @@ def wake(model: nn.Module) -> None:
             # Only now, since a model that refuses to run cannot be captured.
             if any(storage.is_dropped for storage in storages):
                 set_reload_error(_without_wrappers(model), _WEIGHTS_DROPPED)
+                if "_orig_mod" in child_table(model):
+                    refuse_through_compile(model)
         except BaseException as error:
             _fall_asleep(modules, [(place, place.tensor) for place in places])
             # The caller may try again while it handles the error, whose frames hold device memory.

@@ -1,11 +1,10 @@
 """Keep a model from running while its weights are not whole, or while it is asleep.
 
-A refusal is a forward hook, for the sake of a model's plain tensors, and a flag on each layer. So a
-model that may run pays for neither. Whatever skips the modules, as a CUDA graph does, asks a
-`RefusalWatch`.
+A refusal is a forward hook on torch's modules, and a flag on Glowplug's layers. So a model that may
+run pays for neither. Whatever skips the modules, as a CUDA graph does, asks a `RefusalWatch`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -13,7 +12,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from glowplug._util.memory_holders import MemoryHolder, add_holder, remove_holder
-from glowplug._util.modules import forward_pre_hooks
+from glowplug._util.modules import forward_pre_hooks, own_tensors
 from glowplug.errors import AsleepError, ReloadError
 from glowplug.layers.base import Layer
 from glowplug.layers.storage import LayerStorage
@@ -51,22 +50,53 @@ def get_reload_error(model: nn.Module) -> str | None:
 
 
 def set_reload_error(model: nn.Module, message: str | None) -> None:
-    """Make the model and its layers raise `ReloadError(message)`. With None, let them run again."""
-    # The new hook comes before the old one goes, so that no call slips through in between.
+    """Make the model and its parts raise `ReloadError(message)`. With None, let them run again."""
     new_hook = None if message is None else _RaiseReloadError(message)
-    if new_hook is not None:
-        # TorchScript's modules call their hooks, but override this method to refuse new ones.
-        nn.Module.register_forward_pre_hook(model, new_hook)
+
+    def is_outdated(hook: Any) -> bool:
+        return isinstance(hook, _RaiseReloadError) and hook is not new_hook
+
     for module in model.modules():
-        hooks = forward_pre_hooks(module)
-        for key, hook in list(hooks.items()):
-            if isinstance(hook, _RaiseReloadError) and hook is not new_hook:
-                del hooks[key]
+        # The new hook comes before the old one goes, so that no call slips through in between.
+        # A caller may skip the model's own, as PEFT does by calling its `forward`.
+        if new_hook is not None and (module is model or _is_plain_and_has_tensors(module)):
+            # TorchScript's modules call their hooks, but override this method to refuse new ones.
+            nn.Module.register_forward_pre_hook(module, new_hook)
+        if new_hook is not None and module is model:
+            nn.Module.register_state_dict_pre_hook(module, new_hook)
+        _remove_hooks(forward_pre_hooks(module), is_outdated)
+        _remove_hooks(module._state_dict_pre_hooks, is_outdated)  # noqa: SLF001
         # Setting an attribute of a module is slow, and often there is nothing to change.
         if isinstance(module, LayerStorage) and module.reload_error != message:
             module.reload_error = message
     if message is not None:
         _note_refusal()
+
+
+def _is_plain_and_has_tensors(module: nn.Module) -> bool:
+    return not isinstance(module, LayerStorage) and next(own_tensors(module), None) is not None
+
+
+def refuse_through_compile(wrapper: nn.Module) -> None:
+    """Make a wrapper of `torch.compile` raise any `ReloadError` of the model within.
+
+    Code that is compiled already does not notice new hooks, but the wrapper's own run outside it.
+    """
+    if _raise_error_of_wrapped not in forward_pre_hooks(wrapper).values():
+        wrapper.register_forward_pre_hook(_raise_error_of_wrapped)
+
+
+def _raise_error_of_wrapped(wrapper: nn.Module, *arguments: Any) -> None:
+    if message := get_reload_error(wrapper):
+        raise ReloadError(message)
+    # The reload may have been given the model within, and so cannot have removed this hook.
+    _remove_hooks(forward_pre_hooks(wrapper), lambda hook: hook is _raise_error_of_wrapped)
+
+
+def _remove_hooks(hooks: dict[int, Any], is_unwanted: Callable[[Any], bool]) -> None:
+    for key, hook in list(hooks.items()):
+        if is_unwanted(hook):
+            hooks.pop(key, None)
 
 
 def is_asleep(module: nn.Module) -> bool:
@@ -78,9 +108,7 @@ def set_asleep(modules: Iterable[nn.Module], asleep: bool) -> None:
     """Make each of the modules raise `AsleepError`, or let it run. A reload error stays."""
     for module in modules:
         if not asleep:
-            hooks = forward_pre_hooks(module)
-            for key in [key for key, hook in hooks.items() if hook is _raise_asleep_error]:
-                del hooks[key]
+            _remove_hooks(forward_pre_hooks(module), lambda hook: hook is _raise_asleep_error)
         elif not is_asleep(module):
             module.register_forward_pre_hook(_raise_asleep_error, prepend=True)
         if isinstance(module, Layer):
