@@ -359,3 +359,12 @@ def test_a_compiled_model_of_plain_modules_refuses_once_its_weights_were_dropped
     gp.WeightManager(model).reload(state)
     assert torch.equal(compiled(x), expected)
     assert not compiled._forward_pre_hooks
+
+
+def test_a_mask_can_be_reloaded_after_dropping():
+    model = nn.Module()
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    gp.sleep(model, keep_weights=False)
+    gp.wake(model)
+    gp.WeightManager(model).reload({"mask": torch.tensor([-torch.inf, 0])})
+    assert model.mask.tolist() == [-torch.inf, 0]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from glowplug._util.modules import extent_bytes
+from glowplug.checkpoints.sources import SOURCE_FLOATS
 from glowplug.layers.storage import join_names
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.weights.names import DEFAULT_FUSED_NAMES, NameIndex
@@ -78,12 +79,22 @@ def ids_of_reloaded_tensors(model: nn.Module) -> set[int]:
     return set(map(id, tensors))
 
 
+def _holds_infinity(tensor: Tensor) -> bool:
+    if tensor.dtype not in SOURCE_FLOATS or tensor.is_meta:
+        return False
+    # Unlike `isinf`, this makes no tensor of the same size.
+    return bool(torch.stack(tensor.aminmax()).isinf().any())
+
+
 def is_storage_reloaded(tensors: Iterable[Tensor], reloaded_ids: set[int]) -> bool:
     """Whether a full reload brings back the values of all these tensors, which share a storage."""
     all_are_reloaded = True
     for tensor in tensors:
         if id(tensor) not in reloaded_ids:
             all_are_reloaded = False
+        elif _holds_infinity(tensor):
+            # A reload takes infinity, as in a mask, only for a tensor that holds some already.
+            return False
         elif tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
             # The others are views of this one.
             return True
