@@ -62,6 +62,14 @@ def test_a_model_may_have_a_module_of_its_own_with_the_name_that_ddp_uses():
     assert not differing(model, trainer)
 
 
+def test_a_stream_takes_both_names_of_an_embedding_that_the_sampler_shares():
+    trainer = tiny("llama")
+    sampler = sampler_of(tiny("llama"), quantize_head="fp8_channel")
+    sampler.model.embed_tokens.weight = trainer.model.embed_tokens.weight
+    send_as_a_stream(sampler, trainer)
+    assert not differing(sampler, sampler_of(trainer, quantize_head="fp8_channel"))
+
+
 # Adapters
 
 ADAPTERS = {

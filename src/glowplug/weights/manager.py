@@ -32,7 +32,7 @@ from glowplug.weights.naming import Rename, SourceNaming
 from glowplug.weights.observing import notify_observer
 from glowplug.weights.report import ReloadReport, summary_of
 from glowplug.weights.stream import StreamWriter
-from glowplug.weights.targets import TargetStager
+from glowplug.weights.targets import TargetStager, is_same_tensor
 from glowplug.weights.trainers import open_trainer
 from glowplug.weights.update import BucketReceiver, WeightUpdate
 from glowplug.weights.versions import weights_version
@@ -312,7 +312,7 @@ class WeightManager:
         # A stream reads each tensor only once.
         gatherer.start_writing()
         return BucketReceiver(
-            StreamWriter(stager, naming, self._make_overlap_test(index, naming)),
+            StreamWriter(stager, naming, self._make_overlap_test(naming)),
             ranks=ranks,
             src=src,
             gatherer=gatherer,
@@ -323,7 +323,7 @@ class WeightManager:
     def _open(
         self, source: Any, index: NameIndex, naming: SourceNaming, gatherer: Gatherer
     ) -> Source:
-        is_overwritten = self._make_overlap_test(index, naming)
+        is_overwritten = self._make_overlap_test(naming)
         if isinstance(source, nn.Module):
             return open_trainer(source, index, is_overwritten, gatherer)
         return open_source(source, is_overwritten, gatherer)
@@ -338,7 +338,7 @@ class WeightManager:
         if request.partial and (earlier_error := get_reload_error(self.model)):
             raise ReloadError(earlier_error)
 
-    def _make_overlap_test(self, index: NameIndex, naming: SourceNaming) -> OverlapTest:
+    def _make_overlap_test(self, naming: SourceNaming) -> OverlapTest:
         """Return a test for a source's tensors that the reload itself would overwrite."""
         model_storages = {
             tensor.untyped_storage().data_ptr()
@@ -350,14 +350,7 @@ class WeightManager:
             if tensor.is_meta or tensor.untyped_storage().data_ptr() not in model_storages:
                 return False
             # A tensor that is copied onto itself comes to no harm.
-            destination = index.find_likely_destination(naming.model_name(name) or "")
-            target = None if destination is None else index.targets[destination.path]
-            is_own_target = (
-                isinstance(target, Tensor)
-                and target.device == tensor.device
-                and target.is_set_to(tensor)
-            )
-            return not is_own_target
+            return not is_same_tensor(naming.likely_target(name), tensor)
 
         return is_overwritten
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from glowplug.checkpoints.sources import FileSource, Source
-from glowplug.weights.names import NameIndex
+from glowplug.weights.names import NameIndex, Target
 
 # Turns a source's name into the model's, or into None to skip it.
 Rename = Callable[[str], str | None]
@@ -39,6 +39,11 @@ class SourceNaming:
             renamed: str | None = self._rename(name)
             return renamed
         return self._index.rename_unwrapped(self._rename, name)
+
+    def likely_target(self, name: str) -> Target | None:
+        """Return what a tensor of the source is written to. See `find_likely_destination`."""
+        destination = self._index.find_likely_destination(self.model_name(name) or "")
+        return None if destination is None else self._index.targets[destination.path]
 
     def check_config(self, source: Source) -> None:
         """Raise `ValueError` if the source's files are of a model that computes differently."""

@@ -8,9 +8,8 @@ goes through a `ReloadJob`, which sees all those names together and finds what i
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from glowplug._util.modules import own_tensors
 from glowplug.checkpoints.gathering import Gatherer
 from glowplug.checkpoints.sources import (
     SOURCE_FLOATS,
@@ -24,7 +23,13 @@ from glowplug.weights.job import ReloadJob, unknown_names_error
 from glowplug.weights.names import Destination
 from glowplug.weights.naming import SourceNaming
 from glowplug.weights.report import ReloadReport
-from glowplug.weights.targets import TargetStager, add_to_report, tied_names_differ
+from glowplug.weights.targets import (
+    TargetStager,
+    add_to_report,
+    is_same_tensor,
+    storages_of,
+    tied_names_differ,
+)
 from glowplug.weights.waiting import WaitingTensors
 
 
@@ -202,15 +207,14 @@ class StreamWriter:
         self._commit(path, update)
         add_to_report(self.report, path, update)
         self._written[path] = next(iter(tensors))
+        target = self._index.targets[path]
+        # A parameter that the sender shares keeps its values, and may be sent under another name.
+        if not any(is_same_tensor(target, tensor) for tensor in tensors.values()):
+            self._written_storages |= storages_of(target)
 
     def _commit(self, path: str, update: StagedUpdate) -> None:
         self.has_written = True
         self._stager.commit(path, update)
-        target = self._index.targets[path]
-        written = [t for _, t in own_tensors(target)] if isinstance(target, nn.Module) else [target]
-        for tensor in written:
-            if isinstance(tensor, Tensor):
-                self._written_storages.add(tensor.untyped_storage().data_ptr())
 
     # The end of the stream
 

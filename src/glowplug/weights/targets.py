@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from glowplug._util.modules import is_dtensor, own_tensors
 from glowplug.checkpoints.schemes import Quantization
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.storage import WHOLE_LAYER, CheckpointModule, LoadOptions, Part, StagedUpdate
 from glowplug.weights.dequantizing import dequantized
 from glowplug.weights.expert_stacks import StackLayout, join_experts
-from glowplug.weights.names import TIED_TABLE, Destination, NameIndex
+from glowplug.weights.names import TIED_TABLE, Destination, NameIndex, Target
 from glowplug.weights.report import ReloadReport
 from glowplug.weights.tensors import TensorStager
 
@@ -96,6 +97,23 @@ def add_to_report(report: ReloadReport, path: str, update: StagedUpdate) -> None
         return
     report.replaced += 1
     report.reasons[path] = "it had no storage" if update.allocates else str(update.mismatch)
+
+
+def is_same_tensor(target: Target | None, tensor: Tensor) -> bool:
+    """Whether writing `tensor` to `target` would copy it onto itself."""
+    if not isinstance(target, Tensor) or target.is_meta:
+        return False
+    return target.device == tensor.device and target.is_set_to(tensor)
+
+
+def storages_of(target: Target) -> set[int]:
+    """Return the addresses of the storages that a reload of `target` may write to."""
+    tensors = [t for _, t in own_tensors(target)] if isinstance(target, nn.Module) else [target]
+    return {
+        tensor.untyped_storage().data_ptr()
+        for tensor in tensors
+        if isinstance(tensor, Tensor) and not tensor.is_meta and not is_dtensor(tensor)
+    }
 
 
 def _group_by_part(
