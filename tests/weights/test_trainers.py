@@ -152,6 +152,19 @@ def test_what_cannot_be_merged_is_refused_and_changes_nothing():
     assert not differing(sampler, before)
 
 
+@pytest.mark.parametrize("send", [send_whole, send_as_a_stream])
+@pytest.mark.parametrize("name", ["model.embed_tokens", "lm_head"])
+def test_an_adapter_is_never_written_to_a_weight_that_the_trainer_shares(name, send):
+    trainer, sampler = with_adapter(*ADAPTERS["embedding"]), sampler_of(tiny("qwen3"))
+    wrapper = trainer.model.get_submodule(name)
+    frozen = wrapper.original_module if name == "lm_head" else wrapper.base_layer
+    sampler.get_submodule(name).weight = frozen.weight
+    before = contents(trainer)
+    with pytest.raises((ValueError, gp.ReloadError), match=f"shares {name}.weight with"):
+        send(sampler, trainer)
+    assert not differing(trainer, before)
+
+
 # Heads and configs
 
 

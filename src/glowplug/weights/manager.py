@@ -317,7 +317,9 @@ class WeightManager:
             src=src,
             gatherer=gatherer,
             # The writer makes the test for overlap itself.
-            open_trainer=lambda trainer: open_trainer(trainer, index, never_overwritten, gatherer),
+            open_trainer=lambda trainer: open_trainer(
+                trainer, index, naming, never_overwritten, gatherer
+            ),
         )
 
     def _open(
@@ -325,7 +327,7 @@ class WeightManager:
     ) -> Source:
         is_overwritten = self._make_overlap_test(naming)
         if isinstance(source, nn.Module):
-            return open_trainer(source, index, is_overwritten, gatherer)
+            return open_trainer(source, index, naming, is_overwritten, gatherer)
         return open_source(source, is_overwritten, gatherer)
 
     def _check_request(self, request: _Request, ranks: RankGroup) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from glowplug._util.modules import (
@@ -21,16 +22,22 @@ from glowplug.checkpoints.gathering import Gatherer
 from glowplug.checkpoints.sources import MappingSource, OverlapTest, Source
 from glowplug.layers.storage import LayerStorage, join_names
 from glowplug.weights.names import NameIndex
+from glowplug.weights.naming import SourceNaming
+from glowplug.weights.targets import storages_of
 from glowplug.weights.wrappers import name_of_wrapped_child, unwrapped_modules
 
 
 def open_trainer(
-    trainer: nn.Module, index: NameIndex, is_overwritten: OverlapTest, gatherer: Gatherer
+    trainer: nn.Module,
+    index: NameIndex,
+    naming: SourceNaming,
+    is_overwritten: OverlapTest,
+    gatherer: Gatherer,
 ) -> Source:
     """Return the trainer's weights. Adapters are merged, unless the model of `index` has some."""
     wrappers = [each for each in unwrapped_modules(trainer) if each.is_adapter]
     if wrappers and not index.adapter_paths:
-        return MergedSource(trainer, is_overwritten, gatherer)
+        return MergedSource(trainer, naming, is_overwritten, gatherer)
     for each in wrappers:
         if vars(each.module).get("merged_adapters"):
             raise ValueError(
@@ -54,8 +61,17 @@ class MergedSource:
     config = None
     in_memory = False
 
-    def __init__(self, trainer: nn.Module, is_overwritten: OverlapTest, gatherer: Gatherer) -> None:
+    def __init__(
+        self,
+        trainer: nn.Module,
+        naming: SourceNaming,
+        is_overwritten: OverlapTest,
+        gatherer: Gatherer,
+    ) -> None:
+        self._naming = naming
         self._gatherer = gatherer
+        # By name, the trainer's frozen tensors that an adapter changes or stands in for.
+        self._originals: dict[str, Tensor] = {}
         self._plain_tensors: dict[str, Tensor] = {}
         self._adapted: dict[str, _AdaptedLayer] = {}
         # What the latest merge has made. A weight and its bias are read one after the other.
@@ -75,7 +91,20 @@ class MergedSource:
                 self._latest = {}
                 self._latest = self._merge(self._adapted[name])
             tensors[name] = self._latest.pop(name)
+        for name in tensors.keys() & self._originals.keys():
+            self._check_original_is_spared(name, tensors[name])
         return tensors
+
+    def _check_original_is_spared(self, name: str, adapted: Tensor) -> None:
+        """Refuse to write adapted values to a tensor that the model shares with the trainer."""
+        original, target = self._originals[name], self._naming.likely_target(name)
+        if target is None or storages_of(target).isdisjoint(storages_of(original)):
+            return
+        if not torch.equal(adapted.to(original.device), original):
+            raise ValueError(
+                f"the model shares {name} with the trainer, so writing its adapter there would "
+                "change the trainer's weights; give the model a copy of its own"
+            )
 
     def _add_module(self, path: str, module: nn.Module) -> None:
         wrapped_name = name_of_wrapped_child(module)
@@ -87,11 +116,15 @@ class MergedSource:
                 if child is not None:
                     self._add_module(join_names(path, name), child)
         elif wrapped_name == "base_layer":
-            names = list(_state_of_base_layer(path, module))
-            self._adapted |= dict.fromkeys(names, _AdaptedLayer(path, module))
-            self._names += names
+            tensors = _state_of_base_layer(path, module)
+            self._originals |= tensors
+            self._adapted |= dict.fromkeys(tensors, _AdaptedLayer(path, module))
+            self._names += tensors
         else:
-            self._add_module(path, _module_in_use(module, wrapped_name))
+            wrapped, in_use = getattr(module, wrapped_name), _module_in_use(module, wrapped_name)
+            if in_use is not wrapped:
+                self._originals |= _whole_state(path, wrapped)
+            self._add_module(path, in_use)
 
     def _merge(self, layer: _AdaptedLayer) -> dict[str, Tensor]:
         def copy_tensor(name: str, tensor: Tensor) -> Tensor:
@@ -140,9 +173,13 @@ def _state_of_base_layer(path: str, wrapper: Any) -> dict[str, Tensor]:
     base_layer = wrapper.get_base_layer()
     if isinstance(base_layer, LayerStorage):
         raise ValueError(f"the trainer's {path} is packed, so its adapter cannot be merged into it")
+    return _whole_state(path, base_layer)
+
+
+def _whole_state(path: str, module: nn.Module) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
-    for inner_path, module in base_layer.named_modules():
-        state |= _own_state(join_names(path, inner_path), module)
+    for inner_path, inner in module.named_modules():
+        state |= _own_state(join_names(path, inner_path), inner)
     return state
 
 
