@@ -138,11 +138,13 @@ def test_what_cannot_be_merged_is_refused_and_changes_nothing():
     sampler = sampler_of(tiny("llama"))
     before = contents(sampler)
     prompts = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    adaption = peft.AdaptionPromptConfig(task_type="CAUSAL_LM", adapter_len=2, adapter_layers=1)
     packed = peft.get_peft_model(sampler_of(tiny("llama")), peft.LoraConfig())
     diverged = with_adapter(*ADAPTERS["lora"])
     diverged.model.model.layers[1].mlp.up_proj.lora_A.default.weight.data[0, 0] = torch.nan
     for source, message in (
         (peft.get_peft_model(tiny("llama"), prompts), "learned prompts"),
+        (peft.get_peft_model(tiny("llama"), adaption), "learned prompts"),
         (packed, "q_proj is packed"),
         (diverged, "layers.1.mlp.up_proj holds NaN"),
         (diverged.state_dict(), "give the PEFT model itself"),

@@ -147,7 +147,8 @@ class MergedSource:
 def _module_in_use(wrapper: Any, wrapped_name: str) -> nn.Module:
     """Return what computes in the place of one of PEFT's wrappers that has nothing to merge."""
     children = child_table(wrapper)
-    if children.get("prompt_encoder") is not None:
+    # An adaption prompt is a parameter of the wrapper itself.
+    if children.get("prompt_encoder") is not None or list(wrapper.parameters(recurse=False)):
         raise ValueError("the trainer has learned prompts, which cannot be merged into weights")
     trained_copies = children.get("modules_to_save")
     if trained_copies is not None and not wrapper.disable_adapters:
