@@ -167,6 +167,13 @@ def test_an_adapter_is_never_written_to_a_weight_that_the_trainer_shares(name, s
     assert not differing(trainer, before)
 
 
+def test_autocast_does_not_change_a_merge():
+    trainer, sampler = with_adapter(*ADAPTERS["lora"]), sampler_of(tiny("llama"))
+    with torch.autocast("cpu"):
+        send_as_a_stream(sampler, trainer)
+    assert not differing(sampler, sampler_of(trainer.merge_and_unload()))
+
+
 # Heads and configs
 
 

@@ -5,6 +5,7 @@ and unmerging in place would round its weights, and cannot be done on FSDP's sha
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,11 +138,19 @@ class MergedSource:
         device = first.device
         wrapper = copy_module(layer.wrapper, copy_tensor)
         try:
-            _merge_in_place(wrapper)
+            with _without_autocast(device):
+                _merge_in_place(wrapper)
         # PEFT's methods refuse with errors of many types.
         except (NotImplementedError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"PEFT cannot merge the adapter of {layer.path}: {error}") from error
         return _state_of_base_layer(layer.path, wrapper)
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A caller's autocast would round the product of the adapter's matrices."""
+    if not torch.amp.is_autocast_available(device.type):
+        return nullcontext()
+    return torch.autocast(device.type, enabled=False)
 
 
 def _module_in_use(wrapper: Any, wrapped_name: str) -> nn.Module:
