@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 import glowplug as gp
@@ -27,13 +27,13 @@ def sampler_of(dense):
     return gp.hf.convert(copy.deepcopy(dense), quantize="nvfp4", quantize_head="fp8_channel")
 
 
-def sharded(dense):
+def sharded(dense, **options):
     trainer = copy.deepcopy(dense)
     mesh = init_device_mesh("cpu", (2,))
     for module in trainer.modules():
         if type(module).__name__.endswith("DecoderLayer"):
-            fully_shard(module, mesh=mesh)
-    return fully_shard(trainer, mesh=mesh)
+            fully_shard(module, mesh=mesh, **options)
+    return fully_shard(trainer, mesh=mesh, **options)
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def check_reloads(family):
 def check_adapters():
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     adapted = peft.get_peft_model(tiny("llama", **SIZES), config)
-    trainer = sharded(adapted)
+    trainer = sharded(adapted, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     before = [parameter.to_local().clone() for parameter in trainer.parameters()]
     fresh = sampler_of(copy.deepcopy(adapted).merge_and_unload())
 
@@ -91,6 +91,8 @@ def check_adapters():
 
     for send in lambda manager: manager.reload(trainer), stream:
         sampler = sampler_of(tiny("llama", **SIZES))
+        # This leaves the root's parameters gathered, in bfloat16.
+        trainer(torch.tensor([[3, 4]]))
         with counting_gathers() as gathers:
             send(gp.WeightManager(sampler))
         assert not differing(sampler, fresh)

@@ -38,6 +38,7 @@ def open_trainer(
     """Return the trainer's weights. Adapters are merged, unless the model of `index` has some."""
     wrappers = [each for each in unwrapped_modules(trainer) if each.is_adapter]
     if wrappers and not index.adapter_paths:
+        _reshard(trainer)
         return MergedSource(trainer, naming, is_overwritten, gatherer)
     for each in wrappers:
         if vars(each.module).get("merged_adapters"):
@@ -46,6 +47,17 @@ def open_trainer(
                 "too, so it would count twice; call unmerge_adapter() first"
             )
     return MappingSource(trainer.state_dict(), is_overwritten, gatherer)
+
+
+def _reshard(trainer: nn.Module) -> None:
+    """Have FSDP2 put its shards back, as it does for a state dict.
+
+    After a forward pass alone, modules may still hold gathered copies in a lower precision.
+    """
+    for module in trainer.modules():
+        reshard = getattr(type(module), "reshard", None)
+        if reshard is not None:
+            reshard(module)
 
 
 @dataclass(frozen=True)
