@@ -48,7 +48,8 @@ class Gatherer:
         self._first_names: dict[str, str] = {}
         # Writing repeats each read of validation.
         self._reads_to_come: Counter[str] = Counter()
-        self._kept: dict[str, Tensor] = {}
+        # Gathered tensors that will be read again, each with the device that it was gathered to.
+        self._kept: dict[str, tuple[Tensor, torch.device]] = {}
 
     def find_ties(self, tensors: Mapping[str, Any]) -> None:
         """Note the names under which `tensors` has one and the same DTensor."""
@@ -77,15 +78,18 @@ class Gatherer:
         key = self._first_names.get(name, name)
         self._reads_to_come[key] += 1 if self._is_validating else -1
 
-        whole = self._kept.pop(key, None)
-        if whole is None:
-            if for_validation and _has_stand_in(name, dtensor):
-                return _largest_magnitude(dtensor).expand(dtensor.shape)
+        if key in self._kept:
+            # It must be on the same device as when it was validated, beside its scales.
+            kept, device = self._kept.pop(key)
+            whole = kept.to(device)
+        elif for_validation and _has_stand_in(name, dtensor):
+            return _largest_magnitude(dtensor).expand(dtensor.shape)
+        else:
             whole = gather(dtensor)
         if self._reads_to_come[key] > 0:
             # Few weights are tied, but validation may have to keep most of the others.
             stays_on_device = key in self._first_names or not self._is_validating or whole.is_meta
-            self._kept[key] = whole if stays_on_device else whole.cpu()
+            self._kept[key] = (whole if stays_on_device else whole.cpu()), whole.device
         return whole
 
 

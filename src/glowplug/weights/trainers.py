@@ -143,7 +143,7 @@ class MergedSource:
         def copy_tensor(name: str, tensor: Tensor) -> Tensor:
             if is_dtensor(tensor):
                 tensor = self._gatherer.read(join_names(layer.path, name), tensor)
-            # A merge needs all its tensors on one device, and the gatherer keeps some on the host.
+            # A merge needs all its tensors on one device, and FSDP may have offloaded some.
             return tensor.detach().to(device, copy=True)
 
         first = next(iter(_state_of_base_layer(layer.path, layer.wrapper).values()))
