@@ -53,6 +53,12 @@ def shapes_of(tensors):
     return Counter(tensor.shape for tensor in tensors)
 
 
+@torch.inference_mode()
+def stream_in_inference_mode(manager, bucket):
+    with manager.updating() as update:
+        update.add(bucket)
+
+
 def check_reloads(family):
     dense = tiny(family, **SIZES)
     trainer, fresh = sharded(dense), sampler_of(dense)
@@ -67,6 +73,8 @@ def check_reloads(family):
         lambda manager: manager.reload(trainer.named_parameters()),
         lambda manager: manager.reload(trainer),
         stream,
+        lambda manager: stream_in_inference_mode(manager, trainer),
+        lambda manager: stream_in_inference_mode(manager, trainer.named_parameters()),
     ):
         sampler = sampler_of(tiny(family, **SIZES))
         places = addresses(sampler)

@@ -52,6 +52,14 @@ def test_a_generator_may_change_its_parameters_once_it_has_given_them():
     assert torch.equal(model.weight, merged)
 
 
+def test_a_stream_in_inference_mode_may_refill_its_buffer():
+    model = nn.ParameterDict({"a": torch.zeros(2), "b": torch.zeros(2)})
+    with torch.inference_mode(), gp.WeightManager(model).updating() as update:
+        buffer = torch.empty(2)
+        update.add((name, buffer.fill_(value)) for name, value in (("a", 1), ("b", 2)))
+    assert (model["a"].tolist(), model["b"].tolist()) == ([1, 1], [2, 2])
+
+
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_a_reload_is_refused_while_another_thread_is_in_forward(is_stream):
     model, arguments = Model(Checkpoint("fp8_block")), inputs()

@@ -115,7 +115,7 @@ class BucketReceiver:
         if self._failure is not None:
             raise RuntimeError("this update has failed, and takes no more") from self._failure
         try:
-            with printable_errors(), torch.inference_mode(False), torch.no_grad():
+            with printable_errors():
                 yield self._writer
         except BaseException as error:
             self._failure = error
@@ -124,7 +124,7 @@ class BucketReceiver:
     @contextmanager
     def _writing(self, writer: StreamWriter) -> Iterator[None]:
         try:
-            with self._ranks.together():
+            with self._ranks.together(), _ordinary_tensors():
                 yield
         finally:
             # Even if this rank has written nothing, another may have.
@@ -139,7 +139,8 @@ class BucketReceiver:
             return False
         tensors = [] if own_pair is None else [own_pair[1]]
         if self._ranks.size > 1:
-            tensors = broadcast_tensors(self._ranks, tensors, self._src)
+            with _ordinary_tensors():
+                tensors = broadcast_tensors(self._ranks, tensors, self._src)
 
         with self._writing(writer):
             has_place = writer.add(name, tensors[0])
@@ -166,7 +167,8 @@ class BucketReceiver:
                 raise ValueError(f"the source gives {name} twice")
             self._names.add(name)
             if is_dtensor(check_source_tensor(name, tensor)):
-                tensor = self._gatherer.read(name, tensor)
+                with _ordinary_tensors():
+                    tensor = self._gatherer.read(name, tensor)
             if tensor.is_meta and self._ranks.size > 1:
                 raise ValueError(f"{name} is on the meta device, so it has no values to send")
             yield name, tensor.detach()
@@ -175,10 +177,12 @@ class BucketReceiver:
 
     def _pairs_of(self, bucket: Any) -> Iterable[Any]:
         if isinstance(bucket, nn.Module):
-            source = self._open_trainer(bucket)
-            return ((name, source.read([name])[name]) for name in source.names)
+            with _ordinary_tensors():
+                source = self._open_trainer(bucket)
+            return (_read_one(source, name) for name in source.names)
         if type(bucket) in (dict, OrderedDict):
-            self._gatherer.find_ties(bucket)
+            with _ordinary_tensors():
+                self._gatherer.find_ties(bucket)
         if hasattr(bucket, "keys") and hasattr(bucket, "__getitem__"):
             return ((name, bucket[name]) for name in bucket.keys())  # noqa: SIM118
         if is_path_source(bucket) or not isinstance(bucket, Iterable):
@@ -187,3 +191,18 @@ class BucketReceiver:
                 f"{type(bucket).__name__}; files go to reload()"
             )
         return bucket
+
+
+def _read_one(source: Source, name: str) -> Pair:
+    with _ordinary_tensors():
+        return name, source.read([name])[name]
+
+
+@contextmanager
+def _ordinary_tensors() -> Iterator[None]:
+    """Leave inference mode and autograd, for our own work only.
+
+    The sender's iterator runs in the caller's modes: its buffer may be an inference tensor.
+    """
+    with torch.inference_mode(False), torch.no_grad():
+        yield
