@@ -219,3 +219,12 @@ def test_a_folder_whose_config_computes_differently_is_refused_by_name(change, m
         assert not differing(sampler, before)
     manager.reload(folder, check_config=message is None)
     assert not differing(sampler, sampler_of(dense))
+
+
+def test_a_resized_model_takes_the_folder_of_a_resized_trainer(tmp_path):
+    trainer, sampler = tiny("llama"), sampler_of(tiny("llama"))
+    for model in trainer, sampler:
+        model.resize_token_embeddings(128, mean_resizing=False)
+    trainer.save_pretrained(tmp_path)
+    gp.WeightManager(sampler).reload(tmp_path)
+    assert not differing(sampler, sampler_of(trainer))

@@ -85,10 +85,13 @@ def _differences(
         value = theirs[key]
         if isinstance(value, dict) and isinstance(own_value, dict):
             yield from _differences(value, own_value, f"{prefix}{key}.", only)
-        elif only in (None, key) and value != own_value and not _is_only_a_limit(key, ours):
+        elif only in (None, key) and value != own_value and not _may_differ(key, ours):
             yield prefix + key, value, own_value
 
 
-def _is_only_a_limit(key: str, config: Mapping[str, Any]) -> bool:
+def _may_differ(key: str, config: Mapping[str, Any]) -> bool:
+    if key == "vocab_size":
+        # The model may have been resized since it was made. The shapes of its weights tell.
+        return True
     rope = str(config.get("rope_parameters"))
     return key == _MAX_LENGTH and not any(kind in rope for kind in _ROPE_TYPES_THAT_USE_MAX_LENGTH)
