@@ -227,3 +227,11 @@ def test_experts_on_the_cpu_remember_that_they_are_for_16_bit_activations(backen
         gp.WeightManager(layer).reload(tmp_path)
     assert layer.spec.weight_only
     assert torch.equal(layer.unpack()["down"].values, down.values)
+
+
+def test_files_are_read_on_a_python_without_memfd_create(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    model, trainer = nn.Linear(2, 2), nn.Linear(2, 2)
+    save_file(trainer.state_dict(), tmp_path / "w.safetensors")
+    gp.WeightManager(model).reload(tmp_path)
+    assert not differing(model, trainer)

@@ -9,11 +9,12 @@ The file is never mapped. If a trainer truncated it meanwhile, that would end th
 
 import json
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -153,11 +154,18 @@ class SafetensorsFile:
 @contextmanager
 def _open_copy(header: bytes, file_size: int) -> Iterator[Any]:
     """Have the library open a copy of the file. Its tensors are a hole, which takes no memory."""
-    with open(os.memfd_create("safetensors header"), "wb") as copy:
+    with _nameless_file() as copy:
         copy.write(header)
         copy.truncate(file_size)
         with safe_open(f"/proc/self/fd/{copy.fileno()}", "numpy") as checked:
             yield checked
+
+
+def _nameless_file() -> BinaryIO:
+    # Builds of Python for an old glibc, such as some of conda's, lack this function.
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("safetensors header"), "wb")
+    return tempfile.TemporaryFile()
 
 
 def _parse_header(header: bytes) -> dict[str, _Entry]:
