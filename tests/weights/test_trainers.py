@@ -195,6 +195,28 @@ def test_a_head_that_was_stored_quantized_follows_its_embedding(is_really_tied, 
         assert not differing(model, loaded)
 
 
+def test_a_head_that_was_stored_quantized_may_get_a_weight_of_its_own(tmp_path):
+    tensors, config = exported(tiny("llama"), tmp_path / "dense")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    folder, _ = write_fp8(tmp_path, tensors, config, "lm_head")
+    model = gp.hf.load(folder, device="cpu", dtype=torch.float32)
+
+    def send_one_by_one(model, pairs):
+        for pair in pairs:
+            gp.WeightManager(model).reload([pair], partial=True)
+
+    for send, order in (
+        (send_whole, 1),
+        (send_as_a_stream, 1),
+        (send_as_a_stream, -1),
+        (send_one_by_one, 1),
+    ):
+        trainer = tiny("llama", tie_word_embeddings=False)
+        send(model, list(trainer.state_dict().items())[::order])
+        assert torch.equal(model.model.embed_tokens.weight, trainer.model.embed_tokens.weight)
+        assert error(model.lm_head.unpack()["weight"].dequantize(), trainer.lm_head.weight) < 0.05
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

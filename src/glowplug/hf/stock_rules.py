@@ -64,26 +64,27 @@ def tie_weights(
 
 
 def tie_quantized_layers(model: Any, declared_ties: Mapping[str, str]) -> None:
-    """Have reloads tie a head that was stored quantized to its embedding, as the trainer does.
+    """Have a head that was stored quantized follow its embedding, if a reload has no head.
 
+    The tie is one-way, since a trainer that has loaded the same checkpoint keeps the two apart.
     A config may declare a tie that the checkpoint does not have, so the values must agree too.
 
     Args:
         model: The model, with its weights.
         declared_ties: For each name of a tied weight, the name of its origin.
     """
-    ties = dict(vars(model).get("glowplug_ties", {}))
+    ties = {}
     modules = dict(model.named_modules(remove_duplicate=False))
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, origin in declared_ties.items():
         path = name.removesuffix(".weight")
         layer, table = modules.get(path), parameters.get(origin)
-        if path in ties or not isinstance(layer, Linear) or table is None:
+        if not isinstance(layer, Linear) or table is None:
             continue
-        if _is_quantized_from(layer, table):
+        if path not in vars(model).get("glowplug_ties", {}) and _is_quantized_from(layer, table):
             ties[path] = origin
     if ties:
-        model.glowplug_ties = ties
+        model.glowplug_one_way_ties = ties
 
 
 def _is_quantized_from(layer: Linear, table: Tensor) -> bool:

@@ -5,7 +5,8 @@ is empty, needs no special case. Keys leave out the attributes that wrappers suc
 and PEFT add.
 
 A packed layer cannot share memory with a parameter, as a dense head does with its embedding. A
-module declares such ties in `glowplug_ties`, which maps the layer's path to the parameter's.
+module declares such ties in `glowplug_ties`, which maps the layer's path to the parameter's. In
+`glowplug_one_way_ties`, the layer follows the parameter only if the source has nothing for it.
 """
 
 import re
@@ -93,6 +94,7 @@ class NameIndex:
         shared_paths: The targets that the model has under more than one path.
         checklist_makers: By a layer's path, what makes a `Checklist` for it.
         tied_layers: By a parameter's path, where in packed layers its values go too.
+        one_way_ties: Those of these weights that a source may give values of their own.
     """
 
     def __init__(self, model: nn.Module, fused: FusedNames, *, fills_meta: bool) -> None:
@@ -110,8 +112,8 @@ class NameIndex:
         self._state_dicts: dict[str, str] = {}
         # The results of `_find_expert_module`, which several tensors of each expert ask for.
         self._expert_modules: dict[str, tuple[str, Part] | None] = {}
-        # For the key of each tied layer, that of its parameter.
-        self._ties: dict[str, str] = {}
+        # For the key of each tied layer, that of its parameter and whether the tie is one-way.
+        self._ties: dict[str, tuple[str, bool]] = {}
         # The paths of adapters' tensors, by their keys with PEFT's wrappers left in.
         self._adapter_tensors: dict[str, str] = {}
 
@@ -127,11 +129,14 @@ class NameIndex:
         self.adapter_paths = set(list(self.targets)[num_own_targets:])
 
         self.tied_layers: dict[str, list[Destination]] = {}
-        for layer_key, parameter_key in self._ties.items():
+        self.one_way_ties: set[Destination] = set()
+        for layer_key, (parameter_key, is_one_way) in self._ties.items():
             # The user may have replaced either since.
             if layer_key in self._modules and parameter_key in self._tensors:
                 weight = Destination(*self._modules[layer_key], _WEIGHT_SUFFIX)
                 self.tied_layers.setdefault(self._tensors[parameter_key].path, []).append(weight)
+                if is_one_way:
+                    self.one_way_ties.add(weight)
 
         # The source may be a trainer's PEFT model. But our model may use these words for itself.
         own_paths = "".join(f"\n{_key_of(each.path)}." for each in modules if not each.is_adapter)
@@ -141,8 +146,9 @@ class NameIndex:
     def _add_module(
         self, key: str, module: nn.Module, fused: FusedNames, *, fills_meta: bool
     ) -> None:
-        for layer_path, parameter_path in vars(module).get("glowplug_ties", {}).items():
-            self._ties[f"{key}.{layer_path}"] = f"{key}.{parameter_path}"
+        for attribute, is_one_way in ("glowplug_one_way_ties", True), ("glowplug_ties", False):
+            for layer_path, parameter_path in vars(module).get(attribute, {}).items():
+                self._ties[f"{key}.{layer_path}"] = f"{key}.{parameter_path}", is_one_way
         self._add_plain_tensors(key, module, fills_meta=fills_meta)
         if isinstance(module, LayerStorage):
             self._add_layer(key, module, fused)
@@ -241,7 +247,8 @@ class NameIndex:
         copies = []
         for parameter_path, weights in self.tied_layers.items():
             for weight in weights:
-                copies += _tie(weight, Destination(parameter_path), destinations)
+                parameter, is_one_way = Destination(parameter_path), weight in self.one_way_ties
+                copies += _tie(weight, parameter, destinations, is_one_way=is_one_way)
         return [*destinations.items(), *copies]
 
     def find_likely_destination(self, model_name: str) -> Destination | None:
@@ -351,11 +358,16 @@ class NameIndex:
 
 
 def _tie(
-    weight: Destination, parameter: Destination, destinations: dict[str, Destination]
+    weight: Destination,
+    parameter: Destination,
+    destinations: dict[str, Destination],
+    *,
+    is_one_way: bool,
 ) -> list[tuple[str, Destination]]:
     """Send both names of a tied weight to the parameter, and return what the layer gets.
 
-    Nothing is tied if the source has the layer in a quantized form of its own.
+    Nothing is tied if the source has the layer in a quantized form of its own. A one-way tie
+    gives way to a dense weight too.
     """
     path = weight.path
     bias = weight._replace(suffix=".bias")
@@ -368,6 +380,8 @@ def _tie(
     ]
     if quantized:
         return [] if weight in destinations.values() else quantized
+    if is_one_way and weight in destinations.values():
+        return []
     names = [name for name, each in destinations.items() if each in (weight, parameter)]
     for name in names:
         destinations[name] = parameter

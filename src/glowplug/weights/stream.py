@@ -75,8 +75,8 @@ class StreamWriter:
         self._tied_parameters = {
             weight: path for path, weights in self._index.tied_layers.items() for weight in weights
         }
-        # By name, the parameter of each tied layer's dense weight that is waiting.
-        self._waiting_twins: dict[str, str] = {}
+        # By name, the dense weights of tied layers that came before their parameters.
+        self._waiting_tied_weights: dict[str, Destination] = {}
         # Whether these are complete can depend on other names, so they wait for the end.
         self._last_paths = self._index.shared_paths | {each.path for each in self._tied_parameters}
 
@@ -128,7 +128,9 @@ class StreamWriter:
         if may_be_quantized or awaits_weight or not self._are_complete_with(tied_weights, tensor):
             self._waiting.add(name, tensor)
         elif path in self._written:
-            self._check_same_as_written(name, tensor, path)
+            if not self._is_same_as_written(name, tensor, path):
+                raise tied_names_differ(self._written[path], name)
+            self.report.bytes += tensor.nbytes
         else:
             # A tied layer comes first, since the tensor may be the parameter itself.
             for each in (*tied_weights, destination):
@@ -144,14 +146,12 @@ class StreamWriter:
                 return False
         return True
 
-    def _check_same_as_written(self, name: str, tensor: Tensor, path: str) -> None:
-        """Check a second name of a tied parameter."""
+    def _is_same_as_written(self, name: str, tensor: Tensor, path: str) -> bool:
+        """Whether the plain tensor at `path` holds these values already."""
         target = self._index.targets[path]
         assert isinstance(target, Tensor)
         values = self._stager.options.shard.take(name, tensor, target.shape)
-        if not (target.is_meta or torch.equal(values.to(target.device, target.dtype), target)):
-            raise tied_names_differ(self._written[path], name)
-        self.report.bytes += tensor.nbytes
+        return target.is_meta or torch.equal(values.to(target.device, target.dtype), target)
 
     # Layers
 
@@ -159,10 +159,20 @@ class StreamWriter:
         parameter_path = self._tied_parameters.get(destination)
         if parameter_path is not None and tensor.dtype in SOURCE_FLOATS:
             if parameter_path in self._written:
-                self._check_same_as_written(name, tensor, parameter_path)
+                self._add_tied_weight(name, tensor, destination)
                 return
-            self._waiting_twins[name] = parameter_path
+            self._waiting_tied_weights[name] = destination
         self._waiting.add(name, tensor)
+
+    def _add_tied_weight(self, name: str, tensor: Tensor, weight: Destination) -> None:
+        """Take the dense weight of a layer that has been written from its tied parameter."""
+        parameter_path = self._tied_parameters[weight]
+        if not self._is_same_as_written(name, tensor, parameter_path):
+            if weight not in self._index.one_way_ties:
+                raise tied_names_differ(self._written[parameter_path], name)
+            update = self._stager.stage(weight.path, {name: weight}, {name: tensor})
+            self._commit(weight.path, update)
+        self.report.bytes += tensor.nbytes
 
     def _add_to_layer(self, name: str, tensor: Tensor, destination: Destination) -> None:
         path, part, suffix = destination
@@ -221,9 +231,9 @@ class StreamWriter:
     def finish(self) -> None:
         """Write what is still waiting. Raise if the stream has left out what the model needs."""
         self._waiting.move_to_host()
-        for name, parameter_path in self._waiting_twins.items():
-            if parameter_path in self._written:
-                self._check_same_as_written(name, self._waiting.take([name])[name], parameter_path)
+        for name, weight in self._waiting_tied_weights.items():
+            if self._tied_parameters[weight] in self._written:
+                self._add_tied_weight(name, self._waiting.take([name])[name], weight)
         for path, layer in self._layers.items():
             if layer.written and (extras := self._waiting.take(layer.destinations)):
                 self._add_extras(path, layer, extras)
