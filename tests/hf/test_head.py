@@ -126,7 +126,7 @@ def test_an_untied_head_ignores_the_embedding():
     ("source", "message"),
     [
         ({EMBEDDING: torch.ones(96, 64), HEAD: torch.zeros(96, 64)}, "differ, but are one tensor"),
-        ({EMBEDDING: torch.full((96, 64), torch.nan)}, "embed_tokens holds NaN"),
+        ({EMBEDDING: torch.full((96, 64), torch.nan)}, "embed_tokens.weight holds NaN"),
     ],
 )
 def test_a_refused_reload_changes_neither(source, message):
