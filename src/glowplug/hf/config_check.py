@@ -22,7 +22,7 @@ _HARMLESS = re.compile(
 # These scale by the longest sequence. Otherwise that is only a limit.
 _ROPE_TYPES_THAT_USE_MAX_LENGTH = ("dynamic", "yarn", "longrope")
 _MAX_LENGTH = "max_position_embeddings"
-# A config makes a list of this many entries, so a wrong number is refused before that.
+# Parsing a config makes a list with an entry for each layer, so this is compared beforehand.
 _DEPTH = "num_hidden_layers"
 
 

@@ -117,7 +117,7 @@ class WeightManager:
         self._group = group
         self._shard = _check_shard(shard, RankGroup(group))
         self._state = _model_states.setdefault(self.model, _ModelState())
-        # The count starts here.
+        # The first look at the version makes it count from zero.
         weights_version(self.model)
 
     @property
@@ -275,7 +275,7 @@ class WeightManager:
 
     @contextmanager
     def _exclusively(self, *, is_update: bool = False) -> Iterator[None]:
-        """Wait for other threads' reloads. An open update may be this thread's own, so refuse."""
+        """Wait for other threads' reloads, but refuse an open update: it may be this thread's."""
         state = self._state
         if state.has_open_update:
             raise RuntimeError("an update of this model is still open")

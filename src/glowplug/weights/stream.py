@@ -77,8 +77,9 @@ class StreamWriter:
         }
         # By name, the dense weights of tied layers that came before their parameters.
         self._waiting_tied_weights: dict[str, Destination] = {}
-        # Whether these are complete can depend on other names, so they wait for the end.
-        self._last_paths = self._index.shared_paths | {each.path for each in self._tied_parameters}
+        # Whether a tied or shared layer is complete can depend on other names, so it waits.
+        tied_paths = {weight.path for weight in self._tied_parameters}
+        self._shared_paths = self._index.shared_paths | tied_paths
 
     def add(self, name: str, tensor: Tensor) -> bool:
         """Write a tensor, or keep a copy. Return False if the model has no place for it."""
@@ -97,7 +98,7 @@ class StreamWriter:
             self._waiting.add(name, tensor)
         elif isinstance(self._index.targets[destination.path], Tensor):
             self._add_to_plain_tensor(name, tensor, destination)
-        elif destination.path in self._last_paths:
+        elif destination.path in self._shared_paths:
             self._add_to_shared_layer(name, tensor, destination)
         else:
             self._add_to_layer(name, tensor, destination)

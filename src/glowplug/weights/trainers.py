@@ -62,7 +62,7 @@ def _reshard(trainer: nn.Module) -> None:
 
 @dataclass(frozen=True)
 class _AdaptedLayer:
-    """One of PEFT's wrappers around a layer, and its path in the model that has none."""
+    """One of PEFT's wrappers around a layer, and the layer's path without wrappers."""
 
     path: str
     wrapper: nn.Module

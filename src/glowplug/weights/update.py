@@ -91,7 +91,7 @@ class BucketReceiver:
             raise self._failure
         with self._step() as writer:
             with self._ranks.together():
-                # Another rank may have failed between two buckets. See `abort`.
+                # This raises if another rank has failed between two buckets, and is in `abort`.
                 pass
             self._agree_on("finish")
             with self._writing(writer):
