@@ -10,7 +10,7 @@ from torch import nn
 
 import glowplug as gp
 from tests.hf.exports import exported, write, write_fp8
-from tests.hf.support import CHECKPOINTS, error, tiny
+from tests.hf.support import CHECKPOINTS, error, tiny, transformers
 from tests.weights.support import addresses, contents, differing, stream
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -250,3 +250,16 @@ def test_a_resized_model_takes_the_folder_of_a_resized_trainer(tmp_path):
     trainer.save_pretrained(tmp_path)
     gp.WeightManager(sampler).reload(tmp_path)
     assert not differing(sampler, sampler_of(trainer))
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_a_field_that_was_overridden_at_load_may_keep_its_stored_value(is_converted, tmp_path):
+    tensors, config = exported(tiny("llama"), tmp_path / "saved")
+    options = {} if is_converted else {"quantization_config": gp.hf.GlowplugConfig()}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "saved", rms_norm_eps=0.5, **options
+    )
+    manager = gp.WeightManager(gp.hf.convert(model) if is_converted else model)
+    manager.reload(tmp_path / "saved")
+    with pytest.raises(ValueError, match=r"rms_norm_eps=0\.1, and the model has 0\.5"):
+        manager.reload(write(tmp_path / "other", tensors, config | {"rms_norm_eps": 0.1}))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from glowplug._util.files import find_file, read_mapping
+from glowplug._util.files import find_file, naming, read_mapping
 
 # Fields that do not change what an inference model computes from its weights.
 _HARMLESS = re.compile(
@@ -26,35 +26,50 @@ _MAX_LENGTH = "max_position_embeddings"
 _DEPTH = "num_hidden_layers"
 
 
-def check_same_computation(folder: Path, config: Any) -> None:
-    """Raise `ValueError` if the folder has a config that differs from `config` where it matters."""
+def read_stored_config(folder: Path) -> dict[str, Any]:
+    """Return the folder's config as JSON. It is empty if there is none that describes a model."""
     path = find_file(folder, "config.json")
     stored = {} if path is None else read_mapping(path)
-    if "model_type" not in stored:
-        # There is no config, or one that only describes the quantization.
+    return stored if "model_type" in stored else {}
+
+
+def check_same_computation(folder: Path, config: Any, original: Mapping[str, Any]) -> None:
+    """Raise `ValueError` if the folder has a config that differs from `config` where it matters.
+
+    `original` is the stored config that the model was loaded with. The user has overridden the
+    fields in which it differs from `config`, so the folder may have its values too.
+    """
+    stored = read_stored_config(folder)
+    if not stored:
         return
+    with naming(folder / "config.json"):
+        differences = _compare(stored, config)
+        overridden = _compare(original, config) if differences and original else []
+        for name, theirs, ours in differences:
+            if (name, theirs, ours) not in overridden:
+                raise ValueError(
+                    f"it has {name}={theirs!r:.100}, and the model has {ours!r:.100}. A reload "
+                    "cannot change that: load the folder anew, or pass check_config=False to keep "
+                    "the model's"
+                )
+
+
+def _compare(stored: Mapping[str, Any], config: Any) -> list[tuple[str, Any, Any]]:
     # transformers writes infinity as an object, since JSON has none.
     stored = config._decode_special_floats(stored)
     own = _as_json(config)
     if isinstance(stored.get("text_config"), dict) and "text_config" not in own:
         # A text-only model can load the text decoder of a multimodal checkpoint.
         stored = stored["text_config"]
-
-    difference = next(_differences(stored, own, only=_DEPTH), None)
-    if difference is None:
-        try:
-            # The model's own class fills in defaults, and reads older spellings.
-            parsed = type(config)(**_without_harmless(stored))
-        # Its checks raise errors of many types.
-        except Exception as error:
-            raise ValueError(f"{path} is no config for this model: {error!s:.300}") from error
-        difference = next(_differences(_as_json(parsed), own), None)
-    if difference is not None:
-        name, theirs, ours = difference
-        raise ValueError(
-            f"{path} has {name}={theirs!r:.100}, and the model has {ours!r:.100}. A reload cannot "
-            "change that: load the folder anew, or pass check_config=False to keep the model's"
-        )
+    if other_depths := list(_differences(stored, own, only=_DEPTH)):
+        return other_depths
+    try:
+        # The model's own class fills in defaults, and reads older spellings.
+        parsed = type(config)(**_without_harmless(stored))
+    # Its checks raise errors of many types.
+    except Exception as error:
+        raise ValueError(f"it is no config for this model: {error!s:.300}") from error
+    return list(_differences(_as_json(parsed), own))
 
 
 def _as_json(config: Any) -> dict[str, Any]:

@@ -126,7 +126,7 @@ def fill_model(
     report.unused = stray
 
     # Names lead to other places, now that the model has Glowplug's layers.
-    rename = Renamer(model, transforms)
+    rename = Renamer(model, transforms, None if source is None else source.folder)
     rename.skip(stray)
     if source is not None:
         with stock_rules.making_new_heads(model, contents.present_names, request.device) as made:

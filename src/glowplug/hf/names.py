@@ -5,6 +5,7 @@ scale, goes wherever the dense weight of its module would.
 """
 
 import copy
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
@@ -25,7 +26,7 @@ from transformers.core_model_loading import (
 
 from glowplug.checkpoints.sources import Source
 from glowplug.checkpoints.suffixes import SUFFIXES
-from glowplug.hf.config_check import check_same_computation
+from glowplug.hf.config_check import check_same_computation, read_stored_config
 from glowplug.hf.converted_source import Conversion, ConvertedSource, ModelRecipe
 from glowplug.layers import Linear, MoE
 from glowplug.weights.expert_stacks import PROJECTIONS_OF_STACK
@@ -65,9 +66,11 @@ class Renamer:
     Args:
         model: The model, before or after its modules have been replaced.
         transforms: transformers' renamings and converters for it.
+        folder: Where it was loaded from, if that is known.
     """
 
-    def __init__(self, model: Any, transforms: Sequence[Any]) -> None:
+    def __init__(self, model: Any, transforms: Sequence[Any], folder: Path | None = None) -> None:
+        self._original_config = {} if folder is None else read_stored_config(folder)
         self._rules = _Rules(model, transforms)
         self._skip_patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), _OTHER_MEDIA]
         self._skipped_names: set[str] = set()
@@ -80,7 +83,9 @@ class Renamer:
 
     @classmethod
     def for_model(cls, model: Any) -> Self:
-        return cls(model, get_model_conversion_mapping(model))
+        origin = model.config.name_or_path
+        folder = Path(origin) if os.path.isdir(origin) else None
+        return cls(model, get_model_conversion_mapping(model), folder)
 
     def __call__(self, name: str) -> str | None:
         """Return the model's name for a tensor of a checkpoint, or None to skip the tensor."""
@@ -109,7 +114,7 @@ class Renamer:
 
     def check_config(self, folder: Path) -> None:
         """Raise `ValueError` if the folder's config is of a model that computes differently."""
-        check_same_computation(folder, self._recipe.config)
+        check_same_computation(folder, self._recipe.config, self._original_config)
 
     def depends_on_other_names(self, name: str) -> bool:
         """Whether `convert_source` may change the tensor or its name. A stream holds those back."""
