@@ -73,6 +73,8 @@ class Plan(ABC):
         is_fallback: it is plain PyTorch, which runs anywhere but is slow on a GPU.
         takes_quantized_input: its GEMM `run` also accepts activations that `Fusion` has prepared.
         may_overwrite_first_input: its `run_into` has read all of that input before it writes.
+        batch_invariant: a token's result has the same bits in any batch. A spec that asks for that
+            takes no other plan.
     """
 
     layout: Layout = Layout()
@@ -82,6 +84,7 @@ class Plan(ABC):
     is_fallback: bool = False
     takes_quantized_input: bool = False
     may_overwrite_first_input: bool = False
+    batch_invariant: bool = False
     run: Any
 
     def __init__(self, spec: Any, runtime: Any) -> None:
