@@ -27,7 +27,7 @@ from glowplug.jit.runtime import Runtime, default_runtime, offline_runtime
 from glowplug.ops import Spec
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
-from glowplug.ops.spec import WeightedSpec
+from glowplug.ops.spec import WeightedSpec, is_batch_invariant
 from glowplug.target import Target
 
 logger = logging.getLogger(__name__)
@@ -337,6 +337,8 @@ def _plan(name: str, spec: Spec, runtime: Runtime | None, was_named: bool) -> Pl
         # A back end may put off importing its library until a spec needs it.
         raise Refusal(printable(f"{name} cannot import what it needs: {error!s:.300}")) from error
     _check_plan(name, plan)
+    if is_batch_invariant(spec) and not plan.batch_invariant:
+        raise Refusal(f"{type(plan).__name__} does not declare that it is batch invariant")
     # A back end that was asked for by name does all of the work itself.
     return plan.pin() if was_named else plan
 

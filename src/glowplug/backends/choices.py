@@ -10,6 +10,7 @@ from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 from glowplug.ops.samples import CallSize
+from glowplug.ops.spec import is_batch_invariant
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class Subject(NamedTuple):
     """The layers that a set of choices is for. It is plain text, so that it can be stored.
 
     Attributes:
-        spec: The `repr` of their spec.
+        spec: The `repr` of their spec, and a suffix if they are batch invariant.
         backend: The name of the back end that they select.
         pinned: They asked for that back end by name, so no other's kernel may run them.
     """
@@ -70,7 +71,8 @@ class Subject(NamedTuple):
 
     @classmethod
     def of(cls, spec: Spec, backend: str, pinned: bool) -> "Subject":
-        return cls(repr(spec), backend, pinned)
+        suffix = " batch-invariant" if is_batch_invariant(spec) else ""
+        return cls(repr(spec) + suffix, backend, pinned)
 
 
 ChoicesBySubject = Mapping[Subject, tuple[Choice, ...]]

@@ -10,7 +10,9 @@ from glowplug.ops.block import BlockSpec
 
 def suits_cublas(spec: Spec) -> bool:
     """Whether torch's own matrix product is the best kernel for `spec`."""
-    return isinstance(spec, GemmSpec) and not get_format(spec.format).quantized
+    if not isinstance(spec, GemmSpec) or spec.batch_invariant:
+        return False
+    return not get_format(spec.format).quantized
 
 
 class CompiledBackend(Backend):

@@ -22,7 +22,7 @@ from glowplug.conversion.offload import (
 )
 from glowplug.conversion.places import become, hand_over
 from glowplug.conversion.planner import Candidate, LinearPlanner, check_formats, disable_fast_path
-from glowplug.conversion.report import ModuleReport, warn_of_unsupported
+from glowplug.conversion.report import ModuleReport, describe_by_reason, warn_of_unsupported
 from glowplug.conversion.saving import prepare_saving
 from glowplug.errors import UnsupportedWarning
 from glowplug.formats import get_format, quantize
@@ -49,6 +49,7 @@ def convert(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
     strict: bool = False,
+    batch_invariant: bool = False,
 ) -> M:
     """Replace the `nn.Linear` layers of any torch model with quantized ones, in place.
 
@@ -72,6 +73,8 @@ def convert(
             for a float32 model: its layers then cast their inputs, and their results back.
         strict: Raise for a layer that would stay dense against the request, or would run on a slow
             back end on a GPU.
+        batch_invariant: Make the new layers batch invariant, as for `Linear`. The rest of the model
+            is still torch's, and a warning names each linear layer that stays dense.
 
     Returns:
         `module`. Its `glowplug_report` has `converted`, the paths of the layers on Glowplug;
@@ -92,6 +95,7 @@ def convert(
     model: nn.Module = module._modules.get("_orig_mod") or module
     formats = check_formats("format", format)
     check_flag("strict", strict)
+    check_flag("batch_invariant", batch_invariant)
     settings = Settings(activations=activations, method=method, ignore=ignore)  # type: ignore[arg-type]
     builder = _LayerBuilder(
         method=settings.method,
@@ -100,6 +104,7 @@ def convert(
         device=None if device is None else resolve_device(device),
         dtype=None if dtype is None else check_dtype("dtype", dtype),
         strict=strict,
+        batch_invariant=batch_invariant,
     )
     check_not_offloaded_otherwise(model, will_move=builder.device is not None)
 
@@ -113,6 +118,9 @@ def convert(
     # These come before any change too, since the program may have made warnings errors.
     planner.warn_of_unused_patterns()
     warn_of_unsupported(report)
+    if batch_invariant:
+        for line in describe_by_reason(_not_invariant(model, report)):
+            give_warning(f"not batch invariant: {line}", UnsupportedWarning, stacklevel=2)
     if not report.converted and not report.unsupported:
         message = f"{type(model).__name__} has no nn.Linear to convert"
         if strict and not report.kept:
@@ -146,6 +154,7 @@ class _LayerBuilder:
     device: torch.device | None
     dtype: torch.dtype | None
     strict: bool
+    batch_invariant: bool
 
     def check(self, candidate: Candidate) -> str | None:
         """Raise if the layer could not be made. Return why it would be slow, if it would."""
@@ -158,7 +167,14 @@ class _LayerBuilder:
                 stored_as = None if will_quantize else dtype
                 check_values(join_names(candidate.path, name), weights.read(name), stored_as)
         n, k = candidate.module.weight.shape
-        spec = GemmSpec(n, k, format=candidate.format, dtype=dtype, activations=self.activations)
+        spec = GemmSpec(
+            n,
+            k,
+            format=candidate.format,
+            dtype=dtype,
+            activations=self.activations,
+            batch_invariant=self.batch_invariant,
+        )
         return why_slow(spec, self.device or weights.device, self.backend)
 
     def replace(self, candidate: Candidate) -> None:
@@ -171,6 +187,7 @@ class _LayerBuilder:
             dtype=self.dtype or dense.weight.dtype,
             backend=self.backend,
             activations=self.activations,
+            batch_invariant=self.batch_invariant,
         )
         layer.strict = self.strict
         hand_over(dense, layer)
@@ -184,6 +201,16 @@ class _LayerBuilder:
             for ancestor in place.ancestors:
                 disable_fast_path(ancestor)
         weights.hand_over(layer, ["weight", "bias"], hooks)
+
+
+def _not_invariant(model: nn.Module, report: ModuleReport) -> dict[str, str]:
+    """Return, by path, why each linear layer that is not replaced now is not batch invariant."""
+    earlier = {
+        path: "it was converted before, without batch_invariant"
+        for path, module in model.named_modules()
+        if isinstance(module, Linear) and not module.spec.batch_invariant
+    }
+    return report.kept | earlier
 
 
 def _check_has_values(

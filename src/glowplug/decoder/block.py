@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from glowplug._util.checks import dtype_name
+from glowplug._util.messages import give_warning
 from glowplug._util.modules import has_global_hook
 from glowplug.backends.base import Plan
 from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import WarmupUnit
 from glowplug.decoder import checks, unfused
 from glowplug.decoder.planning import BlockSelection, select_for_plans, select_with_choices
+from glowplug.errors import UnsupportedWarning
 from glowplug.jit.guard import record_late_call, this_thread
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.layers import Linear, MoE, PagedAttention
@@ -271,6 +273,10 @@ class DecoderBlock(nn.Module):
         is_empty = num_tokens == 0 or batch.page_table.numel() == 0 or k_cache.shape[0] == 0
         needs_layers = is_empty or _needs_gradient(residual)
         if selection is None or needs_layers or _why_unfit(selection, tensors, device):
+            if spec.batch_invariant and not is_empty:
+                reason = self.why_unfused() or "its input needs a gradient"
+                message = f"not batch invariant: {spec} takes torch's norms, since {reason}"
+                give_warning(message, UnsupportedWarning, stacklevel=2)
             return unfused.run(self, tensors, residual, k_cache, v_cache, batch, rotation)
 
         assert selection.plan is not None

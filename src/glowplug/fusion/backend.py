@@ -9,6 +9,8 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from glowplug._util.checks import check_count, check_flag
+from glowplug._util.messages import give_warning
+from glowplug.errors import UnsupportedWarning
 from glowplug.fusion.attention_quant import fuse_attention_quant
 from glowplug.fusion.kinds import KINDS
 from glowplug.fusion.norm_rope import fuse_norm_rope
@@ -75,6 +77,12 @@ class Fusion:
             raise ValueError(
                 f"{type(model).__name__} has no glowplug.Linear to fuse with; convert it first"
             )
+        if any(isinstance(each, Linear) and each.spec.batch_invariant for each in model.modules()):
+            message = (
+                "not batch invariant: what Fusion does not fuse is left to torch.compile, which "
+                "chooses its sums by the batch's size"
+            )
+            give_warning(message, UnsupportedWarning, stacklevel=2)
         if rotary_dim is not None:
             rotary_dim = check_count("rotary_dim", rotary_dim)
         self._rotary_dims = rotary_dims_by_head_dim(model, rotary_dim)

@@ -61,6 +61,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         device: Defaults to that of `sinks`, `k_scale` or `v_scale`, else to torch's default.
         backend: "auto" takes the first back end that can run the layer. A list of names is an
             order of preference. One name pins that back end, and never falls back.
+        batch_invariant: A token's result has the same bits in any batch, and in prefill, chunked
+            prefill or decode, at a cost in speed.
 
     Raises:
         TypeError, ValueError: An argument has a wrong type, shape or value.
@@ -84,6 +86,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         sinks: Tensor | None = None,
         device: torch.device | str | int | None = None,
         backend: BackendChoice = "auto",
+        batch_invariant: bool = False,
     ) -> None:
         spec = AttentionSpec(
             num_heads,
@@ -96,6 +99,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             window=window,
             softcap=softcap,
             sinks=sinks is not None,
+            batch_invariant=batch_invariant,
         )
         if device is None:
             anchor = _new_anchor(_device_of_first_tensor(sinks, k_scale, v_scale))

@@ -46,6 +46,8 @@ class Linear(WeightedLayer[GemmSpec], _LinearWithoutParameters):
             order of preference. One name pins that back end, and never falls back.
         activations: "a16" never quantizes the input and "quantized" always does. "auto" does at
             the token counts where that is faster, if the checkpoint allows it.
+        batch_invariant: A token's result has the same bits alone and in any batch, at a cost in
+            speed. "auto" then quantizes activations at all token counts or at none.
 
     Attributes:
         in_features: K.
@@ -68,6 +70,7 @@ class Linear(WeightedLayer[GemmSpec], _LinearWithoutParameters):
         dtype: torch.dtype = torch.bfloat16,
         backend: BackendChoice = "auto",
         activations: str = "auto",
+        batch_invariant: bool = False,
     ) -> None:
         weight = as_weight("weight", weight, ndim=2)
         n, k = weight.shape
@@ -76,7 +79,14 @@ class Linear(WeightedLayer[GemmSpec], _LinearWithoutParameters):
             check_tensor("bias", bias, (n,), tuple(FLOAT_DTYPES.values()), weight.device)
             extras["bias"] = bias
         weights = check_scales({"weight": weight})
-        spec = GemmSpec(n, k, dtype=dtype, activations=activations, **spec_fields_of(weights))
+        spec = GemmSpec(
+            n,
+            k,
+            dtype=dtype,
+            activations=activations,
+            batch_invariant=batch_invariant,
+            **spec_fields_of(weights),
+        )
         super().__init__(spec, backend, weights, extras)
         self.out_features = n
         self.in_features = k

@@ -51,6 +51,8 @@ class MoE(WeightedLayer[MoeSpec]):
             order of preference. One name pins that back end, and never falls back.
         activations: "a16" never quantizes activations and "quantized" always does. "auto" does at
             the token counts where that is faster, if the checkpoint allows it.
+        batch_invariant: A token's result has the same bits alone and in any batch, at a cost in
+            speed. "auto" then quantizes activations at all token counts or at none.
 
     Raises:
         TypeError, ValueError: An argument has a wrong type, shape or value.
@@ -73,6 +75,7 @@ class MoE(WeightedLayer[MoeSpec]):
         dtype: torch.dtype = torch.bfloat16,
         backend: BackendChoice = "auto",
         activations: str = "auto",
+        batch_invariant: bool = False,
     ) -> None:
         weights = {}
         if gate is not None:
@@ -101,6 +104,7 @@ class MoE(WeightedLayer[MoeSpec]):
             global_experts=None if expert_map is None else len(expert_map),
             dtype=dtype,
             activations=activations,
+            batch_invariant=batch_invariant,
             **spec_fields_of(weights),
         )
         super().__init__(spec, backend, weights, extras)

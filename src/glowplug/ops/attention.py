@@ -1,7 +1,7 @@
 """Causal attention over a paged KV cache."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -44,6 +44,7 @@ class AttentionSpec(Spec):
         window: How many keys a query sees, its own included. By default all earlier ones.
         softcap: If given, scaled scores become `softcap * tanh(score / softcap)`.
         sinks: Each head has a logit that joins the softmax and has no value.
+        batch_invariant: A token's result has the same bits in any batch.
 
     Raises:
         TypeError: A field has the wrong type.
@@ -63,6 +64,8 @@ class AttentionSpec(Spec):
     window: int | None = None
     softcap: float | None = None
     sinks: bool = False
+    # Not in the `repr`, under which tuning records are stored: see `Subject.of`.
+    batch_invariant: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         self._check(check_count, "num_heads", "num_kv_heads", "head_dim", "page_size")
@@ -75,7 +78,7 @@ class AttentionSpec(Spec):
             object.__setattr__(self, "kv_dtype", self.dtype)
         self._check(check_dtype, "dtype")
         self._check(check_cache_dtype, "kv_dtype")
-        self._check(check_flag, "sinks")
+        self._check(check_flag, "sinks", "batch_invariant")
         if self.scale is not None:
             self._check(check_positive, "scale")
         if self.softcap is not None:
@@ -114,6 +117,8 @@ class AttentionSpec(Spec):
             words.append("softcap")
         if self.sinks:
             words.append("sinks")
+        if self.batch_invariant:
+            words.append("batch-invariant")
         return " ".join(words)
 
 

@@ -109,6 +109,8 @@ class BlockSpec:
             raise ValueError("a block needs either gate_up and down, or a router and moe")
         if len({layer.dtype for layer in self.layers}) > 1:
             raise ValueError("the layers of a block must have one dtype")
+        if len({layer.batch_invariant for layer in self.layers}) > 1:
+            raise ValueError("either all layers of a block must be batch_invariant, or none")
         self._check_attention_sizes()
         self._check_feed_forward_sizes()
 
@@ -157,6 +159,10 @@ class BlockSpec:
     @property
     def dtype(self) -> torch.dtype:
         return self.attention.dtype
+
+    @property
+    def batch_invariant(self) -> bool:
+        return self.attention.batch_invariant
 
     def __str__(self) -> str:
         feed_forward = "dense" if self.moe is None else "moe"

@@ -38,6 +38,7 @@ class GemmSpec(WeightedSpec):
         weight_only: The checkpoint asks for 16-bit activations.
         row_scales: Block scales differ by row, as after joining parts that end inside a block.
         mixed_scales: The weight's parts have unequal global scales.
+        batch_invariant: A token's result has the same bits in any batch.
 
     Raises:
         TypeError: A field has the wrong type.
@@ -55,7 +56,8 @@ class GemmSpec(WeightedSpec):
         get_format(self.format).check_k(self.k)
 
     def __str__(self) -> str:
-        return f"gemm {self.n}x{self.k} {self.format}"
+        invariant = " batch-invariant" if self.batch_invariant else ""
+        return f"gemm {self.n}x{self.k} {self.format}{invariant}"
 
 
 class GemmPlan(Protocol):
@@ -89,7 +91,12 @@ class GemmOp(Op[GemmSpec]):
     def layer_arguments(
         self, spec: GemmSpec, weights: Mapping[str, QuantizedWeight], random: RandomTensors
     ) -> dict[str, Any]:
-        return {"weight": weights["weight"], "dtype": spec.dtype, "activations": spec.activations}
+        return {
+            "weight": weights["weight"],
+            "dtype": spec.dtype,
+            "activations": spec.activations,
+            "batch_invariant": spec.batch_invariant,
+        }
 
     def sample_inputs(self, spec: GemmSpec, size: CallSize, random: RandomTensors) -> GemmInputs:
         return GemmInputs(x=random.normal(size.tokens, spec.k, dtype=spec.dtype))

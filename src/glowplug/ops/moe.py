@@ -70,6 +70,7 @@ class MoeSpec(WeightedSpec):
         weight_only: The checkpoint asks for 16-bit activations.
         row_scales: Block scales differ by row, as after joining parts that end inside a block.
         mixed_scales: The parts of a matrix, or gate and up, have unequal global scales.
+        batch_invariant: A token's result has the same bits in any batch.
 
     Raises:
         TypeError: A field has the wrong type.
@@ -120,7 +121,8 @@ class MoeSpec(WeightedSpec):
     def __str__(self) -> str:
         shape = f"{self.num_experts}x{self.intermediate_size}x{self.hidden_size}"
         activation = "" if self.act_fn == "silu" else f" {self.act_fn}"
-        return f"moe {shape} top-{self.top_k} {self.format}{activation}"
+        invariant = " batch-invariant" if self.batch_invariant else ""
+        return f"moe {shape} top-{self.top_k} {self.format}{activation}{invariant}"
 
 
 class MoePlan(Protocol):
@@ -261,6 +263,7 @@ class MoeOp(Op[MoeSpec]):
             "swiglu_limit": spec.swiglu_limit,
             "dtype": spec.dtype,
             "activations": spec.activations,
+            "batch_invariant": spec.batch_invariant,
         }
         if spec.bias:
             for role, weight in weights.items():

@@ -47,6 +47,9 @@ class Spec:
         values = {}
         for each in fields(self):
             value = getattr(self, each.name)
+            # The keys and files of other layers stay as they were before this field existed.
+            if each.name == "batch_invariant" and not value:
+                continue
             values[each.name] = dtype_name(value) if isinstance(value, torch.dtype) else value
         return values
 
@@ -69,6 +72,11 @@ class Spec:
         return " ".join(words)
 
 
+def is_batch_invariant(spec: Spec) -> bool:
+    """Whether `spec` asks for results that do not depend on the batch. Not every op has that."""
+    return bool(getattr(spec, "batch_invariant", False))
+
+
 @dataclass(frozen=True, kw_only=True)
 class WeightedSpec(Spec):
     """The fields of an op that has weights.
@@ -81,6 +89,7 @@ class WeightedSpec(Spec):
         weight_only: The checkpoint asks for 16-bit activations.
         row_scales: Block scales differ by row, as after joining parts that end inside a block.
         mixed_scales: The parts of a matrix, or gate and up, have unequal global scales.
+        batch_invariant: A token's result has the same bits in any batch.
     """
 
     fields_not_in_str: ClassVar[tuple[str, ...]] = (
@@ -98,6 +107,8 @@ class WeightedSpec(Spec):
     weight_only: bool = False
     row_scales: bool = False
     mixed_scales: bool = False
+    # Not in the `repr`, under which tuning records are stored: see `Subject.of`.
+    batch_invariant: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         codec = get_format(self.format)
@@ -105,6 +116,7 @@ class WeightedSpec(Spec):
         check_choice("activations", self.activations, ACTIVATIONS)
         super().__post_init__()
         self._check(check_flag, "calibrated", "weight_only", "row_scales", "mixed_scales")
+        self._check(check_flag, "batch_invariant")
         if self.calibrated and not codec.has_global_scale:
             raise ValueError(f"{self.format} has no calibrated activation scale")
         rows_per_block = codec.block[0]

@@ -24,6 +24,7 @@ from glowplug.backends.compiled import CompiledBackend
 from glowplug.jit.hooks import CompileHook
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.spec import is_batch_invariant
 from glowplug.target import Target
 
 __all__ = [
@@ -81,6 +82,11 @@ def plan(spec: Spec, runtime: Runtime | None) -> Plan:
         Refusal: if b12x is not usable on that GPU, or has no kernel for the spec. If both hold,
             the message says both, so that nobody installs b12x in vain.
     """
+    if is_batch_invariant(spec):
+        raise Refusal(
+            "b12x is not batch invariant: it chooses its kernels and splits for each bucket of "
+            "token counts"
+        )
     if spec.op not in PLANS:
         raise Refusal(f"b12x has no kernel for the op {spec.op}")
     # The interpreter has a target too, but runs on the CPU.

@@ -7,6 +7,7 @@ from glowplug.backends.torch.base import TorchPlan
 from glowplug.backends.torch.weighted import TorchGemm, TorchMoe
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
+from glowplug.ops.spec import is_batch_invariant
 
 # The plan class of each op, by the op's name.
 PLANS: dict[str, type[TorchPlan]] = {
@@ -21,6 +22,11 @@ class TorchBackend(Backend):
     before = None
 
     def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
+        if is_batch_invariant(spec):
+            raise Refusal(
+                "torch is not batch invariant: its products and sums choose their kernels by the "
+                "size of the batch"
+            )
         if spec.op not in PLANS:
             raise Refusal(f"torch has no plan for the op {spec.op}")
         return PLANS[spec.op](spec, runtime)

@@ -19,7 +19,7 @@ from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime
 from glowplug.jit.toolchain import ptxas_release, toolchain
 from glowplug.ops import AttentionSpec, GemmSpec, Spec
-from glowplug.ops.spec import WeightedSpec
+from glowplug.ops.spec import WeightedSpec, is_batch_invariant
 from glowplug.target import Target
 
 # The plan class of each op, by the op's name. Their modules import Triton, so each waits for use.
@@ -27,7 +27,10 @@ PLANS = {
     "gemm": "glowplug.backends.triton.gemm:TritonGemm",
     "attention": "glowplug.backends.triton.attention:TritonAttention",
     "moe": "glowplug.backends.triton.moe:TritonMoe",
+    "torch_ops": "glowplug.backends.triton.invariant.torch_ops:TritonTorchOps",
 }
+# Those that take their place for a batch-invariant spec. GEMM and MoE only need other variants.
+_INVARIANT_PLANS = {"attention": "glowplug.backends.triton.invariant.attention:InvariantAttention"}
 # Triton rejects the FP8 E4M3 type on older architectures, even for a plain load.
 _FIRST_FP8_ARCH = 89
 # The first CUDA release whose ptxas knows an architecture, where Triton may bring an older one.
@@ -37,7 +40,10 @@ _FIRST_PTXAS = {103: (12, 9), 110: (13, 0)}
 class TritonBackend(CompiledBackend):
     def plan(self, spec: Spec, runtime: Runtime | None) -> Plan:
         own = plan(spec, runtime)
-        return _with_vendor_route(own) if isinstance(spec, GemmSpec) else own
+        # cuBLASLt adds in another order than our kernels, and chooses that by the token count.
+        if isinstance(spec, GemmSpec) and not spec.batch_invariant:
+            return _with_vendor_route(own)
+        return own
 
     def planning_key(self) -> Hashable:
         if vendor.is_turned_off():
@@ -75,7 +81,8 @@ def plan(spec: Spec, runtime: Runtime | None, table: Table | None = None) -> Pla
         raise Refusal(f"Triton needs bfloat16 or float16; the dtype is {dtype_name(spec.dtype)}")
     _refuse_missing_fp8(spec, target)
     _refuse_old_assembler(target)
-    plan_class = resolve_name(PLANS[spec.op])
+    plans = PLANS | _INVARIANT_PLANS if is_batch_invariant(spec) else PLANS
+    plan_class = resolve_name(plans[spec.op])
     return plan_class(spec, runtime, table or load_table(target.arch))
 
 

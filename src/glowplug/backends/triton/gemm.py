@@ -7,10 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glowplug._util.checks import MAX_COUNT
 from glowplug._util.integers import ceil_div, round_up
 from glowplug.backends.base import Route
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR, aligned, without_padding
+from glowplug.backends.triton.invariant.variants import (
+    check_tuned_variants,
+    fixed_splits,
+    invariant_table,
+)
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
 from glowplug.backends.triton.split_k import MAX_SPLITS, Tiling, most_splits
 from glowplug.backends.triton.tables import Table
@@ -46,7 +52,12 @@ class TritonGemm(WeightedPlan[GemmSpec]):
     takes_quantized_input = True
 
     def __init__(self, spec: GemmSpec, runtime: Runtime, table: Table) -> None:
+        if spec.batch_invariant:
+            table = invariant_table(table, spec)
         super().__init__(spec, runtime, table, tokens_for=lambda size: size)
+        self.batch_invariant = spec.batch_invariant
+        if spec.batch_invariant:
+            check_tuned_variants(self)
         # The kernel's sizes, which are padded to whole 16-byte loads.
         self._n = round_up(spec.n, VECTOR)
         self._k = round_up(spec.k, VECTOR)
@@ -64,6 +75,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
     def _config(self, span: TokenRange) -> GemmConfig:
         variant = span.variant
         activations = self.activations(span)
+        is_fixed = self.batch_invariant
         binary = GEMM.binary(
             **self.main_loop_arguments(variant, activations, self._k),
             bias_ptr=self.spec.dtype,
@@ -78,7 +90,8 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             activations=activations,
             binary=binary,
             column_tiles=ceil_div(self._n, variant.block_n),
-            max_splits=most_splits(variant, self._k),
+            max_splits=fixed_splits(self.spec) if is_fixed else most_splits(variant, self._k),
+            is_fixed=is_fixed,
             weight_row_bytes=self._k * weight_bytes(self.spec),
         )
 
@@ -103,7 +116,9 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         routes = []
         first = 1
         for config, last in zip(self.configs, self.last_tokens, strict=True):
-            detail = "split-K" if config.may_split(first) else None
+            detail = None
+            if config.may_split(first):
+                detail = f"K in {config.max_splits} fixed splits" if config.is_fixed else "split-K"
             routes.append(self.route(config.span, first, last, detail))
             first = last + 1
         return tuple(routes)
@@ -170,6 +185,10 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         partial = None
         if config.variant.split_k:
             partial_size = splits * tokens * n if splits > 1 else _UNUSED_PARTIAL_SIZE
+            if partial_size > MAX_COUNT:
+                # `sum_splits` has 32-bit offsets. Only fixed splits reach such token counts.
+                most = MAX_COUNT // (splits * n)
+                raise ValueError(f"{self.spec} takes up to {most} tokens in a call, got {tokens}")
             partial = x.new_empty((partial_size,), dtype=torch.float32)
         if operand is None:
             operand = config.activations.prepare(aligned(x), buffers.get("weight_input_scale"))

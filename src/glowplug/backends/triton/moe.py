@@ -21,6 +21,7 @@ from glowplug.backends.triton.activations import (
     ScaledFloat16,
 )
 from glowplug.backends.triton.base import VECTOR, aligned
+from glowplug.backends.triton.invariant.variants import check_tuned_variants, invariant_table
 from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, SUM_ROUTES
 from glowplug.backends.triton.layout import TILE
 from glowplug.backends.triton.routing import ExpertMapper, RouteSorter, Routing
@@ -115,11 +116,16 @@ class TritonMoe(WeightedPlan[MoeSpec]):
 
     def __init__(self, spec: MoeSpec, runtime: Runtime, table: Table) -> None:
         _refuse_unsupported(spec)
+        if spec.batch_invariant:
+            table = invariant_table(table, spec)
         # The table's sizes are the mean number of routes per expert, over all ranks.
         all_experts = spec.num_experts if spec.global_experts is None else spec.global_experts
         super().__init__(
             spec, runtime, table, tokens_for=lambda size: size * all_experts // spec.top_k
         )
+        self.batch_invariant = spec.batch_invariant
+        if spec.batch_invariant:
+            check_tuned_variants(self)
         # The intermediate size, padded to whole tiles.
         self._width = round_up(spec.intermediate_size, TILE)
         self._result_dtype = _result_dtype(spec)

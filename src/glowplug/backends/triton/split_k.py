@@ -34,6 +34,7 @@ class Tiling:
 
     Attributes:
         weight_row_bytes: The size of the weights of one output.
+        is_fixed: Every launch has `max_splits`, as batch invariance needs.
     """
 
     runtime: Runtime
@@ -42,6 +43,7 @@ class Tiling:
     column_tiles: int
     max_splits: int
     weight_row_bytes: float
+    is_fixed: bool = field(default=False, kw_only=True)
     # By the tiles of rows, for the few counts of them that leave the GPU room for a split.
     _splits: dict[int, int] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -49,8 +51,8 @@ class Tiling:
         """Return the output tiles, the splits of K, and 1. Only a launch may ask for this."""
         row_tiles = ceil_div(tokens, self.variant.block_m)
         tiles = row_tiles * self.column_tiles
-        if self.max_splits == 1:
-            return tiles, 1, 1
+        if self.max_splits == 1 or self.is_fixed:
+            return tiles, self.max_splits, 1
         splits = self._splits.get(row_tiles)
         if splits is None:
             if tiles >= self._most_programs:
@@ -60,13 +62,16 @@ class Tiling:
 
     def may_split(self, tokens: int) -> bool:
         """Whether K is split if an SM holds as many programs as the table wants. Builds nothing."""
+        if self.is_fixed:
+            return self.max_splits > 1
         row_tiles = ceil_div(tokens, self.variant.block_m)
         return self._splits_for(row_tiles, self.variant.programs_per_sm) > 1
 
     def part_bytes(self, tokens: int, width: int) -> int:
         """Bound the float32 parts of every call with up to `tokens` rows of `width` outputs."""
-        tile = self.variant.block_m * self.variant.block_n
-        values = min(self._most_programs * tile, self.max_splits * tokens * width)
+        values = self.max_splits * tokens * width
+        if not self.is_fixed:
+            values = min(values, self._most_programs * self.variant.block_m * self.variant.block_n)
         return values * torch.float32.itemsize
 
     @property

@@ -4,6 +4,8 @@
     any other batch   norm_rope | attention | the same merge
     another back end  norm_rope | its own attention | the quantizer
 
+Batch-invariant attention takes the last line too.
+
 A plan of another back end may hand some calls to Triton. It then has a `triton_plan` and the method
 `hands_to_triton(tokens, page_table, max_query_len)`, and those calls take the first two lines.
 
@@ -58,6 +60,9 @@ class BlockAttention:
         self._rope_attention: RopeAttention | None = None
         self._merges: dict[Activations, MergeQuantize] = {}
         self.notes: tuple[str, ...] = ()
+        if plan.batch_invariant:
+            self.notes = ("attention is batch invariant, so RoPE takes a launch of its own",)
+            return
         if self._triton is None:
             self.notes = ("attention is not Triton's, so RoPE takes a launch of its own",)
             return

@@ -90,6 +90,9 @@ class BlockExperts(Reader):
 
     def takes_norm(self, tokens: int) -> bool:
         """Whether `run_with_norm` is possible at this token count, and worth it."""
+        if self._plan.batch_invariant:
+            # Every batch then takes its norm from the same binary.
+            return False
         return tokens <= MAX_TOKENS_WITH_NORM and self.activations_at(tokens).quantizer is None
 
     def run_with_norm(

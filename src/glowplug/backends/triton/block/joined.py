@@ -192,6 +192,9 @@ class JoinedProduct(_TritonProduct):
 
     def _has_norm(self, config: GemmConfig) -> bool:
         """Whether a variant is built with the first half of a norm."""
+        if self.input_spec.batch_invariant:
+            # A norm in two halves rounds in other places than the one that long batches take.
+            return False
         # In float16, a row that is not yet normalized could overflow, or lose its small values.
         has_range = self._dtype == torch.bfloat16
         return has_range and config.span.first == 1 and config.activations.quantizer is None

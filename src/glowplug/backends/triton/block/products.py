@@ -92,6 +92,8 @@ def why_not_gated(plans: Sequence[Plan]) -> str | None:
     if reason is not None:
         return reason
     plan = cast(TritonGemm, plans[0])
+    if plan.batch_invariant:
+        return "batch invariance needs the kernels that a long batch takes"
     if len(plans) == 1 and plan.spec.n % (2 * BLOCK_N):
         return f"up starts at row {plan.spec.n // 2} of its layer, which {BLOCK_N} does not divide"
     if plan.spans[0].quantized:

@@ -8,6 +8,8 @@ Entry kernels, which a plan launches:
     router.py      each token's logits, its choice of experts and their weights
     attention.py   paged attention
     splits.py      the merge that ends split-KV, with or without a quantizer
+    segments.py    batch-invariant attention, and the merge of its segments
+    torch_ops.py   batch-invariant stand-ins for torch's matrix product and row sum
     rope.py        q/k norm, RoPE and the write to the KV cache
     rope_attention.py  decode attention that does the work of rope.py first
     kv_cache.py    the write to the KV cache
