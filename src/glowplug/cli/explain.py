@@ -1,6 +1,6 @@
 """`glowplug explain`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -16,6 +16,8 @@ from glowplug.cli.output import print_json, print_line, print_table
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime
 from glowplug.models import LayerGroup, read_model
+from glowplug.ops import GemmSpec
+from glowplug.ops.torch_ops import TorchOpsSpec
 from glowplug.selection import BackendChoice, select_on, use_choices
 from glowplug.tuning.records import choices_of, read_records
 
@@ -51,6 +53,8 @@ def explain(
     stored = read_records(cache_folder(cache_dir), runtime.target)
     use_choices(runtime, choices_of(stored))
     explanations = [_explain(group, runtime, backend_choice) for group in specs.layers]
+    if any(isinstance(group.spec, TorchOpsSpec) for group in specs.layers):
+        explanations = [_with_torch_ops(explanation) for explanation in explanations]
     measured_on = _where_variants_were_measured(runtime.target.arch)
     choices = ChoicesExplanation(specs, runtime, backend_choice, stored)
     step = StepExplanation(specs, runtime, backend_choice, limits, context, choices.followed)
@@ -135,6 +139,15 @@ def _explain(group: LayerGroup, runtime: Runtime, backend: BackendChoice) -> _Ex
         routes=selection.routes,
         notes=selection.notes,
     )
+
+
+def _with_torch_ops(explanation: _Explanation) -> _Explanation:
+    """In a batch-invariant model, say what runs a layer that stays an `nn.Linear`."""
+    spec = explanation.group.spec
+    if not isinstance(spec, GemmSpec) or spec.batch_invariant:
+        return explanation
+    note = "it keeps its dense weight, and the batch-invariant torch ops take over its product"
+    return replace(explanation, notes=(*explanation.notes, note))
 
 
 def _where_variants_were_measured(arch: int) -> dict[str, str | None]:

@@ -48,6 +48,7 @@ def generate(
     activations: loading.Activations = "auto",
     fuse: Annotated[bool, options.FUSE_FLAG] = True,
     pdl: Annotated[str, options.PDL_FLAG] = "auto",
+    batch_invariant: Annotated[bool, options.BATCH_INVARIANT_FLAG] = False,
     backend: options.Backend = "auto",
     device: loading.Device = None,
     cache_dir: options.CacheDir = None,
@@ -69,6 +70,7 @@ def generate(
         activations=activations,
         fuse=fuse,
         pdl=pdl,
+        batch_invariant=batch_invariant,
         backend=backend,
         device=device,
     )

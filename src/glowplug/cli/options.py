@@ -68,6 +68,10 @@ Ignore = Annotated[
     ),
 ]
 FUSE_FLAG = Option("--fuse/--no-fuse", help="Whether decoder blocks are fused. Default: they are.")
+BATCH_INVARIANT_FLAG = Option(
+    "--batch-invariant/--no-batch-invariant",
+    help="Whether a token's logits have the same bits in any batch. Default: they need not.",
+)
 PDL_FLAG = Option(help="Programmatic dependent launch: auto (default), on or off.")
 
 
@@ -102,6 +106,7 @@ _SETTING_FLAGS = {
     "ignore": Ignore,
     "fuse": Annotated[bool | None, FUSE_FLAG],
     "pdl": Annotated[str | None, PDL_FLAG],
+    "batch_invariant": Annotated[bool | None, BATCH_INVARIANT_FLAG],
 }
 
 

@@ -28,6 +28,7 @@ from glowplug.formats import get_format
 from glowplug.hf.checks import check_cache_tokens, check_pdl_variable
 from glowplug.hf.fused.install import fuse_blocks
 from glowplug.hf.install import install
+from glowplug.hf.invariance import check_invariance
 from glowplug.hf.planner import Planner
 from glowplug.hf.swaps import Swap, SwapBuilder
 from glowplug.layers import Linear
@@ -60,6 +61,7 @@ def convert(
     method: str = "max",
     ignore: Sequence[str] | str | None = None,
     strict: bool = False,
+    batch_invariant: bool = False,
 ) -> M:
     """Put a dense transformers model on Glowplug, in place.
 
@@ -91,6 +93,8 @@ def convert(
         ignore: Glob patterns of the modules that stay as they are, such as `"*.down_proj"`.
         strict: Raise for a module that Glowplug cannot take, or that would run on a slow back end
             on a GPU.
+        batch_invariant: Give a token's logits the same bits alone and in any batch, and in prefill,
+            chunked prefill or decode, at a cost in speed. It needs the Triton back end.
 
     Returns:
         `model`, set up for inference. Its `glowplug_report` lists the modules that were converted
@@ -120,6 +124,7 @@ def convert(
         pdl=pdl,  # type: ignore[arg-type]
         method=method,
         ignore=ignore,  # type: ignore[arg-type]
+        batch_invariant=batch_invariant,
     )
     check_pdl_variable(settings.pdl)
     check_not_offloaded_otherwise(network, will_move=destination is not None)
@@ -134,6 +139,8 @@ def convert(
         for path, reason in dense_adapters.items():
             if first_match(path, settings.ignore) is None:
                 report.add_unsupported(path, reason)
+        if settings.batch_invariant:
+            check_invariance(network, report, strict=strict)
         devices = [destination or _weights_of(swap, network).device for swap in swaps]
         slow = _check_swaps(network, swaps, devices, backend)
         if strict:

@@ -25,6 +25,7 @@ from glowplug.hf.converted_source import ConvertedSource
 from glowplug.hf.fused.families import find_family
 from glowplug.hf.fused.install import fuse_blocks
 from glowplug.hf.install import install
+from glowplug.hf.invariance import check_invariance
 from glowplug.hf.names import Renamer
 from glowplug.hf.planner import Planner
 from glowplug.hf.quantization_config import GlowplugConfig
@@ -216,6 +217,8 @@ def _swap_layers(
         else:
             swaps.append(swap)
 
+    if settings.batch_invariant:
+        check_invariance(model, report, strict=request.config.strict)
     if request.config.strict:
         check_strictly(report.unsupported)
     for swap in swaps:

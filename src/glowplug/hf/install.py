@@ -16,6 +16,7 @@ from glowplug.hf.batching import methods  # noqa: F401
 from glowplug.hf.computed_buffers import keep_computed_buffers
 from glowplug.hf.decoder import MoveWatcher, PagedDecoder
 from glowplug.hf.fixed_settings import record_fixed_settings
+from glowplug.hf.invariance import install_torch_ops
 from glowplug.hf.model_forward import ModelForward, can_wrap_forward
 from glowplug.hf.names import Renamer
 from glowplug.hf.report import ConversionReport
@@ -65,6 +66,8 @@ def _install_paged_cache(
     model: Any, decoder: Any, settings: Settings, cache_tokens: int | None, report: ConversionReport
 ) -> None:
     record_fixed_settings(decoder)
+    if settings.batch_invariant:
+        install_torch_ops(model, decoder)
     paged_decoder = PagedDecoder(decoder, settings, cache_tokens, report)
     decoder.forward = paged_decoder
     decoder.b12x_warmup_provider = paged_decoder

@@ -46,6 +46,7 @@ def load(
     method: str = "max",
     ignore: Sequence[str] | str | None = None,
     strict: bool = False,
+    batch_invariant: bool = False,
     revision: str | None = None,
     subfolder: str = "",
     cache_dir: str | os.PathLike[str] | None = None,
@@ -83,6 +84,8 @@ def load(
         ignore: Glob patterns of the modules that stay transformers' own, such as `"*.down_proj"`.
         strict: Raise `ValueError` if a module is not supported, attention is not paged, or a layer
             on a GPU falls back to a slow back end, now or later.
+        batch_invariant: Give a token's logits the same bits alone and in any batch, and in prefill,
+            chunked prefill or decode, at a cost in speed. It needs the Triton back end.
         revision: The branch, tag or commit of a model on the hub.
         subfolder: The folder within `model` that holds the checkpoint.
         cache_dir: Where the hub's files are kept, if not in its usual cache.
@@ -115,6 +118,7 @@ def load(
         fuse=fuse,
         pdl=pdl,
         strict=strict,
+        batch_invariant=batch_invariant,
     )
     hub = HubOptions(
         revision=revision,

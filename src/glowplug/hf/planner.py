@@ -113,7 +113,9 @@ class Planner:
 
         if not is_stored_quantized:
             reason = None
-            if is_head:
+            if is_head and self._builder.settings.batch_invariant:
+                reason = "a batch-invariant kernel reads an unquantized head as it is"
+            elif is_head:
                 reason = "an unquantized head runs on cuBLAS as it is"
             elif not in_decoder:
                 reason = "it is outside the text decoder"

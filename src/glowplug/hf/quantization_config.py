@@ -42,6 +42,8 @@ class GlowplugConfig(QuantizationConfigMixin):
         pdl: Whether decode steps use programmatic dependent launch: `"on"`, `"off"` or `"auto"`.
         strict: Raise `ValueError` if a module is not supported, attention is not paged, or a layer
             on a GPU falls back to a slow back end, now or later. By default these are warnings.
+        batch_invariant: Give a token's logits the same bits alone and in any batch, and in prefill,
+            chunked prefill or decode, at a cost in speed. It needs the Triton back end.
         quant_method: The name under which transformers knows Glowplug.
 
     Raises:
@@ -60,6 +62,7 @@ class GlowplugConfig(QuantizationConfigMixin):
     fuse: bool = True
     pdl: str | bool = "auto"
     strict: bool = False
+    batch_invariant: bool = False
     quant_method: Any = field(default=QUANT_METHOD, repr=False)
 
     def __post_init__(self) -> None:

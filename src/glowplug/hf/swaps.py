@@ -74,6 +74,7 @@ class SwapBuilder:
             dtype=self.settings.dtype,
             backend=self.backend,
             activations=self.settings.activations,
+            batch_invariant=self.settings.batch_invariant,
         )
         return Swap(path, module, layer, dict(module.named_parameters()))
 
@@ -106,6 +107,7 @@ class SwapBuilder:
             dtype=self.settings.dtype,
             backend=self.backend,
             activations=self.settings.activations,
+            batch_invariant=self.settings.batch_invariant,
             **options,
         )
         return Swap(path, module, layer, dict(module.named_parameters()))
@@ -125,6 +127,7 @@ class SwapBuilder:
             kv_dtype=self.settings.kv_dtype,
             device=_META,
             backend=self.backend,
+            batch_invariant=self.settings.batch_invariant,
         )
         return Swap(path, module, layer, weights)
 

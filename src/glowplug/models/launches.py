@@ -28,6 +28,7 @@ from glowplug.models.roles import ROUTER
 from glowplug.models.specs import BlockGroup, ModelSpecs
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
 from glowplug.ops.block import BlockSpec
+from glowplug.ops.torch_ops import TorchOpsSpec
 from glowplug.selection import BackendChoice, select_on, use_choices
 from glowplug.target import Target
 
@@ -209,6 +210,9 @@ class _StepCounter:
 
     def _count_layer(self, spec: Spec) -> tuple[int, tuple[str, ...]]:
         """Return the launches of a layer that is called on its own, and what they leave out."""
+        if isinstance(spec, TorchOpsSpec):
+            # Its products are counted with the layers that they serve.
+            return 0, ()
         if not isinstance(spec, GemmSpec | AttentionSpec | MoeSpec):
             return 0, (f"the layers of the op {spec.op}",)
         try:

@@ -126,8 +126,9 @@ def _read_layer(table: dict[str, Any]) -> Shape:
 def write_profile(path: Path, specs: Sequence[Spec | BlockSpec], limits: Limits) -> None:
     """Write a profile that gives exactly these layers and blocks, with the blocks' layers.
 
-    No setting changes them, except that `fuse=False` leaves only the layers. Without a block the
-    file is of version 1, which older releases read too.
+    No setting changes them, except that `fuse=False` leaves only the layers, and that
+    `batch_invariant=True` gives their invariant forms. Without a block the file is of version 1,
+    which older releases read too.
     """
     import tomlkit
 

@@ -59,6 +59,8 @@ class Settings:
         method: How `quantize` and `quantize_head` choose scales: "max" or "search".
         ignore: Glob patterns of the modules that stay as they are, such as "*.down_proj". They
             need no binaries, and their decoder blocks are not fused.
+        batch_invariant: Give a token's logits the same bits alone and in any batch, and in
+            prefill, chunked prefill or decode, at a cost in speed.
 
     Raises:
         TypeError: A count is not an integer, or a flag is not a boolean.
@@ -78,6 +80,7 @@ class Settings:
     pdl: str = "auto"
     method: str = "max"
     ignore: tuple[str, ...] = ()
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", check_dtype("dtype", self.dtype))
@@ -97,6 +100,7 @@ class Settings:
         object.__setattr__(self, "pdl", check_pdl("pdl", self.pdl))
         object.__setattr__(self, "method", check_method("method", self.method))
         object.__setattr__(self, "ignore", check_patterns("ignore", self.ignore))
+        check_flag("batch_invariant", self.batch_invariant)
 
 
 # A spec's field that has one of these names takes its value from the settings.

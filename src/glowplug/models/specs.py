@@ -22,6 +22,10 @@ from glowplug.ops import SPECS, GemmSpec, Spec
 from glowplug.ops.block import BlockFeatures, BlockSpec
 from glowplug.ops.limits import Limits
 from glowplug.ops.spec import WeightedSpec
+from glowplug.ops.torch_ops import TorchOpsSpec
+
+# What reports call the group of a batch-invariant model's `TorchOpsSpec`.
+TORCH_OPS = "norms, routers and dense layers"
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,9 @@ def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
         if features != NOT_A_BLOCK:
             missing = left_out | {shape.name: "the setting ignore names it" for shape in ignored}
             blocks[_block_spec(features_unless_incomplete(features, missing), layers)] += repeats
+
+    if settings.batch_invariant and all_layers.groups():
+        all_layers.add([(TORCH_OPS, TorchOpsSpec(dtype=settings.dtype))], repeats=1)
 
     known = tuple(BlockGroup(key, n) for key, n in blocks.items() if isinstance(key, BlockSpec))
     unfused = {key: n for key, n in blocks.items() if isinstance(key, str)}
@@ -192,11 +199,20 @@ def _to_spec(shape: Shape, settings: Settings) -> Spec:
             raise ValueError(f"cannot quantize to {format}: it is already {spec.format}")
         changes["format"] = format
     changes |= sharded_fields(shape, spec, settings, format=changes.get("format"))
+    if isinstance(spec, GemmSpec) and format is None and _stays_in_torch(shape, spec):
+        # It is no layer of Glowplug's. The kernels of `TorchOpsSpec` make it batch invariant.
+        changes["batch_invariant"] = False
     try:
         return replace(spec, **changes)
     except ValueError as error:
         # The layer is valid as the file has it, so it is the settings that it cannot take.
         raise UnsupportedLayerError(str(error)) from error
+
+
+def _stays_in_torch(shape: Shape, spec: GemmSpec) -> bool:
+    """Whether a transformers model keeps this layer as it is, as it does a dense head."""
+    has_own_setting = "batch_invariant" in shape.settings
+    return shape.keep and not get_format(spec.format).quantized and not has_own_setting
 
 
 def _format_to_give(shape: Shape, settings: Settings) -> str | None:

@@ -14,6 +14,7 @@ from glowplug.hf.cache import CACHE_ARGUMENTS
 from glowplug.hf.fused.families import Family
 from glowplug.hf.fused.survey import Survey
 from glowplug.hf.graph_scope import EXTRA_OUTPUTS
+from glowplug.hf.invariance import invariant_torch_ops
 from glowplug.hf.report import BlockStates
 from glowplug.hf.step import Step
 
@@ -114,22 +115,24 @@ class FusedDecoder:
             decoder.layers, blocks, survey.layer_types, strict=True
         ):
             if isinstance(block, str) or stream.needs_gradient():
-                output = module(
-                    stream.value(),
-                    attention_mask=None,
-                    position_embeddings=angles[layer_type].embeddings,
-                    position_ids=position_ids,
-                    use_cache=False,
-                    glowplug_step=step,
-                    **{self._cache_name: None},
-                )
+                with invariant_torch_ops(decoder):
+                    output = module(
+                        stream.value(),
+                        attention_mask=None,
+                        position_embeddings=angles[layer_type].embeddings,
+                        position_ids=position_ids,
+                        use_cache=False,
+                        glowplug_step=step,
+                        **{self._cache_name: None},
+                    )
                 stream.replace(output)
             else:
                 stream.run(block, angles[layer_type])
 
-        if survey.can_fuse_final_norm:
-            return stream.normalized(decoder.norm)
-        return decoder.norm(stream.value())
+        with invariant_torch_ops(decoder):
+            if survey.can_fuse_final_norm:
+                return stream.normalized(decoder.norm)
+            return decoder.norm(stream.value())
 
 
 def _are_ordinary(arguments: Mapping[str, Any], config: Any) -> bool:

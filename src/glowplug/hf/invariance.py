@@ -1,0 +1,103 @@
+"""Make batch invariant what a transformers model computes outside Glowplug's layers."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from glowplug._util.messages import give_warning
+from glowplug.conversion.report import describe_by_reason, first_level_outside_libraries
+from glowplug.errors import UnsupportedWarning
+from glowplug.hf import structure
+from glowplug.hf.report import ConversionReport
+from glowplug.layers import Linear, PagedAttention
+from glowplug.layers.torch_ops import TorchOps
+
+# The child of a decoder or a head that holds its `TorchOps`.
+_CHILD = "glowplug_torch_ops"
+
+
+class InvariantLinear(nn.Linear):
+    """A dense linear layer outside the decoder, such as the head. Its weight may be tied."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        with invariant_torch_ops(self):
+            return super().forward(input)
+
+
+def invariant_torch_ops(module: nn.Module) -> AbstractContextManager[Any]:
+    """Return the context in which a decoder or a head runs torch's code. It may do nothing."""
+    torch_ops: Any = module._modules.get(_CHILD)
+    if torch_ops is None:
+        return nullcontext()
+    if is_compiling():
+        _report_compiling(torch_ops)
+        return nullcontext()
+    return torch_ops.replacing()
+
+
+@torch.compiler.disable
+def _report_compiling(torch_ops: TorchOps) -> None:
+    torch_ops.report("torch.compile writes its own sums, and chooses them by the batch's size")
+
+
+def check_head(model: Any, decoder: nn.Module) -> None:
+    """Report a head that an adapter has wrapped, or that was replaced, since the conversion."""
+    torch_ops: Any = decoder._modules.get(_CHILD)
+    if torch_ops is None or model is None or is_compiling():
+        return
+    head = model.get_output_embeddings()
+    if head is None or isinstance(head, InvariantLinear):
+        return
+    if not (isinstance(head, Linear) and head.spec.batch_invariant):
+        kind = f"{type(head).__module__}.{type(head).__name__}"
+        torch_ops.report(f"the head is a {kind}, which runs on torch's kernels")
+
+
+def install_torch_ops(model: nn.Module, decoder: nn.Module) -> None:
+    """Give a `TorchOps` to a decoder with paged attention, and to each dense layer outside it."""
+    attention = next(each for each in decoder.modules() if isinstance(each, PagedAttention))
+    in_decoder = set(decoder.modules())
+    heads = [each for each in model.modules() if type(each) is nn.Linear and each not in in_decoder]
+    for head in heads:
+        # The same object stays in the model, with its parameters, ties and hooks.
+        head.__class__ = InvariantLinear
+    for module in decoder, *heads:
+        torch_ops = TorchOps(attention.dtype, attention.device, attention.requested_backend)
+        torch_ops.strict = attention.strict
+        module.add_module(_CHILD, torch_ops)
+
+
+def check_invariance(model: Any, report: ConversionReport, *, strict: bool) -> None:
+    """Before a model is changed, tell the user what `batch_invariant=True` cannot cover in it.
+
+    Raises:
+        ValueError: Its attention will not be paged, or with `strict` any other part is not covered.
+    """
+    attentions = [path for path, module in model.named_modules() if structure.is_attention(module)]
+    if not any(path in report.converted for path in attentions):
+        reasons = (report.kept[path] for path in (*attentions, "attention") if path in report.kept)
+        raise ValueError(
+            f"batch_invariant=True needs paged attention, which {type(model).__name__} does not "
+            f"get: {next(reasons, 'it has no attention that Glowplug knows')}"
+        )
+    level = first_level_outside_libraries()
+    for line in describe_by_reason(dict(_parts_not_covered(model))):
+        if strict:
+            raise ValueError(f"strict=True, and this is not batch invariant: {line}")
+        give_warning(f"not batch invariant: {line}", UnsupportedWarning, stacklevel=level)
+
+
+def _parts_not_covered(model: Any) -> Iterator[tuple[str, str]]:
+    """Yield a path and a reason for each. `TorchOps` reports the operators that it cannot take."""
+    in_decoder = set(structure.text_decoder(model).modules())
+    for path, module in model.named_modules():
+        rope_type = str(getattr(module, "rope_type", ""))
+        if "dynamic" in rope_type or "longrope" in rope_type:
+            yield path, "its RoPE changes with the longest sequence of the batch"
+        has_weights = next(module.parameters(recurse=False), None) is not None
+        if has_weights and module not in in_decoder and type(module) is not nn.Linear:
+            yield path, f"a {type(module).__name__} outside the decoder runs on torch's kernels"
