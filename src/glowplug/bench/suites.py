@@ -126,7 +126,9 @@ def _suite_of_model(name: str, settings: Mapping[str, Any]) -> Suite:
         raise ValueError(f"{model.name} has nothing to time: {reasons}")
     cases: list[Case] = []
     for group in model.layers:
-        cases += sample_cases(group.spec, _MODEL_TOKENS, model.name)
+        # The torch ops of a batch-invariant model have no sizes to time.
+        if group.spec.op in OPS:
+            cases += sample_cases(group.spec, _MODEL_TOKENS, model.name)
     return Suite(model.name, "device", cases=tuple(cases))
 
 

@@ -67,6 +67,7 @@ class GlowplugConfig(QuantizationConfigMixin):
         kv_dtype, page_size, cache_tokens, fuse, quantize_head, pdl: No effect here.
             They are for language models: with `quant_backend="glowplug"`, a pipeline gives the
             same arguments to this class and to `glowplug.hf.GlowplugConfig`.
+        batch_invariant: It is for language models too, and must be False.
         quant_method: The name under which diffusers knows Glowplug.
 
     Raises:
@@ -88,8 +89,11 @@ class GlowplugConfig(QuantizationConfigMixin):
         fuse: bool = True,
         quantize_head: str | None = None,
         pdl: str | bool = "auto",
+        batch_invariant: bool = False,
         quant_method: str = "glowplug",
     ) -> None:
+        if check_flag("batch_invariant", batch_invariant):
+            raise ValueError("batch_invariant needs paged attention, which diffusers lacks")
         settings = Settings(activations=activations, method=method, ignore=ignore)  # type: ignore[arg-type]
         self.quant_method = Method(quant_method)  # type: ignore[assignment]
         self.quantize: str | dict[str, str | None] | None = None
