@@ -26,9 +26,9 @@ from glowplug.ops.limits import Limits
 
 # Shorter segments would give decode more programs. But prefill fills its pipeline again for each.
 SEGMENT_KEYS = 512
-# One tile serves decode and prefill, and holds two accumulators. A wide head leaves fewer rows.
+# One tile serves decode and prefill. It holds two accumulators, so some layers need a short one.
 _TILE_ROWS = 64
-_WIDE_HEAD_TILE_ROWS = 32
+_SHORT_TILE_ROWS = 32
 _WARPS = 4
 # A batch whose stored segments would take more than this is not split.
 _MAX_SCRATCH_BYTES = 64 * 2**20
@@ -55,7 +55,9 @@ class InvariantAttention(TritonAttention):
     def __init__(self, spec: AttentionSpec, runtime: Runtime, table: Table) -> None:
         super().__init__(spec, runtime, table)
         variant = variant_at(table.sections["attention"].lists["decode"], spec.head_dim)
-        self._tile_rows = _WIDE_HEAD_TILE_ROWS if self._wide_head else _TILE_ROWS
+        # `mma.sync` takes a widened FP8 cache from registers.
+        lacks_registers = self._wide_head or (spec.fp8_cache and not self._has_tall_mma)
+        self._tile_rows = _SHORT_TILE_ROWS if lacks_registers else _TILE_ROWS
         self._wanted_programs = variant.programs_per_sm * runtime.target.sm_count
         uses_tall_mma = self._has_tall_mma and not self._wide_head
         shared: dict[str, Any] = {
