@@ -16,6 +16,7 @@ import argparse
 import math
 import runpy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -155,12 +156,28 @@ def count_layers(spec: BlockSpec, recorder: ProductRecorder, tokens: int) -> dic
     return dict(zip(layers, recorder.take_counts(), strict=True))
 
 
+def as_batch_invariant(spec: BlockSpec) -> BlockSpec:
+    def flagged(layer: Any) -> Any:
+        return None if layer is None else replace(layer, batch_invariant=True)
+
+    return BlockSpec(
+        features=spec.features,
+        qkv=tuple(map(flagged, spec.qkv)),
+        attention=flagged(spec.attention),
+        output=flagged(spec.output),
+        gate_up=tuple(map(flagged, spec.gate_up)),
+        down=flagged(spec.down),
+        moe=flagged(spec.moe),
+    )
+
+
 def all_counts(
-    token_counts: Sequence[int], fused: bool = True
+    token_counts: Sequence[int], fused: bool = True, batch_invariant: bool = False
 ) -> Iterator[tuple[tuple[str, str, str], list[Counts]]]:
     """Yield each model, card and product, with its counts at each token count."""
     count_products = count_block if fused else count_layers
-    for model, spec in MODELS.items():
+    for model, usual_spec in MODELS.items():
+        spec = as_batch_invariant(usual_spec) if batch_invariant else usual_spec
         for card in CARDS:
             recorder = ProductRecorder(card)
             with standing_in(recorder, "meta"), torch.no_grad():
@@ -169,12 +186,14 @@ def all_counts(
                 yield (model, card, product), [counts[product] for counts in by_tokens]
 
 
-def table(token_counts: Sequence[int] = TOKEN_COUNTS, fused: bool = True) -> list[str]:
+def table(
+    token_counts: Sequence[int] = TOKEN_COUNTS, fused: bool = True, batch_invariant: bool = False
+) -> list[str]:
     """Return the lines of a Markdown table, whose cells read "programs / waves / bytes"."""
     sizes = [f"{tokens} tokens" if tokens > 1 else "1 token" for tokens in token_counts]
     header = ["Model", "Card", "Product", *sizes]
     rows = [header, ["---"] * len(header)]
-    for names, counts in all_counts(token_counts, fused):
+    for names, counts in all_counts(token_counts, fused, batch_invariant):
         cells = [f"{each.programs} / {each.waves:.2f} / {each.moved:.2f}" for each in counts]
         rows.append([*names, *cells])
     return [f"| {' | '.join(row)} |" for row in rows]
@@ -186,5 +205,6 @@ if __name__ == "__main__":
     )
     parser.add_argument("--tokens", type=int, nargs="+", default=TOKEN_COUNTS)
     parser.add_argument("--layers", action="store_true", help="count unfused `Linear` layers")
+    parser.add_argument("--batch-invariant", action="store_true", help="count such layers")
     options = parser.parse_args()
-    print("\n".join(table(options.tokens, fused=not options.layers)))
+    print("\n".join(table(options.tokens, not options.layers, options.batch_invariant)))

@@ -25,7 +25,8 @@ class InvariantLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         with invariant_torch_ops(self):
-            return super().forward(input)
+            # For a strided input, torch would add the bias only after it has rounded the product.
+            return super().forward(input.contiguous())
 
 
 def invariant_torch_ops(module: nn.Module) -> AbstractContextManager[Any]:
@@ -66,9 +67,7 @@ def install_torch_ops(model: nn.Module, decoder: nn.Module) -> None:
         # The same object stays in the model, with its parameters, ties and hooks.
         head.__class__ = InvariantLinear
     for module in decoder, *heads:
-        torch_ops = TorchOps(attention.dtype, attention.device, attention.requested_backend)
-        torch_ops.strict = attention.strict
-        module.add_module(_CHILD, torch_ops)
+        module.add_module(_CHILD, TorchOps(attention))
 
 
 def check_invariance(model: Any, report: ConversionReport, *, strict: bool) -> None:

@@ -12,15 +12,19 @@ from functools import cache
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from glowplug._util.messages import give_warning
 from glowplug.backends.base import Refusal
+from glowplug.backends.providers import WarmupProvider
+from glowplug.backends.units import WarmupUnit
 from glowplug.errors import UnsupportedWarning
+from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.layers.base import Layer
+from glowplug.ops.limits import Limits
 from glowplug.ops.torch_ops import TorchOpsPlan, TorchOpsSpec
-from glowplug.selection import BackendChoice
+from glowplug.selection import Selection, select_on
 
 # Parts of the names of torch's operators that add up many values.
 _ADDING_NAMES = ("sum", "mean", "prod", "norm", "softmax", "attention", "conv", "var", "std")
@@ -30,25 +34,46 @@ _SCATTERED_SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce")
 _LOOKALIKES = ("normal", "convert_element_type")
 
 
-class TorchOps(Layer[TorchOpsSpec]):
-    """Holds no tensors. It is a layer so that it follows its model's moves, and is warmed with it.
+class _TorchOpsProvider(WarmupProvider):
+    def get_unit_within(
+        self, module: "TorchOps", limits: Limits, meta: Runtime | None = None
+    ) -> WarmupUnit:
+        return module.select(meta).warmup_unit(limits)
 
-    Attributes:
-        strict: An operator that cannot be replaced raises `ValueError` too, instead of warning.
+
+class TorchOps(nn.Module):
+    """Holds no tensors. It is a module so that `warm_up` finds it in its model.
+
+    Args:
+        layer: Any layer of the model, whose dtype, device, back ends and `strict` it follows.
     """
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, backend: BackendChoice) -> None:
-        super().__init__(TorchOpsSpec(dtype=dtype), backend, device)
+    b12x_warmup_provider = _TorchOpsProvider()
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        # In a tuple, so that the layer does not become a child, with a second name.
+        self._layers = (layer,)
         self._reported: set[str] = set()
+
+    @property
+    def layer(self) -> Layer:
+        return self._layers[0]
+
+    def select(self, meta: Runtime | None = None) -> Selection:
+        """Select for the layer's present device. `meta` stands in for the meta device."""
+        layer = self.layer
+        runtime = meta if meta and layer.device.type == "meta" else runtime_for(layer.device)
+        return select_on(TorchOpsSpec(dtype=layer.dtype), runtime, layer.requested_backend)
 
     def replacing(self) -> AbstractContextManager[Any]:
         """Return a context in which this thread's products and sums are batch invariant."""
         return _Replacements(self)
 
     def report(self, cause: str) -> None:
-        """Tell the user, once for each cause, that the results may depend on the batch."""
+        """Warn once for each cause that results may depend on the batch. If strict, raise."""
         message = f"not batch invariant: {cause}"
-        if self.strict:
+        if self.layer.strict:
             raise ValueError(f"strict=True, and this is {message}")
         if cause not in self._reported:
             give_warning(message, UnsupportedWarning, stacklevel=2)
@@ -61,9 +86,9 @@ class _Replacements(TorchDispatchMode):
     Each method takes the arguments of the operator that it replaces, or raises `Refusal`.
     """
 
-    def __init__(self, layer: TorchOps) -> None:
+    def __init__(self, owner: TorchOps) -> None:
         super().__init__()
-        self._layer = layer
+        self._owner = owner
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -83,13 +108,14 @@ class _Replacements(TorchDispatchMode):
                     raise Refusal("Glowplug has no kernel to put in its place")
                 return replacement(self, *args, **kwargs)
             except Refusal as refusal:
-                self._layer.report(f"the model calls torch's {op}: {refusal}")
+                self._owner.report(f"the model calls torch's {op}: {refusal}")
         return op(*args, **kwargs)
 
     def _plan_for(self, x: Tensor) -> TorchOpsPlan:
-        if x.device != self._layer.device:
-            raise Refusal(f"it runs on {x.device}, and the model on {self._layer.device}")
-        return cast(TorchOpsPlan, self._layer.get_plan())
+        device = self._owner.layer.device
+        if x.device != device:
+            raise Refusal(f"it runs on {x.device}, and the model on {device}")
+        return cast(TorchOpsPlan, self._owner.select().plan)
 
     def mm(self, x: Tensor, other: Tensor) -> Tensor:
         return self.addmm(None, x, other)

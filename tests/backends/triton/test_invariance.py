@@ -29,7 +29,7 @@ from tests.support import (
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("exact_tiles")]
 
 TARGETS = ("sm90", "sm120")
-FULL = pytest.mark.full
+FULL, SIMULATED = pytest.mark.full, pytest.mark.simulated
 
 
 def weighted_cases(quick):
@@ -162,7 +162,9 @@ def attention_results(layer, device):
 @pytest.mark.parametrize(
     ("target", "name"),
     [
-        pytest.param(target, name, marks=() if (target, name) == ("sm90", "window") else FULL)
+        pytest.param(
+            target, name, marks=SIMULATED if (target, name) == ("sm90", "window") else FULL
+        )
         for target in TARGETS
         for name in ATTENTIONS
     ],
@@ -204,6 +206,10 @@ def test_bad_metadata_stays_within_the_tensors(device):
         assert layer(q, k_cache, v_cache, table, *metadata, 1).shape == q.shape
 
 
+def replacing(device):
+    return TorchOps(gp.PagedAttention(1, 1, 64, device=device, backend="triton")).replacing()
+
+
 TORCH_CODE = {
     "linear": lambda x, w: F.linear(x, w, w[:, 0]),
     "strided linear": lambda x, w: F.linear(x[:, None].expand(-1, 3, -1)[:, 1:], w)[:, 0],
@@ -231,7 +237,7 @@ def test_torch_code_runs_on_our_kernels(device, name, launched):
     x, w = torch.randn(17, 1032).to(BF16), torch.randn(35, 1032).to(BF16)
     expected = code(x.float(), w.float())
     x, w = x.to(device), w.to(device)
-    with TorchOps(BF16, device, "triton").replacing():
+    with replacing(device):
         whole = code(x, w)
         assert launched
         launched.clear()
@@ -250,7 +256,7 @@ def test_gradients_pass_through_replaced_operators(device):
     def loss():
         return F.linear(F.layer_norm(x, (16,)), w).softmax(-1).topk(2).values[:, 0]
 
-    with TorchOps(BF16, device, "triton").replacing():
+    with replacing(device):
         replaced = loss()
     found = torch.autograd.grad(replaced.sum(), (x, w))
     expected = torch.autograd.grad(loss().sum(), (x, w))

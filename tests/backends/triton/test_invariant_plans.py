@@ -234,7 +234,7 @@ def test_attention_and_the_torch_ops_build(target):
         # The second accumulator may wait in local memory, but not be read for each tile of keys.
         spills = [opcode for opcode in attention.steady_loop if opcode.startswith(("LDL", "STL"))]
         assert len(spills) <= 2, spec
-        assert not (attention.hazards or attention.before_grid_wait or merge.before_grid_wait)
+        assert attention.hazards + attention.before_grid_wait + merge.before_grid_wait == ()
     short, tall, *_ = (machine_code(each, target)[1] for each in binaries(TorchOpsSpec(), target))
     assert instruction_kinds(short) == instruction_kinds(tall) != frozenset()
-    assert not (short.spill_bytes or tall.spill_bytes)
+    assert short.spill_bytes == tall.spill_bytes == 0
