@@ -13,6 +13,7 @@ from glowplug.selection import use_choices
 from glowplug.tuning.instruments import Instruments, using_instruments
 from glowplug.tuning.timing import Timing
 from tests.cache.starts import Start
+from tests.invariance import assert_same_bits, exact_tiles  # noqa: F401
 from tests.simulator.runtime import SimulatedRuntime, simulating
 from tests.support import BF16, assert_rows_close, weight
 
@@ -146,3 +147,18 @@ def test_losers_stay_out_of_the_cache_and_a_second_start_compiles_nothing(tmp_pa
     assert len(list(tmp_path.rglob("*.cubin"))) == defaults + 1
     second = Start(start_with_compiler, tmp_path).result()
     assert second == {"timings": 0, "compiled": 0, "for candidates": 0, "warps": [FASTEST_WARPS]}
+
+
+@pytest.mark.kernel
+@pytest.mark.full
+@pytest.mark.not_simulated
+@pytest.mark.usefixtures("exact_tiles")
+def test_tuning_changes_no_bit_of_a_batch_invariant_layer(device, card, tmp_path):
+    packed = weight("fp8_block", 128, 1024).to(device)
+    layer = gp.Linear(packed, backend="triton", batch_invariant=True)
+    x = torch.randn(40, 1024).to(device, BF16)
+    before = layer(x)
+    gp.warm_up(layer, max_tokens=8, tune=100 * TIMING_SECONDS, cache_dir=tmp_path)
+    with watching() as products:
+        assert_same_bits(layer(x[:3]), before[:3])
+    assert {binary.warps for binary in products} == {FASTEST_WARPS}

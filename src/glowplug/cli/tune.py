@@ -19,7 +19,7 @@ from glowplug.cli.output import print_json, print_table, say
 from glowplug.formats import FORMATS
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
-from glowplug.ops.spec import WeightedSpec
+from glowplug.ops.spec import WeightedSpec, is_batch_invariant
 from glowplug.target import Target
 
 if TYPE_CHECKING:
@@ -138,6 +138,11 @@ def _find_specs(name: str | None, settings: options.Settings) -> list[Spec]:
     specs: list[Spec] = []
     for suite_name in _DEFAULT_SUITES if name is None else [name]:
         specs += [case.spec for case in find_suite(suite_name, **settings).cases]
+    if any(map(is_batch_invariant, specs)):
+        raise ValueError(
+            "tune writes the table of ordinary layers, from which batch-invariant ones take their "
+            "variants; to time those, use glowplug warmup --tune"
+        )
     if name is None:
         for spec in dict.fromkeys(specs):
             if isinstance(spec, WeightedSpec):

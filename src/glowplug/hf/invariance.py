@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from glowplug._util.messages import give_warning
+from glowplug.blocks.forward import BlockForward
 from glowplug.conversion.report import describe_by_reason, first_level_outside_libraries
 from glowplug.errors import UnsupportedWarning
 from glowplug.hf import structure
@@ -45,17 +46,28 @@ def _report_compiling(torch_ops: TorchOps) -> None:
     torch_ops.report("torch.compile writes its own sums, and chooses them by the batch's size")
 
 
-def check_head(model: Any, decoder: nn.Module) -> None:
-    """Report a head that an adapter has wrapped, or that was replaced, since the conversion."""
+def check_later_changes(model: Any, decoder: nn.Module) -> None:
+    """Report what has been done to a batch-invariant model since it was converted."""
     torch_ops: Any = decoder._modules.get(_CHILD)
-    if torch_ops is None or model is None or is_compiling():
+    if torch_ops is None or is_compiling():
         return
-    head = model.get_output_embeddings()
+    if any(map(_is_compiled, getattr(decoder, "layers", ()))):
+        # Dynamo leaves alone whatever runs while torch's operators are being replaced.
+        message = "compiled blocks run eagerly in a batch-invariant model"
+        give_warning(message, UnsupportedWarning, stacklevel=2)
+    # An adapter may have wrapped the head, or `resize_token_embeddings` replaced it.
+    head = None if model is None else model.get_output_embeddings()
     if head is None or isinstance(head, InvariantLinear):
         return
     if not (isinstance(head, Linear) and head.spec.batch_invariant):
         kind = f"{type(head).__module__}.{type(head).__name__}"
         torch_ops.report(f"the head is a {kind}, which runs on torch's kernels")
+
+
+def _is_compiled(block: nn.Module) -> bool:
+    forward = BlockForward.installed_on(block)
+    is_compiled_by_us = forward is not None and forward.compiler is not None
+    return is_compiled_by_us or block._compiled_call_impl is not None
 
 
 def install_torch_ops(model: nn.Module, decoder: nn.Module) -> None:

@@ -90,11 +90,6 @@ class _Replacements(TorchDispatchMode):
         super().__init__()
         self._owner = owner
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch imports Dynamo at the first operator, which takes seconds."""
-        return False
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _is_composite(op):

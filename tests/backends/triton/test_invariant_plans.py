@@ -4,6 +4,7 @@ Neither the interpreter nor the simulator shows how a tensor core adds within on
 these tests hold the instruction, and what is fed to it, to be the same.
 """
 
+import json
 import re
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ import glowplug as gp
 from glowplug.backends.base import Refusal
 from glowplug.backends.choices import Subject
 from glowplug.backends.triton.candidates import candidates_of
+from glowplug.bench.suites import find_suite
 from glowplug.decoder import Residual, Rotation
 from glowplug.errors import NoBackendError, UnsupportedWarning
 from glowplug.extend import Backend, Plan
@@ -201,6 +203,20 @@ def test_convert_names_the_layers_that_it_leaves_to_torch():
     with pytest.warns(UnsupportedWarning, match=r"not batch invariant: 1 \(it matches the ignore"):
         gp.convert(model.bfloat16(), "nvfp4", ignore="1", batch_invariant=True)
     assert model[0].spec.batch_invariant
+
+
+def test_the_commands_take_the_flag(glowplug):
+    arguments = "llama-3.1-8b", "--batch-invariant", "--target", "h100"
+    status, out, _ = glowplug("explain", *arguments, "--json")
+    assert status == 0
+    layers = {layer["names"][0]: layer for layer in json.loads(out)["layers"]}
+    assert layers["down_proj"]["spec"]["batch_invariant"]
+    assert "torch ops take over" in layers["lm_head"]["notes"][0]
+    status, _, errors = glowplug("tune", *arguments, "--dry-run")
+    assert status != 0
+    assert "use glowplug warmup --tune" in errors
+    cases = find_suite("llama-3.1-8b", batch_invariant=True).cases
+    assert {case.spec.op for case in cases if case.spec.batch_invariant} == {"gemm", "attention"}
 
 
 def instruction_kinds(code):

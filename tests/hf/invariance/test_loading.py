@@ -135,3 +135,14 @@ def test_compiling_is_named(launched):
         gp.blocks.Fusion(model)
     with pytest.warns(UnsupportedWarning, match="torch.compile writes its own sums"):
         run(torch.compile(model, backend="eager"))
+
+
+@pytest.mark.full
+def test_compiled_blocks_run_eagerly_and_say_so(launched):
+    model = meta_model(tiny("llama", num_hidden_layers=1))
+    graphs = []
+    gp.blocks.regionally_compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    with pytest.warns(UnsupportedWarning, match="compiled blocks run eagerly"):
+        run(model)
+    assert graphs == []
+    assert any(name.startswith("sum_rows") for name in launched)
