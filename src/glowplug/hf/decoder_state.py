@@ -19,7 +19,7 @@ from glowplug.hf import graphs
 from glowplug.hf.dependent_launch import TRIAL_TOKENS, DependentLaunch, check_decode_step
 from glowplug.hf.fixed_settings import FixedSettings
 from glowplug.hf.graph_scope import EXTRA_OUTPUTS, GraphScope
-from glowplug.hf.invariance import check_head, invariant_torch_ops
+from glowplug.hf.invariance import check_later_changes, invariant_torch_ops
 from glowplug.hf.pages import PagePool
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
@@ -173,7 +173,7 @@ class DecoderState:
     def run_eagerly(self, step: Step, **arguments: Any) -> Any:
         """Run the fused blocks if they suit the call, and otherwise the decoder's own `forward`."""
         decoder = self.decoder
-        check_head(self._model_ref(), decoder)
+        check_later_changes(self._model_ref(), decoder)
         fused = getattr(decoder, "glowplug_fused", None)
         if fused is not None and not is_compiling():
             output = fused.try_step(step, arguments)
