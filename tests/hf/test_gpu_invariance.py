@@ -14,7 +14,7 @@ pytestmark = [
 
 _WIDE = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128}
 MODELS = {
-    "qwen3": {"intermediate_size": 4096, "vocab_size": 32000},
+    "qwen3": {"intermediate_size": 4096, "vocab_size": 8192},
     "qwen3_moe": {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 768},
 }
 # The sequence has three segments of keys. The batch takes the tallest tiles in prefill.
