@@ -115,6 +115,17 @@ def test_an_operator_that_cannot_be_replaced_is_named_once(path, launched):
         run(strict)
 
 
+def test_the_embedding_before_fused_blocks_is_covered(launched):
+    model = meta_model(tiny("qwen3"))
+    adapter = nn.Linear(64, 64, device="meta")
+    model.model.embed_tokens.register_forward_hook(lambda _, __, x: adapter(x.float()).to(x.dtype))
+    with torch.no_grad():
+        run(model)
+    kernels = {name.partition(",")[0] for name in launched}
+    assert any(name.startswith("add_norm") for name in kernels)
+    assert "dense_gemm[fp32" in kernels
+
+
 def test_attention_for_training_is_named(launched):
     model = meta_model(tiny("llama")).train()
     with pytest.warns(UnsupportedWarning, match=r"not batch invariant.*(bmm|attention|softmax)"):

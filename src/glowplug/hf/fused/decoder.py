@@ -100,7 +100,9 @@ class FusedDecoder:
     ) -> Any:
         embeddings = arguments.get("inputs_embeds")
         if embeddings is None:
-            embeddings = decoder.embed_tokens(arguments["input_ids"])
+            # An adapter on the embedding has a matrix product.
+            with invariant_torch_ops(decoder):
+                embeddings = decoder.embed_tokens(arguments["input_ids"])
         if self._family.has_multipliers:
             embeddings = embeddings * decoder.embedding_multiplier
 
