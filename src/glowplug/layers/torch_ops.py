@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from glowplug._util.checks import dtype_name
 from glowplug._util.messages import give_warning
 from glowplug.backends.base import Refusal
 from glowplug.backends.providers import WarmupProvider
@@ -29,9 +30,11 @@ from glowplug.selection import Selection, select_on
 # Parts of the names of torch's operators that add up many values.
 _ADDING_NAMES = ("sum", "mean", "prod", "norm", "softmax", "attention", "conv", "var", "std")
 _PRODUCT_ENDINGS = ("mm", "mv", "dot")
-_SCATTERED_SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce")
+_OTHER_SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "embedding_bag")
 # These match one of the above, and add nothing.
 _LOOKALIKES = ("normal", "convert_element_type")
+# Sums are formed in float32, which holds every value of these.
+_SUMMED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _TorchOpsProvider(WarmupProvider):
@@ -97,10 +100,13 @@ class _Replacements(TorchDispatchMode):
             with self:
                 return op.decompose(*args, **kwargs)
         replacement = _REPLACEMENTS.get(op)
-        if (replacement is not None or _adds_up(op)) and _has_floats_to_round(args):
+        is_affected = replacement is not None or _adds_up(op) or _accumulates(op, args)
+        if is_affected and _has_floats_to_round(args):
             try:
                 if replacement is None:
                     raise Refusal("Glowplug has no kernel to put in its place")
+                if any(isinstance(each, Tensor) and each.layout != torch.strided for each in args):
+                    raise Refusal("it has a sparse operand")
                 return replacement(self, *args, **kwargs)
             except Refusal as refusal:
                 self._owner.report(f"the model calls torch's {op}: {refusal}")
@@ -141,8 +147,8 @@ class _Replacements(TorchDispatchMode):
         """Return the float32 sums over one dimension, which stays with a size of 1."""
         if dims is None or len(dims) != 1 or x.ndim == 0:
             raise Refusal("it adds along more than one dimension")
-        if x.dtype == torch.float64:
-            raise Refusal("it is in float64")
+        if x.dtype not in _SUMMED_DTYPES:
+            raise Refusal(f"it is in {dtype_name(x.dtype)}")
         rows = x.movedim(dims[0], -1).float()
         sums = self._plan_for(x).sum_rows(rows.reshape(-1, rows.shape[-1]))
         return sums.view(*rows.shape[:-1], 1).movedim(-1, dims[0])
@@ -150,19 +156,24 @@ class _Replacements(TorchDispatchMode):
     def sum(
         self, x: Tensor, dims: Any, keepdim: bool = False, *, dtype: torch.dtype | None = None
     ) -> Tensor:
-        sums = self._row_sums(x, dims).to(dtype or x.dtype)
+        # With a `dtype`, torch casts the values before it adds them.
+        x = x.to(dtype or x.dtype)
+        if not x.is_floating_point():
+            return x.sum(dims, keepdim, dtype=dtype)
+        sums = self._row_sums(x, dims).to(x.dtype)
         return sums if keepdim else sums.squeeze(dims[0])
 
     def mean(
         self, x: Tensor, dims: Any, keepdim: bool = False, *, dtype: torch.dtype | None = None
     ) -> Tensor:
-        means = (self._row_sums(x, dims) / x.shape[dims[0]]).to(dtype or x.dtype)
+        x = x.to(dtype or x.dtype)
+        means = (self._row_sums(x, dims) / x.shape[dims[0]]).to(x.dtype)
         return means if keepdim else means.squeeze(dims[0])
 
     def softmax(self, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         exponentials = (wide - wide.amax(dim, keepdim=True)).exp()
-        weights = exponentials / self._row_sums(exponentials, [dim])
+        weights = (exponentials / self._row_sums(exponentials, [dim])).contiguous()
         return weights if half_to_float else weights.to(x.dtype)
 
     def layer_norm(
@@ -170,6 +181,9 @@ class _Replacements(TorchDispatchMode):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Also returns each row's mean and `1 / std`, for the backward pass."""
         dims = range(-len(shape), 0)
+        affine_shapes = [each.shape for each in (weight, bias) if each is not None]
+        if any(each != tuple(shape) for each in (x.shape[-len(shape) :], *affine_shapes)):
+            raise Refusal("its operands do not fit each other")
         mean = self._row_sums(x, dims) / shape[0]
         centered = x - mean
         factor = (self._row_sums(centered * centered, dims) / shape[0] + eps).rsqrt()
@@ -184,6 +198,8 @@ class _Replacements(TorchDispatchMode):
         self, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
     ) -> tuple[Tensor, Tensor]:
         """torch may break a tie either way, and 16-bit logits often tie. Take the lower index."""
+        if x.ndim == 0:
+            return _ATEN.topk.default(x, k, dim, largest, sorted)
         values, indices = x.sort(dim=dim, descending=largest, stable=True)
         return values.narrow(dim, 0, k).contiguous(), indices.narrow(dim, 0, k).contiguous()
 
@@ -214,7 +230,13 @@ def _adds_up(op: Any) -> bool:
     if name in _LOOKALIKES:
         return False
     has_adding_name = any(part in name for part in _ADDING_NAMES)
-    return has_adding_name or name.endswith(_PRODUCT_ENDINGS) or name in _SCATTERED_SUMS
+    return has_adding_name or name.endswith(_PRODUCT_ENDINGS) or name in _OTHER_SUMS
+
+
+def _accumulates(op: Any, args: Sequence[Any]) -> bool:
+    """Whether this is `index_put(x, indices, values, accumulate=True)`."""
+    is_index_put = op.overloadpacket in (_ATEN.index_put, _ATEN.index_put_)
+    return is_index_put and len(args) > 3 and args[3]
 
 
 def _has_floats_to_round(args: Sequence[Any]) -> bool:

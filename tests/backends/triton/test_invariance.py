@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import glowplug as gp
 from glowplug.backends.triton.invariant.attention import SEGMENT_KEYS
+from glowplug.errors import UnsupportedWarning
 from glowplug.formats.base import FP8
 from glowplug.layers.torch_ops import TorchOps
 from glowplug.ops import gemm, moe
@@ -248,6 +249,46 @@ def test_torch_code_runs_on_our_kernels(device, name, launched):
     assert whole.dtype == code(x, w).dtype
     assert_rows_close(whole, expected, 2e-2)
     assert_same_bits(alone, whole[-1:])
+
+
+ODD_CALLS = {
+    "sum of integers": lambda x: (3 * x).sum(1, dtype=torch.int32),
+    "strided softmax": lambda x: x.T.softmax(1).view(-1),
+    "topk of a scalar": lambda x: x[0, 0].topk(1).values,
+}
+
+
+@pytest.mark.filterwarnings("error::glowplug.errors.UnsupportedWarning")
+@pytest.mark.parametrize("name", ODD_CALLS)
+def test_replaced_operators_mean_what_torchs_do(device, name):
+    x = torch.randn(3, 8, device=device)
+    with replacing(device):
+        found = ODD_CALLS[name](x)
+    torch.testing.assert_close(found, ODD_CALLS[name](x))
+
+
+REFUSED_CALLS = {
+    "sum in float64": lambda x: x.sum(1, dtype=torch.float64),
+    "mean in float64": lambda x: x.mean(1, dtype=torch.float64),
+    "sparse product": lambda x: x.to_sparse() @ x.T,
+    "index_put that adds": lambda x: x.index_put((x[:, 0].gt(0).long(),), x, accumulate=True),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED_CALLS)
+def test_what_cannot_be_replaced_is_named_and_left_to_torch(device, name):
+    x = torch.randn(3, 8, device=device)
+    with pytest.warns(UnsupportedWarning, match="not batch invariant"), replacing(device):
+        found = REFUSED_CALLS[name](x)
+    torch.testing.assert_close(found, REFUSED_CALLS[name](x))
+
+
+@pytest.mark.filterwarnings("ignore::glowplug.errors.UnsupportedWarning")
+@pytest.mark.parametrize(("width", "weights"), [(4, 4), (8, 1)])
+def test_a_layer_norm_of_the_wrong_shape_still_raises(device, width, weights):
+    x, scales = torch.randn(3, 8, device=device), torch.ones(weights, device=device)
+    with pytest.raises(RuntimeError, match="normalized_shape"), replacing(device):
+        F.layer_norm(x, (width,), scales)
 
 
 def test_gradients_pass_through_replaced_operators(device):
