@@ -6,10 +6,11 @@ operators, and not the modules, works for any class of norm or router, and leave
 they are: tied, trainable and saved as before.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -89,9 +90,24 @@ class _Replacements(TorchDispatchMode):
     Each method takes the arguments of the operator that it replaces, or raises `Refusal`.
     """
 
+    # On entry, a mode pushes torch's process-wide "in a mode" flags on stacks of its own. If
+    # threads left in another order than they entered, the flags would stay set, which can turn
+    # `torch.compile` off for good. So all instances share one mode's stacks.
+    _shared_stacks = vars(TorchDispatchMode())
+    _stacks_lock = threading.Lock()
+
     def __init__(self, owner: TorchOps) -> None:
         super().__init__()
+        vars(self).update(self._shared_stacks)
         self._owner = owner
+
+    def __enter__(self) -> Self:
+        with self._stacks_lock:
+            return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        with self._stacks_lock:
+            super().__exit__(*exception)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

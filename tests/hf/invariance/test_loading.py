@@ -2,15 +2,18 @@
 
 import copy
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import glowplug as gp
 from glowplug.errors import NoBackendError, UnsupportedWarning
 from glowplug.jit.runtime import Runtime
 from glowplug.layers.base import Layer
+from glowplug.layers.torch_ops import TorchOps
 from glowplug.ops.spec import is_batch_invariant
 from tests.hf.fused.support import stock_model
 from tests.hf.support import tiny, transformers
@@ -157,3 +160,13 @@ def test_compiled_blocks_run_eagerly_and_say_so(launched):
         run(model)
     assert graphs == []
     assert any(name.startswith("sum_rows") for name in launched)
+
+
+def test_steps_that_overlap_in_two_threads_leave_torch_as_it_was():
+    torch_ops = TorchOps(gp.PagedAttention(1, 1, 64))
+    first, second = torch_ops.replacing(), torch_ops.replacing()
+    with ThreadPoolExecutor(1) as other_thread:
+        with first:
+            other_thread.submit(second.__enter__).result()
+        other_thread.submit(second.__exit__, None, None, None).result()
+    assert not is_in_torch_dispatch_mode()
