@@ -212,7 +212,7 @@ class DecoderState:
     def run_eagerly(self, step: Step, **arguments: Any) -> Any:
         """Run the fused blocks if they suit the call, and otherwise the decoder's own `forward`."""
         decoder = self.decoder
-        check_later_changes(self._model_ref(), decoder)
+        check_later_changes(decoder)
         fused = getattr(decoder, "glowplug_fused", None)
         if fused is not None and not is_compiling():
             output = fused.try_step(step, arguments)

@@ -1,6 +1,7 @@
 """Make batch invariant what a transformers model computes outside Glowplug's layers."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,7 +16,9 @@ from glowplug.errors import UnsupportedWarning
 from glowplug.hf import structure
 from glowplug.hf.report import ConversionReport
 from glowplug.layers import Linear, PagedAttention
+from glowplug.layers.base import Layer
 from glowplug.layers.torch_ops import TorchOps
+from glowplug.ops.spec import is_batch_invariant
 
 # The child of a decoder or a head that holds its `TorchOps`.
 _CHILD = "glowplug_torch_ops"
@@ -46,7 +49,59 @@ def _report_compiling(torch_ops: TorchOps) -> None:
     torch_ops.report("torch.compile writes its own sums, and chooses them by the batch's size")
 
 
-def check_later_changes(model: Any, decoder: nn.Module) -> None:
+class _DecoderTorchOps(TorchOps):
+    """A decoder's `TorchOps`, which also reports later changes to the model around it."""
+
+    def __init__(self, layer: Layer, model: nn.Module) -> None:
+        super().__init__(layer)
+        # Weak, so that a deleted model frees its memory at once.
+        self._model_ref: Callable[[], Any] = weakref.ref(model)
+        # The `Layer.rebind_count` at which the decoder's layers were last checked.
+        self._layers_checked_at = -1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model_ref": self._model_ref(), "_layers_checked_at": -1}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        model = state["_model_ref"]
+        model_ref = (lambda: None) if model is None else weakref.ref(model)
+        super().__setstate__(state | {"_model_ref": model_ref})
+
+    def check_layers(self, decoder: nn.Module) -> None:
+        """Report ordinary layers, such as those of a later `gp.convert`."""
+        rebind_count = Layer.rebind_count
+        if rebind_count == self._layers_checked_at:
+            return
+        for module in decoder.modules():
+            if isinstance(module, Layer) and not is_batch_invariant(module.spec):
+                self.report(f"the layer {module.spec} was added without batch_invariant")
+        self._layers_checked_at = rebind_count
+
+    def check_heads(self, decoder: nn.Module) -> None:
+        """An adapter may have wrapped a head, or `resize_token_embeddings` replaced it."""
+        model = self._model_ref()
+        if model is None:
+            return
+        head = model.get_output_embeddings()
+        skipped = {decoder}
+        if head is not None:
+            skipped.add(head)
+            if not _is_invariant_linear(head):
+                kind = f"{type(head).__module__}.{type(head).__name__}"
+                self.report(f"the head is a {kind}, whose kernels follow the batch")
+        # Other heads, such as a classifier's.
+        for path, module in model.named_modules(memo=skipped):
+            if type(module) in (nn.Linear, Linear) and not _is_invariant_linear(module):
+                self.report(f"{path} was added later, and its kernels follow the batch")
+
+
+def _is_invariant_linear(module: nn.Module) -> bool:
+    if isinstance(module, Linear):
+        return module.spec.batch_invariant
+    return isinstance(module, InvariantLinear)
+
+
+def check_later_changes(decoder: nn.Module) -> None:
     """Report what has been done to a batch-invariant model since it was converted."""
     torch_ops: Any = decoder._modules.get(_CHILD)
     if torch_ops is None or is_compiling():
@@ -55,13 +110,8 @@ def check_later_changes(model: Any, decoder: nn.Module) -> None:
         # Dynamo leaves alone whatever runs while torch's operators are being replaced.
         message = "compiled blocks run eagerly in a batch-invariant model"
         give_warning(message, UnsupportedWarning, stacklevel=2)
-    # An adapter may have wrapped the head, or `resize_token_embeddings` replaced it.
-    head = None if model is None else model.get_output_embeddings()
-    if head is None or isinstance(head, InvariantLinear):
-        return
-    if not (isinstance(head, Linear) and head.spec.batch_invariant):
-        kind = f"{type(head).__module__}.{type(head).__name__}"
-        torch_ops.report(f"the head is a {kind}, which runs on torch's kernels")
+    torch_ops.check_layers(decoder)
+    torch_ops.check_heads(decoder)
 
 
 def _is_compiled(block: nn.Module) -> bool:
@@ -78,8 +128,8 @@ def install_torch_ops(model: nn.Module, decoder: nn.Module) -> None:
     for head in heads:
         # The same object stays in the model, with its parameters, ties and hooks.
         head.__class__ = InvariantLinear
-    for module in decoder, *heads:
-        module.add_module(_CHILD, TorchOps(attention))
+        head.add_module(_CHILD, TorchOps(attention))
+    decoder.add_module(_CHILD, _DecoderTorchOps(attention, model))
 
 
 def check_invariance(model: Any, report: ConversionReport, *, strict: bool) -> None:

@@ -142,6 +142,26 @@ def test_a_head_that_was_replaced_is_named(launched):
         run(model)
 
 
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy], ids=["same", "copy"])
+def test_a_classifiers_head_that_was_replaced_is_named(duplicate, launched):
+    config = tiny("qwen3", num_hidden_layers=1).config
+    stock = transformers.AutoModelForSequenceClassification.from_config(config)
+    model = duplicate(meta_model(stock))
+    run(model.model)
+    model.score = nn.Linear(64, 8, device="meta", dtype=torch.bfloat16)
+    with pytest.warns(UnsupportedWarning, match="not batch invariant: score was added later"):
+        run(model.model)
+
+
+def test_an_ordinary_layer_that_was_added_is_named(launched):
+    model = meta_model(tiny("qwen3", num_hidden_layers=1), ignore="*.down_proj")
+    run(model)
+    weight = gp.quantize(torch.randn(64, 96), "fp8_block").to("meta")
+    model.model.layers[0].mlp.down_proj = gp.Linear(weight)
+    with pytest.warns(UnsupportedWarning, match="gemm 64x96 fp8_block was added without"):
+        run(model)
+
+
 @pytest.mark.full
 def test_compiling_is_named(launched):
     model = meta_model(tiny("llama", num_hidden_layers=1))
