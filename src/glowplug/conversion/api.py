@@ -28,6 +28,7 @@ from glowplug.errors import UnsupportedWarning
 from glowplug.formats import get_format, quantize
 from glowplug.layers import Linear
 from glowplug.layers.storage import join_names
+from glowplug.layers.torch_ops import TorchOps
 from glowplug.models.shapes import Settings
 from glowplug.ops import GemmSpec
 from glowplug.selection import BackendChoice, check_backend_choice
@@ -205,12 +206,17 @@ class _LayerBuilder:
 
 def _not_invariant(model: nn.Module, report: ModuleReport) -> dict[str, str]:
     """Return, by path, why each linear layer that is not replaced now is not batch invariant."""
-    earlier = {
-        path: "it was converted before, without batch_invariant"
-        for path, module in model.named_modules()
-        if isinstance(module, Linear) and not module.spec.batch_invariant
-    }
-    return report.kept | earlier
+    # A batch-invariant transformers model has its dense layers covered already.
+    covers_dense_layers = any(isinstance(module, TorchOps) for module in model.modules())
+    reasons = {} if covers_dense_layers else dict(report.kept)
+    for path, module in model.named_modules():
+        if not isinstance(module, Linear):
+            continue
+        if module.spec.batch_invariant:
+            reasons.pop(path, None)
+        else:
+            reasons[path] = "it was converted before, without batch_invariant"
+    return reasons
 
 
 def _check_has_values(

@@ -162,6 +162,15 @@ def test_an_ordinary_layer_that_was_added_is_named(launched):
         run(model)
 
 
+def test_a_later_convert_with_the_flag_finds_all_covered(launched):
+    model = meta_model(tiny("qwen3", num_hidden_layers=1), ignore="*.down_proj")
+    with pytest.warns(UnsupportedWarning, match="not on Glowplug") as warnings:
+        gp.convert(model, "fp8_block", batch_invariant=True)
+    assert not any("not batch invariant" in str(each.message) for each in warnings)
+    assert model.model.layers[0].mlp.down_proj.spec.batch_invariant
+    run(model)
+
+
 @pytest.mark.full
 def test_compiling_is_named(launched):
     model = meta_model(tiny("llama", num_hidden_layers=1))
