@@ -181,9 +181,9 @@ class MoE(WeightedLayer[MoeSpec]):
             raise ValueError("the layer's expert_map is on the meta device, so it has no values")
         return self._initial_expert_map
 
-    def derived_buffers(self, weights: Weights) -> dict[str, Tensor]:
-        up_scale = weights["up"].input_scale
-        gate_scale = weights["gate"].input_scale if "gate" in weights else up_scale
+    def derived_buffers(self, input_scales: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        up_scale = input_scales.get("up")
+        gate_scale = input_scales.get("gate", up_scale)
         if gate_scale is None or up_scale is None:
             return {}
         # A token is quantized once for all of its experts, so they share the largest scale.
