@@ -10,6 +10,7 @@ from torch import Tensor
 from glowplug.backends.block import BlockPlan, LayerPlans
 from glowplug.backends.choices import Choice, Contest
 from glowplug.backends.layout import Layout
+from glowplug.backends.quantizing import WeightQuantizer
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.cache.base import Store
 from glowplug.jit.binary import Binary
@@ -66,6 +67,7 @@ class Plan(ABC):
 
     Attributes:
         layout: how the layer packs its weights for this plan.
+        weight_quantizer: what quantizes the dense weights of a reload. By default, plain torch.
         routes: what runs at which token counts, in rising order from 1. A plan that lists none is
             taken to quantize activations only if the spec demands it.
         notes: why a faster path of this back end is not taken.
@@ -76,6 +78,7 @@ class Plan(ABC):
     """
 
     layout: Layout = Layout()
+    weight_quantizer: WeightQuantizer = WeightQuantizer()
     routes: tuple[Route, ...] = ()
     notes: tuple[str, ...] = ()
     tolerance: float | None = None
@@ -124,12 +127,12 @@ class Plan(ABC):
         raise Refusal(f"{type(self).__name__} has nothing to choose")
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
-        """Return the unit after which no call within `limits` compiles anything.
+        """Return the unit after which no call within `limits`, and no reload, compiles anything.
 
-        By default it loads `binaries`. An override may run the plan on a layer's `buffers`, if they
-        are given, instead of allocating weights of its own.
+        By default it loads `binaries` and those of `weight_quantizer`. An override may run the plan
+        on a layer's `buffers`, if they are given, instead of allocating weights of its own.
         """
-        binaries = tuple(dict.fromkeys(self.binaries(limits)))
+        binaries = tuple(dict.fromkeys((*self.binaries(limits), *self.weight_quantizer.binaries)))
         name = f"{type(self).__name__} {self.spec}"
         key = type(self), self.spec, self.runtime, binaries
         return WarmupUnit(name, key, LoadBinaries(self.runtime, binaries))

@@ -1,6 +1,7 @@
 """How a back end stores weights."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,3 +67,14 @@ class Layout:
             packed = {field: buffers[name] for field, name in names.items() if name in buffers}
             weights[role] = self.unpack(packed, shape)
         return weights
+
+    def unpack_global_scales(
+        self, buffers: Mapping[str, Any], shapes: Mapping[str, torch.Size]
+    ) -> dict[str, Tensor]:
+        """Return by role each row's global scale. Override this to spare unpacking the values."""
+        scales = {}
+        for role, fields in self.unpack_layer(buffers, shapes).items():
+            scale, per_row = fields["global_scale"], shapes[role][:-1]
+            # As for a `QuantizedWeight`, there may be just one for each matrix.
+            scales[role] = scale if scale.shape == per_row else scale[..., None].expand(per_row)
+        return scales

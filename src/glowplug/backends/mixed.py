@@ -57,6 +57,7 @@ class MixedGemm(Plan):
         self._home = home
         self._plans = plans
         self.layout = home_plan.layout
+        self.weight_quantizer = home_plan.weight_quantizer
         self._refusals = tuple(refusals)
         self.notes = home_plan.notes + self._refusals
         self.shares = [Share(*each) for each in overlay([(1, MAX_COUNT, home), *handovers])]
@@ -114,7 +115,7 @@ class MixedGemm(Plan):
     def binaries(self, limits: Limits) -> list[Binary]:
         load = self.warmup_unit(limits).compile
         assert isinstance(load, LoadBinaries)
-        return list(load.binaries)
+        return [each for each in load.binaries if each not in self.weight_quantizer.binaries]
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         """Return one unit for all kernels. `home` is warmed in full, as the others' stand-in."""

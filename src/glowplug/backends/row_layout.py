@@ -60,6 +60,11 @@ def largest_scales(exponents: Tensor) -> Tensor:
     return powers_of_two(exponents.amax(-1).clamp_min(1))
 
 
+def alpha_of(packed: Fields) -> Tensor:
+    """Return the field `alpha` of `RowMajorLayout`, from its other fields."""
+    return packed["global_scale"][..., 0] * positive(packed["input_scale"])
+
+
 def pad_to_tiles(tensor: Tensor, dim: int) -> Tensor:
     """Return a contiguous copy in which zeros extend `dim` to a multiple of `TILE`."""
     size = tensor.shape[dim]
@@ -76,8 +81,17 @@ def contiguous_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+class PaddedLayout(Layout):
+    """A layout whose field `global_scale` has an entry for each row, and then padding."""
+
+    def unpack_global_scales(
+        self, buffers: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]
+    ) -> dict[str, Tensor]:
+        return {role: buffers[f"{role}_global_scale"][..., : shapes[role][-2]] for role in shapes}
+
+
 @dataclass(frozen=True)
-class RowMajorLayout(Layout):
+class RowMajorLayout(PaddedLayout):
     """A quantized `[N, K]` weight. Below, `rows` is N padded to a multiple of 128, with zeros.
 
     Its fields, as far as the format has them:
@@ -123,7 +137,7 @@ class RowMajorLayout(Layout):
         if weight.input_scale is not None:
             packed["input_scale"] = contiguous_copy(weight.input_scale)
             if self.one_scale:
-                packed["alpha"] = packed["global_scale"][..., 0] * positive(weight.input_scale)
+                packed["alpha"] = alpha_of(packed)
         return packed
 
     def unpack(self, packed: Mapping[str, Tensor], shape: torch.Size) -> Fields:

@@ -10,6 +10,8 @@ from torch import Tensor
 from glowplug._util.modules import is_to_empty
 from glowplug.backends.base import Plan
 from glowplug.backends.layout import Layout
+from glowplug.backends.quantizing import WeightQuantizer
+from glowplug.errors import NoBackendError
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.base import TensorConversion
@@ -91,6 +93,10 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
             for role, fields in fields_by_role.items()
         }
 
+    def global_scales(self) -> dict[str, Tensor]:
+        """Return each row's global scale by role, for a format that has one. They may be views."""
+        return self.packed_layout.unpack_global_scales(self._buffers, self.weight_shapes)
+
     def extras(self) -> dict[str, Tensor]:
         """Return the buffers that belong to no weight, such as biases."""
         return self._extras_in(self._buffers)
@@ -102,8 +108,11 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
         """Return the name that a weight's bias has among the extras, if it has one."""
         return "bias" if role == "weight" else f"{role}_bias"
 
-    def derived_buffers(self, weights: Weights) -> dict[str, Tensor]:
-        """Hook: return buffers that follow from the weights, and so stay out of the state dict."""
+    def derived_buffers(self, input_scales: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Hook: return buffers that follow from the input scales, and stay out of the state dict.
+
+        `input_scales` is by role, and empty if the layer is not calibrated.
+        """
         return {}
 
     # Packing
@@ -128,6 +137,17 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
         """Pack the weights into the existing buffers."""
         self.overwrite_buffers(self._pack(weights, {}, self.packed_layout, copy=False))
 
+    def weight_quantizer(self) -> WeightQuantizer:
+        """Return what quantizes dense weights for the existing buffers, wherever those are."""
+        if self.weights_on_host:
+            return WeightQuantizer()
+        try:
+            plan = self._plan or self.selection.plan
+        except NoBackendError:
+            return WeightQuantizer()
+        # A layer on the meta device may be packed for another GPU than the one that it stands for.
+        return plan.weight_quantizer if plan.layout == self.packed_layout else WeightQuantizer()
+
     def _prepare_buffers(self, plan: Plan) -> None:
         if plan.layout != self.packed_layout:
             self._store(self.unpack(), self.extras(), plan.layout)
@@ -151,7 +171,8 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
         for name, extra in extras.items():
             dtype = self.dtype if extra.is_floating_point() else extra.dtype
             buffers[name] = extra.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        return buffers | self.derived_buffers(weights)
+        input_scales = {r: w.input_scale for r, w in weights.items() if w.input_scale is not None}
+        return buffers | self.derived_buffers(input_scales)
 
     def _fit_to_spec(self, weight: QuantizedWeight) -> QuantizedWeight:
         """Return the weight with the dtype and the kinds of scales that kernels expect."""

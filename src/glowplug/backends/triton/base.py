@@ -108,7 +108,7 @@ class TritonPlan(Plan, Generic[S]):
         return type(self)(self.spec, self.runtime, candidates_of(self).table_with(choices))
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
-        """Return the unit that builds and loads `binaries(limits)`."""
+        """Return the unit that builds and loads `binaries(limits)`, and what a reload launches."""
         # Every layer that shares this plan asks in turn, so remember the last answer.
         if self._last_unit is not None:
             last_limits, unit = self._last_unit
@@ -119,7 +119,7 @@ class TritonPlan(Plan, Generic[S]):
         return unit
 
     def _new_unit(self, limits: Limits) -> WarmupUnit:
-        binaries = tuple(dict.fromkeys(self.binaries(limits)))
+        binaries = tuple(dict.fromkeys((*self.binaries(limits), *self.weight_quantizer.binaries)))
         load = LoadBinaries(
             self.runtime,
             binaries,

@@ -8,8 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div
-from glowplug.backends.layout import Layout
-from glowplug.backends.row_layout import TILE, contiguous_copy, largest_scales, pad_to_tiles
+from glowplug.backends.row_layout import (
+    TILE,
+    PaddedLayout,
+    contiguous_copy,
+    largest_scales,
+    pad_to_tiles,
+)
 from glowplug.backends.wgmma_order import from_wgmma_order, to_wgmma_order
 from glowplug.formats import QuantizedWeight, get_format
 
@@ -41,7 +46,7 @@ def _untile(tiles: Tensor, rows: int, columns: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class TiledLayout(Layout):
+class TiledLayout(PaddedLayout):
     """Rows in panels of 128, each a run of contiguous 128 x 128 tiles, padded with zeros.
 
     A program then streams its weights from one address range, with no mask and constant strides.
@@ -92,6 +97,24 @@ class TiledLayout(Layout):
         elif "global_scale" in fields:
             fields["global_scale"] = fields["global_scale"][..., :n].contiguous()
         return fields
+
+    def empty(self, shape: torch.Size, device: torch.device) -> dict[str, Tensor]:
+        """Allocate what `pack` gives for a quantized weight of `shape` with no input scale."""
+        codec = get_format(self.format)
+        *experts, n, k = shape
+        panels = ceil_div(n, TILE)
+        tiles = *experts, panels, ceil_div(k, TILE)
+        values_shape = *tiles, TILE, TILE // codec.weights_per_value
+        packed = {"values": torch.empty(values_shape, dtype=codec.value_dtypes[0], device=device)}
+        if codec.scale_dtype is not None:
+            per_tile = (TILE, TILE // codec.block[1]) if self._has_scales_per_row else ()
+            packed["scales"] = torch.empty(
+                *tiles, *per_tile, dtype=codec.scale_dtype, device=device
+            )
+        if codec.has_global_scale or codec.exponent_scales:
+            rows = *experts, panels * TILE
+            packed["global_scale"] = torch.empty(rows, dtype=torch.float32, device=device)
+        return packed
 
     def _pack_values(self, values: Tensor) -> Tensor:
         tiles = _tile(values, TILE // get_format(self.format).weights_per_value)

@@ -14,6 +14,7 @@ from glowplug.backends.triton.base import HOPPER, TCGEN05_ARCHS, TritonPlan
 from glowplug.backends.triton.formats import kernel_format
 from glowplug.backends.triton.layout import TILE, TiledLayout
 from glowplug.backends.triton.tables import Table, Variant
+from glowplug.backends.triton.weight_quantizer import weight_quantizer
 from glowplug.formats import get_format
 from glowplug.jit.runtime import Runtime
 from glowplug.jit.toolchain import reuses_wgmma_registers, triton_version
@@ -126,6 +127,7 @@ class WeightedPlan(TritonPlan[W]):
             wgmma_order=runtime.target.arch == HOPPER and self._codec.quantized,
             row_scales=spec.row_scales,
         )
+        self.weight_quantizer = weight_quantizer(spec, runtime, self.layout)
         why_not_native = self._why_not_native()
         self.native = why_not_native is None
         self.spans = _join_equal_neighbours(self._token_ranges(tokens_for))

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div
+from glowplug.backends.quantizing import DenseWeight, Placement, WeightQuantizer
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.quantizer import empty_weight, encode_weight
+from glowplug.formats.quantizer import empty_weight
 from glowplug.layers.staging.reading import ModuleWeights
 from glowplug.layers.staging.slices import SliceSet, WeightSlice
 from glowplug.ops.spec import WeightedSpec
@@ -31,6 +32,7 @@ class WeightAssembler:
         layer: The layer, which still has its old spec.
         spec: Its spec once it holds the new weights.
         device: Where the weights are assembled.
+        quantizer: What quantizes the dense slices.
         slices: All new data.
         dense: Those of the slices that are to be quantized.
         global_scales: For those, by `scale_group`. Empty if the format shares no global scale.
@@ -40,6 +42,7 @@ class WeightAssembler:
     layer: "WeightedLayer"
     spec: WeightedSpec
     device: torch.device
+    quantizer: WeightQuantizer
     slices: SliceSet
     dense: Sequence[WeightSlice]
     global_scales: Mapping[str, Tensor]
@@ -50,6 +53,26 @@ class WeightAssembler:
             if weight_slice.data.bias is not None:
                 bias = extras[self.layer.bias_name(weight_slice.role)]
                 bias[weight_slice.index].copy_(weight_slice.data.bias)
+
+    @property
+    def can_quantize_in_place(self) -> bool:
+        """Whether the quantizer can write the layer's buffers, and no slice needs packing."""
+        to_store = [each for each in self.slices if each.data.fields - {"input_scale"}]
+        return self.quantizer.writes_in_place and len(to_store) == len(self.dense) > 0
+
+    def quantize_in_place(self) -> None:
+        """Write the input scales, and quantize each dense slice into the layer's buffers."""
+        layer = self.layer
+        # These come first, since a layout may derive other buffers from them.
+        layer.overwrite_buffers({f"{role}_input_scale": s for role, s in self.input_scales.items()})
+        layer.overwrite_buffers(layer.derived_buffers(self.input_scales))
+        buffers = layer.packed_tensors()
+        for weight_slice in self._slices_to_quantize():
+            role, experts = weight_slice.role, weight_slice.experts
+            first_expert = experts if isinstance(experts, int) else 0
+            place = Placement(role, first_expert, weight_slice.rows.start)
+            dense = self._dense_weight(weight_slice)
+            self.quantizer.write(dense, buffers, place, layer.weight_shapes[role])
 
     def assemble(self, *, in_place: bool) -> dict[str, QuantizedWeight]:
         """Return the new weights by role, in the layout of a checkpoint.
@@ -103,14 +126,15 @@ class WeightAssembler:
         for weight_slice in self.slices:
             if weight_slice.data.fields and id(weight_slice) not in dense_ids:
                 yield weight_slice
+        for weight_slice in self._slices_to_quantize():
+            yield self._quantize(weight_slice)
 
+    def _slices_to_quantize(self) -> Sequence[WeightSlice]:
         rows_per_scale = self._rows_per_scale
         if any(each.rows.start % rows_per_scale != 0 for each in self.dense):
             # Parts that meet within a block of scales cannot be quantized apart.
-            yield self._quantize(self._join_dense_slices())
-        else:
-            for weight_slice in self.dense:
-                yield self._quantize(weight_slice)
+            return [self._join_dense_slices()]
+        return self.dense
 
     def _join_dense_slices(self) -> WeightSlice:
         parts = sorted(self.dense, key=lambda part: part.rows.start)
@@ -119,14 +143,16 @@ class WeightAssembler:
         return replace(parts[0], rows=slice(0, len(values)), data=data)
 
     def _quantize(self, weight_slice: WeightSlice) -> WeightSlice:
+        weight = self.quantizer.quantize(self._dense_weight(weight_slice), self.device)
+        return replace(weight_slice, data=ModuleWeights.of(weight))
+
+    def _dense_weight(self, weight_slice: WeightSlice) -> DenseWeight:
         global_scale = None
         if self.global_scales:
             group_scales = self.global_scales[scale_group(weight_slice.role)]
             global_scale = group_scales[weight_slice.expert_index]
-        values = weight_slice.weight.values.to(self.device)
         method = self.layer.weight_methods[weight_slice.role]
-        weight = encode_weight(values, self.spec.format, global_scale, method)
-        return replace(weight_slice, data=ModuleWeights.of(weight))
+        return DenseWeight(weight_slice.weight.values, self.spec.format, method, global_scale)
 
     def _copy_slice(self, weight_slice: WeightSlice, target: QuantizedWeight) -> None:
         """Copy the slice's values and scales, other than its input scale, into `target`."""

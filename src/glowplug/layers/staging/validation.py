@@ -1,16 +1,19 @@
 """Work out the spec that new weights give a layer, and whether its storage can hold them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from glowplug.backends.layout import Layout
+from glowplug.backends.quantizing import WeightQuantizer
 from glowplug.formats import get_format
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.staging.assembly import WeightAssembler, scale_group
+from glowplug.layers.staging.peaks import Peaks, check_finite, matrix_peaks
 from glowplug.layers.staging.slicer import Modules, WeightSlicer
 from glowplug.layers.staging.slices import WeightSlice
 from glowplug.layers.storage import LoadOptions, StagedUpdate, join_names
@@ -32,6 +35,7 @@ class WeightedUpdate(StagedUpdate):
         self._layer = layer
         self._slicer = slicer
         self._partial = options.partial
+        self._is_reload = options.device is None
         self._slices = slicer.read(modules, options.shard)
         # The slices that are dense, and that the commit quantizes.
         self._dense: list[WeightSlice] = []
@@ -49,42 +53,52 @@ class WeightedUpdate(StagedUpdate):
             if self.spec.calibrated:
                 self._input_scales = {role: self._input_scale(role) for role in layer.weight_shapes}
             self._resolve_row_scales()
-            self._resolve_global_scales()
+            self._resolve_global_scales(self._check_values())
         if self.needs_new_storage:
             # This raises if the requested back ends refuse the new spec.
             layer.select_for_storage(self.spec, self.device)
 
     def commit(self) -> None:
         layer = self._layer
-        extras = self._slicer.new_extras(self.device) if self.allocates else layer.extras()
         self._slicer.before_commit(self._slices)
-        # Buffers in the layout of a checkpoint take the slices directly, with no packing.
-        in_place = not self.needs_new_storage and layer.packed_layout == Layout()
+        # New storage may get another back end, whose kernels no warmup has built yet.
+        quantizer = WeightQuantizer() if self.needs_new_storage else layer.weight_quantizer()
         assembler = WeightAssembler(
             layer=layer,
             spec=self.spec,
             device=self.device,
+            quantizer=quantizer,
             slices=self._slices,
             dense=self._dense,
             global_scales=self._global_scales,
             input_scales=self._input_scales,
         )
+        if self.needs_new_storage:
+            self._replace_storage(assembler)
+            return
+        with torch.inference_mode():
+            assembler.write_biases(layer.extras())
+            if assembler.can_quantize_in_place:
+                assembler.quantize_in_place()
+            elif layer.packed_layout == Layout():
+                # Buffers in the layout of a checkpoint take the slices directly, with no packing.
+                assembler.assemble(in_place=True)
+                layer.overwrite_buffers(layer.derived_buffers(self._input_scales))
+            else:
+                layer.overwrite_weights(assembler.assemble(in_place=False))
+        layer.spec = self.spec
+
+    def _replace_storage(self, assembler: WeightAssembler) -> None:
+        layer = self._layer
+        extras = self._slicer.new_extras(self.device) if self.allocates else layer.extras()
         with torch.inference_mode():
             assembler.write_biases(extras)
-            weights = assembler.assemble(in_place=in_place)
-
+            weights = assembler.assemble(in_place=False)
         if self.allocates:
             for weight_slice in self._slices.having("values"):
                 if weight_slice.weight.method == "search":
                     layer.weight_methods[weight_slice.role] = "search"
-        if self.needs_new_storage:
-            layer.replace_weights(weights, extras, spec=self.spec, device=self.device)
-            return
-        if in_place:
-            layer.overwrite_buffers(layer.derived_buffers(weights))
-        else:
-            layer.overwrite_weights(weights)
-        layer.spec = self.spec
+        layer.replace_weights(weights, extras, spec=self.spec, device=self.device)
 
     def _change_spec(self, reason: str, **fields: Any) -> None:
         """Change the spec in a way that needs new storage. The first reason is reported."""
@@ -97,6 +111,33 @@ class WeightedUpdate(StagedUpdate):
             return []
         slices = self._slices.having("values")
         return [each for each in slices if not get_format(each.weight.format).quantized]
+
+    # Values
+
+    def _check_values(self) -> list[Peaks]:
+        """Refuse NaN and infinity, and return the peaks of each slice that is to be quantized.
+
+        A reload also checks what it stores unquantized. A first load takes a checkpoint as it is.
+        """
+        to_quantize = [(each.name, each.weight.values) for each in self._dense]
+        to_cast = self._unquantized_tensors() if self._is_reload else []
+        peaks = matrix_peaks([tensor for _, tensor in (*to_quantize, *to_cast)])
+        dense_peaks, cast_peaks = peaks[: len(to_quantize)], peaks[len(to_quantize) :]
+        for (name, _), peak in zip(to_quantize, dense_peaks, strict=True):
+            check_finite(name, peak)
+        for (name, _), peak in zip(to_cast, cast_peaks, strict=True):
+            check_finite(name, peak, self.spec.dtype)
+        return dense_peaks
+
+    def _unquantized_tensors(self) -> list[tuple[str, Tensor]]:
+        """Return the tensors that the layer stores in its own dtype, with their names."""
+        tensors = []
+        if not get_format(self.spec.format).quantized:
+            tensors += [(each.name, each.weight.values) for each in self._slices.having("values")]
+        for weight_slice in self._slices:
+            if weight_slice.data.bias is not None:
+                tensors.append((f"the bias of {weight_slice.name}", weight_slice.data.bias))
+        return tensors
 
     # Biases
 
@@ -259,14 +300,16 @@ class WeightedUpdate(StagedUpdate):
 
     # Global scales
 
-    def _resolve_global_scales(self) -> None:
+    def _resolve_global_scales(self, dense_peaks: Sequence[Peaks]) -> None:
         """Choose global scales for the dense slices, and see if all rows still share theirs."""
         codec = get_format(self.spec.format)
-        peaks = self._peaks_of_dense_slices()
         if not codec.shares_global_scale:
             return
-        for group, peak in peaks.items():
-            self._global_scales[group] = torch.as_tensor(codec.global_scale(peak))[..., None]
+        for group, peaks in self._peaks_by_group(dense_peaks).items():
+            scale = codec.global_scale(torch.from_numpy(peaks))
+            assert scale is not None
+            # A blocking copy to a GPU would be a second wait for it.
+            self._global_scales[group] = scale.to(self.device, non_blocking=True)
 
         if self.spec.mixed_scales or self.device.type == "meta" or self._cannot_mix_scales():
             return
@@ -281,26 +324,21 @@ class WeightedUpdate(StagedUpdate):
         elif self._old_global_scales_suffice(old_scales):
             # The back end needs one scale for all rows, so the new rows take that of the others.
             for group in self._global_scales:
-                self._global_scales[group] = old_scales[group][..., :1]
+                self._global_scales[group] = old_scales[group][..., :1].clone()
         else:
             self._change_spec(refusal, mixed_scales=True)
 
-    def _peaks_of_dense_slices(self) -> dict[str, Tensor]:
-        """Return each matrix's largest magnitude, by `scale_group`. Refuse NaN and infinity."""
-        peaks: dict[str, Tensor] = {}
-        for weight_slice in self._dense:
-            values = weight_slice.weight.values
-            # Unlike `abs`, this makes no copy of the matrix.
-            peak = torch.maximum(values.amax((-2, -1)), -values.amin((-2, -1))).float()
-            if not peak.is_meta and not peak.isfinite().all():
-                raise ValueError(f"{weight_slice.name} holds NaN or infinity")
+    def _peaks_by_group(self, dense_peaks: Sequence[Peaks]) -> dict[str, Peaks]:
+        """Return each matrix's largest new magnitude by `scale_group`: `[1]` or `[experts, 1]`."""
+        by_group: dict[str, Peaks] = {}
+        for weight_slice, peaks in zip(self._dense, dense_peaks, strict=True):
             group = scale_group(weight_slice.role)
-            if group not in peaks:
+            if group not in by_group:
                 experts = self._layer.weight_shapes[weight_slice.role][:-2]
-                peaks[group] = torch.zeros(experts, device=self.device)
-            index = weight_slice.expert_index
-            peaks[group][index] = torch.maximum(peaks[group][index], peak.to(self.device))
-        return peaks
+                by_group[group] = np.zeros((*experts, 1))
+            so_far = by_group[group][weight_slice.expert_index]
+            so_far[...] = np.maximum(so_far, peaks.reshape(so_far.shape))
+        return by_group
 
     def _cannot_mix_scales(self) -> bool:
         """Tell the usual cases without reading the scales, which would wait for the device."""
@@ -320,8 +358,7 @@ class WeightedUpdate(StagedUpdate):
                 role: torch.zeros(shape[:-1], device=self.device)
                 for role, shape in self._layer.weight_shapes.items()
             }
-        weights = self._layer.unpack()
-        return {role: weight.tensors()["global_scale"].clone() for role, weight in weights.items()}
+        return self._layer.global_scales()
 
     def _new_global_scales(self, old_scales: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return each row's global scale after the commit, by role."""

@@ -18,6 +18,7 @@ Entry kernels, which a plan launches:
     gated_activation.py   a decoder block's `act(gate) * up` and quantizer
     buckets.py     the padding around b12x's attention
     rescale.py     the scales and bias that the vendor's NVFP4 product leaves out
+    quantize_weight.py   a reload's dense weight -> a layer's buffers
 
 Their helpers:
 
@@ -27,6 +28,9 @@ Their helpers:
     prefetch.py    the prefetch of a product's first weights
     decode.py      packed weights -> 16-bit floats
     encode.py      floats -> packed activations
+    weight_io.py   the loads and stores of quantize_weight.py
+    weight_scales.py     its choice of scales, by either method
+    weight_rounding.py   its arithmetic, which gives the bits of `gp.quantize`
     activations.py the activation functions of an MLP
     operands.py    a row in registers -> the operand of a product
     rms.py         the steps of an RMS norm

@@ -148,7 +148,7 @@ def store_nvfp4(
     E2M1_MAX: tl.constexpr = 6.0
     HUGE: tl.constexpr = 1e37
     groups = x.reshape(x.shape[0], x.shape[1] // GROUP, GROUP)
-    peak = _peak_bits(groups).to(tl.float32, bitcast=True)
+    peak = peak_bits_of(groups).to(tl.float32, bitcast=True)
     if len(row_scale.shape) == 1:
         row_scale = row_scale[:, None]
     scale = to_e4m3(tl.div_rn(peak, E2M1_MAX * row_scale))
@@ -179,7 +179,7 @@ def store_mx(
     """
     GROUP: tl.constexpr = 32
     groups = x.reshape(x.shape[0], x.shape[1] // GROUP, GROUP)
-    exponent = _mx_exponent(_peak_bits(groups), FP4)
+    exponent = mx_exponent(peak_bits_of(groups), FP4)
     groups *= inverse_power_of_two(exponent)[:, :, None]
     if FP4:
         magnitudes = _round_to_e2m1(tl.abs(groups))
@@ -198,7 +198,7 @@ def store_mx(
 
 
 @triton.jit
-def _mx_exponent(peak_bits: tl.tensor, FP4: tl.constexpr) -> tl.tensor:
+def mx_exponent(peak_bits: tl.tensor, FP4: tl.constexpr) -> tl.tensor:
     """Return the least power of two, as E8M0, under which a group's peak is not clipped."""
     FRACTION_BITS: tl.constexpr = 23
     INFINITY_BITS: tl.constexpr = 0x7F800000
@@ -218,7 +218,7 @@ def _mx_exponent(peak_bits: tl.tensor, FP4: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _peak_bits(groups: tl.tensor) -> tl.tensor:
+def peak_bits_of(groups: tl.tensor) -> tl.tensor:
     """Return the bits of each group's largest magnitude.
 
     A float maximum would drop NaN, which the scale must keep.

@@ -1,0 +1,53 @@
+"""Find the largest magnitudes of a layer's new tensors, with one wait for the device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from glowplug._util.checks import dtype_name
+
+Peaks = NDArray[np.float64]
+
+
+def matrix_peaks(tensors: Sequence[Tensor]) -> list[Peaks]:
+    """Return the largest magnitude of each matrix, or vector, on the host. NaN counts as largest.
+
+    A result has one entry for a vector or a matrix, and one for each matrix of a stack. Meta
+    tensors have no values, and give zeros.
+    """
+    peaks = [np.zeros(len(tensor) if tensor.ndim == 3 else 1) for tensor in tensors]
+    for device in {tensor.device for tensor in tensors if not tensor.is_meta}:
+        indices = [index for index, tensor in enumerate(tensors) if tensor.device == device]
+        on_device = [_peaks_on_device(tensors[index]).reshape(-1) for index in indices]
+        joined = on_device[0] if len(on_device) == 1 else torch.cat(on_device)
+        numbers = iter(joined.tolist())
+        for index in indices:
+            peaks[index] = np.fromiter(numbers, np.float64, count=len(peaks[index]))
+    return peaks
+
+
+def _peaks_on_device(tensor: Tensor) -> Tensor:
+    """Unlike `abs`, neither of these makes a copy of the tensor."""
+    tensor = tensor.detach()
+    dims = (-2, -1) if tensor.ndim > 1 else (-1,)
+    if tensor.is_cpu:
+        # There, the norm takes about ten times as long as these two passes.
+        return torch.maximum(tensor.amax(dims), -tensor.amin(dims))
+    return torch.linalg.vector_norm(tensor, torch.inf, dims)
+
+
+def check_finite(name: str, peaks: Peaks, dtype: torch.dtype | None = None) -> None:
+    """Raise `ValueError` unless the values are finite, and stay so if they are cast to `dtype`."""
+    peak = float(peaks.max())
+    if not np.isfinite(peak):
+        raise ValueError(f"{name} holds NaN or infinity")
+    if dtype is None or peak <= torch.finfo(dtype).max:
+        return
+    # A number just above the largest still rounds down to it.
+    if torch.tensor(peak, dtype=torch.float64, device="cpu").to(dtype).isinf():
+        raise ValueError(
+            f"{name} holds a value of magnitude {peak:.6g}, which overflows {dtype_name(dtype)}"
+        )
