@@ -115,7 +115,7 @@ class B12xPlan(Plan, Generic[S]):
 
     def warmup_unit(self, limits: Limits, buffers: Buffers | None = None) -> WarmupUnit:
         buckets = tuple(self.buckets(limits))
-        binaries = tuple(dict.fromkeys(self.helpers(limits)))
+        binaries = tuple(dict.fromkeys((*self.helpers(limits), *self.weight_quantizer.binaries)))
         gpu = Gpu.of(self.runtime, self.spec)
         scratch_sizes = [self.other_scratch_bytes(limits), *map(self.scratch_bytes, buckets)]
         for_one_token = self.helpers(Limits(max_tokens=1))

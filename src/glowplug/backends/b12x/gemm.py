@@ -25,6 +25,7 @@ from glowplug.backends.swizzle import TILE_COLUMNS, TILE_SHAPE
 from glowplug.backends.triton.activations import Activations, Operand, quantizer
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.tables import load_table
+from glowplug.backends.triton.weight_quantizer import weight_quantizer
 from glowplug.backends.triton.weighted import native_product
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
@@ -78,6 +79,7 @@ class B12xGemm(B12xPlan[GemmSpec]):
         if spec.format not in _FORMATS:
             raise no_kernel_for(spec)
         self.layout = RowMajorLayout(spec.format, one_scale=True)
+        self.weight_quantizer = weight_quantizer(spec, runtime, self.layout)
         self._api: Any = get_b12x_blockscaled()
         self._quantizer = quantizer(spec, runtime, plain=True)
         self._unquantized = Activations(spec, runtime)

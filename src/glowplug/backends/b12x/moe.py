@@ -15,6 +15,7 @@ from glowplug.backends.b12x.moe_details.weights import ExpertWeights
 from glowplug.backends.b12x.trials import Trial
 from glowplug.backends.b12x.trials.moe import MoeTrial
 from glowplug.backends.triton.routing import ExpertMapper
+from glowplug.backends.triton.weight_quantizer import weight_quantizer
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import MoeSpec
@@ -44,6 +45,7 @@ class B12xMoe(B12xPlan[MoeSpec]):
         self._recipe = recipes.choose_recipe(spec)
         self._api: Any = get_b12x_fused_moe()
         self.layout = self._recipe.layout
+        self.weight_quantizer = weight_quantizer(spec, runtime, self.layout)
         self.routes = recipes.list_routes(self._recipe, spec)
         if self._recipe.tolerance is not None:
             self.tolerance = self._recipe.tolerance
