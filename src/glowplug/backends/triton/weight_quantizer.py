@@ -42,11 +42,11 @@ class _Tile(NamedTuple):
 _TILES = {
     "fp8_tensor": _Tile(rows=4, columns=512, warps=4),
     # The kernel takes one row at a time here, and reads it twice: the second time from the cache.
-    "fp8_channel": _Tile(rows=1, columns=2048, warps=4),
+    "fp8_channel": _Tile(rows=1, columns=2048, warps=2),
     "fp8_block": _Tile(rows=TILE, columns=TILE, warps=16),
     "mxfp8": _Tile(rows=4, columns=512, warps=4),
-    "mxfp4": _Tile(rows=4, columns=512, warps=4),
-    "nvfp4": _Tile(rows=4, columns=512, warps=4),
+    "mxfp4": _Tile(rows=4, columns=512, warps=2),
+    "nvfp4": _Tile(rows=4, columns=512, warps=2),
 }
 
 
@@ -126,6 +126,8 @@ class _Launcher:
             ROWS=self._tile.rows,
             COLUMNS=self._tile.columns,
             warps=self._tile.warps,
+            # Left to itself, the assembler spills a few registers in some of these.
+            all_registers=True,
         )
 
     def run(

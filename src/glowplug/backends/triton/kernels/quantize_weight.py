@@ -82,7 +82,7 @@ def quantize_weight(
 
     if FORMAT == "fp8_block":
         tile = tl.program_id(0) % k_tiles
-        x = load_dense(dense, tile * TILE + tl.arange(0, TILE))
+        x = load_dense(dense, tile * TILE, TILE, FP4=False)
         scale = fp8_block_scale(x, method)
         store_values(divide_exactly(x, scale), values_ptr, stored, tile * TILE, False, WGMMA_ORDER)
         scales = tl.where(dense.live, scale, 0.0)
@@ -96,7 +96,7 @@ def quantize_weight(
     elif FORMAT == "nvfp4":
         global_scale = tl.load(shared_ptr + matrix)
         for first in range(0, k, COLUMNS):
-            x = load_dense(dense, first + tl.arange(0, COLUMNS))
+            x = load_dense(dense, first, COLUMNS, FP4=True)
             scaled, scales = scale_nvfp4(x, global_scale, method)
             store_values(scaled, values_ptr, stored, first, True, WGMMA_ORDER)
             store_group_scales(scales, scale_ptr, stored, first, GROUP=16)
@@ -119,7 +119,7 @@ def _write_fp8_rows(
     COLUMNS: tl.constexpr,
 ) -> None:
     for first in range(0, dense.k, COLUMNS):
-        x = load_dense(dense, first + tl.arange(0, COLUMNS))
+        x = load_dense(dense, first, COLUMNS, FP4=False)
         store_values(divide_exactly(x, scale), values_ptr, stored, first, False, WGMMA_ORDER)
 
 
@@ -138,7 +138,7 @@ def _write_mx_rows(
     GROUP: tl.constexpr = 32
     largest = tl.full((dense.live.shape[0], COLUMNS // GROUP), 1, tl.int32)
     for first in range(0, dense.k, COLUMNS):
-        x = load_dense(dense, first + tl.arange(0, COLUMNS))
+        x = load_dense(dense, first, COLUMNS, FP4)
         scaled, scales = scale_mx(x, method, FP4)
         store_values(scaled, values_ptr, stored, first, FP4, WGMMA_ORDER)
         store_group_scales(scales, scale_ptr, stored, first, GROUP)

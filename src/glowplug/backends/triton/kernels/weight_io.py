@@ -48,24 +48,64 @@ class StoredRows(NamedTuple):
 
 
 @triton.jit
-def load_dense(dense: DenseRows, columns: tl.tensor) -> tl.tensor:
-    """Return `[rows, columns]` in float32. One binary reads all three dtypes."""
+def load_dense(
+    dense: DenseRows, first_column: tl.tensor, COLUMNS: tl.constexpr, FP4: tl.constexpr
+) -> tl.tensor:
+    """Return `[rows, COLUMNS]` in float32. One binary reads all three dtypes."""
     BFLOAT16: tl.constexpr = 0
     FLOAT16: tl.constexpr = 1
-    offsets = dense.offsets[:, None] + columns[None, :]
-    mask = dense.live[:, None] & (columns < dense.k)[None, :]
     if dense.dtype == BFLOAT16:
-        x = _load_as(dense.ptr, offsets, mask, tl.bfloat16)
+        x = _load_as(tl.bfloat16, dense, first_column, COLUMNS, FP4)
     elif dense.dtype == FLOAT16:
-        x = _load_as(dense.ptr, offsets, mask, tl.float16)
+        x = _load_as(tl.float16, dense, first_column, COLUMNS, FP4)
     else:
-        x = _load_as(dense.ptr, offsets, mask, tl.float32)
+        x = _load_as(tl.float32, dense, first_column, COLUMNS, FP4)
     return x
 
 
 @triton.jit
-def _load_as(ptr: tl.tensor, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return tl.load(ptr.to(tl.pointer_type(DTYPE)) + offsets, mask, other=0.0).to(tl.float32)
+def _load_as(
+    DTYPE: tl.constexpr,
+    dense: DenseRows,
+    first_column: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FP4: tl.constexpr,
+) -> tl.tensor:
+    """Give each thread the weights of 16 bytes of codes, so that threads need exchange little.
+
+    For FP8, Triton does that by itself: it suits a load to a store of the same shape.
+    """
+    ptr = dense.ptr.to(tl.pointer_type(DTYPE))
+    if FP4:
+        RUN: tl.constexpr = 32
+        columns = first_column + tl.arange(0, COLUMNS // RUN)[None, :, None] * RUN
+        lengths = tl.where(dense.live[:, None, None], dense.k - columns, 0)
+        runs = _load_runs(ptr, dense.offsets[:, None, None] + columns, lengths, RUN)
+        x = runs.reshape(runs.shape[0], COLUMNS)
+    else:
+        columns = first_column + tl.arange(0, COLUMNS)[None, :]
+        mask = dense.live[:, None] & (columns < dense.k)
+        x = tl.load(ptr + dense.offsets[:, None] + columns, mask, other=0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _load_runs(
+    ptr: tl.tensor, starts: tl.tensor, lengths: tl.tensor, RUN: tl.constexpr
+) -> tl.tensor:
+    """Return `[rows, runs, RUN]`, with zeros from each run's length on.
+
+    Triton would spread a run of more than 16 bytes over threads, so this joins shorter ones.
+    """
+    if RUN * ptr.dtype.element_ty.primitive_bitwidth <= 128:
+        offsets = starts + tl.arange(0, RUN)[None, None, :]
+        return tl.load(ptr + offsets, lengths > 0, other=0.0).to(tl.float32)
+    else:
+        HALF: tl.constexpr = RUN // 2
+        first = _load_runs(ptr, starts, lengths, HALF)
+        second = _load_runs(ptr, starts + HALF, lengths - HALF, HALF)
+        halves = tl.join(first, second).permute(0, 1, 3, 2)
+        return halves.reshape(starts.shape[0], starts.shape[1], RUN)
 
 
 @triton.jit

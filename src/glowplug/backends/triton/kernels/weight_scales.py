@@ -106,7 +106,7 @@ def fp8_row_scale(row: DenseRows, method: Method, COLUMNS: tl.constexpr) -> tl.t
     """Return the scale of a single row, which is read COLUMNS at a time."""
     largest = tl.zeros((1, COLUMNS), tl.float32)
     for first in range(0, row.k, COLUMNS):
-        largest = tl.maximum(largest, tl.abs(load_dense(row, first + tl.arange(0, COLUMNS))))
+        largest = tl.maximum(largest, tl.abs(load_dense(row, first, COLUMNS, FP4=False)))
     return _fp8_scale(row, tl.max(largest), method, IN_MEMORY=True)
 
 
@@ -118,9 +118,9 @@ def _fp8_scale(
     # The factors of `formats/fp8.py`: 1, 1.125 and so on.
     CANDIDATES: tl.constexpr = 8
     FACTOR_STEP: tl.constexpr = 0.125
-    # A row is searched in chunks of this many columns. `weight_quantizer.py` relies on both.
-    CHUNK: tl.constexpr = 512
-    MAX_CHUNKS: tl.constexpr = 256
+    # A row is searched in chunks. `weight_quantizer.py` keeps longer rows from the kernel.
+    CHUNK: tl.constexpr = 256
+    MAX_K: tl.constexpr = 2**17
     first = scale_for_peak(peak, NVFP4=False)
 
     best = first
@@ -128,7 +128,7 @@ def _fp8_scale(
     for index in range(tl.where(method.search, CANDIDATES, 0)):
         candidate = first * (1.0 + FACTOR_STEP * index)
         if IN_MEMORY:
-            terms = _sum_of_chunks(weights, 0, peak, candidate, CHUNK, CHUNK, CHUNK * MAX_CHUNKS)
+            terms = _sum_of_chunks(weights, 0, peak, candidate, CHUNK, CHUNK, MAX_K)
         else:
             terms = error_terms(weights, peak, candidate, FP4=False)
         error = tl.sum(sum_by_halves(terms))
@@ -155,7 +155,7 @@ def _sum_of_chunks(
     order for a row of any length, with one partial sum for each level.
     """
     if STRIDE == MAX_K:
-        return error_terms(load_dense(row, first + tl.arange(0, CHUNK)), peak, scale, FP4=False)
+        return error_terms(load_dense(row, first, CHUNK, FP4=False), peak, scale, FP4=False)
     else:
         total = tl.zeros((1, CHUNK), tl.float32)
         for start in range(first, tl.minimum(first + 2 * STRIDE, row.k), STRIDE):
