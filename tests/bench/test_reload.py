@@ -28,8 +28,6 @@ def test_the_memory_gauge_sees_temporaries():
 
 def test_extra_memory_does_not_grow_with_the_layers(glowplug, tmp_path, monkeypatch):
     monkeypatch.setattr("glowplug.bench.reload._MAX_SAMPLES", 1)
-    # As small a share of these layers as it is of real ones.
-    monkeypatch.setattr("glowplug.formats.quantizer._CHUNK_WEIGHTS", (2**13, 2**13))
     (tmp_path / "suite.toml").write_text(SUITE)
     status, out, _ = glowplug("bench", tmp_path / "suite.toml", "--json")
     assert status == 0
@@ -37,6 +35,7 @@ def test_extra_memory_does_not_grow_with_the_layers(glowplug, tmp_path, monkeypa
     assert len(results) == 12
     for one, ten in ((results[i], results[i + 3]) for i in (0, 1, 2, 6, 7, 8)):
         size = one["layer_bytes"]
-        assert one["extra_bytes"] < (5 if one["repacks"] else 0.2) * size
+        is_packed_apart = one["repacks"] and "dense" not in one["id"]
+        assert one["extra_bytes"] < (5 if is_packed_apart else 0.2) * size
         assert ten["extra_bytes"] == pytest.approx(one["extra_bytes"], abs=0.05 * size)
         assert one["peers"]["copy_"]["ratio"] > 0

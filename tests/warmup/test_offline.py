@@ -78,7 +78,9 @@ def test_each_binary_compiles_once_and_in_parallel(tmp_path, monkeypatch):
 
     def meet(recipe, target):
         names.append(recipe.key)
-        barrier.wait()
+        # The third binary has none to meet.
+        if len(names) <= 2:
+            barrier.wait()
         return real(recipe, target)
 
     monkeypatch.setattr(compiler, "_builds", {})
@@ -86,8 +88,8 @@ def test_each_binary_compiles_once_and_in_parallel(tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "_compile", meet)
     specs = [gp.GemmSpec(n, 1024, format="fp8_block") for n in (256, 512, 1024)]
     report = gp.warm_up(specs, target="sm89", max_tokens=8, jobs=2, cache_dir=tmp_path)
-    assert len(names) == len(set(names)) == report.compiled == 2
-    assert [len(unit.binaries) for unit in report.units] == [2, 2, 2]
+    assert len(names) == len(set(names)) == report.compiled == 3
+    assert [len(unit.binaries) for unit in report.units] == [3, 3, 3]
 
 
 @pytest.mark.triton_version

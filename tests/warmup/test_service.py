@@ -76,8 +76,8 @@ def test_a_call_waits_for_the_binary_that_is_under_way(gate, tmp_path):
         threading.Timer(0.2, gate.set).start()
         layer(empty(1, 1024))
         handle.wait()
-    assert sorted(events) == [("gemm", False), ("sum_splits", False)]
-    assert len(list(tmp_path.rglob("*.cubin"))) == 2
+    assert sorted(events) == [("gemm", False), ("quantize_weight", False), ("sum_splits", False)]
+    assert len(list(tmp_path.rglob("*.cubin"))) == 3
 
 
 def test_awaiting_cancelling_and_failing(gate):
@@ -91,7 +91,7 @@ def test_awaiting_cancelling_and_failing(gate):
             await handle
         assert (handle.done, handle.ready, len(gate.begun)) == (True, False, 1)
         gate.set()
-        assert (await gp.start_warm_up(SPEC, **OPTIONS)).binaries == len(gate.begun) == 2
+        assert (await gp.start_warm_up(SPEC, **OPTIONS)).binaries == len(gate.begun) == 3
         with pytest.raises(gp.WarmupError, match="mine: ZeroDivisionError"):
             await gp.start_warm_up(gp.B12xWarmupUnit("mine", 1, lambda: 1 / 0))
 
@@ -187,8 +187,8 @@ def test_two_ranks_split_the_work_and_share_every_failure(tmp_path):
         for r in range(2)
     ]
     (counts, errors), (other_counts, other_errors) = (rank.result() for rank in ranks)
-    assert (counts, other_counts) == ([[2, 2, 4], [0, 0, 4]], [[2, 2, 4], [0, 4, 4]])
-    assert all(len(list((tmp_path / str(rank)).rglob("*.cubin"))) >= 4 for rank in range(2))
+    assert (counts, other_counts) == ([[2, 3, 5], [0, 0, 5]], [[3, 2, 5], [0, 5, 5]])
+    assert all(len(list((tmp_path / str(rank)).rglob("*.cubin"))) >= 5 for rank in range(2))
     causes = (
         "mine on rank 1: RuntimeError: ZeroDivision",
         "rank 1: 'nothing'",
@@ -270,14 +270,14 @@ def fork_during_a_warmup(folder):
     if not (child := os.fork()):
         status = 1
         try:
-            status = 2 - gp.warm_up(SPEC, cache_dir=folder, **OPTIONS).binaries
+            status = 3 - gp.warm_up(SPEC, cache_dir=folder, **OPTIONS).binaries
         finally:
             os._exit(status)
     return handle.wait().binaries, os.waitpid(child, 0)[1]
 
 
 def test_a_child_that_is_forked_during_a_warmup_can_warm_too(tmp_path):
-    assert Start(fork_during_a_warmup, tmp_path).result() == [2, 0]
+    assert Start(fork_during_a_warmup, tmp_path).result() == [3, 0]
 
 
 def test_a_later_freeze_is_not_about_the_background(gate):

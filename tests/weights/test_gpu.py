@@ -5,9 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 import glowplug as gp
-from tests.support import FORMATS
+from glowplug.bench.reload import peak_extra_bytes
+from tests.support import BF16, FORMATS, uneven
 from tests.warmup.test_gpu import capture
-from tests.weights.support import PRODUCTS, Checkpoint, Model, addresses, inputs
+from tests.weights.support import PRODUCTS, Checkpoint, Model, addresses, differing, inputs
 
 pytestmark = pytest.mark.gpu
 
@@ -30,6 +31,43 @@ def test_a_graph_replays_reloaded_weights(form, tokens):
             held.add(torch.cuda.memory_allocated())
     assert len(held) == 1
     assert addresses(model) == places
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("source_device", ["cuda", "cpu"])
+def test_a_graph_replays_dense_weights_that_the_kernel_has_quantized(form, source_device):
+    old, arguments = Checkpoint(form), inputs("cuda")
+    new = Checkpoint(form, scales_like=old)
+    model = Model(old, "cuda", "triton")
+    gp.warm_up(model, max_tokens=3)
+    graph, output = capture(model, arguments)
+    source = {name: tensor.to(source_device) for name, tensor in new.dense.items()}
+    with gp.freeze():
+        assert gp.WeightManager(model).reload(source).graphs_valid
+    graph.replay()
+    fresh = Model(new, "cuda", "triton")
+    assert not differing(model, fresh)
+    assert torch.equal(output, fresh(*arguments))
+
+
+@pytest.mark.parametrize("form", [form for form in FORMATS if form != "bf16"])
+@pytest.mark.parametrize("method", ["max", "search"])
+def test_a_product_of_llama_is_quantized_in_place_with_no_temporary(form, method):
+    dense = uneven(4096, 14336, dtype=BF16).cuda()
+    expected = gp.Linear(gp.quantize(dense, form, method=method), backend="triton")
+    layer = gp.Linear(gp.quantize(dense.flip(0), form, method=method), backend="triton")
+    manager = gp.WeightManager(layer)
+    assert peak_extra_bytes(lambda: manager.reload({"weight": dense}), dense.device) < 2**20
+    assert not differing(layer, expected)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_one_bad_value_is_found_on_the_gpu(value):
+    dense = uneven(1024, 4096, dtype=BF16).cuda()
+    layer = gp.Linear(gp.quantize(dense, "fp8_block"), backend="triton")
+    dense[777, 3001] = value
+    with pytest.raises(ValueError, match="weight holds NaN or infinity"):
+        gp.WeightManager(layer).reload({"weight": dense})
 
 
 @pytest.mark.parametrize("form", ["nvfp4", "fp8_tensor"])

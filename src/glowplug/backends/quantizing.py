@@ -49,6 +49,9 @@ class WeightQuantizer:
     binaries: tuple[Binary, ...] = ()
     writes_in_place = False
 
+    def prepare(self) -> None:
+        """Compile what warmup has not. It may fail, so a reload calls this before any write."""
+
     def quantize(self, dense: DenseWeight, device: torch.device) -> QuantizedWeight:
         """Return a new weight on the layer's `device`, for the layout to pack."""
         values = dense.values.to(device)

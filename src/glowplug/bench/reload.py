@@ -30,8 +30,8 @@ PEER = "copy_"
 # The timing stops after this many samples or this many seconds, whichever comes first.
 _MAX_SAMPLES = 15
 _MAX_SECONDS = 2.0
-# The back end of the layers, and what the checkpoint holds. Each pair does more work than the one
-# before: torch only copies, Triton also repacks, and dense weights must first be quantized.
+# The back end of the layers, and what the checkpoint holds. Of quantized weights, torch only makes
+# a copy, and Triton also repacks them. Dense ones are quantized into place by a kernel.
 _SCENARIOS = (("torch", "quantized"), ("triton", "quantized"), ("triton", "dense"))
 
 
@@ -46,12 +46,15 @@ def measure_reloads(case: Case, device: torch.device, target: Target) -> Iterato
     }
     arguments = OPS[spec.op].layer_arguments(spec, quantized, random)
     for backend, source in _SCENARIOS:
-        result = Result.of("reload", case, f"{num_layers} layers, {source}, {backend}")
+        label = f"{num_layers} layers, {source}, {backend}"
+        # A kernel quantizes dense weights. With no GPU to run it, only the host's work is left.
+        host_only = device.type == "cpu" and source == "dense" and get_format(spec.format).quantized
+        result = Result.of("reload", case, f"{label}, host only" if host_only else label)
         try:
             # Without a GPU, Triton's layers exist only while launches are stubbed.
             with stubbed_launches(target) if device.type == "cpu" else nullcontext():
                 layers = [LAYERS[spec.op](**arguments, backend=backend) for _ in range(num_layers)]
-                _measure(result, layers, checkpoints[source], device)
+                _measure(result, layers, checkpoints[source], device, check=not host_only)
         except Exception as error:
             result.failure = reason(error)
         yield result
@@ -103,9 +106,14 @@ def _matrix_tensors(prefix: str, weight: QuantizedWeight) -> dict[str, Tensor]:
 
 
 def _measure(
-    result: Result, layers: list[Layer], one_layer: Mapping[str, Tensor], device: torch.device
+    result: Result,
+    layers: list[Layer],
+    one_layer: Mapping[str, Tensor],
+    device: torch.device,
+    *,
+    check: bool,
 ) -> None:
-    """Reload every layer from the tensors of `one_layer`, check them, and fill in `result`."""
+    """Reload every layer from the tensors of `one_layer`, `check` them, and fill in `result`."""
     model = nn.ModuleList(layers)
     manager = WeightManager(model)
     checkpoint = {
@@ -127,7 +135,7 @@ def _measure(
         buffer.view(-1).view(torch.uint8).zero_()
     extra_bytes = peak_extra_bytes(reload, device)
     for name, tensor in layers[-1].state_dict().items():
-        if not torch.equal(_as_bytes(tensor), _as_bytes(expected[name])):
+        if check and not torch.equal(_as_bytes(tensor), _as_bytes(expected[name])):
             raise RuntimeError(f"the reloaded {name} is not that of a new layer")
 
     result.timing, result.peers[PEER] = _time_in_turns([reload, plain_copy], device)

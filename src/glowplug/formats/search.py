@@ -1,9 +1,10 @@
 """The method "search": of a few candidates for a block's scale, take the one with the least error.
 
 Each codec lists its candidates, and the first is the scale of the method "max". The choice is
-defined down to the bit, so that it is the same on every device, and a kernel can repeat it. All
-arithmetic is in float32, rounded to nearest after each step, with subnormals and with no fused
-multiply-add. For a block of magnitudes `x`, and a candidate that multiplies codes by `m`:
+defined down to the bit, so that it is the same on every device, and a kernel can repeat it, as
+`backends/triton/kernels/weight_scales.py` does. All arithmetic is in float32, rounded to nearest
+after each step, with subnormals and with no fused multiply-add. For a block of magnitudes `x`, and
+a candidate that multiplies codes by `m`:
 
 1. `decoded = round_to_code(x / m) * m`, which is what dequantizing gives. It is zero if `m` is.
 2. `term = ((decoded - x) / unit) ** 2`, where `unit` is the largest `x`, rounded down to a normal

@@ -8,11 +8,13 @@ import torch
 from filelock import FileLock
 
 import glowplug as gp
+from glowplug.backends.quantizing import DenseWeight, Placement
 from glowplug.backends.row_layout import RowMajorLayout
 from glowplug.backends.triton.kernels.moe import SUM_ROUTES
 from glowplug.backends.triton.split_k import Tiling
 from glowplug.jit.runtime import runtime_for
 from tests.backends.triton.test_block_attention import Step
+from tests.formats.test_formats import same_bits
 from tests.support import BF16, INTERPRETING, Batch, assert_rows_close, experts, uneven, weight
 
 pytestmark = pytest.mark.kernel
@@ -131,3 +133,22 @@ def test_output_rows(device):
     arguments = x, None, None, *weights, out, out, torch.empty(4, device=device), 4, n, 128, 128, 0
     runtime_for(device).launch(binary, (1, 1, 1), *arguments)
     assert torch.equal(out[:, :128], layer(x))
+
+
+@pytest.mark.parametrize("form", ["fp8_block", "nvfp4"])
+def test_quantizing_from_far_rows_into_a_far_expert(device, form):
+    dense = uneven(3, 128, dtype=BF16).to(device)
+    quantized = gp.quantize(dense, form)
+    count = 2**32 // 128**2 + 2
+    spec = gp.MoeSpec(count, 128, 128, 1, format=form)
+    plan = gp.selection.select_on(spec, runtime_for(device), "triton").plan
+    expected = plan.layout.pack_layer({"up": quantized})
+    buffers = {
+        name: torch.empty(count, *buffer.shape, dtype=buffer.dtype, device=device)
+        for name, buffer in expected.items()
+    }
+    scale = quantized.global_scale[:1] if form == "nvfp4" else None
+    far_rows = DenseWeight(spread(dense, 2**30 + 8), form, "max", scale)
+    place, shape = Placement("up", expert=count - 1), torch.Size((count, 3, 128))
+    plan.weight_quantizer.write(far_rows, buffers, place, shape)
+    assert same_bits({name: buffer[-1] for name, buffer in buffers.items()}, expected)

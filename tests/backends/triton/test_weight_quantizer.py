@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 
 import glowplug as gp
@@ -9,9 +11,14 @@ from glowplug.backends.layout import Layout
 from glowplug.backends.quantizing import DenseWeight, Placement
 from glowplug.backends.row_layout import RowMajorLayout
 from glowplug.backends.triton import weight_quantizer as launchers
+from glowplug.backends.triton.kernels.weight_io import DenseRows
+from glowplug.backends.triton.kernels.weight_rounding import sum_by_halves
+from glowplug.backends.triton.kernels.weight_scales import sum_of_chunks
 from glowplug.backends.triton.layout import TiledLayout
 from glowplug.formats import get_format
+from glowplug.jit.binary import Kernel
 from glowplug.jit.runtime import runtime_for
+from tests.formats.search_oracle import stated_error
 from tests.formats.test_formats import same_bits
 from tests.support import BF16, FORMATS, FP16, pairwise, uneven
 from tests.weights.support import addresses, differing
@@ -23,6 +30,11 @@ METHODS = ("max", "search")
 DTYPES = (BF16, FP16, torch.float32)
 TARGETS = ("sm90", "sm120")
 ROLES = ("gate", "up", "down")
+
+
+def only(*cases):
+    """For `pairwise`: these cases run without `--full`."""
+    return lambda *case: case in cases
 
 
 def awkward(*shape, dtype=BF16):
@@ -70,24 +82,41 @@ def check_linear(dense, form, method, device, launched, activations="auto"):
 
 
 @pytest.mark.simulated
+@pytest.mark.variants
 @pytest.mark.parametrize(
-    ("form", "method", "dtype", "target"), pairwise(QUANTIZED, METHODS, DTYPES, TARGETS)
+    ("form", "method", "dtype", "target"),
+    pairwise(
+        QUANTIZED,
+        METHODS,
+        DTYPES,
+        TARGETS,
+        quick=only(
+            ("fp8_tensor", "max", FP16, "sm120"),
+            ("fp8_channel", "search", BF16, "sm90"),
+            ("fp8_block", "search", torch.float32, "sm120"),
+            ("mxfp8", "max", BF16, "sm120"),
+            ("mxfp4", "search", FP16, "sm90"),
+            ("nvfp4", "search", BF16, "sm120"),
+        ),
+    ),
 )
 def test_ragged_tiles_and_blocks_of_zeros(device, launched, form, method, dtype, target):
     is_block = form == "fp8_block"
-    dense = awkward(131 if is_block else 7, ragged_k(form, 512), dtype=dtype)
+    dense = awkward(131 if is_block else 5, ragged_k(form, 512), dtype=dtype)
     dense[:128, 128:256] = 0
     layer = check_linear(dense, form, method, device, launched)
     assert isinstance(layer.packed_layout, TiledLayout)
 
 
-@pytest.mark.parametrize(("form", "target"), pairwise(QUANTIZED, TARGETS))
+@pytest.mark.parametrize(
+    ("form", "target"), pairwise(QUANTIZED, TARGETS, quick=only(("nvfp4", "sm120")))
+)
 def test_rows_that_other_libraries_read(device, launched, form, target):
-    if (form, target) in {(each, "sm90") for each in ("mxfp8", "mxfp4", "nvfp4")}:
-        pytest.skip("Hopper keeps this format in tiles")
     dense = awkward(131, 256)
     layer = check_linear(dense, form, "max", device, launched, activations="quantized")
-    assert isinstance(layer.packed_layout, RowMajorLayout)
+    # Hopper keeps the block-scaled formats in tiles.
+    if form.startswith("fp8") or runtime_for(device).target.arch == 120:
+        assert isinstance(layer.packed_layout, RowMajorLayout)
 
 
 @pytest.mark.full
@@ -130,9 +159,36 @@ def test_quotients_beside_a_tie(device, launched, form):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("k", [8, 512, 520, 1536, 2560, 14336])
+@pytest.mark.parametrize("k", [8, 256, 264, 2560, 14336])
 def test_rows_are_searched_at_any_length(device, launched, k):
     check_linear(awkward(8, k), "fp8_channel", "search", device, launched)
+
+
+@triton.jit
+def row_error(x_ptr, out_ptr, k: tl.int32, peak: tl.float32, scale: tl.float32):
+    """One candidate's error for a row of float32."""
+    FLOAT32: tl.constexpr = 2
+    zero = tl.zeros((1,), tl.int32)
+    row = DenseRows(x_ptr, tl.full((), FLOAT32, tl.int32), zero, zero == 0, k)
+    terms = sum_of_chunks(row, 0, peak, scale, CHUNK=256, STRIDE=256, MAX_K=2**14)
+    tl.store(out_ptr, tl.sum(sum_by_halves(terms)))
+
+
+ROW_ERROR = Kernel(row_error, multiples={"k": 8}).binary(x_ptr=torch.float32, out_ptr=torch.float32)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("k", [pytest.param(200, marks=pytest.mark.full), 1288])
+def test_errors_are_added_in_the_stated_order(device, k):
+    """Another order changes only an error's last bits, and so hardly ever the winner."""
+    out = torch.empty(1, device=device)
+    for row in uneven(6, k):
+        peak = row.abs().max()
+        scale = peak / 400
+        decoded = (row / scale).to(torch.float8_e4m3fn).float() * scale
+        arguments = row.to(device), out, k, peak.item(), scale.item()
+        runtime_for(device).launch(ROW_ERROR, (1, 1, 1), *arguments)
+        assert out.item() == stated_error(decoded.numpy(), row.numpy())
 
 
 def transposed(dense):
@@ -152,20 +208,25 @@ def on_the_host(dense):
     return transposed(dense).cpu()
 
 
+VIEWS = {view.__name__: view for view in (transposed, unaligned, in_wider_rows, on_the_host)}
+
+
 @pytest.mark.parametrize(
     ("form", "view"),
-    pairwise(["nvfp4", "fp8_block"], ["transposed", "unaligned", "in_wider_rows", "on_the_host"]),
+    pairwise(["nvfp4", "fp8_block"], VIEWS, quick=lambda form, _: form == "fp8_block"),
 )
 def test_a_source_that_is_copied_in_pieces(device, launched, monkeypatch, form, view):
     monkeypatch.setattr(launchers, "_PIECE_VALUES", 128 * 32)
     dense = awkward(130, 32, dtype=torch.float32)
     layer = linear(gp.quantize(-dense, form), device)
     scramble(layer)
-    reload(layer, {"weight": globals()[view](dense.to(device))}, launched, launches=2)
+    reload(layer, {"weight": VIEWS[view](dense.to(device))}, launched, launches=2)
     assert not differing(layer, linear(gp.quantize(dense, form), device))
 
 
-@pytest.mark.parametrize(("form", "dim"), pairwise(["nvfp4", "fp8_block"], [0, 1]))
+@pytest.mark.parametrize(
+    ("form", "dim"), pairwise(["nvfp4", "fp8_block"], [0, 1], quick=only(("fp8_block", 1)))
+)
 def test_a_shard_is_read_where_it_lies(device, launched, monkeypatch, form, dim):
     monkeypatch.delattr(launchers, "_readable")
     dense = awkward(16, 128)
@@ -176,7 +237,17 @@ def test_a_shard_is_read_where_it_lies(device, launched, monkeypatch, form, dim)
 
 
 @pytest.mark.parametrize(
-    ("form", "activations", "target"), pairwise(QUANTIZED, ["a16", "quantized"], TARGETS)
+    ("form", "activations", "target"),
+    pairwise(
+        QUANTIZED,
+        ["a16", "quantized"],
+        TARGETS,
+        quick=only(
+            ("fp8_block", "a16", "sm120"),
+            ("fp8_block", "quantized", "sm90"),
+            ("fp8_tensor", "a16", "sm120"),
+        ),
+    ),
 )
 def test_the_parts_of_a_fused_layer_and_one_alone(device, launched, form, activations, target):
     def model(weights):
@@ -207,7 +278,7 @@ def test_parts_that_share_a_block_are_quantized_as_one(device, launched):
 
 
 def moe(dense, form, device):
-    input_scale = torch.tensor([0.5, 0.25]) if form == "nvfp4" else None
+    input_scale = torch.tensor([0.5, 0.25]) if form in ("nvfp4", "fp8_tensor") else None
     gate, up = gp.quantize([dense["gate"], dense["up"]], form, input_scale=input_scale)
     down = gp.quantize(dense["down"], form, input_scale=input_scale)
     weights = (weight.to(device) for weight in (gate, up, down))
@@ -219,7 +290,7 @@ def moe(dense, form, device):
     pairwise(
         QUANTIZED,
         ["stacked", "pieces", "one_by_one"],
-        quick=lambda form, source: form in ("nvfp4", "fp8_block"),
+        quick=only(("fp8_tensor", "stacked"), ("fp8_block", "pieces"), ("fp8_block", "one_by_one")),
     ),
 )
 def test_experts(device, launched, monkeypatch, form, source):
@@ -245,7 +316,7 @@ def test_experts(device, launched, monkeypatch, form, source):
 
 
 @pytest.mark.parametrize(
-    ("form", "target"), pairwise(QUANTIZED, TARGETS, quick=lambda form, _: form.endswith("fp4"))
+    ("form", "target"), pairwise(QUANTIZED, TARGETS, quick=only(("mxfp4", "sm120")))
 )
 def test_a_layout_that_the_kernel_cannot_write(device, launched, form, target):
     spec = gp.GemmSpec(6, 64, format=form)
@@ -261,8 +332,6 @@ def test_a_layout_that_the_kernel_cannot_write(device, launched, form, target):
 
 def test_a_product_of_scales_follows_the_new_weight(device):
     layout = RowMajorLayout("fp8_tensor", one_scale=True)
-    if runtime_for(device).target.arch == 90:
-        pytest.skip("only b12x has such a layout")
     dense = awkward(8, 128).to(device)
     old, new = (gp.quantize(each, "fp8_tensor", input_scale=0.3) for each in (dense / 4, dense))
     buffers = layout.pack_layer({"weight": old})

@@ -7,6 +7,8 @@ To run a new format on Triton:
 3. If no quantizer fits, write its kernel in `kernels/quantize.py`, its launcher in
    `activations.py` and its branch in `kernels/operands.py`.
 4. Add the sections `gemm.<format>` and `moe.<format>` to the variant tables.
+5. To quantize its reloads with a kernel too, give it a branch in `kernels/quantize_weight.py` and a
+   tile in `weight_quantizer.py`. Until then, torch quantizes them.
 """
 
 from dataclasses import dataclass

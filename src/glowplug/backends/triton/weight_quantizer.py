@@ -17,6 +17,7 @@ from glowplug.backends.triton.kernels.quantize_weight import QUANTIZE_WEIGHT
 from glowplug.backends.triton.layout import TiledLayout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.weight import TENSOR_FIELDS
+from glowplug.jit.guard import report_miss
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import OPS
 from glowplug.ops.base import Buffers
@@ -38,7 +39,7 @@ class _Tile(NamedTuple):
     warps: int
 
 
-# A thread stores 16 bytes of codes at a time, or more. These have not been timed on a GPU.
+# Each thread has at least 16 bytes of codes to store. These have not been timed on a GPU.
 _TILES = {
     "fp8_tensor": _Tile(rows=4, columns=512, warps=4),
     # The kernel takes one row at a time here, and reads it twice: the second time from the cache.
@@ -53,6 +54,7 @@ _TILES = {
 def weight_quantizer(spec: WeightedSpec, runtime: Runtime, layout: Layout) -> WeightQuantizer:
     """Return the quantizer for a plan that keeps its weights in `layout`."""
     if spec.format not in _TILES:
+        # The format is unquantized, or the kernel has no branch for it.
         return WeightQuantizer()
     row_lengths = [group.shape[-1] for group in OPS[spec.op].weight_groups(spec)]
     if spec.format == "fp8_channel" and any(k > MAX_SEARCHED_ROW for k in row_lengths):
@@ -68,11 +70,18 @@ class ScratchQuantizer(WeightQuantizer):
     """For a layout that the kernel cannot write. It fills new tensors, which the layout packs."""
 
     def __init__(self, runtime: Runtime, format: str) -> None:
+        self._runtime = runtime
         # With the order of this GPU's other layers, all share one binary.
         wgmma_order = runtime.target.arch == HOPPER
         self._scratch_layout = TiledLayout(format, wgmma_order, row_scales=False)
         self._scratch_launcher = _Launcher(runtime, self._scratch_layout)
         self.binaries = (self._scratch_launcher.binary,)
+
+    def prepare(self) -> None:
+        for binary in self.binaries:
+            if not self._runtime.is_ready(binary):
+                report_miss(binary.name, "a reload of dense weights")
+                self._runtime.load(binary)
 
     def quantize(self, dense: DenseWeight, device: torch.device) -> QuantizedWeight:
         shape = dense.values.shape
@@ -141,12 +150,15 @@ class _Launcher:
         stack = dense.values if dense.values.ndim == 3 else dense.values[None]
         for experts, rows in _pieces(stack.shape):
             scale = None if dense.global_scale is None else dense.global_scale[experts]
-            piece = replace(
-                dense, values=_readable(stack[experts, rows], device), global_scale=scale
+            piece = stack[experts, rows]
+            # The copy has no name, so that it is freed before the next is made.
+            self._launch(
+                replace(dense, values=_readable(piece, device), global_scale=scale),
+                packed,
+                expert + experts.start,
+                row + rows.start,
+                num_rows,
             )
-            self._launch(piece, packed, expert + experts.start, row + rows.start, num_rows)
-            # Free the copy before the next is made.
-            del piece
 
     def _launch(
         self, dense: DenseWeight, packed: Fields, expert: int, row: int, num_rows: int

@@ -7,7 +7,8 @@ A `WeightedLayer` goes through these in order:
 - `slicer.py`: finds the rows and experts of the layer that a module is for, and takes this rank's
   shard. `linear.py` and `moe.py` add fused layers and experts. `slices.py` holds the result.
 - `validation.py`: works out the layer's new spec, and whether its storage can hold the slices.
-- `assembly.py`: quantizes dense slices and puts all of them together.
+  `peaks.py` reads their largest magnitudes for it.
+- `assembly.py`: has dense slices quantized, in place if the plan can, and puts the rest together.
 
 `attention.py` stages the scales and sinks of attention, and `state.py` any other `StatefulLayer`.
 """

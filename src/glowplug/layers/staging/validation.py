@@ -57,6 +57,8 @@ class WeightedUpdate(StagedUpdate):
         if self.needs_new_storage:
             # This raises if the requested back ends refuse the new spec.
             layer.select_for_storage(self.spec, self.device)
+        elif self._dense:
+            layer.weight_quantizer().prepare()
 
     def commit(self) -> None:
         layer = self._layer

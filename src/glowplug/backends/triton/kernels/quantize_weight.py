@@ -72,13 +72,15 @@ def quantize_weight(
     row_block = tl.program_id(0) // programs_per_row
     row_blocks = tl.cdiv(rows_to_write, ROWS)
     matrix = (row_block // row_blocks).to(tl.int64)
-    rows = row_block % row_blocks * ROWS + tl.arange(0, ROWS)
+    first_row = row_block % row_blocks * ROWS
+    rows = first_row + tl.arange(0, ROWS)
 
     row_offsets = matrix * stride_matrix + rows.to(tl.int64) * stride_row
     dense = DenseRows(dense_ptr, dense_dtype, row_offsets, rows < num_rows, k)
     stored_rows = first_stored_row + matrix * padded_rows + rows
     stored = StoredRows(stored_rows, rows < rows_to_write, k_tiles, row_major != 0)
-    method = Method(search != 0, dtype_max)
+    # Padding has nothing to search for.
+    method = Method((search != 0) & (first_row < num_rows), dtype_max)
 
     if FORMAT == "fp8_block":
         tile = tl.program_id(0) % k_tiles

@@ -128,7 +128,7 @@ def _fp8_scale(
     for index in range(tl.where(method.search, CANDIDATES, 0)):
         candidate = first * (1.0 + FACTOR_STEP * index)
         if IN_MEMORY:
-            terms = _sum_of_chunks(weights, 0, peak, candidate, CHUNK, CHUNK, MAX_K)
+            terms = sum_of_chunks(weights, 0, peak, candidate, CHUNK, CHUNK, MAX_K)
         else:
             terms = error_terms(weights, peak, candidate, FP4=False)
         error = tl.sum(sum_by_halves(terms))
@@ -139,7 +139,7 @@ def _fp8_scale(
 
 
 @triton.jit
-def _sum_of_chunks(
+def sum_of_chunks(
     row: DenseRows,
     first: tl.tensor,
     peak: tl.tensor,
@@ -159,5 +159,5 @@ def _sum_of_chunks(
     else:
         total = tl.zeros((1, CHUNK), tl.float32)
         for start in range(first, tl.minimum(first + 2 * STRIDE, row.k), STRIDE):
-            total += _sum_of_chunks(row, start, peak, scale, CHUNK, 2 * STRIDE, MAX_K)
+            total += sum_of_chunks(row, start, peak, scale, CHUNK, 2 * STRIDE, MAX_K)
         return total

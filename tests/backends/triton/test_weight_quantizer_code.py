@@ -1,0 +1,112 @@
+"""The weight quantizer's binaries: their machine code, and that warmup builds them."""
+
+import re
+
+import pytest
+import torch
+
+import glowplug as gp
+from glowplug.backends.triton.weight_quantizer import MAX_SEARCHED_ROW
+from glowplug.errors import LateCompileError
+from glowplug.jit import compiler
+from glowplug.jit.runtime import offline_runtime
+from glowplug.ops.limits import Limits
+from tests.backends.triton.test_machine_code import machine_code
+from tests.backends.triton.test_weight_quantizer import DTYPES, METHODS, QUANTIZED
+from tests.support import TARGETS, pairwise
+from tests.warmup.sweep import empty
+
+pytestmark = pytest.mark.triton_version
+
+QUICK_BUILDS = {
+    ("fp8_channel", "sm90"),
+    ("mxfp4", "sm90"),
+    ("fp8_block", "sm120"),
+    ("nvfp4", "sm120"),
+}
+
+
+def quantizer_of(spec, target, backend="triton"):
+    return gp.select(spec, target, backend).plan.weight_quantizer
+
+
+def inexact_products_in_sums(ptx):
+    """Return the products that the assembler may fuse with a sum. Powers of two are harmless."""
+    products = {
+        result
+        for result, factor in re.findall(r"\bmul\.f32\s+(%\w+), %\w+, (\S+);", ptx)
+        if not (factor.startswith("0f") and int(factor[2:], 16) % 2**23 == 0)
+    }
+    sums = re.findall(r"\b(?:add|sub)\.f32\s+%\w+, (\S+), (\S+);", ptx)
+    return products & {operand for operands in sums for operand in operands}
+
+
+def test_a_product_that_may_be_fused_is_found():
+    ptx = "mul.f32 %r3, %r1, %r2; mul.f32 %r4, %r1, 0f4A800000; sub.f32 %r5, %r3, %r4;"
+    assert inexact_products_in_sums(ptx) == {"%r3"}
+
+
+@pytest.mark.parametrize(
+    ("form", "target"),
+    pairwise(QUANTIZED, TARGETS, quick=lambda *case: case in QUICK_BUILDS),
+)
+def test_machine_code(form, target):
+    (binary,) = quantizer_of(gp.GemmSpec(256, 256, format=form), target).binaries
+    build, code = machine_code(binary, target)
+    assert code.spill_bytes == 0
+    assert "STG.E.128" in code.opcodes
+    # The only narrow load is that of a shared global scale.
+    assert sum(count for width, count in code.load_bytes.items() if width < 8) <= 1
+    # The simulator and the interpreter are too exact to show these.
+    ptx = build.kernel.asm["ptx"]
+    assert not re.findall(r"\S*(?:\.ftz|\.approx|div\.full)\S*", ptx)
+    assert not inexact_products_in_sums(ptx)
+
+
+@pytest.mark.parametrize("target", ["sm90", "sm120"])
+@pytest.mark.parametrize("form", QUANTIZED)
+def test_all_layers_of_a_format_share_one_binary(form, target):
+    specs = [
+        gp.GemmSpec(4096, 14336, format=form),
+        gp.GemmSpec(7, 96, format=form, dtype=torch.float16, activations="a16"),
+        gp.MoeSpec(128, 2048, 768, 8, format=form),
+    ]
+    (binary,) = {binary for spec in specs for binary in quantizer_of(spec, target).binaries}
+    for spec in specs:
+        assert binary in gp.select(spec, target).warmup_unit(Limits(1)).compile.binaries
+
+
+def test_torch_quantizes_what_the_kernel_cannot():
+    longest = gp.GemmSpec(8, MAX_SEARCHED_ROW, format="fp8_channel")
+    too_long = gp.GemmSpec(8, MAX_SEARCHED_ROW + 128, format="fp8_channel")
+    assert quantizer_of(longest, "sm90").writes_in_place
+    assert not quantizer_of(too_long, "sm90").binaries
+    assert not quantizer_of(longest, "sm90", "torch").binaries
+
+
+def test_a_dense_reload_compiles_only_without_warmup(monkeypatch, launched):
+    def reload_in_every_way():
+        for method in METHODS:
+            weight = gp.quantize(empty(200, 1024), "nvfp4", method=method)
+            manager = gp.WeightManager(gp.Linear(weight))
+            for dtype in DTYPES:
+                for source in (
+                    empty(200, 1024, dtype=dtype),
+                    empty(1024, 200, dtype=dtype).T,
+                    torch.ones(200, 1024, dtype=dtype),
+                ):
+                    manager.reload({"weight": source})
+
+    with gp.offline("sm120") as target:
+        monkeypatch.setattr(compiler, "_builds", {})
+        monkeypatch.setattr(offline_runtime(target), "_launchers", {})
+        # A `ReloadError` would mean that it came after the first write.
+        with gp.freeze(), pytest.raises(LateCompileError, match="quantize_weight"):
+            reload_in_every_way()
+
+        # A spec has neither weights nor a method.
+        gp.warm_up(gp.GemmSpec(200, 1024, format="nvfp4"), max_tokens=1)
+        launched.clear()
+        with gp.freeze() as frozen:
+            reload_in_every_way()
+    assert (len(launched), frozen.misses) == (18, [])
