@@ -1,5 +1,7 @@
 """A dense reload on the kernel leaves the bytes of a new layer that `gp.quantize` has filled."""
 
+from itertools import product
+
 import pytest
 import torch
 import triton
@@ -81,24 +83,24 @@ def check_linear(dense, form, method, device, launched, activations="auto"):
     return layer
 
 
-@pytest.mark.simulated
+SIMULATED = {
+    ("fp8_tensor", "max", FP16, "sm120"),
+    ("fp8_channel", "search", BF16, "sm90"),
+    ("fp8_block", "max", torch.float32, "sm120"),
+    ("mxfp8", "max", BF16, "sm120"),
+    ("mxfp4", "search", FP16, "sm90"),
+    ("nvfp4", "search", BF16, "sm120"),
+}
+
+
 @pytest.mark.variants
 @pytest.mark.parametrize(
     ("form", "method", "dtype", "target"),
-    pairwise(
-        QUANTIZED,
-        METHODS,
-        DTYPES,
-        TARGETS,
-        quick=only(
-            ("fp8_tensor", "max", FP16, "sm120"),
-            ("fp8_channel", "search", BF16, "sm90"),
-            ("fp8_block", "search", torch.float32, "sm120"),
-            ("mxfp8", "max", BF16, "sm120"),
-            ("mxfp4", "search", FP16, "sm90"),
-            ("nvfp4", "search", BF16, "sm120"),
-        ),
-    ),
+    [
+        pytest.param(*case, marks=pytest.mark.simulated if case in SIMULATED else pytest.mark.full)
+        for case in product(QUANTIZED, METHODS, DTYPES, TARGETS)
+    ],
+    ids=str,
 )
 def test_ragged_tiles_and_blocks_of_zeros(device, launched, form, method, dtype, target):
     is_block = form == "fp8_block"
