@@ -32,7 +32,7 @@ def test_the_warmup_suite_and_its_budget(glowplug, tmp_path, peer):
     status, out, _ = glowplug("bench", tmp_path / "suite.toml", "--json", *peer)
     cold, cached = json.loads(out)["results"]
     assert status == 0
-    assert (cold["compiled"], cached["compiled"], cached["cached"]) == (1, 0, 1)
+    assert (cold["compiled"], cached["compiled"], cached["cached"]) == (2, 0, 2)
     assert ("ratio" in cold["peers"]["vLLM Triton"]) == bool(peer)
     report = json.loads(glowplug("bench", "warmup", "--json", "--budget", 0.5)[1])
     assert report["results"] == []

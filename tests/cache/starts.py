@@ -14,10 +14,9 @@ _CONTEXT.set_forkserver_preload([__name__, "triton.compiler"])
 
 
 def warm(folder, **options):
-    """Two small binaries."""
-    report = gp.warm_up(
-        SPEC, **{"target": "sm120", "max_tokens": 1, "cache_dir": folder, **options}
-    )
+    """Two small binaries. A quantized layer would have a third, for reloads."""
+    defaults = {"target": "sm120", "backend": "triton", "max_tokens": 1, "cache_dir": folder}
+    report = gp.warm_up(gp.GemmSpec(128, 1024), **defaults | options)
     return [report.compiled, report.cached]
 
 

@@ -1,4 +1,4 @@
-"""A reload refuses values that would poison a layer, and reads the source only once for that."""
+"""A reload refuses values that would poison a layer, and makes no copy of a weight to find them."""
 
 import pytest
 import torch

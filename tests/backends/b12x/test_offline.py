@@ -94,7 +94,7 @@ def test_a_cache_built_offline_serves_another_process(glowplug, own_cache, monke
     cold, err = warm(own_cache)
     objects = list(own_cache.glob("b12x/*/*.o"))
     assert "only cards with 48 SMs" in err
-    assert cold["compiled"] == cold["binaries"] == len(objects) + 1 > 1
+    assert cold["compiled"] == cold["binaries"] == len(objects) + 2 > 2
     assert all(b"sm_121a" in path.read_bytes() for path in objects)
     assert "B12X_COMPILE_CACHE_DIR" not in os.environ
 

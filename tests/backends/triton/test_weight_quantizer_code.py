@@ -13,6 +13,7 @@ from glowplug.jit.runtime import offline_runtime
 from glowplug.ops.limits import Limits
 from tests.backends.triton.test_machine_code import machine_code
 from tests.backends.triton.test_weight_quantizer import DTYPES, METHODS, QUANTIZED
+from tests.simulator.compiling import ptx_for
 from tests.support import TARGETS, pairwise
 from tests.warmup.sweep import empty
 
@@ -52,13 +53,13 @@ def test_a_product_that_may_be_fused_is_found():
 )
 def test_machine_code(form, target):
     (binary,) = quantizer_of(gp.GemmSpec(256, 256, format=form), target).binaries
-    build, code = machine_code(binary, target)
+    _, code = machine_code(binary, target)
     assert code.spill_bytes == 0
     assert "STG.E.128" in code.opcodes
     # The only narrow load is that of a shared global scale.
     assert sum(count for width, count in code.load_bytes.items() if width < 8) <= 1
     # The simulator and the interpreter are too exact to show these.
-    ptx = build.kernel.asm["ptx"]
+    ptx = ptx_for(binary, gp.Target.parse(target)).text
     assert not re.findall(r"\S*(?:\.ftz|\.approx|div\.full)\S*", ptx)
     assert not inexact_products_in_sums(ptx)
 
