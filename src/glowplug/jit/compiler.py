@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from traceback import format_exception
 from typing import Any
@@ -233,6 +234,9 @@ def _read(recipe: Recipe, entry: Entry, start: float) -> Build | None:
 
 def _compile(recipe: Recipe, target: Target) -> Build:
     start = time.perf_counter()
+    # Triton would import this during the first compile. A child that was forked just then would
+    # wait forever for the module's lock.
+    import_module("triton.compiler.code_generator")
     with uncached() as folder:
         if stages.needs_triton_compile():
             kernel = _triton_compile(recipe, target)
