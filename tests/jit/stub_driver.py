@@ -104,6 +104,7 @@ def main():
     with gp.freeze():
         for sequences in ([(1, 900)], [(7, 900)], [(20, 20), (1, 5)], [(100, 100)]):
             block(*block_inputs(sequences))
+        gp.WeightManager(block).reload({"linear.weight": torch.randn(512, 512)}, partial=True)
         assert not any(attributes)
         check_dependent_launch(gpu, attributes)
         profiled = []
