@@ -32,19 +32,45 @@ def quantizer_of(spec, target, backend="triton"):
 
 
 def inexact_products_in_sums(ptx):
-    """Return the products that the assembler may fuse with a sum. Powers of two are harmless."""
-    products = {
-        result
-        for result, factor in re.findall(r"\bmul\.f32\s+(%\w+), %\w+, (\S+);", ptx)
-        if not (factor.startswith("0f") and int(factor[2:], 16) % 2**23 == 0)
-    }
-    sums = re.findall(r"\b(?:add|sub)\.f32\s+%\w+, (\S+), (\S+);", ptx)
-    return products & {operand for operands in sums for operand in operands}
+    """Return the products that the assembler may fuse with a sum. Powers of two are harmless.
+
+    From SM100 on, most arithmetic is on pairs of floats, which `mov` packs and unpacks.
+    """
+    literals = re.findall(r"\b0f[0-9A-F]{8}\b", ptx)
+    powers_of_two = {each for each in literals if int(each[2:], 16) % 2**23 == 0}
+    products, found = set(), set()
+    instruction = r"\b(mov\.b32|mov\.b64|(?:mul|add|sub)\.f32(?:x2)?)\s+(\{.*?\}|%\w+), (.*?);"
+    for opcode, results, operands in re.findall(instruction, ptx):
+        results, operands = (set(re.findall(r"%?\w+", each)) for each in (results, operands))
+        if opcode.startswith("mov"):
+            if operands <= powers_of_two:
+                powers_of_two |= results
+            if operands & products:
+                products |= results
+        elif opcode.startswith("mul"):
+            if not operands & powers_of_two:
+                products |= results
+        else:
+            found |= operands & products
+    return found
 
 
-def test_a_product_that_may_be_fused_is_found():
-    ptx = "mul.f32 %r3, %r1, %r2; mul.f32 %r4, %r1, 0f4A800000; sub.f32 %r5, %r3, %r4;"
-    assert inexact_products_in_sums(ptx) == {"%r3"}
+@pytest.mark.parametrize(
+    ("ptx", "expected"),
+    [
+        ("mul.f32 %r3, %r1, %r2; mul.f32 %r4, %r1, 0f4A800000; sub.f32 %r5, %r3, %r4;", {"%r3"}),
+        ("mul.f32x2 %rd3, %rd1, %rd2; add.f32x2 %rd4, %rd3, %rd1;", {"%rd3"}),
+        ("mul.f32x2 %rd3, %rd1, %rd2; mov.b64 {%r1, _}, %rd3; add.f32 %r3, %r1, %r2;", {"%r1"}),
+        (
+            "mov.b32 %r1, 0f4A800000; mov.b64 %rd2, {%r1, %r1}; "
+            "mul.f32x2 %rd3, %rd1, %rd2; add.f32x2 %rd4, %rd3, %rd1;",
+            set(),
+        ),
+    ],
+    ids=["single", "pair", "unpacked", "power of two"],
+)
+def test_a_product_that_may_be_fused_is_found(ptx, expected):
+    assert inexact_products_in_sums(ptx) == expected
 
 
 @pytest.mark.parametrize(
