@@ -69,6 +69,8 @@ def test_peaks_of_stacks_matrices_and_vectors():
         [matrix.abs().max().item()],
         [vector.abs().max().item()],
     ]
+    (repeated,) = matrix_peaks([stack[:1].expand(3, 5, 16)])
+    assert repeated.tolist() == [peaks[0][0]] * 3
 
 
 @pytest.mark.parametrize("form", ["fp8_block", "nvfp4"])
@@ -89,3 +91,22 @@ def test_torch_neither_copies_a_weight_nor_packs_one(form):
         with Results():
             manager.reload({"weight": dense})
     assert max(sizes, default=0) <= 1
+
+
+@pytest.mark.parametrize("form", ["bf16", "nvfp4"])
+def test_a_stand_in_is_checked_as_the_one_number_that_it_is(form):
+    """Sharded trainers, groups and streams validate such tensors in place of whole matrices."""
+    sizes = []
+
+    class Reductions(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket.__name__ in ("amax", "amin", "aminmax"):
+                sizes.append(args[0].numel())
+            return function(*args, **(kwargs or {}))
+
+    model = nn.Sequential(nn.Embedding(8, 32), gp.Linear(gp.quantize(uneven(8, 32), form)))
+    for name in "0.weight", "1.weight":
+        source = {name: torch.tensor(torch.nan).expand(8, 32)}
+        with Reductions(), pytest.raises(ValueError, match="holds NaN"):
+            gp.WeightManager(model).reload(source, partial=True)
+    assert set(sizes) == {1}

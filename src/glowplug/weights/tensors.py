@@ -11,6 +11,7 @@ from glowplug._util.modules import is_dtensor
 from glowplug.checkpoints.sources import SOURCE_FLOATS, check_castable
 from glowplug.checkpoints.suffixes import GPT_OSS_VALUES
 from glowplug.formats import QuantizedWeight
+from glowplug.layers.staging.peaks import without_repeats
 from glowplug.layers.storage import CheckpointModule, LoadOptions, StagedUpdate, leaf_of, parent_of
 from glowplug.weights.dequantizing import dequantize_into, read_quantized
 from glowplug.weights.expert_stacks import StackLayout
@@ -49,7 +50,7 @@ def _check_finite(name: str, values: Tensor, target: Tensor) -> None:
     """Refuse NaN, and infinity too unless the target has some already, as a mask does."""
     if values.dtype not in SOURCE_FLOATS or values.is_meta or values.numel() == 0:
         return
-    extremes = torch.stack(values.aminmax()).cpu()
+    extremes = torch.stack(without_repeats(values).aminmax()).cpu()
     if extremes.to(target.dtype).isfinite().all():
         return
     if not extremes.isnan().any() and not target.is_meta and target.isinf().any():

@@ -30,13 +30,26 @@ def matrix_peaks(tensors: Sequence[Tensor]) -> list[Peaks]:
 
 
 def _peaks_on_device(tensor: Tensor) -> Tensor:
-    """Unlike `abs`, neither of these makes a copy of the tensor."""
-    tensor = tensor.detach()
+    """Reduce each matrix or vector to its largest magnitude, without the copy that `abs` makes."""
+    values = without_repeats(tensor.detach())
     dims = (-2, -1) if tensor.ndim > 1 else (-1,)
     if tensor.is_cpu:
-        # There, the norm takes about ten times as long as these two passes.
-        return torch.maximum(tensor.amax(dims), -tensor.amin(dims))
-    return torch.linalg.vector_norm(tensor, torch.inf, dims)
+        # On a CPU, the norm takes about ten times as long as these two passes.
+        peaks = torch.maximum(values.amax(dims), -values.amin(dims))
+    else:
+        peaks = torch.linalg.vector_norm(values, torch.inf, dims)
+    return peaks.expand(tensor.shape[:-2])
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """Return a view in which each expanded dimension has size 1.
+
+    Validation often gets one expanded number in place of a matrix: see `Source.read`. On a CPU,
+    reducing all of that takes many times as long as reducing the real matrix.
+    """
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())]
 
 
 def check_finite(name: str, peaks: Peaks, dtype: torch.dtype | None = None) -> None:
