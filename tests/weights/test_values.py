@@ -52,6 +52,19 @@ def test_a_value_that_overflows_the_layers_dtype_is_refused(name, dtype):
     assert not differing(model, before)
 
 
+def test_a_bias_that_masks_outputs_may_get_more_infinity():
+    bias = torch.tensor([-torch.inf, 0, 0, 0], dtype=BF16)
+    layer = gp.Linear(gp.quantize(uneven(4, 32), "fp8_block"), bias)
+    manager = gp.WeightManager(layer)
+    manager.reload(layer.state_dict())
+    gp.sleep(layer, keep_weights=False)
+    gp.wake(layer)
+    manager.reload({"weight": uneven(4, 32), "bias": bias.flip(0)})
+    assert torch.equal(layer.bias, bias.flip(0))
+    with pytest.raises(ValueError, match="bias of weight holds NaN"):
+        manager.reload({"bias": bias * 0}, partial=True)
+
+
 def test_a_first_load_takes_unquantized_values_as_they_are():
     model = half_layer("meta")
     source = {"proj.weight": torch.full((8, 32), 1e6), "proj.bias": torch.full((8,), torch.nan)}

@@ -121,25 +121,36 @@ class WeightedUpdate(StagedUpdate):
 
         A reload also checks what it stores unquantized. A first load takes a checkpoint as it is.
         """
-        to_quantize = [(each.name, each.weight.values) for each in self._dense]
-        to_cast = self._unquantized_tensors() if self._is_reload else []
-        peaks = matrix_peaks([tensor for _, tensor in (*to_quantize, *to_cast)])
-        dense_peaks, cast_peaks = peaks[: len(to_quantize)], peaks[len(to_quantize) :]
-        for (name, _), peak in zip(to_quantize, dense_peaks, strict=True):
-            check_finite(name, peak)
-        for (name, _), peak in zip(to_cast, cast_peaks, strict=True):
-            check_finite(name, peak, self.spec.dtype)
-        return dense_peaks
+        checked = self._slices_to_check()
+        with_bias = self._slices.having("bias") if self._is_reload else []
+        tensors = [each.weight.values for each in checked]
+        tensors += [each.data.bias for each in with_bias if each.data.bias is not None]
+        peaks = matrix_peaks(tensors)
+        weight_peaks, bias_peaks = peaks[: len(checked)], peaks[len(checked) :]
 
-    def _unquantized_tensors(self) -> list[tuple[str, Tensor]]:
-        """Return the tensors that the layer stores in its own dtype, with their names."""
-        tensors = []
-        if not get_format(self.spec.format).quantized:
-            tensors += [(each.name, each.weight.values) for each in self._slices.having("values")]
-        for weight_slice in self._slices:
-            if weight_slice.data.bias is not None:
-                tensors.append((f"the bias of {weight_slice.name}", weight_slice.data.bias))
-        return tensors
+        # A weight that is quantized is never cast to the layer's dtype.
+        weight_dtype = None if self._dense else self.spec.dtype
+        for weight_slice, peak in zip(checked, weight_peaks, strict=True):
+            check_finite(weight_slice.name, peak, weight_dtype)
+        for weight_slice, peak in zip(with_bias, bias_peaks, strict=True):
+            self._check_bias_values(weight_slice, peak)
+        return weight_peaks if self._dense else []
+
+    def _slices_to_check(self) -> list[WeightSlice]:
+        """Return the slices whose values must be finite."""
+        if self._is_reload and not get_format(self.spec.format).quantized:
+            return self._slices.having("values")
+        return self._dense
+
+    def _check_bias_values(self, weight_slice: WeightSlice, peaks: Peaks) -> None:
+        """Refuse NaN, and infinity too unless the layer's bias has some already, as a mask does."""
+        try:
+            check_finite(f"the bias of {weight_slice.name}", peaks, self.spec.dtype)
+        except ValueError:
+            old_bias = self._layer.get_buffer(self._layer.bias_name(weight_slice.role))
+            is_mask = not old_bias.is_meta and old_bias.isinf().any()
+            if np.isnan(peaks).any() or not is_mask:
+                raise
 
     # Biases
 
