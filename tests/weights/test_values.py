@@ -30,6 +30,15 @@ def test_one_bad_value_is_refused_by_name(form, name, value):
     assert not differing(model, before)
 
 
+@pytest.mark.parametrize(("name", "shown"), [("weight_values", ""), ("bias", "the bias of ")])
+def test_the_state_dict_of_a_bare_layer_is_named_too(name, shown):
+    layer = gp.Linear(uneven(8, 32, dtype=BF16), torch.randn(8))
+    state = layer.state_dict()
+    state[name] = state[name] * torch.nan
+    with pytest.raises(ValueError, match=f"^{shown}the layer holds NaN"):
+        gp.WeightManager(layer).reload(state)
+
+
 def half_layer(device="cpu"):
     weight, bias = uneven(8, 32, dtype=FP16), torch.randn(8, dtype=FP16)
     return nn.ModuleDict({"proj": gp.Linear(weight.to(device), bias.to(device), dtype=FP16)})

@@ -131,7 +131,7 @@ class WeightedUpdate(StagedUpdate):
         # A weight that is quantized is never cast to the layer's dtype.
         weight_dtype = None if self._dense else self.spec.dtype
         for weight_slice, peak in zip(checked, weight_peaks, strict=True):
-            check_finite(weight_slice.name, peak, weight_dtype)
+            check_finite(_name_of(weight_slice), peak, weight_dtype)
         for weight_slice, peak in zip(with_bias, bias_peaks, strict=True):
             self._check_bias_values(weight_slice, peak)
         return weight_peaks if self._dense else []
@@ -145,7 +145,7 @@ class WeightedUpdate(StagedUpdate):
     def _check_bias_values(self, weight_slice: WeightSlice, peaks: Peaks) -> None:
         """Refuse NaN, and infinity too unless the layer's bias has some already, as a mask does."""
         try:
-            check_finite(f"the bias of {weight_slice.name}", peaks, self.spec.dtype)
+            check_finite(f"the bias of {_name_of(weight_slice)}", peaks, self.spec.dtype)
         except ValueError:
             old_bias = self._layer.get_buffer(self._layer.bias_name(weight_slice.role))
             is_mask = not old_bias.is_meta and old_bias.isinf().any()
@@ -389,3 +389,8 @@ class WeightedUpdate(StagedUpdate):
         if self._slices.having("global_scale"):
             return False
         return all((new <= old_scales[group]).all() for group, new in self._global_scales.items())
+
+
+def _name_of(weight_slice: WeightSlice) -> str:
+    """The state dict of a layer that is the whole model has no prefix to name it by."""
+    return weight_slice.name or "the layer"
