@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import glowplug as gp
 from glowplug.backends.layout import Layout
@@ -330,6 +331,18 @@ def test_a_layout_that_the_kernel_cannot_write(device, launched, form, target):
     weight = quantizer.quantize(DenseWeight(dense, form, "search", scale), device)
     assert tuple(launched) == quantizer.binaries
     assert same_bits(weight.tensors(), expected.tensors())
+
+
+@pytest.mark.parametrize(
+    "disguise", [AsyncCollectiveTensor, lambda x: torch._neg_view(-x)], ids=["wrapper", "negated"]
+)
+def test_a_source_whose_values_are_not_at_its_address(device, disguise):
+    """Gathering a DTensor may give a subclass that wraps another tensor, and has address zero."""
+    spec = gp.GemmSpec(8, 128, format="fp8_block")
+    quantizer = launchers.weight_quantizer(spec, runtime_for(device), Layout())
+    dense = awkward(8, 128).to(device)
+    weight = quantizer.quantize(DenseWeight(disguise(dense), "fp8_block", "max", None), device)
+    assert same_bits(weight.tensors(), gp.quantize(dense, "fp8_block").tensors())
 
 
 def test_a_product_of_scales_follows_the_new_weight(device):

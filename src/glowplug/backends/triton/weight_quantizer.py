@@ -205,7 +205,11 @@ def _pieces(shape: torch.Size) -> Iterator[tuple[slice, slice]]:
 
 
 def _is_readable(values: Tensor) -> bool:
-    """The kernel takes `VECTOR` values at a time, also in float32, where that is 32 bytes."""
+    """Whether the kernel can read a tensor where it lies."""
+    # Only torch can read these. A subclass that wraps another tensor has the address zero.
+    if type(values).__torch_dispatch__ is not Tensor.__torch_dispatch__ or values.is_neg():
+        return False
+    # The kernel takes `VECTOR` values at a time, also in float32, where that is 32 bytes.
     *outer_strides, _ = values.stride()
     sizes = values.shape[-1], *outer_strides
     return is_aligned(values) and all(size % VECTOR == 0 for size in sizes)
