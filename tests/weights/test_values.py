@@ -82,6 +82,25 @@ def test_a_first_load_takes_unquantized_values_as_they_are():
     assert model["proj"].weight_values.isinf().all()
 
 
+def test_autocast_to_another_dtype_than_the_sources():
+    """On a CPU, it makes `cat` and `stack` refuse the other 16-bit dtype."""
+    shared_block = gp.Linear(gp.quantize(uneven(16, 32), "fp8_block"), torch.randn(16))
+    model = nn.ModuleDict({"norm": nn.RMSNorm(32, dtype=FP16), "gate_up_proj": shared_block})
+    source = {"norm.weight": torch.randn(32, dtype=FP16)}
+    for part in "gate_proj", "up_proj":
+        source[f"{part}.weight"] = uneven(8, 32, dtype=FP16)
+        source[f"{part}.bias"] = torch.randn(8, dtype=FP16)
+    manager = gp.WeightManager(model)
+    with torch.autocast("cpu", BF16):
+        manager.reload(source)
+        expected = contents(model)
+        gp.sleep(model, keep_weights=False)
+        gp.wake(model)
+        with manager.updating() as update:
+            update.add(source)
+    assert not differing(model, expected)
+
+
 def test_peaks_of_stacks_matrices_and_vectors():
     stack, matrix, vector = uneven(3, 5, 16, dtype=BF16), uneven(16, 7).T, -torch.rand(4).double()
     peaks = matrix_peaks([stack, matrix.to("meta"), matrix, vector])

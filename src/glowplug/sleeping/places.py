@@ -11,6 +11,7 @@ from glowplug.checkpoints.sources import SOURCE_FLOATS
 from glowplug.layers.storage import join_names
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.weights.names import DEFAULT_FUSED_NAMES, NameIndex
+from glowplug.weights.targets import without_cpu_autocast
 
 # The bulk of a packed weight. A layer's other buffers are small, and a reload may keep some of
 # them: input scales, an expert map, the zeros for a fused part that has no bias.
@@ -79,6 +80,7 @@ def ids_of_reloaded_tensors(model: nn.Module) -> set[int]:
     return set(map(id, tensors))
 
 
+@without_cpu_autocast()
 def _holds_infinity(tensor: Tensor) -> bool:
     if tensor.dtype not in SOURCE_FLOATS or tensor.is_meta:
         return False

@@ -1,6 +1,7 @@
 """Stage one target of a reload, be it a layer or a plain tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -15,6 +16,13 @@ from glowplug.weights.expert_stacks import StackLayout, join_experts
 from glowplug.weights.names import TIED_TABLE, Destination, NameIndex, Target
 from glowplug.weights.report import ReloadReport
 from glowplug.weights.tensors import TensorStager
+
+
+@contextmanager
+def without_cpu_autocast() -> Iterator[None]:
+    """Under autocast on a CPU, `torch.cat` and `torch.stack` refuse the other 16-bit dtype."""
+    with torch.autocast("cpu", enabled=False):
+        yield
 
 
 class TargetStager:
@@ -32,6 +40,7 @@ class TargetStager:
         self._may_replace = may_replace
         self._tensor_stager = TensorStager(options)
 
+    @without_cpu_autocast()
     def stage(
         self,
         path: str,
@@ -75,6 +84,7 @@ class TargetStager:
         _check_meta_devices(target_name, update.device, tensors)
         return update
 
+    @without_cpu_autocast()
     def commit(self, path: str, update: StagedUpdate) -> None:
         """Write a staged update."""
         target = self.index.targets[path]
