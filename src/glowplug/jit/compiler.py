@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from traceback import format_exception
 from typing import Any
@@ -240,7 +241,7 @@ def _compile(recipe: Recipe, target: Target) -> Build:
     start = time.perf_counter()
     with _setup_lock:
         # Triton imports this at its first compile, where a fork could catch it halfway.
-        import triton.compiler.code_generator  # noqa: F401
+        import_module("triton.compiler.code_generator")
     with uncached() as folder:
         if stages.needs_triton_compile():
             kernel = _triton_compile(recipe, target)
