@@ -38,4 +38,5 @@ def test_extra_memory_does_not_grow_with_the_layers(glowplug, tmp_path, monkeypa
         is_packed_apart = one["repacks"] and "dense" not in one["id"]
         assert one["extra_bytes"] < (5 if is_packed_apart else 0.2) * size
         assert ten["extra_bytes"] == pytest.approx(one["extra_bytes"], abs=0.05 * size)
+        assert one["host_only"] == ("dense" in one["id"])
         assert one["peers"]["copy_"]["ratio"] > 0

@@ -49,7 +49,8 @@ def measure_reloads(case: Case, device: torch.device, target: Target) -> Iterato
         label = f"{num_layers} layers, {source}, {backend}"
         # A kernel quantizes dense weights. With no GPU to run it, only the host's work is left.
         host_only = device.type == "cpu" and source == "dense" and get_format(spec.format).quantized
-        result = Result.of("reload", case, f"{label}, host only" if host_only else label)
+        result = Result.of("reload", case, label)
+        result.facts["host_only"] = host_only
         try:
             # Without a GPU, Triton's layers exist only while launches are stubbed.
             with stubbed_launches(target) if device.type == "cpu" else nullcontext():

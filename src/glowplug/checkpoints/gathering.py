@@ -104,9 +104,10 @@ def _largest_magnitude(dtensor: Any) -> Tensor:
     shard, mesh = dtensor.to_local(), dtensor.device_mesh
     if shard.numel() == 0:
         shard = shard.new_zeros(1)
-    peak = torch.stack(shard.aminmax()).abs().max()
+    smallest, largest = shard.aminmax()
+    peak = torch.maximum(largest, -smallest).double()
     # A maximum over ranks may lose NaN, so that travels as a flag.
-    summary = torch.stack([peak, peak.isnan()]).to(mesh.device_type, torch.float64)
+    summary = torch.stack([peak, peak.isnan().double()]).to(mesh.device_type)
     for dim in range(mesh.ndim):
         dist.all_reduce(summary, dist.ReduceOp.MAX, mesh.get_group(dim))
     peak, has_nan = summary

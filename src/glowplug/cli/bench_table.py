@@ -92,7 +92,8 @@ def _result_row(result: Result, peers: Sequence[str]) -> list[str]:
     if timing is None:
         return [result.layer, result.size, f"FAILED: {result.failure}"]
     spread = (timing.high_us - timing.low_us) / timing.time_us
-    row = [result.layer, result.size, format_duration(timing.time_us), f"{spread:.0%}"]
+    size = f"{result.size}, host only" if result.facts.get("host_only") else result.size
+    row = [result.layer, size, format_duration(timing.time_us), f"{spread:.0%}"]
     if result.measure in _EXTRA_COLUMNS:
         row.append(_extra_cell(result))
     if result.measure == "device":

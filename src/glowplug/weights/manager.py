@@ -176,12 +176,7 @@ class WeightManager:
     def updating(self, *, partial: bool = False, src: int = 0) -> Iterator[WeightUpdate]:
         """Make one reload of tensors that arrive in any order and in any buckets.
 
-        ```python
-        with manager.updating() as update:
-            for bucket in buckets:
-                update.add(bucket)
-        ```
-
+        Use it as `with manager.updating() as update:`, and call `update.add(bucket)` for each one.
         Each layer is written as soon as its tensors are there, so a failure cannot be undone. The
         model refuses calls during the block.
 
