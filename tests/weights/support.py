@@ -128,7 +128,8 @@ def differing(model, other):
 
 def through_one_buffer(pairs):
     """Give each tensor in the same memory, and spoil it before the next, as a sender may."""
-    buffer = torch.empty(max((t.nbytes for _, t in pairs), default=0), dtype=torch.uint8)
+    size = max((tensor.nbytes for _, tensor in pairs), default=0)
+    buffer = torch.empty(size, dtype=torch.uint8, device=pairs[0][1].device if pairs else "cpu")
     for name, tensor in pairs:
         view = buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         yield name, view.copy_(tensor)

@@ -1,5 +1,7 @@
 """Reloads under captured graphs, on a real GPU."""
 
+import random
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -8,7 +10,7 @@ import glowplug as gp
 from glowplug.bench.reload import peak_extra_bytes
 from tests.support import BF16, FORMATS, uneven
 from tests.warmup.test_gpu import capture
-from tests.weights.support import PRODUCTS, Checkpoint, Model, addresses, differing, inputs
+from tests.weights.support import PRODUCTS, Checkpoint, Model, addresses, differing, inputs, stream
 
 pytestmark = pytest.mark.gpu
 
@@ -44,6 +46,24 @@ def test_a_graph_replays_dense_weights_that_the_kernel_has_quantized(form, sourc
     source = {name: tensor.to(source_device) for name, tensor in new.dense.items()}
     with gp.freeze():
         assert gp.WeightManager(model).reload(source).graphs_valid
+    graph.replay()
+    fresh = Model(new, "cuda", "triton")
+    assert not differing(model, fresh)
+    assert torch.equal(output, fresh(*arguments))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("is_dense", [True, False])
+def test_a_graph_replays_a_stream_whose_tensors_have_waited_on_the_host(form, is_dense):
+    old, arguments = Checkpoint(form), inputs("cuda")
+    new = Checkpoint(form, scales_like=old if is_dense else None)
+    model = Model(old, "cuda", "triton")
+    gp.warm_up(model, max_tokens=3)
+    graph, output = capture(model, arguments)
+    tensors = new.dense if is_dense else new.tensors()
+    source = {name: tensor.cuda() for name, tensor in tensors.items()}
+    with gp.freeze():
+        stream(gp.WeightManager(model), source, random.Random(0))
     graph.replay()
     fresh = Model(new, "cuda", "triton")
     assert not differing(model, fresh)
