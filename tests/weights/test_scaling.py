@@ -3,6 +3,7 @@
 `scripts/read_time.py` measures the time. These tests count, so a busy machine cannot fail them.
 """
 
+import ctypes
 import gc
 import os
 import sys
@@ -99,9 +100,9 @@ def test_each_header_is_parsed_once_and_quantized_values_are_read_once(
     case = replace(CASES["layers"], tensors_per_file=tensors_per_file)
     read_time.write_checkpoint(tmp_path, case)
     parsed, reads = [], Counter()
-    safe_open, read = safetensors_file.safe_open, safetensors_file.SafetensorsFile.read
+    parse, read = safetensors_file.parse_header, safetensors_file.SafetensorsFile.read
     monkeypatch.setattr(
-        safetensors_file, "safe_open", lambda *given: parsed.append(given) or safe_open(*given)
+        safetensors_file, "parse_header", lambda *given: parsed.append(given) or parse(*given)
     )
     monkeypatch.setattr(
         safetensors_file.SafetensorsFile,
@@ -142,6 +143,8 @@ def test_peak_memory_is_near_one_layer(tmp_path):
         gp.Linear(gp.QuantizedWeight("fp8_channel", values.clone(), global_scale=torch.ones(4096)))
         for _ in range(8)
     )
+    # Memory that earlier tests have freed could hold the layer, and the process would not grow.
+    ctypes.CDLL(None).malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:

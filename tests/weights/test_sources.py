@@ -1,10 +1,12 @@
 """Files, folders and every exporter's names."""
 
 import json
+import random
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -111,21 +113,44 @@ def test_a_file_that_is_rewritten_midway_is_noticed(tmp_path, monkeypatch):
         gp.WeightManager(model).reload(file)
 
 
-def test_a_file_that_is_truncated_as_its_header_is_parsed_cannot_end_the_process(
-    tmp_path, monkeypatch
-):
-    """The library maps what it opens, and a mapped file that shrinks gives SIGBUS."""
-    file, safe_open = tmp_path / "w.safetensors", safetensors_file.safe_open
+def test_a_file_that_is_truncated_as_its_header_is_parsed_gives_an_error(tmp_path, monkeypatch):
+    """A mapped file that shrinks would give SIGBUS."""
+    file, parse = tmp_path / "w.safetensors", safetensors_file.parse_header
     save_file(Checkpoint("bf16").tensors(), file)
 
-    def truncate_and_open(path, *arguments):
-        assert not file.samefile(path)
+    def truncate_and_parse(*arguments):
+        assert str(file) not in Path("/proc/self/maps").read_text()
         file.write_bytes(b"")
-        return safe_open(path, *arguments)
+        return parse(*arguments)
 
-    monkeypatch.setattr(safetensors_file, "safe_open", truncate_and_open)
+    monkeypatch.setattr(safetensors_file, "parse_header", truncate_and_parse)
     with pytest.raises(ValueError, match="has changed while it was being read"):
         gp.WeightManager(Model(Checkpoint("bf16"))).reload(file)
+
+
+def test_a_damaged_header_is_refused_exactly_where_the_library_refuses_it(tmp_path):
+    file, generator, verdicts = tmp_path / "w.safetensors", random.Random(0), set()
+    tensors = {"a": torch.ones(2, 3), "b": torch.ones(0), "c": torch.ones(4, dtype=torch.int8)}
+    save_file(tensors, file, {"format": "pt"})
+    whole = file.read_bytes()
+    for _ in range(600):
+        data = bytearray(whole)
+        data[generator.randrange(len(data))] = generator.choice(b'0123468-.,:"[]{} FI\0\xff')
+        if generator.random() < 0.1:
+            del data[generator.randrange(len(data)) :]
+        file.write_bytes(data)
+        try:
+            with safe_open(file, "pt") as opened:
+                expected = opened.keys()
+        except SafetensorError:
+            expected = None
+        try:
+            found = safetensors_file.SafetensorsFile(file).names
+        except ValueError:
+            found = None
+        assert found == expected, data
+        verdicts.add(found is None)
+    assert verdicts == {True, False}
 
 
 @pytest.mark.parametrize(
@@ -227,11 +252,3 @@ def test_experts_on_the_cpu_remember_that_they_are_for_16_bit_activations(backen
         gp.WeightManager(layer).reload(tmp_path)
     assert layer.spec.weight_only
     assert torch.equal(layer.unpack()["down"].values, down.values)
-
-
-def test_files_are_read_on_a_python_without_memfd_create(tmp_path, monkeypatch):
-    monkeypatch.delattr("os.memfd_create", raising=False)
-    model, trainer = nn.Linear(2, 2), nn.Linear(2, 2)
-    save_file(trainer.state_dict(), tmp_path / "w.safetensors")
-    gp.WeightManager(model).reload(tmp_path)
-    assert not differing(model, trainer)
