@@ -4,7 +4,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 import torch
 from torch import Tensor
@@ -15,8 +15,10 @@ from glowplug._util.garbage import postponing_full_collections
 from glowplug._util.modules import is_dtensor
 from glowplug._util.schema import convert
 from glowplug.checkpoints.gathering import Gatherer
-from glowplug.checkpoints.safetensors_file import SafetensorsFile
 from glowplug.checkpoints.suffixes import GPT_OSS_VALUES, VALUES
+
+if TYPE_CHECKING:
+    from glowplug.checkpoints.safetensors_file import SafetensorsFile
 
 # The dtypes that unquantized tensors of a source may have. They are cast on loading.
 SOURCE_FLOATS = (*FLOAT_DTYPES.values(), torch.float64)
@@ -230,7 +232,7 @@ class FileSource:
             if _is_index(path):
                 self._add_index(path)
             else:
-                self._add_file(SafetensorsFile(path))
+                self._add_file(_open_file(path))
 
     def _add_list(self, paths: Sequence[Path]) -> None:
         if not paths:
@@ -238,10 +240,10 @@ class FileSource:
         self.folder = paths[0].parent
         self.config = _read_quantization_config(self.folder)
         for path in paths:
-            file = SafetensorsFile(path)
+            file = _open_file(path)
             self._file_of_name |= dict.fromkeys(file.names, file)
 
-    def _add_file(self, file: SafetensorsFile) -> None:
+    def _add_file(self, file: "SafetensorsFile") -> None:
         for name in file.names:
             first_file = self._file_of_name.setdefault(name, file)
             if first_file is not file:
@@ -256,11 +258,18 @@ class FileSource:
                     raise ValueError(
                         f"{index}: {file_name!r:.100} is not the name of a file beside it"
                     )
-                listed_files[file_name] = SafetensorsFile(index.parent / file_name)
+                listed_files[file_name] = _open_file(index.parent / file_name)
             file = listed_files[file_name]
             if name not in file:
                 raise ValueError(f"{file.path} lacks {name}, which {index.name} places there")
             self._file_of_name[name] = file
+
+
+def _open_file(path: Path) -> "SafetensorsFile":
+    # This imports msgspec, which `import glowplug` must not.
+    from glowplug.checkpoints.safetensors_file import SafetensorsFile
+
+    return SafetensorsFile(path)
 
 
 def _existing_path(path: _PathLike) -> Path:
