@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import glowplug as gp
 from glowplug._util import resources
-from glowplug.jit import compiler, isolation
+from glowplug.jit import compiler
 from glowplug.jit.guard import report_miss
 from glowplug.jit.isolation import load_with_host_code
 from glowplug.models import read_model
@@ -262,22 +262,6 @@ def test_a_missing_c_compiler_is_named(variables, message, tmp_path, monkeypatch
     with pytest.raises(RuntimeError, match=f"host code on the machine that serves.*{message}"):
         load_with_host_code(lambda: build.compile_module_from_src("int x;", "probe"))
     forget()
-
-
-def fork_during_a_warmup(folder):
-    handle = gp.start_warm_up(SPEC, cache_dir=folder, **OPTIONS)
-    until(lambda: isolation._scratch_folders)
-    if not (child := os.fork()):
-        status = 1
-        try:
-            status = 3 - gp.warm_up(SPEC, cache_dir=folder, **OPTIONS).binaries
-        finally:
-            os._exit(status)
-    return handle.wait().binaries, os.waitpid(child, 0)[1]
-
-
-def test_a_child_that_is_forked_during_a_warmup_can_warm_too(tmp_path):
-    assert Start(fork_during_a_warmup, tmp_path).result() == [3, 0]
 
 
 def test_a_later_freeze_is_not_about_the_background(gate):

@@ -7,6 +7,8 @@ from concurrent.futures import CancelledError
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from glowplug._util.forks import allowing_forks, delaying_forks, watch_forks
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -26,14 +28,18 @@ def start_thread(run: Callable[[], object], stop: threading.Event) -> threading.
 
     A `ThreadPoolExecutor` would first finish all of its queue, and a plain daemon thread could
     crash in the compiler while its libraries are unloaded.
+
+    `os.fork` waits for `run` to end, or to enter `allowing_forks`.
     """
 
     def main() -> None:
         try:
-            run()
+            with delaying_forks():
+                run()
         finally:
             _running.pop(thread, None)
 
+    watch_forks()
     thread = threading.Thread(target=main, name="glowplug-warmup", daemon=True)
     _running[thread] = stop
     thread.start()
@@ -71,7 +77,8 @@ def in_parallel(
     def take_items() -> None:
         while not (stop.is_set() or cancelled.is_set()):
             try:
-                item, wait = queued.get_nowait()
+                with allowing_forks():
+                    item, wait = queued.get_nowait()
             except Empty:
                 return
             try:
@@ -92,7 +99,8 @@ def in_parallel(
             if cancelled.is_set() or stop.is_set():
                 raise CancelledError("the warmup was cancelled")
             try:
-                outcome = finished.get(timeout=_CANCEL_POLL_SECONDS)
+                with allowing_forks():
+                    outcome = finished.get(timeout=_CANCEL_POLL_SECONDS)
             except Empty:
                 continue
             num_unfinished -= 1

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from traceback import format_exception
 from typing import Any
@@ -78,12 +77,7 @@ def _after_fork() -> None:
     _locks.clear()
 
 
-# A child could not finish an import that one of its parent's threads had begun under the lock.
-os.register_at_fork(
-    before=lambda: _setup_lock.acquire(),
-    after_in_parent=lambda: _setup_lock.release(),
-    after_in_child=_after_fork,
-)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def interpreting() -> bool:
@@ -239,9 +233,6 @@ def _read(recipe: Recipe, entry: Entry, start: float) -> Build | None:
 
 def _compile(recipe: Recipe, target: Target) -> Build:
     start = time.perf_counter()
-    with _setup_lock:
-        # Triton imports this at its first compile, where a fork could catch it halfway.
-        import_module("triton.compiler.code_generator")
     with uncached() as folder:
         if stages.needs_triton_compile():
             kernel = _triton_compile(recipe, target)

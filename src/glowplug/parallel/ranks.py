@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from glowplug._util.forks import allowing_forks
+
 # One rank's error of these types has the same type on the others. Any other is a `RuntimeError`.
 _SHARED_ERROR_TYPES: dict[str, type[Exception]] = {"TypeError": TypeError, "ValueError": ValueError}
 # How many background groups each process group has had. All ranks make them in the same order, so
@@ -135,7 +137,8 @@ class BackgroundRankGroup(RankGroup):
 
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        self._gloo.allgather([gathered], [tensor]).wait()
+        with allowing_forks():
+            self._gloo.allgather([gathered], [tensor]).wait()
         return gathered
 
 
