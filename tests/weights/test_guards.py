@@ -19,7 +19,7 @@ from tests.weights.test_scaling import count_lines
     [
         (torch.nan, "1.weight holds NaN or infinity"),
         (-torch.inf, "1.weight holds NaN or infinity"),
-        (-70000.0, "1.weight holds 70000, which overflows float16"),
+        (-70000.0, "1.weight holds a value of magnitude 70000, which overflows float16"),
     ],
 )
 def test_a_plain_tensor_must_be_finite_in_the_models_dtype(value, message):
@@ -32,10 +32,23 @@ def test_a_plain_tensor_must_be_finite_in_the_models_dtype(value, message):
     assert not differing(model, before)
 
 
-def test_a_mask_may_hold_infinity():
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3, 4), (2, 3, 4, 5)])
+def test_a_plain_tensor_of_any_shape_is_checked(shape):
+    model = nn.ParameterDict({"a": torch.zeros(shape, dtype=torch.float16)})
+    manager = gp.WeightManager(model)
+    # The largest float16 is 65504. Numbers below 65520 round down to it.
+    manager.reload({"a": torch.full(shape, 65519.0)})
+    with pytest.raises(ValueError, match="magnitude 65520, which overflows float16"):
+        manager.reload({"a": torch.full(shape, 65520.0)})
+    assert (model["a"] == 65504).all()
+
+
+def test_a_mask_may_hold_infinity_but_not_nan():
     model = nn.Module()
     model.register_buffer("mask", torch.tensor([0, -torch.inf]))
     gp.WeightManager(model).reload({"mask": torch.tensor([-torch.inf, 0])})
+    with pytest.raises(ValueError, match="mask holds NaN or infinity"):
+        gp.WeightManager(model).reload({"mask": torch.tensor([torch.nan, -torch.inf])})
     assert model.mask.tolist() == [-torch.inf, 0]
 
 

@@ -3,15 +3,15 @@
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from glowplug._util.checks import dtype_name
 from glowplug._util.modules import is_dtensor
 from glowplug.checkpoints.sources import SOURCE_FLOATS, check_castable
 from glowplug.checkpoints.suffixes import GPT_OSS_VALUES
 from glowplug.formats import QuantizedWeight
-from glowplug.layers.staging.peaks import without_repeats
+from glowplug.layers.staging.peaks import check_finite, without_repeats
 from glowplug.layers.storage import CheckpointModule, LoadOptions, StagedUpdate, leaf_of, parent_of
 from glowplug.weights.dequantizing import dequantize_into, read_quantized
 from glowplug.weights.expert_stacks import StackLayout
@@ -50,15 +50,14 @@ def _check_finite(name: str, values: Tensor, target: Tensor) -> None:
     """Refuse NaN, and infinity too unless the target has some already, as a mask does."""
     if values.dtype not in SOURCE_FLOATS or values.is_meta or values.numel() == 0:
         return
-    extremes = torch.stack(without_repeats(values).aminmax()).cpu()
-    if extremes.to(target.dtype).isfinite().all():
-        return
-    if not extremes.isnan().any() and not target.is_meta and target.isinf().any():
-        return
-    if not extremes.isfinite().all():
-        raise ValueError(f"{name} holds NaN or infinity")
-    largest = float(extremes.abs().max())
-    raise ValueError(f"{name} holds {largest:g}, which overflows {dtype_name(target.dtype)}")
+    extremes = torch.stack(without_repeats(values).aminmax())
+    peaks = np.abs(extremes.tolist())
+    try:
+        check_finite(name, peaks, target.dtype)
+    except ValueError:
+        # Only now is the target read, which a good reload need not wait for.
+        if np.isnan(peaks).any() or target.is_meta or not target.isinf().any():
+            raise
 
 
 def _give_storage(meta_tensor: Tensor, device: torch.device) -> None:
