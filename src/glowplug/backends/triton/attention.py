@@ -260,6 +260,12 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         grid = k.shape[0], ceil_div(spec.num_kv_heads * spec.head_dim, _WRITE_BLOCK), 1
         self.runtime.launch(self.writer, grid, *pointers, *sizes, *strides, *layout)
 
+    def key_limits(self, pages_per_seq: int) -> tuple[int, int]:
+        """Return the most keys that a sequence can hold, and the most that one query sees."""
+        spec = self.spec
+        max_keys = min(pages_per_seq * spec.page_size, MAX_COUNT)
+        return max_keys, max_keys if spec.window is None else min(spec.window, max_keys)
+
     def _choose_decode(self, longest: int, num_seqs: int) -> tuple[Binary, int]:
         """Return the split-KV binary for a batch, and the most rows of a sequence that it takes.
 
@@ -339,8 +345,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         tokens = q.shape[0]
         kv_heads = spec.num_kv_heads
         num_seqs, pages_per_seq = page_table.shape
-        max_keys = min(pages_per_seq * spec.page_size, MAX_COUNT)
-        window = max_keys if spec.window is None else min(spec.window, max_keys)
+        max_keys, window = self.key_limits(pages_per_seq)
         longest = min(max_query_len, tokens)
         decode_binary, decode_rows = self._choose_decode(longest, num_seqs)
 

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from glowplug._util.checks import MAX_COUNT
 from glowplug._util.integers import next_power_of_two
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.attention import TritonAttention, cache_strides
@@ -84,8 +83,7 @@ class RopeAttention:
         _, tokens, width = q_parts.shape
         kv_heads = spec.num_kv_heads
         num_seqs, pages_per_seq = page_table.shape
-        max_keys = min(pages_per_seq * spec.page_size, MAX_COUNT)
-        window = max_keys if spec.window is None else min(spec.window, max_keys)
+        max_keys, window = plan.key_limits(pages_per_seq)
         pending = plan.splitter.allocate(seq_lens, starts, spec.group_size, window)
         out = q_parts.new_empty((tokens, width), dtype=spec.dtype)
         if late_norm is None:

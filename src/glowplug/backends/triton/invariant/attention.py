@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from glowplug._util.checks import MAX_COUNT
 from glowplug._util.integers import ceil_div
 from glowplug.backends.base import Refusal, Route
 from glowplug.backends.choices import Choice, Contest
@@ -146,8 +145,7 @@ class InvariantAttention(TritonAttention):
         tokens = q.shape[0]
         kv_heads = spec.num_kv_heads
         num_seqs, pages_per_seq = page_table.shape
-        max_keys = min(pages_per_seq * spec.page_size, MAX_COUNT)
-        window = max_keys if spec.window is None else min(spec.window, max_keys)
+        max_keys, window = self.key_limits(pages_per_seq)
         split = self._choose_split(num_seqs, min(max_query_len, tokens), window, max_keys)
 
         if out is None:
