@@ -17,10 +17,11 @@ _FORK_WAIT_SECONDS = 60
 
 
 class _Gate:
-    """Working threads and forking threads take turns, and a fork goes first. Threads are ids."""
+    """A fork waits for the threads that are working, and no thread begins work meanwhile."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
+        # Both hold thread ids.
         self._working: set[int] = set()
         self._forking: set[int] = set()
 

@@ -77,6 +77,7 @@ def in_parallel(
     def take_items() -> None:
         while not (stop.is_set() or cancelled.is_set()):
             try:
+                # A fork that is waiting happens here, so that it need not wait for the whole queue.
                 with allowing_forks():
                     item, wait = queued.get_nowait()
             except Empty:
