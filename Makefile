@@ -19,7 +19,7 @@ B12X_VENV ?= .venv-b12x
 PYTEST_ARGS = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST = $(VENV)/bin/python $(PYTEST_ARGS)
 
-.PHONY: run test test-full test-kernels test-b12x simulate lint vllm gpu-check gpu-check-deps
+.PHONY: run test test-slow test-full test-kernels test-b12x simulate lint vllm gpu-check gpu-check-deps
 
 run: $(VENV)/.installed
 	$(VENV)/bin/glowplug warmup qwen3-30b-a3b-fp8
@@ -27,9 +27,14 @@ run: $(VENV)/.installed
 # The kernel tests run twice more, each time in a process of their own: on Triton's interpreter,
 # which cannot compile, and on their compiled PTX.
 test: $(VENV)/.installed
-	$(PYTEST)
-	TRITON_INTERPRET=1 $(PYTEST)
+	$(PYTEST) -m 'not (pair or slow)'
+	TRITON_INTERPRET=1 $(PYTEST) -m 'not (pair or slow)'
 	$(PYTEST) --simulate
+
+# What `test` leaves out to stay quick. CI runs both.
+test-slow: $(VENV)/.installed
+	$(PYTEST) -m 'pair or slow'
+	TRITON_INTERPRET=1 $(PYTEST) -m 'pair or slow'
 
 test-full: $(VENV)/.installed
 	$(PYTEST) --full

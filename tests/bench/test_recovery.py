@@ -83,6 +83,7 @@ def assert_processes_end(pids_file):
     wait_until(lambda: all(map(has_ended, pids_file.read_text().split())), seconds=10)
 
 
+@pytest.mark.slow
 def test_check_names_each_fault_and_goes_on(glowplug, monkeypatch):
     sizes = STICKY, CRASH, HANG, RACE, SLOW_COMPILE, HEALTHY, BAD_WARMUP
     monkeypatch.setenv("FAULTY_SIZES", " ".join(map(str, sizes)))

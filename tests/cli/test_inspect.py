@@ -7,6 +7,7 @@ import pytest
 from tests.support import VLLM, needs_vllm
 
 
+@pytest.mark.slow
 def test_inspect(glowplug):
     status, out, _ = glowplug("inspect", "--target", "h100", "--json")
     binaries = json.loads(out)["binaries"]

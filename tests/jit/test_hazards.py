@@ -112,6 +112,7 @@ def unsafe_plan(monkeypatch):
         return plan_for(gp.GemmSpec(256, 256, format="nvfp4"))
 
 
+@pytest.mark.slow
 def test_without_the_wait_the_assembler_makes_the_fault(unsafe_plan, tmp_path):
     trial = FitTrial(SM90, tmp_path, 1, Budget(None))
     plans = unsafe_plan, plan_for(unsafe_plan.spec)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.kernel
 
 @pytest.mark.parametrize("target", ["sm90", "sm120"])
 @pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.slow
 def test_the_rows_of_the_list_of_faults(device, form, target):
     model, fresh = check_reload_rows(partial(Model, device=device, backend="triton"), form)
     if target == "sm120":

@@ -310,6 +310,7 @@ QUICK_MACHINE_CODE = [("sm120", "nvfp4", BF16, "a16")]
         quick=lambda *case: case in QUICK_MACHINE_CODE,
     ),
 )
+@pytest.mark.slow
 def test_joining_costs_the_main_loop_nothing(target, form, dtype, activations):
     check_machine_code(target, format=form, dtype=dtype, activations=activations)
 

@@ -215,6 +215,7 @@ MOE_FEATURES = {
         TARGETS, ATTENTION_FEATURES, quick=lambda t, name: t == "sm120" and name in ("fp8", "gemma")
     ),
 )
+@pytest.mark.slow
 def test_attention_features(target, name):
     check([ATTENTION_FEATURES[name]], target)
 
@@ -223,6 +224,7 @@ def test_attention_features(target, name):
     ("target", "name"),
     pairwise(TARGETS, MOE_FEATURES, quick=lambda *case: case == ("sm90", "gpt-oss")),
 )
+@pytest.mark.slow
 def test_moe_features(target, name):
     check([MOE_FEATURES[name]], target)
 
