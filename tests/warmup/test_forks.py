@@ -91,6 +91,28 @@ def test_a_child_inherits_no_lock_from_a_running_unit():
     assert Start(fork_during_a_unit).result() == 0
 
 
+def fork_during_the_first_of_two_units():
+    begun, running = [], threading.Event()
+
+    def run_until_a_fork_waits():
+        begun.append("first")
+        running.set()
+        while not forks._gate._forking:
+            time.sleep(0.01)
+
+    first = gp.B12xWarmupUnit("first", 1, run_until_a_fork_waits)
+    second = gp.B12xWarmupUnit("second", 2, lambda: begun.append("second"))
+    handle = gp.start_warm_up([first, second])
+    running.wait()
+    child = fork(lambda: len(begun))
+    handle.wait()
+    return exit_code(child), begun
+
+
+def test_a_fork_does_not_wait_for_the_units_that_have_not_begun():
+    assert Start(fork_during_the_first_of_two_units).result() == [1, ["first", "second"]]
+
+
 def fork_inside_two_units():
     forks._FORK_WAIT_SECONDS = FOREVER
     both_running, exit_codes = threading.Barrier(2), []

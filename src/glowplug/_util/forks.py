@@ -93,3 +93,9 @@ def allowing_forks() -> Iterator[None]:
     finally:
         if was_working:
             _gate.begin_work()
+
+
+def pause_for_forks() -> None:
+    """Let a fork that is waiting happen now. Call this between two jobs."""
+    with allowing_forks():
+        pass

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from glowplug._util.forks import allowing_forks, delaying_forks, watch_forks
+from glowplug._util.forks import allowing_forks, delaying_forks, pause_for_forks, watch_forks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,7 +29,7 @@ def start_thread(run: Callable[[], object], stop: threading.Event) -> threading.
     A `ThreadPoolExecutor` would first finish all of its queue, and a plain daemon thread could
     crash in the compiler while its libraries are unloaded.
 
-    `os.fork` waits for `run` to end, or to enter `allowing_forks`.
+    `os.fork` waits for `run` to end, to enter `allowing_forks` or to call `pause_for_forks`.
     """
 
     def main() -> None:
@@ -76,10 +76,9 @@ def in_parallel(
 
     def take_items() -> None:
         while not (stop.is_set() or cancelled.is_set()):
+            pause_for_forks()
             try:
-                # A fork that is waiting happens here, so that it need not wait for the whole queue.
-                with allowing_forks():
-                    item, wait = queued.get_nowait()
+                item, wait = queued.get_nowait()
             except Empty:
                 return
             try:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from glowplug._util.forks import pause_for_forks
 from glowplug._util.messages import give_warning
 from glowplug.backends import open_cache
 from glowplug.backends.units import AfterKernels, LoadBinaries, WarmupUnit, waits_for_layers
@@ -127,6 +128,7 @@ def _run_tasks(tasks: list[Task], cache: Cache, run: Run) -> list[Task]:
         return []
     replacements = []
     for unit, report in sorted(tasks, key=lambda task: waits_for_layers(task.unit)):
+        pause_for_forks()
         run.check_cancelled()
         replacement = _run_unit(unit, report, cache) if report.error is None else None
         if replacement is not None:
