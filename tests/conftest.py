@@ -7,6 +7,7 @@ import torch
 
 from glowplug.cli import run
 from tests.devices import device, launched, target  # noqa: F401
+from tests.sleeping.support import tensor_bytes  # noqa: F401
 from tests.support import INTERPRETING
 
 

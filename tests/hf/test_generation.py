@@ -147,8 +147,7 @@ def test_pages_hold_what_each_row_wrote_whatever_is_shared_or_dropped(seed):
     assert pool.used == 0
 
 
-@pytest.fixture
-def replays(monkeypatch):
+def stand_in_for_cuda(monkeypatch):
     """Stand in for CUDA: a replay runs the captured call again, on the tensors that it had."""
     events = []
 
@@ -169,6 +168,11 @@ def replays(monkeypatch):
 
     monkeypatch.setattr(graphs, "CudaRecorder", Recorder)
     return events
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    return stand_in_for_cuda(monkeypatch)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])

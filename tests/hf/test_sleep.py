@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import glowplug as gp
+from tests.cache.starts import Start
 from tests.hf.batching.support import config, generation, one_by_one, random_prompts, tokens_of
 from tests.hf.support import cache_of, padded, tiny
-from tests.hf.test_generation import CACHE, graphs, replays  # noqa: F401
-from tests.sleeping.support import census, growth
+from tests.hf.test_generation import CACHE, graphs, replays, stand_in_for_cuda  # noqa: F401
+from tests.sleeping.support import growth
 
 full = pytest.mark.full
 
@@ -39,17 +40,19 @@ def logits_of(model, batch):
 
 @pytest.mark.parametrize("keep_weights", [True, False])
 @pytest.mark.parametrize("family", ["gpt_oss", pytest.param("qwen3_moe", marks=full)])
-def test_only_the_host_copy_is_left_and_wake_captures_again(family, keep_weights, events):
+def test_only_the_host_copy_is_left_and_wake_captures_again(
+    family, keep_weights, events, tensor_bytes
+):
     (model, weights), batch = quantized(family), padded(9, 5)
     warm(model)
     # This grows the pool beyond its size at warmup.
     logits_of(model, padded(20, 5))
     expected = logits_of(model, batch)
     pool = model.model.forward.pool
-    pool_bytes, awake_bytes = pool.capacity * pool.page_bytes, census().tensor_bytes
+    pool_bytes, awake_bytes = pool.capacity * pool.page_bytes, tensor_bytes()
 
     report = gp.sleep(model, keep_weights)
-    freed_bytes = awake_bytes - (census().tensor_bytes - report.host_bytes)
+    freed_bytes = awake_bytes - (tensor_bytes() - report.host_bytes)
     assert report.held == ()
     assert freed_bytes > report.freed_bytes + pool_bytes
 
@@ -64,11 +67,8 @@ def test_only_the_host_copy_is_left_and_wake_captures_again(family, keep_weights
     assert events == ["capture", 2, 2]
 
 
-@pytest.mark.parametrize(
-    ("keep_weights", "count"),
-    [(False, 2), pytest.param(False, 100, marks=full), pytest.param(True, 100, marks=full)],
-)
-def test_cycles_leave_memory_flat(keep_weights, count, events):
+def growth_of_cycles(keep_weights, count):
+    events = stand_in_for_cuda(pytest.MonkeyPatch())
     (model, weights), batch = quantized(), padded(5, 3)
     warm(model)
     manager = gp.WeightManager(model)
@@ -81,7 +81,19 @@ def test_cycles_leave_memory_flat(keep_weights, count, events):
         model.generate(**batch, max_new_tokens=2)
         events.clear()
 
-    assert growth(cycle, count) == (0, {})
+    return growth(cycle, count)
+
+
+@pytest.mark.parametrize(
+    ("keep_weights", "count"),
+    [
+        pytest.param(False, 2, marks=pytest.mark.slow),
+        pytest.param(False, 100, marks=full),
+        pytest.param(True, 100, marks=full),
+    ],
+)
+def test_cycles_leave_memory_flat(keep_weights, count):
+    assert Start(growth_of_cycles, keep_weights, count).result() == {}
 
 
 def test_a_loaded_model_refuses_all_use_and_saves_nothing(tmp_path, events):
@@ -131,12 +143,14 @@ def test_a_live_cache_holds_no_memory_and_works_again_once_reset():
     assert model.model.forward.pool.used == 2
 
 
-def test_a_capture_that_runs_out_of_memory_leaves_the_model_asleep(events, monkeypatch):
+def test_a_capture_that_runs_out_of_memory_leaves_the_model_asleep(
+    events, monkeypatch, tensor_bytes
+):
     (model, _), batch = quantized(), padded(5, 3)
     warm(model)
     expected = logits_of(model, batch)
     gp.sleep(model)
-    asleep_bytes = census().tensor_bytes
+    asleep_bytes = tensor_bytes()
 
     def run_out(recorder, run):
         run()
@@ -147,7 +161,7 @@ def test_a_capture_that_runs_out_of_memory_leaves_the_model_asleep(events, monke
         with pytest.raises(torch.OutOfMemoryError) as failure:
             gp.wake(model)
     assert failure.tb is not None
-    assert census().tensor_bytes == asleep_bytes
+    assert tensor_bytes() == asleep_bytes
     with pytest.raises(gp.AsleepError):
         logits_of(model, batch)
     events.clear()

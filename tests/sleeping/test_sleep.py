@@ -13,7 +13,8 @@ from glowplug.blocks.forward import BlockForward
 from glowplug.sleeping import saved_storage
 from glowplug.sleeping.places import Place
 from glowplug.weights.failure import set_reload_error, staying_awake
-from tests.sleeping.support import census, growth
+from tests.cache.starts import Start
+from tests.sleeping.support import growth
 from tests.support import BF16, experts, routing
 from tests.weights.support import Checkpoint, Model, contents, differing, inputs
 
@@ -200,16 +201,18 @@ def fail_at_call(monkeypatch, owner, name, number, error):
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
-def test_a_wake_that_fails_halfway_holds_nothing_and_can_be_repeated(error, monkeypatch):
+def test_a_wake_that_fails_halfway_holds_nothing_and_can_be_repeated(
+    error, monkeypatch, tensor_bytes
+):
     model = Tied()
     expected = model(IDS).detach()
     gp.sleep(model)
-    asleep_bytes = census().tensor_bytes
+    asleep_bytes = tensor_bytes()
     fail_at_call(monkeypatch, saved_storage, "piece_sizes", 4, error)
     with pytest.raises(error) as failure:
         gp.wake(model)
     assert failure.tb is not None
-    assert census().tensor_bytes == asleep_bytes
+    assert tensor_bytes() == asleep_bytes
     with pytest.raises(gp.AsleepError):
         model(IDS)
     gp.wake(model)
@@ -285,14 +288,14 @@ def test_inference_mode_changes_no_tensor():
     assert (model.table.is_inference(), model.head.weight.is_inference()) == (True, False)
 
 
-def test_a_sleeping_model_is_freed_when_it_is_deleted():
-    before = census().tensor_bytes
+def test_a_sleeping_model_is_freed_when_it_is_deleted(tensor_bytes):
     model = Tied()
     gp.sleep(model)
+    assert tensor_bytes() > 0
     reference = weakref.ref(model)
     del model
     assert reference() is None
-    assert census().tensor_bytes == before
+    assert tensor_bytes() == 0
 
 
 @pytest.mark.parametrize("keep_weights", [True, False])
@@ -310,10 +313,14 @@ def test_a_compiled_model_is_not_compiled_again(keep_weights):
     assert len(graphs) == 1
 
 
-def test_the_count_of_what_is_alive_sees_a_leak():
+def growth_of_a_leak():
     leaked = []
-    num_bytes, objects = growth(lambda: leaked.append(torch.zeros(1)), 2)
-    assert (num_bytes, objects["Tensor"]) == (8, 2)
+    return growth(lambda: leaked.append((torch.zeros(1),)), 2)
+
+
+def test_the_count_of_what_is_alive_sees_a_leak():
+    found = Start(growth_of_a_leak).result()
+    assert (found["tensor bytes"], found["Tensor"], found["tuple"]) == (8, 2, 2)
 
 
 @pytest.mark.full
