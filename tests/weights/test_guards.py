@@ -1,7 +1,9 @@
 """What keeps a reload from leaving wrong or mixed weights in silence."""
 
 import gc
+import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +12,7 @@ from torch import nn
 
 import glowplug as gp
 from glowplug.weights.observing import observing_writes
-from tests.weights.support import Checkpoint, Model, contents, differing, inputs
+from tests.weights.support import Checkpoint, Model, contents, differing, inputs, stream
 from tests.weights.test_scaling import count_lines
 
 
@@ -117,6 +119,22 @@ def test_a_call_that_starts_during_a_reload_is_refused():
     model(*arguments)
 
 
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_the_source_and_the_model_are_freed_without_the_collector(is_stream):
+    model, source = Model(Checkpoint("nvfp4")), Checkpoint("nvfp4").dense
+    references = [weakref.ref(each) for each in (model, *source.values())]
+    gc.disable()
+    try:
+        if is_stream:
+            stream(gp.WeightManager(model), source, random.Random(0))
+        else:
+            gp.WeightManager(model).reload(source)
+        del model, source
+        assert [each() for each in references] == [None] * len(references)
+    finally:
+        gc.enable()
+
+
 def test_the_work_of_a_manager_does_not_grow_with_other_models():
     checkpoint = Checkpoint("bf16")
     model = Model(checkpoint)
@@ -124,17 +142,12 @@ def test_the_work_of_a_manager_does_not_grow_with_other_models():
     def reload(target):
         return gp.WeightManager(target).reload(checkpoint.dense).version
 
-    def count_work():
-        # A collection during the count would add the lines of old generators that it closes.
-        gc.collect()
-        return count_lines(reload, model)
-
     reload(model)
     reload(Model(checkpoint))
-    alone = count_work()
+    alone = count_lines(reload, model)
     others = [Model(checkpoint) for _ in range(9)]
     assert [reload(other) for other in others] == [1] * 9
-    assert count_work() == alone
+    assert count_lines(reload, model) == alone
     assert gp.WeightManager(model).version == 3
 
 

@@ -17,6 +17,7 @@ from torch import nn
 
 import glowplug as gp
 from glowplug.checkpoints import safetensors_file
+from glowplug.weights import threads
 from scripts import read_time
 from tests.checkpoints.exports import named, write_folder
 
@@ -36,14 +37,20 @@ def count_lines(function, *arguments):
         counts[frame.f_code] += 1
         return on_line
 
+    def on_call(frame, event, argument):
+        file = frame.f_code.co_filename
+        # That module reads the stacks of other threads, such as pytest-xdist's.
+        return on_line if file.startswith(PACKAGE) and file != threads.__file__ else None
+
     earlier = sys.gettrace()
-    sys.settrace(
-        lambda frame, *_: on_line if frame.f_code.co_filename.startswith(PACKAGE) else None
-    )
+    # A collection would add the lines of old generators that it closes.
+    gc.disable()
+    sys.settrace(on_call)
     try:
         function(*arguments)
     finally:
         sys.settrace(earlier)
+        gc.enable()
     return counts
 
 

@@ -16,10 +16,13 @@ _RUNNING_METHODS = ("_call_impl", "forward", "generate")
 
 def check_no_other_thread_runs(model: nn.Module) -> None:
     """Raise `RuntimeError` if another thread is running `model`, or any module of it."""
-    own_thread = threading.get_ident()
+    frames = sys._current_frames()  # noqa: SLF001
+    # This frame must not refer to itself. The cycle would keep the callers' frames, and with them
+    # the reload's source, until the collector runs.
+    del frames[threading.get_ident()]
     modules: set[nn.Module] | None = None
-    for thread, frame in sys._current_frames().items():  # noqa: SLF001
-        running = [] if thread == own_thread else _running_modules(frame)
+    for thread, frame in frames.items():
+        running = _running_modules(frame)
         if not running:
             continue
         modules = modules or set(model.modules())
