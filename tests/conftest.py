@@ -5,6 +5,7 @@ import tempfile
 import pytest
 import torch
 
+from glowplug._util import threads
 from glowplug.cli import run
 from tests.devices import device, launched, target  # noqa: F401
 from tests.sleeping.support import tensor_bytes  # noqa: F401
@@ -83,6 +84,13 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _stop_background_warmups():
+    """Or a later test would count what they compile."""
+    yield
+    threads._stop_all()
 
 
 @pytest.fixture
