@@ -37,6 +37,8 @@ def pytest_configure(config):
     os.environ["GLOWPLUG_B12X"] = "0"
     # Or the tests could not tell whether a new release of transformers works.
     os.environ["GLOWPLUG_UNTESTED_TRANSFORMERS"] = "1"
+    # Or TRL would report each trainer that a test makes to the hub.
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # Never the user's own cache. Workers inherit the folder, and so share what they compile.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
