@@ -38,9 +38,11 @@ def count_lines(function, *arguments):
         return on_line
 
     def on_call(frame, event, argument):
-        file = frame.f_code.co_filename
-        # That module reads the stacks of other threads, such as pytest-xdist's.
-        return on_line if file.startswith(PACKAGE) and file != threads.__file__ else None
+        code = frame.f_code
+        # This function's work depends on what other threads, such as pytest-xdist's, are doing.
+        if code is threads._running_modules.__code__:
+            return None
+        return on_line if code.co_filename.startswith(PACKAGE) else None
 
     earlier = sys.gettrace()
     # A collection would add the lines of old generators that it closes.
