@@ -1,5 +1,4 @@
 import copy
-import gc
 import inspect
 import pickle
 import weakref
@@ -12,6 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.testing import assert_close
 
 import glowplug as gp
+from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.blocks import chunk_mbs_forward, chunk_modules, regionally_compile
 from glowplug.errors import LateCompileWarning
 from tests.blocks.support import Block, Graphs, Model
@@ -126,12 +126,9 @@ def test_a_copy_runs_its_own_weights(backend):
 def test_a_deleted_model_is_freed_without_the_collector():
     model = regionally_compile(Model(), backend="eager", example_inputs=torch.ones(2, 8))
     block = weakref.ref(chunk_modules(model, "blocks.*").blocks[0])
-    gc.disable()
-    try:
+    with garbage_collection_paused():
         del model
         assert block() is None
-    finally:
-        gc.enable()
 
 
 def add_torch_hook(block, note):

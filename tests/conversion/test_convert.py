@@ -1,7 +1,6 @@
 """`gp.convert` on plain torch models."""
 
 import copy
-import gc
 import warnings
 import weakref
 
@@ -11,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import glowplug as gp
+from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.conversion import api
 from glowplug.errors import NoBackendError, UnsupportedWarning
 from tests.conversion.support import WIDTH, Model, assert_same, decoded, formats_of, inputs
@@ -104,13 +104,10 @@ def test_each_dense_weight_is_freed_before_the_next_is_packed(monkeypatch):
         return gp.quantize(*args, **kwargs)
 
     monkeypatch.setattr(api, "quantize", counting)
-    gc.disable()
-    try:
+    with garbage_collection_paused():
         gp.convert(model, "mxfp4")
         assert alive == [7, 6, 5, 4, 3, 2, 1]
         assert not any(each() is not None for each in weights)
-    finally:
-        gc.enable()
 
 
 def test_a_shared_module_stays_shared():

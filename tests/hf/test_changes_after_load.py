@@ -1,7 +1,6 @@
 """A loaded model that is changed behind Glowplug's back is right, or says what is wrong."""
 
 import copy
-import gc
 import weakref
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 import glowplug as gp
+from glowplug._util.graph_capture import garbage_collection_paused
 from tests.hf.support import error, tiny
 from tests.weights.support import export
 
@@ -118,9 +118,6 @@ def test_a_table_with_a_computed_buffer_is_freed_with_its_model():
     model = hf.convert(tiny("gemma3_text"))
     assert isinstance(model.model.embed_tokens, nn.Embedding)
     table = weakref.ref(model.model.embed_tokens)
-    gc.disable()
-    try:
+    with garbage_collection_paused():
         del model
         assert table() is None
-    finally:
-        gc.enable()

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import glowplug as gp
+from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.errors import UnsupportedWarning
 from tests.hf.support import CHECKPOINTS, error, tiny, transformers
 from tests.hf.test_models import EXACT, assert_alike, edit, layers_of, resident_bytes
@@ -290,12 +291,9 @@ def test_a_loaded_model_can_be_copied_and_is_freed_at_once(saved):
     twin = copy.deepcopy(model)
     gc.collect()
     gone = weakref.ref(model.model)
-    gc.disable()
-    try:
+    with garbage_collection_paused():
         del model
         assert gone() is None
-    finally:
-        gc.enable()
     assert_alike(twin, stock)
 
 

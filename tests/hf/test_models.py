@@ -1,7 +1,6 @@
 """Loaded and converted models against stock transformers."""
 
 import copy
-import gc
 import json
 import re
 import weakref
@@ -13,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import glowplug as gp
+from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.errors import UnsupportedWarning
 from glowplug.layers.base import Layer
 from glowplug.models import read_model
@@ -226,12 +226,9 @@ def test_a_model_can_be_copied_cast_and_freed():
     model = gp.hf.convert(copy.deepcopy(stock))
     model(**padded(3))
     twin, gone = copy.deepcopy(model), weakref.ref(model.model)
-    gc.disable()
-    try:
+    with garbage_collection_paused():
         del model
         assert gone() is None
-    finally:
-        gc.enable()
     assert_alike(twin, stock)
     batch = padded(4, 4)
     assert error(twin.half()(**batch).logits, stock(**batch).logits) < 1e-2

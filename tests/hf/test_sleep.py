@@ -10,16 +10,16 @@ import glowplug as gp
 from tests.cache.starts import Start
 from tests.hf.batching.support import config, generation, one_by_one, random_prompts, tokens_of
 from tests.hf.support import cache_of, padded, tiny
-from tests.hf.test_generation import CACHE, graphs, replays, stand_in_for_cuda  # noqa: F401
+from tests.hf.test_generation import CACHE, graphs, stand_in_for_cuda
 from tests.sleeping.support import growth
 
 full = pytest.mark.full
 
 
 @pytest.fixture
-def events(request):
+def events(monkeypatch):
     """The captures so far, and the batch size of each replay."""
-    return request.getfixturevalue("replays")
+    return stand_in_for_cuda(monkeypatch)
 
 
 def quantized(family="llama", **options):

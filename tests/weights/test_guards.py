@@ -1,6 +1,5 @@
 """What keeps a reload from leaving wrong or mixed weights in silence."""
 
-import gc
 import random
 import threading
 import weakref
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 import glowplug as gp
+from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.weights.observing import observing_writes
 from tests.weights.support import Checkpoint, Model, contents, differing, inputs, stream
 from tests.weights.test_scaling import count_lines
@@ -123,16 +123,13 @@ def test_a_call_that_starts_during_a_reload_is_refused():
 def test_the_source_and_the_model_are_freed_without_the_collector(is_stream):
     model, source = Model(Checkpoint("nvfp4")), Checkpoint("nvfp4").dense
     references = [weakref.ref(each) for each in (model, *source.values())]
-    gc.disable()
-    try:
+    with garbage_collection_paused():
         if is_stream:
             stream(gp.WeightManager(model), source, random.Random(0))
         else:
             gp.WeightManager(model).reload(source)
         del model, source
         assert [each() for each in references] == [None] * len(references)
-    finally:
-        gc.enable()
 
 
 def test_the_work_of_a_manager_does_not_grow_with_other_models():

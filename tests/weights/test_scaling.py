@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import glowplug as gp
+from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.checkpoints import safetensors_file
 from glowplug.weights import threads
 from scripts import read_time
@@ -46,13 +47,12 @@ def count_lines(function, *arguments):
 
     earlier = sys.gettrace()
     # A collection would add the lines of old generators that it closes.
-    gc.disable()
-    sys.settrace(on_call)
-    try:
-        function(*arguments)
-    finally:
-        sys.settrace(earlier)
-        gc.enable()
+    with garbage_collection_paused():
+        sys.settrace(on_call)
+        try:
+            function(*arguments)
+        finally:
+            sys.settrace(earlier)
     return counts
 
 

@@ -1,7 +1,6 @@
 """A fused model is named, reloaded, cast, copied and freed as an unfused one is."""
 
 import copy
-import gc
 import pickle
 import weakref
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 import glowplug as gp
+from glowplug._util.graph_capture import garbage_collection_paused
 from tests.hf.fused.support import BLOCKS, fused_and_unfused, prefill_and_decode, stock_model
 from tests.hf.support import error
 from tests.support import assert_rows_close
@@ -70,12 +70,9 @@ def test_a_deleted_model_is_freed_at_once_and_its_report_stays(block_calls):
     report = model.glowplug_report
     block = model.model.layers[0]
     references = [weakref.ref(each) for each in (model.model, block, block.mlp.up_proj)]
-    gc.disable()
-    try:
+    with garbage_collection_paused():
         del model, block
         assert [reference() for reference in references] == [None] * 3
-    finally:
-        gc.enable()
     assert report.fused == pickle.loads(pickle.dumps(report)).fused == BLOCKS
 
 
