@@ -9,8 +9,11 @@ from pathlib import Path
 import glowplug as gp
 
 SPEC = gp.GemmSpec(128, 1024, format="fp8_block")
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "triton.compiler"])
+CONTEXT = multiprocessing.get_context("forkserver")
+# One that is not installed is passed over.
+CONTEXT.set_forkserver_preload(
+    [__name__, "triton.compiler", "glowplug.hf", "transformers.models.llama.modeling_llama"]
+)
 
 
 def warm(folder, **options):
@@ -27,9 +30,9 @@ def _main(pipe, environment, function, arguments, options):
 
 class Start:
     def __init__(self, function, *arguments, environment=(), **options):
-        self._pipe, theirs = _CONTEXT.Pipe(duplex=False)
+        self._pipe, theirs = CONTEXT.Pipe(duplex=False)
         arguments = theirs, {**os.environ, **dict(environment)}, function, arguments, options
-        self.process = _CONTEXT.Process(target=_main, args=arguments, daemon=True)
+        self.process = CONTEXT.Process(target=_main, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
 

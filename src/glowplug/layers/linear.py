@@ -17,6 +17,7 @@ from glowplug.layers.weight_checks import as_weight, check_scales, spec_fields_o
 from glowplug.layers.weight_stand_in import TracedStandIn, WeightStandIn, refuse_use_of_weight
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import GemmSpec
+from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice
 
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ class Linear(WeightedLayer[GemmSpec], _LinearWithoutParameters):
 
     # transformers' `init_weights` skips such a module. It would otherwise zero the bias.
     _is_hf_initialized = True
+    # Set where ranks each hold some of the columns. `forward` then returns the sum over them.
+    sum_over: Exchange | None = None
 
     def __init__(
         self,
@@ -173,11 +176,13 @@ class Linear(WeightedLayer[GemmSpec], _LinearWithoutParameters):
                 y = rows.new_empty((0, spec.n))
             else:
                 y = run_plan_on(plan, self._buffers, rows)
+        if self.sum_over is not None:
+            y = self.sum_over.all_reduce(y)
         return y if is_matrix else y.view(*shape[:-1], spec.n)
 
     def _forward_into(self, out: Tensor, x: Tensor) -> Tensor:
         check_out(out, (*x.shape[:-1], self.spec.n), like=x)
-        if needs_autograd(out, x):
+        if needs_autograd(out, x) or self.sum_over is not None:
             out.copy_(Linear.forward(self, x))
         elif is_compiling():
             custom_ops.linear_into(out, x, list(self.buffers()), self.op_key)

@@ -17,6 +17,7 @@ from glowplug.layers.storage import FusedNames
 from glowplug.layers.weight_checks import Weights, as_weight, check_scales, spec_fields_of
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import MoeSpec
+from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice
 
 if TYPE_CHECKING:
@@ -57,6 +58,9 @@ class MoE(WeightedLayer[MoeSpec]):
         TypeError, ValueError: An argument has a wrong type, shape or value.
         NoBackendError: None of the requested back ends can run the layer.
     """
+
+    # Set where ranks each hold a part of the experts. `forward` then returns the sum over them.
+    sum_over: Exchange | None = None
 
     def __init__(
         self,
@@ -151,19 +155,22 @@ class MoE(WeightedLayer[MoeSpec]):
             return self._forward_into(out, x, topk_ids, topk_weights)
 
         if is_compiling():
-            return custom_ops.moe(x, topk_ids, topk_weights, list(self.buffers()), self.op_key)
-        plan = self._plan
-        if plan is None:
-            plan = self.get_plan()
-        if x.requires_grad or topk_weights.requires_grad:
-            return MoeFunction.apply(plan, self._buffers, x, topk_ids, topk_weights)
-        if num_tokens == 0:
-            return x.new_empty(x.shape)
-        return run_plan(plan, self._buffers, x, topk_ids, topk_weights)
+            y = custom_ops.moe(x, topk_ids, topk_weights, list(self.buffers()), self.op_key)
+        else:
+            plan = self._plan
+            if plan is None:
+                plan = self.get_plan()
+            if x.requires_grad or topk_weights.requires_grad:
+                y = MoeFunction.apply(plan, self._buffers, x, topk_ids, topk_weights)
+            elif num_tokens == 0:
+                y = x.new_empty(x.shape)
+            else:
+                y = run_plan(plan, self._buffers, x, topk_ids, topk_weights)
+        return y if self.sum_over is None else self.sum_over.all_reduce(y)
 
     def _forward_into(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         check_out(out, x.shape, like=x)
-        if needs_autograd(out, x, weights):
+        if needs_autograd(out, x, weights) or self.sum_over is not None:
             out.copy_(MoE.forward(self, x, ids, weights))
         elif is_compiling():
             custom_ops.moe_into(out, x, ids, weights, list(self.buffers()), self.op_key)

@@ -39,7 +39,7 @@ def broadcast_tensors(ranks: RankGroup, tensors: Sequence[Tensor], sender: int) 
         if is_sender:
             for view, payload in zip(views, payloads, strict=True):
                 view.copy_(payload)
-    dist.broadcast(buffer, dist.get_global_rank(ranks.group, sender), ranks.group)
+    ranks.wait(ranks.start(dist.broadcast, buffer, dist.get_global_rank(ranks.group, sender)))
     return [view.expand(shape) for view, shape in zip(views, header["shapes"], strict=True)]
 
 

@@ -1,7 +1,7 @@
 """Ranks that act and fail together. They exchange JSON and bytes, never pickles."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
@@ -69,6 +69,26 @@ class RankGroup:
             return current
         return gpus[0]
 
+    def start(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Begin a collective of `torch.distributed` on the group. Give the result to `wait`."""
+        return collective(*args, **kwargs, group=self.group, async_op=True)
+
+    def wait(self, work: Any) -> None:
+        """Wait for what `start` began, if anything. With NCCL, only the current stream waits."""
+        if work is not None:
+            work.wait()
+
+    def check_same(self, settings: Mapping[str, Any]) -> None:
+        """Raise `ValueError` on all ranks unless all give equal settings. They travel as JSON."""
+        first, *others = self.gather(dict(settings))
+        for rank, other in enumerate(others, start=1):
+            for name in first | other:
+                if first.get(name) != other.get(name):
+                    raise ValueError(
+                        f"all ranks must have the same {name}: rank 0 has "
+                        f"{first.get(name)!r:.200}, and rank {rank} has {other.get(name)!r:.200}"
+                    )
+
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's value, in the order of the ranks. Values travel as JSON."""
         if self.size == 1:
@@ -94,7 +114,7 @@ class RankGroup:
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         tensor = tensor.to(self.device)
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(gathered, tensor, self.group)
+        self.wait(self.start(dist.all_gather, gathered, tensor))
         return gathered
 
     @contextmanager

@@ -15,6 +15,26 @@ class ShardRange(NamedTuple):
 
 
 @dataclass(frozen=True)
+class RowSplit:
+    """How a weight's rows are split among ranks, where its shape alone does not tell.
+
+    A module has it as the attribute `glowplug_row_split`. It holds for the bias too.
+
+    Attributes:
+        whole_parts: The rows of each matrix that a checkpoint stores joined, such as q, k and v.
+            A vocabulary is one part.
+        own_parts: The rows that each rank holds of each. Where those of all ranks are more than
+            the part has, as for a vocabulary that they do not divide, the last ones are padding.
+        pieces: How many different pieces each part is cut into. If that is fewer than the ranks,
+            as for KV heads, neighbouring ranks hold the same piece.
+    """
+
+    whole_parts: tuple[int, ...]
+    own_parts: tuple[int, ...]
+    pieces: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Shard:
     """This rank's `index` among the `count` ranks that tensors are split among.
 

@@ -1,0 +1,56 @@
+"""The collectives of a split model, against sums and stacks in one process."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import glowplug as gp
+from glowplug.parallel.exchange import Exchange, exchange_of
+from tests.parallel.support import fake_group, on_ranks
+
+
+def terms_of(rank, size):
+    return torch.randn(size, 5, 24, generator=torch.Generator().manual_seed(rank))
+
+
+def exchange_all(group, in_rank_order):
+    exchange = Exchange.of(group, in_rank_order=in_rank_order)
+    own = terms_of(exchange.rank, exchange.size)
+    compiled = torch.compile(lambda x: exchange.all_reduce(x), backend="aot_eager", fullgraph=True)
+    return {
+        "sum": exchange.all_reduce(own.clone()),
+        "compiled sum": compiled(own),
+        "strided sum": exchange.all_reduce(own.clone()[:, :, ::2]),
+        "stack": exchange.all_gather(own.to(torch.float8_e4m3fn)).float(),
+        "own sum": exchange.reduce_scatter(own),
+        "empty": exchange.all_gather(own[:0]),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "in_rank_order"), [(2, False), (3, True)])
+def test_collectives_match_one_process(size, in_rank_order):
+    terms = torch.stack([terms_of(rank, size) for rank in range(size)])
+    total = sum(terms)
+    for rank, found in enumerate(on_ranks(size, exchange_all, in_rank_order)):
+        assert torch.equal(found["sum"], total)
+        assert torch.equal(found["compiled sum"], total)
+        assert torch.equal(found["strided sum"], total[:, :, ::2])
+        assert torch.equal(found["stack"], terms.to(torch.float8_e4m3fn).float())
+        assert torch.equal(found["own sum"], total[rank])
+        assert found["empty"].shape == (size, 0, 5, 24)
+
+
+def test_a_split_layer_is_copied_but_neither_pickled_nor_differentiated():
+    with fake_group(2) as group:
+        layer = gp.Linear(torch.randn(16, 32), dtype=torch.float32)
+        assert exchange_of(layer) is None
+        layer.sum_over = Exchange.of(group)
+        assert exchange_of(copy.deepcopy(layer)) is layer.sum_over
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            pickle.dumps(layer)
+        y = layer(torch.randn(2, 32, requires_grad=True))
+        with pytest.raises(RuntimeError, match="gives no gradients"):
+            y.sum().backward()
