@@ -35,14 +35,10 @@ def gather(dtensor: Any) -> Tensor:
 
 
 class Gatherer:
-    """Gathers the DTensors of one reload.
+    """Gathers the DTensors of one reload."""
 
-    Args:
-        refusal: Why this reload can take no DTensors, if it cannot.
-    """
-
-    def __init__(self, refusal: str | None = None) -> None:
-        self._refusal = refusal
+    def __init__(self) -> None:
+        self._all_ranks_read = True
         self._is_validating = True
         # For all names of a tied tensor, the first of them.
         self._first_names: dict[str, str] = {}
@@ -50,6 +46,10 @@ class Gatherer:
         self._reads_to_come: Counter[str] = Counter()
         # Gathered tensors that will be read again, each with the device that it was gathered to.
         self._kept: dict[str, tuple[Tensor, torch.device]] = {}
+
+    def expect_all_ranks(self, all_ranks_read: bool) -> None:
+        """Note whether all ranks read the source. A rank that reads alone cannot gather."""
+        self._all_ranks_read = all_ranks_read
 
     def find_ties(self, tensors: Mapping[str, Any]) -> None:
         """Note the names under which `tensors` has one and the same DTensor."""
@@ -73,8 +73,11 @@ class Gatherer:
 
     def read(self, name: str, dtensor: Any, *, for_validation: bool = False) -> Tensor:
         """Return the whole tensor or, `for_validation`, perhaps a stand-in."""
-        if self._refusal is not None:
-            raise TypeError(f"{name} is a DTensor, {self._refusal}")
+        if not self._all_ranks_read:
+            raise TypeError(
+                f"{name} is a DTensor, which only all its ranks together can read, and here only "
+                "the rank src reads. Give the source on every rank, to a manager that has no group"
+            )
         key = self._first_names.get(name, name)
         self._reads_to_come[key] += 1 if self._is_validating else -1
 

@@ -3,6 +3,7 @@
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
@@ -33,6 +34,8 @@ _PathLike = str | os.PathLike[str]
 # Takes a source's name and tensor. Says whether loading may overwrite that tensor before it is
 # read, because it shares memory with the model.
 OverlapTest = Callable[[str, Tensor], bool]
+# For each name of a source, its tensor's dtype and shape in words. None if only a read can tell.
+Outline = Mapping[str, str | None]
 
 
 def never_overwritten(name: str, tensor: Tensor) -> bool:
@@ -73,6 +76,22 @@ def open_source(source: Any, is_overwritten: OverlapTest, gatherer: Gatherer) ->
     if not (hasattr(source, "keys") and hasattr(source, "__getitem__")):
         raise TypeError(f"the source must be a mapping or a path, got {type(source).__name__}")
     return MappingSource(source, is_overwritten, gatherer)
+
+
+def outline_of(source: Source) -> Outline:
+    """Return what is known of a source's tensors before any is read."""
+    if isinstance(source, FileSource | MappingSource):
+        return source.outline()
+    return dict.fromkeys(source.names)
+
+
+def outline_of_tensor(tensor: Tensor) -> str:
+    words = _in_words(tensor.dtype, tensor.shape)
+    return f"a DTensor of {words}" if is_dtensor(tensor) else words
+
+
+def _in_words(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{dtype_name(dtype)} {list(shape)}"
 
 
 def is_path_source(source: Any) -> bool:
@@ -149,6 +168,15 @@ class MappingSource:
         if self._is_plain_dict and not self.in_memory:
             gatherer.find_ties(tensors)
 
+    def outline(self) -> Outline:
+        if not self._is_plain_dict:
+            return dict.fromkeys(self.names)
+        # Anything but a tensor is refused once it is read, unless its name is skipped.
+        return {
+            name: outline_of_tensor(each) if isinstance(each, Tensor) else type(each).__name__
+            for name, each in self._tensors.items()
+        }
+
     def read(self, names: Sequence[str], for_validation: bool = False) -> dict[str, Tensor]:
         tensors = {}
         for name in names:
@@ -202,6 +230,14 @@ class FileSource:
     def describe(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
         """Return a tensor's dtype and shape, without reading it."""
         return self._file_of_name[name].describe(name)
+
+    def outline(self) -> Outline:
+        outline: dict[str, str | None] = dict.fromkeys(self.names)
+        for name in outline:
+            # A tensor for which torch has no dtype is refused only if it is read.
+            with suppress(ValueError):
+                outline[name] = _in_words(*self.describe(name))
+        return outline
 
     def read(self, names: Sequence[str], for_validation: bool = False) -> dict[str, Tensor]:
         tensors = {}

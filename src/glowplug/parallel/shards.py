@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 
 class ShardRange(NamedTuple):
@@ -12,6 +13,16 @@ class ShardRange(NamedTuple):
 
     dim: int
     indices: slice
+
+
+class RowRange(NamedTuple):
+    """The rows `whole` of a checkpoint's tensor go to the rank's rows `own`.
+
+    If `own` has more rows, the last ones are padding. `whole` may even be empty.
+    """
+
+    whole: slice
+    own: slice
 
 
 @dataclass(frozen=True)
@@ -34,12 +45,18 @@ class RowSplit:
     pieces: tuple[int, ...]
 
 
+def row_split_of(module: nn.Module) -> RowSplit | None:
+    """Return the module's `glowplug_row_split`, if it has one."""
+    split: RowSplit | None = getattr(module, "glowplug_row_split", None)
+    return split
+
+
 @dataclass(frozen=True)
 class Shard:
     """This rank's `index` among the `count` ranks that tensors are split among.
 
-    Nothing declares how a tensor is split. That follows from the one dimension along which the
-    whole tensor is larger than the rank's own. A tensor of the same shape is replicated.
+    Unless a `RowSplit` says how a tensor is split, that follows from the one dimension along which
+    the whole tensor is larger than the rank's own. A tensor of the rank's own shape is taken whole.
     """
 
     index: int = 0
@@ -70,12 +87,60 @@ class Shard:
             wanted += f", or a shape that {self.count} ranks split into that"
         raise ValueError(f"{name} must be {wanted}, got {list(whole_shape)}")
 
-    def take(self, name: str, tensor: Tensor, own_shape: Sequence[int]) -> Tensor:
-        """Return a view of this rank's part of `tensor`. It raises as `locate` does."""
+    def locate_rows(self, name: str, num_rows: int, split: RowSplit) -> list[RowRange] | None:
+        """Return this rank's range of each part, or None if `name` has just the rank's own rows.
+
+        Raises:
+            ValueError: `num_rows` is neither that of the whole tensor nor the rank's own, or the
+                split is for another number of ranks.
+        """
+        if num_rows != sum(split.whole_parts):
+            if num_rows == sum(split.own_parts):
+                return None
+            raise ValueError(f"{name} must have {sum(split.whole_parts)} rows, got {num_rows}")
+        if any(self.count % pieces for pieces in split.pieces):
+            raise ValueError(
+                f"{name} is split into {max(split.pieces)} pieces, and the manager has "
+                f"{self.count} shard(s); manage the whole model, or give shard=(index, count)"
+            )
+        ranges = []
+        part_start = own_start = 0
+        for whole, own, pieces in zip(
+            split.whole_parts, split.own_parts, split.pieces, strict=True
+        ):
+            piece = self.index // (self.count // pieces)
+            start, stop = (part_start + min(each * own, whole) for each in (piece, piece + 1))
+            ranges.append(RowRange(slice(start, stop), slice(own_start, own_start + own)))
+            part_start += whole
+            own_start += own
+        return ranges
+
+    def take(
+        self, name: str, tensor: Tensor, own_shape: Sequence[int], split: RowSplit | None = None
+    ) -> Tensor:
+        """Return this rank's part of `tensor`, as a view unless `split` joins or pads rows.
+
+        It raises as `locate` and `locate_rows` do.
+        """
+        if split is not None and tensor.ndim > 0 and tensor.shape[1:] == tuple(own_shape[1:]):
+            ranges = self.locate_rows(name, len(tensor), split)
+            if ranges is not None:
+                return _take_rows(tensor, ranges)
         own = self.locate(name, tensor.shape, own_shape)
         if own is None:
             return tensor
         return tensor.narrow(own.dim, own.indices.start, own_shape[own.dim])
+
+
+def _take_rows(tensor: Tensor, ranges: Sequence[RowRange]) -> Tensor:
+    parts = [tensor[each.whole] for each in ranges]
+    num_rows = ranges[-1].own.stop
+    if len(parts) == 1 and len(parts[0]) == num_rows:
+        return parts[0]
+    joined = torch.zeros(num_rows, *tensor.shape[1:], dtype=tensor.dtype, device=tensor.device)
+    for part, each in zip(parts, ranges, strict=True):
+        joined[each.own][: len(part)] = part
+    return joined
 
 
 def _only_unequal_dim(first: Sequence[int], second: Sequence[int]) -> int | None:

@@ -21,6 +21,7 @@ from glowplug.checkpoints.gathering import Gatherer
 from glowplug.checkpoints.sources import OverlapTest, Source, never_overwritten, open_source
 from glowplug.errors import ReloadError
 from glowplug.layers.storage import LoadOptions
+from glowplug.parallel.exchange import exchange_of
 from glowplug.parallel.ranks import RankGroup, devices_of
 from glowplug.parallel.shards import Shard
 from glowplug.weights.broadcast import BroadcastSource
@@ -30,6 +31,7 @@ from glowplug.weights.job import ReloadJob
 from glowplug.weights.names import DEFAULT_FUSED_NAMES, NameIndex
 from glowplug.weights.naming import Rename, SourceNaming
 from glowplug.weights.observing import notify_observer
+from glowplug.weights.rank_sources import RankSource, all_ranks_have
 from glowplug.weights.report import ReloadReport, summary_of
 from glowplug.weights.stream import StreamWriter
 from glowplug.weights.targets import TargetStager, is_same_tensor
@@ -38,12 +40,6 @@ from glowplug.weights.update import BucketReceiver, WeightUpdate
 from glowplug.weights.versions import weights_version
 
 logger = logging.getLogger(__name__)
-
-
-_NO_DTENSORS_WITH_GROUP = (
-    "which only all its ranks together can read, and with a group only the rank src reads. Give "
-    "the source on every rank, to a manager that has no group"
-)
 
 
 @dataclass
@@ -61,6 +57,7 @@ _model_states: "WeakKeyDictionary[nn.Module, _ModelState]" = WeakKeyDictionary()
 class _Request:
     """The options of `reload`, `updating` or `load`. They are not checked yet."""
 
+    method: str
     src: int
     partial: bool = False
     replace: bool = False
@@ -114,7 +111,10 @@ class WeightManager:
         self._rename: Rename = rename or getattr(self.model, "glowplug_rename", _keep_name)
         self._has_given_rename = rename is not None
         self._ignore = _check_strings("ignore", ignore)
-        self._group = group
+        exchange = exchange_of(self.model) if group is None and shard is None else None
+        # The group is the model's own, and every rank may have a source.
+        self._is_split = exchange is not None
+        self._group = group = group if exchange is None else exchange.group
         self._shard = _check_shard(shard, RankGroup(group))
         self._state = _model_states.setdefault(self.model, _ModelState())
         # The first look at the version makes it count from zero.
@@ -166,7 +166,12 @@ class WeightManager:
                 the model raises this too until a full reload succeeds.
         """
         request = _Request(
-            src=src, partial=partial, replace=replace, backup=backup, check_config=check_config
+            method="reload",
+            src=src,
+            partial=partial,
+            replace=replace,
+            backup=backup,
+            check_config=check_config,
         )
         report = self._run(source, request)
         logger.info("Reloaded the weights of %s, %s", type(self.model).__name__, summary_of(report))
@@ -191,14 +196,13 @@ class WeightManager:
                 model raises this too until a full update or reload succeeds.
         """
         start_time = time.perf_counter()
-        request = _Request(src=src, partial=partial)
+        request = _Request(method="updating", src=src, partial=partial)
         ranks = RankGroup(self._group, devices_of(self.model))
         with self._exclusively(is_update=True):
             with ranks.together():
                 stager = self._make_stager(request, ranks)
                 guard = WriteGuard(self.model, stager.index)
-            if len(set(ranks.gather(src))) > 1:
-                raise ValueError("all ranks must give the same src")
+            self._check_same_request(request, ranks)
             receiver = self._make_receiver(stager, ranks, src)
             update = WeightUpdate(receiver)
             with guard.writing(ranks, has_written=lambda: receiver.has_written):
@@ -232,7 +236,7 @@ class WeightManager:
         """
         # A tensor's device has the index that "cuda" lacks.
         device = torch.empty(0, device=check_device(device)).device
-        report = self._run(source, _Request(src=src, device=device))
+        report = self._run(source, _Request(method="load", src=src, device=device))
         logger.info("Loaded the weights of %s, %s", type(self.model).__name__, summary_of(report))
         return report
 
@@ -242,21 +246,29 @@ class WeightManager:
         start_time = time.perf_counter()
         devices = devices_of(self.model) if request.device is None else [request.device]
         ranks = RankGroup(self._group, devices)
-        gatherer = _make_gatherer(ranks)
+        gatherer = Gatherer()
         # New storage must be ordinary tensors, even if the caller is in inference mode.
         with self._exclusively(), torch.inference_mode(False), torch.no_grad():
             with ranks.together():
                 stager = self._make_stager(request, ranks)
                 naming = self._make_naming(stager.index)
-                own_source = None
-                if ranks.rank == request.src:
-                    own_source = self._open(source, stager.index, naming, gatherer)
-                    if request.check_config:
-                        naming.check_config(own_source)
-                    own_source = naming.convert(own_source)
-            job = ReloadJob(
-                stager=stager, source=_share_source(own_source, request, ranks), ranks=ranks
+            self._check_same_request(request, ranks)
+            all_read = ranks.size == 1 or (
+                self._is_split and all_ranks_have(source, ranks, request.src)
             )
+            gatherer.expect_all_ranks(all_read)
+            given = converted = None
+            with ranks.together():
+                if all_read or ranks.rank == request.src:
+                    given = self._open(source, stager.index, naming, gatherer)
+                    if request.check_config:
+                        naming.check_config(given)
+                    converted = naming.convert(given)
+            if not all_read:
+                converted = BroadcastSource(ranks, request.src, converted)
+            elif ranks.size > 1:
+                converted = RankSource(ranks, given, converted)
+            job = ReloadJob(stager=stager, source=converted, ranks=ranks)
             job.match(naming.model_name)
             job.validate()
             gatherer.start_writing()
@@ -303,13 +315,14 @@ class WeightManager:
     def _make_receiver(self, stager: TargetStager, ranks: RankGroup, src: int) -> BucketReceiver:
         index = stager.index
         naming = self._make_naming(index)
-        gatherer = _make_gatherer(ranks)
+        gatherer = Gatherer()
         # A stream reads each tensor only once.
         gatherer.start_writing()
         return BucketReceiver(
             StreamWriter(stager, naming, self._make_overlap_test(naming)),
             ranks=ranks,
             src=src,
+            all_may_read=self._is_split,
             gatherer=gatherer,
             # The writer makes the test for overlap itself.
             open_trainer=lambda trainer: open_trainer(
@@ -335,6 +348,18 @@ class WeightManager:
         if request.partial and (earlier_error := get_reload_error(self.model)):
             raise ReloadError(earlier_error)
 
+    def _check_same_request(self, request: _Request, ranks: RankGroup) -> None:
+        """The ranks of a caller's group may hold different layers, and so differ in more."""
+        if self._is_split:
+            options = vars(request) | {"ignore": self._ignore, "fused": self._fused}
+            # Each rank has a device of its own.
+            del options["device"]
+            ranks.check_same(options)
+            return
+        own = [request.src, request.backup]
+        if any(other != own for other in ranks.gather(own)):
+            raise ValueError("all ranks must give the same src and backup")
+
     def _make_overlap_test(self, naming: SourceNaming) -> OverlapTest:
         """Return a test for a source's tensors that the reload itself would overwrite."""
         model_storages = {
@@ -350,21 +375,6 @@ class WeightManager:
             return not is_same_tensor(naming.likely_target(name), tensor)
 
         return is_overwritten
-
-
-def _make_gatherer(ranks: RankGroup) -> Gatherer:
-    return Gatherer(refusal=_NO_DTENSORS_WITH_GROUP if ranks.size > 1 else None)
-
-
-def _share_source(own_source: Source | None, request: _Request, ranks: RankGroup) -> Source:
-    """Return the source of rank `request.src`, in a form that every rank can read."""
-    if ranks.size == 1:
-        assert own_source is not None
-        return own_source
-    own_arguments = [request.src, request.backup]
-    if any(arguments != own_arguments for arguments in ranks.gather(own_arguments)):
-        raise ValueError("all ranks must give the same src and backup")
-    return BroadcastSource(ranks, request.src, own_source)
 
 
 def _keep_name(name: str) -> str:

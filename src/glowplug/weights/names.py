@@ -34,6 +34,7 @@ from glowplug.layers.storage import (
     leaf_of,
     parent_of,
 )
+from glowplug.parallel.shards import RowSplit, row_split_of
 from glowplug.weights.expert_stacks import BIAS_ENDING, PROJECTIONS_OF_STACK, StackLayout
 from glowplug.weights.wrappers import PEFT_NAME_PARTS, UnwrappedModule, unwrapped_modules
 
@@ -90,6 +91,7 @@ class NameIndex:
         targets: By path. A tied weight or a shared layer is listed once, under its first path.
         optional_buffers: The layers' buffers that a full reload may leave out.
         stack_layouts: For the targets that belong to a module of stacked experts, its layout.
+        row_splits: For the weights and biases among them whose module has a `RowSplit`, that.
         adapter_paths: The targets that belong to PEFT's adapters. A reload may leave them out too.
         shared_paths: The targets that the model has under more than one path.
         checklist_makers: By a layer's path, what makes a `Checklist` for it.
@@ -101,6 +103,7 @@ class NameIndex:
         self.targets: dict[str, Target] = {}
         self.optional_buffers: list[Tensor] = []
         self.stack_layouts: dict[str, StackLayout] = {}
+        self.row_splits: dict[str, RowSplit] = {}
         self.shared_paths: set[str] = set()
         self.checklist_makers: dict[str, Callable[[], Checklist]] = {}
         self._path_by_id: dict[int, str] = {}
@@ -205,6 +208,8 @@ class NameIndex:
                 self._tensors[key] = Destination(path)
                 if name.removesuffix(BIAS_ENDING) in PROJECTIONS_OF_STACK and tensor.ndim > 1:
                     self.stack_layouts[path] = StackLayout.of(module)
+                if name in ("weight", "bias") and (split := row_split_of(module)):
+                    self.row_splits[path] = split
 
     def _add_layer(self, layer_key: str, layer: LayerStorage, fused: FusedNames) -> None:
         path = self._add_target(layer_key, layer)

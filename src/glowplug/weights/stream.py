@@ -151,7 +151,8 @@ class StreamWriter:
         """Whether the plain tensor at `path` holds these values already."""
         target = self._index.targets[path]
         assert isinstance(target, Tensor)
-        values = self._stager.options.shard.take(name, tensor, target.shape)
+        split = self._index.row_splits.get(path)
+        values = self._stager.options.shard.take(name, tensor, target.shape, split)
         return target.is_meta or torch.equal(values.to(target.device, target.dtype), target)
 
     # Layers

@@ -38,7 +38,7 @@ class TargetStager:
         self.index = index
         self.options = options
         self._may_replace = may_replace
-        self._tensor_stager = TensorStager(options)
+        self._tensor_stager = TensorStager(options, index.row_splits)
 
     @without_cpu_autocast()
     def stage(

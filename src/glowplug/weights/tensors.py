@@ -1,6 +1,7 @@
 """Updates of the parameters and buffers that belong to no Glowplug layer."""
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from glowplug.checkpoints.suffixes import GPT_OSS_VALUES
 from glowplug.formats import QuantizedWeight
 from glowplug.layers.staging.peaks import check_finite, without_repeats
 from glowplug.layers.storage import CheckpointModule, LoadOptions, StagedUpdate, leaf_of, parent_of
+from glowplug.parallel.shards import RowSplit
 from glowplug.weights.dequantizing import dequantize_into, read_quantized
 from glowplug.weights.expert_stacks import StackLayout
 
@@ -72,8 +74,9 @@ def _give_storage(meta_tensor: Tensor, device: torch.device) -> None:
 class TensorStager:
     """Stages a model's plain tensors. A module's weight must come before its bias."""
 
-    def __init__(self, options: LoadOptions) -> None:
+    def __init__(self, options: LoadOptions, row_splits: Mapping[str, RowSplit]) -> None:
         self._options = options
+        self._row_splits = row_splits
         # The paths of linear modules of which each rank holds only some inputs.
         self._row_parallel_modules: set[str] = set()
 
@@ -116,7 +119,7 @@ class TensorStager:
         weight = read_quantized(given, transposed=transposed)
         *experts, n, k = weight.shape
         shape = (*experts, k, n) if transposed else weight.shape
-        if self._options.shard.locate(given.prefix, shape, target.shape) is None:
+        if tuple(shape) == target.shape and path not in self._row_splits:
             return weight
         dense = weight.dequantize().mT if transposed else weight.dequantize()
         return self._take_shard(path, target, replace(given, tensors={"": dense}))
@@ -128,6 +131,8 @@ class TensorStager:
         so that its bias becomes zero on every rank but the first.
         """
         shard = self._options.shard
+        if path in self._row_splits:
+            return shard.take(given.prefix, given.tensor, target.shape, self._row_splits[path])
         module_path, leaf = parent_of(path), leaf_of(path)
         own_range = shard.locate(given.prefix, given.tensor.shape, target.shape)
         if own_range is not None:

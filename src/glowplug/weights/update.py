@@ -11,9 +11,16 @@ from torch import Tensor, nn
 from glowplug._util.messages import printable_errors
 from glowplug._util.modules import is_dtensor
 from glowplug.checkpoints.gathering import Gatherer
-from glowplug.checkpoints.sources import Source, check_pair, check_source_tensor, is_path_source
+from glowplug.checkpoints.sources import (
+    Source,
+    check_pair,
+    check_source_tensor,
+    is_path_source,
+    outline_of_tensor,
+)
 from glowplug.parallel.collectives import broadcast_tensors
 from glowplug.parallel.ranks import RankGroup
+from glowplug.weights.rank_sources import all_ranks_have, check_same_outline
 from glowplug.weights.report import ReloadReport
 from glowplug.weights.stream import StreamWriter
 
@@ -34,7 +41,8 @@ class WeightUpdate:
     def add(self, pairs: Any) -> None:
         """Take one bucket. Each tensor is written or copied before the next is asked for.
 
-        With a `group`, every rank must call this for each bucket of the rank `src`.
+        With a `group`, every rank must call this for each bucket of the rank `src`. The ranks of a
+        split model all give the same bucket, or all but `src` give None.
 
         Args:
             pairs: An iterable of `(name, tensor)` pairs, a mapping, or a trainer's model. DTensors
@@ -54,6 +62,7 @@ class BucketReceiver:
         writer: This rank's writer.
         ranks: The ranks that update together.
         src: The one that has the buckets.
+        all_may_read: The others may have them too, and each then reads its own.
         gatherer: Gathers DTensors.
         open_trainer: Turns a trainer's model into a source.
 
@@ -67,6 +76,7 @@ class BucketReceiver:
         *,
         ranks: RankGroup,
         src: int,
+        all_may_read: bool,
         gatherer: Gatherer,
         open_trainer: Callable[[nn.Module], Source],
     ) -> None:
@@ -74,6 +84,7 @@ class BucketReceiver:
         self._writer: StreamWriter | None = writer
         self._ranks = ranks
         self._src = src
+        self._all_may_read = all_may_read
         self._gatherer = gatherer
         self._open_trainer = open_trainer
         self._names: set[str] = set()
@@ -81,19 +92,25 @@ class BucketReceiver:
 
     def add(self, bucket: Any) -> None:
         with self._step() as writer:
-            pairs = self._read(bucket) if self._ranks.rank == self._src else iter(())
-            while self._pass_on_next(pairs, writer):
-                pass
+            self._begin_step("add")
+            ranks = self._ranks
+            all_read = ranks.size == 1 or (
+                self._all_may_read and all_ranks_have(bucket, ranks, self._src)
+            )
+            self._gatherer.expect_all_ranks(all_read)
+            pairs = self._read(bucket) if all_read or ranks.rank == self._src else iter(())
+            next_pair = self._next_own_pair if all_read else self._next_sent_pair
+            while pair := next_pair(pairs):
+                self._write(writer, *pair)
+                # Free a gathered tensor before the next is made.
+                del pair
 
     def finish(self) -> ReloadReport:
         """Write what is still waiting. An error that the caller has caught is raised again."""
         if self._failure is not None:
             raise self._failure
         with self._step() as writer:
-            with self._ranks.together():
-                # This raises if another rank has failed between two buckets, and is in `abort`.
-                pass
-            self._agree_on("finish")
+            self._begin_step("finish")
             with self._writing(writer):
                 writer.finish()
             return writer.report
@@ -130,34 +147,50 @@ class BucketReceiver:
             # Even if this rank has written nothing, another may have.
             self.has_written |= writer.has_written or self._ranks.size > 1
 
-    def _pass_on_next(self, pairs: Iterator[Pair], writer: StreamWriter) -> bool:
-        """Give the next tensor to all writers. Return False at the end of the bucket."""
+    def _begin_step(self, step: str) -> None:
         with self._ranks.together():
-            own_pair = next(pairs, None)
-        name = self._agree_on("add", None if own_pair is None else own_pair[0])
-        if name is None:
-            return False
-        tensors = [] if own_pair is None else [own_pair[1]]
-        if self._ranks.size > 1:
-            with _ordinary_tensors():
-                tensors = broadcast_tensors(self._ranks, tensors, self._src)
+            # This raises if another rank has failed between two buckets, and is in `abort`.
+            pass
+        if len(set(self._ranks.gather(step))) > 1:
+            raise ValueError("all ranks must call add equally often")
 
+    def _next_own_pair(self, pairs: Iterator[Pair]) -> Pair | None:
+        """Return the next tensor of a bucket that every rank has, or None at its end."""
+        with self._ranks.together():
+            pair = next(pairs, None)
+        if self._ranks.size > 1:
+            outline = {} if pair is None else {pair[0]: outline_of_tensor(pair[1])}
+            check_same_outline(self._ranks, outline)
+        if pair is None or not is_dtensor(pair[1]):
+            return pair
+        with self._ranks.together(), _ordinary_tensors():
+            return pair[0], self._gatherer.read(*pair)
+
+    def _next_sent_pair(self, pairs: Iterator[Pair]) -> Pair | None:
+        """Return the next tensor of the bucket of the rank `src`, or None at its end."""
+        name, tensors = None, []
+        with self._ranks.together():
+            if pair := next(pairs, None):
+                name, tensor = pair
+                # The gatherer says why it cannot read a DTensor here.
+                tensors = [self._gatherer.read(name, tensor) if is_dtensor(tensor) else tensor]
+                if tensor.is_meta:
+                    raise ValueError(f"{name} is on the meta device, so it has no values to send")
+        name = self._ranks.gather(name)[self._src]
+        if name is None:
+            return None
+        with _ordinary_tensors():
+            (received,) = broadcast_tensors(self._ranks, tensors, self._src)
+        for tensor in tensors:
+            _wait_until_read(tensor)
+        return name, received
+
+    def _write(self, writer: StreamWriter, name: str, tensor: Tensor) -> None:
         with self._writing(writer):
-            has_place = writer.add(name, tensors[0])
-            if own_pair is not None and own_pair[1].is_cuda:
-                # The sender may refill its buffer from another stream, or another process.
-                torch.cuda.current_stream(own_pair[1].device).synchronize()
+            has_place = writer.add(name, tensor.detach())
+            _wait_until_read(tensor)
         if not any(self._ranks.gather(has_place)):
             raise writer.unknown_name_error(name)
-        return True
-
-    def _agree_on(self, step: str, name: str | None = None) -> str | None:
-        """Check that all ranks are at the same step, and return the name that `src` has."""
-        steps, names = zip(*self._ranks.gather([step, name]), strict=True)
-        if len(set(steps)) > 1:
-            raise ValueError("all ranks must call add equally often")
-        sent_name: str | None = names[self._src]
-        return sent_name
 
     def _read(self, bucket: Any) -> Iterator[Pair]:
         for pair in self._pairs_of(bucket):
@@ -166,13 +199,8 @@ class BucketReceiver:
             if name in self._names:
                 raise ValueError(f"the source gives {name} twice")
             self._names.add(name)
-            if is_dtensor(check_source_tensor(name, tensor)):
-                with _ordinary_tensors():
-                    tensor = self._gatherer.read(name, tensor)
-            if tensor.is_meta and self._ranks.size > 1:
-                raise ValueError(f"{name} is on the meta device, so it has no values to send")
-            yield name, tensor.detach()
-            # Free a gathered tensor before the next is made.
+            yield name, check_source_tensor(name, tensor)
+            # Free this tensor before the next is made.
             del tensor
 
     def _pairs_of(self, bucket: Any) -> Iterable[Any]:
@@ -191,6 +219,12 @@ class BucketReceiver:
                 f"{type(bucket).__name__}; files go to reload()"
             )
         return bucket
+
+
+def _wait_until_read(tensor: Tensor) -> None:
+    """The sender may refill its buffer from another stream, or another process."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
 
 
 def _read_one(source: Source, name: str) -> Pair:

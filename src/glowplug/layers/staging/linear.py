@@ -1,11 +1,12 @@
 """Map a checkpoint onto a `Linear`, which may be several of its modules fused along N."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, cycle
 from typing import TYPE_CHECKING
 
-from glowplug.layers.staging.reading import ModuleWeights, read_module
-from glowplug.layers.staging.slicer import Modules, WeightSlicer, take_shard
+from glowplug.layers.staging.reading import read_module
+from glowplug.layers.staging.shares import take_rows, take_shard
+from glowplug.layers.staging.slicer import Modules, WeightSlicer
 from glowplug.layers.staging.slices import SliceSet, WeightSlice
 from glowplug.layers.staging.spellings import split_scales_of_parts, without_unset_input_scale
 from glowplug.layers.storage import (
@@ -17,7 +18,7 @@ from glowplug.layers.storage import (
     leaf_of,
     parent_of,
 )
-from glowplug.parallel.shards import Shard
+from glowplug.parallel.shards import RowRange, RowSplit, Shard, row_split_of
 
 if TYPE_CHECKING:
     from glowplug.layers.linear import Linear
@@ -72,12 +73,11 @@ class LinearSlicer(WeightSlicer):
                 without_unset_input_scale(name, read_module(each, layer.spec.format, shape))
                 for each in split_scales_of_parts(module, num_parts)
             ]
-            if part == WHOLE_LAYER and self._needs_sharding_by_part(module, shard):
-                if not rows_of_part or _count_rows(module) != n * shard.count:
-                    parts = ", ".join(self._part_names)
-                    raise ValueError(f"{name}: give {parts} apart, so that each can be sharded")
-                for part_rows, data in zip(rows_of_part.values(), cycle(readings)):
-                    yield self._shard_of_fused_part(name, data, part_rows, shard)
+            if part == WHOLE_LAYER and (ranges := self._locate_rows(module, rows_of_part, shard)):
+                for (whole_rows, own_rows), data in zip(ranges, cycle(readings)):
+                    own_shape = own_rows.stop - own_rows.start, k
+                    share = take_rows(data, whole_rows, own_shape, name=name)
+                    yield WeightSlice(name, "weight", own_rows, share)
                 continue
 
             readings = [
@@ -95,21 +95,25 @@ class LinearSlicer(WeightSlicer):
                     "tell their sizes; give the parts apart, or make it with QuantizedWeight.cat"
                 )
 
-    def _needs_sharding_by_part(self, module: CheckpointModule, shard: Shard) -> bool:
-        """Whether the module is a fused matrix that has the rows of other ranks too."""
-        if not self._part_names or shard.count == 1:
-            return False
-        return _count_rows(module) not in (self.layer.out_features, None)
-
-    def _shard_of_fused_part(
-        self, name: str, fused_data: ModuleWeights, rows: slice, shard: Shard
-    ) -> WeightSlice:
-        """Cut out the layer's `rows` from a matrix in which each part has the rows of all ranks."""
-        num_rows = rows.stop - rows.start
-        start = rows.start * shard.count + shard.index * num_rows
-        data = fused_data.rows(slice(start, start + num_rows))
-        data = take_shard(data, (num_rows, self.layer.in_features), shard, name=name)
-        return WeightSlice(name, "weight", rows, data)
+    def _locate_rows(
+        self, module: CheckpointModule, rows_of_part: Mapping[str, slice], shard: Shard
+    ) -> list[RowRange] | None:
+        """Return the rank's ranges of a matrix that is joined or padded, and None for any other."""
+        name, num_rows = module.prefix or "weight", _count_rows(module)
+        if num_rows is None:
+            return None
+        split = row_split_of(self.layer)
+        if split is None:
+            n = self.layer.out_features
+            if not self._part_names or shard.count == 1 or num_rows == n:
+                return None
+            if not rows_of_part or num_rows != n * shard.count:
+                parts = ", ".join(self._part_names)
+                raise ValueError(f"{name}: give {parts} apart, so that each can be sharded")
+            own_parts = tuple(rows.stop - rows.start for rows in rows_of_part.values())
+            whole_parts = tuple(size * shard.count for size in own_parts)
+            split = RowSplit(whole_parts, own_parts, (shard.count,) * len(own_parts))
+        return shard.locate_rows(name, num_rows, split)
 
     def _rows_of_parts(self, modules: Modules, shard: Shard) -> dict[str, slice]:
         """Return the layer's rows for each part. It is empty if they cannot be told."""
@@ -128,6 +132,9 @@ class LinearSlicer(WeightSlicer):
         num_parts = len(self._part_names)
         if len(self.layer.parts) == num_parts:
             return self.layer.parts
+        split = row_split_of(self.layer)
+        if split is not None and len(split.own_parts) == num_parts:
+            return split.own_parts
 
         given_sizes = []
         for name in self._part_names:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from glowplug.layers.staging.reading import ModuleWeights, read_experts_together, read_module
-from glowplug.layers.staging.slicer import Modules, WeightSlicer, take_shard
+from glowplug.layers.staging.shares import take_shard
+from glowplug.layers.staging.slicer import Modules, WeightSlicer
 from glowplug.layers.staging.slices import ALL_EXPERTS, WeightSlice
 from glowplug.layers.staging.spellings import (
     split_scales_of_parts,

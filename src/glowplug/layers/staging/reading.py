@@ -21,6 +21,18 @@ _FIRST_INVALID_FP8_SCALE = 0x7F
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a rank's share lies in the `whole` weight that a single rank would take.
+
+    If the share has more rows than `rows`, the last ones are padding.
+    """
+
+    whole: QuantizedWeight
+    rows: slice
+    columns: slice
+
+
+@dataclass(frozen=True)
 class ModuleWeights:
     """What a checkpoint gives for one module: a weight or only some of its scales, and a bias.
 
@@ -30,12 +42,14 @@ class ModuleWeights:
         bias: `[..., N]`.
         per_expert: Large fields, as one tensor for each expert, so that they need no stacking.
             The same fields of `weight` are then placeholders.
+        origin: Set if `weight` is a rank's share of a larger one.
     """
 
     weight: QuantizedWeight | None
     fields: frozenset[str]
     bias: Tensor | None = None
     per_expert: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
+    origin: Origin | None = None
 
     @classmethod
     def of(cls, weight: QuantizedWeight, bias: Tensor | None = None) -> "ModuleWeights":

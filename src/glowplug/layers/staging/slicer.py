@@ -1,6 +1,6 @@
 """Find the rows and experts of a layer that a checkpoint's modules are for."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from glowplug.backends.layout import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.layers.staging.checklist import WeightChecklist
 from glowplug.layers.staging.reading import ModuleWeights, read_module, split_off_input_scale
+from glowplug.layers.staging.shares import take_shard
 from glowplug.layers.staging.slices import ALL_EXPERTS, SliceSet, WeightSlice
 from glowplug.layers.storage import (
     STATE_DICT,
@@ -28,10 +29,6 @@ if TYPE_CHECKING:
     from glowplug.layers.weighted import WeightedLayer
 
 Modules = Mapping[Part, CheckpointModule]
-
-# The dimensions of a weight, `[experts, N, K]`, counted from the end.
-_EXPERT_DIM = -3
-_INPUT_DIM = -1
 
 
 class WeightSlicer:
@@ -151,36 +148,3 @@ class WeightSlicer:
 
     def _module_of(self, role: str) -> str:
         return self.path if role == "weight" else join_names(self.path, role)
-
-
-def take_shard(
-    data: ModuleWeights,
-    shape: Sequence[int],
-    shard: Shard,
-    *,
-    name: str,
-    layer_has_bias: bool = True,
-) -> ModuleWeights:
-    """Return this rank's shard of the module `name`. The shard's weight has `shape`."""
-    weight = data.weight
-    splits_inputs = False
-    if weight is not None and (own := shard.locate(name, weight.shape, shape)):
-        if own.dim == _EXPERT_DIM:
-            raise ValueError(f"{name} has {weight.shape[0]} experts, and the layer {shape[0]}")
-        splits_inputs = own.dim == _INPUT_DIM
-        try:
-            weight = weight.columns(own.indices) if splits_inputs else weight.rows(own.indices)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from error
-
-    bias = data.bias
-    if bias is not None:
-        # Only the weight shows whether the inputs are split, and so which ranks add the bias.
-        has_all_rows = bias.shape[-1] == shape[-2]
-        if shard.count > 1 and has_all_rows and "values" not in data.fields:
-            raise ValueError(f"{name}: across ranks, a bias must come with its weight")
-        bias = shard.take(f"the bias of {name}", bias, shape[:-1])
-        if splits_inputs and shard.index > 0:
-            # The ranks' outputs are summed, so only the first may add the bias.
-            bias = torch.zeros_like(bias) if layer_has_bias else None
-    return ModuleWeights(weight, data.fields, bias)
