@@ -6,7 +6,7 @@
 import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,8 @@ from glowplug.hf.fused.install import fuse_blocks
 from glowplug.hf.install import install
 from glowplug.hf.invariance import check_invariance
 from glowplug.hf.names import Renamer
+from glowplug.hf.parallel.plan import plan_split
+from glowplug.hf.parallel.splitting import finish_split, split_modules
 from glowplug.hf.planner import Planner
 from glowplug.hf.quantization_config import GlowplugConfig
 from glowplug.hf.report import ConversionReport
@@ -36,6 +38,8 @@ from glowplug.hf.unused import find_stray_scales, find_unused_names
 from glowplug.layers import Linear, PagedAttention
 from glowplug.models.shapes import ModelShapes, Settings
 from glowplug.models.specs import to_specs
+from glowplug.parallel.exchange import Exchange
+from glowplug.parallel.ranks import RankGroup
 from glowplug.selection import check_backend_choice
 from glowplug.warmup.background import WarmupHandle
 from glowplug.warmup.head_start import head_starts, start_building
@@ -59,6 +63,8 @@ class LoadRequest:
         quantization: What the checkpoint's config says of its formats.
         device: Where the model goes. On the meta device it gets no weights.
         own_attention: The attention implementation that the user has asked transformers for.
+        exchange: The ranks that the model is to be split over, if there are several.
+        expert_parallel: How they share experts, as in `Settings`.
     """
 
     name: str
@@ -67,9 +73,16 @@ class LoadRequest:
     quantization: Quantization
     device: torch.device
     own_attention: str | None = None
+    exchange: Exchange | None = None
+    expert_parallel: bool | None = None
+
+    @property
+    def ranks(self) -> RankGroup:
+        return RankGroup(None) if self.exchange is None else self.exchange.ranks
 
     def settings(self, dtype: torch.dtype | str) -> Settings:
-        return self.config.to_settings(self.shapes.settings, dtype)
+        settings = self.config.to_settings(self.shapes.settings, dtype)
+        return replace(settings, tp=self.ranks.size, expert_parallel=self.expert_parallel)
 
 
 @contextmanager
@@ -111,37 +124,40 @@ def fill_model(
     started = time.perf_counter()
     config = request.config
     settings = request.settings(model.config.dtype)
-    rename = Renamer(model, transforms)
-    stray = [] if source is None else find_stray_scales(source, request.quantization, rename)
-    rename.skip(stray)
-    contents = _Contents.of(source, rename)
+    with ExitStack() as new_heads:
+        with request.ranks.together():
+            rename = Renamer(model, transforms)
+            stray = []
+            if source is not None:
+                stray = find_stray_scales(source, request.quantization, rename)
+            rename.skip(stray)
+            contents = _Contents.of(source, rename)
+            declared_ties = dict(model.all_tied_weights_keys)
+            float32_paths = _apply_stock_rules(model, request, settings, contents)
+            report = _swap_layers(model, request, settings, contents, float32_paths)
+            report.unused = stray
 
-    may_fuse = settings.fuse and request.device.type != "cpu" and request.own_attention is None
-    fuses_norms = may_fuse and find_family(text_decoder(model)) is not None
-    float32_paths = stock_rules.keep_in_float32(model, settings.dtype, fuses_norms=fuses_norms)
-    declared_ties = dict(model.all_tied_weights_keys)
-    stock_rules.tie_weights(model, contents.source, contents.dense_names, contents.present_names)
-    if source is not None:
-        stock_rules.compute_optional_tensors(model, contents.present_names, request.device)
-    report = _swap_layers(model, request, settings, contents, float32_paths)
-    report.unused = stray
+            # Names lead to other places, now that the model has Glowplug's layers.
+            rename = Renamer(model, transforms, None if source is None else source.folder)
+            rename.skip(stray)
+            if source is not None:
+                report.initialized = new_heads.enter_context(
+                    stock_rules.making_new_heads(model, contents.present_names, request.device)
+                )
+                _check_names(model, request, source, rename, contents.quantized_paths, report)
+        if source is not None:
+            WeightManager(model, rename=rename).load(source, request.device)
 
-    # Names lead to other places, now that the model has Glowplug's layers.
-    rename = Renamer(model, transforms, None if source is None else source.folder)
-    rename.skip(stray)
-    if source is not None:
-        with stock_rules.making_new_heads(model, contents.present_names, request.device) as made:
-            _read_weights(model, request, source, rename, contents.quantized_paths, report)
-        report.initialized = made
-        stock_rules.tie_quantized_layers(model, declared_ties)
-        _log_mismatches(request.name, report)
-    if config.strict:
-        forbid_slow_backends(request.name, model)
-
-    install(model, report, settings, config.cache_tokens)
-    model.glowplug_rename = rename
-    fuse_blocks(model, request.shapes, report, fuse=settings.fuse)
-    warn_of_unsupported(report)
+    with request.ranks.together():
+        if source is not None:
+            stock_rules.tie_quantized_layers(model, declared_ties)
+            _log_mismatches(request.name, report)
+        if config.strict:
+            forbid_slow_backends(request.name, model)
+        install(model, report, settings, config.cache_tokens)
+        model.glowplug_rename = rename
+        fuse_blocks(model, request.shapes, report, fuse=settings.fuse)
+        warn_of_unsupported(report)
     if build is not None:
         # `warm_up` finds it here, and takes over.
         head_starts[model] = build
@@ -192,6 +208,19 @@ class _Contents:
         return cls(source, present_names, dense_names, quantized_paths)
 
 
+def _apply_stock_rules(
+    model: Any, request: LoadRequest, settings: Settings, contents: _Contents
+) -> set[str]:
+    """Give the model's tensors their dtypes and ties. Return the modules that stay in float32."""
+    may_fuse = settings.fuse and request.device.type != "cpu" and request.own_attention is None
+    fuses_norms = may_fuse and find_family(text_decoder(model)) is not None
+    float32_paths = stock_rules.keep_in_float32(model, settings.dtype, fuses_norms=fuses_norms)
+    stock_rules.tie_weights(model, contents.source, contents.dense_names, contents.present_names)
+    if contents.source is not None:
+        stock_rules.compute_optional_tensors(model, contents.present_names, request.device)
+    return float32_paths
+
+
 def _swap_layers(
     model: Any,
     request: LoadRequest,
@@ -200,7 +229,13 @@ def _swap_layers(
     float32_paths: Collection[str],
 ) -> ConversionReport:
     backend = check_backend_choice(request.config.backend)
-    builder = SwapBuilder(settings, backend, formats_from_config=contents.source is None)
+    split = None
+    if request.exchange is not None:
+        split = plan_split(model, request.shapes, request.quantization, settings)
+        split_modules(model, split, request.exchange)
+    builder = SwapBuilder(
+        settings, backend, formats_from_config=contents.source is None, exchange=request.exchange
+    )
     planner = Planner(model, request.shapes, builder, _quantized_modules(model, contents))
     report = planner.report
 
@@ -227,6 +262,8 @@ def _swap_layers(
         check_backend_accepts(swap, request.device, backend)
     for swap in _share_tied_layers(swaps):
         swap.apply(model)
+    if split is not None:
+        finish_split(model, split, report)
     return report
 
 
@@ -251,7 +288,7 @@ def _share_tied_layers(swaps: Sequence[Swap]) -> Iterator[Swap]:
             yield swap
 
 
-def _read_weights(
+def _check_names(
     model: Any,
     request: LoadRequest,
     source: Source,
@@ -259,6 +296,7 @@ def _read_weights(
     quantized_paths: Collection[str],
     report: ConversionReport,
 ) -> None:
+    """Report the tensors that will be dequantized, and have `rename` skip those with no place."""
     converted = rename.convert_source(source)
     if isinstance(converted, ConvertedSource):
         for name in converted.dequantized_names:
@@ -272,7 +310,6 @@ def _read_weights(
     rename.skip(report.unused)
     # Saving restores the prefixes that the checkpoint had.
     model.glowplug_renamings = rename.used_renamings()
-    WeightManager(model, rename=rename).load(source, request.device)
 
 
 def _log_mismatches(name: str, report: ConversionReport) -> None:

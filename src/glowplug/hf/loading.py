@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,10 +17,14 @@ from glowplug._util.text import lower_if_text
 from glowplug.checkpoints.sources import SOURCE_FLOATS, FileSource
 from glowplug.hf.filling import LoadRequest, fill_model, head_start
 from glowplug.hf.hub import HubOptions, find_folder, open_weights
+from glowplug.hf.parallel.joining import describe_checkpoint, describe_request, take_device
+from glowplug.hf.parallel.plan import plan_split
 from glowplug.hf.quantization_config import GlowplugConfig
 from glowplug.hf.quantizer import Prepared, prepared_as
 from glowplug.hf.skeleton import build_skeleton, read_generation_config, read_model_config
 from glowplug.models.config_files import read_folder
+from glowplug.parallel.exchange import Exchange
+from glowplug.parallel.ranks import RankGroup
 from glowplug.selection import BackendChoice
 
 # While transformers builds a model, it changes torch's default dtype and patches its own classes,
@@ -47,6 +51,8 @@ def load(
     ignore: Sequence[str] | str | None = None,
     strict: bool = False,
     batch_invariant: bool = False,
+    group: Any = None,
+    expert_parallel: bool | None = None,
     revision: str | None = None,
     subfolder: str = "",
     cache_dir: str | os.PathLike[str] | None = None,
@@ -66,7 +72,8 @@ def load(
         model: A folder, its `config.json`, or a hub id.
         quantize: The format for an unquantized checkpoint, such as `"nvfp4"`. The head and routers
             stay as they are. By default nothing is quantized.
-        device: By default the GPU, if there is one. With `"meta"`, only the config is read.
+        device: By default the GPU, if there is one, and with a `group` the rank's own. With
+            `"meta"`, only the config is read.
         dtype: The dtype of activations and of unquantized weights. `"auto"` is the checkpoint's.
         kv_dtype: The dtype of the KV cache. By default FP8 if the checkpoint says so, else `dtype`.
         backend: `"auto"`, the name of the one back end to use, or a list of names in order of
@@ -86,6 +93,12 @@ def load(
             on a GPU falls back to a slow back end, now or later.
         batch_invariant: Give a token's logits the same bits alone and in any batch, and in prefill,
             chunked prefill or decode, at a cost in speed. It needs the Triton back end.
+        group: A `torch.distributed` process group to split the model over. All its ranks must call
+            this with the same settings, and then make the same calls of the model. If one rank
+            fails to load, all raise. A rank's GPU becomes its current device.
+        expert_parallel: With a `group`, whether each rank holds some experts whole, and not a slice
+            of each. By default it does only where a slice would be uneven, or would cut a block of
+            scales.
         revision: The branch, tag or commit of a model on the hub.
         subfolder: The folder within `model` that holds the checkpoint.
         cache_dir: Where the hub's files are kept, if not in its usual cache.
@@ -99,58 +112,76 @@ def load(
 
     Raises:
         TypeError: `model` is neither a path nor a string.
-        ValueError: An argument is invalid, the config or its quantization is not supported, or the
-            weights do not fit the config.
+        ValueError: An argument is invalid, the config or its quantization is not supported, the
+            weights do not fit the config, the model cannot be split over the ranks of `group`, or
+            those ranks differ in their settings.
         NoBackendError: No back end that `backend` allows can run one of the layers.
         OSError: The hub did not give one of the files.
     """
-    device = resolve_device(device)
-    config = GlowplugConfig(
-        quantize=quantize,
-        method=method,
-        ignore=ignore,
-        quantize_head=quantize_head,
-        activations=activations,
-        backend=backend,
-        kv_dtype=kv_dtype,
-        page_size=page_size,
-        cache_tokens=cache_tokens,
-        fuse=fuse,
-        pdl=pdl,
-        strict=strict,
-        batch_invariant=batch_invariant,
-    )
-    hub = HubOptions(
-        revision=revision,
-        subfolder=subfolder,
-        cache_dir=cache_dir,
-        token=token,
-        local_files_only=local_files_only,
-        force_download=force_download,
-    )
-    folder, hub_id = find_folder(model, hub)
-    shapes, quantization = read_folder(hub_id or folder.name, folder)
-    request = LoadRequest(
-        name=hub_id or os.fspath(folder),
-        config=config,
-        shapes=shapes,
-        quantization=quantization,
-        device=device,
-    )
-    model_config = read_model_config(folder)
-    wanted_dtype: torch.dtype | str | None = dtype or shapes.settings.dtype
-    if lower_if_text(dtype) == "auto":
-        wanted_dtype = model_config.dtype
-        if wanted_dtype is None and device.type != "meta":
-            wanted_dtype = _dtype_of_weights(open_weights(folder, hub_id, hub, model_config))
-    dtype = request.settings(wanted_dtype or shapes.settings.dtype).dtype
+    ranks = RankGroup(group)
+    is_split = ranks.size > 1
+    with ranks.together():
+        device = take_device(group, device) if is_split else resolve_device(device)
+        config = GlowplugConfig(
+            quantize=quantize,
+            method=method,
+            ignore=ignore,
+            quantize_head=quantize_head,
+            activations=activations,
+            backend=backend,
+            kv_dtype=kv_dtype,
+            page_size=page_size,
+            cache_tokens=cache_tokens,
+            fuse=fuse,
+            pdl=pdl,
+            strict=strict,
+            batch_invariant=batch_invariant,
+        )
+        hub = HubOptions(
+            revision=revision,
+            subfolder=subfolder,
+            cache_dir=cache_dir,
+            token=token,
+            local_files_only=local_files_only,
+            force_download=force_download,
+        )
+        folder, hub_id = find_folder(model, hub)
+        shapes, quantization = read_folder(hub_id or folder.name, folder)
+        exchange = Exchange.of(group, in_rank_order=batch_invariant) if is_split else None
+        request = LoadRequest(
+            name=hub_id or os.fspath(folder),
+            config=config,
+            shapes=shapes,
+            quantization=quantization,
+            device=device,
+            exchange=exchange,
+            expert_parallel=expert_parallel,
+        )
+        model_config = read_model_config(folder)
+        wanted_dtype: torch.dtype | str | None = dtype or shapes.settings.dtype
+        if lower_if_text(dtype) == "auto":
+            wanted_dtype = model_config.dtype
+            if wanted_dtype is None and device.type != "meta":
+                wanted_dtype = _dtype_of_weights(open_weights(folder, hub_id, hub, model_config))
+        dtype = request.settings(wanted_dtype or shapes.settings.dtype).dtype
+    if is_split:
+        ranks.check_same(describe_request(request, dtype, model_config))
+        with ranks.together(), _building:
+            skeleton = build_skeleton(folder, model_config, dtype)
+            plan_split(skeleton, shapes, quantization, request.settings(dtype))
 
-    with head_start(request, dtype) as build:
-        # The skeleton comes first, so that a bad config is refused before any download.
-        with _building:
-            network: Any = build_skeleton(folder, model_config, dtype)
-        source = None if device.type == "meta" else open_weights(folder, hub_id, hub, model_config)
-        generation_config = read_generation_config(folder)
+    with ExitStack() as stack:
+        with ranks.together():
+            build = stack.enter_context(head_start(request, dtype))
+            # The skeleton comes first, so that a bad config is refused before any download.
+            with _building:
+                network: Any = build_skeleton(folder, model_config, dtype)
+            source = None
+            if device.type != "meta":
+                source = open_weights(folder, hub_id, hub, model_config)
+            generation_config = read_generation_config(folder)
+            checkpoint = describe_checkpoint(source, generation_config) if is_split else {}
+        ranks.check_same(checkpoint)
         with _building:
             if source is None:
                 if generation_config is not None:

@@ -99,7 +99,7 @@ class Planner:
         if self._keep_if_ignored(path):
             return None
         is_head = module is self._model.get_output_embeddings()
-        shape = self._find_shape(path, "gemm") if in_decoder or is_head else None
+        shape = find_shape(self._shapes, path, "gemm") if in_decoder or is_head else None
         is_stored_quantized = self._is_stored_quantized(path, shape)
         if is_head and self._builder.settings.quantize_head is not None:
             return plan_quantized_head(
@@ -138,7 +138,7 @@ class Planner:
         return self._builder.formats_from_config and shape is not None and "format" in shape.fields
 
     def _plan_experts(self, path: str, module: nn.Module) -> Swap:
-        shape = self._find_shape(path, "moe")
+        shape = find_shape(self._shapes, path, "moe")
         if shape is None:
             raise UnsupportedModule(self._why_not_in_config("experts"))
         return self._builder.experts(path, module, shape)
@@ -168,7 +168,7 @@ class Planner:
             return []
         swaps = []
         for path, module in attentions.items():
-            shape = self._find_shape(path, "attention")
+            shape = find_shape(self._shapes, path, "attention")
             assert shape is not None
             swaps.append(self._builder.attention(path, module, shape))
         return swaps
@@ -176,7 +176,7 @@ class Planner:
     def _why_no_paged_attention(self, attentions: Mapping[str, nn.Module]) -> str | None:
         layer_indices = [module.layer_idx for module in attentions.values()]
         has_one_per_block = bool(attentions) and layer_indices == list(range(self._num_blocks))
-        all_in_config = all(self._find_shape(path, "attention") for path in attentions)
+        all_in_config = all(find_shape(self._shapes, path, "attention") for path in attentions)
         if not (has_one_per_block and all_in_config):
             return self._why_not_in_config("self_attn", "linear_attn")
 
@@ -193,24 +193,6 @@ class Planner:
             return "its layers are on several devices"
         return None
 
-    def _find_shape(self, path: str, op: str) -> Shape | None:
-        """Return the config's description of the module at `path`, if it has one."""
-        if not self._shapes.blocks:
-            return None
-        index = structure.block_index(path)
-        if index is None:
-            _, block_shapes = self._shapes.blocks[-1]
-        elif index < self._num_blocks:
-            _, block_shapes = self._shapes.blocks[index]
-        else:
-            return None
-
-        candidates = [shape for shape in block_shapes if shape.op == op]
-        if op == "gemm":
-            # A block has several GEMMs. Each one's name is the end of its module's path.
-            candidates = [shape for shape in candidates if f".{path}".endswith(f".{shape.name}")]
-        return max(candidates, key=lambda shape: len(shape.name), default=None)
-
     def _why_not_in_config(self, *part_names: str) -> str:
         """Return the config reader's reason for leaving out one of the parts, or the model."""
         for name in (*part_names, "model"):
@@ -219,6 +201,27 @@ class Planner:
                 # What follows a semicolon is advice for users of `glowplug warmup`.
                 return reason.partition(";")[0]
         return "the config does not describe it"
+
+
+def find_shape(shapes: ModelShapes, path: str, op: str) -> Shape | None:
+    """Return the config's description of the module at `path`, if it has one."""
+    if not shapes.blocks:
+        return None
+    # The last entry holds the head.
+    *blocks, head = shapes.blocks
+    index = structure.block_index(path)
+    if index is None:
+        _, block_shapes = head
+    elif index < len(blocks):
+        _, block_shapes = blocks[index]
+    else:
+        return None
+
+    candidates = [shape for shape in block_shapes if shape.op == op]
+    if op == "gemm":
+        # A block has several GEMMs. Each one's name is the end of its module's path.
+        candidates = [shape for shape in candidates if f".{path}".endswith(f".{shape.name}")]
+    return max(candidates, key=lambda shape: len(shape.name), default=None)
 
 
 def _is_unknown_layer(path: str, module: nn.Module) -> bool:

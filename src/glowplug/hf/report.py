@@ -44,11 +44,14 @@ class ConversionReport(ModuleReport):
             None until warmup has decided.
         unused: The checkpoint's tensors that the model has no place for. They were skipped.
         initialized: The tensors of a new task head, which has random values and needs training.
+        whole: For a model that is split over ranks: for the path of each linear layer, embedding
+            and set of experts that every rank holds whole, the reason.
     """
 
     dependent_launch: str | None = None
     unused: list[str] = field(default_factory=list)
     initialized: list[str] = field(default_factory=list)
+    whole: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.block_states = BlockStates()

@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from glowplug.formats import QuantizedWeight
+from glowplug.conversion.places import hand_over
+from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.quantizer import empty_weight
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.models.shapes import Settings, Shape
+from glowplug.models.sharding import cuts_blocks
+from glowplug.models.specs import block_layers
+from glowplug.ops import MoeSpec
+from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice
 
 _META = torch.device("meta")
@@ -55,11 +60,14 @@ class SwapBuilder:
     Attributes:
         formats_from_config: No weights will be loaded, so layers take the formats that the config
             names. Otherwise a checkpoint's formats arrive with its weights.
+        exchange: The ranks, if the model is split. Its linear and attention modules have then been
+            cut down to this rank's share already. Its experts have not.
     """
 
     settings: Settings
     backend: BackendChoice
     formats_from_config: bool = False
+    exchange: Exchange | None = None
 
     def linear(
         self, path: str, module: nn.Linear, shape: Shape | None, *, format_name: str | None
@@ -67,6 +75,9 @@ class SwapBuilder:
         """`format_name` is the format that a dense weight is quantized to, if any."""
         size = (module.out_features, module.in_features)
         weight = self._empty_weight(size, shape, format_name)
+        row_split = vars(module).get("glowplug_row_split")
+        if row_split is not None and cuts_blocks(row_split, get_format(weight.format)):
+            weight = weight.with_row_scales()
         bias = None if module.bias is None else torch.empty_like(module.bias, device=_META)
         layer = Linear(
             weight,
@@ -76,6 +87,9 @@ class SwapBuilder:
             activations=self.settings.activations,
             batch_invariant=self.settings.batch_invariant,
         )
+        if self.exchange is not None:
+            hand_over(module, layer)
+            layer.sum_over = vars(module).get("sum_over")
         return Swap(path, module, layer, dict(module.named_parameters()))
 
     def experts(self, path: str, module: Any, shape: Shape) -> Swap:
@@ -92,6 +106,15 @@ class SwapBuilder:
         num_experts = fields["num_experts"]
         hidden_size = fields["hidden_size"]
         intermediate_size = fields["intermediate_size"]
+        if self.exchange is not None:
+            own = self._own_experts(shape)
+            num_experts, intermediate_size = own.num_experts, own.intermediate_size
+            if own.global_experts is not None:
+                first = self.exchange.rank * num_experts
+                options["expert_map"] = [
+                    expert - first if first <= expert < first + num_experts else -1
+                    for expert in range(own.global_experts)
+                ]
         format_name = self.settings.quantize
         up = self._empty_weight((num_experts, intermediate_size, hidden_size), shape, format_name)
         down = self._empty_weight((num_experts, hidden_size, intermediate_size), shape, format_name)
@@ -110,10 +133,22 @@ class SwapBuilder:
             batch_invariant=self.settings.batch_invariant,
             **options,
         )
+        layer.sum_over = self.exchange
         return Swap(path, module, layer, dict(module.named_parameters()))
+
+    def _own_experts(self, shape: Shape) -> MoeSpec:
+        """Return this rank's share of the experts, as warming from the config finds it."""
+        layers, left_out = block_layers([shape], self.settings)
+        if left_out:
+            raise UnsupportedModule(left_out[shape.name])
+        ((_, spec),) = layers
+        assert isinstance(spec, MoeSpec)
+        return spec
 
     def attention(self, path: str, module: nn.Module, shape: Shape) -> Swap:
         fields = dict(shape.fields)
+        if "glowplug_heads" in vars(module):
+            fields |= vars(module)["glowplug_heads"]._asdict()
         weights = {}
         sinks = None
         if fields.pop("sinks", False):

@@ -34,9 +34,9 @@ def split_off_ignored(model: ModelShapes, patterns: Sequence[str]) -> Iterator[S
             is_named = names_all_attention if _is_attention(shape) else _is_named(shape, patterns)
             if is_named and shape.name in (HEAD, ROUTER):
                 # These are torch's whenever they are dense, and a fused block takes such a router.
-                block.layers.append(_as_dense(shape))
+                block.layers.append(as_dense(shape))
             elif is_named and not shape.keep:
-                block.ignored.append(_as_dense(shape))
+                block.ignored.append(as_dense(shape))
             else:
                 block.layers.append(shape)
         yield block
@@ -58,7 +58,7 @@ def _is_named(shape: Shape, patterns: Sequence[str]) -> bool:
     return bool(patterns) and all(first_match(path, patterns) for path in _paths(shape))
 
 
-def _as_dense(shape: Shape) -> Shape:
+def as_dense(shape: Shape) -> Shape:
     """Return a shape as torch holds it, whatever format the checkpoint or the settings give it."""
     fields = {name: value for name, value in shape.fields.items() if name not in _FORMAT_FIELDS}
     settings = {**shape.settings, "quantize": None, "quantize_head": None}

@@ -52,6 +52,7 @@ class Settings:
         quantize: The format to give the weights of an unquantized model.
         tp: The number of ranks that the model is split over. Specs are those of one rank.
         expert_parallel: Each of the `tp` ranks holds some experts whole, not a slice of each.
+            None does that only where a slice would be uneven, or would cut a block of scales.
         fuse: Run each decoder block whose features are known as a few fused kernels.
         quantize_head: The format to give the head, which `quantize` leaves alone.
         pdl: Whether a decode step uses programmatic dependent launch: "on" or True, "off" or
@@ -74,7 +75,7 @@ class Settings:
     fuse_projections: bool = False
     quantize: str | None = None
     tp: int = 1
-    expert_parallel: bool = False
+    expert_parallel: bool | None = None
     fuse: bool = True
     quantize_head: str | None = None
     pdl: str = "auto"
@@ -93,7 +94,8 @@ class Settings:
         if self.quantize is not None:
             object.__setattr__(self, "quantize", get_format(self.quantize).name)
         check_count("tp", self.tp)
-        check_flag("expert_parallel", self.expert_parallel)
+        if self.expert_parallel is not None:
+            check_flag("expert_parallel", self.expert_parallel)
         check_flag("fuse", self.fuse)
         if self.quantize_head is not None:
             object.__setattr__(self, "quantize_head", get_format(self.quantize_head).name)

@@ -1,15 +1,23 @@
 """What one rank holds of a layer under tensor parallelism or expert parallelism."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from glowplug._util.integers import ceil_div
 from glowplug.formats import Format, get_format
 from glowplug.models.shapes import Part, Settings, Shape
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
+from glowplug.parallel.shards import RowSplit
 
 
 class UnsupportedLayerError(Exception):
     """A layer cannot run under these settings. It is reported, and the rest of the model kept."""
+
+
+class Heads(NamedTuple):
+    """The numbers of heads of one attention layer."""
+
+    num_heads: int
+    num_kv_heads: int
 
 
 def sharded_fields(
@@ -23,7 +31,7 @@ def sharded_fields(
     if settings.tp == 1:
         return {}
     if isinstance(spec, AttentionSpec):
-        return _shard_attention(spec, settings.tp)
+        return split_heads(Heads(spec.num_heads, spec.num_kv_heads), settings.tp)._asdict()
     if isinstance(spec, GemmSpec):
         return _shard_gemm(shape, spec, settings.tp, get_format(format or spec.format))
     if isinstance(spec, MoeSpec):
@@ -31,11 +39,24 @@ def sharded_fields(
     return {}
 
 
-def _shard_attention(spec: AttentionSpec, tp: int) -> dict[str, Any]:
-    return {
-        "num_heads": _divide("num_heads", spec.num_heads, tp),
-        "num_kv_heads": spec.num_kv_heads // _distinct_ranks(spec.num_kv_heads, tp),
-    }
+def split_heads(heads: Heads, tp: int) -> Heads:
+    """Return how many heads one of `tp` ranks holds."""
+    return Heads(
+        num_heads=_divide("num_heads", heads.num_heads, tp),
+        num_kv_heads=heads.num_kv_heads // _distinct_ranks(heads.num_kv_heads, tp),
+    )
+
+
+def split_rows(shape: Shape, tp: int) -> RowSplit:
+    """Return how `tp` ranks share the rows of a GEMM whose `shard` is "n"."""
+    parts = shape.parts or [Part(shape.fields["n"], shape.kv_heads)]
+    pieces = [_distinct_ranks(part.kv_heads, tp) if part.kv_heads else tp for part in parts]
+    return RowSplit(
+        whole_parts=tuple(part.n for part in parts),
+        # A size that the ranks do not divide, such as a vocabulary, is padded.
+        own_parts=tuple(ceil_div(part.n, count) for part, count in zip(parts, pieces, strict=True)),
+        pieces=tuple(pieces),
+    )
 
 
 def _shard_gemm(shape: Shape, spec: GemmSpec, tp: int, codec: Format) -> dict[str, Any]:
@@ -43,25 +64,34 @@ def _shard_gemm(shape: Shape, spec: GemmSpec, tp: int, codec: Format) -> dict[st
         return {"k": _divide_inputs("k", spec.k, tp, codec)}
     if shape.shard != "n":
         return {}
-    rows_of_parts = []
-    for part in shape.parts or [Part(spec.n, shape.kv_heads)]:
-        pieces = _distinct_ranks(part.kv_heads, tp) if part.kv_heads else tp
-        # A size that the ranks do not divide, such as a vocabulary, is padded.
-        rows_of_parts.append(ceil_div(part.n, pieces))
-    n = sum(rows_of_parts)
+    split = split_rows(shape, tp)
+    return {"n": sum(split.own_parts), "row_scales": spec.row_scales or cuts_blocks(split, codec)}
+
+
+def cuts_blocks(split: RowSplit, codec: Format) -> bool:
+    """Whether a rank's rows may start or end inside a block of scales."""
     block_rows = codec.block[0]
-    cuts_blocks = n < spec.n and any(rows % block_rows for rows in rows_of_parts)
-    return {"n": n, "row_scales": spec.row_scales or cuts_blocks}
+    is_split = split.own_parts != split.whole_parts
+    return is_split and any(rows % block_rows for rows in split.own_parts)
 
 
 def _shard_moe(spec: MoeSpec, settings: Settings, codec: Format) -> dict[str, Any]:
-    if settings.expert_parallel:
+    if _splits_by_expert(spec, settings, codec):
         return {
             "num_experts": _divide("num_experts", spec.num_experts, settings.tp),
             "global_experts": spec.global_experts or spec.num_experts,
         }
     size = _divide_inputs("intermediate_size", spec.intermediate_size, settings.tp, codec)
     return {"intermediate_size": size}
+
+
+def _splits_by_expert(spec: MoeSpec, settings: Settings, codec: Format) -> bool:
+    """Unless the settings say, split by width where that works: all ranks then have equal work."""
+    if settings.expert_parallel is not None:
+        return settings.expert_parallel
+    block_columns = codec.block[1]
+    width_divides = spec.intermediate_size % (settings.tp * block_columns) == 0
+    return not width_divides and spec.num_experts % settings.tp == 0
 
 
 def _divide(name: str, size: int, tp: int) -> int:
