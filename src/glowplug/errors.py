@@ -1,5 +1,7 @@
 """Exceptions and warnings that callers may want to catch by type."""
 
+from collections.abc import Sequence
+
 
 class LateCompileError(RuntimeError):
     """A call inside `freeze` needed a binary that warmup had not loaded."""
@@ -69,3 +71,15 @@ class AsleepError(RuntimeError):
 
 class UnknownNamesError(ValueError):
     """A source of weights has names that the model lacks."""
+
+
+class RankError(RuntimeError):
+    """Another rank of a process group has failed or died.
+
+    Attributes:
+        ranks: the ranks that are the cause, as the group numbers them.
+    """
+
+    def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)

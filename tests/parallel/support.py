@@ -5,6 +5,7 @@ The ranks are forked from a server that has imported torch and transformers, so 
 
 import multiprocessing.connection
 import os
+import signal
 import tempfile
 import traceback
 from contextlib import contextmanager
@@ -90,3 +91,16 @@ def fake_group(size, rank=0):
         yield dist.group.WORLD
     finally:
         dist.destroy_process_group()
+
+
+def die():
+    """End this rank as the kernel's out-of-memory killer would."""
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def outcome_of(function, *arguments, **options):
+    """Return the function's result, or the type and message of its exception."""
+    try:
+        return function(*arguments, **options)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"

@@ -6,20 +6,36 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
 from itertools import chain
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from glowplug._util.forks import allowing_forks
+from glowplug.errors import LateCompileError, RankError
+from glowplug.parallel.health import BEAT_SECONDS, HealthMonitor
 
-# One rank's error of these types has the same type on the others. Any other is a `RuntimeError`.
-_SHARED_ERROR_TYPES: dict[str, type[Exception]] = {"TypeError": TypeError, "ValueError": ValueError}
+# One rank's error of these types has the same type on the others. Any other is a `RankError`.
+_SHARED_ERROR_TYPES: dict[str, type[Exception]] = {
+    "TypeError": TypeError,
+    "ValueError": ValueError,
+    "LateCompileError": LateCompileError,
+}
 # How many background groups each process group has had. All ranks make them in the same order, so
 # the count gives each one its own keys in the group's store.
 _background_group_counts: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
+_monitors: "WeakKeyDictionary[Any, HealthMonitor]" = WeakKeyDictionary()
+# What `Work.wait` says when its own time limit has passed.
+_STILL_RUNNING = "Operation timed out!"
+
+
+class Pending(NamedTuple):
+    """A collective that has begun. One on the host can be waited for a little at a time."""
+
+    work: Any
+    is_on_host: bool
 
 
 class RankGroup:
@@ -69,14 +85,44 @@ class RankGroup:
             return current
         return gpus[0]
 
-    def start(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Begin a collective of `torch.distributed` on the group. Give the result to `wait`."""
-        return collective(*args, **kwargs, group=self.group, async_op=True)
+    @cached_property
+    def health(self) -> HealthMonitor:
+        """Watches the other ranks. All users of a process group share it."""
+        if self.group not in _monitors:
+            _monitors[self.group] = self._new_monitor("glowplug/health", _aborter(self.group))
+        return _monitors[self.group]
 
-    def wait(self, work: Any) -> None:
-        """Wait for what `start` began, if anything. With NCCL, only the current stream waits."""
-        if work is not None:
-            work.wait()
+    def _new_monitor(self, name: str, abort: Callable[[], None]) -> HealthMonitor:
+        return HealthMonitor(
+            self.group.get_group_store(),
+            name,
+            rank=self.rank,
+            size=self.size,
+            timeout_seconds=_timeout_of(self.group).total_seconds(),
+            abort=abort,
+        )
+
+    def start(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Pending:
+        """Begin a collective of `torch.distributed` on the group. Give the result to `wait`."""
+        self.health.begin_exchange()
+        with self.health.explaining_errors():
+            work = collective(*args, **kwargs, group=self.group, async_op=True)
+        return Pending(work, is_on_host=any(getattr(each, "is_cpu", False) for each in args))
+
+    def wait(self, pending: Pending | None) -> None:
+        """Wait for what `start` began, if anything. With NCCL, only the current stream waits.
+
+        Raises:
+            RankError: Another rank has failed or died. The group cannot be used again.
+        """
+        if pending is None:
+            return
+        with self.health.explaining_errors():
+            if not pending.is_on_host:
+                pending.work.wait()
+                return
+            while not _ends_soon(pending.work):
+                self.health.check()
 
     def check_same(self, settings: Mapping[str, Any]) -> None:
         """Raise `ValueError` on all ranks unless all give equal settings. They travel as JSON."""
@@ -106,30 +152,82 @@ class RankGroup:
         # `all_gather` needs tensors of one size.
         padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
         gathered = self._all_gather(padded)
-        return [
-            tensor[:size].cpu().numpy().tobytes()
-            for tensor, size in zip(gathered, sizes, strict=True)
-        ]
+        return [each[:size].numpy().tobytes() for each, size in zip(gathered, sizes, strict=True)]
 
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         tensor = tensor.to(self.device)
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
         self.wait(self.start(dist.all_gather, gathered, tensor))
+        gathered = [each.cpu() for each in gathered]
+        # If the collective was aborted on the device, they hold garbage.
+        self.health.check()
         return gathered
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Raise on every rank if the block, which must not communicate, raises on any."""
-        try:
+        """Raise on every rank if the block, which must not communicate, raises on any.
+
+        The group can still be used afterwards.
+        """
+        if self.size == 1:
             yield
-        except BaseException as error:
-            self.gather(_describe_error(error))
-            raise
-        for rank, failure in enumerate(self.gather(None)):
+            return
+        with self.health.in_call():
+            try:
+                yield
+            except BaseException as error:
+                self.gather(_describe_error(error))
+                raise
+            failures = self.gather(None)
+        for rank, failure in enumerate(failures):
             if failure is not None:
                 type_name, message = failure
-                error_type = _SHARED_ERROR_TYPES.get(type_name, RuntimeError)
-                raise error_type(f"rank {rank}: {message}")
+                if type_name in _SHARED_ERROR_TYPES:
+                    raise _SHARED_ERROR_TYPES[type_name](f"rank {rank}: {message}")
+                raise RankError(f"rank {rank}: {message}", [rank])
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Like `together`, for a block that communicates. It costs no collective.
+
+        If only some ranks raise, the others get `RankError` at their next exchange, and the group
+        cannot be used again.
+        """
+        if self.size == 1:
+            yield
+            return
+        with self.health.in_call():
+            try:
+                yield
+            except BaseException as error:
+                self.health.report(error)
+                raise
+        # Collectives that were aborted on the device have left garbage.
+        self.health.check()
+
+
+def _ends_soon(work: Any) -> bool:
+    """Wait a moment for a collective on the host, and return whether it has ended."""
+    try:
+        work.wait(timedelta(seconds=BEAT_SECONDS))
+    except RuntimeError as error:
+        # torch raises the same type if the collective itself has failed.
+        if _STILL_RUNNING not in str(error):
+            raise
+        return False
+    return True
+
+
+def _aborter(group: Any) -> Callable[[], None]:
+    """Return a function that ends the group's NCCL kernels, which would else wait for good."""
+    group_ref = ref(group)
+
+    def abort() -> None:
+        group = group_ref()
+        if group is not None and "nccl" in dist.get_backend_config(group):
+            group.abort()
+
+    return abort
 
 
 def _describe_error(error: BaseException) -> tuple[str, str]:
@@ -137,7 +235,7 @@ def _describe_error(error: BaseException) -> tuple[str, str]:
     for type_name, error_type in _SHARED_ERROR_TYPES.items():
         if isinstance(error, error_type):
             return type_name, str(error)
-    return "RuntimeError", repr(error)
+    return "RankError", repr(error)
 
 
 class BackgroundRankGroup(RankGroup):
@@ -150,6 +248,10 @@ class BackgroundRankGroup(RankGroup):
             _background_group_counts[group] = self._number
 
     @cached_property
+    def health(self) -> HealthMonitor:
+        return self._new_monitor(f"glowplug/{self._number}/health", abort=lambda: None)
+
+    @cached_property
     def _gloo(self) -> Any:
         """The gloo group. Making it waits for all ranks, so the background thread does that."""
         store = dist.PrefixStore(f"glowplug/{self._number}", self.group.get_group_store())
@@ -158,7 +260,10 @@ class BackgroundRankGroup(RankGroup):
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
         with allowing_forks():
-            self._gloo.allgather([gathered], [tensor]).wait()
+            self.health.begin_exchange()
+            with self.health.explaining_errors():
+                work = self._gloo.allgather([gathered], [tensor])
+            self.wait(Pending(work, is_on_host=True))
         return gathered
 
 
