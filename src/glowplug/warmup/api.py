@@ -14,11 +14,12 @@ from glowplug._util.checks import check_positive
 from glowplug._util.threads import start_thread
 from glowplug.jit.runtime import default_runtime
 from glowplug.ops.limits import Limits
-from glowplug.parallel.ranks import BackgroundRankGroup, RankGroup
+from glowplug.parallel.exchange import exchange_of
+from glowplug.parallel.ranks import BackgroundRankGroup, RankGroup, devices_of
 from glowplug.selection import BackendChoice, check_backend_choice
 from glowplug.target import Target
 from glowplug.warmup.background import WarmupHandle
-from glowplug.warmup.gpu import Device, check_gpu, current_gpu, devices_to_warm
+from glowplug.warmup.gpu import Device, check_gpu, current_gpu, devices_to_warm, modules_among
 from glowplug.warmup.registry import WarmupRegistry
 from glowplug.warmup.report import WarmupReport
 from glowplug.warmup.request import Request
@@ -67,7 +68,8 @@ def warm_up(
             memory for, up to 16.
         cache_dir: the cache's folder. By default `GLOWPLUG_CACHE_DIR`, else `~/.cache/glowplug`.
         progress: show progress on stderr. By default only if that is a terminal.
-        group: a process group whose ranks all call this, and split the compiling.
+        group: a process group whose ranks all call this, and split the compiling. For a model that
+            is split over ranks, it is the model's own.
         dry_run: only list the units and their binaries.
         tune: the seconds to spend on timing other kernels for each layer on this GPU, which must be
             idle. The winners are kept in the cache, and every later warmup uses them. With the same
@@ -81,7 +83,8 @@ def warm_up(
         WarmupError: if a unit fails, after all others have finished.
         glowplug.errors.DeviceFaultError: if a candidate of tuning leaves the GPU unusable.
     """
-    ranks = RankGroup(group, devices_to_warm(model, device))
+    own_group = _group_of_split_model(model)
+    ranks = RankGroup(own_group or group, devices_to_warm(model, device))
     with ranks.together():
         request = _make_request(
             model,
@@ -97,7 +100,13 @@ def warm_up(
             tune=tune,
             **settings,
         )
-        run = Run(jobs=jobs, cache_dir=cache_dir, progress=progress, ranks=ranks)
+        run = Run(
+            jobs=jobs,
+            cache_dir=cache_dir,
+            progress=progress,
+            ranks=ranks,
+            model_is_split=own_group is not None,
+        )
     return request.carry_out(run)
 
 
@@ -114,7 +123,8 @@ def start_warm_up(
     Returns:
         A handle to poll, wait for, await or cancel.
     """
-    ranks = BackgroundRankGroup(group)
+    own_group = _group_of_split_model(model)
+    ranks = BackgroundRankGroup(own_group or group)
     try:
         run = Run(
             jobs=options.pop("jobs", None),
@@ -122,6 +132,7 @@ def start_warm_up(
             progress=options.pop("progress", False),
             ranks=ranks,
             in_background=True,
+            model_is_split=own_group is not None,
         )
         request = _make_request(model, dry_run=dry_run, **options)
     except Exception as error:
@@ -129,6 +140,15 @@ def start_warm_up(
             start_thread(partial(_tell_other_ranks, ranks, error), threading.Event())
         raise
     return WarmupHandle(partial(request.carry_out, run), run)
+
+
+def _group_of_split_model(model: Any) -> Any:
+    """Return the group that the model is split over, if any. A meta model needs no other rank."""
+    for module in modules_among(model):
+        exchange = exchange_of(module)
+        if exchange is not None and any(each.type != "meta" for each in devices_of(module)):
+            return exchange.group
+    return None
 
 
 def _tell_other_ranks(ranks: RankGroup, error: Exception) -> None:

@@ -36,7 +36,11 @@ def devices_to_warm(model: Any, device: Device) -> Iterator[torch.device]:
         if gpu is not None:
             yield gpu
             return
+    for module in modules_among(model):
+        yield from devices_of(module)
+
+
+def modules_among(model: Any) -> Iterator[torch.nn.Module]:
+    """Yield the modules in the `model` argument of `warm_up`."""
     items = model if isinstance(model, list | tuple) else [model]
-    for item in without_pipelines(items):
-        if isinstance(item, torch.nn.Module):
-            yield from devices_of(item)
+    return (item for item in without_pipelines(items) if isinstance(item, torch.nn.Module))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -73,6 +73,9 @@ class Request:
             self._check_ranks_tune_alike(run)
             choices.agree()
             limits = self._limits(items)
+            if run.model_is_split:
+                # Ranks replay the same graphs, so they must capture the same.
+                run.ranks.check_same(asdict(limits) | {"dry_run": self.dry_run})
             if self.dry_run:
                 report = self._list(items, limits, choices, run)
             else:

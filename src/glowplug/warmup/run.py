@@ -22,6 +22,7 @@ class Run:
     Attributes:
         builds_only: it fills the cache, but loads nothing and runs no unit.
         in_background: it runs on a thread of its own, while the caller may use the GPU.
+        model_is_split: the units that run the model make collectives.
         frozen: it was begun under `freeze`, so whatever it builds is a late compile.
         steps_done, total_steps: a step is a build job or a unit.
     """
@@ -35,12 +36,14 @@ class Run:
         ranks: RankGroup | None = None,
         builds_only: bool = False,
         in_background: bool = False,
+        model_is_split: bool = False,
     ) -> None:
         self.jobs = None if jobs is None else check_count("jobs", jobs, maximum=_MAX_JOBS)
         self.folder: Path = cache_folder(cache_dir)
         self.ranks = ranks or RankGroup(None)
         self.builds_only = builds_only
         self.in_background = in_background
+        self.model_is_split = model_is_split
         self.frozen = is_frozen()
         self.cancelled = threading.Event()
         self.steps_done = 0

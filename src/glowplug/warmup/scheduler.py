@@ -41,12 +41,20 @@ def run_units(units: CountedUnits, run: Run) -> WarmupReport:
     kernel_tasks = [task for task in tasks if not isinstance(task.unit.compile, AfterKernels)]
     final_tasks = [task for task in tasks if isinstance(task.unit.compile, AfterKernels)]
     run.total_steps = len(final_tasks)
+    if final_tasks and run.model_is_split and run.in_background:
+        raise ValueError(
+            f"{final_tasks[0].unit.name} cannot be warmed in the background: the model is split "
+            "over ranks, which must all run it in the same order. Use warm_up"
+        )
 
     report.binaries, report.received = _warm_kernels(kernel_tasks, run)
     _add_failures_of_other_ranks(report, run)
     if not report.failed:
-        with run.ranks.together():
-            _run_tasks(final_tasks, open_cache(run.folder), run)
+        if run.model_is_split:
+            _run_tasks_in_step(final_tasks, run)
+        else:
+            with run.ranks.together():
+                _run_tasks(final_tasks, open_cache(run.folder), run)
         _add_failures_of_other_ranks(report, run)
 
     report.seconds = time.perf_counter() - start
@@ -136,6 +144,17 @@ def _run_tasks(tasks: list[Task], cache: Cache, run: Run) -> list[Task]:
             replacements.append(Task(replacement, report))
         run.finish_step(unit.name)
     return replacements
+
+
+def _run_tasks_in_step(tasks: list[Task], run: Run) -> None:
+    """Run units that make collectives. After a failure on only some ranks, none can go on."""
+    cache = open_cache(run.folder)
+    for task in tasks:
+        with run.ranks.reporting():
+            _run_tasks([task], cache, run)
+            if task.report.error is not None:
+                run.ranks.health.report(task.report.error)
+                return
 
 
 def _run_unit(unit: WarmupUnit, report: UnitReport, cache: Cache) -> WarmupUnit | None:
