@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -79,6 +80,21 @@ def interpret(target="sm120"):
     from glowplug.testing import use_interpreter
 
     use_interpreter(replace(gp.Target.parse(target), sm_count=8))
+
+
+@contextmanager
+def recorded_collectives(exchange):
+    """Yield a list that gets the name of each collective that `exchange` starts, and its input."""
+    started, start = [], exchange.ranks.start
+
+    def record(collective, *args, **kwargs):
+        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        name = collective.__name__.removesuffix("_single").removesuffix("_tensor")
+        started.append((name.removesuffix("_into"), tensors[-1]))
+        return start(collective, *args, **kwargs)
+
+    with patch.object(exchange.ranks, "start", record):
+        yield started
 
 
 @contextmanager
