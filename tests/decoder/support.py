@@ -30,6 +30,7 @@ class Design:
     bias: bool = False
     calibrated: bool = False
     activations: str = "a16"
+    batch_invariant: bool = False
     rope_base: float = 500.0
 
 
@@ -65,6 +66,7 @@ def random_norm(size, design):
 def modules_of(design, backend="auto", device="cpu"):
     """Return the keywords of a `DecoderBlock`."""
     options = {"dtype": design.dtype, "backend": backend, "activations": design.activations}
+    options["batch_invariant"] = design.batch_invariant
     weight_options = {"dtype": design.dtype, "calibrated": design.calibrated}
 
     def linear(n, k):
@@ -85,6 +87,7 @@ def modules_of(design, backend="auto", device="cpu"):
             page_size=design.page_size,
             dtype=design.dtype,
             backend=backend,
+            batch_invariant=design.batch_invariant,
             device=device,
         ),
         "output": linear(design.hidden, q_size),

@@ -9,6 +9,8 @@ from glowplug.jit.binary import Binary
 from glowplug.ops import GemmSpec
 from glowplug.ops.block import Batch, BlockSpec, BlockTensors, Norm, Residual, Rotation
 from glowplug.ops.limits import Limits
+from glowplug.parallel.exchange import Exchange
+from glowplug.parallel.tokens import TokenSplit
 
 if TYPE_CHECKING:
     from glowplug.backends.base import Plan
@@ -65,3 +67,50 @@ class BlockPlan(ABC):
     @abstractmethod
     def scratch_bytes(self, limits: Limits) -> int:
         """Return a bound on the temporary memory of one call within `limits`."""
+
+
+class SplitBlockPlan(BlockPlan):
+    """The plan of a block that is split over ranks. Its `run` would leave the sums over them out.
+
+    A split block whose back end gives any other plan calls its layers one by one.
+
+    Attributes:
+        operand_layouts: Says in which form the products take their inputs, at each token count.
+            Ranks can gather those inputs only if they all have the same text.
+    """
+
+    operand_layouts: str
+
+    @abstractmethod
+    def run_with_all_reduce(
+        self,
+        exchange: Exchange,
+        tensors: BlockTensors,
+        residual: Residual,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        batch: Batch,
+        rotation: Rotation | None,
+    ) -> Residual:
+        """Like `run`, with one collective for each half of the block that is split."""
+
+    @abstractmethod
+    def run_sequence_parallel(
+        self,
+        split: TokenSplit,
+        overlaps: bool,
+        tensors: BlockTensors,
+        residual: Residual,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        batch: Batch,
+        rotation: Rotation | None,
+    ) -> Residual:
+        """Like `run`, for a stream of this rank's tokens only. Both halves must be split.
+
+        With `overlaps`, products run in chunks while other chunks are on their way.
+        """
+
+    @abstractmethod
+    def can_overlap(self, split: TokenSplit) -> bool:
+        """Whether products in chunks would compute what they do for all tokens at once."""

@@ -29,6 +29,9 @@ class CompiledBackend(Backend):
     def plan_block(self, spec: BlockSpec, plans: LayerPlans, runtime: Runtime | None) -> BlockPlan:
         # Whichever of them runs the layers, the work between those is done by our Triton kernels.
         from glowplug.backends.triton.block.plan import TritonBlock
+        from glowplug.backends.triton.block.split import SplitTritonBlock
 
         assert runtime is not None
+        if spec.ranks > 1:
+            return SplitTritonBlock(spec, plans, runtime)
         return TritonBlock(spec, plans, runtime)

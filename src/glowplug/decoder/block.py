@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from glowplug._util.checks import dtype_name
+from glowplug._util.checks import check_count, dtype_name
 from glowplug._util.messages import give_warning
 from glowplug._util.modules import has_global_hook
 from glowplug.backends.base import Plan
+from glowplug.backends.block import SplitBlockPlan
 from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import WarmupUnit
-from glowplug.decoder import checks, unfused
+from glowplug.decoder import checks, splitting, unfused
 from glowplug.decoder.planning import BlockSelection, select_for_plans, select_with_choices
 from glowplug.errors import UnsupportedWarning
+from glowplug.jit.dependent import end_chain_at_collective
 from glowplug.jit.guard import record_late_call, this_thread
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.layers import Linear, MoE, PagedAttention
@@ -30,6 +32,7 @@ from glowplug.ops.block import (
     Residual,
     Rotation,
     Router,
+    SplitBranch,
 )
 from glowplug.ops.limits import Limits
 
@@ -66,6 +69,9 @@ class DecoderBlock(nn.Module):
 
     A norm is any module with a `weight`, such as `nn.RMSNorm`. The block reads only that weight,
     and `features` says what to do with it. Likewise it reads the router's `weight` and `bias`.
+
+    In a model that is split over ranks, `output` and `down` or `moe` have a `sum_over`. The block
+    then makes their collectives itself, and all ranks must call it alike: see `collective_kinds`.
 
     Args:
         features: What the block computes between its layers.
@@ -133,8 +139,8 @@ class DecoderBlock(nn.Module):
         self.router = router
         self.moe = moe
         self.mlp_post_norm = mlp_post_norm
-        # The plans of the layers at the last call, and the selection for them.
-        self._last_selection: tuple[tuple[Plan, ...], BlockSelection] | None = None
+        # The layers' plans and `sum_over`s at the last call, and the selection for them.
+        self._last_selection: tuple[tuple[Plan, ...], object, BlockSelection] | None = None
         # The shapes of the norms and the router that were last found to fit that selection.
         self._checked_shapes: list[torch.Size] = []
         checks.check_norms_and_router(self, self.spec)
@@ -152,6 +158,7 @@ class DecoderBlock(nn.Module):
     def spec(self) -> BlockSpec:
         """The block without its tensors. `warm_up` takes it, as it takes a layer's spec."""
         modules: Any = self._modules
+        attention_sum, mlp_sum = self._sums()
         return BlockSpec(
             features=self._features,
             qkv=tuple(layer.spec for layer in modules["qkv"]),
@@ -160,7 +167,13 @@ class DecoderBlock(nn.Module):
             gate_up=tuple(layer.spec for layer in modules["gate_up"]),
             down=None if self.down is None else self.down.spec,
             moe=None if self.moe is None else self.moe.spec,
+            attention_ranks=1 if attention_sum is None else attention_sum.size,
+            mlp_ranks=1 if mlp_sum is None else mlp_sum.size,
         )
+
+    def _sums(self) -> splitting.Sums:
+        modules: Any = self._modules
+        return modules["output"].sum_over, (modules.get("down") or modules["moe"]).sum_over
 
     def layers(self) -> list[Layer]:
         """Return the block's `Linear`, `PagedAttention` and `MoE` layers, in the order they run."""
@@ -176,16 +189,19 @@ class DecoderBlock(nn.Module):
 
     def _select(self, layers: list[Layer]) -> BlockSelection:
         plans = tuple(layer.get_plan() for layer in layers)
-        if self._last_selection is None or self._last_selection[0] != plans:
+        sums = self._sums()
+        last = self._last_selection
+        if last is None or last[0] != plans or last[1] != sums:
+            splitting.check_sums(sums, [*self.qkv, *self.gate_up])
             devices = {layer.device for layer in layers}
             if len(devices) > 1:
                 found = ", ".join(sorted(map(str, devices)))
                 raise ValueError(f"the layers of a block must be on one device, got {found}")
             choices = tuple(layer.requested_backend for layer in layers)
             selection = select_for_plans(self.spec, runtime_for(devices.pop()), choices, plans)
-            self._last_selection = plans, selection
+            last = self._last_selection = plans, sums, selection
             self._checked_shapes = []
-        return self._last_selection[1]
+        return last[2]
 
     def why_unfused(self) -> str | None:
         """Return why a call would now run the layers one by one, or None if it would be fused.
@@ -197,6 +213,18 @@ class DecoderBlock(nn.Module):
         return _why_not_callable_directly(layers) or _why_unfit(
             self._select(layers), self._tensors(), self.attention.device
         )
+
+    def collective_kinds(self, tokens: int) -> tuple[str, ...]:
+        """Return how a fused step of this many tokens communicates. It asks no other rank.
+
+        That is `("all_reduce_norm",)`, `("sequence_parallel",)` or `("sequence_parallel",
+        "async_tp")`. It is `()` if the block is not split, or runs unfused.
+        """
+        tokens = check_count("tokens", tokens)
+        plan = self.selection.plan
+        if not isinstance(plan, SplitBlockPlan) or self.why_unfused() is not None:
+            return ()
+        return splitting.kinds_at(plan, self._sums(), self.output, tokens)
 
     def _norm(self, module: Any) -> Norm | None:
         if module is None:
@@ -279,19 +307,29 @@ class DecoderBlock(nn.Module):
                 give_warning(message, UnsupportedWarning, stacklevel=2)
             return unfused.run(self, tensors, residual, k_cache, v_cache, batch, rotation)
 
-        assert selection.plan is not None
+        plan = selection.plan
+        assert plan is not None
         earlier_misses = this_thread.misses
         try:
-            return selection.plan.run(tensors, residual, k_cache, v_cache, batch, rotation)
+            if spec.ranks > 1:
+                assert isinstance(plan, SplitBlockPlan)
+                inputs = k_cache, v_cache, batch, rotation
+                return splitting.run(self, plan, self._sums(), tensors, residual, *inputs)
+            if isinstance(residual.pending, SplitBranch):
+                residual = Residual(self.finish(residual))
+            return plan.run(tensors, residual, k_cache, v_cache, batch, rotation)
         finally:
             if this_thread.misses != earlier_misses:
+                # A stream that is split by tokens has fewer rows than the batch has slots.
                 limits = spec.attention.limits_of_call(
-                    residual.hidden, k_cache, v_cache, batch.page_table
+                    batch.slots, k_cache, v_cache, batch.page_table
                 )
                 record_late_call(spec, limits)
 
     def finish(self, residual: Residual, norm: nn.Module | None = None) -> Tensor:
         """Return the value of the stream that this block has returned, in one launch.
+
+        Under sequence parallelism it also gathers the tokens, so all ranks must call it.
 
         Args:
             residual: The result of `forward`.
@@ -326,7 +364,11 @@ class DecoderBlock(nn.Module):
             return unfused.finish(residual, final_norm)
         earlier_misses = this_thread.misses
         try:
-            return selection.plan.finish(residual, final_norm)
+            rows = selection.plan.finish(residual, final_norm)
+            if isinstance(residual.pending, SplitBranch):
+                rows = residual.pending.split.all_gather(rows)
+                end_chain_at_collective()
+            return rows
         finally:
             if this_thread.misses != earlier_misses:
                 record_late_call(spec, Limits(max_tokens=num_tokens, max_seqs=1, max_seq_len=1))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from glowplug._util.checks import check_count, check_tensor
 from glowplug.layers.batch_checks import check_sequences, check_slots
 from glowplug.layers.weight_stand_in import WeightStandIn
-from glowplug.ops.block import Batch, BlockSpec, Residual, Rotation
+from glowplug.ops.block import Batch, BlockSpec, Residual, Rotation, SplitBranch
 
 
 def check_type(name: str, value: Any, expected: type) -> None:
@@ -75,6 +75,10 @@ def check_residual(spec: BlockSpec, device: torch.device, residual: Residual) ->
         if pending.norm is not None:
             weight, row = pending.norm.weight, (spec.hidden_size,)
             check_tensor("residual.pending.norm", weight, row, (spec.dtype,), device)
+    if isinstance(pending, SplitBranch):
+        chunk = pending.split.chunk
+        check_tensor("residual.hidden", hidden, (chunk, spec.hidden_size), (spec.dtype,), device)
+        return pending.split.tokens
     return hidden.shape[0]
 
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from glowplug.backends import get_backend
 from glowplug.backends.base import Plan, Refusal
-from glowplug.backends.block import BlockPlan, LayerPlans
+from glowplug.backends.block import BlockPlan, LayerPlans, SplitBlockPlan
 from glowplug.backends.units import LoadBinaries, WarmupUnit
 from glowplug.errors import TrialError
 from glowplug.jit.runtime import Runtime
@@ -79,6 +79,8 @@ def select_for_plans(
     )
     try:
         plan = get_backend(backend).plan_block(spec, by_role, runtime)
+        if spec.ranks > 1 and not isinstance(plan, SplitBlockPlan):
+            raise Refusal("this back end has no kernels for a block that is split over ranks")
     except Refusal as refusal:
         reason = f"{backend}: {refusal}"
         return BlockSelection(spec, runtime, choices, plan=None, refusal=reason)

@@ -19,6 +19,7 @@ from glowplug.ops.block import (
     Residual,
     Rotation,
     Router,
+    SplitBranch,
 )
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ def finish(residual: Residual, norm: Norm | None) -> Tensor:
     hidden, pending = residual
     if pending is not None:
         hidden = _add(hidden, pending)
+    if isinstance(pending, SplitBranch):
+        hidden = pending.split.all_gather(hidden)
     return rms_norm(hidden, norm)
 
 
@@ -89,7 +92,7 @@ def route(x: Tensor, router: Router, top_k: int, features: BlockFeatures) -> tup
     return ids, logits.softmax(-1).gather(1, ids)
 
 
-def _add(hidden: Tensor, branch: Branch) -> Tensor:
+def _add(hidden: Tensor, branch: Branch | SplitBranch) -> Tensor:
     value = branch.parts.sum(0, dtype=torch.float32).to(hidden.dtype)
     return hidden + rms_norm(value, branch.norm) * branch.scale
 

@@ -23,6 +23,8 @@ class _LaunchMode(threading.local):
     """Whether this thread's launches are dependent, and how many have been so far."""
 
     dependent = False
+    # The next one is not, in any case.
+    follows_collective = False
     dependent_count = 0
 
 
@@ -37,6 +39,14 @@ def has_dependent_launch(runtime: "Runtime") -> bool:
 def waits_for_inputs(binary: Binary) -> bool:
     """Whether `binary` may start before the kernel ahead of it has ended."""
     return bool(binary.constants.get("PDL"))
+
+
+def end_chain_at_collective() -> None:
+    """Make the next launch an ordinary one, which starts only when the collective has ended.
+
+    That ran on another stream. A CUDA graph could otherwise get a programmatic edge from it.
+    """
+    launch_mode.follows_collective = launch_mode.dependent
 
 
 @contextmanager
@@ -58,3 +68,4 @@ def dependent_launches(enabled: bool) -> Iterator[None]:
         yield
     finally:
         launch_mode.dependent = previous
+        launch_mode.follows_collective &= previous

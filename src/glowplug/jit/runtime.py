@@ -137,8 +137,11 @@ class CudaRuntime(Runtime):
         def launch(grid: Grid, arguments: tuple[Any, ...]) -> None:
             run = ordinary_run
             if dependent_run is not None and launch_mode.dependent:
-                run = dependent_run
-                launch_mode.dependent_count += 1
+                if launch_mode.follows_collective:
+                    launch_mode.follows_collective = False
+                else:
+                    run = dependent_run
+                    launch_mode.dependent_count += 1
             # Depending on Triton's version, the hook is a chain of calls, a function or None.
             hook = settings.launch_enter_hook
             is_profiled = getattr(hook, "calls", hook)

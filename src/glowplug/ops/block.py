@@ -15,6 +15,7 @@ from glowplug.ops.attention import AttentionSpec
 from glowplug.ops.base import Buffers
 from glowplug.ops.gemm import GemmSpec
 from glowplug.ops.moe import MoeSpec, check_act_fn
+from glowplug.parallel.tokens import TokenSplit
 
 NORMS = ("rms", "rms_float32", "rms_plus_one")
 ROPES = ("half", "interleaved", "none")
@@ -89,6 +90,9 @@ class BlockSpec:
         gate_up: For a dense MLP, gate and up, or one layer that holds them in that order.
         down: For a dense MLP, its last product.
         moe: The experts that take the place of a dense MLP.
+        attention_ranks: Over how many ranks the result of `output` is summed. The layers' specs
+            are those of one rank.
+        mlp_ranks: The same for `down` or `moe`.
 
     Raises:
         ValueError: The layers do not fit together.
@@ -101,8 +105,12 @@ class BlockSpec:
     gate_up: tuple[GemmSpec, ...] = ()
     down: GemmSpec | None = None
     moe: MoeSpec | None = None
+    attention_ranks: int = 1
+    mlp_ranks: int = 1
 
     def __post_init__(self) -> None:
+        for name in ("attention_ranks", "mlp_ranks"):
+            object.__setattr__(self, name, check_count(name, getattr(self, name)))
         is_dense = bool(self.gate_up) and self.down is not None and self.moe is None
         is_sparse = not self.gate_up and self.down is None and self.moe is not None
         if not (is_dense or is_sparse):
@@ -148,6 +156,11 @@ class BlockSpec:
     @property
     def hidden_size(self) -> int:
         return self.output.n
+
+    @property
+    def ranks(self) -> int:
+        """Over how many ranks the block is split, in whole or in part."""
+        return max(self.attention_ranks, self.mlp_ranks)
 
     @property
     def num_routed_experts(self) -> int:
@@ -230,6 +243,18 @@ class Branch(NamedTuple):
     scale: float = 1.0
 
 
+class SplitBranch(NamedTuple):
+    """A `Branch` under sequence parallelism.
+
+    It and the stream that it belongs to hold only this rank's `split.chunk` rows.
+    """
+
+    parts: Tensor
+    norm: Norm | None
+    scale: float
+    split: TokenSplit
+
+
 class Residual(NamedTuple):
     """The residual stream between two blocks. Start one with `Residual(embeddings)`.
 
@@ -237,12 +262,12 @@ class Residual(NamedTuple):
     not the stream's value: `DecoderBlock.finish` gives that.
 
     Attributes:
-        hidden: `[tokens, hidden_size]`.
+        hidden: `[tokens, hidden_size]`, or with a `SplitBranch` only this rank's rows of that.
         pending: What is still to be added to it, if anything.
     """
 
     hidden: Tensor
-    pending: Branch | None = None
+    pending: Branch | SplitBranch | None = None
 
 
 class Router(NamedTuple):

@@ -47,6 +47,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
     Attributes:
         configs: What is launched for each range of token counts, in rising order.
         last_tokens: The largest token count of each config.
+        sum_binary: What `sum_splits` launches.
     """
 
     takes_quantized_input = True
@@ -63,7 +64,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         self._k = round_up(spec.k, VECTOR)
         self.configs = [self._config(span) for span in self.spans]
         self.last_tokens = self._last_token_counts()
-        self._sum = SUM_SPLITS.binary(
+        self.sum_binary = SUM_SPLITS.binary(
             partial_ptr=torch.float32,
             out_ptr=spec.dtype,
             MAX_SPLITS=MAX_SPLITS,
@@ -130,7 +131,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             if config.span.first <= limits.tokens:
                 binaries += [*config.activations.binaries, config.binary]
                 if config.max_splits > 1:
-                    binaries.append(self._sum)
+                    binaries.append(self.sum_binary)
         return binaries
 
     def scratch_bytes(self, limits: Limits) -> int:
@@ -186,9 +187,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         if config.variant.split_k:
             partial_size = splits * tokens * n if splits > 1 else _UNUSED_PARTIAL_SIZE
             if partial_size > MAX_COUNT:
-                # `sum_splits` has 32-bit offsets. Only fixed splits reach such token counts.
-                most = MAX_COUNT // (splits * n)
-                raise ValueError(f"{self.spec} takes up to {most} tokens in a call, got {tokens}")
+                raise self._too_many_tokens(tokens, splits)
             partial = x.new_empty((partial_size,), dtype=torch.float32)
         if operand is None:
             operand = config.activations.prepare(aligned(x), buffers.get("weight_input_scale"))
@@ -222,7 +221,20 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         if splits > 1:
             size = tokens * n
             grid = ceil_div(size, _SUM_BLOCK), 1, 1
-            self.runtime.launch(self._sum, grid, partial, out, size, splits)
+            self.runtime.launch(self.sum_binary, grid, partial, out, size, splits)
         if n != self.spec.n:
             return without_padding(out, self.spec.n)
         return out
+
+    def sum_splits(self, parts: Tensor, out: Tensor) -> None:
+        """Add up float32 `parts: [splits, tokens, n]` into `out`. Both are contiguous."""
+        splits, tokens, _ = parts.shape
+        if parts.numel() > MAX_COUNT:
+            raise self._too_many_tokens(tokens, splits)
+        grid = ceil_div(out.numel(), _SUM_BLOCK), 1, 1
+        self.runtime.launch(self.sum_binary, grid, parts, out, out.numel(), splits)
+
+    def _too_many_tokens(self, tokens: int, splits: int) -> ValueError:
+        """`sum_splits` has 32-bit offsets. Only fixed splits reach such token counts."""
+        most = MAX_COUNT // (splits * self._n)
+        return ValueError(f"{self.spec} takes up to {most} tokens in a call, got {tokens}")

@@ -296,16 +296,38 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         `why_routes_are_summed`, it returns that sum as `[1, tokens, hidden_size]`.
         """
         tokens, top_k = topk_ids.shape
+        routed, routing = self._run_routes(buffers, inputs, topk_ids, topk_weights)
+        if self.why_routes_are_summed is not None:
+            return self._sum_routes(routed, routing, tokens)[None]
+        width = self.spec.hidden_size
+        return routed.as_strided((top_k, tokens, width), (width, top_k * width, 1))
+
+    def run_summed(
+        self,
+        buffers: Buffers,
+        inputs: Operand,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Like `run_as_parts`, but return the sum `[tokens, hidden_size]`, in `out` if given."""
+        tokens, top_k = topk_ids.shape
+        routed, routing = self._run_routes(buffers, inputs, topk_ids, topk_weights)
+        is_complete = self.why_routes_are_summed is None and routed.dtype == self.spec.dtype
+        if top_k == 1 and is_complete and out is None:
+            return routed
+        return self._sum_routes(routed, routing, tokens, out)
+
+    def _run_routes(
+        self, buffers: Buffers, inputs: Operand, topk_ids: Tensor, topk_weights: Tensor
+    ) -> tuple[Tensor, Routing]:
+        tokens, top_k = topk_ids.shape
         config = self._configs[bisect_left(self.last_tokens, tokens)]
         if self.spec.global_experts is not None:
             topk_ids = self._mapper.local_ids(topk_ids, buffers["expert_map"])
         routing = config.sorter.group(topk_ids, tokens * top_k)
         hidden = self._run_gate_up(config, buffers, inputs, routing)
-        routed = self._run_down(config, buffers, hidden, routing, topk_weights)
-        if self.why_routes_are_summed is not None:
-            return self._sum_routes(routed, routing, tokens)[None]
-        width = self.spec.hidden_size
-        return routed.as_strided((top_k, tokens, width), (width, top_k * width, 1))
+        return self._run_down(config, buffers, hidden, routing, topk_weights), routing
 
     def _sum_routes(
         self, routed: Tensor, routing: Routing, tokens: int, out: Tensor | None = None

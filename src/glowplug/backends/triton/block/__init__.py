@@ -1,5 +1,6 @@
 """The fused decoder block. `plan.py` puts the other files' launchers in order.
 
+split.py       the plan of a block that is split over ranks
 base.py        what the launchers share
 norms.py       the residual addition, the norm and the quantizer in one launch
 products.py    chooses the product for several layers that read the same input

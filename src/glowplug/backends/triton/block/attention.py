@@ -129,8 +129,12 @@ class BlockAttention:
         rotation: Rotation | None,
         input_scales: Sequence[Tensor],
         late_norm: LateNorm | None = None,
+        quantizes: bool = True,
     ) -> Operand:
-        """Take parts `[count, tokens, heads * head_dim]`, and return the reader's operand."""
+        """Take parts `[count, tokens, heads * head_dim]`, and return the reader's operand.
+
+        Without `quantizes`, the operand is the aligned 16-bit rows, whatever the reader takes.
+        """
         tokens = q_parts.shape[1]
         # A warmup in the background may have changed the answer since the caller asked.
         if late_norm is not None or self.uses_rope_attention(batch, tokens):
@@ -161,11 +165,13 @@ class BlockAttention:
 
         activations = self._reader.activations_at(tokens)
         if pending is not None:
-            merge = self._merges.get(activations)
+            merge = self._merges.get(activations) if quantizes else None
             if merge is not None and tokens <= merge.most_tokens:
                 return merge.run(out, pending, input_scales)[0]
             assert self._triton is not None
             self._triton.splitter.merge(out, pending)
+        if not quantizes:
+            return out, None, None
         return activations.prepare(out, input_scales[0] if input_scales else None)
 
     def _attend(

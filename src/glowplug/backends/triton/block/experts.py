@@ -78,15 +78,42 @@ class BlockExperts(Reader):
         return size
 
     def run(
-        self, buffers: Buffers, router: Router, rows: Tensor, operands: Sequence[Operand]
+        self,
+        buffers: Buffers,
+        router: Router,
+        rows: Tensor,
+        operands: Sequence[Operand],
+        summed: bool = False,
     ) -> Tensor:
         """Return the parts of the layer's result: `[top_k or 1, tokens, hidden_size]`.
 
         rows: `[tokens, hidden_size]` in 16 bits, aligned.
         operands: The same rows as one operand, in the form of `activations_at(tokens)`.
+        summed: Give only one part, in the layer's dtype.
         """
-        ids, route_weights = self._router.run(router, rows)
-        return self._run_experts(buffers, rows, operands[0], ids, route_weights)
+        ids, route_weights = self.route(router, rows)
+        return self._run_experts(buffers, operands[0], ids, route_weights, summed)
+
+    def route(self, router: Router, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's experts and their weights, `[tokens, top_k]` each."""
+        return self._router.run(router, rows)
+
+    def run_summed(
+        self,
+        buffers: Buffers,
+        operand: Operand,
+        ids: Tensor,
+        route_weights: Tensor,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Return the result `[tokens, hidden_size]` for routed tokens, in `out` if given."""
+        if self._triton_plan is not None:
+            return self._triton_plan.run_summed(buffers, operand, ids, route_weights, out)
+        rows, _, _ = operand
+        if out is None:
+            return aligned(self._plan.run(buffers, rows, ids, route_weights))
+        self._plan.run_into(out, buffers, rows, ids, route_weights)
+        return out
 
     def takes_norm(self, tokens: int) -> bool:
         """Whether `run_with_norm` is possible at this token count, and worth it."""
@@ -96,15 +123,15 @@ class BlockExperts(Reader):
         return tokens <= MAX_TOKENS_WITH_NORM and self.activations_at(tokens).quantizer is None
 
     def run_with_norm(
-        self, buffers: Buffers, router: Router, residual: Residual, norm: Norm
+        self, buffers: Buffers, router: Router, residual: Residual, norm: Norm, summed: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Return the stream and the parts. The router's launch does the work of `AddNorm` too."""
         stream, rows, ids, route_weights = self._router.run_with_norm(router, residual, norm)
-        return stream, self._run_experts(buffers, rows, (rows, None, None), ids, route_weights)
+        return stream, self._run_experts(buffers, (rows, None, None), ids, route_weights, summed)
 
     def _run_experts(
-        self, buffers: Buffers, rows: Tensor, operand: Operand, ids: Tensor, route_weights: Tensor
+        self, buffers: Buffers, operand: Operand, ids: Tensor, route_weights: Tensor, summed: bool
     ) -> Tensor:
-        if self._triton_plan is None:
-            return aligned(self._plan.run(buffers, rows, ids, route_weights))[None]
+        if summed or self._triton_plan is None:
+            return self.run_summed(buffers, operand, ids, route_weights)[None]
         return self._triton_plan.run_as_parts(buffers, operand, ids, route_weights)

@@ -60,8 +60,14 @@ class GatedProduct:
 
     notes: tuple[str, ...] = ()
 
-    def __init__(self, plans: Sequence[TritonGemm], act_fn: str, runtime: Runtime) -> None:
-        """`plans` are those of gate and up, or that of one layer which stores gate above up."""
+    def __init__(
+        self, plans: Sequence[TritonGemm], act_fn: str, runtime: Runtime, ranks: int = 1
+    ) -> None:
+        """`plans` are those of gate and up, or that of one layer which stores gate above up.
+
+        A share of a layer that is split over `ranks` is covered wherever the whole layer would be.
+        So splitting a block adds no launch here.
+        """
         plan = plans[0]
         self.runtime = runtime
         self._spec = plan.spec
@@ -69,6 +75,7 @@ class GatedProduct:
         self.width = plan.spec.n // 2 if is_stacked else plan.spec.n
         self._up_first_row = self.width if is_stacked else 0
         self._grid = ceil_div(self.width, BLOCK_N), 1, 1
+        self._programs_of_all_ranks = ceil_div(ranks * self.width, BLOCK_N)
         ranges = decode_ranges(plan)
         self._last_tokens = [last for last, _ in ranges]
         self._binaries = [self._binary(plan, block_m, act_fn) for _, block_m in ranges]
@@ -122,7 +129,7 @@ class GatedProduct:
 
     def _is_worth_it(self, programs_needed: int) -> bool:
         """Whether the time lost to idle SMs is less than that of the launch which is spared."""
-        idle_share = 1 - self._grid[0] / programs_needed
+        idle_share = 1 - self._programs_of_all_ranks / programs_needed
         return idle_share * self._weight_bytes(self._spec.k) <= _BYTES_PER_LAUNCH
 
     def covers(self, tokens: int) -> bool:

@@ -1,5 +1,6 @@
 """One launch for one, two or three Triton layers. The parts of split-K are left unsummed."""
 
+from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,6 +54,7 @@ class _TritonProduct(Product):
 
     def __init__(self, plans: Sequence[TritonGemm], plan: TritonGemm, runtime: Runtime) -> None:
         super().__init__(plans, runtime)
+        self._plan = plan
         self._width = plan.spec.n
         self._k = plan.spec.k
         self._dtype = plan.spec.dtype
@@ -87,14 +89,42 @@ class _TritonProduct(Product):
             most = max(most, self._operand_bytes(config.activations, tokens) + part_bytes)
         return most
 
+    @abstractmethod
+    def run(
+        self, buffers: Sequence[Buffers], operands: Sequence[Operand], into: Tensor | None = None
+    ) -> list[Tensor]:
+        """A result that is only one part is written to `into`, if that is given."""
+
+    def run_summed(
+        self, buffers: Sequence[Buffers], operands: Sequence[Operand], out: Tensor | None = None
+    ) -> Tensor:
+        first_layer = self.run(buffers, operands, out)[0]
+        count, tokens, _ = first_layer.shape
+        width = self._width
+        # The parts of the other layers lie beside those of the first.
+        parts = first_layer.as_strided((count, tokens, width), (tokens * width, width, 1))
+        if count == 1:
+            return parts[0]
+        if out is None:
+            out = parts.new_empty((tokens, width), dtype=self._dtype)
+        self._plan.sum_splits(parts, out)
+        return out
+
+    def summing_binaries(self, limits: Limits) -> list[Binary]:
+        may_split = any(config.max_splits > 1 for config in self._configs_within(limits))
+        return [self._plan.sum_binary] if may_split else []
+
     def _allocate(
-        self, config: GemmConfig, like: Tensor, splits: int, tokens: int
+        self, config: GemmConfig, like: Tensor, splits: int, tokens: int, into: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the parts, and the kernel's `out` and `partial`. It writes only one of those."""
         if splits > 1:
             parts = like.new_empty((splits, tokens, self._width), dtype=torch.float32)
             return parts, parts.view(self._dtype), parts
-        parts = like.new_empty((1, tokens, self._width), dtype=self._dtype)
+        if into is None:
+            parts = like.new_empty((1, tokens, self._width), dtype=self._dtype)
+        else:
+            parts = into[None]
         return parts, parts, parts.view(torch.float32) if config.variant.split_k else None
 
 
@@ -107,13 +137,15 @@ class SingleProduct(_TritonProduct):
     def binaries(self, limits: Limits) -> list[Binary]:
         return []
 
-    def run(self, buffers: Sequence[Buffers], operands: Sequence[Operand]) -> list[Tensor]:
+    def run(
+        self, buffers: Sequence[Buffers], operands: Sequence[Operand], into: Tensor | None = None
+    ) -> list[Tensor]:
         layer = buffers[0]
         x, x_scales, row_scales = operands[0]
         tokens = x.shape[0]
         config = self._configs[bisect_left(self._last_tokens, tokens)]
         grid = config.grid(tokens)
-        parts, out, partial = self._allocate(config, x, grid[1], tokens)
+        parts, out, partial = self._allocate(config, x, grid[1], tokens, into)
         bias = layer.get("bias")
         self.runtime.launch(
             config.binary,
@@ -245,7 +277,9 @@ class JoinedProduct(_TritonProduct):
         parts = self._launch(config, grid, tokens, buffers, [(rows, None, None)], norm_inputs)
         return stream, parts, LateNorm(squares, self._k, eps)
 
-    def run(self, buffers: Sequence[Buffers], operands: Sequence[Operand]) -> list[Tensor]:
+    def run(
+        self, buffers: Sequence[Buffers], operands: Sequence[Operand], into: Tensor | None = None
+    ) -> list[Tensor]:
         x, _, _ = operands[0]
         tokens = x.shape[0]
         config = self._configs[bisect_left(self._last_tokens, tokens)]
@@ -255,7 +289,7 @@ class JoinedProduct(_TritonProduct):
             wide = x.view(torch.float32)
             norm_inputs = 0, x, 0, x, x, wide, 0, 0, 0, 0, 1.0, x, 0.0, wide
         grid = config.grid(tokens)
-        return self._launch(config, grid, tokens, buffers, operands, norm_inputs)
+        return self._launch(config, grid, tokens, buffers, operands, norm_inputs, into)
 
     def _launch(
         self,
@@ -265,6 +299,7 @@ class JoinedProduct(_TritonProduct):
         buffers: Sequence[Buffers],
         operands: Sequence[Operand],
         norm_inputs: tuple[object, ...],
+        into: Tensor | None = None,
     ) -> list[Tensor]:
         # Of two layers, the second also stands in for the third.
         first, second, third = buffers[0], buffers[1], buffers[-1]
@@ -276,7 +311,7 @@ class JoinedProduct(_TritonProduct):
         second_bias = second.get("bias")
         third_bias = third.get("bias")
 
-        parts, out, partial = self._allocate(config, first_x, grid[1], tokens)
+        parts, out, partial = self._allocate(config, first_x, grid[1], tokens, into)
         # Spelled out, since building groups of arguments would add to the host time of every call.
         # A bias of size 0 is not read, so any tensor of the right dtype will do.
         self.runtime.launch(

@@ -15,7 +15,7 @@ from glowplug.backends.triton.operands import WARP_COLUMNS, WIDEST_NORM, Operand
 from glowplug.jit.binary import POINTER_ALIGNMENT
 from glowplug.jit.dependent import has_dependent_launch
 from glowplug.ops import GemmSpec
-from glowplug.ops.block import Branch, Norm, Residual
+from glowplug.ops.block import Branch, Norm, Residual, SplitBranch
 
 # These were chosen from the machine code, not timed. With 8 warps an SM holds two programs, so in
 # prefill one row loads while another is quantized.
@@ -123,7 +123,7 @@ def add_norm_arguments(residual: Residual, norm: Norm | None) -> tuple[Tensor, t
     if pending is None:
         total, post_norm, branch_scale = hidden, None, 1.0
     else:
-        _, post_norm, branch_scale = pending
+        post_norm, branch_scale = pending.norm, pending.scale
         stream = total = hidden.new_empty(hidden.shape)
     return stream, (
         hidden,
@@ -139,7 +139,7 @@ def add_norm_arguments(residual: Residual, norm: Norm | None) -> tuple[Tensor, t
 
 
 def branch_arguments(
-    branch: Branch | None, hidden: Tensor
+    branch: Branch | SplitBranch | None, hidden: Tensor
 ) -> tuple[Tensor, Tensor, int, int, int, int]:
     """Return `parts_arguments` of a branch, or no parts. `hidden` must be aligned."""
     if branch is None:

@@ -30,23 +30,32 @@ from glowplug.ops.block import Batch, BlockSpec, BlockTensors, Branch, Norm, Res
 from glowplug.ops.limits import Limits
 
 
-class _NormBefore:
+class NormBefore:
     """Adds to the residual stream, and normalizes it into the operands of one reader."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+        self.reader = reader
         every_form = reader.activations_within(Limits(max_tokens=MAX_COUNT))
         self._launchers = {form: AddNorm(reader.input_spec, form) for form in every_form}
 
     def within(self, limits: Limits) -> list[AddNorm]:
-        return [self._launchers[form] for form in self._reader.activations_within(limits)]
+        return [self._launchers[form] for form in self.reader.activations_within(limits)]
 
     def run(
-        self, residual: Residual, norm: Norm, buffers: Sequence[Buffers], keep_rows: bool = False
+        self,
+        residual: Residual,
+        norm: Norm,
+        buffers: Sequence[Buffers],
+        keep_rows: bool = False,
+        tokens: int | None = None,
     ) -> tuple[Tensor, list[Operand], Tensor | None]:
-        """`buffers` are the reader's. See `AddNorm.run`."""
-        reader = self._reader
-        tokens = residual.hidden.shape[0]
+        """`buffers` are the reader's. See `AddNorm.run`.
+
+        tokens: How many the reader will get, if the stream holds only some of them.
+        """
+        reader = self.reader
+        if tokens is None:
+            tokens = residual.hidden.shape[0]
         launcher = self._launchers[reader.activations_at(tokens)]
         return launcher.run(residual, norm, reader.input_scales(buffers, tokens), keep_rows)
 
@@ -64,12 +73,14 @@ class TritonBlock(BlockPlan):
         self._feed_forward: DenseMlp | BlockExperts
         if plans.moe is None:
             assert plans.down is not None
-            self._feed_forward = DenseMlp(plans.gate_up, plans.down, features.act_fn, runtime)
+            self._feed_forward = DenseMlp(
+                plans.gate_up, plans.down, features.act_fn, runtime, spec.mlp_ranks
+            )
         else:
             self._feed_forward = BlockExperts(plans.moe, features, runtime)
 
-        self._attention_norm = _NormBefore(self._qkv)
-        self._mlp_norm = _NormBefore(self._feed_forward)
+        self._attention_norm = NormBefore(self._qkv)
+        self._mlp_norm = NormBefore(self._feed_forward)
         plain_rows = GemmSpec(n=1, k=spec.hidden_size, dtype=spec.dtype)
         self._final_norm = AddNorm(plain_rows, Activations(plain_rows, runtime))
 
@@ -103,43 +114,56 @@ class TritonBlock(BlockPlan):
         batch: Batch,
         rotation: Rotation | None,
     ) -> Residual:
-        residual = self._attend(tensors, residual, k_cache, v_cache, batch, rotation)
-        if isinstance(self._feed_forward, DenseMlp):
-            assert tensors.down is not None
-            hidden, operands, _ = self._mlp_norm.run(residual, tensors.mlp_norm, tensors.gate_up)
-            parts = self._feed_forward.run(tensors.gate_up, tensors.down, operands)
-        else:
-            hidden, parts = self._run_experts(self._feed_forward, tensors, residual)
+        hidden, projected, late_norm = self._project(tensors, residual, batch)
+        attended = self._attend(tensors, projected, k_cache, v_cache, batch, rotation, late_norm)
+        (parts,) = self._output.run([tensors.output], [attended])
         scale = self.spec.features.residual_scale
+        residual = Residual(hidden, Branch(parts, tensors.attention_post_norm, scale))
+        hidden, parts = self._run_mlp(tensors, residual)
         return Residual(hidden, Branch(parts, tensors.mlp_post_norm, scale))
 
-    def _run_experts(
-        self, experts: BlockExperts, tensors: BlockTensors, residual: Residual
+    def _run_mlp(
+        self, tensors: BlockTensors, residual: Residual, summed: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return the stream before the experts, and their parts."""
+        """Return the stream before the MLP, and its parts. With `summed`, those are only one."""
+        mlp = self._feed_forward
+        if not isinstance(mlp, DenseMlp):
+            return self._run_experts(mlp, tensors, residual, summed)
+        assert tensors.down is not None
+        hidden, operands, _ = self._mlp_norm.run(residual, tensors.mlp_norm, tensors.gate_up)
+        activated = mlp.activate(tensors.gate_up, tensors.down, operands)
+        if summed:
+            return hidden, mlp.down.run_summed([tensors.down], [activated])[None]
+        (parts,) = mlp.down.run([tensors.down], [activated])
+        return hidden, parts
+
+    def _run_experts(
+        self, experts: BlockExperts, tensors: BlockTensors, residual: Residual, summed: bool
+    ) -> tuple[Tensor, Tensor]:
         buffers, router, norm = tensors.moe, tensors.router, tensors.mlp_norm
         assert buffers is not None
         assert router is not None
         if experts.takes_norm(residual.hidden.shape[0]):
-            return experts.run_with_norm(buffers, router, residual, norm)
+            return experts.run_with_norm(buffers, router, residual, norm, summed)
         hidden, operands, rows = self._mlp_norm.run(residual, norm, [buffers], keep_rows=True)
         assert rows is not None
-        return hidden, experts.run(buffers, router, rows, operands)
+        return hidden, experts.run(buffers, router, rows, operands, summed)
 
     def _attend(
         self,
         tensors: BlockTensors,
-        residual: Residual,
+        projected: list[Tensor],
         k_cache: Tensor,
         v_cache: Tensor,
         batch: Batch,
         rotation: Rotation | None,
-    ) -> Residual:
-        hidden, projected, late_norm = self._project(tensors, residual, batch)
+        late_norm: LateNorm | None = None,
+        quantizes: bool = True,
+    ) -> Operand:
+        """Take the parts of q, k and v, and return the operand of `output`."""
         # One layer may hold all three.
         q, k, v = projected if len(projected) > 1 else projected[0].split(self._qkv_sizes, 2)
-        output_buffers = [tensors.output]
-        attended = self._attention.run(
+        return self._attention.run(
             tensors.attention,
             q,
             k,
@@ -150,12 +174,10 @@ class TritonBlock(BlockPlan):
             v_cache,
             batch,
             rotation,
-            self._output.input_scales(output_buffers, hidden.shape[0]),
+            self._output.input_scales([tensors.output], q.shape[1]),
             late_norm,
+            quantizes,
         )
-        (parts,) = self._output.run(output_buffers, [attended])
-        scale = self.spec.features.residual_scale
-        return Residual(hidden, Branch(parts, tensors.attention_post_norm, scale))
 
     def _project(
         self, tensors: BlockTensors, residual: Residual, batch: Batch

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from glowplug.backends.base import Plan
@@ -11,6 +12,7 @@ from glowplug.backends.triton.block.base import Reader
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.ops.base import Buffers
+from glowplug.ops.limits import Limits
 
 
 class Product(Reader):
@@ -28,6 +30,22 @@ class Product(Reader):
 
         `operands` has one entry for each of `input_scales`, or a single one for all layers.
         """
+
+    def run_summed(
+        self, buffers: Sequence[Buffers], operands: Sequence[Operand], out: Tensor | None = None
+    ) -> Tensor:
+        """Return the layers' whole results side by side, as `[tokens, sum of n]` in 16 bits.
+
+        They are in `out`, if that is given. It is contiguous and aligned.
+        """
+        results = [part for (part,) in self.run(buffers, operands)]
+        if out is None and len(results) == 1:
+            return results[0]
+        return torch.cat(results, 1, out=out)
+
+    def summing_binaries(self, limits: Limits) -> list[Binary]:
+        """Return what `run_summed` may launch beyond what `run` does."""
+        return []
 
     def at(self, tokens: int) -> "Product":
         """Return the product that does the work for this many tokens."""

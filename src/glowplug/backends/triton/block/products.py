@@ -65,7 +65,9 @@ def _product_of(plans: Sequence[Plan], runtime: Runtime) -> Product:
     return JoinedProduct(cast(Sequence[TritonGemm], untuned), runtime)
 
 
-def gated_product_for(plans: Sequence[Plan], act_fn: str, runtime: Runtime) -> GatedProduct | None:
+def gated_product_for(
+    plans: Sequence[Plan], act_fn: str, runtime: Runtime, ranks: int = 1
+) -> GatedProduct | None:
     """Return the gated product of gate and up, or of one layer that stores gate above up.
 
     The result is None if `why_not_gated` has a reason.
@@ -82,7 +84,7 @@ def gated_product_for(plans: Sequence[Plan], act_fn: str, runtime: Runtime) -> G
     if why_not_gated(plans) is not None:
         return None
     in_decode = _untuned(_plans_at(plans, tokens=1))
-    return GatedProduct(cast(Sequence[TritonGemm], in_decode), act_fn, runtime)
+    return GatedProduct(cast(Sequence[TritonGemm], in_decode), act_fn, runtime, ranks)
 
 
 def why_not_gated(plans: Sequence[Plan]) -> str | None:

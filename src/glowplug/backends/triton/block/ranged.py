@@ -63,3 +63,15 @@ class RangedProduct(Product):
     def run(self, buffers: Sequence[Buffers], operands: Sequence[Operand]) -> list[Tensor]:
         values, _, _ = operands[0]
         return self.at(values.shape[0]).run(buffers, operands)
+
+    def run_summed(
+        self, buffers: Sequence[Buffers], operands: Sequence[Operand], out: Tensor | None = None
+    ) -> Tensor:
+        values, _, _ = operands[0]
+        return self.at(values.shape[0]).run_summed(buffers, operands, out)
+
+    def summing_binaries(self, limits: Limits) -> list[Binary]:
+        binaries = []
+        for product, its_limits in self._within(limits):
+            binaries += product.summing_binaries(its_limits)
+        return binaries
