@@ -20,9 +20,13 @@ from glowplug._util.modules import is_dtensor
 
 def may_stand_in_for(name: str, tensor: Tensor) -> bool:
     """Whether a tensor is a matrix and no scale. See `Source.read`."""
+    return tensor.ndim >= 2 and tensor.numel() > 0 and not is_scale_name(name)
+
+
+def is_scale_name(name: str) -> bool:
+    """Whether a name is that of a scale or a zero point."""
     leaf = name.rpartition(".")[2]
-    is_matrix = tensor.ndim >= 2 and tensor.numel() > 0
-    return is_matrix and "scale" not in leaf and "zero_point" not in leaf
+    return "scale" in leaf or "zero_point" in leaf
 
 
 def gather(dtensor: Any) -> Tensor:

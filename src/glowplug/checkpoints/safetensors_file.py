@@ -1,8 +1,8 @@
 """One safetensors file, whose header is parsed once and whose tensors are read one by one.
 
 The safetensors library's reader is of no use here: opening a file parses the whole header, and an
-open file takes a descriptor or keeps all that was read mapped in memory. Here the file is never
-mapped. A tensor is copied to memory of its own, which is free again once the tensor is.
+open file takes a descriptor or keeps all that was read mapped in memory. Here no tensor points
+into the file. Each is copied to memory of its own, which is free again once the tensor is.
 """
 
 import os
@@ -26,6 +26,7 @@ from glowplug.checkpoints.safetensors_header import (
     Header,
     parse_header,
 )
+from glowplug.checkpoints.short_runs import MAX_SHORT_RUN, MIN_RUNS, copy_short_runs
 
 # How files begin that are often mistaken for safetensors, and how much of a file shows that.
 _GIT_LFS_HEADER = b"version https://git-lfs."
@@ -76,6 +77,17 @@ class SafetensorsFile:
         with self._open() as file:
             return {name: self._read_tensor(file, name) for name in names}
 
+    def read_runs(self, name: str, starts: NDArray[np.int64], length: int) -> NDArray[np.uint8]:
+        """Return runs of `length` bytes of a tensor, end to end. They start at `starts` in it."""
+        starts = starts + (self._data_start + self._entries[name].data_offsets[0])
+        data = np.empty((len(starts), length), np.uint8)
+        are_short = length <= MAX_SHORT_RUN and len(starts) >= MIN_RUNS
+        with self._open() as file:
+            if not (are_short and copy_short_runs(file, starts, data)):
+                for start, run in zip(starts.tolist(), data, strict=True):
+                    self._fill(file, start, run)
+        return data.reshape(-1)
+
     def _read_tensor(self, file: FileIO, name: str) -> Tensor:
         dtype, shape = self.describe(name)
         start, end = self._entries[name].data_offsets
@@ -100,14 +112,17 @@ class SafetensorsFile:
     def _read_bytes(self, file: FileIO, start: int, num_bytes: int) -> NDArray[np.uint8]:
         # numpy asks for huge pages, with which a large array is filled faster.
         data = np.empty(num_bytes, np.uint8)
+        self._fill(file, start, data)
+        return data
+
+    def _fill(self, file: FileIO, start: int, data: NDArray[np.uint8]) -> None:
         done = 0
         # One call reads at most 2 GiB, and on a network it may read less.
-        while done < num_bytes:
+        while done < len(data):
             count = os.preadv(file.fileno(), [data[done:].data], start + done)
             if count == 0:
                 raise self._changed()
             done += count
-        return data
 
     @contextmanager
     def _open(self) -> Iterator[FileIO]:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from glowplug.checkpoints import suffixes
 from glowplug.checkpoints.module_tensors import ModuleTensors
+from glowplug.checkpoints.unread import UnreadTensor
 from glowplug.formats import Format
 from glowplug.formats.base import EXPONENT_DTYPES, FLOAT_SCALE_DTYPES
 from glowplug.formats.mx import powers_of_two
@@ -104,10 +106,18 @@ class ScaleReader:
 
     def _checked(self, suffix: str, scale: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Check a scale's values, and return it in `shape`."""
-        if not scale.is_meta and not is_valid_range(*scale_range(scale)):
-            rule = "above zero" if suffix in suffixes.DIVISORS else "finite and not negative"
-            raise self._module.error(suffix, f"scales must be {rule}")
+        if isinstance(scale, UnreadTensor):
+            # Each rank checks the share that it reads.
+            scale = scale.checked_by(partial(_check_values, self._module.name(suffix), suffix))
+        elif not scale.is_meta:
+            _check_values(self._module.name(suffix), suffix, scale)
         return scale if scale.shape == shape else scale.reshape(shape)
+
+
+def _check_values(name: str, suffix: str, scale: Tensor) -> None:
+    if not is_valid_range(*scale_range(scale)):
+        rule = "above zero" if suffix in suffixes.DIVISORS else "finite and not negative"
+        raise ValueError(f"{name}: scales must be {rule}")
 
 
 def _to_float32(scale: Tensor) -> Tensor:

@@ -243,17 +243,24 @@ class FileSource:
         tensors = {}
         names_by_file: dict[SafetensorsFile, list[str]] = {}
         for name in names:
-            if for_validation and self._holds_quantized_values(name):
-                dtype, shape = self.describe(name)
-                zero = torch.zeros(dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
-                tensors[name] = zero.expand(shape)
+            if for_validation and self.holds_quantized_values(name):
+                tensors[name] = self.zeros_like(name)
             else:
                 names_by_file.setdefault(self._file_of_name[name], []).append(name)
         for file, names_in_file in names_by_file.items():
             tensors |= file.read(names_in_file)
         return {name: tensors[name] for name in names}
 
-    def _holds_quantized_values(self, name: str) -> bool:
+    def file_of(self, name: str) -> "SafetensorsFile":
+        return self._file_of_name[name]
+
+    def zeros_like(self, name: str) -> Tensor:
+        """Return a stand-in for a tensor, which takes no memory."""
+        dtype, shape = self.describe(name)
+        zero = torch.zeros(dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
+        return zero.expand(shape)
+
+    def holds_quantized_values(self, name: str) -> bool:
         """Validation never looks at those, and they are most of a quantized checkpoint."""
         if not name.endswith((*VALUES, GPT_OSS_VALUES)):
             return False

@@ -17,7 +17,6 @@ from glowplug.layers.weight_checks import as_weight, check_scales, spec_fields_o
 from glowplug.layers.weight_stand_in import TracedStandIn, WeightStandIn, refuse_use_of_weight
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import GemmSpec
-from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice
 
 if TYPE_CHECKING:
@@ -61,8 +60,7 @@ class Linear(WeightedLayer[GemmSpec], _LinearWithoutParameters):
 
     # transformers' `init_weights` skips such a module. It would otherwise zero the bias.
     _is_hf_initialized = True
-    # Set where ranks each hold some of the columns. `forward` then returns the sum over them.
-    sum_over: Exchange | None = None
+    takes_unread_tensors = True
 
     def __init__(
         self,

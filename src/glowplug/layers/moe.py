@@ -17,7 +17,6 @@ from glowplug.layers.storage import FusedNames
 from glowplug.layers.weight_checks import Weights, as_weight, check_scales, spec_fields_of
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import MoeSpec
-from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice
 
 if TYPE_CHECKING:
@@ -59,8 +58,7 @@ class MoE(WeightedLayer[MoeSpec]):
         NoBackendError: None of the requested back ends can run the layer.
     """
 
-    # Set where ranks each hold a part of the experts. `forward` then returns the sum over them.
-    sum_over: Exchange | None = None
+    takes_unread_tensors = True
 
     def __init__(
         self,

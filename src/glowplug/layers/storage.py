@@ -18,7 +18,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from glowplug.parallel.shards import Shard
@@ -29,9 +31,14 @@ if TYPE_CHECKING:
 # Each layer's state dict holds the version of its format under this key.
 VERSION_KEY = "glowplug_version"
 STATE_VERSION = 1
+# That of a layer whose results ranks add up holds its rank and their number under this one.
+RANK_KEY = "glowplug_rank"
 
 # For each name of a fused layer, such as `qkv_proj`, the checkpoint's names for its parts.
 FusedNames = Mapping[str, Sequence[str]]
+
+# Largest magnitudes, on the host.
+Peaks = NDArray[np.float64]
 
 
 class Part(NamedTuple):
@@ -136,12 +143,15 @@ class LoadOptions:
         partial: The source may hold only some of the weights.
         device: Where layers on the meta device get their storage. With None they get none.
         fused: The names of fused layers and of their parts.
+        shares_peaks: The ranks that hold the other shards stage the same layers at the same time,
+            and the caller answers `StagedUpdate.own_peaks`.
     """
 
     shard: Shard
     partial: bool
     device: torch.device | None
     fused: FusedNames
+    shares_peaks: bool = False
 
 
 class StagedUpdate(ABC):
@@ -157,6 +167,8 @@ class StagedUpdate(ABC):
         unused: Names that the source has and the layer does not need.
         kept_scales: The last words of names, such as `k_scale`, of scales that keep their old
             values. If the source has such a name that no layer claims, it is taken for a typo.
+        own_peaks: Largest magnitudes within this rank's share, if scales depend on those of the
+            whole. The update is then complete only after `take_peaks`.
     """
 
     def __init__(self, storage_device: torch.device, options: LoadOptions) -> None:
@@ -169,6 +181,11 @@ class StagedUpdate(ABC):
         self.missing: list[str] = []
         self.unused: list[str] = []
         self.kept_scales: tuple[str, ...] = ()
+        self.own_peaks: Peaks | None = None
+
+    def take_peaks(self, peaks: Peaks) -> None:
+        """Finish staging, given the largest of all ranks' `own_peaks`, element by element."""
+        raise NotImplementedError
 
     @property
     def needs_new_storage(self) -> bool:
@@ -189,10 +206,12 @@ class LayerStorage:
             is reloaded as a plain tensor.
         reload_error: Set after a reload that failed midway. Until it is None again, the layer must
             raise `ReloadError` with this message when it is called or exported.
+        takes_unread_tensors: `stage_weights` may get `UnreadTensor`s, and reads its share of them.
     """
 
     packed_names: tuple[str, ...] = ()
     reload_error: str | None = None
+    takes_unread_tensors = False
 
     def describe_weights(self, path: str, fused: FusedNames) -> StorageDescription:
         """Return the checkpoint names that belong to the layer, if it is at `path` in a model."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from glowplug._util.modules import is_to_empty
+from glowplug._util.text import printable
 from glowplug.backends.base import Plan
 from glowplug.backends.layout import Layout
 from glowplug.backends.quantizing import WeightQuantizer
@@ -17,6 +18,7 @@ from glowplug.jit.runtime import runtime_for
 from glowplug.layers.base import TensorConversion
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.layers.storage import (
+    RANK_KEY,
     CheckpointModule,
     FusedNames,
     LoadOptions,
@@ -26,6 +28,7 @@ from glowplug.layers.storage import (
 )
 from glowplug.layers.weight_checks import Weights, fill_uncalibrated_experts, has_mixed_scales
 from glowplug.ops.spec import WeightedSpec
+from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice, select_on
 
 if TYPE_CHECKING:
@@ -53,7 +56,11 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
             it. No reload changes it, and it is not in the state dict.
         extra_names: The names of the extras.
         packed_layout: The layout that the weights are in now.
+        sum_over: Set where ranks each hold some of the columns, or a part of the experts. `forward`
+            then returns the sum over them, and the state dict tells which rank it is from.
     """
+
+    sum_over: Exchange | None = None
 
     def __init__(
         self,
@@ -229,6 +236,40 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
             for field, tensor in weight.tensors().items():
                 state[f"{role}_{field}"] = tensor
         return state | self._extras_in(buffers)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.sum_over is not None:
+            place = [self.sum_over.rank, self.sum_over.size]
+            destination[prefix + RANK_KEY] = torch.tensor(place, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        *_, error_msgs = rest
+        try:
+            state_dict = self.without_rank(state_dict, prefix)
+        except ValueError as error:
+            error_msgs.append(printable(f"{prefix or self.spec} was left unchanged: {error}"))
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def without_rank(self, state: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        """Return a state dict without `RANK_KEY`. Raise `ValueError` if it is another rank's."""
+        key = prefix + RANK_KEY
+        if key not in state:
+            return state
+        own = [0, 1] if self.sum_over is None else [self.sum_over.rank, self.sum_over.size]
+        given = state[key]
+        if not isinstance(given, Tensor) or given.shape != (2,):
+            raise ValueError(f"{RANK_KEY} must be a tensor with a rank and the number of ranks")
+        if not given.is_meta and given.tolist() != own:
+            rank, size = given.tolist()
+            raise ValueError(
+                f"it is the share of rank {rank} of {size}, and the layer holds that of rank "
+                f"{own[0]} of {own[1]}"
+            )
+        return {name: tensor for name, tensor in state.items() if name != key}
 
     def tensors_cast_with_layer(self) -> set[str]:
         names = {name for name in self.extra_names if name.endswith("bias")}

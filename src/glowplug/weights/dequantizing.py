@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from glowplug.checkpoints.suffixes import GPT_OSS_VALUES, VALUES
+from glowplug.checkpoints.unread import read_now
 from glowplug.formats import QuantizedWeight
 from glowplug.layers.staging.reading import read_module
 from glowplug.layers.staging.spellings import with_dotted_suffixes
@@ -42,7 +43,7 @@ def read_quantized(module: CheckpointModule, *, transposed: bool = False) -> Qua
 
 def dequantized(module: CheckpointModule) -> CheckpointModule:
     """Return the module as a dense checkpoint in float32 would have it."""
-    weight = read_quantized(module)
+    weight = read_quantized(module).map(read_now)
     dense = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
     dequantize_into(dense, weight)
     return replace(module, tensors={".weight": dense})

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from difflib import get_close_matches
 
+import numpy as np
 from torch import Tensor
 
 from glowplug._util.modules import back_up_tensors
@@ -143,18 +144,20 @@ class ReloadJob:
         unused: list[str] = []
         for path, names in self._names_by_path.items():
             tensors = self._read(names, for_validation=path not in self._tied_paths)
+            update = None
             with self._ranks.together():
                 if path in self._destinations:
                     update = self._stage(path, tensors)
                     self._check_no_misnamed_scales(path, update)
-                    missing += update.missing
-                    unused += update.unused
-                    sizes |= {name: tensor.nbytes for name, tensor in tensors.items()}
-                    if self._source.in_memory:
-                        self._staged[path] = update
-                    del update
+            self._share_peaks(path, update)
+            if update is not None:
+                missing += update.missing
+                unused += update.unused
+                sizes |= {name: tensor.nbytes for name, tensor in tensors.items()}
+                if self._source.in_memory:
+                    self._staged[path] = update
             # Free this layer's tensors before the next one's are read.
-            del tensors
+            del tensors, update
         self.report.ignored += tuple(unused)
         self.report.bytes = sum(sizes.values())
 
@@ -189,17 +192,20 @@ class ReloadJob:
         self.report.graphs_valid = not any(self._ranks.gather(self.report.replaced))
 
     def _write_target(self, path: str, names: Sequence[str], *, backup: bool) -> None:
-        update = self._staged.pop(path, None)
-        tensors = self._read(names) if update is None else {}
         has_new_values = bool(self._destinations.get(path))
+        is_written = path in self._destinations and (has_new_values or self._fills_meta)
+        update = self._staged.pop(path, None)
+        if not self._source.in_memory:
+            tensors = self._read(names)
+            with self._ranks.together():
+                update = self._stage(path, tensors) if is_written else None
+            self._share_peaks(path, update)
         with self._ranks.together():
             if self._ranks.size > 1:
                 # Even if this rank fails before it writes, another may write in this block.
                 self.has_written = True
-            if path not in self._destinations or not (has_new_values or self._fills_meta):
+            if update is None or not is_written:
                 return
-            if update is None:
-                update = self._stage(path, tensors)
             if update.missing and not self._options.partial:
                 raise ValueError(f"the source no longer has {_list_names(update.missing)}")
             if backup:
@@ -235,6 +241,20 @@ class ReloadJob:
 
     def _stage(self, path: str, tensors: Mapping[str, Tensor]) -> StagedUpdate:
         return self._stager.stage(path, self._destinations[path], tensors, self._quantization)
+
+    def _share_peaks(self, path: str, update: StagedUpdate | None) -> None:
+        """Give an update the largest magnitudes over all ranks' shares, if it waits for those."""
+        if not self._options.shares_peaks:
+            return
+        own = None if update is None else update.own_peaks
+        gathered = self._ranks.gather_bytes(b"" if own is None else own.tobytes())
+        if not any(gathered):
+            return
+        with self._ranks.together():
+            if update is None or len(set(map(len, gathered))) > 1:
+                raise ValueError(f"the ranks' layers differ at {path}, which they are to split")
+            peaks = np.max([np.frombuffer(each, np.float64) for each in gathered], axis=0)
+            self._stager.give_peaks(path, update, peaks)
 
 
 def _rename_all(names: Sequence[str], rename: Rename) -> dict[str, str]:

@@ -18,7 +18,14 @@ from glowplug._util.garbage import postponing_full_collections
 from glowplug._util.messages import with_printable_errors
 from glowplug._util.modules import is_dtensor
 from glowplug.checkpoints.gathering import Gatherer
-from glowplug.checkpoints.sources import OverlapTest, Source, never_overwritten, open_source
+from glowplug.checkpoints.share_source import ShareSource
+from glowplug.checkpoints.sources import (
+    FileSource,
+    OverlapTest,
+    Source,
+    never_overwritten,
+    open_source,
+)
 from glowplug.errors import ReloadError
 from glowplug.layers.storage import LoadOptions
 from glowplug.parallel.exchange import exchange_of
@@ -81,9 +88,11 @@ class WeightManager:
         rename: Turns a source's name into the model's, or into None to skip it. By default that is
             the model's own `glowplug_rename`, if it has one.
         ignore: Wildcards for names of the source to skip.
-        group: A `torch.distributed` process group whose ranks reload together.
+        group: A `torch.distributed` process group whose ranks reload together, from the source of
+            one of them. A model that is split over ranks needs none: its ranks reload together,
+            and each may read its own share.
         shard: This rank's index, and the number of ranks that a tensor is split among. By default
-            those of `group`.
+            those of `group`, or of a split model. With this and no `group`, a rank reloads alone.
 
     Raises:
         TypeError, ValueError: An argument has a wrong type or value.
@@ -111,11 +120,18 @@ class WeightManager:
         self._rename: Rename = rename or getattr(self.model, "glowplug_rename", _keep_name)
         self._has_given_rename = rename is not None
         self._ignore = _check_strings("ignore", ignore)
-        exchange = exchange_of(self.model) if group is None and shard is None else None
-        # The group is the model's own, and every rank may have a source.
-        self._is_split = exchange is not None
-        self._group = group = group if exchange is None else exchange.group
-        self._shard = _check_shard(shard, RankGroup(group))
+        exchange = exchange_of(self.model)
+        if exchange is not None and group is None and shard is None:
+            # Every rank of the model's own group may have a source.
+            self._uses_own_group, self._group = True, exchange.group
+        else:
+            self._uses_own_group, self._group = False, group
+        self._shard = _check_shard(shard, RankGroup(self._group))
+        if exchange is not None and self._shard != Shard(exchange.rank, exchange.size):
+            raise ValueError(
+                f"the model holds the share of rank {exchange.rank} of {exchange.size}, not of "
+                f"{self._shard.index} of {self._shard.count}; give no group or shard"
+            )
         self._state = _model_states.setdefault(self.model, _ModelState())
         # The first look at the version makes it count from zero.
         weights_version(self.model)
@@ -141,7 +157,7 @@ class WeightManager:
         """Validate all of `source`, and then write it a layer at a time.
 
         It waits for all work that is queued on the model's devices, and the model refuses calls
-        while it writes. With a `group`, every rank must call this, and all raise if one does.
+        while it writes. With several ranks, each must call this, and all raise if one does.
 
         Args:
             source: A mapping of checkpoint names to tensors, an iterable of such pairs, a
@@ -152,7 +168,8 @@ class WeightManager:
             replace: Give new storage to a layer whose old one cannot hold the weights. The report
                 then says that CUDA graphs must be captured again.
             backup: Keep the old values in host memory, to restore them if the source fails midway.
-            src: The rank within `group` that has the source. The others' is not looked at.
+            src: The rank that has the source. With a `group`, the others' is not looked at. In a
+                split model they give None, or the same source as this rank.
             check_config: Refuse files whose `config.json` differs from a transformers model's own
                 in what the model computes.
 
@@ -187,7 +204,7 @@ class WeightManager:
 
         Args:
             partial: Allow a subset of the model's weights.
-            src: The rank within `group` that has the buckets.
+            src: The rank that has the buckets, as for `reload`.
 
         Raises:
             TypeError, ValueError: The stream does not fit the model, and nothing has been written.
@@ -200,7 +217,9 @@ class WeightManager:
         ranks = RankGroup(self._group, devices_of(self.model))
         with self._exclusively(is_update=True):
             with ranks.together():
-                stager = self._make_stager(request, ranks)
+                self._check_request(request, ranks)
+                # A stream gives whole tensors, so no rank needs another's peaks.
+                stager = self._make_stager(request, shares_peaks=False)
                 guard = WriteGuard(self.model, stager.index)
             self._check_same_request(request, ranks)
             receiver = self._make_receiver(stager, ranks, src)
@@ -225,7 +244,7 @@ class WeightManager:
         Args:
             source: As for `reload`. It must have all of the model's weights.
             device: Where whatever is on the meta device gets its storage.
-            src: The rank within `group` that has the source.
+            src: The rank that has the source, as for `reload`.
 
         Returns:
             What was written.
@@ -250,34 +269,40 @@ class WeightManager:
         # New storage must be ordinary tensors, even if the caller is in inference mode.
         with self._exclusively(), torch.inference_mode(False), torch.no_grad():
             with ranks.together():
-                stager = self._make_stager(request, ranks)
-                naming = self._make_naming(stager.index)
+                self._check_request(request, ranks)
             self._check_same_request(request, ranks)
             all_read = ranks.size == 1 or (
-                self._is_split and all_ranks_have(source, ranks, request.src)
+                self._uses_own_group and all_ranks_have(source, ranks, request.src)
             )
             gatherer.expect_all_ranks(all_read)
-            given = converted = None
+            given = shares = own = None
             with ranks.together():
+                stager = self._make_stager(request, shares_peaks=all_read and ranks.size > 1)
+                naming = self._make_naming(stager.index)
                 if all_read or ranks.rank == request.src:
                     given = self._open(source, stager.index, naming, gatherer)
                     if request.check_config:
                         naming.check_config(given)
-                    converted = naming.convert(given)
+                    shares = self._open_shares(given, request) if all_read else None
+                    own = naming.convert(shares or given)
             if not all_read:
-                converted = BroadcastSource(ranks, request.src, converted)
-            elif ranks.size > 1:
-                converted = RankSource(ranks, given, converted)
-            job = ReloadJob(stager=stager, source=converted, ranks=ranks)
+                own = BroadcastSource(ranks, request.src, own)
+            elif given and own and ranks.size > 1:
+                own = RankSource(ranks, given, own)
+            assert own is not None
+            job = ReloadJob(stager=stager, source=own, ranks=ranks)
             job.match(naming.model_name)
             job.validate()
             gatherer.start_writing()
+            bytes_validated = shares.bytes_read if shares else 0
 
             # A model that is being loaded cannot run anyway, and observers export its layers.
             guard = WriteGuard(self.model, stager.index, refuses_calls=request.device is None)
             restore = job.restore if request.backup else None
             with guard.writing(ranks, has_written=lambda: job.has_written, restore=restore):
                 job.write(backup=request.backup, after_each=lambda: notify_observer(self.model))
+            if shares:
+                job.report.bytes = shares.bytes_read - bytes_validated
             return self._complete(job.report, start_time)
 
     @contextmanager
@@ -298,13 +323,15 @@ class WeightManager:
         report.seconds = time.perf_counter() - start_time
         return report
 
-    def _make_stager(self, request: _Request, ranks: RankGroup) -> TargetStager:
-        check_awake(self.model)
-        self._check_request(request, ranks)
+    def _make_stager(self, request: _Request, *, shares_peaks: bool) -> TargetStager:
         index = NameIndex(self.model, self._fused, fills_meta=request.device is not None)
         synchronize(self.model)
         options = LoadOptions(
-            shard=self._shard, partial=request.partial, device=request.device, fused=self._fused
+            shard=self._shard,
+            partial=request.partial,
+            device=request.device,
+            fused=self._fused,
+            shares_peaks=shares_peaks,
         )
         return TargetStager(index, options, may_replace=request.replace)
 
@@ -322,7 +349,7 @@ class WeightManager:
             StreamWriter(stager, naming, self._make_overlap_test(naming)),
             ranks=ranks,
             src=src,
-            all_may_read=self._is_split,
+            all_may_read=self._uses_own_group,
             gatherer=gatherer,
             # The writer makes the test for overlap itself.
             open_trainer=lambda trainer: open_trainer(
@@ -338,7 +365,16 @@ class WeightManager:
             return open_trainer(source, index, naming, is_overwritten, gatherer)
         return open_source(source, is_overwritten, gatherer)
 
+    def _open_shares(self, source: Source, request: _Request) -> ShareSource | None:
+        """Return files in a form of which only this rank's share is read, unless that is all."""
+        if self._shard.count == 1 or not isinstance(source, FileSource):
+            return None
+        # A split model that is being loaded has no weights to protect, so it reads them just once.
+        is_first_load = self._uses_own_group and request.device is not None
+        return ShareSource(source, validates_floats=not is_first_load)
+
     def _check_request(self, request: _Request, ranks: RankGroup) -> None:
+        check_awake(self.model)
         check_flag("partial", request.partial)
         check_flag("replace", request.replace)
         check_flag("backup", request.backup)
@@ -350,7 +386,7 @@ class WeightManager:
 
     def _check_same_request(self, request: _Request, ranks: RankGroup) -> None:
         """The ranks of a caller's group may hold different layers, and so differ in more."""
-        if self._is_split:
+        if self._uses_own_group:
             options = vars(request) | {"ignore": self._ignore, "fused": self._fused}
             # Each rank has a device of its own.
             del options["device"]

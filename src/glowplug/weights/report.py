@@ -14,7 +14,8 @@ class ReloadReport:
     Attributes:
         reused: How many layers and other tensors kept their storage.
         replaced: How many got new storage.
-        bytes: The size of the tensors that were taken from the source.
+        bytes: The size of the tensors that were taken from the source. For a rank that reads its
+            own share of files, that of the share. Validation may read some of it once more.
         seconds: How long it took.
         version: `WeightManager.version` afterwards.
         reasons: For each replaced layer or tensor, by path, why it was replaced.

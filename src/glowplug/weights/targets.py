@@ -1,7 +1,7 @@
 """Stage one target of a reload, be it a layer or a plain tensor."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -9,8 +9,16 @@ from torch import Tensor, nn
 
 from glowplug._util.modules import is_dtensor, own_tensors
 from glowplug.checkpoints.schemes import Quantization
+from glowplug.checkpoints.unread import UnreadTensor, read_now
 from glowplug.jit.runtime import runtime_for
-from glowplug.layers.storage import WHOLE_LAYER, CheckpointModule, LoadOptions, Part, StagedUpdate
+from glowplug.layers.storage import (
+    WHOLE_LAYER,
+    CheckpointModule,
+    LoadOptions,
+    Part,
+    Peaks,
+    StagedUpdate,
+)
 from glowplug.weights.dequantizing import dequantized
 from glowplug.weights.expert_stacks import StackLayout, join_experts
 from glowplug.weights.names import TIED_TABLE, Destination, NameIndex, Target
@@ -60,7 +68,14 @@ class TargetStager:
             partial: These tensors are a subset, even if the reload is a full one.
         """
         target = self.index.targets[path]
-        modules = _group_by_part(destinations, tensors, quantization)
+        if not isinstance(target, Tensor) and not target.takes_unread_tensors:
+            tensors = {name: read_now(tensor) for name, tensor in tensors.items()}
+        modules = _group_by_part(
+            destinations,
+            tensors,
+            quantization,
+            lambda name, tensor: self._to_compare(path, name, tensor),
+        )
         if TIED_TABLE in modules:
             table = dequantized(modules.pop(TIED_TABLE))
             modules.setdefault(WHOLE_LAYER, table).tensors.update(table.tensors)
@@ -75,14 +90,31 @@ class TargetStager:
             options = replace(self.options, partial=True) if partial else self.options
             update = target.stage_weights(path, modules, options)
 
-        target_name = path or "the layer"
+        self._check_fits(path, update)
+        _check_meta_devices(path or "the layer", update.device, tensors)
+        return update
+
+    def _to_compare(self, path: str, name: str, tensor: Tensor) -> Tensor:
+        """Return what must be equal under all names of a tied tensor, and need be read for that."""
+        target, split = self.index.targets[path], self.index.row_splits.get(path)
+        if isinstance(tensor, UnreadTensor) and isinstance(target, Tensor):
+            # A tensor of any other shape is refused later, or is a part of a quantized weight.
+            with suppress(ValueError):
+                tensor = self.options.shard.take(name, tensor, target.shape, split)
+        return read_now(tensor)
+
+    @without_cpu_autocast()
+    def give_peaks(self, path: str, update: StagedUpdate, peaks: Peaks) -> None:
+        """Finish staging an update that has `own_peaks`."""
+        update.take_peaks(peaks)
+        self._check_fits(path, update)
+
+    def _check_fits(self, path: str, update: StagedUpdate) -> None:
         if update.mismatch and not (self._may_replace or update.allocates):
             raise ValueError(
-                f"{target_name} cannot be reloaded in place: {update.mismatch}. With "
+                f"{path or 'the layer'} cannot be reloaded in place: {update.mismatch}. With "
                 "reload(replace=True) it gets new storage, and graphs must be captured again"
             )
-        _check_meta_devices(target_name, update.device, tensors)
-        return update
 
     @without_cpu_autocast()
     def commit(self, path: str, update: StagedUpdate) -> None:
@@ -130,6 +162,7 @@ def _group_by_part(
     destinations: Mapping[str, Destination],
     tensors: Mapping[str, Tensor],
     quantization: Quantization | None,
+    to_compare: Callable[[str, Tensor], Tensor],
 ) -> dict[Part, CheckpointModule]:
     modules: dict[Part, CheckpointModule] = {}
     for name, tensor in tensors.items():
@@ -142,7 +175,11 @@ def _group_by_part(
             modules[part] = module
         if suffix not in module.tensors:
             module.tensors[suffix] = tensor
-        elif not _are_equal(module.tensors[suffix], tensor):
+            continue
+        first = module.tensors[suffix]
+        if first.shape != tensor.shape or not _are_equal(
+            to_compare(name, first), to_compare(name, tensor)
+        ):
             raise tied_names_differ(module.name(suffix), name)
     return modules
 

@@ -11,8 +11,10 @@ from torch import Tensor
 from glowplug._util.modules import is_dtensor
 from glowplug.checkpoints.sources import SOURCE_FLOATS, check_castable
 from glowplug.checkpoints.suffixes import GPT_OSS_VALUES
+from glowplug.checkpoints.unread import read_now
 from glowplug.formats import QuantizedWeight
 from glowplug.layers.staging.peaks import check_finite, without_repeats
+from glowplug.layers.staging.shares import padded_rows
 from glowplug.layers.storage import CheckpointModule, LoadOptions, StagedUpdate, leaf_of, parent_of
 from glowplug.parallel.shards import RowSplit
 from glowplug.weights.dequantizing import dequantize_into, read_quantized
@@ -99,7 +101,7 @@ class TensorStager:
         if is_quantized:
             values = self._take_quantized_shard(path, target, given, transposed=transposed)
         else:
-            values = self._take_shard(path, target, given)
+            values = read_now(self._take_shard(path, target, given))
             # A first load takes a checkpoint as it is, as transformers does.
             if self._options.device is None:
                 _check_finite(given.prefix, values, target)
@@ -113,14 +115,19 @@ class TensorStager:
     def _take_quantized_shard(
         self, path: str, target: Tensor, given: CheckpointModule, *, transposed: bool
     ) -> QuantizedWeight | Tensor:
-        """As `_take_shard`. A weight that is not split stays packed until it is written."""
+        """As `_take_shard`. A whole weight, or a vocabulary's share, stays packed until written."""
         if "" in given.tensors:
             raise ValueError(f"{path} is tied, but only one of its names is stored quantized")
         weight = read_quantized(given, transposed=transposed)
         *experts, n, k = weight.shape
         shape = (*experts, k, n) if transposed else weight.shape
-        if tuple(shape) == target.shape and path not in self._row_splits:
-            return weight
+        split = self._row_splits.get(path)
+        if split is None and tuple(shape) == target.shape:
+            return weight.map(read_now)
+        if split is not None and not transposed and shape[1:] == target.shape[1:]:
+            ranges = self._options.shard.locate_rows(given.prefix, n, split)
+            if ranges is not None and len(ranges) == 1:
+                return padded_rows(weight, ranges[0].whole, len(target)).map(read_now)
         dense = weight.dequantize().mT if transposed else weight.dequantize()
         return self._take_shard(path, target, replace(given, tensors={"": dense}))
 

@@ -85,6 +85,9 @@ class ScratchQuantizer(WeightQuantizer):
 
     def quantize(self, dense: DenseWeight, device: torch.device) -> QuantizedWeight:
         shape = dense.values.shape
+        if dense.format == "fp8_channel" and shape[-1] > MAX_SEARCHED_ROW:
+            # A layer that is split along K may get rows that are longer than its own.
+            return super().quantize(dense, device)
         packed = self._scratch_layout.empty(shape, device)
         self._scratch_launcher.run(dense, packed, expert=0, row=0, num_rows=shape[-2])
         fields: dict[str, Any] = self._scratch_layout.unpack(packed, shape)

@@ -13,6 +13,7 @@ from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.quantizer import empty_weight
 from glowplug.layers.staging.reading import ModuleWeights
 from glowplug.layers.staging.slices import SliceSet, WeightSlice
+from glowplug.layers.staging.whole_scales import WholeScales
 from glowplug.ops.spec import WeightedSpec
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class WeightAssembler:
         quantizer: What quantizes the dense slices.
         slices: All new data.
         dense: Those of the slices that are to be quantized.
+        whole_scales: Widens those whose scales depend on the weights of other ranks.
         global_scales: For those, by `scale_group`. Empty if the format shares no global scale.
         input_scales: By role. Empty if the layer is not calibrated.
     """
@@ -45,6 +47,7 @@ class WeightAssembler:
     quantizer: WeightQuantizer
     slices: SliceSet
     dense: Sequence[WeightSlice]
+    whole_scales: WholeScales
     global_scales: Mapping[str, Tensor]
     input_scales: Mapping[str, Tensor]
 
@@ -57,6 +60,8 @@ class WeightAssembler:
     @property
     def can_quantize_in_place(self) -> bool:
         """Whether the quantizer can write the layer's buffers, and no slice needs packing."""
+        if self.whole_scales.widens_any:
+            return False
         to_store = [each for each in self.slices if each.data.fields - {"input_scale"}]
         return self.quantizer.writes_in_place and len(to_store) == len(self.dense) > 0
 
@@ -143,7 +148,13 @@ class WeightAssembler:
         return replace(parts[0], rows=slice(0, len(values)), data=data)
 
     def _quantize(self, weight_slice: WeightSlice) -> WeightSlice:
-        weight = self.quantizer.quantize(self._dense_weight(weight_slice), self.device)
+        dense = self._dense_weight(weight_slice)
+        region = self.whole_scales.region_of(weight_slice, self.device)
+        if region is None:
+            weight = self.quantizer.quantize(dense, self.device)
+        else:
+            wider = self.quantizer.quantize(replace(dense, values=region.whole.values), self.device)
+            weight = self.whole_scales.cut(wider, region, num_rows=dense.values.shape[-2])
         return replace(weight_slice, data=ModuleWeights.of(weight))
 
     def _dense_weight(self, weight_slice: WeightSlice) -> DenseWeight:

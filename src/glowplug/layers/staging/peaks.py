@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from glowplug._util.checks import dtype_name
-
-Peaks = NDArray[np.float64]
+from glowplug.layers.storage import Peaks
 
 
 def matrix_peaks(tensors: Sequence[Tensor]) -> list[Peaks]:
@@ -27,6 +25,15 @@ def matrix_peaks(tensors: Sequence[Tensor]) -> list[Peaks]:
         for index in indices:
             peaks[index] = np.fromiter(numbers, np.float64, count=len(peaks[index]))
     return peaks
+
+
+def row_peaks(tensor: Tensor) -> Peaks:
+    """Return the largest magnitude of each row on the host, as a vector."""
+    if tensor.is_meta:
+        return np.zeros(tensor.shape[:-1]).reshape(-1)
+    values = without_repeats(tensor.detach())
+    peaks = torch.maximum(values.amax(-1), -values.amin(-1)).cpu().double()
+    return peaks.expand(tensor.shape[:-1]).reshape(-1).numpy()
 
 
 def _peaks_on_device(tensor: Tensor) -> Tensor:

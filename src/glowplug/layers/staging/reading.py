@@ -11,6 +11,7 @@ from glowplug.checkpoints.schemes import Quantization, Scheme
 from glowplug.checkpoints.sources import SOURCE_FLOATS, check_float
 from glowplug.checkpoints.suffixes import DIVISORS, FIELD_OF_SUFFIX
 from glowplug.checkpoints.tensors import read_weight
+from glowplug.checkpoints.unread import read_now
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.base import FP8
 from glowplug.layers.storage import CheckpointModule
@@ -63,6 +64,15 @@ class ModuleWeights:
             return tuple(self.weight.shape[:-1])
         assert self.bias is not None
         return tuple(self.bias.shape)
+
+    def read_now(self) -> "ModuleWeights":
+        """Return the same with ordinary tensors in place of unread ones, but for the origin."""
+        return replace(
+            self,
+            weight=None if self.weight is None else self.weight.map(read_now),
+            bias=None if self.bias is None else read_now(self.bias),
+            per_expert={name: list(map(read_now, each)) for name, each in self.per_expert.items()},
+        )
 
     def rows(self, rows: slice) -> "ModuleWeights":
         weight = None if self.weight is None else self.weight.rows(rows)
@@ -246,7 +256,7 @@ def read_experts_together(
     Returns None for anything unusual or invalid. Reading one by one then names the faulty expert.
     """
     first = experts[0]
-    if not _has_byte_values(first):
+    if not _has_byte_values(first, get_format(format).values_shape(shape[1:])):
         return None
     signature = _signature(first)
     if any(_signature(expert) != signature for expert in experts[1:]):
@@ -280,10 +290,10 @@ def read_experts_together(
     return replace(weights, per_expert=per_expert)
 
 
-def _has_byte_values(module: CheckpointModule) -> bool:
+def _has_byte_values(module: CheckpointModule, shape: tuple[int, ...]) -> bool:
     for suffix, tensor in module.tensors.items():
         if FIELD_OF_SUFFIX.get(suffix) == "values":
-            return tensor.itemsize == 1 and not tensor.is_meta
+            return tensor.itemsize == 1 and tensor.shape == shape and not tensor.is_meta
     return False
 
 

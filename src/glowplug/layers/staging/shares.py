@@ -60,6 +60,8 @@ def take_rows(
     n, k = shape
     weight, origin = data.weight, None
     if weight is not None:
+        if "values" not in data.fields:
+            raise ValueError(f"{name}: across ranks, a bias must come with its weight")
         if weight.shape[1:] != (k,):
             raise ValueError(f"{name} must have {k} columns, got {list(weight.shape)}")
         origin = Origin(weight, rows, slice(0, k))

@@ -1,6 +1,7 @@
 """Find the rows and experts of a layer that a checkpoint's modules are for."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -103,6 +104,9 @@ class WeightSlicer:
     def read(self, modules: Modules, shard: Shard) -> SliceSet:
         """Return the slices of everything that a source has for the layer."""
         slices = self._slice_all(modules, shard)
+        if shard.count > 1:
+            # Only now is it known what the rank needs of tensors that are still in their files.
+            slices = (replace(each, data=each.data.read_now()) for each in slices)
         return SliceSet(slices, self.layer.weight_shapes, partial(self.name_module, modules))
 
     def _slice_all(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
@@ -122,7 +126,7 @@ class WeightSlicer:
 
     def _slice_state_dict(self, module: CheckpointModule) -> Iterator[WeightSlice]:
         try:
-            weights = self._read_state_dict(module.tensors)
+            weights = self._read_state_dict(self.layer.without_rank(module.tensors))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{module.prefix or 'the state dict'}: {error}") from error
         for role, weight in weights.items():

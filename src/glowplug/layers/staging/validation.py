@@ -13,10 +13,11 @@ from glowplug.backends.quantizing import WeightQuantizer
 from glowplug.formats import get_format
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.staging.assembly import WeightAssembler, scale_group
-from glowplug.layers.staging.peaks import Peaks, check_finite, matrix_peaks
+from glowplug.layers.staging.peaks import check_finite, matrix_peaks
 from glowplug.layers.staging.slicer import Modules, WeightSlicer
 from glowplug.layers.staging.slices import WeightSlice
-from glowplug.layers.storage import LoadOptions, StagedUpdate, join_names
+from glowplug.layers.staging.whole_scales import WholeScales
+from glowplug.layers.storage import LoadOptions, Peaks, StagedUpdate, join_names
 from glowplug.layers.weight_checks import fill_uncalibrated_experts, global_scales_differ
 from glowplug.ops import MoeSpec
 
@@ -46,6 +47,7 @@ class WeightedUpdate(StagedUpdate):
 
         self.missing += [join_names(name, "weight") for name in self._slices.missing_weights]
         self._check_biases()
+        dense_peaks: list[Peaks] = []
         if len(self._slices) > 0:
             self._resolve_format()
             self._dense = self._find_dense_slices()
@@ -53,7 +55,26 @@ class WeightedUpdate(StagedUpdate):
             if self.spec.calibrated:
                 self._input_scales = {role: self._input_scale(role) for role in layer.weight_shapes}
             self._resolve_row_scales()
-            self._resolve_global_scales(self._check_values())
+            dense_peaks = self._check_values()
+        self._whole_scales = WholeScales(
+            self._dense,
+            dense_peaks,
+            spec=self.spec,
+            methods=layer.weight_methods,
+            shares_peaks=options.shares_peaks,
+        )
+        self.own_peaks = self._whole_scales.own_peaks
+        if self.own_peaks is None:
+            self._finish_staging()
+
+    def take_peaks(self, peaks: Peaks) -> None:
+        self._whole_scales.take_peaks(peaks)
+        self._finish_staging()
+
+    def _finish_staging(self) -> None:
+        layer = self._layer
+        if len(self._slices) > 0:
+            self._resolve_global_scales(self._whole_scales.peaks)
         if self.needs_new_storage:
             # This raises if the requested back ends refuse the new spec.
             layer.select_for_storage(self.spec, self.device)
@@ -72,6 +93,7 @@ class WeightedUpdate(StagedUpdate):
             quantizer=quantizer,
             slices=self._slices,
             dense=self._dense,
+            whole_scales=self._whole_scales,
             global_scales=self._global_scales,
             input_scales=self._input_scales,
         )
@@ -308,6 +330,10 @@ class WeightedUpdate(StagedUpdate):
     def _cuts_a_block(self, weight_slice: WeightSlice, block_rows: int) -> bool:
         num_rows = self._layer.weight_shapes[weight_slice.role][-2]
         start, stop = weight_slice.rows.start, weight_slice.rows.stop
+        origin = weight_slice.data.origin
+        if self.allocates and origin and origin.whole.shape[-2] > stop - start:
+            # Another rank's share starts where this one ends, and all ranks are to get one spec.
+            return start % block_rows != 0 or stop % block_rows != 0
         # The last block of a matrix may be short.
         return start % block_rows != 0 or (stop % block_rows != 0 and stop != num_rows)
 
