@@ -18,13 +18,14 @@ SHAPES |= {f"{m}.{n}_proj": (4, 256, 64) for m in ("split", "spread") for n in (
 SHAPES |= {f"{m}.down_proj": (4, 64, 256) for m in ("split", "spread")}
 
 
-def shard(name, tensor, rank):
+def shard(name, weight, rank):
     """Keys and values have one head, which both ranks hold."""
     if name.startswith("spread"):
-        return tensor.chunk(2)[rank]
+        return weight[2 * rank : 2 * rank + 2]
     if name.startswith(("k_", "v_")):
-        return tensor
-    return tensor.chunk(2, -1 if name.endswith(("o_proj", "down_proj")) else -2)[rank]
+        return weight
+    half = slice(128 * rank, 128 * rank + 128)
+    return weight.columns(half) if name.endswith(("o_proj", "down_proj")) else weight.rows(half)
 
 
 def quantized(dense, form):
@@ -56,9 +57,9 @@ def draw(form, rank):
     """Return whole dense weights, the other tensors, and this rank's model of them."""
     dense = {name: uneven(*shape, dtype=BF16) for name, shape in SHAPES.items()}
     others = {"o_proj.bias": torch.randn(64), "sinks": torch.randn(4), "last_stage": torch.randn(3)}
-    own = {name: shard(name, tensor, rank) for name, tensor in dense.items()}
+    own = {name: shard(name, weight, rank) for name, weight in quantized(dense, form).items()}
     source = {f"{name}.weight": tensor for name, tensor in dense.items()} | others
-    return dense, others, source, make(quantized(own, form), others, rank)
+    return dense, others, source, make(own, others, rank)
 
 
 def check_format(form, rank):
@@ -77,7 +78,7 @@ def check_format(form, rank):
     whole = quantized({name: 3 * tensor for name, tensor in dense.items()}, form)
     tensors = {n: t for prefix, w in whole.items() for n, t in export(prefix, w).items()}
     manager.reload(tensors | others if rank == 1 else None, src=1)
-    wanted = {name: shard(name, w.dequantize(), rank) for name, w in whole.items()}
+    wanted = {name: shard(name, w, rank).dequantize() for name, w in whole.items()}
     wanted["qkv_proj"] = torch.cat([wanted.pop(f"{n}_proj") for n in "qkv"])
     for name, expected in wanted.items():
         path, _, role = name.partition(".")

@@ -73,10 +73,10 @@ def test_each_layer_has_its_own_method_from_its_first_load(form):
 @pytest.mark.parametrize(("form", "dim"), pairwise(SEARCHED, [0, 1]))
 def test_a_rank_searches_its_shard(form, dim):
     dense = uneven(256, 256)
-    first, second = dense.chunk(2, dim)
-    layer = gp.Linear(searched(first, form))
+    layer = gp.Linear(searched(dense.chunk(2, dim)[0], form))
     gp.WeightManager(layer, shard=(1, 2)).reload({"weight": dense})
-    assert holds(layer, searched(second, form))
+    whole, second = searched(dense, form), slice(128, None)
+    assert holds(layer, whole.columns(second) if dim else whole.rows(second))
 
 
 @pytest.mark.parametrize("form", SEARCHED)
