@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from glowplug._util.integers import round_up
 from glowplug.blocks.modules import join_path
+from glowplug.blocks.stand_in import SlicedWeight
 from glowplug.layers.weighted import WeightedLayer
 
 # As torch's allocator aligns, which is more than any kernel asks for.
-_ALIGNMENT_BYTES = 512
+ALIGNMENT_BYTES = 512
 
 
 class BlockWeight(NamedTuple):
@@ -33,7 +34,7 @@ def weights_of(block: nn.Module, resident_paths: Collection[str] = ()) -> list[B
     """Return what can be offloaded: parameters, and the packed buffers of each `WeightedLayer`.
 
     Other buffers stay on the device, since a call may write to them. An offloaded layer that has
-    no plan yet selects one here, which may repack its buffers.
+    no plan yet selects one here, which may repack its buffers. Stand-ins are left out.
 
     Args:
         resident_paths: The weights to leave out, since they stay on the device.
@@ -42,9 +43,33 @@ def weights_of(block: nn.Module, resident_paths: Collection[str] = ()) -> list[B
     for prefix, module in block.named_modules():
         for holder, name in _weight_entries(module):
             path = join_path(prefix, name)
-            if holder[name] is not None and path not in resident_paths:
-                weights.append(BlockWeight(path, holder, name, holder[name]))
+            tensor = holder[name]
+            is_whole = tensor is not None and type(tensor) is not SlicedWeight
+            if is_whole and path not in resident_paths:
+                weights.append(BlockWeight(path, holder, name, tensor))
     return weights
+
+
+def sliced_weights_of(block: nn.Module) -> list[BlockWeight]:
+    """Return the stand-ins for the weights of which this rank keeps only a slice."""
+    weights = []
+    for prefix, module in block.named_modules():
+        holders: list[dict[str, Any]] = [module._parameters, module._buffers]
+        for holder in holders:
+            for name, tensor in holder.items():
+                if type(tensor) is SlicedWeight:
+                    weights.append(BlockWeight(join_path(prefix, name), holder, name, tensor))
+    return weights
+
+
+def put_in_place(weights: Iterable[BlockWeight]) -> None:
+    for weight in weights:
+        weight.holder[weight.name] = weight.tensor
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a dense tensor or parameter of torch's own classes."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
 def _weight_entries(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
@@ -106,21 +131,25 @@ def distinct_tensors(weights: Iterable[BlockWeight]) -> list[Tensor]:
 
 def slot_bytes(tensors: Iterable[Tensor]) -> int:
     """Return the memory that `views_in_slot` needs."""
-    return sum(round_up(tensor.nbytes, _ALIGNMENT_BYTES) for tensor in tensors)
+    return sum(round_up(tensor.nbytes, ALIGNMENT_BYTES) for tensor in tensors)
 
 
-def views_in_slot(tensors: Iterable[Tensor], memory: Tensor) -> list[Tensor]:
+def view_at(memory: Tensor, offset_bytes: int, *, like: Tensor) -> Tensor:
+    """Return a tensor on the storage of `memory`, with a version counter of its own."""
+    view = memory.new_empty(0, dtype=like.dtype)
+    storage_offset = offset_bytes // like.itemsize
+    return view.set_(memory.untyped_storage(), storage_offset, like.shape, like.stride())
+
+
+def views_in_slot(tensors: Iterable[Tensor], memory: Tensor, offset_bytes: int) -> list[Tensor]:
     """Return a view of `memory` for each tensor, with the same shape, strides and type."""
     views = []
-    offset_bytes = 0
     for tensor in tensors:
-        view = memory.new_empty(0, dtype=tensor.dtype)
-        storage_offset = offset_bytes // tensor.itemsize
-        view.set_(memory.untyped_storage(), storage_offset, tensor.shape, tensor.stride())
+        view = view_at(memory, offset_bytes, like=tensor)
         if isinstance(tensor, nn.Parameter):
             view = nn.Parameter(view, requires_grad=False)
             # Keep any attributes that a library has set on the parameter.
             vars(view).update(vars(tensor))
         views.append(view)
-        offset_bytes += round_up(tensor.nbytes, _ALIGNMENT_BYTES)
+        offset_bytes += round_up(tensor.nbytes, ALIGNMENT_BYTES)
     return views

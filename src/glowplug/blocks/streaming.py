@@ -13,6 +13,7 @@ from glowplug._util.memory_holders import MemoryHolder, add_holder
 from glowplug.blocks.host_weights import (
     BlockWeight,
     distinct_tensors,
+    is_plain,
     move_to_host,
     slot_bytes,
     views_in_slot,
@@ -24,7 +25,7 @@ from glowplug.weights.failure import is_asleep
 # The blocks in the order that they run, each with the paths of its weights that stay on the device.
 ResidentPaths = Mapping[nn.Module, frozenset[str]]
 # The weights of the running block, each with the view that has been put in its place.
-_Swapped = list[tuple[BlockWeight, Tensor]]
+Swapped = list[tuple[BlockWeight, Tensor]]
 
 
 @dataclass
@@ -45,6 +46,13 @@ class _Block:
     views: list[Tensor] = field(default_factory=list)
     fingerprint: list[tuple[Any, ...]] | None = None
     view_versions: list[int] = field(default_factory=list)
+
+    def weights(self) -> list[BlockWeight]:
+        module = self.module_ref()
+        return [] if module is None else weights_of(module, self.resident_paths)
+
+    def host_versions(self) -> list[int]:
+        return [tensor._version for tensor in self.host_tensors]
 
 
 @dataclass
@@ -114,12 +122,10 @@ class WeightStreamer(MemoryHolder):
             self._copy_stream = torch.cpu.Stream()
         sizes = [0] * self._num_slots
         for index, block in enumerate(self._blocks):
-            module = block.module_ref()
-            if module is None:
-                continue
-            weights = move_to_host(weights_of(module, block.resident_paths), pin=self._pin)
+            weights = move_to_host(block.weights(), pin=self._pin)
+            size = self._gathered_bytes(index) + slot_bytes(distinct_tensors(weights))
             slot_index = index % self._num_slots
-            sizes[slot_index] = max(sizes[slot_index], slot_bytes(distinct_tensors(weights)))
+            sizes[slot_index] = max(sizes[slot_index], size)
         self._slots = [self._new_slot(size) for size in sizes]
 
     def release_memory(self) -> None:
@@ -143,7 +149,7 @@ class WeightStreamer(MemoryHolder):
                 "offloaded blocks cannot be captured in a CUDA graph; call restore_blocks first"
             )
         index = self._index_by_module_id[id(module)]
-        swapped: _Swapped = []
+        swapped: Swapped = []
         with self._lock:
             if self._running_index == index:
                 # The block calls itself, and its weights are in place.
@@ -159,22 +165,19 @@ class WeightStreamer(MemoryHolder):
                 self._swap_out(index, swapped)
 
     @torch.compiler.disable
-    def _swap_in(self, index: int, swapped: _Swapped) -> None:
+    def _swap_in(self, index: int, swapped: Swapped) -> None:
         """Point the block at its slot, and start copying the blocks that follow it.
 
         Each change goes into `swapped` as it is made, so that it can be undone after an error.
         """
-        if not self._slots:
-            self.prepare()
         starts_new_pass = index <= self._previous_index
         if starts_new_pass:
             for slot in self._slots:
                 slot.prefetched = None
         self._previous_index = index
+        end = min(index + self._num_slots, len(self._blocks))
         with torch.inference_mode(False), torch.no_grad():
-            weights = self._start_copy(index)
-            for next_index in range(index + 1, min(index + self._num_slots, len(self._blocks))):
-                self._start_copy(next_index)
+            weights = self._start_copies(range(index, end))
 
         block = self._blocks[index]
         slot = self._slots[index % self._num_slots]
@@ -187,14 +190,17 @@ class WeightStreamer(MemoryHolder):
         block.view_versions = [view._version for view in block.views]
         view_by_host_id = dict(zip(map(id, block.host_tensors), block.views, strict=True))
         for weight in weights:
-            view = view_by_host_id[id(weight.tensor)]
-            # Autocast would keep a device copy of each weight that requires gradients.
-            view.requires_grad = weight.tensor.requires_grad and torch.is_grad_enabled()
-            swapped.append((weight, view))
-            weight.holder[weight.name] = view
+            self._swap(weight, view_by_host_id[id(weight.tensor)], swapped)
+
+    @staticmethod
+    def _swap(weight: BlockWeight, view: Tensor, swapped: Swapped) -> None:
+        # Autocast would keep a device copy of each weight that requires gradients.
+        view.requires_grad = weight.tensor.requires_grad and torch.is_grad_enabled()
+        swapped.append((weight, view))
+        weight.holder[weight.name] = view
 
     @torch.compiler.disable
-    def _swap_out(self, index: int, swapped: _Swapped) -> None:
+    def _swap_out(self, index: int, swapped: Swapped) -> None:
         """Point the block back at its host tensors, and release its slot."""
         if not swapped:
             return
@@ -202,12 +208,14 @@ class WeightStreamer(MemoryHolder):
             # A weight that the call has replaced stays as the call left it.
             if weight.holder.get(weight.name) is view:
                 weight.holder[weight.name] = weight.tensor
-        _copy_back_writes(self._blocks[index])
+        block = self._blocks[index]
+        _copy_back_writes(block)
         slot = self._slots[index % self._num_slots]
         slot.compute_done.record(self._device_api.current_stream(self._device))
-        # The caller may write to the host's copy next. This block's work is queued by now, so
-        # the device stays busy during the wait.
-        slot.copy_done.synchronize()
+        if block.host_tensors:
+            # The caller may write to the host's copy next. This block's work is queued by now, so
+            # the device stays busy during the wait.
+            slot.copy_done.synchronize()
 
     @torch.compiler.disable
     def _detach_from_slot(self, index: int, output: Any) -> Any:
@@ -215,8 +223,7 @@ class WeightStreamer(MemoryHolder):
         storage = self._slots[index % self._num_slots].memory.untyped_storage()
 
         def is_in_slot(leaf: Any) -> bool:
-            is_plain = type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided
-            return is_plain and leaf.untyped_storage() is storage
+            return is_plain(leaf) and leaf.untyped_storage() is storage
 
         tensors = tensors_in(output)
         if any(map(is_in_slot, tensors)):
@@ -227,46 +234,74 @@ class WeightStreamer(MemoryHolder):
                 tensor.register_hook(_refuse_backward)
         return output
 
-    def _start_copy(self, index: int) -> list[BlockWeight]:
-        """Start copying a block to its slot, unless its present values are on their way."""
-        block = self._blocks[index]
-        module = block.module_ref()
-        if module is None:
-            return []
-        weights = weights_of(module, block.resident_paths)
-        if block.fingerprint != _fingerprint(weights):
-            # It is the block's first call, or someone has replaced one of its weights.
-            weights = move_to_host(weights, pin=self._pin)
-            self._lay_out(index, weights)
-
-        slot = self._slots[index % self._num_slots]
-        wanted = (index, [tensor._version for tensor in block.host_tensors])
-        if slot.prefetched != wanted:
-            # If a copy fails, the slot holds neither the old block nor the new one.
-            slot.prefetched = None
-            with self._device_api.stream(self._copy_stream):
-                slot.compute_done.wait(self._copy_stream)
-                for view, tensor in zip(block.views, block.host_tensors, strict=True):
-                    view.copy_(tensor, non_blocking=True)
-                slot.copy_done.record(self._copy_stream)
-            slot.prefetched = wanted
+    def _start_copies(self, indices: range) -> list[BlockWeight]:
+        """Start copying those blocks that are not on their way. Return the first one's weights."""
+        weights = self._lay_out_blocks(indices)
+        for index in indices:
+            if not self._is_prefetched(index):
+                self._start_copy(index)
         return weights
+
+    def _is_prefetched(self, index: int) -> bool:
+        """Whether the block's present values are in its slot, or on their way."""
+        slot = self._slots[index % self._num_slots]
+        return slot.prefetched == (index, self._blocks[index].host_versions())
+
+    def _start_copy(self, index: int) -> None:
+        slot = self._slots[index % self._num_slots]
+        wanted = (index, self._blocks[index].host_versions())
+        # If a copy fails, the slot holds neither the old block nor the new one.
+        slot.prefetched = None
+        with self._device_api.stream(self._copy_stream):
+            slot.compute_done.wait(self._copy_stream)
+            self._queue_copies(index)
+            slot.copy_done.record(self._copy_stream)
+        slot.prefetched = wanted
+
+    def _queue_copies(self, index: int) -> None:
+        """Fill the block's slot, on the current stream."""
+        block = self._blocks[index]
+        for view, tensor in zip(block.views, block.host_tensors, strict=True):
+            view.copy_(tensor, non_blocking=True)
+
+    def _gathered_bytes(self, index: int) -> int:
+        """Hook: return how much of the start of the block's slot a subclass fills."""
+        return 0
+
+    def _lay_out_blocks(self, indices: range) -> list[BlockWeight]:
+        """Bring the blocks' views up to date, and return the first one's weights."""
+        if not self._slots:
+            self.prepare()
+        all_weights = []
+        for index in indices:
+            block = self._blocks[index]
+            weights = block.weights()
+            if block.fingerprint != _fingerprint(weights):
+                # It is the block's first call, or someone has replaced one of its weights.
+                weights = move_to_host(weights, pin=self._pin)
+                self._lay_out(index, weights)
+            all_weights.append(weights)
+        return all_weights[0]
 
     def _lay_out(self, index: int, weights: list[BlockWeight]) -> None:
         """Make the block's views in its slot, which is replaced if it is too small."""
         block = self._blocks[index]
         slot_index = index % self._num_slots
         block.host_tensors = distinct_tensors(weights)
-        size = slot_bytes(block.host_tensors)
+        offset_bytes = self._gathered_bytes(index)
+        size = offset_bytes + slot_bytes(block.host_tensors)
         if size > len(self._slots[slot_index].memory):
-            for sharing_block in self._blocks[slot_index :: self._num_slots]:
-                sharing_block.fingerprint = None
-                sharing_block.views = []
-            self._slots[slot_index] = self._new_slot(size)
+            self._replace_slot(slot_index, size)
         slot = self._slots[slot_index]
-        block.views = views_in_slot(block.host_tensors, slot.memory)
+        block.views = views_in_slot(block.host_tensors, slot.memory, offset_bytes)
         block.fingerprint = _fingerprint(weights)
         slot.prefetched = None
+
+    def _replace_slot(self, slot_index: int, size_bytes: int) -> None:
+        for block in self._blocks[slot_index :: self._num_slots]:
+            block.fingerprint = None
+            block.views = []
+        self._slots[slot_index] = self._new_slot(size_bytes)
 
     def _new_slot(self, size_bytes: int) -> _Slot:
         api = self._device_api

@@ -84,6 +84,12 @@ class Exchange:
         into, sent = (each.reshape(-1).view(torch.uint8) for each in (gathered, own.contiguous()))
         return gathered, self.ranks.start(_all_gather_single, into, sent)
 
+    def start_all_gather_in_place(self, parts: Tensor) -> Any:
+        """Begin to fill contiguous bytes `[size, n]`, of which each rank has its own row."""
+        if not _has_values(parts):
+            return None
+        return self.ranks.start(_all_gather_single, parts.view(-1), parts[self.rank])
+
     def reduce_scatter(self, terms: Tensor) -> Tensor:
         """Return the sum of all ranks' `terms[self.rank]`. `terms` is `[size, ...]`."""
         if self.in_rank_order:
