@@ -131,30 +131,43 @@ def _sum_in_order(terms: Tensor) -> Tensor:
     return total.to(terms.dtype)
 
 
+# Neither op reads `after`. It lets a graph say which collective must come first.
 @torch.library.custom_op("glowplug::all_reduce", mutates_args=())
-def _all_reduce(term: Tensor, key: str) -> Tensor:
+def _all_reduce(term: Tensor, key: str, after: Tensor | None = None) -> Tensor:
     copy = term.detach().clone(memory_format=torch.contiguous_format)
     return exchange_for(key).all_reduce(copy)
 
 
 @_all_reduce.register_fake
-def _(term: Tensor, key: str) -> Tensor:
+def _(term: Tensor, key: str, after: Tensor | None = None) -> Tensor:
     return term.new_empty(term.shape)
 
 
 @torch.library.custom_op("glowplug::all_gather", mutates_args=())
-def _all_gather(own: Tensor, key: str) -> Tensor:
+def _all_gather(own: Tensor, key: str, after: Tensor | None = None) -> Tensor:
     return exchange_for(key).all_gather(own.detach())
 
 
 @_all_gather.register_fake
-def _(own: Tensor, key: str) -> Tensor:
+def _(own: Tensor, key: str, after: Tensor | None = None) -> Tensor:
     return own.new_empty((exchange_for(key).size, *own.shape))
 
 
-def _refuse_backward(ctx: Any, gradient: Tensor) -> NoReturn:
+# `torch.compile` traces the backward pass even if it never runs, so the error has to be an op.
+@torch.library.custom_op("glowplug::no_gradient_over_ranks", mutates_args=())
+def no_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    """Stands for the gradient of a collective's input, and raises if it is computed."""
     raise RuntimeError("a model that is split over ranks gives no gradients")
 
 
-_all_reduce.register_autograd(_refuse_backward)
-_all_gather.register_autograd(_refuse_backward)
+def _save_input_type(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.shape, ctx.dtype = list(inputs[0].shape), inputs[0].dtype
+
+
+def _refuse_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    return no_gradient(gradient, ctx.shape, ctx.dtype), None, None
+
+
+no_gradient.register_fake(lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype))
+_all_reduce.register_autograd(_refuse_backward, setup_context=_save_input_type)
+_all_gather.register_autograd(_refuse_backward, setup_context=_save_input_type)
