@@ -12,7 +12,7 @@ from torch import Tensor
 
 from glowplug._util.checks import check_count
 from glowplug.backends.base import Plan, Refusal
-from glowplug.fusion.op import INPUT_SCALE
+from glowplug.fusion.op import INPUT_SCALE, reads_operands
 from glowplug.jit.guard import record_late_call, this_thread
 from glowplug.layers.calls import run_plan
 from glowplug.layers.custom_ops import forbid_backward, parse_key, resolve_key
@@ -81,8 +81,7 @@ def _launcher_or_refusal(
         return str(refusal)
 
 
-@torch.library.custom_op("glowplug::attention_linear", mutates_args=())
-def attention_linear(
+def run_attention_linear(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -105,7 +104,7 @@ def attention_linear(
     linear, weights = resolve_key(linear_key, q.device, linear_buffers)
     inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
     merge = None
-    if leaves_splits(attention) and linear.takes_quantized_input and not linear.is_fallback:
+    if leaves_splits(attention) and reads_operands(linear):
         merge = merge_launcher(heads_of(attention.spec), linear, tokens)
 
     if page_table.numel() == 0 or len(k_cache) == 0:
@@ -120,6 +119,11 @@ def attention_linear(
             return run_plan(linear, weights, rows, operand).contiguous()
     # Nothing is left to merge, so the layer's own quantizer takes the one launch.
     return run_plan(linear, weights, out.flatten(1)).contiguous()
+
+
+attention_linear = torch.library.custom_op(
+    "glowplug::attention_linear", run_attention_linear, mutates_args=()
+)
 
 
 def _run_unmerged(

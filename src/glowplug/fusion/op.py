@@ -7,7 +7,7 @@ passes between the two. Making them one op keeps that choice out of the graph.
 import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, reduce
 from itertools import islice
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ PER_COLUMN_INPUTS = ("weight",)
 INPUT_SCALE = "weight_input_scale"
 
 
-class _FusedCall(NamedTuple):
+class FusedCall(NamedTuple):
     """What a key of `fused_key` says. `layers` has each one's spec, back end and buffer names."""
 
     kind: Kind
@@ -37,13 +37,35 @@ class _FusedCall(NamedTuple):
     options: dict[str, Any]
     layers: list[tuple[GemmSpec, BackendChoice, list[str]]]
 
+    @property
+    def layer_keys(self) -> list[str]:
+        return [layer_key(*layer) for layer in self.layers]
 
-class _Layer(NamedTuple):
+
+class Reader(NamedTuple):
     """One of a call's layers, with the index of its output."""
 
     output_index: int
     plan: Any
     buffers: dict[str, Tensor]
+
+
+class Launch(NamedTuple):
+    """One launch of a fused kernel. It writes an operand for each of `groups`."""
+
+    quantizer: Any
+    groups: list[list[Reader]]
+
+    def run(self, inputs: dict[str, Tensor], options: Mapping[str, Any]) -> list[Any]:
+        """Return the operands. A sum with a residual is left in `inputs`, as "x"."""
+        input_scales = []
+        if self.quantizer.static:
+            input_scales = [group[0].buffers[INPUT_SCALE] for group in self.groups]
+        operands, residual_sum = self.quantizer.run(input_scales, **inputs, **options)
+        if residual_sum is not None:
+            inputs["x"] = residual_sum
+            del inputs["residual"]
+        return operands
 
 
 def fused_key(
@@ -55,47 +77,35 @@ def fused_key(
 
 
 @cache
-def _parse_fused_key(key: str) -> _FusedCall:
+def parse_fused_key(key: str) -> FusedCall:
     kind, input_names, options, layers = json.loads(key)
     parsed_layers = [parse_key(json.dumps(layer)) for layer in layers]
-    return _FusedCall(KINDS[kind], input_names, options, parsed_layers)
+    return FusedCall(KINDS[kind], input_names, options, parsed_layers)
 
 
-@torch.library.custom_op("glowplug::fused_linear", mutates_args=())
-def fused_linear(inputs: list[Tensor], buffers: list[Tensor], key: str) -> list[Tensor]:
+def run_fused_linear(inputs: list[Tensor], buffers: list[Tensor], key: str) -> list[Tensor]:
     """Return `[tokens, n]` for each layer, and then `x + residual` if there is a residual.
 
     inputs: the producer's tensors, in the order that the key names them.
     buffers: those of all layers, one layer after another.
     """
-    call = _parse_fused_key(key)
+    call = parse_fused_key(key)
     first_input = inputs[0]
     if first_input.numel() == 0:
         return _empty_outputs(inputs, buffers, key)
 
-    named_inputs = _as_rows(call, inputs)
-    runtime = runtime_for(first_input.device)
-    remaining_buffers = iter(buffers)
-    kernel_layers: list[_Layer] = []
-    other_layers: list[_Layer] = []
-    for index, (spec, backend, buffer_names) in enumerate(call.layers):
-        plan = select_on(spec, runtime, backend).plan
-        layer = _Layer(index, plan, dict(zip(buffer_names, remaining_buffers, strict=False)))
-        if plan.takes_quantized_input and not plan.is_fallback:
-            kernel_layers.append(layer)
-        else:
-            other_layers.append(layer)
-
-    results = _run_with_fused_kernel(call, named_inputs, kernel_layers)
-    if other_layers:
-        results |= _run_with_torch_ops(call, named_inputs, other_layers)
-    outputs = [results[index].contiguous() for index in range(len(results))]
+    named_inputs = as_rows(call, inputs)
+    layers = resolve_readers(call.layers, buffers, first_input.device)
+    outputs = produce_and_multiply(call.kind, named_inputs, call.options, layers)
     if "residual" in call.input_names:
         outputs.append(named_inputs["x"].view(first_input.shape))
     return outputs
 
 
-def _as_rows(call: _FusedCall, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+fused_linear = torch.library.custom_op("glowplug::fused_linear", run_fused_linear, mutates_args=())
+
+
+def as_rows(call: FusedCall, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     """Return the producer's tensors by name, with one dimension for all tokens."""
     named_inputs = {}
     for name, tensor in zip(call.input_names, inputs, strict=True):
@@ -105,54 +115,81 @@ def _as_rows(call: _FusedCall, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     return named_inputs
 
 
-def _run_with_fused_kernel(
-    call: _FusedCall, inputs: dict[str, Tensor], layers: Sequence[_Layer]
-) -> dict[int, Tensor]:
-    """Launch the kernel for each form of operand, and return the layers' outputs by index.
+def resolve_readers(
+    layers: Iterable[tuple[GemmSpec, BackendChoice, list[str]]],
+    buffers: Sequence[Tensor],
+    device: torch.device,
+) -> list[Reader]:
+    """Give each layer its plan on `device`, and its own of all layers' `buffers`."""
+    runtime = runtime_for(device)
+    remaining_buffers = iter(buffers)
+    readers = []
+    for index, (spec, backend, buffer_names) in enumerate(layers):
+        plan = select_on(spec, runtime, backend).plan
+        readers.append(
+            Reader(index, plan, dict(zip(buffer_names, remaining_buffers, strict=False)))
+        )
+    return readers
 
-    The first launch does the residual addition. It leaves the sum in `inputs` as "x", in place of
-    both terms.
-    """
-    rows = inputs[call.input_names[0]]
-    # Layers whose quantizers have the same binary read the same form of operand.
-    by_binary: dict[Any, tuple[Any, list[_Layer]]] = {}
+
+def reads_operands(plan: Any) -> bool:
+    """Whether a plan multiplies what the fused kernels write."""
+    return plan.takes_quantized_input and not plan.is_fallback
+
+
+def produce_and_multiply(
+    kind: Kind, inputs: dict[str, Tensor], options: Mapping[str, Any], layers: Sequence[Reader]
+) -> list[Tensor]:
+    """Return each layer's output. A sum with a residual is left in `inputs`, as "x"."""
+    kernel_layers: list[Reader] = []
+    other_layers: list[Reader] = []
     for layer in layers:
-        quantizer = call.kind.quantizer(layer.plan, rows.shape[0])
+        (kernel_layers if reads_operands(layer.plan) else other_layers).append(layer)
+
+    results = {}
+    rows = next(iter(inputs.values()))
+    for launch in plan_launches(kind, kernel_layers, rows.shape[0]):
+        for group, operand in zip(launch.groups, launch.run(inputs, options), strict=True):
+            for index, plan, buffers in group:
+                results[index] = run_plan(plan, buffers, rows, operand)
+    if other_layers:
+        results |= multiply_rows(compute_with_torch(kind, inputs, options), other_layers)
+    return [results[index].contiguous() for index in range(len(results))]
+
+
+def plan_launches(kind: Kind, layers: Sequence[Reader], tokens: int) -> list[Launch]:
+    """Return the launches that make the operands which `layers` read at this token count."""
+    # Layers whose quantizers have the same binary read the same form of operand.
+    by_binary: dict[Any, tuple[Any, list[Reader]]] = {}
+    for layer in layers:
+        quantizer = kind.quantizer(layer.plan, tokens)
         _, same_form = by_binary.setdefault(quantizer.binary, (quantizer, []))
         same_form.append(layer)
 
-    results = {}
+    launches = []
     for quantizer, same_form in by_binary.values():
         # Each group gets one operand, and one launch writes up to `max_copies` of them.
         groups = _group_by_input_scale(same_form) if quantizer.static else [same_form]
         for start in range(0, len(groups), quantizer.max_copies):
-            launch_groups = groups[start : start + quantizer.max_copies]
-            input_scales = []
-            if quantizer.static:
-                input_scales = [group[0].buffers[INPUT_SCALE] for group in launch_groups]
-            operands, residual_sum = quantizer.run(input_scales, **inputs, **call.options)
-            if residual_sum is not None:
-                inputs["x"] = residual_sum
-                del inputs["residual"]
-            for group, operand in zip(launch_groups, operands, strict=True):
-                for index, plan, buffers in group:
-                    results[index] = run_plan(plan, buffers, rows, operand)
-    return results
+            launches.append(Launch(quantizer, groups[start : start + quantizer.max_copies]))
+    return launches
 
 
-def _run_with_torch_ops(
-    call: _FusedCall, inputs: dict[str, Tensor], layers: Sequence[_Layer]
-) -> dict[int, Tensor]:
-    """The same as `_run_with_fused_kernel`, for plans that cannot read the kernel's operands."""
+def compute_with_torch(kind: Kind, inputs: dict[str, Tensor], options: Mapping[str, Any]) -> Tensor:
+    """The same as `Launch.run` with torch's operations, which give 16-bit rows."""
     if "residual" in inputs:
         inputs["x"] = (inputs["x"] + inputs.pop("residual")).contiguous()
-    x = call.kind.compute(**inputs, **call.options)
+    return kind.compute(**inputs, **options)
 
+
+def multiply_rows(x: Tensor, layers: Sequence[Reader]) -> dict[int, Tensor]:
+    """Return the layers' outputs by index. Those on plain PyTorch round `x` once for all."""
     results = {}
     for group in _group_by_input_scale(layers):
         rounded_by_format: dict[str, Tensor] = {}
         for index, plan, buffers in group:
-            if not (plan.takes_quantized_input and plan.spec.always_quantizes):
+            takes_rounded_rows = plan.takes_quantized_input and plan.is_fallback
+            if not (takes_rounded_rows and plan.spec.always_quantizes):
                 results[index] = run_plan(plan, buffers, x)
                 continue
             format_name = plan.spec.format
@@ -164,7 +201,7 @@ def _run_with_torch_ops(
     return results
 
 
-def _group_by_input_scale(layers: Sequence[_Layer]) -> list[list[_Layer]]:
+def _group_by_input_scale(layers: Sequence[Reader]) -> list[list[Reader]]:
     """Group the layers that hold the very same scale tensor, or none, and can share an operand.
 
     Equal values are not enough, since a reload may change only one of them.
@@ -176,7 +213,7 @@ def _group_by_input_scale(layers: Sequence[_Layer]) -> list[list[_Layer]]:
 
 
 def _empty_outputs(inputs: list[Tensor], buffers: list[Tensor], key: str) -> list[Tensor]:
-    call = _parse_fused_key(key)
+    call = parse_fused_key(key)
     first_input = inputs[0]
     num_tokens = math.prod(first_input.shape[:-1])
     outputs = [first_input.new_empty((num_tokens, spec.n)) for spec, _, _ in call.layers]
@@ -189,14 +226,14 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     tensors, buffers, ctx.key = inputs
     ctx.needs_gradient = [tensor.requires_grad for tensor in tensors]
     ctx.save_for_backward(*tensors, *buffers)
-    if "residual" in _parse_fused_key(ctx.key).input_names:
+    if "residual" in parse_fused_key(ctx.key).input_names:
         # The sum does not depend on the norm's weight, and its terms need no gradient.
         ctx.mark_non_differentiable(output[-1])
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     """Go back through each layer, and then through the producer, computed again with torch."""
-    call = _parse_fused_key(ctx.key)
+    call = parse_fused_key(ctx.key)
     saved = ctx.saved_tensors
     tensors, buffers = saved[: len(call.input_names)], saved[len(call.input_names) :]
 
@@ -212,7 +249,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         for tensor, needs_gradient in zip(tensors, ctx.needs_gradient, strict=True)
     ]
     with torch.enable_grad():
-        inputs = _as_rows(call, leaves)
+        inputs = as_rows(call, leaves)
         if "residual" in inputs:
             inputs["x"] = inputs["x"] + inputs.pop("residual")
         produced = call.kind.compute(**inputs, **call.options)

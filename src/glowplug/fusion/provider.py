@@ -17,6 +17,8 @@ from glowplug.errors import TrialError
 from glowplug.fusion.attention_quant_op import Heads, heads_of, merge_launcher
 from glowplug.fusion.kinds import KINDS, why_takes_no_operand
 from glowplug.fusion.norm_rope_op import rope_launcher, writes_with_triton
+from glowplug.fusion.split.leading import LeadingLayer, find_leading_layer, summed_widths
+from glowplug.fusion.split.rows import rows_launcher
 from glowplug.jit.binary import Binary
 from glowplug.jit.runtime import Runtime
 from glowplug.layers import Linear, PagedAttention
@@ -69,17 +71,25 @@ class _AddsFusedKernels(LayerWarmupProvider):
 
 @dataclass(frozen=True)
 class FusedWarmupProvider(_AddsFusedKernels):
-    """Warms a `Linear`.
+    """Warms a `Linear`, or the `MoE` that is a split model's leading layer.
 
     Attributes:
         kinds: Keys of `KINDS`.
         attention_heads: Those of the attention layers whose result is as wide as the layer's input.
+        summed_widths: For the leading layer, the widths of the sums that are normalized in 16 bits.
+        ranks: How many ranks may gather the layer's operands.
     """
 
-    kinds: tuple[str, ...]
+    kinds: tuple[str, ...] = ()
     attention_heads: tuple[Heads, ...] = ()
+    summed_widths: tuple[int, ...] = ()
+    ranks: int = 1
 
     def _fused_kernels(self, plan: Plan, limits: Limits) -> Iterator[tuple[Binary, int]]:
+        for width in self.summed_widths:
+            launcher = rows_launcher(plan, width)
+            if launcher is not None and not isinstance(launcher, str):
+                yield launcher.binary, launcher.extra_bytes(limits.tokens)
         if plan.is_fallback or why_takes_no_operand(plan.spec, plan) is not None:
             return
         kinds = [KINDS[name] for name in self.kinds if KINDS[name].why_not(plan.spec, plan) is None]
@@ -89,7 +99,10 @@ class FusedWarmupProvider(_AddsFusedKernels):
             most_tokens = min(route.max_tokens or limits.tokens, limits.tokens)
             for kind in kinds:
                 quantizer = kind.quantizer(plan, route.min_tokens)
-                yield quantizer.binary, quantizer.extra_bytes(most_tokens)
+                size = quantizer.extra_bytes(most_tokens)
+                if self.ranks > 1 and kind.takes_residual:
+                    size += quantizer.gathering_bytes(most_tokens, self.ranks)
+                yield quantizer.binary, size
             for heads in self.attention_heads:
                 merge = merge_launcher(heads, plan, route.min_tokens)
                 if merge is not None:
@@ -123,12 +136,34 @@ def set_up_linears(model: nn.Module, kinds: Collection[str]) -> None:
             continue
         heads = {each for each in all_heads if each.width == layer.spec.k}
         if row_kinds or heads:
-            # An earlier `Fusion` of the same model may still be in use.
-            earlier = layer.b12x_warmup_provider
-            layer.b12x_warmup_provider = FusedWarmupProvider(
-                kinds=_merged(row_kinds, getattr(earlier, "kinds", ())),
-                attention_heads=_merged(heads, getattr(earlier, "attention_heads", ())),
+            earlier = _provider_of(layer)
+            layer.b12x_warmup_provider = replace(
+                earlier,
+                kinds=_merged(row_kinds, earlier.kinds),
+                attention_heads=_merged(heads, earlier.attention_heads),
             )
+
+
+def set_up_sums(model: nn.Module, gathering_ranks: int) -> LeadingLayer | None:
+    """Set up a split model for `all_reduce_norm`, and return its leading layer if it has one.
+
+    gathering_ranks: how many ranks share the tokens, which is 1 without `sequence_parallel`.
+    """
+    widths = summed_widths(model)
+    for layer in model.modules():
+        if isinstance(layer, Linear) and layer.spec.k in widths and gathering_ranks > 1:
+            layer.b12x_warmup_provider = replace(_provider_of(layer), ranks=gathering_ranks)
+    leading = find_leading_layer(model)
+    if leading is None:
+        return None
+    leading.b12x_warmup_provider = replace(_provider_of(leading), summed_widths=widths)
+    return LeadingLayer(leading.spec, leading.requested_backend, widths)
+
+
+def _provider_of(layer: Any) -> FusedWarmupProvider:
+    """An earlier `Fusion` of the same model may still be in use, so its provider is added to."""
+    provider = layer.b12x_warmup_provider
+    return provider if isinstance(provider, FusedWarmupProvider) else FusedWarmupProvider()
 
 
 def set_up_attention(model: nn.Module, rotary_dims: Mapping[int, Collection[int]]) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from glowplug.fusion.kinds import KINDS
 
-_ATTENTION_KINDS = ("norm_rope", "attention_quant")
+# Released programs compare counts with a dict of the kinds in `KINDS`, so these are unlisted at 0.
+_LATER_KINDS = ("norm_rope", "attention_quant", "all_reduce_norm", "sequence_parallel", "async_tp")
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Match:
     """One place in a model that a kind of fusion has matched.
 
     Attributes:
-        kind: `"rms_norm"`, `"silu_mul"`, `"norm_rope"` or `"attention_quant"`.
+        kind: The name of the argument of `Fusion` that turns it on, such as `"rms_norm"`.
         layers: The layers' paths from the compiled module.
         backends: Each layer's back end. On `torch`, PyTorch's operations stand in for the kernel.
         residual: Whether the addition before the norm is part of the kernel too.
@@ -52,8 +53,8 @@ class FusionReport:
     def counts(self) -> dict[str, int]:
         """The number of fused places of each kind.
 
-        `norm_rope` and `attention_quant` are listed only once they have matched, and read as 0
-        before that.
+        Those other than `rms_norm` and `silu_mul` are listed only once they have matched, and read
+        as 0 before that.
         """
         return _count_by_kind(self.matches)
 
@@ -69,17 +70,17 @@ class FusionReport:
 
 
 class _Counts(dict[str, int]):
-    """Released programs compare counts with a dict of two kinds, so others are unlisted at 0."""
+    """Reads as 0 for a kind that is not listed."""
 
     def __missing__(self, kind: str) -> int:
-        if kind in _ATTENTION_KINDS:
+        if kind in _LATER_KINDS:
             return 0
         raise KeyError(kind)
 
 
 def _count_by_kind(matches: Sequence[Match]) -> dict[str, int]:
     kinds = [match.kind for match in matches]
-    listed = [*KINDS, *(kind for kind in _ATTENTION_KINDS if kind in kinds)]
+    listed = [*KINDS, *(kind for kind in _LATER_KINDS if kind in kinds)]
     return _Counts({kind: kinds.count(kind) for kind in listed})
 
 

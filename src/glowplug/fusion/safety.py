@@ -61,7 +61,7 @@ def fusable_residual_terms(site: Site) -> list[Node] | None:
     """Return the two terms of the producer's input `x`, if the fused op can add them itself."""
     total = site.producer.inputs["x"]
     terms = match_call(total, "add", "input", "other")
-    if terms is None or not all(_is_like(term, total) for term in terms):
+    if terms is None or not all(is_like(term, total) for term in terms):
         return None
     # No gradient passes through the op, and the sum that it returns is contiguous.
     if example_value(total).requires_grad or not example_value(total).is_contiguous():
@@ -86,7 +86,7 @@ def fusable_residual_terms(site: Site) -> list[Node] | None:
     return terms
 
 
-def _is_like(node: Node, other: Node) -> bool:
+def is_like(node: Node, other: Node) -> bool:
     """Whether `node` is a tensor with the dtype, device and shape of `other`."""
     if not is_tensor(node):
         return False

@@ -11,6 +11,7 @@ from torch import Tensor
 from glowplug._util.integers import ceil_div
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import TCGEN05_ARCHS, aligned, without_padding
+from glowplug.backends.triton.gathering import gathering_bytes
 from glowplug.backends.triton.kernels.fused import RMS_NORM_QUANTIZE, SILU_MUL_QUANTIZE
 from glowplug.backends.triton.operands import (
     WARP_COLUMNS,
@@ -75,6 +76,16 @@ class FusedQuantizer(OperandWriter, ABC):
             return f"the kernel holds rows of up to {widest} values; these have {spec.k}"
         return None
 
+    @property
+    def form(self) -> Activations:
+        """The form of the operands that it writes."""
+        return self._activations
+
+    @property
+    def value_bytes(self) -> int:
+        """The size of a row of an operand, without its scales."""
+        return self._value_columns * self._activations.value_dtype.itemsize
+
     def extra_bytes(self, rows: int) -> int:
         """Return a bound on the temporary memory beyond that of the layer on its own."""
         if self._activations.quantizer is None:
@@ -82,6 +93,11 @@ class FusedQuantizer(OperandWriter, ABC):
         if self.static:
             return (self.max_copies - 1) * self.operand_bytes(rows)
         return 0
+
+    def gathering_bytes(self, rows: int, ranks: int) -> int:
+        """Return a bound on the memory in which ranks gather the operands of one launch."""
+        copies = self.max_copies if self.static else 1
+        return copies * gathering_bytes(self._activations, rows, ranks, self.k)
 
     def _launch(
         self, x: Tensor, input_scales: Sequence[Tensor], own_arguments: tuple[object, ...]
@@ -118,8 +134,12 @@ class RmsNormQuantizer(FusedQuantizer):
         weight_offset: float,
         eps: float,
         rounds_twice: bool,
+        sum_out: Tensor | None = None,
     ) -> tuple[list[Operand], Tensor | None]:
-        """x, residual: `[tokens, k]`. Return the operands, and the sum if there is a residual."""
+        """x, residual: `[tokens, k]`. Return the operands, and the sum if there is a residual.
+
+        sum_out: contiguous and aligned `[tokens, k]`. It gets the sum, unless rows need padding.
+        """
         x = aligned(x)
         # A pointer that this call does not use still needs a tensor of its dtype, and gets `x`.
         adds = residual is not None
@@ -127,7 +147,8 @@ class RmsNormQuantizer(FusedQuantizer):
             residual = total = x
         else:
             residual = aligned(residual)
-            total = x.new_empty(x.shape)
+            is_padded = self.k != self._unpadded_k
+            total = x.new_empty(x.shape) if sum_out is None or is_padded else sum_out
         if weight is None:
             # The kernel then takes the weight for zero.
             weight_offset = 1.0
