@@ -76,7 +76,8 @@ def test_a_rank_searches_its_shard(form, dim):
     layer = gp.Linear(searched(dense.chunk(2, dim)[0], form))
     gp.WeightManager(layer, shard=(1, 2)).reload({"weight": dense})
     whole, second = searched(dense, form), slice(128, None)
-    assert holds(layer, whole.columns(second) if dim else whole.rows(second))
+    share = whole.columns(second) if dim else whole.rows(second)
+    assert holds(layer, share.map(lambda t: t.clone(memory_format=torch.contiguous_format)))
 
 
 @pytest.mark.parametrize("form", SEARCHED)

@@ -232,11 +232,13 @@ def test_a_source_that_is_copied_in_pieces(device, launched, monkeypatch, form, 
 )
 def test_a_shard_is_read_where_it_lies(device, launched, monkeypatch, form, dim):
     monkeypatch.delattr(launchers, "_readable")
-    dense = awkward(16, 128)
-    first, second = dense.chunk(2, dim)
-    layer = linear(gp.quantize(first, form), device)
+    dense = awkward(16, 256)
+    whole = gp.quantize(dense, form)
+    share = whole.columns(slice(128, None)) if dim else whole.rows(slice(8, None))
+    layer = linear(share, device)
+    scramble(layer)
     reload(layer, {"weight": dense.to(device)}, launched, launches=1, shard=(1, 2))
-    assert not differing(layer, linear(gp.quantize(second, form), device))
+    assert not differing(layer, linear(share, device))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 A `WeightedLayer` goes through these in order:
 
 - `reading.py`: parses the tensors of one module of the checkpoint into a weight and a bias.
+- `stacking.py`: does that for many experts at once.
 - `spellings.py`: prepares modules whose scales are stored in less usual ways.
 - `slicer.py`: finds the rows and experts of the layer that a module is for. `linear.py` and
   `moe.py` add fused layers and experts, and `shares.py` cuts out this rank's share. `slices.py`

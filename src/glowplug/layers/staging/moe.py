@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from glowplug.layers.staging.reading import ModuleWeights, read_experts_together, read_module
+from glowplug.layers.staging.reading import ModuleWeights, read_module
 from glowplug.layers.staging.shares import take_shard
 from glowplug.layers.staging.slicer import Modules, WeightSlicer
 from glowplug.layers.staging.slices import ALL_EXPERTS, WeightSlice
@@ -16,6 +16,7 @@ from glowplug.layers.staging.spellings import (
     with_dotted_suffixes,
     with_zeros_for_idle_experts,
 )
+from glowplug.layers.staging.stacking import read_experts_together
 from glowplug.layers.storage import (
     CheckpointModule,
     Part,
@@ -96,7 +97,7 @@ class MoeSlicer(WeightSlicer):
                 if not all(part in remaining for part in parts):
                     continue
                 experts = [remaining[part] for part in parts]
-                data = read_experts_together(experts, self.layer.spec.format, shape)
+                data = read_experts_together(experts, self.layer.spec.format, shape, shard)
                 if data is not None:
                     yield self._whole_weight(experts[0].prefix, role, data)
                     for part in parts:

@@ -13,12 +13,9 @@ from glowplug.checkpoints.suffixes import DIVISORS, FIELD_OF_SUFFIX
 from glowplug.checkpoints.tensors import read_weight
 from glowplug.checkpoints.unread import read_now
 from glowplug.formats import QuantizedWeight, get_format
-from glowplug.formats.base import FP8
 from glowplug.layers.storage import CheckpointModule
 
 _BIAS_SUFFIXES = (".bias", "_bias")
-# As bytes, FP8 numbers from here on are NaN or negative.
-_FIRST_INVALID_FP8_SCALE = 0x7F
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,6 @@ class ModuleWeights:
             self,
             weight=None if self.weight is None else self.weight.map(read_now),
             bias=None if self.bias is None else read_now(self.bias),
-            per_expert={name: list(map(read_now, each)) for name, each in self.per_expert.items()},
         )
 
     def rows(self, rows: slice) -> "ModuleWeights":
@@ -246,73 +242,3 @@ def _parse(
         # because the weights of all layers are held from validation until they are written.
         fields["global_scale"] = global_scale[..., None].expand(output_shape)
     return QuantizedWeight(**fields)
-
-
-def read_experts_together(
-    experts: Sequence[CheckpointModule], format: str, shape: tuple[int, ...]
-) -> ModuleWeights | None:
-    """Parse quantized experts as one stacked module, at a fraction of the cost of one by one.
-
-    Returns None for anything unusual or invalid. Reading one by one then names the faulty expert.
-    """
-    first = experts[0]
-    if not _has_byte_values(first, get_format(format).values_shape(shape[1:])):
-        return None
-    signature = _signature(first)
-    if any(_signature(expert) != signature for expert in experts[1:]):
-        return None
-
-    stacked: dict[str, Tensor] = {}
-    per_expert: dict[str, Sequence[Tensor]] = {}
-    for suffix in first.tensors:
-        tensors = [expert.tensors[suffix] for expert in experts]
-        stacked_shape = (len(tensors), *tensors[0].shape)
-        field_name = FIELD_OF_SUFFIX.get(suffix)
-        if field_name == "values":
-            per_expert["values"] = tensors
-            stacked[suffix] = tensors[0].expand(stacked_shape)
-        elif field_name == "scales" and _are_byte_block_scales(tensors[0], format):
-            largest = _largest_block_scales(tensors)
-            if largest is None:
-                return None
-            per_expert["scales"] = tensors
-            stacked[suffix] = largest[:, None, None].expand(stacked_shape)
-        else:
-            stacked[suffix] = torch.stack(tensors)
-
-    try:
-        weights = read_module(replace(first, tensors=stacked), format, shape)
-    except ValueError:
-        return None
-    weight = weights.weight
-    if weight is None or weight.format != format or weight.shape != shape:
-        return None
-    return replace(weights, per_expert=per_expert)
-
-
-def _has_byte_values(module: CheckpointModule, shape: tuple[int, ...]) -> bool:
-    for suffix, tensor in module.tensors.items():
-        if FIELD_OF_SUFFIX.get(suffix) == "values":
-            return tensor.itemsize == 1 and tensor.shape == shape and not tensor.is_meta
-    return False
-
-
-def _signature(module: CheckpointModule) -> dict[str, tuple[object, ...]]:
-    return {suffix: (t.shape, t.dtype, t.device) for suffix, t in module.tensors.items()}
-
-
-def _are_byte_block_scales(scales: Tensor, format: str) -> bool:
-    dtype = get_format(format).scale_dtype
-    return dtype is not None and dtype.itemsize == 1 and scales.itemsize == 1 and scales.ndim == 2
-
-
-def _largest_block_scales(scales: Sequence[Tensor]) -> Tensor | None:
-    """Return each expert's largest one-byte scale, which stands for all of them in validation.
-
-    Returns None if there is an FP8 scale that is NaN or negative: bytes do not order those.
-    """
-    dtype = scales[0].dtype
-    largest_bytes = torch.stack([each.view(torch.uint8).amax() for each in scales])
-    if dtype == FP8 and largest_bytes.amax() >= _FIRST_INVALID_FP8_SCALE:
-        return None
-    return largest_bytes.view(dtype)
