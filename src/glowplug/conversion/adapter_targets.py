@@ -19,6 +19,7 @@ from glowplug._util.messages import give_warning
 from glowplug.conversion.report import first_level_outside_libraries
 from glowplug.errors import UnsupportedWarning
 from glowplug.layers import Linear, MoE
+from glowplug.parallel.exchange import exchange_of
 
 _TUNER_MODULE = "peft.tuners.tuners_utils"
 # What the projections of one expert are called in checkpoints, and so in published adapters.
@@ -51,6 +52,11 @@ def _wrap_injection() -> None:
     def check_and_inject(
         tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
     ) -> Any:
+        if exchange_of(model) is not None:
+            raise ValueError(
+                "a model that is split over ranks cannot take adapters; merge them into the "
+                "checkpoint, or give the PEFT model to WeightManager.reload"
+            )
         layers = {path: m for path, m in model.named_modules() if isinstance(m, Linear | MoE)}
         if not layers:
             return inject(tuner, model, adapter_name, *args, **kwargs)

@@ -28,6 +28,7 @@ from glowplug.hf.pages import PagePool
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import Step, first_rows
+from glowplug.hf.structure import text_decoder
 from glowplug.jit.dependent import dependent_launches
 from glowplug.models.shapes import Settings
 from glowplug.ops.limits import Limits
@@ -115,6 +116,11 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         with self._lock:
             self.state.current_pool()
             self.state.check_can_run()
+
+    def agree_with_other_ranks(self) -> None:
+        """Raise unless all ranks of a split model would run their steps in the same way."""
+        with self._lock:
+            self.state.agree_with_other_ranks()
 
     def release_memory(self) -> None:
         with self._lock:
@@ -286,6 +292,13 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
 
         key = (self, capture_sizes, limits.max_seq_len)
         return WarmupUnit("decode steps", key, AfterKernels(capture))
+
+
+def paged_decoder_of(model: Any) -> PagedDecoder | None:
+    """Return what runs the model's steps, or None if it has kept transformers' attention."""
+    # The decoder's `forward` is the same object, but a user may have wrapped that.
+    provider = getattr(text_decoder(model), "b12x_warmup_provider", None)
+    return provider if isinstance(provider, PagedDecoder) else None
 
 
 def _capture_sizes(limits: Limits) -> tuple[int, ...]:

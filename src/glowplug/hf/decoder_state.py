@@ -8,16 +8,20 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from glowplug._util.integers import ceil_div
+from glowplug._util.messages import give_warning
 from glowplug.backends.choices import ChoicesBySubject, choices_in_force
 from glowplug.decoder import LaunchChoice
+from glowplug.errors import UnsupportedWarning
 from glowplug.hf import graphs
 from glowplug.hf.dependent_launch import TRIAL_TOKENS, DependentLaunch, check_decode_step
 from glowplug.hf.fixed_settings import FixedSettings
 from glowplug.hf.graph_scope import EXTRA_OUTPUTS, GraphScope
+from glowplug.hf.hooks import has_user_hook
 from glowplug.hf.invariance import check_later_changes, invariant_torch_ops
 from glowplug.hf.pages import PagePool
 from glowplug.hf.report import ConversionReport
@@ -29,6 +33,8 @@ from glowplug.layers import MoE, PagedAttention
 from glowplug.layers.base import Layer
 from glowplug.models.shapes import Settings
 from glowplug.ops import AttentionSpec
+from glowplug.parallel.exchange import exchange_of
+from glowplug.parallel.ranks import RankGroup
 from glowplug.weights.failure import RefusalWatch, get_reload_error
 from glowplug.weights.versions import weights_version
 
@@ -71,9 +77,12 @@ class DecoderState:
         self.step_in_capture: Step | None = None
         self._refusals = RefusalWatch()
         self._pages_before_sleep = 0
+        # The version of the weights at which the ranks of a split model last agreed.
+        self._agreed_version = 0
 
         # `_refresh` sets these.
         self._pool: PagePool | None = None
+        self._ranks = RankGroup(None)
         self._attention_layers: list[PagedAttention] = []
         self._has_experts = False
         self.eager_steps: EagerSteps
@@ -123,6 +132,11 @@ class DecoderState:
         self._attention_layers = layers
         specs = tuple(layer.spec for layer in layers)
         device = layers[0].device
+        exchange = exchange_of(self.decoder)
+        # Meta tensors do not communicate, so such a model may run on one of its ranks alone.
+        self._ranks = (
+            RankGroup(None) if exchange is None or device.type == "meta" else exchange.ranks
+        )
 
         pool = self._pool
         if pool is None or pool.specs != specs or pool.device != device:
@@ -142,7 +156,7 @@ class DecoderState:
         limit = None
         if self.cache_tokens is not None:
             limit = ceil_div(self.cache_tokens, specs[0].page_size)
-        pool = self._pool = PagePool(specs, device, limit)
+        pool = self._pool = PagePool(specs, device, limit, self._ranks)
         self.eager_steps = EagerSteps(device)
         for layer, pages in zip(self._attention_layers, pool.layers, strict=True):
             # For `hf/attention.py`. It is no buffer, so state dicts and moves leave it alone.
@@ -207,7 +221,47 @@ class DecoderState:
     def check_can_extend(self, sequences: Sequences) -> None:
         """As `check_can_run`, and raise if the batch has the keys of earlier weights."""
         self.check_can_run()
-        sequences.check_weights_version(weights_version(self.decoder))
+        version = weights_version(self.decoder)
+        if version != self._agreed_version:
+            # A reload may have given new storage to a layer of only some ranks.
+            self._agreed_version = version
+            if self.has_graphs:
+                self.agree_with_other_ranks()
+        sequences.check_weights_version(version)
+
+    def agree_with_other_ranks(self) -> None:
+        """See to it that all ranks of a split model make the same collectives in their steps.
+
+        A graph pads its batch, a capture runs steps of its own, and fused blocks may exchange
+        other tensors than modules do. So all ranks must replay, capture and fuse alike.
+
+        Raises:
+            ValueError: They would not, as when only one of them has a hook.
+        """
+        pool = self.current_pool()
+        if self._ranks.size == 1:
+            return
+        coverage = None
+        if self.has_graphs:
+            scope = self._current_scope()
+            with torch.no_grad():
+                coverage = {"decoder": scope.allows(False), "head": scope.allows(True)}
+            # Without a hook on the model, greedy decoding queues one more step than it needs.
+            model = self._model_ref()
+            coverage["greedy loop"] = model is not None and not has_user_hook(model)
+        self._ranks.check_same(
+            {
+                "batch sizes with CUDA graphs": self._capture_sizes,
+                "max_seq_len of CUDA graphs": self._max_seq_len,
+                "parts that hooks leave to CUDA graphs": coverage,
+                "number of fused blocks": len(self.dependent_launch.report.fused),
+            }
+        )
+        if self.has_graphs:
+            self._drop_outdated_graphs(pool)
+            own_sets = [with_head for with_head, _ in self._graphs]
+            if any(sets != own_sets for sets in self._ranks.gather(own_sets)):
+                self._graphs = {}
 
     def run_eagerly(self, step: Step, **arguments: Any) -> Any:
         """Run the fused blocks if they suit the call, and otherwise the decoder's own `forward`."""
@@ -230,6 +284,11 @@ class DecoderState:
         capture_sizes: in ascending order.
         """
         pool, scope = self.current_pool(), self._current_scope()
+        if capture_sizes and (reason := self._why_collectives_cannot_be_captured()):
+            message = f"decode steps run without CUDA graphs, and so more slowly: {reason}"
+            give_warning(message, UnsupportedWarning, stacklevel=2)
+            self.dependent_launch.adopt(LaunchChoice(False, reason))
+            return
         if not capture_sizes or not scope.can_capture:
             if not self.has_graphs:
                 self.dependent_launch.adopt(LaunchChoice(False, "decode steps have no CUDA graphs"))
@@ -246,6 +305,7 @@ class DecoderState:
             # Tuning has picked other kernels than those in the graphs.
             self._graphs = {}
             self._choices = choices
+        self.agree_with_other_ranks()
         # Steps that need gradients use no graphs, but the others do.
         with torch.no_grad():
             covers_decoder = scope.allows(with_head=False)
@@ -267,7 +327,17 @@ class DecoderState:
     def can_capture(self) -> bool:
         """Whether the decoder is on a GPU, and does nothing that a CUDA graph cannot hold."""
         is_on_gpu = graphs.CudaRecorder.supports(self.current_pool().device)
-        return is_on_gpu and self._current_scope().can_capture
+        if not is_on_gpu or self._why_collectives_cannot_be_captured():
+            return False
+        return self._current_scope().can_capture
+
+    def _why_collectives_cannot_be_captured(self) -> str | None:
+        if self._ranks.size == 1 or self.current_pool().device.type != "cuda":
+            return None
+        backends = dist.get_backend_config(self._ranks.group)
+        if "cuda:nccl" in backends:
+            return None
+        return f"only NCCL's collectives can be captured, and the group has {backends}"
 
     def suits_external_graphs(self) -> bool:
         """Whether a graph of the whole model would also skip none of the user's code."""
@@ -304,9 +374,14 @@ class DecoderState:
             max_seq_len=self._max_seq_len,
         )
         was_enabled = self.dependent_launch.enabled
-        self.dependent_launch.decide(pool.device, check)
+        if self._ranks.size == 1:
+            self.dependent_launch.decide(pool.device, check)
+        else:
+            # The check may end early on one rank, and its times would include waits for others.
+            self.dependent_launch.decide_without_check(pool.device, "a split model is not checked")
         if self.dependent_launch.enabled != was_enabled:
             self._graphs = {}
+        self.agree_with_other_ranks()
 
     def can_replay(
         self, num_rows: int, sequences: Sequences, options: dict[str, Any], *, with_head: bool

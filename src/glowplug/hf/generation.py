@@ -5,6 +5,7 @@ that class that is not on Glowplug, they only call transformers' own.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import GenerationMixin
 from glowplug.hf.cache import CACHE_ARGUMENTS, paged_sequences_among, sequences_of
 from glowplug.hf.greedy import STEP_METHODS, GreedyLoop
 from glowplug.hf.hooks import has_user_hook
+from glowplug.hf.parallel.generation import generating_together
 from glowplug.hf.rollback import pages_returned_on_error
 from glowplug.hf.stock_code import is_transformers_code
 
@@ -28,7 +30,11 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Every model gets this, since its assistant may be on Glowplug even if it is not."""
     if torch.compiler.is_compiling():
         return _stock_generate(model, *args, **kwargs)
-    with pages_returned_on_error(paged_sequences_among(kwargs.values())):
+    exchange = vars(model).get("glowplug_exchange")
+    with (
+        pages_returned_on_error(paged_sequences_among(kwargs.values())),
+        nullcontext() if exchange is None else generating_together(model, exchange, args, kwargs),
+    ):
         return _stock_generate(model, *args, **kwargs)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import EosTokenCriteria, GenerationMixin, MaxLengthCriteria
+from transformers import EosTokenCriteria, GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from glowplug.hf.cache import CACHE_ARGUMENTS
@@ -69,6 +69,9 @@ class GreedyLoop:
         if config.do_sample or config.is_assistant or logits_processor or synced_gpus:
             return None
         if config.return_dict_in_generate and (config.output_scores or config.output_logits):
+            return None
+        if type(stopping_criteria) is not StoppingCriteriaList:
+            # Such as the list by which the ranks of a split model stop together.
             return None
         criteria = {type(criterion): criterion for criterion in stopping_criteria}
         length_limit = criteria.get(MaxLengthCriteria)

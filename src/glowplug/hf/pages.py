@@ -1,7 +1,8 @@
 """The memory of a model's KV cache: a pool of pages with reference counts."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from glowplug._util.resources import spare_gpu_bytes
 from glowplug.ops import AttentionSpec
+from glowplug.parallel.ranks import RankGroup
 
 _GIB = 2**30
 _ADVICE = "use fewer or shorter sequences, or drop caches that are no longer needed"
@@ -44,6 +46,7 @@ class PagePool:
         specs: The spec of each attention layer.
         device: Where the pages are.
         limit: A fixed number of pages, or None for a pool that grows as needed.
+        ranks: Those of a split model. Their pools have one size, and grow or run out together.
 
     Attributes:
         storage_id: An object that is replaced whenever the tensors are. CUDA graphs that were
@@ -52,11 +55,16 @@ class PagePool:
     """
 
     def __init__(
-        self, specs: Sequence[AttentionSpec], device: torch.device, limit: int | None
+        self,
+        specs: Sequence[AttentionSpec],
+        device: torch.device,
+        limit: int | None,
+        ranks: RankGroup | None = None,
     ) -> None:
         self.specs = tuple(specs)
         self.device = device
         self.limit = limit
+        self.ranks = RankGroup(None) if ranks is None else ranks
         self.page_size = specs[0].page_size
         self.layers = [LayerPages() for _ in specs]
         self.storage_id = object()
@@ -65,6 +73,8 @@ class PagePool:
         self._ref_counts = np.zeros(0, np.int64)
         # Some of the free pages. Only when these run out are the counts searched for more.
         self._known_free_pages = np.zeros(0, np.int64)
+        # Every rank is known to have this many free pages.
+        self._free_on_all_ranks = 0
         # The garbage collector may release pages in any thread, even in the middle of `allocate`.
         # So a release changes nothing but the counts, and does that in one operation.
         self._lock = threading.RLock()
@@ -97,7 +107,7 @@ class PagePool:
             return
         self.storage_id = object()
         # One layer at a time, so that the old and the new pool are never both whole in memory.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), self._out_of_memory_together():
             for layer, spec in zip(self.layers, self.specs, strict=True):
                 k = self._new_tensor(spec, new_capacity)
                 v = self._new_tensor(spec, new_capacity)
@@ -108,6 +118,17 @@ class PagePool:
         with self._lock:
             # In place, so that no release is lost. Nothing holds a view of the counts.
             self._ref_counts.resize(new_capacity, refcheck=False)
+
+    @contextmanager
+    def _out_of_memory_together(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self.ranks.gather(True)
+            raise
+        for rank, has_failed in enumerate(self.ranks.gather(None)):
+            if has_failed:
+                raise torch.OutOfMemoryError(f"rank {rank} has no memory for its KV cache")
 
     def close(self) -> None:
         """Free the memory, although caches may still hold the pool."""
@@ -127,7 +148,25 @@ class PagePool:
         if self.device.type == "cuda":
             affordable = spare_gpu_bytes(self.device) // 2 // self.page_bytes
             wanted = min(wanted, self.capacity + affordable)
-        self.reserve(max(wanted, needed))
+        self.reserve(max(min(self.ranks.gather(wanted)), needed))
+
+    def make_room_on_all_ranks(self, count: int, at_most: int) -> None:
+        """Call this before each step of a split model, so that `allocate` need not grow the pool.
+
+        Ranks may differ in their free pages, since each collects its garbage in its own time. They
+        exchange their needs only when the pages that all were known to have are used up.
+
+        Args:
+            count: The pages that this rank is about to take.
+            at_most: A bound on `count` that is the same on all ranks.
+        """
+        if at_most <= self._free_on_all_ranks:
+            self._free_on_all_ranks -= at_most
+            return
+        needed = max(self.ranks.gather(self.used + count))
+        if needed > self.capacity:
+            self._grow(needed)
+        self._free_on_all_ranks = self.capacity - needed
 
     def allocate(self, count: int) -> NDArray[np.int64]:
         """Return `count` free pages, each with one reference. The pool grows if it has to."""
@@ -150,8 +189,9 @@ class PagePool:
             self.make_room(wanted=2 * self.capacity, needed=needed)
         except torch.OutOfMemoryError as error:
             size_gib = needed * self.page_bytes / _GIB
+            place = self.device if self.ranks.size == 1 else "one of the ranks"
             raise OutOfPagesError(
-                f"{need} ({size_gib:.1f} GiB), which {self.device} has no room for; {_ADVICE}"
+                f"{need} ({size_gib:.1f} GiB), which {place} has no room for; {_ADVICE}"
             ) from error
 
     def retain(self, pages: ArrayLike) -> None:

@@ -27,6 +27,7 @@ from glowplug._util.drafts import updating_folder
 from glowplug._util.messages import give_warning, printable_errors
 from glowplug.checkpoints.shard_writer import WeightFiles
 from glowplug.hf.exporting import Exporter
+from glowplug.hf.parallel.refusals import check_is_whole
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.models.config_files import MODELOPT_FILE
 from glowplug.weights.wrappers import unwrapped_modules
@@ -93,6 +94,7 @@ def _save(
     **unsupported: Any,
 ) -> None:
     """Take transformers' arguments. `save_peft_format` concerns only adapters."""
+    check_is_whole(model, "be saved", "save it from one rank, or with glowplug quantize")
     for name, value in unsupported.items():
         if value:
             raise ValueError(f"a model on Glowplug cannot be saved with {name}={value!r:.60}")

@@ -34,6 +34,8 @@ class Sequences:
     pool: PagePool | None = None
     generated_from: int | None = None
     weights_version = 0
+    # Whether a row has ever been copied. Unlike reference counts, it is the same on all ranks.
+    _was_copied = False
 
     def __init__(self) -> None:
         self._reset(num_rows=0)
@@ -105,7 +107,8 @@ class Sequences:
 
     def extend_by_one(self, pool: PagePool, num_rows: int) -> Counts:
         """`extend` by one token in each row. It is quicker if no row needs a page."""
-        if pool is self.pool and num_rows == self.num_rows:
+        must_ask_ranks = self._was_copied and pool.ranks.size > 1
+        if pool is self.pool and num_rows == self.num_rows and not must_ask_ranks:
             columns, offsets = np.divmod(self.lengths, pool.page_size)
             if np.count_nonzero(offsets) == num_rows:
                 last_pages = self._table[np.arange(num_rows), columns].astype(np.int64)
@@ -127,6 +130,9 @@ class Sequences:
         num_copies = len(shared_rows)
         table, table_version = self._table, self.table_version
 
+        if pool.ranks.size > 1:
+            max_copies = self.num_rows if self._was_copied else 0
+            pool.make_room_on_all_ranks(num_copies + len(rows), at_most=max_copies + len(rows))
         if num_copies + len(rows) > 0:
             table_version = object()
             width = int(new_counts.max())
@@ -169,6 +175,7 @@ class Sequences:
         if self.pool is None:
             return
         chosen = np.array(rows, np.int64)
+        self._was_copied |= len(set(chosen.tolist())) < len(chosen)
         old_pages = self._held_pages()
         self._table = self._table[chosen]
         self._mask_start = self._mask_start[chosen]
@@ -215,6 +222,7 @@ class Sequences:
         duplicate = Sequences()
         if self.pool is not None:
             self.pool.retain(self._held_pages())
+            self._was_copied = duplicate._was_copied = True
             duplicate._table = self._table.copy()
             duplicate._mask_start = self._mask_start
             duplicate.lengths = self.lengths

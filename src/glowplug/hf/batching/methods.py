@@ -20,8 +20,8 @@ from glowplug.hf.batching import configs, internals, versions
 from glowplug.hf.batching.guard import ManagerGuard
 from glowplug.hf.batching.prompts import check_prompt
 from glowplug.hf.batching.self_check import check_batching
-from glowplug.hf.decoder import PagedDecoder
-from glowplug.hf.structure import text_decoder
+from glowplug.hf.decoder import PagedDecoder, paged_decoder_of
+from glowplug.hf.parallel.refusals import check_is_whole
 from glowplug.jit.guard import is_frozen
 from glowplug.warmup.api import warm_up
 from glowplug.weights.failure import RefusalWatch
@@ -36,13 +36,6 @@ _stock_context_manager = _mixin.continuous_batching_context_manager
 _stock_generate_batch = _mixin.generate_batch
 
 
-def paged_decoder_of(model: Any) -> PagedDecoder | None:
-    """Return what runs the model's steps, or None if it has kept transformers' attention."""
-    # The decoder's `forward` is the same object, but a user may have wrapped that.
-    provider = getattr(text_decoder(model), "b12x_warmup_provider", None)
-    return provider if isinstance(provider, PagedDecoder) else None
-
-
 def _is_on_glowplug(model: Any) -> bool:
     return hasattr(model, "glowplug_report")
 
@@ -51,6 +44,8 @@ def _is_on_glowplug(model: Any) -> bool:
 def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_on_glowplug(model):
         return _stock_init(model, *args, **kwargs)
+    # Each rank's scheduler would make up its own batches.
+    check_is_whole(model, "run a continuous batch", "use generate")
     versions.check_version()
     RefusalWatch().check(model)
     paged_decoder = paged_decoder_of(model)

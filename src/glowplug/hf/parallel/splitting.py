@@ -19,6 +19,7 @@ from glowplug.hf.parallel.modules import (
     split_embedding_class,
 )
 from glowplug.hf.parallel.plan import SplitPlan
+from glowplug.hf.parallel.refusals import forbid_resizing
 from glowplug.hf.report import ConversionReport
 from glowplug.layers import Linear
 from glowplug.models.shapes import Shape
@@ -41,6 +42,8 @@ def split_modules(model: nn.Module, plan: SplitPlan, exchange: Exchange) -> None
         _split_attention(model.get_submodule(path), heads, exchange)
     if plan.embedding is not None:
         _split_embedding(model.get_submodule(plan.embedding), exchange)
+    # `generate` finds it here. `exchange_of` would search all modules of a model that is whole.
+    vars(model)["glowplug_exchange"] = exchange
 
 
 def finish_split(model: Any, plan: SplitPlan, report: ConversionReport) -> None:
@@ -49,6 +52,8 @@ def finish_split(model: Any, plan: SplitPlan, report: ConversionReport) -> None:
         module = model.get_submodule(path)
         if "sum_over" in vars(module) and not isinstance(module, Linear):
             module.__class__ = SummedLinear
+
+    forbid_resizing(model)
 
     in_decoder = set(structure.text_decoder(model).modules())
     whole_experts = {}

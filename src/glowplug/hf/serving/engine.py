@@ -8,7 +8,7 @@ from transformers import ContinuousBatchingConfig
 
 from glowplug import hf
 from glowplug.hf.batching.internals import make_top_1_greedy, max_request_len
-from glowplug.hf.batching.methods import paged_decoder_of
+from glowplug.hf.decoder import paged_decoder_of
 from glowplug.hf.serving.requests import batch_generation_config
 from glowplug.warmup.freeze import freeze
 
