@@ -8,6 +8,7 @@ import torch
 
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.overlap import all_gather_and_consume, produce_and_reduce_scatter
+from glowplug.parallel.ranks import RankGroup
 from glowplug.parallel.symmetric_memory import are_all_peers
 from glowplug.parallel.thresholds import Thresholds, set_thresholds, thresholds_of
 from glowplug.parallel.tokens import TokenSplit, sum_of_parts
@@ -37,7 +38,7 @@ def check_reduce_scatter(exchange, tokens):
         out.copy_(split.chunk_of(term, rank))
 
     def wait(work):
-        waited.append(work.wait())
+        waited.append(RankGroup.wait(exchange.ranks, work))
 
     with recorded_collectives(exchange) as started, patch.object(exchange.ranks, "wait", wait):
         parts = produce_and_reduce_scatter(split, produce, WIDTH, term.dtype, CPU)
@@ -62,7 +63,7 @@ def check_all_gather(exchange, tokens):
         seen[rank] = [tensor.clone() for tensor in tensors]
 
     def wait(work):
-        waited.append(work.wait())
+        waited.append(RankGroup.wait(exchange.ranks, work))
 
     with recorded_collectives(exchange) as started, patch.object(exchange.ranks, "wait", wait):
         all_gather_and_consume(exchange, own, consume)

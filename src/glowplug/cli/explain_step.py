@@ -98,6 +98,7 @@ def _block_dict(block: BlockLaunches) -> dict[str, Any]:
         "launches": None if block.kernels is None else len(block.kernels),
         "kernels": block.kernels or (),
         "launches_not_counted": block.not_counted,
+        "collectives": block.collectives,
     }
 
 
@@ -106,6 +107,8 @@ def _block_row(block: BlockLaunches) -> list[object]:
     if block.refusal is not None:
         return [name, count, "no", "", block.refusal]
     details = [*block.notes, *(f"not counted: {part}" for part in block.not_counted)]
+    if block.collectives:
+        details.insert(0, f"collectives: {block.collectives}")
     if block.kernels is None:
         return [name, count, "yes", "unknown", details]
     launches = f"at least {len(block.kernels)}" if block.not_counted else len(block.kernels)

@@ -25,6 +25,7 @@ from glowplug.hf.skeleton import build_skeleton, read_generation_config, read_mo
 from glowplug.models.config_files import read_folder
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.ranks import RankGroup
+from glowplug.parallel.thresholds import thresholds_of
 from glowplug.selection import BackendChoice
 
 # While transformers builds a model, it changes torch's default dtype and patches its own classes,
@@ -164,8 +165,10 @@ def load(
             if wanted_dtype is None and device.type != "meta":
                 wanted_dtype = _dtype_of_weights(open_weights(folder, hub_id, hub, model_config))
         dtype = request.settings(wanted_dtype or shapes.settings.dtype).dtype
-    if is_split:
+    if exchange is not None:
         ranks.check_same(describe_request(request, dtype, model_config))
+        # This compares them now, so that the first step need not.
+        thresholds_of(exchange, device)
         with ranks.together(), _building:
             skeleton = build_skeleton(folder, model_config, dtype)
             plan_split(skeleton, shapes, quantization, request.settings(dtype))

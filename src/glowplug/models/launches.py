@@ -29,6 +29,7 @@ from glowplug.models.specs import BlockGroup, ModelSpecs
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
 from glowplug.ops.block import BlockSpec
 from glowplug.ops.torch_ops import TorchOpsSpec
+from glowplug.parallel.exchange import exchange_of
 from glowplug.selection import BackendChoice, select_on, use_choices
 from glowplug.target import Target
 
@@ -47,6 +48,7 @@ class BlockLaunches:
         notes: Why some part takes more launches than it could.
         kernels: The names of one block's launches, in order. None if they were not counted.
         not_counted: What is missing from `kernels`, which is otherwise complete.
+        collectives: How many one block makes, if it is split over ranks. They are not in `kernels`.
     """
 
     group: BlockGroup
@@ -54,6 +56,7 @@ class BlockLaunches:
     notes: tuple[str, ...] = ()
     kernels: tuple[str, ...] | None = None
     not_counted: tuple[str, ...] = ()
+    collectives: int = 0
 
 
 @dataclass(frozen=True)
@@ -169,6 +172,8 @@ class _StepCounter:
             total += ends[-1].final_norm - ends[0].saved_if_first
         if model.unfused or any(block.refusal for block in blocks):
             not_counted.append(_BETWEEN_LAYERS)
+        if any(group.spec.ranks > 1 for group in model.blocks):
+            not_counted.append("the collectives")
         if model.ignored:
             not_counted.append("the ignored layers")
         if model.unsupported:
@@ -200,13 +205,17 @@ class _StepCounter:
         embeddings = meta_modules.empty(1, spec.hidden_size, dtype=spec.dtype)
         with self.runtime.recording() as kernels_if_first:
             residual = block(Residual(embeddings), *inputs, rotation)
+        exchange = exchange_of(block)
+        collectives = 0
+        if isinstance(exchange, meta_modules.MetaExchange):
+            collectives = exchange.collectives
         # Every other block also adds what the one before it has left pending.
         with self.runtime.recording() as kernels:
             residual = block(residual, *inputs, rotation)
         with self.runtime.recording() as finish:
             block.finish(residual, block.attention_norm)
         ends = _Ends(saved_if_first=len(kernels) - len(kernels_if_first), final_norm=len(finish))
-        return BlockLaunches(group, None, notes, tuple(kernels), missing), ends
+        return BlockLaunches(group, None, notes, tuple(kernels), missing, collectives), ends
 
     def _count_layer(self, spec: Spec) -> tuple[int, tuple[str, ...]]:
         """Return the launches of a layer that is called on its own, and what they leave out."""

@@ -15,9 +15,35 @@ from glowplug.ops import OPS, AttentionSpec, GemmSpec, MoeSpec
 from glowplug.ops.block import BlockSpec
 from glowplug.ops.samples import RandomTensors
 from glowplug.ops.spec import WeightedSpec
+from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice
 
 _META = torch.device("meta")
+
+
+class MetaExchange(Exchange):
+    """Stands for `size` ranks where there is no process group. Meta tensors need none.
+
+    Attributes:
+        collectives: How many all-reduces and all-gathers it has been asked for.
+    """
+
+    def __init__(self, size: int, *, in_rank_order: bool) -> None:
+        super().__init__(None, f"meta/{size}", in_rank_order=in_rank_order and size > 2)
+        # What ranks agree on is kept by group.
+        self.group = self
+        self.size = size
+        self.collectives = 0
+
+    def all_reduce(self, term: Tensor) -> Tensor:
+        # In rank order it is an all-gather, which counts itself.
+        if not self.in_rank_order:
+            self.collectives += 1
+        return super().all_reduce(term)
+
+    def start_all_gather(self, own: Tensor) -> tuple[Tensor, Any]:
+        self.collectives += 1
+        return super().start_all_gather(own)
 
 
 def empty(*shape: int, dtype: torch.dtype | None) -> Tensor:
@@ -61,12 +87,18 @@ def make_block(spec: BlockSpec, backend: BackendChoice) -> DecoderBlock:
     if spec.moe is not None:
         optional["router"] = holder(spec.num_routed_experts, hidden_size)
         optional["moe"] = make_layer(spec.moe, backend)
+    output = make_layer(spec.output, backend)
+    exchange = MetaExchange(spec.ranks, in_rank_order=spec.batch_invariant)
+    if spec.attention_ranks > 1:
+        output.sum_over = exchange
+    if spec.mlp_ranks > 1:
+        optional["down" if spec.moe is None else "moe"].sum_over = exchange
     return DecoderBlock(
         spec.features,
         attention_norm=holder(hidden_size),
         qkv=[make_layer(layer, backend) for layer in spec.qkv],
         attention=make_layer(spec.attention, backend),
-        output=make_layer(spec.output, backend),
+        output=output,
         mlp_norm=holder(hidden_size),
         **optional,
     )

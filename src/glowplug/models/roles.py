@@ -1,6 +1,7 @@
 """Which layer of a decoder block has which role. Its name says so, in configs and in profiles."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from glowplug.formats import get_format
@@ -52,6 +53,12 @@ def assemble_block(features: BlockFeatures, layers: Sequence[tuple[str, Spec]]) 
         down=specs.get(_DOWN),
         moe=specs.get(_EXPERTS),
     )
+
+
+def with_ranks(block: BlockSpec, ranks: Mapping[str, int]) -> BlockSpec:
+    """`ranks` says for each named layer whose result is summed, over how many ranks."""
+    mlp = _DOWN if block.moe is None else _EXPERTS
+    return replace(block, attention_ranks=ranks.get(_OUTPUT, 1), mlp_ranks=ranks.get(mlp, 1))
 
 
 def name_layers(block: BlockSpec) -> list[tuple[str, Spec]]:

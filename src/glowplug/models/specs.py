@@ -8,7 +8,7 @@ from typing import Any
 from glowplug._util.files import naming
 from glowplug.formats import get_format
 from glowplug.models.ignoring import split_off_ignored
-from glowplug.models.roles import HEAD, assemble_block
+from glowplug.models.roles import HEAD, assemble_block, with_ranks
 from glowplug.models.shapes import (
     NOT_A_BLOCK,
     SETTING_NAMES,
@@ -89,7 +89,8 @@ def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
         all_ignored.add(dense_layers, repeats)
         if features != NOT_A_BLOCK:
             missing = left_out | {shape.name: "the setting ignore names it" for shape in ignored}
-            blocks[_block_spec(features_unless_incomplete(features, missing), layers)] += repeats
+            block = _block_spec(features_unless_incomplete(features, missing), layers)
+            blocks[_with_ranks(block, shapes, settings)] += repeats
 
     if settings.batch_invariant and all_layers.groups():
         all_layers.add([(TORCH_OPS, TorchOpsSpec(dtype=settings.dtype))], repeats=1)
@@ -154,6 +155,18 @@ def _block_spec(features: BlockFeatures | str, layers: list[tuple[str, Spec]]) -
         return assemble_block(features, layers)
     except (UnsupportedLayerError, ValueError) as error:
         return str(error)
+
+
+def _with_ranks(block: BlockSpec | str, shapes: list[Shape], settings: Settings) -> BlockSpec | str:
+    """Say over how many ranks each half of a block sums its result."""
+    if isinstance(block, str):
+        return block
+    ranks = {
+        shape.name: replace(settings, **shape.settings).tp
+        for shape in shapes
+        if shape.shard == "k" or shape.op == "moe"
+    }
+    return with_ranks(block, ranks)
 
 
 def _norm_bytes(groups: tuple[BlockGroup, ...]) -> int:
