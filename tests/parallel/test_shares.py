@@ -1,8 +1,8 @@
 """A rank's share has the bits of its slice of one rank's model, and it reads little else."""
 
-import os
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +21,7 @@ META = torch.device("meta")
 HIDDEN, WIDTH, EXPERTS, VOCABULARY = 128, 256, 4, 301
 # A rank's half of each cuts a block of 128 rows.
 QKV = (320, 192, 192)
+_COUNTERS = Path("/proc/thread-self/io")
 PRODUCTS = ("gate", "up", "down")
 
 
@@ -29,16 +30,16 @@ def counting_reads():
     """Yield a list that gets the bytes which the operating system has handed to this thread."""
 
     def so_far():
-        with open("/proc/thread-self/io") as counters:
-            return int(counters.readline().split()[1])
+        text = _COUNTERS.read_text()
+        return int(text.split()[1]), len(text)
 
-    counted, before = [], so_far()
+    counted, (before, own_bytes) = [], so_far()
     yield counted
-    counted.append(so_far() - before)
+    counted.append(so_far()[0] - before - own_bytes)
 
 
 needs_counters = pytest.mark.skipif(
-    not os.path.exists("/proc/thread-self/io"), reason="the system does not count reads"
+    not _COUNTERS.exists(), reason="the system does not count reads"
 )
 
 
@@ -210,7 +211,8 @@ def test_a_rank_reads_its_share_of_a_quantized_checkpoint(tmp_path, form):
     builder = Builder(form)
     expected = on_one_rank(builder, file)
     for rank in range(2):
-        model = builder.model(rank, 2)
+        # As in a transformers model, the layers may learn their format from the checkpoint.
+        model = (builder if rank == 0 else Builder("bf16")).model(rank, 2)
         with counting_reads() as counted:
             gp.WeightManager(model, shard=(rank, 2)).load(file, "cpu")
         assert_holds_half(model, expected, rank, "load")

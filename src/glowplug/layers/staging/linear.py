@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, cycle
 from typing import TYPE_CHECKING
 
-from glowplug.layers.staging.reading import read_module
+from glowplug.layers.staging.reading import ModuleWeights, read_module
 from glowplug.layers.staging.shares import take_rows, take_shard
 from glowplug.layers.staging.slicer import Modules, WeightSlicer
 from glowplug.layers.staging.slices import SliceSet, WeightSlice
@@ -73,11 +73,9 @@ class LinearSlicer(WeightSlicer):
                 without_unset_input_scale(name, read_module(each, layer.spec.format, shape))
                 for each in split_scales_of_parts(module, num_parts)
             ]
-            if part == WHOLE_LAYER and (ranges := self._locate_rows(module, rows_of_part, shard)):
-                for (whole_rows, own_rows), data in zip(ranges, cycle(readings)):
-                    own_shape = own_rows.stop - own_rows.start, k
-                    share = take_rows(data, whole_rows, own_shape, name=name)
-                    yield WeightSlice(name, "weight", own_rows, share)
+            num_rows = _count_rows(module) if part == WHOLE_LAYER else None
+            if num_rows and (ranges := self._locate_rows(name, num_rows, rows_of_part, shard)):
+                yield from self._slice_ranges(name, readings, ranges)
                 continue
 
             readings = [
@@ -95,13 +93,28 @@ class LinearSlicer(WeightSlicer):
                     "tell their sizes; give the parts apart, or make it with QuantizedWeight.cat"
                 )
 
+    def slice_weight(
+        self, name: str, role: str, data: ModuleWeights, shard: Shard
+    ) -> Iterator[WeightSlice]:
+        rows_of_part = self._rows_of_parts({}, shard)
+        if ranges := self._locate_rows(name, data.output_shape[0], rows_of_part, shard):
+            return self._slice_ranges(name, [data], ranges)
+        return super().slice_weight(name, role, data, shard)
+
+    def _slice_ranges(
+        self, name: str, readings: Sequence[ModuleWeights], ranges: Sequence[RowRange]
+    ) -> Iterator[WeightSlice]:
+        """`readings` has one reading of the whole matrix, or one for each range."""
+        for (whole_rows, own_rows), data in zip(ranges, cycle(readings)):
+            shape = own_rows.stop - own_rows.start, self.layer.in_features
+            yield WeightSlice(
+                name, "weight", own_rows, take_rows(data, whole_rows, shape, name=name)
+            )
+
     def _locate_rows(
-        self, module: CheckpointModule, rows_of_part: Mapping[str, slice], shard: Shard
+        self, name: str, num_rows: int, rows_of_part: Mapping[str, slice], shard: Shard
     ) -> list[RowRange] | None:
         """Return the rank's ranges of a matrix that is joined or padded, and None for any other."""
-        name, num_rows = module.prefix or "weight", _count_rows(module)
-        if num_rows is None:
-            return None
         split = row_split_of(self.layer)
         if split is None:
             n = self.layer.out_features

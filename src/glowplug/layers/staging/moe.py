@@ -149,7 +149,7 @@ class MoeSlicer(WeightSlicer):
 
         for role, role_data in data_by_role.items():
             if part.expert is None:
-                yield from self._slice_stacked(name, role, role_data, shard)
+                yield from self.slice_weight(name, role, role_data, shard)
             else:
                 yield self._slice_expert(name, role, role_data, shard, expert=part.expert)
 
@@ -170,7 +170,7 @@ class MoeSlicer(WeightSlicer):
         data = take_shard(data, (n, k), shard, name=name)
         return WeightSlice(name, role, slice(0, n), data, experts=self._local_ids[expert])
 
-    def _slice_stacked(
+    def slice_weight(
         self, name: str, role: str, data: ModuleWeights, shard: Shard
     ) -> Iterator[WeightSlice]:
         """A stack holds all experts of the checkpoint or, with one rank, just the layer's."""

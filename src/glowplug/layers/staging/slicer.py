@@ -78,14 +78,19 @@ class WeightSlicer:
         for part, module in modules.items():
             role = part.name
             shape = layer.weight_shapes[role]
-            data = take_shard(
-                read_module(module, layer.spec.format, shape),
-                shape,
-                shard,
-                name=module.prefix,
-                layer_has_bias=layer.bias_name(role) in layer.extra_names,
-            )
-            yield self._whole_weight(module.prefix, role, data)
+            data = read_module(module, layer.spec.format, shape)
+            yield from self.slice_weight(module.prefix, role, data, shard)
+
+    def slice_weight(
+        self, name: str, role: str, data: ModuleWeights, shard: Shard
+    ) -> Iterator[WeightSlice]:
+        """Yield this rank's slices of all that the weight `role` has on any rank."""
+        layer = self.layer
+        has_bias = layer.bias_name(role) in layer.extra_names
+        share = take_shard(
+            data, layer.weight_shapes[role], shard, name=name, layer_has_bias=has_bias
+        )
+        yield self._whole_weight(name, role, share)
 
     def name_module(self, modules: Modules, role: str, expert: int, row: int) -> str:
         """Name the missing module that holds a row, in the manner of the given `modules`."""
@@ -111,7 +116,7 @@ class WeightSlicer:
 
     def _slice_all(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
         if STATE_DICT in modules:
-            yield from self._slice_state_dict(modules[STATE_DICT])
+            yield from self._slice_state_dict(modules[STATE_DICT], shard)
         weights, input_scales = {}, {}
         for part, module in modules.items():
             if part == STATE_DICT:
@@ -124,18 +129,48 @@ class WeightSlicer:
         if input_scales and get_format(self.layer.spec.format).has_global_scale:
             yield from self.slice_modules(input_scales, shard)
 
-    def _slice_state_dict(self, module: CheckpointModule) -> Iterator[WeightSlice]:
+    def _slice_state_dict(self, module: CheckpointModule, shard: Shard) -> Iterator[WeightSlice]:
+        layer, name = self.layer, module.prefix
         try:
-            weights = self._read_state_dict(self.layer.without_rank(module.tensors))
+            tensors = layer.without_rank(module.tensors)
+            expected = layer.expected_state()
+            is_whole = shard.count > 1 and self._has_other_shapes(tensors, expected)
+            if is_whole:
+                expected = self._state_of_whole_layer(tensors, expected)
+            weights = self._read_state_dict(tensors, expected)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{module.prefix or 'the state dict'}: {error}") from error
+            raise ValueError(f"{name or 'the state dict'}: {error}") from error
         for role, weight in weights.items():
-            bias = module.tensors.get(self.layer.bias_name(role))
-            yield self._whole_weight(module.prefix, role, ModuleWeights.of(weight, bias))
+            data = ModuleWeights.of(weight, tensors.get(layer.bias_name(role)))
+            if is_whole:
+                yield from self.slice_weight(name or "the state dict", role, data, shard)
+            else:
+                yield self._whole_weight(name, role, data)
 
-    def _read_state_dict(self, tensors: Mapping[str, Tensor]) -> dict[str, QuantizedWeight]:
+    def _has_other_shapes(
+        self, tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]
+    ) -> bool:
+        names = [f"{role}_values" for role in self.layer.weight_shapes]
+        return any(tensors[n].shape != expected[n].shape for n in names if n in tensors)
+
+    def _state_of_whole_layer(
+        self, tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Return what is expected of a layer that no ranks split. Its weights tell its shapes."""
+        expected = {}
+        for name, like in own.items():
+            if name != "expert_map":
+                expected[name] = like.new_empty(tensors.get(name, like).shape)
+        for role in self.layer.weight_shapes:
+            bias = self.layer.bias_name(role)
+            if bias in expected:
+                expected[bias] = own[bias].new_empty(expected[f"{role}_values"].shape[:-1])
+        return expected
+
+    def _read_state_dict(
+        self, tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]
+    ) -> dict[str, QuantizedWeight]:
         layer = self.layer
-        expected = layer.expected_state()
         unmatched = tensors.keys() ^ {*expected, VERSION_KEY}
         if unmatched:
             raise ValueError(f"{min(unmatched)} is in only one of the state dict and the layer")

@@ -22,7 +22,7 @@ _FIRST_INVALID_FP8_SCALE = 0x7F
 def read_experts_together(
     experts: Sequence[CheckpointModule], format: str, shape: tuple[int, ...], shard: Shard
 ) -> ModuleWeights | None:
-    """Return this rank's shard of the experts, whose weight has `shape`.
+    """Return this rank's shard of the experts, whose weight has `shape`. `format` is the layer's.
 
     Returns None for anything unusual or invalid. Reading one by one then names the faulty expert.
     """
@@ -33,6 +33,10 @@ def read_experts_together(
     if any(_signature(expert) != signature for expert in experts[1:]):
         return None
     try:
+        # A layer that is being loaded takes the format of its weights.
+        first_weight = read_module(first, format, shape[1:]).weight
+        assert first_weight is not None
+        format = first_weight.format
         data = _read_stack(experts, format, shape, shard)
     except ValueError:
         return None
