@@ -1,5 +1,6 @@
 """A rank's share has the bits of its slice of one rank's model, and it reads little else."""
 
+import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import glowplug as gp
+from glowplug.checkpoints.safetensors_file import SafetensorsFile
 from glowplug.formats.quantizer import empty_weight
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.shards import RowSplit
@@ -217,6 +219,24 @@ def test_a_rank_reads_its_share_of_a_quantized_checkpoint(tmp_path, form):
             gp.WeightManager(model, shard=(rank, 2)).load(file, "cpu")
         assert_holds_half(model, expected, rank, "load")
         assert counted[0] < 0.6 * file.stat().st_size
+
+
+def test_a_rank_holds_one_layer_of_the_files_at_a_time(tmp_path, monkeypatch):
+    dense = uneven(256, 128, dtype=BF16)
+    save_file({f"{i}.weight": dense.clone() for i in range(6)}, tmp_path / "model.safetensors")
+    read_runs, alive, held = SafetensorsFile.read_runs, [], []
+
+    def read_and_count(*arguments):
+        data = read_runs(*arguments)
+        alive.append(weakref.ref(data))
+        held.append(sum(each().nbytes for each in alive if each() is not None))
+        return data
+
+    monkeypatch.setattr(SafetensorsFile, "read_runs", read_and_count)
+    model = nn.ModuleList(gp.Linear(gp.quantize(dense[:, :64], "mxfp4")) for _ in range(6))
+    report = gp.WeightManager(model, shard=(1, 2)).reload(tmp_path)
+    assert max(held) == dense.nbytes // 2
+    assert report.bytes == 6 * dense.nbytes // 2
 
 
 def test_a_rank_checks_the_scales_that_it_reads(tmp_path):

@@ -2,15 +2,18 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from glowplug.checkpoints.producers import read_quantization
 from glowplug.checkpoints.schemes import Quantization
+from glowplug.checkpoints.share_source import ShareSource
 from glowplug.checkpoints.sources import Source
 from glowplug.layers.storage import CheckpointModule
 from glowplug.weights.dequantizing import dequantized
@@ -18,6 +21,8 @@ from glowplug.weights.dequantizing import dequantized
 _DENSE_SUFFIXES = ("", ".weight")
 # transformers' operations that move whole rows if their `dim` is 0. Not every release has all.
 _ROW_OPERATIONS = ("Chunk", "Concatenate", "Interleave", "PermuteForRope", "Split")
+# Those that only take views, and then make them contiguous.
+_VIEW_OPERATIONS = ("Chunk", "Split", "Transpose")
 # This would be wrong for the converted weight, and the values have the shape anyway.
 _SHAPE_SUFFIX = ".weight_shape"
 
@@ -85,6 +90,10 @@ class _Job:
     kept_suffixes: tuple[str, ...] = ()
 
     @property
+    def only_takes_views(self) -> bool:
+        return all(type(each).__name__ in _VIEW_OPERATIONS for each in self.converter.operations)
+
+    @property
     def weight_names(self) -> list[str]:
         patterns = self.converter.target_patterns
         return [self.target.replace(patterns[0], pattern) for pattern in patterns]
@@ -95,6 +104,15 @@ class _Job:
             return self.weight_names
         modules = [name.removesuffix(".weight") for name in self.weight_names]
         return [module + suffix for module in modules for suffix in self.kept_suffixes]
+
+
+class _KeepingViews(TorchFunctionMode):
+    """Skips `contiguous`, which would read all of a tensor of which a rank needs only its share."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return args[0] if func is Tensor.contiguous else func(*args, **(kwargs or {}))
 
 
 class ConvertedSource:
@@ -129,6 +147,7 @@ class ConvertedSource:
         self._recipe = recipe
         # What the latest job has made. Its tensors are usually read one after the other.
         self._latest: dict[str, Tensor] = {}
+        self._latest_has_stand_ins = False
 
         self._job_of_name: dict[str, _Job] = {}
         for job in _group_into_jobs(conversions):
@@ -146,14 +165,22 @@ class ConvertedSource:
         plain = {n: self._aliases.get(n, n) for n in names if n not in self._job_of_name}
         stored = self._source.read(list(plain.values()), for_validation=for_validation)
         return {
-            name: stored[plain[name]] if name in plain else self._converted(name) for name in names
+            name: stored[plain[name]] if name in plain else self._converted(name, for_validation)
+            for name in names
         }
 
-    def _converted(self, name: str) -> Tensor:
-        if name not in self._latest:
-            self._latest = {}
-            self._latest = self._run(self._job_of_name[name])
+    def _converted(self, name: str, for_validation: bool) -> Tensor:
+        job = self._job_of_name[name]
+        takes_stand_ins = for_validation and self._stays_unread(job)
+        if name not in self._latest or takes_stand_ins != self._latest_has_stand_ins:
+            self._latest, self._latest_has_stand_ins = {}, takes_stand_ins
+            self._latest = self._run(job, for_validation=takes_stand_ins)
         return self._latest.pop(name)
+
+    def _stays_unread(self, job: _Job) -> bool:
+        """Whether the job's results are views of tensors that are still in their files."""
+        is_dequantized = not job.kept_suffixes and not all(i.is_dense for i in job.inputs.values())
+        return isinstance(self._source, ShareSource) and job.only_takes_views and not is_dequantized
 
     def _suffixes_that_follow_rows(self, job: _Job) -> tuple[str, ...]:
         """Return the suffixes of the job's quantized weights, or none if they cannot stay so."""
@@ -177,8 +204,10 @@ class ConvertedSource:
                 return ()
         return tuple(first)
 
-    def _run(self, job: _Job) -> dict[str, Tensor]:
-        modules = [self._read_module(each) for each in job.inputs.values()]
+    def _run(self, job: _Job, *, for_validation: bool) -> dict[str, Tensor]:
+        modules = [
+            self._read_module(each, for_validation=for_validation) for each in job.inputs.values()
+        ]
         if not job.kept_suffixes:
             weights = []
             for each, module in zip(job.inputs.values(), modules, strict=True):
@@ -202,7 +231,8 @@ class ConvertedSource:
             converter.add_tensor(job.target, name, each.pattern, tensor)
         model = self._dense_model
         try:
-            made = converter.convert(job.target, model=model, config=model.config)
+            with _KeepingViews() if self._stays_unread(job) else nullcontext():
+                made = converter.convert(job.target, model=model, config=model.config)
             made = {name: t[0] if isinstance(t, list) else t for name, t in made.items()}
             return {name: made[name] for name in job.weight_names}
         # Its operations raise whatever torch does for tensors that do not fit together.

@@ -12,8 +12,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import glowplug as gp
 from glowplug.checkpoints.safetensors_file import SafetensorsFile
+from glowplug.checkpoints.share_source import ShareSource
+from glowplug.checkpoints.sources import FileSource
 from tests.hf.parallel.support import check_outputs, load, outputs_of, saved
-from tests.hf.support import CHECKPOINTS, transformers
+from tests.hf.support import CHECKPOINTS, tiny, transformers
 from tests.parallel.support import on_ranks
 from tests.parallel.test_shares import counting_reads, needs_counters
 from tests.support import FORMATS, needs_shared
@@ -60,9 +62,31 @@ def test_each_rank_copies_under_60_percent_of_the_producers_checkpoints():
         of_all = sum(tensor.nbytes for tensor in tensors.values())
         for counts in counts_of_ranks:
             read_of_blocks, read_of_all = counts[folder.name]
-            print(folder.name, read_of_blocks / of_blocks, read_of_all / of_all)
             assert 0.49 < read_of_blocks / of_blocks < 0.6, folder.name
             assert 0.49 < read_of_all / of_all < 0.6, folder.name
+
+
+@pytest.mark.parametrize("operation", ["Chunk", "Transpose"])
+def test_what_transformers_cuts_or_transposes_is_read_in_part(tmp_path, operation):
+    from transformers import core_model_loading as loading
+
+    from glowplug.hf.converted_source import Conversion, ConvertedSource, ModelRecipe
+
+    stored = torch.randn(6, 8, 4)
+    save_file({"stored": stored}, tmp_path / FILE)
+    if operation == "Chunk":
+        converter = loading.WeightConverter("stored", ["a", "b"], [loading.Chunk(dim=1)])
+        expected = stored[:, :4]
+    else:
+        converter = loading.WeightConverter("stored", "a", [loading.Transpose(1, 2)])
+        expected = stored.mT
+    shares = ShareSource(FileSource(tmp_path), validates_floats=False)
+    conversions = {"stored": Conversion(converter, "stored", "a", "")}
+    source = ConvertedSource(shares, conversions, {}, ModelRecipe.of(tiny("llama")))
+    assert not source.read(source.names[::-1], for_validation=True)["a"].any()
+    source.read(source.names[-1:], for_validation=True)
+    assert torch.equal(source.read(["a"])["a"][:, 2:], expected[:, 2:])
+    assert shares.bytes_read == expected[:, 2:].nbytes
 
 
 def _load_and_reload(group, cases):
