@@ -78,7 +78,8 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
             raise ValueError("paged attention is always causal, and gives no attention weights")
         return_dict = arguments.pop("return_dict", None)
         cache = self._pop_cache(arguments)
-        output = self._run_step(arguments, cache)
+        with self.state.reporting_failures():
+            output = self._run_step(arguments, cache)
         output = type(output)(**{**output, self._cache_name: cache})
         return output.to_tuple() if return_dict is False else output
 
@@ -196,6 +197,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
             captured = state.current_graphs(with_head=with_head)
             graph = captured.for_rows(num_rows)
             graph.inputs.update(input_ids, positions, sequences, slots)
+            state.begin_replay()
             graph.replay()
         except BaseException:
             sequences.truncate(num_cached)

@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -120,6 +121,19 @@ class DecoderState:
         if self._pool is None or self._seen_rebind_count != Layer.rebind_count:
             return self._refresh()
         return self._pool
+
+    def reporting_failures(self) -> AbstractContextManager[None]:
+        """Return a context for a step. The other ranks of a split model hear of its exceptions."""
+        if is_compiling():
+            return nullcontext()
+        if self._pool is None:
+            self._refresh()
+        return nullcontext() if self._ranks.size == 1 else self._ranks.reporting()
+
+    def begin_replay(self) -> None:
+        """A split model's graph makes collectives, in which it may wait for a rank that is dead."""
+        if self._ranks.size > 1:
+            self._ranks.health.begin_exchange()
 
     def attention_layers(self) -> list[PagedAttention]:
         self.current_pool()

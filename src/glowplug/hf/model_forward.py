@@ -69,13 +69,15 @@ class ModelForward:
             return self._stand_in.forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             return type(model).forward(model, *args, **kwargs)
-        if self.paged_decoder.state.has_graphs:
-            output = self._replay(model, args, kwargs)
-            if output is not None:
-                return output
-        # The head or the loss may fail after the decoder has taken its pages.
-        with pages_returned_on_error(paged_sequences_among((*args, *kwargs.values()))):
-            return type(model).forward(model, *args, **kwargs)
+        state = self.paged_decoder.state
+        with state.reporting_failures():
+            if state.has_graphs:
+                output = self._replay(model, args, kwargs)
+                if output is not None:
+                    return output
+            # The head or the loss may fail after the decoder has taken its pages.
+            with pages_returned_on_error(paged_sequences_among((*args, *kwargs.values()))):
+                return type(model).forward(model, *args, **kwargs)
 
     def _replay(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the model's output, or None if no graph covers the call."""

@@ -54,7 +54,8 @@ def generating_together(
         model._get_stopping_criteria = agreement.get_stopping_criteria
         random_state = _random_state(model.device)
         try:
-            yield
+            with exchange.ranks.reporting():
+                yield
         finally:
             del model._get_logits_processor, model._get_stopping_criteria
             if exchange.rank > 0 and agreement.samples:
