@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import glowplug as gp
 from glowplug.blocks import Fusion
-from glowplug.parallel.exchange import Exchange
+from glowplug.parallel.ranks import RankGroup
 from glowplug.parallel.thresholds import Thresholds, set_thresholds
 from tests.backends.triton.cases import parse
 from tests.fusion.engine import by_rotate_half
@@ -32,7 +33,7 @@ def on_this_rank(exchange):
         yield
 
 
-def linear(exchange, n, k, recipe="fp8_block/quantized", *, sums=False, **options):
+def linear(exchange, n, k, recipe="fp8_block/quantized", backend="auto", *, sums=False):
     """A layer that sums has a bias, which only rank 0 adds."""
     form, activations, calibrated = parse(recipe)
     with on_this_rank(exchange):
@@ -41,7 +42,7 @@ def linear(exchange, n, k, recipe="fp8_block/quantized", *, sums=False, **option
     if calibrated:
         # All ranks quantize the same input, so they have the same scale for it.
         matrix = replace(matrix, input_scale=weight(form, 16, 16, calibrated=True).input_scale)
-    layer = gp.Linear(matrix, bias, activations=activations, **options)
+    layer = gp.Linear(matrix, bias, activations=activations, backend=backend)
     if sums:
         layer.sum_over = exchange
     return layer
@@ -72,10 +73,10 @@ class Embedding(nn.Embedding):
 
 
 class Mlp(nn.Module):
-    def __init__(self, exchange, recipe):
+    def __init__(self, exchange, recipe, backend):
         super().__init__()
-        self.gate, self.up = (linear(exchange, 128, HIDDEN, recipe) for _ in range(2))
-        self.down = linear(exchange, HIDDEN, 128, recipe, sums=True)
+        self.gate, self.up = (linear(exchange, 128, HIDDEN, recipe, backend) for _ in range(2))
+        self.down = linear(exchange, HIDDEN, 128, recipe, backend, sums=True)
 
     def forward(self, x):
         return self.down(F.silu(self.gate(x)) * self.up(x))
@@ -84,11 +85,11 @@ class Mlp(nn.Module):
 class Experts(nn.Module):
     """Every token goes to both, so that no rounding can change a route."""
 
-    def __init__(self, exchange, recipe):
+    def __init__(self, exchange, recipe, backend):
         super().__init__()
         self.router = nn.Linear(HIDDEN, 2, dtype=BF16).requires_grad_(False)
         with on_this_rank(exchange):
-            self.moe = gp.MoE(*experts(parse(recipe)[0], 2, HIDDEN, 128), top_k=2)
+            self.moe = gp.MoE(*experts(parse(recipe)[0], 2, HIDDEN, 128), top_k=2, backend=backend)
         self.moe.sum_over = exchange
 
     def forward(self, x):
@@ -98,14 +99,14 @@ class Experts(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, exchange, recipe, mlp):
+    def __init__(self, exchange, recipe, mlp, backend):
         super().__init__()
         self.first, self.second = Norm(), Norm()
-        self.q = linear(exchange, HEADS * HEAD_DIM, HIDDEN, recipe)
-        self.k, self.v = (linear(exchange, HEAD_DIM, HIDDEN, recipe) for _ in "kv")
-        self.attention = gp.PagedAttention(HEADS, 1, HEAD_DIM, page_size=PAGE_SIZE)
-        self.o = linear(exchange, HIDDEN, HEADS * HEAD_DIM, recipe, sums=True)
-        self.mlp = mlp(exchange, recipe)
+        self.q = linear(exchange, HEADS * HEAD_DIM, HIDDEN, recipe, backend)
+        self.k, self.v = (linear(exchange, HEAD_DIM, HIDDEN, recipe, backend) for _ in "kv")
+        self.attention = gp.PagedAttention(HEADS, 1, HEAD_DIM, page_size=PAGE_SIZE, backend=backend)
+        self.o = linear(exchange, HIDDEN, HEADS * HEAD_DIM, recipe, backend, sums=True)
+        self.mlp = mlp(exchange, recipe, backend)
 
     def forward(self, x, cos, sin, slots, *batch):
         normed = self.first(x)
@@ -127,11 +128,10 @@ class Block(nn.Module):
 class Llama(nn.Module):
     """From `[1, tokens]` ids of one sequence to its normalized last hidden state."""
 
-    def __init__(self, group, layers=2, recipe="fp8_block/quantized", mlp=Mlp, hidden_states=False):
+    def __init__(self, exchange, layers=2, recipe="fp8_block/quantized", mlp=Mlp, backend="auto", hidden_states=False):
         super().__init__()
-        exchange = Exchange.of(group)
         self.embedding = Embedding(exchange)
-        self.layers = nn.ModuleList(Block(exchange, recipe, mlp) for _ in range(layers))
+        self.layers = nn.ModuleList(Block(exchange, recipe, mlp, backend) for _ in range(layers))
         self.norm = Norm()
         self.hidden_states = hidden_states
 
@@ -166,15 +166,17 @@ def compile_on_rank(group, model, backend="eager", options=None, dynamic=True, *
     return fusion, torch.compile(model, backend=fusion, **settings)
 
 
-def check_call(group, compiled, expected, inputs, tolerance=None):
+def check_call(exchange, compiled, expected, inputs, tolerance=None):
     """Compare a call with the unfused result. Return each collective's name and its input's bytes.
 
     Two terms have one sum in any order, so on two ranks only the rounding of a kernel may differ.
     """
-    exchange = Exchange.of(group)
-    # The first call may compile, and the ranks then compare their graphs.
-    compiled(*inputs)
-    with recorded_collectives(exchange) as started:
+    # Ranks compare their graphs when they compile. That is not part of a call.
+    unrecorded = RankGroup(exchange.group).check_same
+    with (
+        recorded_collectives(exchange) as started,
+        patch.object(exchange.ranks, "check_same", unrecorded),
+    ):
         found = compiled(*inputs)
     for one, other in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         assert (one.dtype, one.shape) == (other.dtype, other.shape)

@@ -6,6 +6,7 @@ import pytest
 
 import glowplug as gp
 from glowplug.blocks import Fusion
+from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.thresholds import set_thresholds
 from tests.fusion.split_engine import (
     HIDDEN,
@@ -28,11 +29,11 @@ def names(collectives):
 
 
 def whole_llama(group, layers, recipe, token_counts, backend="eager", options=None):
-    model, ranks, sums = Llama(group, layers, recipe), group.size(), 2 * layers + 1
+    model, ranks, sums = Llama(Exchange.of(group), layers, recipe), group.size(), 2 * layers + 1
     fusion, compiled = compile_on_rank(group, model, backend, options)
     for tokens in token_counts:
         inputs = llama_inputs(tokens)
-        collectives = check_call(group, compiled, model(*inputs), inputs)
+        collectives = check_call(Exchange.of(group), compiled, model(*inputs), inputs)
         chunk_bytes = -(-tokens // ranks) * ROW_BYTES
         scatter, gather = ("reduce_scatter", ranks * chunk_bytes), ("all_gather", chunk_bytes)
         if tokens < THRESHOLDS.sequence_parallel:
@@ -85,21 +86,21 @@ def test_through_inductor():
 
 
 def experts_and_hidden_states(group):
-    model = Llama(group, 2, mlp=Experts)
+    model = Llama(Exchange.of(group), 2, mlp=Experts)
     fusion, compiled = compile_on_rank(group, model)
     for tokens in 3, 5, 9:
         inputs = llama_inputs(tokens)
-        collectives = check_call(group, compiled, model(*inputs), inputs)
+        collectives = check_call(Exchange.of(group), compiled, model(*inputs), inputs)
     assert names(collectives) == {"reduce_scatter": 3, "all_gather": 3, "all_to_all": 4}
     assert split_counts(fusion.report.counts) == (5, 5, 4)
     (reason,) = reasons(fusion.report, "async_tp")
     assert reason.startswith("an MoE would read its experts' weights again")
 
-    model = Llama(group, 2, hidden_states=True)
+    model = Llama(Exchange.of(group), 2, hidden_states=True)
     fusion, compiled = compile_on_rank(group, model)
     for tokens in 3, 9, 5:
         inputs = llama_inputs(tokens)
-        collectives = check_call(group, compiled, model(*inputs), inputs)
+        collectives = check_call(Exchange.of(group), compiled, model(*inputs), inputs)
     # The hidden states take no collective of their own.
     assert names(collectives) == {"all_reduce": 1, "reduce_scatter": 4, "all_gather": 4}
     assert split_counts(fusion.report.counts) == (5, 2, 4)
@@ -114,13 +115,13 @@ def test_experts_and_hidden_states():
 
 def block_by_block(group):
     set_thresholds(group, THRESHOLDS)
-    model = Llama(group, 2)
+    model = Llama(Exchange.of(group), 2)
     cases = [llama_inputs(tokens) for tokens in (3, 9, 5)]
     results = [model(*inputs) for inputs in cases]
     fusion = Fusion(model, backend="aot_eager")
     gp.blocks.regionally_compile(model, block_attrs="layers", backend=fusion, dynamic=True)
     for inputs, expected in zip(cases, results, strict=True):
-        collectives = check_call(group, model, expected, inputs)
+        collectives = check_call(Exchange.of(group), model, expected, inputs)
     assert names(collectives) == {"all_reduce": 1, "reduce_scatter": 4, "all_gather": 4}
     report = fusion.report
     assert (report.graphs, split_counts(report.counts)) == (1, (1, 1, 2))
