@@ -9,6 +9,10 @@ from tests.support import INTERPRETING
 
 @pytest.fixture
 def exact_tiles(device, monkeypatch):
+    use_exact_tiles(monkeypatch)
+
+
+def use_exact_tiles(monkeypatch):
     """Have the interpreter add up each `tl.dot` in float64, as the simulator does an instruction.
 
     NumPy's float32 product adds in an order that depends on the shape of the tile and on the CPU.

@@ -25,7 +25,7 @@ assert RankGroup(group).device == torch.device("cuda", 0), RankGroup(group).devi
 assert _timeout_of(group) == timeout, _timeout_of(group)
 # `gather` needs no collective for one rank, but `gather_bytes` always runs them.
 for ranks in RankGroup(group), BackgroundRankGroup(group):
-    assert team.gather_bytes(b"hello") == [b"hello"]
+    assert ranks.gather_bytes(b"hello") == [b"hello"]
 dist.destroy_process_group()
 """
 

@@ -123,7 +123,9 @@ def test_a_sharded_moe_model_with_one_dense_layer(read):
     }
     more = read(MOE | {"quantization_config": FP8}, tp=4)
     assert summary(more)["gemm 128x512 fp8_block"] == 6
-    assert "cuts fp8_block's blocks" in more.unsupported["experts"]
+    assert by_name(more)["experts"].global_experts == 4
+    sliced = read(MOE | {"quantization_config": FP8}, tp=4, expert_parallel=False)
+    assert "cuts fp8_block's blocks" in sliced.unsupported["experts"]
 
 
 @pytest.mark.parametrize(

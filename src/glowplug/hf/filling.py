@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import torch
 from glowplug._util.garbage import postponing_full_collections
 from glowplug._util.text import printable
 from glowplug.checkpoints.schemes import Quantization
+from glowplug.checkpoints.share_source import ShareSource
 from glowplug.checkpoints.sources import FileSource, Source
 from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX
 from glowplug.conversion.checks import check_strictly
@@ -40,6 +42,7 @@ from glowplug.models.shapes import ModelShapes, Settings
 from glowplug.models.specs import to_specs
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.ranks import RankGroup
+from glowplug.parallel.shards import Shard
 from glowplug.selection import check_backend_choice
 from glowplug.warmup.background import WarmupHandle
 from glowplug.warmup.head_start import head_starts, start_building
@@ -124,16 +127,28 @@ def fill_model(
     started = time.perf_counter()
     config = request.config
     settings = request.settings(model.config.dtype)
-    with ExitStack() as new_heads:
-        with request.ranks.together():
-            rename = Renamer(model, transforms)
-            stray = []
-            if source is not None:
-                stray = find_stray_scales(source, request.quantization, rename)
-            rename.skip(stray)
+    ranks = request.ranks
+    with ranks.together():
+        rename = Renamer(model, transforms)
+        stray = [] if source is None else find_stray_scales(source, request.quantization, rename)
+        rename.skip(stray)
+        if source is not None and ranks.size > 1:
+            contents = _Contents.of(ShareSource(source, validates_floats=False), rename)
+        else:
             contents = _Contents.of(source, rename)
-            declared_ties = dict(model.all_tied_weights_keys)
-            float32_paths = _apply_stock_rules(model, request, settings, contents)
+        declared_ties = dict(model.all_tied_weights_keys)
+        broken_ties = stock_rules.find_broken_ties(
+            model,
+            contents.source,
+            contents.dense_names,
+            contents.present_names,
+            Shard(ranks.rank, ranks.size),
+        )
+    broken_ties = list(chain.from_iterable(ranks.gather(broken_ties)))
+
+    with ExitStack() as new_heads:
+        with ranks.together():
+            float32_paths = _apply_stock_rules(model, request, settings, contents, broken_ties)
             report = _swap_layers(model, request, settings, contents, float32_paths)
             report.unused = stray
 
@@ -148,7 +163,7 @@ def fill_model(
         if source is not None:
             WeightManager(model, rename=rename).load(source, request.device)
 
-    with request.ranks.together():
+    with ranks.together():
         if source is not None:
             stock_rules.tie_quantized_layers(model, declared_ties)
             _log_mismatches(request.name, report)
@@ -209,13 +224,17 @@ class _Contents:
 
 
 def _apply_stock_rules(
-    model: Any, request: LoadRequest, settings: Settings, contents: _Contents
+    model: Any,
+    request: LoadRequest,
+    settings: Settings,
+    contents: _Contents,
+    broken_ties: list[str],
 ) -> set[str]:
     """Give the model's tensors their dtypes and ties. Return the modules that stay in float32."""
     may_fuse = settings.fuse and request.device.type != "cpu" and request.own_attention is None
     fuses_norms = may_fuse and find_family(text_decoder(model)) is not None
     float32_paths = stock_rules.keep_in_float32(model, settings.dtype, fuses_norms=fuses_norms)
-    stock_rules.tie_weights(model, contents.source, contents.dense_names, contents.present_names)
+    stock_rules.tie_weights(model, broken_ties)
     if contents.source is not None:
         stock_rules.compute_optional_tensors(model, contents.present_names, request.device)
     return float32_paths

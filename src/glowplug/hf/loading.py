@@ -173,7 +173,8 @@ def load(
             skeleton = build_skeleton(folder, model_config, dtype)
             plan_split(skeleton, shapes, quantization, request.settings(dtype))
 
-    with ExitStack() as stack:
+    # `reporting` covers what transformers does between the steps that the ranks take together.
+    with ranks.reporting(), ExitStack() as stack:
         with ranks.together():
             build = stack.enter_context(head_start(request, dtype))
             # The skeleton comes first, so that a bad config is refused before any download.

@@ -219,8 +219,12 @@ def find_shape(shapes: ModelShapes, path: str, op: str) -> Shape | None:
 
     candidates = [shape for shape in block_shapes if shape.op == op]
     if op == "gemm":
-        # A block has several GEMMs. Each one's name is the end of its module's path.
-        candidates = [shape for shape in candidates if f".{path}".endswith(f".{shape.name}")]
+        # A block has several GEMMs. Nearly every one's name is the end of its module's path.
+        candidates = [
+            shape
+            for shape in candidates
+            if f".{path}".endswith(f".{shape.name}") or path in shape.paths
+        ]
     return max(candidates, key=lambda shape: len(shape.name), default=None)
 
 

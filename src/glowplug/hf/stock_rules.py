@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from glowplug._util.integers import ceil_div
 from glowplug.checkpoints.sources import SOURCE_FLOATS, Source
 from glowplug.layers import Linear
 from glowplug.layers.base import Layer
+from glowplug.parallel.shards import Shard
 
 # A bias that only chooses among experts. Its entries differ by less than bfloat16 can tell, and
 # not every model lists it among the tensors to keep in float32.
@@ -41,25 +43,46 @@ def keep_in_float32(model: Any, dtype: torch.dtype, *, fuses_norms: bool) -> set
     return paths
 
 
-def tie_weights(
-    model: Any, source: Source | None, stored_names: Mapping[str, str], present: set[str]
-) -> None:
-    """Tie the meta tensors that the model declares tied, unless the checkpoint has them differ.
+def find_broken_ties(
+    model: Any,
+    source: Source | None,
+    stored_names: Mapping[str, str],
+    present: set[str],
+    shard: Shard,
+) -> list[str]:
+    """Return the tensors that the model declares tied, and that the checkpoint has differ.
 
     Args:
         model: The model, without weights.
         source: The checkpoint, if there is one.
         stored_names: For each of the model's dense tensors that `source` has, its name there.
         present: The model's names for all that `source` has, dense or quantized.
+        shard: Which share of the values to compare. Other ranks compare the others.
     """
-    for name, origin in list(model.all_tied_weights_keys.items()):
+    broken = []
+    for name, origin in model.all_tied_weights_keys.items():
         if source is not None and name in stored_names and origin in stored_names:
             first, second = source.read([stored_names[name], stored_names[origin]]).values()
-            if first.shape != second.shape or not torch.equal(first, second.to(first.dtype)):
-                del model.all_tied_weights_keys[name]
+            if not _have_equal_share(first, second, shard):
+                broken.append(name)
         elif name in present and origin in present:
             # One of them is quantized, and so has values of its own.
-            del model.all_tied_weights_keys[name]
+            broken.append(name)
+    return broken
+
+
+def _have_equal_share(first: Tensor, second: Tensor, shard: Shard) -> bool:
+    if first.shape != second.shape:
+        return False
+    size = ceil_div(first.numel(), shard.count)
+    own = slice(shard.index * size, (shard.index + 1) * size)
+    return torch.equal(first.flatten()[own], second.flatten()[own].to(first.dtype))
+
+
+def tie_weights(model: Any, broken_ties: Iterable[str]) -> None:
+    """Tie the meta tensors that the model declares tied, other than `broken_ties`."""
+    for name in broken_ties:
+        model.all_tied_weights_keys.pop(name, None)
     model.tie_weights(recompute_mapping=False)
 
 

@@ -7,6 +7,7 @@ A multimodal model wraps its decoder. The decoder's config is then a table withi
 import re
 from collections import ChainMap
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from glowplug.models.families import FAMILIES, Family
 from glowplug.models.layer_formats import with_formats
 from glowplug.models.module_paths import add_module_paths
 from glowplug.models.roles import HEAD
-from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Settings, Shape
+from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Shape
 from glowplug.ops.block import BlockFeatures
 
 _TEXT_CONFIG_KEYS = ("text_config", "llm_config", "language_config")
@@ -91,7 +92,7 @@ def read_config(name: str, config: Mapping[str, Any], quantization: Quantization
     if quantization.cache_refusal:
         model.unsupported["kv_cache"] = quantization.cache_refusal
     if quantization.fp8_cache:
-        model.settings = Settings(kv_dtype=torch.float8_e4m3fn)
+        model.settings = replace(model.settings, kv_dtype=torch.float8_e4m3fn)
     return model
 
 

@@ -57,9 +57,10 @@ def read_profile(path: Path) -> ModelShapes:
         has_features = any(block.features is not None for block in profile.blocks)
         if profile.version == 1 and (has_features or profile.tied_head is not None):
             raise ValueError(f"{'features' if has_features else 'tied_head'} needs version = 2")
+        settings = _construct(Settings, "settings", profile.settings)
         model = ModelShapes(
             name=path.stem,
-            settings=_construct(Settings, "settings", profile.settings),
+            settings=replace(settings, expert_parallel=profile.settings.get("expert_parallel")),
             limits=_construct(Limits, "limits", profile.limits),
             source=str(path),
             tied_head=bool(profile.tied_head),

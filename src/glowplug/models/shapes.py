@@ -53,6 +53,7 @@ class Settings:
         tp: The number of ranks that the model is split over. Specs are those of one rank.
         expert_parallel: Each of the `tp` ranks holds some experts whole, not a slice of each.
             None does that only where a slice would be uneven, or would cut a block of scales.
+            It is what a config or a profile gets if nothing is said.
         fuse: Run each decoder block whose features are known as a few fused kernels.
         quantize_head: The format to give the head, which `quantize` leaves alone.
         pdl: Whether a decode step uses programmatic dependent launch: "on" or True, "off" or
@@ -75,7 +76,7 @@ class Settings:
     fuse_projections: bool = False
     quantize: str | None = None
     tp: int = 1
-    expert_parallel: bool | None = None
+    expert_parallel: bool | None = False
     fuse: bool = True
     quantize_head: str | None = None
     pdl: str = "auto"
@@ -166,7 +167,7 @@ class ModelShapes:
     name: str
     blocks: list[tuple[int, list[Shape]]] = field(default_factory=list)
     unsupported: dict[str, str] = field(default_factory=dict)
-    settings: Settings = field(default_factory=Settings)
+    settings: Settings = field(default_factory=lambda: Settings(expert_parallel=None))
     limits: Limits = field(default_factory=Limits)
     source: str = ""
     features: list[BlockFeatures | str] = field(default_factory=list)

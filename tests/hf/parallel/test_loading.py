@@ -1,17 +1,19 @@
 """`load(group=)` on real ranks gives what one rank gives, or raises on all."""
 
 import copy
+import json
 import pickle
 import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import glowplug as gp
 from glowplug.errors import UnsupportedWarning
 from glowplug.parallel.exchange import exchange_of
-from tests.hf.exports import small_model, stock_load
+from tests.hf.exports import small_model, stock_load, write
 from tests.hf.parallel.support import IDS, bytes_of, check_outputs, load, outputs_of, saved
 from tests.hf.support import CHECKPOINTS, error, tiny
 from tests.parallel.support import fake_group, on_ranks
@@ -60,10 +62,18 @@ def test_four_ranks_match_one_with_copies_of_kv_heads(tmp_path):
     cases = [
         (saved(tmp_path / "dense", "llama", vocab_size=90, mlp_bias=True), {}),
         (saved(tmp_path / "joined", "phi3"), {}),
+        (saved(tmp_path / "norm over all heads", "olmo2"), {}),
         (moe, {}),
         (moe, {"expert_parallel": True}),
     ]
     check_against_one_rank(4, cases)
+
+
+def with_stored_head(tied, folder):
+    tensors = load_file(tied / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1] += 1
+    return write(folder, tensors, json.loads((tied / "config.json").read_text()))
 
 
 @pytest.mark.slow
@@ -74,7 +84,7 @@ def test_what_stays_transformers_own_is_split_too(tmp_path):
         (llama, {"ignore": ["*.self_attn", "*.down_proj"]}),
         (llama, {"quantize_head": "fp8_channel", "activations": "a16"}),
         (saved(tmp_path / "moe", "gpt_oss"), {"ignore": ["*.experts", "*.self_attn"]}),
-        (saved(tmp_path / "norm over all heads", "olmo2"), {}),
+        (with_stored_head(llama, tmp_path / "head that differs in one rank's rows"), {}),
         (saved(tmp_path / "norm for each head", "cohere", use_qk_norm=True), {}),
         (saved(tmp_path / "scaled and capped", "gemma2", final_logit_softcapping=0.5), {}),
         (saved(tmp_path / "only a tp_plan", "starcoder2"), {}),
@@ -111,11 +121,17 @@ def fail_on_one_rank(group, good, other_config, other_weights, corrupt):
             if is_odd:
                 patch.setattr(f"glowplug.hf.filling.{step}", run_out)
             check(RuntimeError, "no memory" if is_odd else "rank 1: .*no memory")
-    return load(good, group)(IDS).logits
+    logits = load(good, group)(IDS).logits
+
+    with pytest.MonkeyPatch.context() as patch:
+        if is_odd:
+            patch.setattr("glowplug.hf.loading._from_pretrained", run_out)
+        check(RuntimeError, "no memory" if is_odd else "rank 1.*no memory")
+    return logits
 
 
 @pytest.mark.slow
-def test_a_rank_that_differs_or_fails_raises_on_all_and_leaves_the_group_usable(tmp_path):
+def test_a_rank_that_differs_or_fails_raises_on_all(tmp_path):
     good = saved(tmp_path / "good", "llama")
     other_config = saved(tmp_path / "config", "llama", rms_norm_eps=0.1)
     corrupt = shutil.copytree(good, tmp_path / "corrupt")

@@ -1,6 +1,7 @@
 """A sweep of transformers' model types on two ranks: each matches stock, or is refused."""
 
 import warnings
+from dataclasses import fields
 
 import pytest
 import torch
@@ -15,16 +16,19 @@ from tests.parallel.support import on_ranks
 pytestmark = pytest.mark.full
 
 _CAUSAL, _MULTIMODAL = "AutoModelForCausalLM", "AutoModelForImageTextToText"
-# The others are those that `load` does not build, such as classifiers.
 SWEPT = {name: auto for auto, name in reversed(CASES) if auto in (_CAUSAL, _MULTIMODAL)}
 SWEPT |= {name: _CAUSAL for name in FAMILIES if name not in SWEPT}
 SWEPT |= {
     "qwen2_vl": _MULTIMODAL,
-    "t5": "AutoModelForSeq2SeqLM",
     "t5gemma": "AutoModelForSeq2SeqLM",
 }
-# Their plans name no layers to split.
-REFUSED = []
+
+
+def one_kv_head(model_type):
+    """Both ranks then hold a copy of it. Latent attention has one for each head."""
+    names = {field.name for field in fields(transformers.CONFIG_MAPPING[model_type])}
+    can_have_one = "num_key_value_heads" in names and "kv_lora_rank" not in names
+    return {"num_key_value_heads": 1} if can_have_one else {}
 
 
 def outputs_of(model):
@@ -45,7 +49,7 @@ def run_or_refuse(group, folder):
 def test_it_matches_stock_or_is_refused(model_type, tmp_path):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    small_model(model_type, SWEPT[model_type]).save_pretrained(tmp_path)
+    small_model(model_type, SWEPT[model_type], **one_kv_head(model_type)).save_pretrained(tmp_path)
     for result in on_ranks(2, run_or_refuse, tmp_path):
         if isinstance(result, str):
             assert "its tp_plan has no rowwise linear layer" in result
