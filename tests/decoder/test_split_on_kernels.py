@@ -8,6 +8,7 @@ import torch
 
 import glowplug as gp
 from glowplug.decoder import Residual
+from glowplug.jit.runtime import runtime_for
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.thresholds import Thresholds, set_thresholds
 from tests.decoder.split_support import split_block
@@ -41,11 +42,11 @@ def run_split(design, blocks, norm, sequences, steps, exchange, thresholds):
     with recorded_collectives(exchange) as started:
         results = torch.cat(run_in_steps(own, blocks, norm, sequences, steps))
     assert all(torch.equal(results, other) for other in exchange.all_gather(results))
-    # Ranks compare their layouts as lists of tensors, and only once.
-    return results, Counter(name for name, sent in started if not is_json(name, sent))
+    return results, Counter(name for name, sent in started if not is_json(sent))
 
 
-def is_json(name, sent):
+def is_json(sent):
+    """Whether this is a text, or its length. Ranks compare their layouts in that way, once."""
     return sent.dtype == torch.int64 or bytes(sent.flatten()[:2].view(torch.uint8)) == b'"['
 
 
@@ -59,15 +60,32 @@ def expected_collectives(design, num_blocks, size, thresholds):
     return Counter(all_gather=whole + 1, reduce_scatter=whole, all_to_all=steps)
 
 
+def record_launches():
+    """Return a list that gets the name of each kernel that this rank launches from now on."""
+    names, runtime = [], runtime_for(torch.device("cpu"))
+    launch = runtime.launch
+
+    def record(binary, *arguments):
+        names.append(binary.kernel.name)
+        launch(binary, *arguments)
+
+    runtime.launch = record
+    return names
+
+
 def match_the_oracle(group, design, num_blocks, steps, options):
-    interpret()
+    interpret(sm_count=32)
     exchange = Exchange.of(group)
     wholes = [make_block(design, "triton") for _ in range(num_blocks)]
     blocks = [split_block(block, exchange, **options) for block in wholes]
     norm, sequences = random_norm(design.hidden, design), random_sequences(design, steps)
     expected = torch.cat([oracle(design, wholes, norm, x) for x in sequences])
+    launched = record_launches()
     for thresholds in WAYS:
+        launched.clear()
         results, counts = run_split(design, blocks, norm, sequences, steps, exchange, thresholds)
+        if design.width > 1024 or (design.hidden > 1024 and thresholds is ASYNC_TP):
+            assert "sum_splits" in launched
         assert_rows_close(results, expected, 3e-2)
         per_step = expected_collectives(design, num_blocks, exchange.size, thresholds)
         assert counts == sum([per_step] * len(steps), Counter())
@@ -77,14 +95,15 @@ FOUR_HEADS = {"heads": 4, "kv_heads": 4}
 # Token counts that do and do not divide, and fewer than the ranks.
 STEPS = [(4, 1), (3, 1), (1, 0)]
 CASES = {
-    "llama": (2, LLAMA, 2, [(3,), (1,)], {}),
+    "llama": (2, LLAMA, 1, [(3,), (1,)], {}),
+    "split-K": (2, replace(LLAMA, format="bf16", hidden=64, width=1536), 1, [(3,)], {}),
+    "split-K of qkv": (2, replace(LLAMA, hidden=2048), 1, [(3,)], {}),
     "experts by width": (2, MOE, 1, [(3,)], {}),
     "experts by expert": (2, MOE, 2, STEPS, {"by_expert": True}),
     "experts on 4": (4, replace(MOE, format="mxfp4", **FOUR_HEADS), 1, STEPS, {}),
     "post-norms": (2, DESIGNS["gemma3"], 2, STEPS, {}),
     "joined layers": (2, DESIGNS["phi3"], 2, STEPS, {}),
     "biases and a scale": (2, replace(DESIGNS["granite"], width=208), 2, STEPS, {}),
-    "split-K": (2, replace(LLAMA, hidden=512, width=2048), 2, STEPS, {}),
     "3 ranks": (3, replace(LLAMA, heads=6, kv_heads=3, width=384), 1, STEPS, {}),
     "4 ranks": (4, replace(LLAMA, **FOUR_HEADS), 2, STEPS, {}),
 }
@@ -95,7 +114,7 @@ def slow_or_full(names, slow):
     return [pytest.param(name, marks=marks[name in slow]) for name in names]
 
 
-@pytest.mark.parametrize("name", slow_or_full(CASES, slow=("llama", "experts by width")))
+@pytest.mark.parametrize("name", slow_or_full(CASES, slow=("llama", "split-K", "experts by width")))
 def test_every_way_to_communicate_matches_the_oracle(name):
     size, *case = CASES[name]
     on_ranks(size, match_the_oracle, *case)

@@ -57,6 +57,39 @@ def run_twice(block, tokens, num_seqs):
 )
 def test_at_small_and_large_limits(model, quantize, target, sm_count, launched):
     spec = read_model(model, quantize=quantize).blocks[0].spec
+    check_limits(spec, target, sm_count, launched)
+
+
+@pytest.mark.parametrize(
+    "thresholds", [{}, {"SEQUENCE_PARALLEL": "1"}, {"SEQUENCE_PARALLEL": "1", "ASYNC_TP": "1"}]
+)
+@pytest.mark.parametrize(
+    ("model", "settings", "target"),
+    [
+        pytest.param("llama-3.1-70b-fp8", {"tp": 4}, "sm120", marks=pytest.mark.slow),
+        pytest.param("qwen3-30b-a3b-fp8", {"tp": 4}, "sm90", marks=pytest.mark.slow),
+        pytest.param("qwen3-32b-fp8", {"tp": 8}, "sm90", marks=pytest.mark.full),
+        pytest.param("qwen3-30b-a3b-nvfp4", {"tp": 2}, "sm100", marks=pytest.mark.full),
+        pytest.param("gemma-2-9b", {"tp": 2, "quantize": "nvfp4"}, "sm121", marks=pytest.mark.full),
+        pytest.param(
+            "llama-3.1-8b",
+            {"tp": 4, "quantize": "mxfp8", "batch_invariant": True},
+            "sm120",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_a_split_block_at_any_thresholds(
+    model, settings, target, thresholds, launched, monkeypatch
+):
+    for kind, tokens in thresholds.items():
+        monkeypatch.setenv(f"GLOWPLUG_{kind}_TOKENS", tokens)
+    spec = read_model(model, **settings).blocks[0].spec
+    assert spec.attention_ranks == spec.mlp_ranks == settings["tp"]
+    check_limits(spec, target, 84, launched)
+
+
+def check_limits(spec, target, sm_count, launched):
     for tokens in MAX_TOKENS:
         report = gp.warm_up(spec, target=target, max_tokens=tokens, dry_run=True)
         with gp.offline(replace(gp.Target.parse(target), sm_count=sm_count)):

@@ -16,7 +16,7 @@ from triton.runtime import driver
 
 import glowplug as gp
 from glowplug.jit import compiler, runtime
-from glowplug.jit.dependent import dependent_launches, launch_mode
+from glowplug.jit.dependent import dependent_launches, end_chain_at_collective, launch_mode
 from glowplug.jit.isolation import load_with_host_code
 from glowplug.warmup import api
 from tests.jit.dependent_kernels import run_scale, scale_binary
@@ -59,6 +59,11 @@ def check_dependent_launch(gpu, attributes):
             run_scale(gpu, scale_binary(pdl=waits), x, x)
         assert attributes.pop() == ({DEPENDENT_LAUNCH: 1} if waits and enabled else {})
         assert launch_mode.dependent_count - count_before == (waits and enabled)
+    with dependent_launches(True):
+        end_chain_at_collective()
+        for expected in {}, {DEPENDENT_LAUNCH: 1}:
+            run_scale(gpu, scale_binary(pdl=True), x, x)
+            assert attributes.pop() == expected
 
 
 def main():

@@ -24,16 +24,17 @@ DIED = "died"
 _HANG_SECONDS = 600
 
 
-def on_ranks(size, function, *arguments, timeout=120, may_die=()):
+def on_ranks(size, function, *arguments, timeout=120, may_die=(), backend="gloo"):
     """Call `function(group, *arguments)` on each of `size` ranks, and return their results.
 
     An exception on a rank fails the test, with that rank's traceback. A result may hold tensors.
 
     timeout: the group's, in seconds.
     may_die: the ranks that may end without a result. Theirs is then `DIED`.
+    backend: with "nccl", each rank takes the GPU of its number.
     """
     with tempfile.TemporaryDirectory() as folder:
-        options = dict(os.environ), Path(folder), size, timeout, function, arguments
+        options = dict(os.environ), Path(folder), size, timeout, backend, function, arguments
         processes = [CONTEXT.Process(target=_main, args=(rank, *options)) for rank in range(size)]
         for process in processes:
             process.start()
@@ -60,7 +61,7 @@ def _results(processes, folder, may_die):
     return results
 
 
-def _main(rank, environment, folder, size, timeout, function, arguments):
+def _main(rank, environment, folder, size, timeout, backend, function, arguments):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -68,18 +69,20 @@ def _main(rank, environment, folder, size, timeout, function, arguments):
         # The group is made second, so that a short timeout need not cover the start.
         dist.init_process_group("gloo", f"file://{folder}/store", world_size=size, rank=rank)
         dist.barrier()
-        group = dist.new_group(timeout=timedelta(seconds=timeout))
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
+        group = dist.new_group(timeout=timedelta(seconds=timeout), backend=backend)
         dist.barrier()
         torch.save(function(group, *arguments), folder / f"result-{rank}")
     except BaseException:
         (folder / f"error-{rank}").write_text(traceback.format_exc())
 
 
-def interpret(target="sm120"):
+def interpret(target="sm120", sm_count=8):
     """On a rank of a `kernel` test: run kernels as the fixture `device` does in the interpreter."""
     from glowplug.testing import use_interpreter
 
-    use_interpreter(replace(gp.Target.parse(target), sm_count=8))
+    use_interpreter(replace(gp.Target.parse(target), sm_count=sm_count))
 
 
 @contextmanager

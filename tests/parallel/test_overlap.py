@@ -12,15 +12,11 @@ from glowplug.parallel.ranks import RankGroup
 from glowplug.parallel.symmetric_memory import are_all_peers
 from glowplug.parallel.thresholds import Thresholds, set_thresholds, thresholds_of
 from glowplug.parallel.tokens import TokenSplit, sum_of_parts
+from tests.parallel.overlap_support import WIDTH, check_pipelines, term_of
 from tests.parallel.support import on_ranks, recorded_collectives
 
-WIDTH = 8
 CPU = torch.device("cpu")
 SEQUENCE_PARALLEL, ASYNC_TP = "GLOWPLUG_SEQUENCE_PARALLEL_TOKENS", "GLOWPLUG_ASYNC_TP_TOKENS"
-
-
-def term_of(rank, tokens):
-    return torch.randn(tokens, WIDTH, generator=torch.Generator().manual_seed(rank))
 
 
 def check_reduce_scatter(exchange, tokens):
@@ -101,6 +97,48 @@ def check_all(group):
 @pytest.mark.slow
 def test_chunks_match_one_process_and_overlap_their_transfers():
     on_ranks(3, check_all)
+
+
+class SharedFiles:
+    """Stands for the workspace of symmetric memory: a file for each rank, which all of them map."""
+
+    def __init__(self, group, folder):
+        self.group, self.rank, self.world_size = group, group.rank(), group.size()
+        self.buffers = [
+            torch.from_file(str(folder / str(rank)), shared=True, size=4096, dtype=torch.uint8)
+            for rank in range(self.world_size)
+        ]
+        self.barriers = 0
+
+    def get_buffer(self, rank, shape, dtype, storage_offset=0):
+        return self.buffers[rank].view(dtype)[storage_offset:][: shape.numel()].view(shape)
+
+    def barrier(self, channel):
+        self.barriers += 1
+        torch.distributed.barrier(self.group)
+
+
+def run_torchs_pipelines(group, folder):
+    library = "torch.distributed._symmetric_memory"
+    exchange, workspace = Exchange.of(group), SharedFiles(group, folder)
+    with (
+        patch("glowplug.parallel.symmetric_memory.is_usable", return_value=True),
+        patch(f"{library}.get_symm_mem_workspace", return_value=workspace),
+        patch(f"{library}._get_backend_stream"),
+        patch("torch.accelerator.current_stream"),
+        patch("torch.cuda.current_stream"),
+        patch("torch.cuda.device"),
+        patch("torch.cuda._sleep"),
+    ):
+        check_pipelines(exchange, CPU)
+    assert workspace.barriers
+
+
+@pytest.mark.slow
+def test_torchs_pipelines_for_symmetric_memory_give_the_same(tmp_path):
+    for rank in range(3):
+        (tmp_path / str(rank)).write_bytes(bytes(4096))
+    on_ranks(3, run_torchs_pipelines, tmp_path)
 
 
 def test_thresholds_come_from_the_environment(monkeypatch):

@@ -101,6 +101,11 @@ class KeySplitter:
             lse = partial.new_empty((rows,))
         return Splits(partial, lse, seq_lens, starts, decode_rows, window, splits, short_splits)
 
+    def splits_only_a_share(self, num_seqs: int, ranks: int) -> bool:
+        """Whether this batch leaves room for splits only since other ranks have the other heads."""
+        programs = num_seqs * self._spec.num_kv_heads
+        return self._wanted_programs // (programs * ranks) < 2 <= self._wanted_programs // programs
+
     def scratch_bytes(self, decode_rows: int) -> int:
         # Splitting never makes more programs than are wanted, and each writes its rows once.
         rows = self._wanted_programs * decode_rows

@@ -17,6 +17,9 @@ from glowplug.hf.graph_scope import EXTRA_OUTPUTS
 from glowplug.hf.invariance import invariant_torch_ops
 from glowplug.hf.report import BlockStates
 from glowplug.hf.step import Step
+from glowplug.jit.runtime import runtime_for
+from glowplug.parallel.exchange import Exchange, exchange_of
+from glowplug.parallel.thresholds import can_ask_other_ranks, thresholds_of
 
 _INPUTS = ("input_ids", "inputs_embeds", "position_ids")
 
@@ -45,6 +48,8 @@ class FusedDecoder:
         self._features = tuple(features)
         self._states = states
         self._survey: Survey | None = None
+        # That of a split model. It is found along with the survey.
+        self._exchange: Exchange | None = None
         parameters = inspect.signature(type(decoder).forward).parameters
         self._cache_name = next(name for name in CACHE_ARGUMENTS if name in parameters)
         states.follow(self.why_unfused)
@@ -59,6 +64,7 @@ class FusedDecoder:
         survey = self._survey
         if survey is None or survey.is_stale():
             survey = self._survey = Survey(self._decoder_ref(), self._family, self._features)
+            self._exchange = exchange_of(self._decoder_ref())
         return survey
 
     def release_replaced_modules(self) -> None:
@@ -76,12 +82,16 @@ class FusedDecoder:
     def try_step(self, step: Step, arguments: Mapping[str, Any]) -> Any:
         """Return the decoder's output, or None if this step needs transformers' own `forward`."""
         decoder: Any = self._decoder_ref()
-        if len(step.slots) == 0 or not _are_ordinary(arguments, decoder.config):
+        if len(step.slots) == 0:
             return None
         survey = self._current_survey()
-        if torch.is_grad_enabled() and any(each.requires_grad for each in survey.parameters):
+        needs_gradient = torch.is_grad_enabled() and any(
+            each.requires_grad for each in survey.parameters
+        )
+        can_fuse = not needs_gradient and _are_ordinary(arguments, decoder.config)
+        blocks = survey.blocks_for_step() if can_fuse else []
+        if self._exchange is not None and not _do_ranks_fuse_alike(self._exchange, blocks, step):
             return None
-        blocks = survey.blocks_for_step()
         if all(isinstance(block, str) for block in blocks):
             return None
 
@@ -135,6 +145,25 @@ class FusedDecoder:
             if survey.can_fuse_final_norm:
                 return stream.normalized(decoder.norm)
             return decoder.norm(stream.value())
+
+
+def _do_ranks_fuse_alike(
+    exchange: Exchange, blocks: Sequence[DecoderBlock | str], step: Step
+) -> bool:
+    """Whether all ranks' blocks make the same collectives, although only one may have a hook.
+
+    A fused block and an unfused one differ in those only under sequence parallelism. So only such
+    a step, which is long, waits for the other ranks' answers.
+    """
+    device = step.slots.device
+    if runtime_for(device) is None or not can_ask_other_ranks(device):
+        return True
+    if not thresholds_of(exchange, device).splits_tokens(len(step.slots)):
+        return True
+    fused = [index for index, block in enumerate(blocks) if not isinstance(block, str)]
+    # None takes one collective, and not two.
+    own = None if blocks and len(fused) == len(blocks) else fused
+    return all(other == own for other in exchange.ranks.gather(own))
 
 
 def _are_ordinary(arguments: Mapping[str, Any], config: Any) -> bool:

@@ -110,6 +110,15 @@ class BlockAttention:
         is_decode = batch.max_query_len == 1 or tokens == 1
         return is_decode and self._rope_attention is not None and self._is_tritons(batch, tokens)
 
+    def may_add_merge(self, batch: Batch, tokens: int, ranks: int) -> bool:
+        """Whether a rank's share of the heads may launch a merge that all heads would not."""
+        if self._triton is None or self._plan.batch_invariant:
+            return False
+        # A merge that quantizes takes the place of the quantizer's launch.
+        if self._reader.activations_at(tokens) in self._merges:
+            return False
+        return self._triton.splitter.splits_only_a_share(batch.seq_lens.shape[0], ranks)
+
     def _is_tritons(self, batch: Batch, tokens: int) -> bool:
         if self._always_triton or self._triton is None:
             return self._always_triton

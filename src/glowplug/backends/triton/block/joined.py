@@ -4,6 +4,7 @@ from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -136,6 +137,13 @@ class SingleProduct(_TritonProduct):
 
     def binaries(self, limits: Limits) -> list[Binary]:
         return []
+
+    @cached_property
+    def without_split_k(self) -> "SingleProduct":
+        """The same product on the same binaries, whose result is always one part."""
+        product = SingleProduct(self._plan, self.runtime)
+        product._configs = [replace(config, max_splits=1) for config in self._configs]
+        return product
 
     def run(
         self, buffers: Sequence[Buffers], operands: Sequence[Operand], into: Tensor | None = None

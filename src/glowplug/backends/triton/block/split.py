@@ -23,6 +23,7 @@ from glowplug.backends.block import LayerPlans, SplitBlockPlan
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.block.base import Reader
 from glowplug.backends.triton.block.experts import BlockExperts
+from glowplug.backends.triton.block.joined import SingleProduct
 from glowplug.backends.triton.block.mlp import DenseMlp
 from glowplug.backends.triton.block.plan import NormBefore, TritonBlock
 from glowplug.backends.triton.block.product import Product
@@ -147,7 +148,8 @@ class SplitTritonBlock(TritonBlock, SplitBlockPlan):
         hidden, projected, late_norm = self._project(tensors, residual, batch)
         attended = self._attend(tensors, projected, k_cache, v_cache, batch, rotation, late_norm)
         if spec.attention_ranks > 1:
-            parts = _all_reduce(exchange, self._output.run_summed([tensors.output], [attended]))
+            output = self._output_after_attention(batch, hidden.shape[0])
+            parts = _all_reduce(exchange, output.run_summed([tensors.output], [attended]))
         else:
             (parts,) = self._output.run([tensors.output], [attended])
         residual = Residual(hidden, Branch(parts, tensors.attention_post_norm, scale))
@@ -155,6 +157,14 @@ class SplitTritonBlock(TritonBlock, SplitBlockPlan):
         if spec.mlp_ranks > 1:
             parts = _all_reduce(exchange, parts[0])
         return Residual(hidden, Branch(parts, tensors.mlp_post_norm, scale))
+
+    def _output_after_attention(self, batch: Batch, tokens: int) -> Product:
+        """Splitting a block may add two launches. If the merge of keys takes one, K stays whole."""
+        output = self._output.at(tokens)
+        adds_merge = self._attention.may_add_merge(batch, tokens, self.spec.attention_ranks)
+        if adds_merge and isinstance(output, SingleProduct):
+            return output.without_split_k
+        return output
 
     def run_sequence_parallel(
         self,
