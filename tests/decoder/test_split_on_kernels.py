@@ -22,10 +22,10 @@ from tests.decoder.support import (
     random_sequences,
     run_in_steps,
 )
-from tests.parallel.support import interpret, on_ranks, recorded_collectives
+from tests.parallel.support import interpret, needs_interpreter, on_ranks, recorded_collectives
 from tests.support import assert_rows_close
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, needs_interpreter]
 
 LLAMA = DESIGNS["llama"]
 MOE = replace(DESIGNS["qwen3-moe"], width=256)

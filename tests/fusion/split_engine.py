@@ -128,7 +128,15 @@ class Block(nn.Module):
 class Llama(nn.Module):
     """From `[1, tokens]` ids of one sequence to its normalized last hidden state."""
 
-    def __init__(self, exchange, layers=2, recipe="fp8_block/quantized", mlp=Mlp, backend="auto", hidden_states=False):
+    def __init__(
+        self,
+        exchange,
+        layers=2,
+        recipe="fp8_block/quantized",
+        mlp=Mlp,
+        backend="auto",
+        hidden_states=False,
+    ):
         super().__init__()
         self.embedding = Embedding(exchange)
         self.layers = nn.ModuleList(Block(exchange, recipe, mlp, backend) for _ in range(layers))

@@ -44,6 +44,7 @@ VALUES_TESTS = StageTests(
         "tests/backends/vendor/test_in_models.py",
         "tests/backends/vendor/test_values.py",
         "tests/**/test_on_kernels.py",
+        "tests/**/test_split_on_kernels.py",
         "tests/bench/test_block_check.py",
         "tests/decoder/test_as_a_module.py",
         "tests/extend/test_kernels.py",

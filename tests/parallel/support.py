@@ -14,12 +14,17 @@ from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import glowplug as gp
 from tests.cache.starts import CONTEXT
+from tests.support import INTERPRETING
 
+needs_interpreter = pytest.mark.skipif(
+    not INTERPRETING, reason="its ranks run kernels on the CPU, which needs TRITON_INTERPRET=1"
+)
 DIED = "died"
 _HANG_SECONDS = 600
 

@@ -12,10 +12,10 @@ from glowplug.ops import GemmSpec
 from glowplug.ops.block import Norm, Residual
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.tokens import TokenSplit
-from tests.parallel.support import interpret, on_ranks
+from tests.parallel.support import interpret, needs_interpreter, on_ranks
 from tests.support import BF16, uneven
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, needs_interpreter]
 
 K = 256
 # The format, the keywords of `quantizer`, and how many layers store an input scale.

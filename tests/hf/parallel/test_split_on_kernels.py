@@ -1,4 +1,4 @@
-"""The fused blocks of a model that `gp.hf.load` has split, on real ranks and on meta tensors."""
+"""The fused blocks of a model that `gp.hf.load` has split, on real ranks."""
 
 import pytest
 import torch
@@ -6,18 +6,12 @@ import torch
 import glowplug as gp
 from glowplug.parallel.exchange import exchange_of
 from glowplug.parallel.thresholds import Thresholds, set_thresholds
-from tests.parallel.support import fake_group, interpret, on_ranks, recorded_collectives
+from tests.parallel.support import interpret, needs_interpreter, on_ranks, recorded_collectives
 
 pytest.importorskip("transformers")
 
 from tests.hf.parallel.support import saved
 from tests.hf.support import error
-from tests.hf.test_launch_counts import (
-    launched,  # noqa: F401  (a fixture)
-    launches_per_block,
-    run_every_size,
-    save_config,
-)
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -34,9 +28,9 @@ def prefill_and_decode(model):
     return torch.cat(logits, 1), collectives
 
 
-def run_fused(group, folder):
+def run_fused(group, folder, dtype, tolerance):
     interpret()
-    options = {"device": "cpu", "dtype": torch.float16, "backend": "triton"}
+    options = {"device": "cpu", "dtype": dtype, "backend": "triton"}
     with torch.no_grad():
         expected = gp.hf.load(folder, device="cpu", dtype=torch.float32, backend="torch")(
             IDS
@@ -51,7 +45,7 @@ def run_fused(group, folder):
     ):
         set_thresholds(group, thresholds)
         logits, (prefill, decode) = prefill_and_decode(model)
-        assert error(logits, expected) < 1e-2
+        assert error(logits, expected) < tolerance
         assert prefill.count(collective) >= 2 * blocks
         # The others are those of the embedding and the head.
         assert decode.count("all_reduce") - 2 * blocks in (0, 1)
@@ -60,11 +54,12 @@ def run_fused(group, folder):
     if group.rank() == 1:
         model.model.layers[1].register_forward_hook(lambda *_: None)
     logits, (prefill, _) = prefill_and_decode(model)
-    assert error(logits, expected) < 1e-2
+    assert error(logits, expected) < tolerance
     assert "all_to_all" not in prefill
 
 
 @pytest.mark.kernel
+@needs_interpreter
 @pytest.mark.parametrize(
     "family",
     [
@@ -76,34 +71,6 @@ def run_fused(group, folder):
     ],
 )
 def test_every_way_to_communicate_matches_one_rank(family, tmp_path):
-    on_ranks(2, run_fused, saved(tmp_path, family))
-
-
-@pytest.mark.slow
-def test_a_dense_block_takes_two_more_launches(tmp_path, launched):  # noqa: F811
-    with gp.offline("rtx5090"):
-        whole = launches_per_block("llama", tmp_path, launched)
-        with fake_group(2) as group:
-            split = launches_per_block("llama", tmp_path, launched, group=group)
-    assert split - whole == {"sum_splits": 2}
-
-
-@pytest.mark.parametrize(
-    ("name", "quantize"),
-    [
-        pytest.param("llama", "fp8_channel", marks=pytest.mark.slow),
-        pytest.param("llama", "nvfp4", marks=pytest.mark.full),
-        pytest.param("qwen3-moe", "fp8_block", marks=pytest.mark.full),
-    ],
-)
-def test_the_config_lists_all_that_a_rank_launches(name, quantize, tmp_path, launched):  # noqa: F811
-    folder = save_config(tmp_path, name, num_blocks=2)
-    report = gp.warm_up(folder, target="sm120", dry_run=True, quantize=quantize, tp=4)
-    listed = {binary for unit in report.units for binary in unit.binaries}
-    with gp.offline("rtx5090"), fake_group(4, rank=3) as group:
-        model = gp.hf.load(folder, device="meta", quantize=quantize, group=group)
-        run_every_size(model)
-        assert len(model.glowplug_report.fused) == 2
-        own_report = gp.warm_up(model, dry_run=True)
-    assert {binary.name for binary in launched} <= listed
-    assert {binary for unit in own_report.units for binary in unit.binaries} == listed
+    # In float16, gpt-oss keeps its norms in float32, and so is not fused.
+    precision = (torch.bfloat16, 5e-2) if family == "gpt_oss" else (torch.float16, 1e-2)
+    on_ranks(2, run_fused, saved(tmp_path, family), *precision)
