@@ -165,7 +165,7 @@ def llama_inputs(tokens, device="cpu"):
     return [tensor.to(device) for tensor in inputs]
 
 
-def compile_on_rank(group, model, backend="eager", options=None, dynamic=True, **switches):
+def compile_on_rank(group, model, /, backend="eager", options=None, dynamic=True, **switches):
     """Return a new `Fusion` and the compiled model."""
     torch.compiler.reset()
     set_thresholds(group, THRESHOLDS)

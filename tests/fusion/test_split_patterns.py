@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import torch.distributed._functional_collectives as functional_collectives
 import torch.nn.functional as F
 from torch import nn
 
@@ -223,6 +224,30 @@ def test_collectives_keep_their_order_and_give_no_gradients():
     on_ranks(2, order_and_gradients)
 
 
+def own_engine(m, x):
+    total = x + functional_collectives.all_reduce(m.a(x), "sum", m.group)
+    return m.c(m.norm(total)), m.norm(functional_collectives.all_reduce(m.b(x), "max", m.group))
+
+
+def torchs_collectives(group):
+    model, x = Function(group, own_engine), uneven(3, 3, HIDDEN, dtype=BF16)
+    model.a.sum_over = model.b.sum_over = None
+    model.group = group
+    expected = [result + 0 for result in model(x)]
+    outcomes = []
+    for given in None, group:
+        fusion, compiled = compile_on_rank(group, model, "aot_eager", dynamic=False, group=given)
+        collectives = check_call(model.exchange, compiled, expected, [x])
+        outcomes.append((split_counts(fusion.report.counts), [name for name, _ in collectives]))
+    return outcomes
+
+
+@pytest.mark.slow
+def test_functional_sums_are_fused_if_the_group_is_given():
+    outcomes, _ = on_ranks(2, torchs_collectives)
+    assert outcomes == [((0, 0, 0), []), ((1, 1, 1), ["all_to_all"] * 2)]
+
+
 def ranks_that_differ(group):
     is_first, x = group.rank() == 0, uneven(9, HIDDEN, dtype=BF16)
     model = Function(group, plain)
@@ -236,7 +261,7 @@ def ranks_that_differ(group):
         compiled(x)
     mixed = Function(group, plain, "fp8_block/quantized" if is_first else "fp8_block/a16")
     _, compiled = compile_on_rank(group, mixed, rms_norm=False, dynamic=False)
-    with pytest.raises(Exception, match="form of input for reader 1.*sequence_parallel=False"):
+    with pytest.raises(Exception, match=r"form of input for reader 1.*sequence_parallel=False"):
         compiled(x)
     _, compiled = compile_on_rank(group, mixed, sequence_parallel=False, dynamic=False)
     check_call(mixed.exchange, compiled, mixed(x), [x])

@@ -25,9 +25,10 @@ from glowplug.fusion.rewrite import rewrite
 from glowplug.fusion.split.agreement import Agreement, keep_in_order
 from glowplug.fusion.split.all_reduce_norm import fuse_all_reduce_norm
 from glowplug.fusion.split.async_tp import fuse_async_tp
+from glowplug.fusion.split.functional import adopt_functional_all_reduces
 from glowplug.fusion.split.sequence_parallel import fuse_sequence_parallel
 from glowplug.layers import Linear
-from glowplug.parallel.exchange import exchange_of
+from glowplug.parallel.exchange import Exchange, exchange_of
 from glowplug.parallel.ranks import RankGroup
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,8 @@ class Fusion:
             tokens, between a reduce-scatter and an all-gather. It needs `all_reduce_norm`.
         async_tp: Above another threshold, run the products next to those collectives in chunks
             that overlap them. It needs `sequence_parallel`.
+        group: The process group, if the model sums over it with torch's functional all-reduce. A
+            model from `gp.hf.load` needs none.
         rotary_dim: How many values of a head RoPE rotates, if not all. Warmup cannot see that in
             the layers. A transformers model needs none, since its config tells.
         backend: The `torch.compile` back end for the rewritten graph, as a name or a callable.
@@ -77,6 +80,7 @@ class Fusion:
         all_reduce_norm: bool = True,
         sequence_parallel: bool = True,
         async_tp: bool = True,
+        group: Any = None,
         rotary_dim: int | None = None,
         backend: str | Callable[..., Any] = "inductor",
     ) -> None:
@@ -91,7 +95,8 @@ class Fusion:
             "sequence_parallel": sequence_parallel,
             "async_tp": async_tp,
         }
-        exchange = exchange_of(model)
+        self._given_exchange = None if group is None else Exchange.of(group)
+        exchange = self._given_exchange or exchange_of(model)
         ranks = RankGroup(None) if exchange is None else exchange.ranks
         with ranks.together():
             self._kinds = tuple(kind for kind, is_on in switches.items() if check_flag(kind, is_on))
@@ -169,6 +174,8 @@ class Fusion:
 
     def _fuse_sums(self, graph: Graph) -> list[tuple[Hashable, Match]]:
         """These kinds come last, since their op takes over those that the other kinds have made."""
+        if self._given_exchange is not None:
+            adopt_functional_all_reduces(graph, self._given_exchange)
         matches, sites = fuse_all_reduce_norm(graph, self._leading_layer)
         if "sequence_parallel" in self._kinds:
             split_matches, sites = fuse_sequence_parallel(sites)

@@ -1,7 +1,7 @@
 """The kinds of fusion that compute a `Linear`'s input from rows.
 
 A new one needs an entry here, a pattern and a kernel. The two kinds around `PagedAttention` are in
-`norm_rope.py` and `attention_quant.py`.
+`norm_rope.py` and `attention_quant.py`, and those for several ranks in `split/`.
 """
 
 from collections.abc import Callable

@@ -147,7 +147,7 @@ def produce_and_multiply(
         (kernel_layers if reads_operands(layer.plan) else other_layers).append(layer)
 
     results = {}
-    rows = next(iter(inputs.values()))
+    rows = next(tensor for name, tensor in inputs.items() if name not in PER_COLUMN_INPUTS)
     for launch in plan_launches(kind, kernel_layers, rows.shape[0]):
         for group, operand in zip(launch.groups, launch.run(inputs, options), strict=True):
             for index, plan, buffers in group:

@@ -42,7 +42,10 @@ def find_leading_layer(model: nn.Module) -> Linear | MoE | None:
 
 
 def summed_widths(model: nn.Module) -> tuple[int, ...]:
-    """Return how many values a token has in the results that the model sums over ranks."""
+    """Return how many values a token may have in the results that the model sums over ranks.
+
+    If no module says that it sums, any width counts that one layer gives and another takes.
+    """
     widths = set()
     for module in model.modules():
         if getattr(module, "sum_over", None) is None:
@@ -53,4 +56,8 @@ def summed_widths(model: nn.Module) -> tuple[int, ...]:
             widths.add(module.out_features)
         elif isinstance(module, nn.Embedding):
             widths.add(module.embedding_dim)
+    if not widths:
+        linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+        widths = {each.out_features for each in linears} & {each.in_features for each in linears}
+        widths |= {each.spec.hidden_size for each in model.modules() if isinstance(each, MoE)}
     return tuple(sorted(widths))

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glowplug.fusion.op import multiply_rows, produce_and_multiply, resolve_readers
+from glowplug.fusion.op import Reader, multiply_rows, produce_and_multiply, resolve_readers
 from glowplug.fusion.split.call import SumCall, parse_sum_key
 from glowplug.fusion.split.forms import runs_alike_in_chunks
 from glowplug.fusion.split.own_tokens import normalize_and_gather
 from glowplug.fusion.split.products import product_for
 from glowplug.fusion.split.rows import RMS_NORM, normalize
+from glowplug.jit.dependent import dependent_launches, end_chain_at_collective
 from glowplug.layers.custom_ops import resolve_key
 from glowplug.parallel.exchange import exchange_for, no_gradient
 from glowplug.parallel.overlap import produce_and_reduce_scatter
@@ -60,20 +61,16 @@ def run_all_reduce_norm(
         if not call.product:
             # An op must not change its inputs.
             term = term.clone(memory_format=torch.contiguous_format)
-        outputs = _on_all_tokens(call, {"x": exchange.all_reduce(term), **inputs}, readers)
+        inputs["x"] = exchange.all_reduce(term)
+        end_chain_at_collective()
+        outputs = _on_all_tokens(call, inputs, readers)
     else:
         split = TokenSplit(exchange, tokens)
         overlaps = call.overlaps and thresholds.overlaps(tokens)
-        own = _reduce_scatter(call, split, term_inputs, max_query_len, overlaps=overlaps)
-        if residual is not None:
-            rows = inputs["residual"]
-            inputs["residual"] = rows[: split.chunk] if call.residual_is_split else split.own(rows)
-        if call.splits_tokens:
-            inputs = {"x": own, **inputs}
-            outputs = normalize_and_gather(call, split, inputs, readers, overlaps=overlaps)
-        else:
-            total = split.all_gather(own.add_(inputs.pop("residual")))
-            outputs = _on_all_tokens(call, {"x": total, **inputs}, readers)
+        # Most kernels here follow a collective, and all are too long to gain from an early start.
+        with dependent_launches(False):
+            inputs["x"] = _reduce_scatter(call, split, term_inputs, max_query_len, overlaps)
+            outputs = _on_own_tokens(call, split, inputs, readers, overlaps)
 
     if readers:
         return [outputs[0].view(shape), *outputs[1:]]
@@ -106,7 +103,6 @@ def _reduce_scatter(
     split: TokenSplit,
     term_inputs: list[Tensor],
     max_query_len: int,
-    *,
     overlaps: bool,
 ) -> Tensor:
     """Return the sum over ranks for this rank's tokens, `[chunk, width]`."""
@@ -117,13 +113,31 @@ def _reduce_scatter(
         if runs_alike_in_chunks(plan, split.tokens, split.chunk):
             produce = product.in_chunks(term_inputs, max_query_len, split)
             spec: Any = plan.spec
-            return sum_of_parts(
-                produce_and_reduce_scatter(split, produce, spec.n, spec.dtype, like.device)
-            )
+            parts = produce_and_reduce_scatter(split, produce, spec.n, spec.dtype, like.device)
+            # This is one launch, which adds in float32.
+            return parts.sum(0, dtype=parts.dtype)
     return sum_of_parts(split.reduce_scatter(_whole_term(call, term_inputs, max_query_len)))
 
 
-def _on_all_tokens(call: SumCall, inputs: dict[str, Tensor], readers: list[Any]) -> list[Tensor]:
+def _on_own_tokens(
+    call: SumCall,
+    split: TokenSplit,
+    inputs: dict[str, Tensor],
+    readers: list[Reader],
+    overlaps: bool,
+) -> list[Tensor]:
+    """Do all that follows the reduce-scatter. "x" is its result, which may be overwritten."""
+    if "residual" in inputs:
+        rows = inputs["residual"]
+        inputs["residual"] = rows[: split.chunk] if call.residual_is_split else split.own(rows)
+    if call.splits_tokens:
+        return normalize_and_gather(call, split, inputs, readers, overlaps=overlaps)
+    # Something needs the sum for all tokens. To gather only that saves a collective.
+    inputs["x"] = split.all_gather(inputs["x"].add_(inputs.pop("residual")))
+    return _on_all_tokens(call, inputs, readers)
+
+
+def _on_all_tokens(call: SumCall, inputs: dict[str, Tensor], readers: list[Reader]) -> list[Tensor]:
     """Do all that follows the collective. "x" is its result, which may be overwritten."""
     if call.norm is None:
         total = inputs["x"]
