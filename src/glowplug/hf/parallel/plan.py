@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from glowplug._util.module_patterns import first_match
 from glowplug.checkpoints.schemes import Quantization
@@ -235,10 +235,13 @@ def _is_plain_embedding(module: nn.Module | None) -> bool:
     return type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
 
 
-def _other_sizes(module: nn.Module, layers: Mapping[str, Shape]) -> set[int]:
-    """Return the sizes of a module's tensors that belong to none of `layers`, and are no scalar."""
-    tensors = module.state_dict(keep_vars=True).items()
-    return {tensor.numel() for name, tensor in tensors if name.split(".")[0] not in layers} - {1}
+def _other_tensors(module: nn.Module, layers: Mapping[str, Shape]) -> dict[str, Tensor]:
+    """Return a module's tensors that belong to none of `layers`, and are no single number."""
+    return {
+        name: tensor
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if name.split(".")[0] not in layers and tensor.numel() > 1
+    }
 
 
 def _is_plain_mlp(module: nn.Module, layers: Mapping[str, Shape]) -> bool:
@@ -248,7 +251,7 @@ def _is_plain_mlp(module: nn.Module, layers: Mapping[str, Shape]) -> bool:
         widths |= {part.n for part in shape.parts} or {shape.fields[str(shape.shard)]}
     # Gemma 3n keeps only the largest values of the whole width.
     is_sparse = bool(getattr(module, "activation_sparsity", 0))
-    return len(widths) == 1 and not _other_sizes(module, layers) and not is_sparse
+    return len(widths) == 1 and not _other_tensors(module, layers) and not is_sparse
 
 
 def _heads_of_plain_attention(module: nn.Module, layers: Mapping[str, Shape]) -> Heads | None:
@@ -260,7 +263,11 @@ def _heads_of_plain_attention(module: nn.Module, layers: Mapping[str, Shape]) ->
     key_width, value_width = widths.pop("k_proj"), widths.pop("v_proj")
     query_width = widths["q_proj"]
     has_plain_sizes = key_width == value_width and set(widths.values()) == {query_width}
-    if not has_plain_sizes or not _other_sizes(module, layers) <= {head_dim}:
+    has_only_head_norms = all(
+        name.startswith(("q_", "k_", "query_", "key_")) and tensor.shape == (head_dim,)
+        for name, tensor in _other_tensors(module, layers).items()
+    )
+    if not has_plain_sizes or not has_only_head_norms:
         return None
     if query_width % head_dim or key_width % head_dim:
         return None
