@@ -14,7 +14,8 @@ import glowplug as gp
 from glowplug.bench import generation
 from glowplug.bench.generation import COMPILED, EAGER, FASTER, WITH_PDL, WITHOUT_PDL
 from glowplug.bench.suites import find_suite
-from glowplug.models import read_model
+from glowplug.models import Settings, read_model
+from glowplug.parallel.thresholds import Thresholds
 from glowplug.tuning.timing import Timing
 from tests.hf.support import transformers
 from tests.hf.test_generation import replays  # noqa: F401
@@ -81,7 +82,7 @@ def test_the_suite_holds_the_published_shape(tmp_path):
 @pytest.mark.full
 def test_the_full_shape_converts_whole_and_runs_on_triton():
     for case in find_suite("generate").generations:
-        model = generation._random_model(case.workload, torch.device("meta"))
+        model = generation.random_model(case.workload, torch.device("meta"))
         assert (model.num_parameters(), model.dtype) == (8_030_261_248, torch.bfloat16)
         report = gp.hf.convert(model, quantize=case.format).glowplug_report
         assert (len(report.converted), report.unsupported) == (32 * 8, {})
@@ -113,7 +114,8 @@ def test_the_goal_is_judged_against_the_faster_peer(bench, monkeypatch, compiled
 
 
 def test_a_step_of_the_published_shape_reads_its_weights_once():
-    nvfp4, fp8 = map(generation._bytes_per_step, find_suite("generate").generations)
+    cases = find_suite("generate").generations
+    nvfp4, fp8 = (generation._bytes_per_step(c, Settings(quantize=c.format)) for c in cases)
     head = 128256 * 4096
     blocks = 8_030_261_248 - 2 * head
     assert nvfp4 == pytest.approx(blocks * (1 / 2 + 1 / 16) + 2 * head, rel=0.01)
@@ -138,6 +140,27 @@ def test_each_format_is_timed_with_and_without_dependent_launch(bench, monkeypat
             assert f'{name}: Glowplug with pdl="{mode}"' in out
 
 
+def test_tp_1_needs_no_torchrun_and_adds_the_time_to_first_token(bench, suite):
+    changed = 'formats = ["nvfp4"]\nfirst_token_prompts = [5, 40]'
+    suite.write_text(re.sub(r"formats = .*", changed, suite.read_text().split("[[goals]]")[0]))
+    status, report, out = bench("--tp=1")
+    assert (status, report["skipped"]) == (0, [])
+    assert [(result["id"], result["ranks"]) for result in report["results"]] == [
+        ("generate: Llama-3.1-8B nvfp4: batch 1, 9+3, tp 1", 1),
+        ("first token: Llama-3.1-8B nvfp4: batch 1, 5+1, tp 1", 1),
+        ("first token: Llama-3.1-8B nvfp4: batch 1, 40+1, tp 1", 1),
+    ]
+    assert "time to first token" in out
+    skipped = bench("--tp=1", "--budget=1e-9")[1]["skipped"]
+    assert "budget ran out with 1 of 1" in skipped[0]["reason"]
+
+
+def test_the_longer_prompts_reach_the_thresholds_of_a_split_model():
+    thresholds, prompts = Thresholds(), find_suite("generate").generations[0].first_token_prompts
+    ways = [(thresholds.splits_tokens(each), thresholds.overlaps(each)) for each in prompts]
+    assert ways == [(False, False), (True, False), (True, True)]
+
+
 def test_every_decode_step_replays_the_graph_that_warmup_captured(suite, replays):  # noqa: F811
     cases = find_suite(str(suite)).generations
     result = generation.measure_generation(cases[0], torch.device("cpu"), "auto", BANDWIDTH)
@@ -147,7 +170,7 @@ def test_every_decode_step_replays_the_graph_that_warmup_captured(suite, replays
 
 def test_the_rate_leaves_out_prefill_first_steps_and_the_first_run(suite, monkeypatch):
     workload = find_suite(str(suite)).generations[0].workload
-    model = generation._random_model(workload, torch.device("cpu"))
+    model = generation.random_model(workload, torch.device("cpu"))
     state = SimpleNamespace(now=0, runs=0, steps=0)
 
     def tick(module, arguments):

@@ -8,6 +8,9 @@ from glowplug._util.checks import check_count
 from glowplug.ops import OPS, Spec
 from glowplug.ops.samples import MAX_SAMPLE_TOKENS, CallSize
 
+# By the default thresholds, these use an all-reduce, sequence parallelism and async TP.
+FIRST_TOKEN_PROMPTS = (256, 1024, 4096)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -94,10 +97,14 @@ class Workload:
 
 @dataclass(frozen=True)
 class Generation:
-    """A case of the generate suite. The cases of one workload share their peers' times."""
+    """A case of the generate suite. The cases of one workload share their peers' times.
+
+    first_token_prompts: with `--tp`, the lengths of prompt whose first token is timed.
+    """
 
     workload: Workload
     format: str
+    first_token_prompts: tuple[int, ...] = FIRST_TOKEN_PROMPTS
 
     @property
     def layer(self) -> str:

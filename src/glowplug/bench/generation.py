@@ -92,10 +92,18 @@ def measure_generation(
     """
     result = _measure(case, device, backend, pdl="auto")
     if result.timing is not None:
-        num_bytes = _bytes_per_step(case)
-        bytes_per_second = num_bytes * US_PER_SECOND / result.timing.time_us
-        result.facts |= {"step_bytes": num_bytes, "bandwidth_share": bytes_per_second / bandwidth}
+        add_bandwidth_share(result, case, Settings(quantize=case.format), bandwidth)
     return result
+
+
+def add_bandwidth_share(
+    result: Result, case: Generation, settings: Settings, bandwidth: float
+) -> None:
+    """Note what one rank reads in a timed step, and what share of `bandwidth` that takes."""
+    assert result.timing is not None
+    num_bytes = _bytes_per_step(case, settings)
+    bytes_per_second = num_bytes * US_PER_SECOND / result.timing.time_us
+    result.facts |= {"step_bytes": num_bytes, "bandwidth_share": bytes_per_second / bandwidth}
 
 
 def time_launch_mode(
@@ -109,7 +117,7 @@ def time_launch_mode(
     return result.timing or str(result.failure)
 
 
-def _bytes_per_step(case: Generation) -> int:
+def _bytes_per_step(case: Generation, settings: Settings) -> int:
     """Count the weights, keys and values that the middle one of the timed steps has to read.
 
     Of an MoE, it counts only one token's experts. So for a batch, it is a lower bound.
@@ -117,7 +125,7 @@ def _bytes_per_step(case: Generation) -> int:
     workload = case.workload
     shapes = read_config(workload.model, dict(workload.config), Quantization())
     context = workload.prompt_tokens + _UNTIMED_STEPS + 1 + workload.new_tokens // 2
-    one_row = step_bytes(to_specs(shapes, Settings(quantize=case.format)), context)
+    one_row = step_bytes(to_specs(shapes, settings), context)
     return one_row.weights + one_row.head + workload.batch * one_row.kv_cache
 
 
@@ -126,14 +134,15 @@ def _measure(case: Generation, device: torch.device, backend: str, pdl: str) -> 
     try:
         # Each binary's first launch comes before the timed steps, which replay a CUDA graph.
         with watching(runtime_for(device), first_only=True):
-            _check_and_time(result, _warmed_model(case, device, backend, pdl), case.workload)
+            check_and_time(result, _warmed_model(case, device, backend, pdl), case.workload)
     except Exception as error:
         result.failure = reason(error)
-    _free_memory()
+    free_memory()
     return result
 
 
-def _check_and_time(result: Result, model: Any, workload: Workload) -> None:
+def check_and_time(result: Result, model: Any, workload: Workload) -> None:
+    """Give `result` the time of a decode step, unless the steps give wrong logits."""
     with freeze(on_miss="warn") as frozen:
         error = _decode_error(model)
         # Written so that an error of NaN fails too.
@@ -150,13 +159,20 @@ def _check_and_time(result: Result, model: Any, workload: Workload) -> None:
 
 
 def _warmed_model(case: Generation, device: torch.device, backend: str, pdl: str) -> Any:
-    """Return a random model that runs wholly on our layers, warmed for the check and the timing."""
     from glowplug import hf
 
     workload = case.workload
     model = hf.convert(
-        _random_model(workload, device), quantize=case.format, backend=backend, pdl=pdl
+        random_model(workload, device), quantize=case.format, backend=backend, pdl=pdl
     )
+    warm_up_for(model, workload, longest_prompt=workload.prompt_tokens)
+    return model
+
+
+def warm_up_for(
+    model: Any, workload: Workload, *, longest_prompt: int, progress: bool | None = None
+) -> None:
+    """Warm a model for the check and the timing. It must run wholly on our layers."""
     unsupported = model.glowplug_report.unsupported
     if unsupported:
         name, why = next(iter(unsupported.items()))
@@ -164,15 +180,15 @@ def _warmed_model(case: Generation, device: torch.device, backend: str, pdl: str
     checked_tokens = _CHECKED_PROMPT_TOKENS + _CHECKED_STEPS
     warm_up(
         model,
-        max_tokens=workload.batch * max(workload.prompt_tokens, checked_tokens),
+        max_tokens=workload.batch * max(longest_prompt, checked_tokens),
         cudagraph_capture_sizes=[workload.batch],
         max_seqs=workload.batch,
-        max_seq_len=workload.prompt_tokens + checked_tokens + _UNTIMED_STEPS + workload.new_tokens,
+        max_seq_len=longest_prompt + checked_tokens + _UNTIMED_STEPS + workload.new_tokens,
+        progress=progress,
     )
-    return model
 
 
-def _random_model(workload: Workload, device: torch.device) -> Any:
+def random_model(workload: Workload, device: torch.device) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     # With no end token, every run has its full length.
@@ -186,9 +202,7 @@ def _random_model(workload: Workload, device: torch.device) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _generate(
-    model: Any, *, batch: int, prompt_tokens: int, new_tokens: int, **options: Any
-) -> Any:
+def generate(model: Any, *, batch: int, prompt_tokens: int, new_tokens: int, **options: Any) -> Any:
     """Decode greedily from random prompts. `options` go to `model.generate`."""
     ids = torch.randint(model.config.vocab_size, (batch, prompt_tokens), device=model.device)
     mask = torch.ones_like(ids)
@@ -204,7 +218,7 @@ def _decode_error(model: Any) -> float:
     The steps use the KV cache and the CUDA graphs. They are compared with one pass over the same
     tokens, which uses neither.
     """
-    output = _generate(
+    output = generate(
         model,
         batch=1,
         prompt_tokens=_CHECKED_PROMPT_TOKENS,
@@ -248,7 +262,7 @@ def _time_steps(model: Any, workload: Workload, **options: Any) -> Timing:
 
     def run_once() -> float:
         clock = _StepClock(timed_steps=workload.new_tokens)
-        _generate(
+        generate(
             model,
             batch=workload.batch,
             prompt_tokens=workload.prompt_tokens,
@@ -269,7 +283,7 @@ def time_peer(name: str, workload: Workload, device: torch.device, budget: Budge
     peer: Timing | str
     try:
         if name == EAGER:
-            peer = _time_steps(_random_model(workload, device), workload, disable_compile=True)
+            peer = _time_steps(random_model(workload, device), workload, disable_compile=True)
         else:
             # In a process of its own, so that the budget can stop the compiler.
             request = {"workload": asdict(workload), "device": str(device)}
@@ -278,7 +292,7 @@ def time_peer(name: str, workload: Workload, device: torch.device, budget: Budge
         peer = OUT_OF_TIME
     except Exception as error:
         peer = reason(error)
-    _free_memory()
+    free_memory()
     return peer
 
 
@@ -313,7 +327,7 @@ def time_compiled(request_json: str) -> None:
     else:
         # For tests: transformers does not otherwise compile on the CPU.
         compile_config._compile_all_devices = True  # type: ignore[assignment]
-    model = _random_model(workload, device)
+    model = random_model(workload, device)
     graphs_before = counters["stats"]["unique_graphs"]
     timing = _time_steps(
         model, workload, cache_implementation="static", compile_config=compile_config
@@ -323,6 +337,6 @@ def time_compiled(request_json: str) -> None:
     print(json.dumps(asdict(timing)))
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()

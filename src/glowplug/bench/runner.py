@@ -66,6 +66,19 @@ class _Progress:
         return {**goal.judge(first_results), "not_run": first_results.count(None)}
 
 
+def empty_report(bench_gpu: BenchGpu | None, target: Target, vllm_package: Path | None) -> Report:
+    """Return a report that describes the machine, and has no results yet."""
+    versions = machine.versions()
+    if vllm_package is not None:
+        versions["vllm"] = package_version(vllm_package)
+    return Report(
+        target=target.name,
+        device=machine.describe_device(None if bench_gpu is None else bench_gpu.target),
+        host=machine.describe_host(),
+        versions=versions,
+    )
+
+
 @dataclass(kw_only=True)
 class Runner:
     """Runs suites on `bench_gpu`, which is None on a machine without a GPU.
@@ -85,7 +98,7 @@ class Runner:
 
     def run(self, suites: Sequence[Suite]) -> Report:
         """Ctrl-C or an error ends the run as the budget does: with the results so far."""
-        progress = _Progress(self._empty_report(), suites)
+        progress = _Progress(empty_report(self.bench_gpu, self.target, self.vllm_package), suites)
         why_incomplete = OUT_OF_TIME
         try:
             with closing(self._start_worker()) as worker:
@@ -105,19 +118,6 @@ class Runner:
         if suite.measure == "device" and self.bench_gpu is None:
             return NO_GPU
         return None
-
-    def _empty_report(self) -> Report:
-        versions = machine.versions()
-        if self.vllm_package is not None:
-            versions["vllm"] = package_version(self.vllm_package)
-        return Report(
-            target=self.target.name,
-            device=machine.describe_device(
-                None if self.bench_gpu is None else self.bench_gpu.target
-            ),
-            host=machine.describe_host(),
-            versions=versions,
-        )
 
     def _start_worker(self) -> Worker:
         seconds_left = self.budget.left

@@ -8,6 +8,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
+from glowplug.bench.cases import FIRST_TOKEN_PROMPTS
+from glowplug.ops.samples import MAX_SAMPLE_TOKENS
+
 MAX_CASES = 10_000
 
 Table = dict[str, Any]
@@ -16,6 +19,7 @@ _MAY_BE_EMPTY = Meta(max_length=MAX_CASES)
 # The op parses each item.
 Sizes = Annotated[list[Any], _NOT_EMPTY]
 _SmallCount = Annotated[int, Meta(ge=1, le=1024)]
+_TokenCount = Annotated[int, Meta(ge=1, le=MAX_SAMPLE_TOKENS)]
 
 
 class SuiteFile(Struct, forbid_unknown_fields=True):
@@ -48,6 +52,7 @@ class GenerateEntry(Struct, forbid_unknown_fields=True):
     batch: int = 1
     prompt_tokens: int = 128
     new_tokens: int = 64
+    first_token_prompts: Annotated[tuple[_TokenCount, ...], _NOT_EMPTY] = FIRST_TOKEN_PROMPTS
 
 
 class WarmupEntry(Struct, forbid_unknown_fields=True):

@@ -98,10 +98,12 @@ def find_suite(name: str, **settings: Any) -> Suite:
     path = _suite_path(name)
     if path is None:
         return _suite_of_model(name, settings)
+    suite = read_suite(path)
+    is_split = suite.measure == "generate" and settings.get("tp") is not None
     for key, value in settings.items():
-        if value is not None:
+        if value is not None and not (is_split and key in ("tp", "expert_parallel")):
             raise ValueError(f"{key} applies to a MODEL, and {name} is a suite")
-    return read_suite(path)
+    return suite
 
 
 def _suite_path(name: str) -> Path | None:
@@ -221,7 +223,8 @@ def _read_generations(tables: Mapping[str, Table]) -> tuple[Generation, ...]:
         )
         _check_config(entry.model, entry.config)
         for name in entry.formats:
-            generations.append(Generation(workload, check_choice("format", name, FORMATS)))
+            format_name = check_choice("format", name, FORMATS)
+            generations.append(Generation(workload, format_name, entry.first_token_prompts))
     names = {(case.layer, case.workload.size) for case in generations}
     if len(names) < len(generations):
         raise ValueError("two cases have the same model, format and sizes")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
 import typer
+from torch.distributed import DistError
 
 from glowplug._util.version import __version__
 from glowplug.cli import cache, status
@@ -19,11 +20,13 @@ from glowplug.cli.check import check
 from glowplug.cli.explain import explain
 from glowplug.cli.generate import generate
 from glowplug.cli.inspect import inspect
+from glowplug.cli.messages import say_error, say_warning
 from glowplug.cli.output import say
 from glowplug.cli.quantize import quantize
 from glowplug.cli.serve import serve
 from glowplug.cli.tune import tune
 from glowplug.cli.warmup import warmup
+from glowplug.errors import RankError
 from glowplug.jit.isolation import abandon_compiles
 
 app = typer.Typer(
@@ -58,7 +61,7 @@ def _global_flags(
 
 def _show_warning(message: Warning | str, *location: object, **keywords: object) -> None:
     """Print a warning without the file and line, which mean nothing to a command's user."""
-    say(f"warning: {message}")
+    say_warning(message)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -70,16 +73,16 @@ def run(arguments: Sequence[str]) -> int:
             warnings.showwarning = _show_warning
             returned = app(list(arguments), "glowplug", standalone_mode=False)
     except (TypeError, ValueError) as error:
-        say(f"error: {error}")
+        say_error(error)
         return status.BAD_INPUT
-    except OSError as error:
-        say(f"error: {error}")
+    except (OSError, RankError, DistError) as error:
+        say_error(error)
         return status.FAILED
     except Exception as error:
         # Usage errors come from Click, or from the private copy of it in newer Typers.
         if not hasattr(error, "format_message"):
             raise
-        say(f"error: {error.format_message()}")
+        say_error(error.format_message())
         return status.BAD_INPUT
     return status.OK if returned is None else returned
 

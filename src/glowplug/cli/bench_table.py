@@ -7,11 +7,17 @@ from typing import Any
 
 from glowplug.bench.generation import tokens_per_second
 from glowplug.bench.results import Comparison, Report, Result
+from glowplug.bench.split_generation import FIRST_TOKEN
 from glowplug.cli.output import print_line, print_machine, print_table
 from glowplug.tuning.timing import US_PER_MS, US_PER_SECOND, Timing
 
 # The column that follows the times, by what a suite measures. `_extra_cell` fills it.
-_EXTRA_COLUMNS = {"device": "limit", "reload": "extra memory", "generate": "tokens/s"}
+_EXTRA_COLUMNS = {
+    "device": "limit",
+    "reload": "extra memory",
+    "generate": "tokens/s",
+    FIRST_TOKEN: "prompt tokens/s",
+}
 _VERDICTS = {True: "yes", False: "NO", None: "unknown"}
 
 
@@ -36,10 +42,10 @@ def print_report(report: Report) -> None:
     elif "bandwidth" in report.device:
         _print_ceilings(report.device["bandwidth"], report.device["matmul"])
 
-    for (suite, _), group in groupby(report.results, _table_key):
-        results = list(group)
+    for results in _tables(report.results):
         print()
-        print_line(suite)
+        suite, is_first_token = results[0].suite, results[0].measure == FIRST_TOKEN
+        print_line(f"{suite}: time to first token" if is_first_token else suite)
         _print_results(results)
         _print_footnotes(results)
     if report.goals:
@@ -59,16 +65,27 @@ def _print_ceilings(bytes_per_second: float, flops_by_format: dict[str, float]) 
     print(f"Copy: {bytes_per_second / 1e9:.0f} GB/s. TFLOP/s: {', '.join(teraflops)}")
 
 
-def _table_key(result: Result) -> tuple[str, str | None]:
+def _tables(results: Sequence[Result]) -> list[list[Result]]:
+    """The times to first token come last. They are measured in between the others."""
+    ordered = sorted(results, key=lambda result: result.measure == FIRST_TOKEN)
+    return [list(group) for _, group in groupby(ordered, _table_key)]
+
+
+def _table_key(result: Result) -> tuple[str, str, str | None]:
     """Each suite gets a table. Kernel times get one for each op, since their peers differ."""
     op = result.facts.get("op") if result.measure == "device" else None
-    return result.suite, op
+    return result.suite, result.measure, op
 
 
 def _print_results(results: Sequence[Result]) -> None:
     measure = results[0].measure
     peers = _timed_peers(results)
-    header = ["model" if measure == "generate" else "layer", "size", "median", "spread"]
+    header = [
+        "model" if measure in ("generate", FIRST_TOKEN) else "layer",
+        "size",
+        "median",
+        "spread",
+    ]
     if measure in _EXTRA_COLUMNS:
         header.append(_EXTRA_COLUMNS[measure])
     if measure == "device":
@@ -108,6 +125,8 @@ def _extra_cell(result: Result) -> str:
         return f"{facts['share']:.0%} of {facts['limit']}"
     if result.measure == "reload":
         return f"{facts['extra_bytes'] / facts['layer_bytes']:.2f} layers"
+    if result.measure == FIRST_TOKEN:
+        return f"{facts['tokens_per_second']:.0f}"
     return f"{facts['tokens_per_second']:.1f}, {facts['bandwidth_share']:.0%} of bandwidth"
 
 

@@ -16,7 +16,7 @@ from glowplug.cli.output import print_json, print_line, print_table
 from glowplug.errors import NoBackendError
 from glowplug.jit.runtime import Runtime
 from glowplug.models import LayerGroup, read_model
-from glowplug.ops import GemmSpec
+from glowplug.ops import GemmSpec, MoeSpec
 from glowplug.ops.torch_ops import TorchOpsSpec
 from glowplug.selection import BackendChoice, select_on, use_choices
 from glowplug.tuning.records import choices_of, read_records
@@ -55,6 +55,7 @@ def explain(
     explanations = [_explain(group, runtime, backend_choice) for group in specs.layers]
     if any(isinstance(group.spec, TorchOpsSpec) for group in specs.layers):
         explanations = [_with_torch_ops(explanation) for explanation in explanations]
+    explanations = [_with_expert_split(each, settings["tp"]) for each in explanations]
     measured_on = _where_variants_were_measured(runtime.target.arch)
     choices = ChoicesExplanation(specs, runtime, backend_choice, stored)
     step = StepExplanation(specs, runtime, backend_choice, limits, context, choices.followed)
@@ -148,6 +149,21 @@ def _with_torch_ops(explanation: _Explanation) -> _Explanation:
         return explanation
     note = "it keeps its dense weight, and the batch-invariant torch ops take over its product"
     return replace(explanation, notes=(*explanation.notes, note))
+
+
+def _with_expert_split(explanation: _Explanation, tp: int | None) -> _Explanation:
+    """Say how ranks share the experts of an MoE layer. The spec is that of one rank."""
+    spec = explanation.group.spec
+    if not isinstance(spec, MoeSpec):
+        return explanation
+    own_experts, own_width = spec.num_experts, spec.intermediate_size
+    if spec.global_experts and spec.global_experts > own_experts:
+        note = f"split by expert: a rank holds {own_experts} of {spec.global_experts} experts whole"
+    elif tp is not None and tp > 1:
+        note = f"split by width: a rank holds {own_width} of each expert's {own_width * tp}"
+    else:
+        return explanation
+    return replace(explanation, notes=(note, *explanation.notes))
 
 
 def _where_variants_were_measured(arch: int) -> dict[str, str | None]:

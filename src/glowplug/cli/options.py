@@ -67,6 +67,15 @@ Ignore = Annotated[
         help="Leave the modules that match as they are, such as '*.down_proj'. May be repeated.",
     ),
 ]
+ExpertParallel = Annotated[
+    bool | None,
+    Option(
+        "--expert-parallel/--no-expert-parallel",
+        " /--sliced-experts",
+        help="Whether a rank holds some experts whole, or a slice of each. Default: a slice, "
+        "unless that would be uneven or cut a block of scales.",
+    ),
+]
 FUSE_FLAG = Option("--fuse/--no-fuse", help="Whether decoder blocks are fused. Default: they are.")
 BATCH_INVARIANT_FLAG = Option(
     "--batch-invariant/--no-batch-invariant",
@@ -79,13 +88,7 @@ PDL_FLAG = Option(help="Programmatic dependent launch: auto (default), on or off
 Settings = Mapping[str, Any]
 _SETTING_FLAGS = {
     "tp": Annotated[int | None, Option(help="Tensor-parallel ranks. Default: 1.")],
-    "expert_parallel": Annotated[
-        bool | None,
-        Option(
-            "--expert-parallel/--sliced-experts",
-            help="Whether a rank holds some experts whole, or a slice of each. Default: sliced.",
-        ),
-    ],
+    "expert_parallel": ExpertParallel,
     "dtype": Dtype,
     "kv_dtype": Annotated[
         str | None,

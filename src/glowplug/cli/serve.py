@@ -13,7 +13,7 @@ import torch
 from typer import Option
 
 from glowplug._util.checks import check_count
-from glowplug.cli import loading, options, status
+from glowplug.cli import loading, options, status, torchrun
 from glowplug.cli.output import say
 from glowplug.warmup import WarmupError
 
@@ -48,6 +48,11 @@ def serve(
     tables: options.Tables = None,
 ) -> int:
     """Load a model, warm it up and serve it with the OpenAI API."""
+    if (num_ranks := torchrun.find_launch().size) > 1:
+        raise ValueError(
+            f"serve runs on one rank and takes no --tp, but torchrun has started {num_ranks}. Run "
+            "it without torchrun. Of the commands, generate runs a model on several GPUs"
+        )
     check_count("--port", port, minimum=0, maximum=_MAX_PORT)
     sizes = {"--max-tokens": max_tokens, "--max-seqs": max_seqs, "--cache-tokens": cache_tokens}
     for flag, size in sizes.items():
