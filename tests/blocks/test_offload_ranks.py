@@ -19,7 +19,7 @@ from glowplug.blocks import chunk_modules, offload_blocks, regionally_compile, r
 from glowplug.errors import NoBackendError, ReloadError
 from glowplug.parallel.exchange import Exchange
 from tests.blocks.support import Block, Graphs, Model, packed, rows
-from tests.parallel.support import on_ranks
+from tests.parallel.support import DIED, die, on_ranks, outcome_of
 
 SLICED = "keeps only a slice"
 
@@ -53,9 +53,9 @@ class CopiedBytes(TorchDispatchMode):
 
 
 def dense():
-    """Blocks of unequal size, whose bytes do not divide."""
+    """Blocks of unequal size, whose bytes do not divide. One's slices are kept in pieces."""
     model = Model(0)
-    for inner in 301, 77, 190, 5, 260:
+    for inner in 301, 77, 7001, 5, 260:
         model.blocks.append(nn.Sequential(nn.Linear(101, inner), nn.Linear(inner, 101)))
     model._layerwise_offload_blocks_attrs = "blocks"
     return model, lambda: (torch.randn(3, 101),)
@@ -236,6 +236,12 @@ def different_calls(group):
         gp.sleep(model)
         gp.wake(model)
     assert torch.equal(model.blocks[1](x), plain.blocks[1](x))
+
+    # Waking the last block makes new slots.
+    gp.sleep(model.blocks[3])
+    model.blocks[1](x), model.blocks[0](x)
+    gp.wake(model.blocks[3])
+    assert torch.equal(model(x), plain(x))
 
     def fail(*_):
         if rank == 1:
@@ -445,6 +451,29 @@ def test_odd_weights_and_odd_calls():
 
 def test_what_is_refused_or_fails_leaves_the_model_whole():
     on_ranks(2, run_all, refusals, failures_midway, uses_of_the_weights)
+
+
+def without_rank_1(group, leaves_by):
+    model = offload_blocks(Model(), "cpu", group=group)
+    if group.rank() == 1 and leaves_by == "death":
+        model.blocks[1].mlp.register_forward_hook(lambda *_: die())
+    elif group.rank() == 1:
+        # It goes on to a collective of its own, which must not be taken for a block.
+        return dist.barrier()
+    outcome = outcome_of(model, torch.randn(2, 8))
+    if leaves_by != "death":
+        dist.barrier()
+    return outcome
+
+
+@pytest.mark.parametrize(
+    "leaves_by",
+    [pytest.param("death", marks=pytest.mark.slow), pytest.param("return", marks=pytest.mark.full)],
+)
+def test_a_rank_that_dies_or_makes_no_call_is_named(leaves_by):
+    outcome, other = on_ranks(2, without_rank_1, leaves_by, timeout=10, may_die=[1])
+    assert outcome.startswith("RankError: rank 1 ")
+    assert (other == DIED) == (leaves_by == "death")
 
 
 @torch.no_grad()

@@ -28,10 +28,12 @@ sys.exit(status)
 """
 
 
-def run_torchrun(*arguments):
+def run_torchrun(*arguments, on_gpus=False):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    changes = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    changes = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    if not on_gpus:
+        changes["CUDA_VISIBLE_DEVICES"] = ""
     return subprocess.run(
         [*command, *map(str, arguments)],
         env=os.environ | changes,

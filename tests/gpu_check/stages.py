@@ -64,6 +64,7 @@ END_TO_END_TESTS = StageTests(
     files=(
         "tests/backends/**/test_gpu*.py",
         "tests/blocks/test_gpu*.py",
+        "tests/cli/test_gpu*.py",
         "tests/conversion/test_gpu*.py",
         "tests/decoder/test_gpu*.py",
         "tests/diffusers/test_gpu*.py",

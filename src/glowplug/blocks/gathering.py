@@ -144,6 +144,11 @@ class GatheringStreamer(WeightStreamer):
 
     # Running
 
+    def prepare(self) -> None:
+        # No view may be left of an earlier slot, which no gather would fill.
+        self.release_memory()
+        super().prepare()
+
     def release_memory(self) -> None:
         with self._lock:
             for slot_index in list(self._gathers):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
@@ -32,7 +32,7 @@ def remove_guards(module: nn.Module) -> None:
             del hooks[key]
 
 
-def _is_sliced_layer(module: Any) -> bool:
+def _is_sliced_layer(module: nn.Module) -> TypeGuard[WeightedLayer[Any]]:
     if not isinstance(module, WeightedLayer):
         return False
     return any(isinstance(buffer, SlicedWeight) for buffer in module._buffers.values())
