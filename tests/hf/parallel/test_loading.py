@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import glowplug as gp
+from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.errors import UnsupportedWarning
 from glowplug.parallel.exchange import exchange_of
 from tests.hf.exports import small_model, stock_load, write
@@ -142,6 +144,13 @@ def test_a_rank_that_differs_or_fails_raises_on_all(tmp_path):
 
 
 def use_as_a_module(group, folder, tmp_path):
+    model = load(folder, group)
+    outputs_of(model)
+    with garbage_collection_paused():
+        dropped = weakref.ref(model.model)
+        del model
+        assert dropped() is None
+
     model = load(folder, group, quantize="fp8_channel", activations="a16")
     logits = model(IDS).logits
     assert model.get_input_embeddings().num_embeddings == model.config.vocab_size == 97

@@ -8,8 +8,8 @@ import torch
 
 from glowplug.models.families import FAMILIES
 from tests.hf.exports import small_model, stock_load
-from tests.hf.parallel.support import load
-from tests.hf.support import error, transformers
+from tests.hf.parallel.support import check_outputs, load
+from tests.hf.support import transformers
 from tests.hf.test_model_types import CASES, first_output
 from tests.parallel.support import on_ranks
 
@@ -22,6 +22,8 @@ SWEPT |= {
     "qwen2_vl": _MULTIMODAL,
     "t5gemma": "AutoModelForSeq2SeqLM",
 }
+# Starting ranks takes longer than running a model, so each test runs many.
+NUM_BATCHES = 4
 
 
 def one_kv_head(model_type):
@@ -36,25 +38,31 @@ def outputs_of(model):
     return first_output(model), model.generate(ids, max_new_tokens=3, do_sample=False)
 
 
-def run_or_refuse(group, folder):
+def run_or_refuse(group, folders):
     warnings.simplefilter("ignore")
-    try:
-        model = load(folder, group)
-    except ValueError as refusal:
-        return str(refusal)
-    return outputs_of(model)
-
-
-@pytest.mark.parametrize("model_type", SWEPT)
-def test_it_matches_stock_or_is_refused(model_type, tmp_path):
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {model_type}")
-    small_model(model_type, SWEPT[model_type], **one_kv_head(model_type)).save_pretrained(tmp_path)
-    for result in on_ranks(2, run_or_refuse, tmp_path):
-        if isinstance(result, str):
-            assert "its tp_plan has no rowwise linear layer" in result
-            assert model_type not in FAMILIES
+    results = []
+    for folder in folders:
+        try:
+            model = load(folder, group)
+        except ValueError as refusal:
+            results.append(str(refusal))
         else:
-            logits, tokens = outputs_of(stock_load(tmp_path, SWEPT[model_type]))
-            assert error(result[0], logits) < 1e-4
-            assert torch.equal(result[1], tokens)
+            results.append(outputs_of(model))
+    return results
+
+
+@pytest.mark.parametrize("batch", range(NUM_BATCHES))
+def test_each_matches_stock_or_is_refused(batch, tmp_path):
+    names = [
+        name for name in list(SWEPT)[batch::NUM_BATCHES] if name in transformers.CONFIG_MAPPING
+    ]
+    for name in names:
+        small_model(name, SWEPT[name], **one_kv_head(name)).save_pretrained(tmp_path / name)
+    results = on_ranks(2, run_or_refuse, [tmp_path / name for name in names])
+    for name, *of_ranks in zip(names, *results, strict=True):
+        if isinstance(of_ranks[0], str):
+            assert all("its tp_plan has no rowwise linear layer" in each for each in of_ranks), name
+            assert name not in FAMILIES
+        else:
+            expected = outputs_of(stock_load(tmp_path / name, SWEPT[name]))
+            check_outputs(of_ranks, expected, name, tolerance=1e-4)

@@ -58,7 +58,7 @@ def describe_request(
     request: LoadRequest, dtype: torch.dtype, model_config: PreTrainedConfig
 ) -> dict[str, Any]:
     """Return all that ranks must agree on before they start, by what a refusal calls it."""
-    description = {f"version of {name}": _version_of(name) for name in _LIBRARIES}
+    description: dict[str, Any] = {f"version of {name}": _version_of(name) for name in _LIBRARIES}
     description["version of glowplug"] = glowplug.__version__
     description |= request.config.to_dict()
     description |= {

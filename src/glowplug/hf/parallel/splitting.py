@@ -113,7 +113,7 @@ def _split_embedding(module: Any, exchange: Exchange) -> None:
     # It matters only for gradients and initial values, and would name a row of another rank.
     module.padding_idx = None
     module.sum_over = exchange
-    module.__class__ = split_embedding_class(type(module))
+    module.__class__ = split_embedding_class(module.__class__)
 
 
 def _split_attention(module: Any, heads: Heads, exchange: Exchange) -> None:
