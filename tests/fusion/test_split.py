@@ -129,6 +129,6 @@ def block_by_block(group):
     assert [match.reason for match in report.skipped] == ["no RMS norm in this graph reads the sum"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_block_by_block():
     on_ranks(2, block_by_block)

@@ -118,6 +118,17 @@ def residual_is_the_next_term(m, x):
     return m.c(m.norm(total)), m.other_norm(total + m.exchange.all_reduce(total * 1))
 
 
+def factor_is_returned(m, x):
+    total = (x + m.a(x)).float()
+    factor = torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + 1e-6)
+    return (total * factor).to(BF16), factor
+
+
+def factor_is_returned_beside_a_layer(m, x):
+    rows, factor = factor_is_returned(m, x)
+    return m.c(rows), factor
+
+
 def layer_norm(m, x):
     return m.c(F.layer_norm(x + m.a(x), (HIDDEN,)))
 
@@ -139,9 +150,17 @@ CASES = {
     rows_are_returned: ((1, 1, 1), []),
     rows_are_changed: ((1, 1, 1), []),
     residual_is_the_next_term: ((2, 1, 0), ["mul_2 needs the sum", "the term comes from mul_2"]),
+    factor_is_returned: ((0, 0, 0), ["output needs a value from within the norm"]),
+    factor_is_returned_beside_a_layer: ((0, 0, 0), ["both add and fused_linear"]),
     layer_norm: ((0, 0, 0), ["no RMS norm"]),
 }
-QUICK = [in_float32, reshaped, sum_is_returned, sum_is_changed_early, input_of_product_is_changed]
+QUICK = [
+    factor_is_returned,
+    reshaped,
+    sum_is_returned,
+    sum_is_changed_early,
+    input_of_product_is_changed,
+]
 
 
 def check_cases(group, functions, backend):
@@ -219,7 +238,6 @@ def order_and_gradients(group):
         compiled(x).sum().backward()
 
 
-@pytest.mark.slow
 def test_collectives_keep_their_order_and_give_no_gradients():
     on_ranks(2, order_and_gradients)
 

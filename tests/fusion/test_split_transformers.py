@@ -15,10 +15,10 @@ SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "attentio
 OPTIONS = {"quantize": "mxfp8", "activations": "quantized", "dtype": torch.bfloat16}
 
 
-def compile_loaded(group, folder, whole, backend):
+def compile_loaded(group, folder, whole, backend, options=OPTIONS):
     """Return the counts, the reasons, and the collectives of the last call."""
     set_thresholds(group, THRESHOLDS)
-    model = gp.hf.load(folder, group=group, device="cpu", **OPTIONS)
+    model = gp.hf.load(folder, group=group, device="cpu", **options)
     batches = [torch.randint(2, 96, shape) for shape in ((3, 3), (2, 3))]
     results = [model(ids).logits for ids in batches]
 
@@ -56,6 +56,18 @@ def test_counts_and_results(tmp_path, family, whole, backend, expected):
     is_dense = family == "llama"
     assert (counts["rms_norm"], counts["silu_mul"]) == (blocks * (1 + is_dense), blocks * is_dense)
     assert collectives.count("reduce_scatter") == (5 if whole else 4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "expected"), [("llama", (5, 5, 5)), ("gemma2", (4, 4, 4)), ("gpt_oss", (5, 5, 4))]
+)
+def test_unquantized_models_in_float32(tmp_path, family, expected):
+    from tests.hf.parallel.support import saved
+
+    arguments = saved(tmp_path, family), True, "eager", {"dtype": torch.float32}
+    (counts, reasons, _), _ = on_ranks(2, compile_loaded, *arguments)
+    assert tuple(counts.get(kind) for kind in SPLIT_KINDS) == expected, reasons
 
 
 def generate_compiled(group, folder):

@@ -11,7 +11,7 @@ from glowplug.fusion.report import Match
 from glowplug.fusion.split.leading import LeadingLayer
 from glowplug.fusion.split.rows import launcher_for
 from glowplug.fusion.split.sites import SumSite, insert_op, placed, why_unsafe
-from glowplug.fusion.split.sums import Sum, find_sum, is_all_reduce
+from glowplug.fusion.split.sums import Sum, find_sum, is_all_reduce, value_users, with_row_views
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.custom_ops import parse_key
 from glowplug.selection import select_on
@@ -40,7 +40,7 @@ def _describe(found: Sum, leading_layer: str | None) -> Match:
     match = Match(_KIND, layers=(module_path(found.node),))
     norm = found.norm
     if norm is None:
-        return replace(match, reason="no RMS norm in this graph reads the sum")
+        return replace(match, reason=_why_no_norm(found))
     if norm.layer_keys:
         match = replace(match, layers=(*match.layers, *map(module_path, norm.results)))
 
@@ -64,3 +64,11 @@ def _describe(found: Sum, leading_layer: str | None) -> Match:
         reason=reason,
         _uses_fallback=uses_fallback,
     )
+
+
+def _why_no_norm(found: Sum) -> str:
+    users = value_users(with_row_views(found.node))
+    if len(users) > 1:
+        first, second, *_ = users
+        return f"both {first.name} and {second.name} need the sum before any residual is added"
+    return "no RMS norm in this graph reads the sum"

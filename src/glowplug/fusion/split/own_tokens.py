@@ -37,7 +37,7 @@ def normalize_and_gather(
 
     launches = _quantizing_launches(call, readers, split.tokens, own)
     if launches:
-        results = {}
+        results: dict[int, Tensor] = {}
         for launch in launches:
             operands = launch.run(inputs, {**call.norm, "sum_out": own_sum})
             multiply = _multiply_operands_in_chunks if in_chunks else _multiply_operands

@@ -91,9 +91,8 @@ class AttentionProduct(Product):
 
     def whole(self, tensors: list[Tensor], max_query_len: int) -> Tensor:
         inputs, buffers, weights = self._parts(tensors)
-        return run_attention_linear(
-            *inputs, max_query_len, buffers, self._attention_key, weights, self.layer_key
-        )
+        arguments = *inputs, max_query_len, buffers, self._attention_key, weights, self.layer_key
+        return run_attention_linear(*arguments)
 
     def in_chunks(self, tensors: list[Tensor], max_query_len: int, split: TokenSplit) -> Produce:
         inputs, buffers, weights = self._parts(tensors)

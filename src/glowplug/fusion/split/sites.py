@@ -69,6 +69,9 @@ def why_unsafe(found: Sum) -> str | None:
         for user in value_users(with_row_views(found.total), ignoring=norm.steps):
             if user < place:
                 return f"{user.name} needs the sum before the norm has run"
+        inner_steps = norm.steps.difference(norm.results, [found.total])
+        if users := value_users(inner_steps, ignoring=norm.steps):
+            return f"{users[0].name} needs a value from within the norm"
         reason = why_not_movable(min(norm.steps), place)
         if reason is not None:
             return reason

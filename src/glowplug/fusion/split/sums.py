@@ -44,7 +44,7 @@ class Norm:
     Attributes:
         x: Its input. With a residual that the kind `rms_norm` has taken, that is the sum.
         options: The constants of a `Producer`.
-        steps: The nodes that compute it, with the layers' calls.
+        steps: The nodes that compute it from its input and its weight, with the layers' calls.
         results: The outputs of the layers, or without layers the normalized rows.
         layer_keys: Those of the `Linear` layers, if nothing else reads the rows.
         buffers: Those of all layers, one layer after another.
@@ -200,7 +200,8 @@ def _norm_of(total: Node) -> Norm | None:
         if producer is None or producer.inputs["x"] not in views or not _is_needed(rows):
             continue
         # A weighted norm has one without a weight inside it.
-        if found is None or value_users([found[0]]) == [node]:
+        steps = nodes_between(producer.inputs.values(), rows)
+        if found is None or (found[0] in steps and not value_users(steps - {rows}, ignoring=steps)):
             found = rows, producer
     return None if found is None else _unfused_norm(*found)
 
@@ -216,7 +217,7 @@ def _shortly_after(nodes: Collection[Node]) -> list[Node]:
 
 def _unfused_norm(rows: Node, producer: Producer) -> Norm:
     x, weight = producer.inputs["x"], producer.inputs.get("weight")
-    steps = nodes_between([x], rows)
+    steps = nodes_between(producer.inputs.values(), rows)
     views = with_row_views(rows)
     users = value_users(views)
     calls = [call for call in map(LinearCall.from_node, users) if call is not None]
