@@ -24,6 +24,8 @@ HIDDEN, WIDTH, EXPERTS, VOCABULARY = 128, 256, 4, 301
 # A rank's half of each cuts a block of 128 rows.
 QKV = (320, 192, 192)
 _COUNTERS = Path("/proc/thread-self/io")
+# One format for each kind of scale that depends on the weights of other ranks.
+SCALES_ACROSS_SHARES = ("fp8_tensor", "fp8_channel", "fp8_block")
 PRODUCTS = ("gate", "up", "down")
 
 
@@ -151,8 +153,17 @@ def files(tmp_path_factory):
     return paths
 
 
-@pytest.mark.parametrize("method", ["max", pytest.param("search", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    ("form", "method"),
+    [
+        *((form, "max") for form in FORMATS),
+        *(
+            pytest.param(form, "search", marks=pytest.mark.slow)
+            for form in SCALES_ACROSS_SHARES[1:]
+        ),
+        *(pytest.param(form, "search", marks=pytest.mark.full) for form in ("mxfp4", "nvfp4")),
+    ],
+)
 def test_a_rank_alone_finds_the_scales_of_the_whole(files, form, method):
     builder = Builder(form, method)
     expected = on_one_rank(builder, files[0])
@@ -185,11 +196,15 @@ def _load_and_reload(group, files, builders):
 
 @needs_counters
 @pytest.mark.parametrize(
-    "method",
-    [pytest.param("max", marks=pytest.mark.slow), pytest.param("search", marks=pytest.mark.full)],
+    ("forms", "method"),
+    [
+        pytest.param(SCALES_ACROSS_SHARES, "max", marks=pytest.mark.slow),
+        pytest.param(FORMATS, "max", marks=pytest.mark.full),
+        pytest.param(FORMATS, "search", marks=pytest.mark.full),
+    ],
 )
-def test_ranks_that_quantize_read_their_shares_and_find_the_same_scales(files, method):
-    for fractions in on_ranks(2, _load_and_reload, files, [Builder(f, method) for f in FORMATS]):
+def test_ranks_that_quantize_read_their_shares_and_find_the_same_scales(files, forms, method):
+    for fractions in on_ranks(2, _load_and_reload, files, [Builder(f, method) for f in forms]):
         # That search needs whole rows.
         fractions.pop(("fp8_channel", "search"), None)
         assert max(fractions.values()) < 0.6

@@ -8,6 +8,8 @@ from safetensors.torch import save_file
 
 import glowplug as gp
 from glowplug.bench.reload import peak_extra_bytes
+from tests.parallel import test_shares as shares
+from tests.parallel.support import on_ranks
 from tests.support import BF16, FORMATS, uneven
 from tests.warmup.test_gpu import capture
 from tests.weights.support import PRODUCTS, Checkpoint, Model, addresses, differing, inputs, stream
@@ -121,3 +123,36 @@ def test_writes_wait_for_work_that_is_queued_on_another_stream():
     gp.WeightManager(model).reload(source)
     torch.cuda.synchronize()
     assert torch.equal(output, expected)
+
+
+@pytest.mark.parametrize("method", ["max", "search"])
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_kernel_gives_a_share_the_scales_of_the_whole(tmp_path, form, method):
+    file = tmp_path / "model.safetensors"
+    save_file(shares.dense_checkpoint(1), file)
+    model = shares.Builder(form, method, backend="triton").model(rank=1, size=2)
+    manager = gp.WeightManager(model, shard=(1, 2))
+    manager.load(shares.dense_checkpoint(0), "cuda")
+    gp.warm_up(model, max_tokens=1)
+    with gp.freeze():
+        manager.reload(file)
+    expected = shares.on_one_rank(shares.Builder(form, method), file)
+    shares.assert_holds_half(model, expected, 1, "reload")
+
+
+def _reload_shares_over_nccl(group, file):
+    rank = group.rank()
+    for form in FORMATS:
+        model = shares.Builder(form, backend="triton").model(rank, 2, group)
+        manager = gp.WeightManager(model)
+        manager.load(shares.dense_checkpoint(0), rank)
+        manager.reload(file)
+        expected = shares.on_one_rank(shares.Builder(form), file)
+        shares.assert_holds_half(model, expected, rank, form)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs 2 GPUs")
+def test_ranks_exchange_their_peaks_over_nccl(tmp_path):
+    file = tmp_path / "model.safetensors"
+    save_file(shares.dense_checkpoint(1), file)
+    on_ranks(2, _reload_shares_over_nccl, file, timeout=600, backend="nccl")

@@ -20,6 +20,8 @@ RunReader = Callable[[NDArray[np.int64], int], NDArray[np.uint8]]
 # Raises if the values that were read are not valid.
 ValueCheck = Callable[[Tensor], None]
 
+_CPU = torch.device("cpu")
+
 
 class _Runs(NamedTuple):
     """Runs of `length` consecutive bytes. `steps` has strides and counts, the outermost first."""
@@ -56,13 +58,13 @@ class UnreadTensor(Tensor):
     @staticmethod
     def __new__(cls, view: Tensor, stored: _StoredTensor, check: ValueCheck | None) -> Any:
         self = Tensor._make_wrapper_subclass(
-            cls, view.shape, view.stride(), view.storage_offset(), dtype=view.dtype, device="cpu"
+            cls, view.shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=_CPU
         )
         self._view, self._stored, self._check = view, stored, check
         return self
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -74,7 +76,8 @@ class UnreadTensor(Tensor):
                 result = func(first._view, *args[1:], **kwargs)
                 views = [result] if isinstance(result, Tensor) else result
                 # Some operations, such as `reshape`, copy if they cannot view.
-                if all(torch._C._is_alias_of(view, first._view) for view in views):
+                storage = first._view.untyped_storage()
+                if all(view.untyped_storage() is storage for view in views):
                     unread_views = [cls(view, first._stored, first._check) for view in views]
                     return unread_views[0] if isinstance(result, Tensor) else unread_views
         args, kwargs = tree_map_only(cls, read_now, (args, kwargs))
@@ -88,7 +91,7 @@ class UnreadTensor(Tensor):
         """Return the values as an ordinary tensor, which need not be contiguous."""
         view, stored = self._view, self._stored
         if view.numel() == 0:
-            return torch.empty(view.shape, dtype=view.dtype, device="cpu")
+            return torch.empty(view.shape, dtype=view.dtype, device=_CPU)
         runs, strides, offset = _find_runs(view)
         if runs not in stored.bytes_of_runs:
             stored.bytes_of_runs[runs] = torch.from_numpy(

@@ -47,7 +47,7 @@ class RowSplit:
 
 def row_split_of(module: nn.Module) -> RowSplit | None:
     """Return the module's `glowplug_row_split`, if it has one."""
-    split: RowSplit | None = getattr(module, "glowplug_row_split", None)
+    split: RowSplit | None = vars(module).get("glowplug_row_split")
     return split
 
 

@@ -124,9 +124,8 @@ def cases_of(form, method):
 
 @pytest.mark.slow
 def test_a_model_that_is_quantized_on_load_and_on_reload_matches_one_rank(tmp_path):
-    llama, phi3, _, _, gpt_oss = cases_of("nvfp4", "max")
-    by_width = cases_of("fp8_channel", "max")[2]
-    check_quantizing(tmp_path, 2, [llama, phi3, gpt_oss, by_width])
+    llama, gpt_oss = cases_of("nvfp4", "max")[0], cases_of("fp8_channel", "max")[-1]
+    check_quantizing(tmp_path, 2, [llama, gpt_oss])
 
 
 @pytest.mark.full

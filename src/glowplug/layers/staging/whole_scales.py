@@ -86,12 +86,12 @@ class WholeScales:
                 else:
                     self._regions[id(each)] = region
 
-        if not shares_peaks:
+        if wider and not shares_peaks:
             found = matrix_peaks([read_now(tensor) for tensor in wider.values()])
             for index, wider_peaks in zip(wider, found, strict=True):
                 check_finite(dense[index].name, wider_peaks)
                 self.peaks[index] = wider_peaks
-        elif self._to_share:
+        elif shares_peaks and self._to_share:
             self.own_peaks = np.concatenate(list(self._to_share.values()))
 
     @property
