@@ -173,7 +173,9 @@ class DecoderBlock(nn.Module):
 
     def _sums(self) -> splitting.Sums:
         modules: Any = self._modules
-        return modules["output"].sum_over, (modules.get("down") or modules["moe"]).sum_over
+        # A block that has neither is refused by its spec.
+        last = modules.get("down") or modules.get("moe")
+        return modules["output"].sum_over, None if last is None else last.sum_over
 
     def layers(self) -> list[Layer]:
         """Return the block's `Linear`, `PagedAttention` and `MoE` layers, in the order they run."""

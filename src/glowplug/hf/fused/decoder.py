@@ -63,8 +63,9 @@ class FusedDecoder:
     def _current_survey(self) -> Survey:
         survey = self._survey
         if survey is None or survey.is_stale():
-            survey = self._survey = Survey(self._decoder_ref(), self._family, self._features)
-            self._exchange = exchange_of(self._decoder_ref())
+            decoder: Any = self._decoder_ref()
+            survey = self._survey = Survey(decoder, self._family, self._features)
+            self._exchange = exchange_of(decoder)
         return survey
 
     def release_replaced_modules(self) -> None:
