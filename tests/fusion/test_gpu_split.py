@@ -4,7 +4,6 @@ import os
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import glowplug as gp
 from glowplug.parallel.exchange import Exchange
@@ -17,11 +16,9 @@ pytestmark = [
 ]
 
 
-def run_and_replay(gloo_group, recipe, symmetric_memory):
+def run_and_replay(group, recipe, symmetric_memory):
     os.environ["GLOWPLUG_SYMMETRIC_MEMORY"] = symmetric_memory
-    device = torch.device("cuda", gloo_group.rank())
-    torch.cuda.set_device(device)
-    group = dist.new_group(backend="nccl")
+    device = torch.device("cuda", group.rank())
     exchange = Exchange.of(group)
     model = Llama(exchange, 2, recipe).to(device)
     fusion, compiled = compile_on_rank(group, model, "inductor", {"emulate_precision_casts": True})
@@ -45,4 +42,4 @@ def run_and_replay(gloo_group, recipe, symmetric_memory):
 @pytest.mark.parametrize("symmetric_memory", ["on", "off"])
 @pytest.mark.parametrize("recipe", ["fp8_block/quantized", "fp8_channel/static", "fp8_block/a16"])
 def test_split_blocks_run_frozen_and_replay(recipe, symmetric_memory):
-    on_ranks(2, run_and_replay, recipe, symmetric_memory)
+    on_ranks(2, run_and_replay, recipe, symmetric_memory, backend="nccl")

@@ -80,7 +80,7 @@ def test_four_ranks_and_a_single_token():
 @pytest.mark.full
 def test_through_inductor():
     options = {"emulate_precision_casts": True}
-    # The second run finds the first one's code in the cache.
+    # The ranks share one cache, in which 3 ranks must not find the code for 2.
     for ranks, recipe in (2, "fp8_block/quantized"), (2, "fp8_block/a16"), (3, "fp8_block/a16"):
         on_ranks(ranks, whole_llama, 2, recipe, (3, 4, 7, 8, 11), "inductor", options)
 

@@ -19,14 +19,9 @@ from tests.fusion.split_engine import (
     llama_inputs,
     split_counts,
 )
-from tests.parallel.support import interpret, on_ranks
-from tests.support import INTERPRETING
+from tests.parallel.support import interpret, needs_interpreter, on_ranks
 
-pytestmark = [
-    pytest.mark.kernel,
-    pytest.mark.not_simulated,
-    pytest.mark.skipif(not INTERPRETING, reason="its ranks run on the CPU, in the interpreter"),
-]
+pytestmark = [pytest.mark.kernel, pytest.mark.not_simulated, needs_interpreter]
 
 
 def run_llama(group, target, recipe, mlp, token_counts):

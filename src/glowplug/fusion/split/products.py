@@ -91,8 +91,8 @@ class AttentionProduct(Product):
 
     def whole(self, tensors: list[Tensor], max_query_len: int) -> Tensor:
         inputs, buffers, weights = self._parts(tensors)
-        arguments = *inputs, max_query_len, buffers, self._attention_key, weights, self.layer_key
-        return run_attention_linear(*arguments)
+        others: Any = max_query_len, buffers, self._attention_key, weights, self.layer_key
+        return run_attention_linear(*inputs, *others)
 
     def in_chunks(self, tensors: list[Tensor], max_query_len: int, split: TokenSplit) -> Produce:
         inputs, buffers, weights = self._parts(tensors)
