@@ -9,6 +9,7 @@ import glowplug as gp
 from glowplug.backends.compiled import CompiledBackend
 from glowplug.backends.triton.block.plan import TritonBlock
 from glowplug.decoder import Batch, Residual, Rotation
+from glowplug.jit.dependent import dependent_launches, launch_mode
 from glowplug.jit.runtime import standing_in
 from glowplug.models import meta_modules, read_model
 from glowplug.models.launches import _counting_runtime, count_launches
@@ -119,3 +120,19 @@ def test_a_plan_that_knows_nothing_of_ranks_is_not_used(monkeypatch):
     # Plans are kept for each runtime, so this takes a card of its own.
     with standing_in(_counting_runtime(replace(CARD, name="plugin", sm_count=31)), "meta"):
         assert "split over ranks" in block_of("llama-3.1-70b-fp8", tp=2).why_unfused()
+
+
+def test_the_launch_after_a_collective_is_not_dependent(monkeypatch):
+    runtime, ordinary = _counting_runtime(CARD), []
+
+    def launch(binary, grid, *arguments):
+        if launch_mode.follows_collective:
+            ordinary.append(binary.kernel.name)
+        launch_mode.follows_collective = False
+
+    monkeypatch.setattr(runtime, "launch", launch)
+    with standing_in(runtime, "meta"), dependent_launches(True):
+        decode(block_of("llama-3.1-8b", quantize="nvfp4", tp=2), runtime, num_seqs=1)
+    # The first norm of the second block is inside its qkv product.
+    assert ordinary == ["add_norm", "joined_gemm", "add_norm"]
+    assert not launch_mode.follows_collective
