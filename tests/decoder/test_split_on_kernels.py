@@ -148,15 +148,15 @@ def calibrated(design):
 
 
 # With each design, the bytes that a rank sends to qkv for its 2 tokens of 256 values. Swizzled
-# scales come in tiles of 128 rows, and each tensor is padded to 256 bytes.
+# scales come in tiles of 128 rows, and each tensor is padded to 16 bytes.
 QUANTIZED = {
-    "fp8_block": (quantized(replace(LLAMA, format="fp8_block")), 512 + 256),
-    "fp8_channel": (quantized(replace(LLAMA, format="fp8_channel")), 512 + 256),
+    "fp8_block": (quantized(replace(LLAMA, format="fp8_block")), 512 + 16),
+    "fp8_channel": (quantized(replace(LLAMA, format="fp8_channel")), 512 + 16),
     "three stored scales": (calibrated(replace(LLAMA, format="fp8_tensor")), 1024),
-    "nvfp4": (quantized(LLAMA), 3 * (256 + 128 * 16 + 256)),
+    "nvfp4": (quantized(LLAMA), 3 * (256 + 128 * 16 + 16)),
     "mxfp8 joined": (quantized(DESIGNS["phi3"]), 512 + 128 * 8),
-    "experts": (quantized(MOE), 512 + 256),
-    "nvfp4 experts": (quantized(replace(MOE, format="nvfp4")), 3 * (256 + 128 * 16 + 256)),
+    "experts": (quantized(MOE), 512 + 16),
+    "nvfp4 experts": (quantized(replace(MOE, format="nvfp4")), 3 * (256 + 128 * 16 + 16)),
 }
 
 

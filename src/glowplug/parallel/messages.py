@@ -7,8 +7,8 @@ from torch import Tensor
 
 from glowplug._util.integers import round_up
 
-# Products read a message's tensors in place, and cuBLASLt by default assumes this alignment.
-ALIGNMENT = 256
+# Kernels load 16 bytes at a time, so every tensor of a message starts at a multiple of that.
+ALIGNMENT = 16
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:

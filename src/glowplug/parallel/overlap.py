@@ -15,10 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from glowplug._util.integers import round_up
 from glowplug.parallel import symmetric_memory
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.messages import pack, unpack
 from glowplug.parallel.tokens import TokenSplit
+
+# A product reads a message in place, and cuBLASLt by default assumes this alignment of a matrix.
+_MESSAGE_ALIGNMENT = 256
 
 
 def all_gather_and_consume(
@@ -26,18 +30,21 @@ def all_gather_and_consume(
 ) -> None:
     """Call `consume(rank, tensors)` with each rank's `own`, while later ones are on their way."""
     message = pack(own)
-    gathered = message.new_empty((exchange.size, *message.shape))
+    size = len(message)
+    gathered = message.new_empty((exchange.size, round_up(size, _MESSAGE_ALIGNMENT)))
 
     def consume_message(rank: int, received: Tensor) -> None:
         consume(rank, list(own) if rank == exchange.rank else unpack(received, like=own))
 
     if symmetric_memory.is_usable(exchange, message.device):
+        if size < gathered.shape[1]:
+            message = torch.nn.functional.pad(message, (0, gathered.shape[1] - size))
         symmetric_memory.all_gather_and_consume(exchange, message, gathered, consume_message)
         return
     transfers = {}
     for step in range(1, exchange.size):
         source = (exchange.rank - step) % exchange.size
-        transfers[source] = _start_step(exchange, step, message, gathered[source])
+        transfers[source] = _start_step(exchange, step, message, gathered[source, :size])
     consume_message(exchange.rank, message)
     for source, work in transfers.items():
         exchange.ranks.wait(work)
