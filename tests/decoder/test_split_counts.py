@@ -46,18 +46,16 @@ def decode(block, runtime, num_seqs):
         ("llama-3.1-8b", {"quantize": "nvfp4"}),
         pytest.param("llama-3.1-8b", {}, marks=pytest.mark.full),
         pytest.param("gemma-2-9b", {"quantize": "fp8_channel"}, marks=pytest.mark.full),
-        pytest.param("qwen3-32b-fp8", {"batch_invariant": True}, marks=pytest.mark.full),
+        ("qwen3-32b-fp8", {"batch_invariant": True}),
     ],
 )
 def test_a_dense_block_adds_two_collectives_and_at_most_two_launches(model, settings, card):
     runtime = _counting_runtime(gp.Target.parse(card))
-    # Batch invariance fixes the splits of K, so nothing can make up for a merge of keys.
-    batches = (1, 2, 8) if settings.get("batch_invariant") else (1, 2, 8, 16, 32, 64, 128, 256)
     with standing_in(runtime, "meta"):
         whole = block_of(model, **settings)
         for tp in 2, 4, 8:
             block = block_of(model, tp=tp, **settings)
-            for num_seqs in batches:
+            for num_seqs in 1, 2, 8, 16, 32, 64, 128, 256:
                 block.output.sum_over.collectives = 0
                 launches = decode(block, runtime, num_seqs)
                 assert len(launches) <= len(decode(whole, runtime, num_seqs)) + 2, launches

@@ -140,7 +140,6 @@ class SingleProduct(_TritonProduct):
 
     @cached_property
     def without_split_k(self) -> "SingleProduct":
-        """The same product on the same binaries, whose result is always one part."""
         product = SingleProduct(self._plan, self.runtime)
         product._configs = [replace(config, max_splits=1) for config in self._configs]
         return product

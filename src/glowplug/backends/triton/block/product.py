@@ -47,6 +47,11 @@ class Product(Reader):
         """Return what `run_summed` may launch beyond what `run` does."""
         return []
 
+    @property
+    def without_split_k(self) -> "Product":
+        """The same product with K whole, if it can choose that. Its result is then one part."""
+        return self
+
     def at(self, tokens: int) -> "Product":
         """Return the product that does the work for this many tokens."""
         return self

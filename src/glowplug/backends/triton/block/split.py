@@ -23,7 +23,6 @@ from glowplug.backends.block import LayerPlans, SplitBlockPlan
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.block.base import Reader
 from glowplug.backends.triton.block.experts import BlockExperts
-from glowplug.backends.triton.block.joined import SingleProduct
 from glowplug.backends.triton.block.mlp import DenseMlp
 from glowplug.backends.triton.block.plan import NormBefore, TritonBlock
 from glowplug.backends.triton.block.product import Product
@@ -89,6 +88,9 @@ class SplitTritonBlock(TritonBlock, SplitBlockPlan):
     def __init__(self, spec: BlockSpec, plans: LayerPlans, runtime: Runtime) -> None:
         super().__init__(spec, plans, runtime)
         mlp = self._feed_forward
+        if spec.batch_invariant and spec.attention_ranks > 1:
+            # See `_output_after_attention`. For equal bits, K must be whole in all batches or none.
+            self._output = self._output.without_split_k
         # Experts take all tokens at once: in chunks, each would read their weights again.
         self._chunked: list[Reader] = [self._qkv, self._output]
         self._summed: list[Product] = [self._qkv, self._output]
@@ -159,10 +161,13 @@ class SplitTritonBlock(TritonBlock, SplitBlockPlan):
         return Residual(hidden, Branch(parts, tensors.mlp_post_norm, scale))
 
     def _output_after_attention(self, batch: Batch, tokens: int) -> Product:
-        """Splitting a block may add two launches. If the merge of keys takes one, K stays whole."""
+        """Return the output product, with K whole if that keeps a split to two extra launches.
+
+        Summing the parts of `output` and of the MLP takes those two. But with only a rank's heads,
+        attention may split its keys to fill the GPU, and then needs one to merge them.
+        """
         output = self._output.at(tokens)
-        adds_merge = self._attention.may_add_merge(batch, tokens, self.spec.attention_ranks)
-        if adds_merge and isinstance(output, SingleProduct):
+        if self._attention.may_add_merge(batch, tokens, self.spec.attention_ranks):
             return output.without_split_k
         return output
 
