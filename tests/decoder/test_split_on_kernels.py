@@ -166,6 +166,27 @@ def test_quantized_values_travel_and_match_the_unfused_block(name):
     on_ranks(2, match_when_quantized, design, [(3, 2)], values_travel)
 
 
+def quantize_for_own_experts(group):
+    interpret()
+    exchange = Exchange.of(group)
+    design, steps = quantized(replace(MOE, format="nvfp4", hidden=128, width=128)), [(3,)]
+    whole = make_block(design, "triton")
+    # All tokens go to rank 1's experts. The scales of rank 0's would clip them.
+    whole.router.bias.copy_(torch.tensor([0, 0, 2.5, 2.5]))
+    factors = torch.tensor([0.01, 0.01, 1, 1])
+    weights = [replace(w, input_scale=w.input_scale * factors) for w in whole.moe.unpack().values()]
+    whole.moe = gp.MoE(*weights, top_k=2, backend="triton", activations="quantized")
+    blocks = [split_block(whole, exchange, by_expert=True)]
+    arguments = design, blocks, None, random_sequences(design, steps), steps, exchange
+    expected, result = (run_split(*arguments, way)[0] for way in (ALL_REDUCE, SEQUENCE_PARALLEL))
+    assert torch.equal(result, expected)
+
+
+@pytest.mark.slow
+def test_each_rank_quantizes_with_the_stored_scale_of_its_own_experts():
+    on_ranks(2, quantize_for_own_experts)
+
+
 def mix_blocks(group):
     interpret()
     exchange = Exchange.of(group)

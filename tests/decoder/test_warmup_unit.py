@@ -70,6 +70,12 @@ def test_at_small_and_large_limits(model, quantize, target, sm_count, launched):
         pytest.param("qwen3-30b-a3b-fp8", {"tp": 4}, "sm90", marks=pytest.mark.full),
         pytest.param("qwen3-32b-fp8", {"tp": 8}, "sm90", marks=pytest.mark.full),
         pytest.param("qwen3-30b-a3b-nvfp4", {"tp": 2}, "sm100", marks=pytest.mark.full),
+        pytest.param(
+            "qwen3-30b-a3b-nvfp4",
+            {"tp": 2, "expert_parallel": True},
+            "sm120",
+            marks=pytest.mark.full,
+        ),
         pytest.param("gemma-2-9b", {"tp": 2, "quantize": "nvfp4"}, "sm121", marks=pytest.mark.full),
         pytest.param(
             "llama-3.1-8b",

@@ -23,11 +23,15 @@ class BlockExperts(Reader):
 
     Triton's experts take rows that the kernel before has quantized. Those of another back end take
     16-bit rows, and give their sum as one part.
+
+    Attributes:
+        are_split_by_expert: Other ranks have other experts.
     """
 
     def __init__(self, plan: Plan, features: BlockFeatures, runtime: Runtime) -> None:
         spec: MoeSpec = plan.spec
         self._plan = plan
+        self.are_split_by_expert = spec.global_experts is not None
         self._router = TokenRouter(spec, features.renormalize, runtime)
         self.input_spec = GemmSpec(
             n=spec.intermediate_size,

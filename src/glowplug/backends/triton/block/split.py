@@ -66,11 +66,14 @@ class _OwnInput(NamedTuple):
     operands: Sequence[Operand]
     late_scales: Sequence[Tensor] = ()
 
-    def gather(self) -> list[Operand]:
+    def gather(self, extras: Sequence[Tensor] = ()) -> tuple[list[Operand], list[Tensor]]:
+        """See `gather_operands`."""
         if not self.late_scales:
-            return gather_operands(self.split, self.form, self.operands)[0]
-        ((rows, _, _),) = self.operands
-        return self._quantize(self.split.all_gather(rows))
+            return gather_operands(self.split, self.form, self.operands, extras)
+        ((own_rows, _, _),) = self.operands
+        gathered = self.split.all_gather_together([own_rows, *extras])
+        rows, *all_extras = map(self.split.join, gathered)
+        return self._quantize(rows), all_extras
 
     def gather_and_consume(self, consume: Callable[[int, list[Operand]], None]) -> None:
         def consume_chunk(rank: int, operands: list[Operand]) -> None:
@@ -213,7 +216,8 @@ class SplitTritonBlock(TritonBlock, SplitBlockPlan):
         rotation: Rotation | None,
     ) -> Tensor:
         """Return the parts of this rank's chunk of attention's output."""
-        projected = self._qkv.run(tensors.qkv, own.gather())
+        operands, _ = own.gather()
+        projected = self._qkv.run(tensors.qkv, operands)
         attended = self._attend(tensors, projected, k_cache, v_cache, batch, rotation)
         return self._reduce_scatter(
             own.split,
@@ -255,7 +259,8 @@ class SplitTritonBlock(TritonBlock, SplitBlockPlan):
     def _mlp_gathered(self, own: _OwnInput, mlp: DenseMlp, tensors: BlockTensors) -> Tensor:
         down = tensors.down
         assert down is not None
-        activated = mlp.activate(tensors.gate_up, down, own.gather())
+        operands, _ = own.gather()
+        activated = mlp.activate(tensors.gate_up, down, operands)
         return self._reduce_scatter(
             own.split, activated[0], lambda out: mlp.down.run_summed([down], [activated], out)
         )
@@ -287,7 +292,12 @@ class SplitTritonBlock(TritonBlock, SplitBlockPlan):
         )
         assert rows is not None
         form = experts.activations_at(split.tokens)
-        (operand,), routes = gather_operands(split, form, operands, experts.route(router, rows))
+        input_scales = experts.input_scales([buffers], split.tokens)
+        own = _OwnInput(split, form, operands)
+        if input_scales and experts.are_split_by_expert:
+            # The stored scale suits only this rank's experts, and may clip the inputs of others.
+            own = _OwnInput(split, form, [(rows, None, None)], late_scales=input_scales)
+        (operand,), routes = own.gather(extras=experts.route(router, rows))
         ids, route_weights = (each.contiguous() for each in routes)
         return hidden, self._reduce_scatter(
             split, rows, lambda out: experts.run_summed(buffers, operand, ids, route_weights, out)
