@@ -54,7 +54,8 @@ def kinds_at(plan: SplitBlockPlan, sums: Sums, output: Linear, tokens: int) -> t
     """See `DecoderBlock.collective_kinds`."""
     exchange = _exchange_of(plan, sums)
     thresholds = known_thresholds(exchange)
-    have_differed = _comparisons.get(output) == _Comparison(plan.operand_layouts, False)
+    comparison = _known_comparison(plan, output)
+    have_differed = comparison is not None and not comparison.are_equal
     if None in sums or have_differed or not thresholds.splits_tokens(tokens):
         return ("all_reduce_norm",)
     if thresholds.overlaps(tokens) and plan.can_overlap(TokenSplit(exchange, tokens)):
@@ -90,6 +91,29 @@ def run(
     return plan.run_sequence_parallel(split, overlaps, tensors, _own(residual, split), *inputs)
 
 
+def must_compare_layouts(block: "DecoderBlock") -> bool:
+    """Whether the block's next long step will ask the other ranks how they quantize."""
+    plan = block.selection.plan
+    if not isinstance(plan, SplitBlockPlan) or plan.spec.attention_ranks != plan.spec.mlp_ranks:
+        return False
+    return _known_comparison(plan, block.output) is None
+
+
+def forget_layouts(exchange: Exchange) -> None:
+    """Make every block that sums over `exchange` ask again. All its ranks must call this."""
+    for output in list(_comparisons):
+        if output.sum_over is exchange:
+            del _comparisons[output]
+
+
+def _known_comparison(plan: SplitBlockPlan, output: Linear) -> _Comparison | None:
+    """Return the last comparison, unless this rank's layouts have changed since."""
+    comparison = _comparisons.get(output)
+    if comparison is None or comparison.layouts != plan.operand_layouts:
+        return None
+    return comparison
+
+
 def _exchange_of(plan: SplitBlockPlan, sums: Sums) -> Exchange:
     exchange = sums[0] or sums[1]
     assert exchange is not None
@@ -111,8 +135,8 @@ def _own(residual: Residual, split: TokenSplit) -> Residual:
 def _have_equal_layouts(plan: SplitBlockPlan, exchange: Exchange, output: Linear) -> bool:
     """Whether each rank can read what the others quantize. They compare that once."""
     layouts, device = plan.operand_layouts, output.device
-    comparison = _comparisons.get(output)
-    if comparison is not None and comparison.layouts == layouts:
+    comparison = _known_comparison(plan, output)
+    if comparison is not None:
         return comparison.are_equal
     if not can_ask_other_ranks(device):
         return device.type == "meta"

@@ -1,9 +1,12 @@
 """The fused blocks of a model that `gp.hf.load` has split, on real ranks."""
 
+import gc
+
 import pytest
 import torch
 
 import glowplug as gp
+from glowplug.backends.triton.block.split import SplitTritonBlock
 from glowplug.parallel.exchange import exchange_of
 from glowplug.parallel.thresholds import Thresholds, set_thresholds
 from tests.parallel.support import interpret, needs_interpreter, on_ranks, recorded_collectives
@@ -74,3 +77,41 @@ def test_every_way_to_communicate_matches_one_rank(family, tmp_path):
     # In float16, gpt-oss keeps its norms in float32, and so is not fused.
     precision = (torch.bfloat16, 5e-2) if family == "gpt_oss" else (torch.float16, 1e-2)
     on_ranks(2, run_fused, saved(tmp_path, family), *precision)
+
+
+@torch.no_grad()
+def change_one_rank(group, folder):
+    interpret()
+    options = {"device": "cpu", "dtype": torch.float16}
+    ids, mask = IDS[:, :4].view(2, 2), torch.tensor([[0, 1], [1, 1]])
+    expected = gp.hf.load(folder, backend="torch", **options)(ids, mask).logits[mask == 1]
+    model = gp.hf.load(folder, group=group, backend="triton", **options)
+
+    def step():
+        with recorded_collectives(exchange_of(model)) as started:
+            logits = model(ids, mask, past_key_values=gp.hf.PagedCache()).logits
+        assert error(logits[mask == 1], expected) < 1e-2
+        return [name for name, _ in started]
+
+    # An unfused block sums the padded positions too.
+    with model.model.layers[1].register_forward_hook(lambda *_: None) as hook:
+        if group.rank() == 0:
+            hook.remove()
+        step()
+
+    set_thresholds(group, Thresholds(sequence_parallel=2))
+    assert "reduce_scatter" in step()
+    # As when a back end has failed its check on one rank, after the ranks have compared.
+    if group.rank() == 1:
+        (plan,) = (each for each in gc.get_objects() if type(each) is SplitTritonBlock)
+        plan.operand_layouts = "others"
+    assert "reduce_scatter" not in step()
+    with pytest.warns(gp.FallbackWarning, match="quantize activations differently"):
+        assert "reduce_scatter" not in step()
+
+
+@pytest.mark.slow
+@pytest.mark.kernel
+@needs_interpreter
+def test_a_change_on_one_rank_leaves_all_in_step(tmp_path):
+    on_ranks(2, change_one_rank, saved(tmp_path, "llama"), timeout=60)

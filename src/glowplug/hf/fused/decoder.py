@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
-from glowplug.decoder import Batch, BlockFeatures, DecoderBlock, Residual, Rotation
+from glowplug.decoder import Batch, BlockFeatures, DecoderBlock, Residual, Rotation, splitting
 from glowplug.hf.cache import CACHE_ARGUMENTS
 from glowplug.hf.fused.families import Family
 from glowplug.hf.fused.survey import Survey
@@ -153,18 +153,25 @@ def _do_ranks_fuse_alike(
 ) -> bool:
     """Whether all ranks' blocks make the same collectives, although only one may have a hook.
 
-    A fused block and an unfused one differ in those only under sequence parallelism. So only such
-    a step, which is long, waits for the other ranks' answers.
+    Those of a fused block and an unfused one differ only under sequence parallelism, and in a
+    padded batch, whose padding the fused one leaves out. Only such a step waits for the answers.
     """
     device = step.slots.device
     if runtime_for(device) is None or not can_ask_other_ranks(device):
         return True
-    if not thresholds_of(exchange, device).splits_tokens(len(step.slots)):
+    is_padded = step.token_indices is not None
+    if not (is_padded or thresholds_of(exchange, device).splits_tokens(len(step.slots))):
         return True
-    fused = [index for index, block in enumerate(blocks) if not isinstance(block, str)]
+    fused = {index: block for index, block in enumerate(blocks) if not isinstance(block, str)}
+    comparing = [index for index, block in fused.items() if splitting.must_compare_layouts(block)]
+    is_usual = len(fused) == len(blocks) > 0 and not comparing
     # None takes one collective, and not two.
-    own = None if blocks and len(fused) == len(blocks) else fused
-    return all(other == own for other in exchange.ranks.gather(own))
+    own = None if is_usual else [list(fused), comparing]
+    if all(other == own for other in exchange.ranks.gather(own)):
+        return True
+    # If a back end has changed on one rank alone, all must compare again.
+    splitting.forget_layouts(exchange)
+    return False
 
 
 def _are_ordinary(arguments: Mapping[str, Any], config: Any) -> bool:
