@@ -15,8 +15,9 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime import driver
 
 import glowplug as gp
+from glowplug._util.launch_mode import end_chain_at_collective
 from glowplug.jit import compiler, runtime
-from glowplug.jit.dependent import dependent_launches, end_chain_at_collective, launch_mode
+from glowplug.jit.dependent import dependent_launches, launch_mode
 from glowplug.jit.isolation import load_with_host_code
 from glowplug.warmup import api
 from tests.jit.dependent_kernels import run_scale, scale_binary

@@ -2,8 +2,9 @@
 
 import torch
 
+from glowplug.parallel.exchange import sum_of_parts
 from glowplug.parallel.overlap import all_gather_and_consume, produce_and_reduce_scatter
-from glowplug.parallel.tokens import TokenSplit, sum_of_parts
+from glowplug.parallel.tokens import TokenSplit
 
 WIDTH = 8
 

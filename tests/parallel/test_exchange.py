@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import glowplug as gp
-from glowplug.parallel.exchange import Exchange, exchange_of
+from glowplug._util.launch_mode import launch_mode
+from glowplug.jit.dependent import dependent_launches
+from glowplug.parallel.exchange import Exchange, exchange_of, sum_of_parts
 from tests.parallel.support import fake_group, on_ranks
 
 
@@ -24,7 +26,7 @@ def exchange_all(group, in_rank_order):
         "compiled sum": compiled(own),
         "strided sum": exchange.all_reduce(own.clone()[:, :, ::2]),
         "stack": exchange.all_gather(own.to(torch.float8_e4m3fn)).float(),
-        "own sum": exchange.reduce_scatter(own),
+        "own sum": sum_of_parts(exchange.reduce_scatter(own)),
         "empty": exchange.all_gather(own[:0]),
     }
 
@@ -54,3 +56,14 @@ def test_a_split_layer_is_copied_but_neither_pickled_nor_differentiated():
         y = layer(torch.randn(2, 32, requires_grad=True))
         with pytest.raises(RuntimeError, match="gives no gradients"):
             y.sum().backward()
+
+
+def test_the_launch_after_an_unfused_collective_is_not_dependent():
+    with fake_group(2) as group:
+        layer, x = gp.Linear(torch.randn(16, 32), dtype=torch.float32), torch.randn(2, 32)
+        layer.sum_over = exchange = Exchange.of(group)
+        for collective in layer, exchange.all_gather, exchange.reduce_scatter:
+            with dependent_launches(True):
+                assert not launch_mode.follows_collective
+                collective(x)
+                assert launch_mode.follows_collective

@@ -6,12 +6,12 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from glowplug.parallel.exchange import Exchange
+from glowplug.parallel.exchange import Exchange, sum_of_parts
 from glowplug.parallel.overlap import all_gather_and_consume, produce_and_reduce_scatter
 from glowplug.parallel.ranks import RankGroup
 from glowplug.parallel.symmetric_memory import are_all_peers
 from glowplug.parallel.thresholds import Thresholds, set_thresholds, thresholds_of
-from glowplug.parallel.tokens import TokenSplit, sum_of_parts
+from glowplug.parallel.tokens import TokenSplit
 from tests.parallel.overlap_support import WIDTH, check_pipelines, term_of
 from tests.parallel.support import on_ranks, recorded_collectives
 

@@ -17,7 +17,6 @@ from glowplug.backends.units import WarmupUnit
 from glowplug.decoder import checks, splitting, unfused
 from glowplug.decoder.planning import BlockSelection, select_for_plans, select_with_choices
 from glowplug.errors import UnsupportedWarning
-from glowplug.jit.dependent import end_chain_at_collective
 from glowplug.jit.guard import record_late_call, this_thread
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.layers import Linear, MoE, PagedAttention
@@ -369,7 +368,6 @@ class DecoderBlock(nn.Module):
             rows = selection.plan.finish(residual, final_norm)
             if isinstance(residual.pending, SplitBranch):
                 rows = residual.pending.split.all_gather(rows)
-                end_chain_at_collective()
             return rows
         finally:
             if this_thread.misses != earlier_misses:

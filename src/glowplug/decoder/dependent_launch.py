@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from glowplug._util.graph_capture import CudaRecorder
-from glowplug.jit.dependent import dependent_launches, has_dependent_launch, launch_mode
+from glowplug._util.launch_mode import launch_mode
+from glowplug.jit.dependent import dependent_launches, has_dependent_launch
 from glowplug.jit.runtime import runtime_for
 
 # Each is a number of replays of both graphs. They are kept low, since they add to start-up.

@@ -5,30 +5,18 @@ A kernel opts in with a true constexpr `PDL`, and then waits for its inputs itse
 one binary serves both ways, and `dependent_launches` chooses between them when it is launched.
 """
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from glowplug._util.checks import check_flag
+from glowplug._util.launch_mode import launch_mode
 from glowplug.jit.binary import Binary
 
 if TYPE_CHECKING:
     from glowplug.jit.runtime import Runtime
 
 _FIRST_ARCH = 90
-
-
-class _LaunchMode(threading.local):
-    """Whether this thread's launches are dependent, and how many have been so far."""
-
-    dependent = False
-    # The next one is not, in any case.
-    follows_collective = False
-    dependent_count = 0
-
-
-launch_mode = _LaunchMode()
 
 
 def has_dependent_launch(runtime: "Runtime") -> bool:
@@ -39,14 +27,6 @@ def has_dependent_launch(runtime: "Runtime") -> bool:
 def waits_for_inputs(binary: Binary) -> bool:
     """Whether `binary` may start before the kernel ahead of it has ended."""
     return bool(binary.constants.get("PDL"))
-
-
-def end_chain_at_collective() -> None:
-    """Make the next launch an ordinary one, which starts only when the collective has ended.
-
-    That ran on another stream. A CUDA graph could otherwise get a programmatic edge from it.
-    """
-    launch_mode.follows_collective = launch_mode.dependent
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from glowplug._util.launch_mode import launch_mode
 from glowplug.jit import compiler
 from glowplug.jit.binary import Binary
-from glowplug.jit.dependent import launch_mode, waits_for_inputs
+from glowplug.jit.dependent import waits_for_inputs
 from glowplug.jit.guard import report_miss
 from glowplug.jit.isolation import load_with_host_code
 from glowplug.jit.residency import register_count, resident_programs

@@ -1,5 +1,6 @@
 """The collectives that the ranks of a split model make while it runs."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 from weakref import WeakValueDictionary
 
@@ -61,10 +62,9 @@ class Exchange:
         if torch.compiler.is_compiling() or term.requires_grad:
             return _all_reduce(term, self.key)
         if self.in_rank_order:
-            return _sum_in_order(self.all_gather(term))
+            return sum_of_parts(self.all_gather(term))
         total = term.contiguous()
-        if _has_values(total):
-            self.ranks.wait(self.ranks.start(dist.all_reduce, total))
+        self.ranks.wait(self._start(dist.all_reduce, total))
         return total
 
     def all_gather(self, own: Tensor) -> Tensor:
@@ -82,23 +82,30 @@ class Exchange:
             return gathered, None
         # As bytes, since a back end may not know the dtype, such as FP8.
         into, sent = (each.reshape(-1).view(torch.uint8) for each in (gathered, own.contiguous()))
-        return gathered, self.ranks.start(_all_gather_single, into, sent)
+        return gathered, self.ranks.start(_all_gather_single(), into, sent)
 
     def start_all_gather_in_place(self, parts: Tensor) -> Any:
         """Begin to fill contiguous bytes `[size, n]`, of which each rank has its own row."""
-        if not _has_values(parts):
-            return None
-        return self.ranks.start(_all_gather_single, parts.view(-1), parts[self.rank])
+        return self._start(_all_gather_single(), parts.view(-1), parts[self.rank])
 
     def reduce_scatter(self, terms: Tensor) -> Tensor:
-        """Return the sum of all ranks' `terms[self.rank]`. `terms` is `[size, ...]`."""
+        """Return the sum of all ranks' `terms[self.rank]`, in parts. `terms` is `[size, ...]`.
+
+        The caller adds the parts up, as `sum_of_parts` does. There is one, or with `in_rank_order`
+        one for each rank.
+        """
+        terms = terms.contiguous()
         if self.in_rank_order:
-            return _sum_in_order(self.all_gather(terms)[:, self.rank])
-        total = terms.new_empty(terms.shape[1:])
-        if _has_values(terms):
-            sent = terms.contiguous().view(-1)
-            self.ranks.wait(self.ranks.start(_reduce_scatter_single, total.view(-1), sent))
-        return total
+            parts = torch.empty_like(terms)
+            work = self._start(dist.all_to_all_single, parts, terms)
+        else:
+            parts = torch.empty_like(terms[:1])
+            work = self._start(_reduce_scatter_single(), parts.view(-1), terms.view(-1))
+        self.ranks.wait(work)
+        return parts
+
+    def _start(self, collective: Callable[..., Any], result: Tensor, *others: Tensor) -> Any:
+        return self.ranks.start(collective, result, *others) if _has_values(result) else None
 
 
 def exchange_for(key: str) -> Exchange:
@@ -115,20 +122,28 @@ def exchange_of(model: nn.Module) -> Exchange | None:
     return None
 
 
-# torch 2.14 has renamed these two, and warns of the old names.
-_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+def sum_of_parts(parts: Tensor) -> Tensor:
+    """Add up `[count, ...]` in order and in float32, as the kernels that take parts do."""
+    if parts.shape[0] == 1:
+        return parts[0]
+    total = parts[0].to(torch.float32, copy=True)
+    for part in parts[1:]:
+        total += part
+    return total.to(parts.dtype)
+
+
+# torch 2.14 has renamed these two, and warns of the old names. A build of torch without
+# `torch.distributed` has neither name, so they are looked up only when they are used.
+def _all_gather_single() -> Callable[..., Any]:
+    return getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def _reduce_scatter_single() -> Callable[..., Any]:
+    return getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def _has_values(tensor: Tensor) -> bool:
     return not tensor.is_meta and tensor.numel() > 0
-
-
-def _sum_in_order(terms: Tensor) -> Tensor:
-    total = terms[0].to(torch.float32, copy=True)
-    for term in terms[1:]:
-        total += term
-    return total.to(terms.dtype)
 
 
 # Neither op reads `after`. It lets a graph say which collective must come first.

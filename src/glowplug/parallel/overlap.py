@@ -60,7 +60,7 @@ def produce_and_reduce_scatter(
 ) -> Tensor:
     """Return this rank's chunk of a sum over ranks, as one part for each: `[ranks, chunk, width]`.
 
-    The caller adds the parts up in order, as `tokens.sum_of_parts` does.
+    The caller adds the parts up in order, as `exchange.sum_of_parts` does.
 
     produce: `produce(rank, out)` writes this rank's term for the tokens of `rank`, with their
         padding, to the contiguous `out: [chunk, width]`.

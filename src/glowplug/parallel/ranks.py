@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from glowplug._util.forks import allowing_forks
+from glowplug._util.launch_mode import end_chain_at_collective
 from glowplug.errors import LateCompileError, RankError
 from glowplug.parallel.health import BEAT_SECONDS, HealthMonitor
 
@@ -115,6 +116,7 @@ class RankGroup:
         Raises:
             RankError: Another rank has failed or died. The group cannot be used again.
         """
+        end_chain_at_collective()
         if pending is None:
             return
         with self.health.explaining_errors():

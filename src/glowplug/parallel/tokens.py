@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div
@@ -69,28 +68,10 @@ class TokenSplit:
     def reduce_scatter(self, term: Tensor) -> Tensor:
         """Return this rank's chunk of the sum of all ranks' terms, as `[count, chunk, width]`.
 
-        The caller adds the `count` parts up, in order. There is one, or with `in_rank_order` one
-        for each rank.
+        Those are the parts of `Exchange.reduce_scatter`, which the caller adds up.
 
         term: `[tokens, width]`, or `[padded, width]`, which spares a copy.
         """
-        exchange = self.exchange
         if term.shape[0] < self.padded:
             term = torch.nn.functional.pad(term, (0, 0, 0, self.padded - term.shape[0]))
-        chunks = term.contiguous().view(exchange.size, self.chunk, term.shape[1])
-        if not exchange.in_rank_order:
-            return exchange.reduce_scatter(chunks)[None]
-        parts = torch.empty_like(chunks)
-        if not term.is_meta:
-            exchange.ranks.wait(exchange.ranks.start(dist.all_to_all_single, parts, chunks))
-        return parts
-
-
-def sum_of_parts(parts: Tensor) -> Tensor:
-    """Add up `[count, ...]` in order and in float32, as the kernels that take parts do."""
-    if parts.shape[0] == 1:
-        return parts[0]
-    total = parts[0].to(torch.float32, copy=True)
-    for part in parts[1:]:
-        total += part
-    return total.to(parts.dtype)
+        return self.exchange.reduce_scatter(term.unflatten(0, (self.exchange.size, self.chunk)))

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glowplug._util.launch_mode import end_chain_at_collective
 from glowplug.fusion.op import Reader, multiply_rows, produce_and_multiply, resolve_readers
 from glowplug.fusion.split.call import SumCall, parse_sum_key
 from glowplug.fusion.split.forms import runs_alike_in_chunks
 from glowplug.fusion.split.own_tokens import normalize_and_gather
 from glowplug.fusion.split.products import product_for
 from glowplug.fusion.split.rows import RMS_NORM, normalize
-from glowplug.jit.dependent import dependent_launches, end_chain_at_collective
+from glowplug.jit.dependent import dependent_launches
 from glowplug.layers.custom_ops import resolve_key
-from glowplug.parallel.exchange import exchange_for, no_gradient
+from glowplug.parallel.exchange import exchange_for, no_gradient, sum_of_parts
 from glowplug.parallel.overlap import produce_and_reduce_scatter
 from glowplug.parallel.thresholds import thresholds_of
-from glowplug.parallel.tokens import TokenSplit, sum_of_parts
+from glowplug.parallel.tokens import TokenSplit
 
 
 def run_all_reduce_norm(
@@ -62,7 +63,6 @@ def run_all_reduce_norm(
             # An op must not change its inputs.
             term = term.clone(memory_format=torch.contiguous_format)
         inputs["x"] = exchange.all_reduce(term)
-        end_chain_at_collective()
         outputs = _on_all_tokens(call, inputs, readers)
     else:
         split = TokenSplit(exchange, tokens)
@@ -71,6 +71,7 @@ def run_all_reduce_norm(
         with dependent_launches(False):
             inputs["x"] = _reduce_scatter(call, split, term_inputs, max_query_len, overlaps)
             outputs = _on_own_tokens(call, split, inputs, readers, overlaps)
+        end_chain_at_collective()
 
     if readers:
         return [outputs[0].view(shape), *outputs[1:]]

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT
 from glowplug._util.integers import round_up
+from glowplug._util.launch_mode import end_chain_at_collective
 from glowplug.backends.block import LayerPlans, SplitBlockPlan
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.block.base import Reader
@@ -33,7 +34,7 @@ from glowplug.backends.triton.gathering import (
     gathering_bytes,
 )
 from glowplug.jit.binary import Binary
-from glowplug.jit.dependent import dependent_launches, end_chain_at_collective
+from glowplug.jit.dependent import dependent_launches
 from glowplug.jit.runtime import Runtime
 from glowplug.ops.base import Buffers
 from glowplug.ops.block import (
@@ -323,9 +324,7 @@ class SplitTritonBlock(TritonBlock, SplitBlockPlan):
 def _all_reduce(exchange: Exchange, term: Tensor) -> Tensor:
     """Return the sum over ranks, as parts."""
     # The next kernel adds parts in order, which spares `all_reduce` its launches for that.
-    parts = exchange.all_gather(term) if exchange.in_rank_order else exchange.all_reduce(term)[None]
-    end_chain_at_collective()
-    return parts
+    return exchange.all_gather(term) if exchange.in_rank_order else exchange.all_reduce(term)[None]
 
 
 def _own_input(
