@@ -188,7 +188,12 @@ def test_a_profiles_block_must_be_unambiguous(read, old, new, message):
 
 def test_written_blocks_come_back_under_any_settings(read, tmp_path):
     partial_rope = LLAMA | {"model_type": "glm4"}
-    models = read(MOE, tp=2, expert_parallel=True), read(partial_rope, fuse_projections=True)
+    models = (
+        read(MOE, tp=2, expert_parallel=True),
+        read(partial_rope, fuse_projections=True),
+        read(MOE, tp=2),
+        read(MOE | {"mlp_only_layers": [0]}, tp=2),
+    )
     blocks = [model.blocks[0].spec for model in models]
     other_layer = gp.GemmSpec(8, 64)
     path = tmp_path / "written.toml"
@@ -198,5 +203,5 @@ def test_written_blocks_come_back_under_any_settings(read, tmp_path):
     settings = {"quantize": "mxfp8", "quantize_head": "nvfp4", "dtype": "fp16", "tp": 2}
     model = read_model(path, fuse_projections=True, **settings)
     assert [group.spec for group in model.blocks] == blocks
-    layers = {other_layer, *blocks[0].layers, *blocks[1].layers}
+    layers = {other_layer, *(layer for block in blocks for layer in block.layers)}
     assert ({group.spec for group in model.layers}, model.unfused) == (layers, {})

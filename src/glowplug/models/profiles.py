@@ -14,7 +14,7 @@ from glowplug._util.drafts import replacing
 from glowplug._util.files import check_version, data_folder, naming, read_mapping
 from glowplug._util.schema import convert
 from glowplug._util.text import lower_if_text
-from glowplug.models.roles import assemble_block, name_layers
+from glowplug.models.roles import assemble_block, name_layers, ranks_of_layers
 from glowplug.models.shapes import (
     MAX_LAYERS,
     MAX_SIZE,
@@ -148,8 +148,27 @@ def write_profile(path: Path, specs: Sequence[Spec | BlockSpec], limits: Limits)
 
 
 def _block_table(block: BlockSpec) -> dict[str, Any]:
-    layers = [{"name": name, **_layer_table(spec)} for name, spec in name_layers(block)]
+    ranks = ranks_of_layers(block)
+    layers = [
+        {"name": name, **_summed_over(_layer_table(spec), ranks.get(name, 1))}
+        for name, spec in name_layers(block)
+    ]
     return {"layers": _one_per_line(layers), "features": _without_none(asdict(block.features))}
+
+
+def _summed_over(table: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """Return the table of the whole layer that `ranks` ranks split into this one.
+
+    That is how a profile says that a block adds up the layer's result over ranks.
+    """
+    if ranks == 1:
+        return table
+    settings = table["settings"] | {"tp": ranks}
+    if table["op"] == "gemm":
+        return table | {"k": table["k"] * ranks, "shard": "k", "settings": settings}
+    settings["expert_parallel"] = "global_experts" in table
+    size = "num_experts" if settings["expert_parallel"] else "intermediate_size"
+    return table | {size: table[size] * ranks, "settings": settings}
 
 
 def _one_per_line(tables: Iterable[dict[str, Any]]) -> Any:

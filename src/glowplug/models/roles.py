@@ -61,6 +61,12 @@ def with_ranks(block: BlockSpec, ranks: Mapping[str, int]) -> BlockSpec:
     return replace(block, attention_ranks=ranks.get(_OUTPUT, 1), mlp_ranks=ranks.get(mlp, 1))
 
 
+def ranks_of_layers(block: BlockSpec) -> dict[str, int]:
+    """Return the `ranks` for which `with_ranks` gives this block."""
+    mlp = _DOWN if block.moe is None else _EXPERTS
+    return {_OUTPUT: block.attention_ranks, mlp: block.mlp_ranks}
+
+
 def name_layers(block: BlockSpec) -> list[tuple[str, Spec]]:
     """Return the named layers from which `assemble_block` makes this block."""
     feed_forward = (*_GATE_UP[len(block.gate_up)], _DOWN) if block.moe is None else (_EXPERTS,)
