@@ -3,7 +3,6 @@
 A block's bytes are its weights as they lie in a slot, padded so that all slices have one size.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div, round_up
+from glowplug._util.pinned_memory import piece_sizes
 from glowplug.blocks.host_weights import (
     ALIGNMENT_BYTES,
     BlockWeight,
@@ -19,9 +19,6 @@ from glowplug.blocks.host_weights import (
     view_at,
 )
 from glowplug.blocks.stand_in import SlicedWeight, refuse_use_of_slices
-
-# Rounding up a piece of this size wastes too little to be worth another piece.
-_SMALL_PIECE_BYTES = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +63,7 @@ def cut_slice(
     slice_bytes = round_up(ceil_div(slot_bytes(tensors), num_ranks), ALIGNMENT_BYTES)
     pieces = [
         torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=pin)
-        for size in _piece_sizes(slice_bytes)
+        for size in piece_sizes(slice_bytes)
     ]
     block_slice = BlockSlice(name, tuple(pieces))
 
@@ -81,14 +78,6 @@ def cut_slice(
             piece_start += len(piece)
         tensor_start += slot_bytes([tensor])
     return block_slice, [w._replace(tensor=stand_ins[id(w.tensor)]) for w in weights]
-
-
-def _piece_sizes(nbytes: int) -> Iterator[int]:
-    """torch rounds a pinned allocation up to a power of two, which could undo the saving."""
-    while nbytes > 0:
-        size = nbytes if nbytes <= _SMALL_PIECE_BYTES else 2 ** (nbytes.bit_length() - 1)
-        yield size
-        nbytes -= size
 
 
 def _copy_overlap(target: Tensor, target_start: int, source: Tensor, source_start: int) -> None:
