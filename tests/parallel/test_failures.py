@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from glowplug.errors import RankError
 from glowplug.parallel.exchange import Exchange
@@ -77,6 +78,70 @@ def fail_alike(group):
 
 def test_an_exception_on_all_ranks_leaves_the_group_usable():
     assert on_ranks(2, fail_alike, timeout=NEVER) == [[[2.0] * 3] * 6] * 2
+
+
+def fail_alike_and_then_alone(group):
+    exchange = Exchange.of(group)
+
+    def work(fails):
+        with exchange.ranks.reporting():
+            if fails:
+                raise ValueError("bad")
+            return sum_ones(exchange)
+
+    return [outcome_of(work, fails) for fails in (True, exchange.rank == 1, False)]
+
+
+def test_a_second_exception_before_any_exchange_is_not_taken_for_the_first():
+    own, named = "ValueError: bad", "RankError: rank 1 failed with ValueError: bad"
+    results = on_ranks(2, fail_alike_and_then_alone, timeout=NEVER)
+    assert results == [[own, named, named], [own, own, named]]
+
+
+def fail_to_start(group):
+    ranks = Exchange.of(group).ranks
+
+    def run_out_of_memory(*arguments, **options):
+        raise torch.OutOfMemoryError("no room")
+
+    def work(collective):
+        with ranks.reporting():
+            ranks.wait(ranks.start(collective, torch.ones(3)))
+
+    if ranks.rank == 1:
+        outcome = outcome_of(work, run_out_of_memory)
+    else:
+        outcome = outcome_of(work, dist.all_reduce)
+    dist.barrier()
+    return outcome
+
+
+def test_a_rank_that_cannot_start_a_collective_is_itself_named():
+    own = "OutOfMemoryError: no room"
+    assert on_ranks(2, fail_to_start, timeout=NEVER) == [
+        f"RankError: rank 1 failed with {own}",
+        own,
+    ]
+
+
+def use_two_groups(group):
+    pairs = [dist.new_group(members) for members in ([0, 1], [1, 2])]
+    first, second = (Exchange.of(p) if isinstance(p, dist.ProcessGroup) else None for p in pairs)
+    outcomes = []
+    if first is not None:
+        sum_ones(first)
+        if first.rank == 0:
+            first.ranks.health.report(KeyError("lost"))
+        outcomes.append(outcome_of(sum_ones, first))
+    if second is not None:
+        outcomes.append(sum_ones(second))
+    return [*outcomes, sum_ones(Exchange.of(group))]
+
+
+def test_a_failure_in_one_group_leaves_the_others_usable():
+    named, of_two, of_all = "RankError: rank 0 failed with KeyError: 'lost'", [2.0] * 3, [3.0] * 3
+    results = on_ranks(3, use_two_groups, timeout=NEVER)
+    assert results == [[named, of_all], [named, of_two, of_all], [of_two, of_all]]
 
 
 def stall(group, how):

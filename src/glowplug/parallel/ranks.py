@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, finalize, ref
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from glowplug._util.forks import allowing_forks
 from glowplug._util.launch_mode import end_chain_at_collective
 from glowplug.errors import LateCompileError, RankError
 from glowplug.parallel.health import BEAT_SECONDS, HealthMonitor
+from glowplug.parallel.status_board import own_connection
 
 # One rank's error of these types has the same type on the others. Any other is a `RankError`.
 _SHARED_ERROR_TYPES: dict[str, type[Exception]] = {
@@ -94,20 +95,29 @@ class RankGroup:
         return _monitors[self.group]
 
     def _new_monitor(self, name: str, abort: Callable[[], None]) -> HealthMonitor:
-        return HealthMonitor(
+        monitor = HealthMonitor(
             self.group.get_group_store(),
             name,
             rank=self.rank,
             size=self.size,
-            timeout_seconds=_timeout_of(self.group).total_seconds(),
+            timeout_seconds=partial(_timeout_seconds_of, ref(self.group)),
             abort=abort,
         )
+        # At the exit, or earlier: its thread would keep the store of a destroyed group in use.
+        finalize(self.group, _stop_monitor, ref(monitor))
+        return monitor
 
     def start(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Pending:
         """Begin a collective of `torch.distributed` on the group. Give the result to `wait`."""
         self.health.begin_exchange()
-        with self.health.explaining_errors():
+        try:
             work = collective(*args, **kwargs, group=self.group, async_op=True)
+        except Exception as error:
+            # Any other, such as a lack of memory, is this rank's own.
+            if isinstance(error, dist.DistError):
+                self.health.raise_cause(error)
+            self.health.cancel_exchange()
+            raise
         return Pending(work, is_on_host=any(getattr(each, "is_cpu", False) for each in args))
 
     def wait(self, pending: Pending | None) -> None:
@@ -119,12 +129,18 @@ class RankGroup:
         end_chain_at_collective()
         if pending is None:
             return
-        with self.health.explaining_errors():
+        try:
             if not pending.is_on_host:
                 pending.work.wait()
-                return
-            while not _ends_soon(pending.work):
-                self.health.check()
+            elif not _ends_soon(pending.work):
+                with self.health.in_call():
+                    while not _ends_soon(pending.work):
+                        self.health.check()
+        except RankError:
+            raise
+        except RuntimeError as error:
+            self.health.raise_cause(error)
+            raise
 
     def check_same(self, settings: Mapping[str, Any]) -> None:
         """Raise `ValueError` on all ranks unless all give equal settings. They travel as JSON."""
@@ -222,14 +238,20 @@ def _ends_soon(work: Any) -> bool:
 
 def _aborter(group: Any) -> Callable[[], None]:
     """Return a function that ends the group's NCCL kernels, which would else wait for good."""
-    group_ref = ref(group)
+    group_ref, uses_nccl = ref(group), "nccl" in dist.get_backend_config(group)
 
     def abort() -> None:
         group = group_ref()
-        if group is not None and "nccl" in dist.get_backend_config(group):
+        if group is not None and uses_nccl:
             group.abort()
 
     return abort
+
+
+def _stop_monitor(monitor_ref: "ref[HealthMonitor]") -> None:
+    monitor = monitor_ref()
+    if monitor is not None:
+        monitor.stop()
 
 
 def _describe_error(error: BaseException) -> tuple[str, str]:
@@ -256,15 +278,19 @@ class BackgroundRankGroup(RankGroup):
     @cached_property
     def _gloo(self) -> Any:
         """The gloo group. Making it waits for all ranks, so the background thread does that."""
-        store = dist.PrefixStore(f"glowplug/{self._number}", self.group.get_group_store())
+        connection = own_connection(self.group.get_group_store())
+        store = dist.PrefixStore(f"glowplug/{self._number}", connection)
         return dist.ProcessGroupGloo(store, self.rank, self.size, _timeout_of(self.group))
 
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
         with allowing_forks():
             self.health.begin_exchange()
-            with self.health.explaining_errors():
+            try:
                 work = self._gloo.allgather([gathered], [tensor])
+            except RuntimeError as error:
+                self.health.raise_cause(error)
+                raise
             self.wait(Pending(work, is_on_host=True))
         return gathered
 
@@ -276,6 +302,11 @@ def _timeout_of(group: Any) -> timedelta:
         if options is not None:
             return options._timeout
     return dist.default_pg_timeout
+
+
+def _timeout_seconds_of(group_ref: "ref[Any]") -> float:
+    group = group_ref()
+    return (dist.default_pg_timeout if group is None else _timeout_of(group)).total_seconds()
 
 
 def devices_of(module: torch.nn.Module) -> Iterator[torch.device]:
