@@ -140,6 +140,7 @@ def pose_as_rank(monkeypatch, size, *, local_size=None, gpus=0):
     values = {"RANK": 1, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": local_size or size}
     for name, value in (values | {"LOCAL_RANK": 1 % (local_size or size)}).items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(os, "getsid", lambda _: os.getpid())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
 
@@ -168,6 +169,15 @@ def test_a_wrong_launch_gives_the_right_command(glowplug, monkeypatch, size, com
     status, out, err = glowplug(*command.split())
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_a_program_that_a_rank_has_started_runs_alone(glowplug, monkeypatch, folder):
+    expected = glowplug("generate", folder, *PROMPT)[:2]
+    pose_as_rank(monkeypatch, 2)
+    monkeypatch.setattr(os, "getsid", lambda _: os.getppid())
+    assert glowplug("generate", folder, *PROMPT)[:2] == expected
+    assert glowplug("serve", folder, "--port=-1")[2].startswith("error: --port")
+    assert glowplug("bench", "launch", "--output", folder)[2].startswith("error: cannot write")
 
 
 def test_each_rank_gets_a_gpu_of_its_own(monkeypatch):

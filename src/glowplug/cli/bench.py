@@ -64,9 +64,11 @@ def bench(
     vllm_package = find_package(vllm)
     check_backend_choice(backend)
     options.use_tables(tables)
+    suites = _find_suites(names, settings)
+    runs_on_ranks = _runs_on_ranks(suites, settings["tp"])
     # Rank 0 alone reads and writes the files, which other machines may not have a place for.
-    launch = torchrun.find_launch()
-    if launch.rank > 0:
+    launch = torchrun.find_launch() if (settings["tp"] or 1) > 1 else torchrun.Launch()
+    if runs_on_ranks and launch.rank > 0:
         output = plot = compare = None
     if plot is not None:
         require_matplotlib()
@@ -76,9 +78,8 @@ def bench(
         baseline=None if compare is None else read_baseline(Path(os.path.expanduser(compare))),
         json=json,
     )
-    suites = _find_suites(names, settings)
 
-    if not _runs_on_ranks(suites, settings["tp"]):
+    if not runs_on_ranks:
         bench_gpu = machine.find_bench_gpu()
         card = _choose_card(bench_gpu, target)
         _check_goals(suites, card, vllm_package)
@@ -102,7 +103,7 @@ def bench(
             outputs.result_file.update(report.to_dict)
             say(progress_line(result))
 
-    with torchrun.joining(_SPLIT_COMMAND, None, timeout) as ranks:
+    with torchrun.joining(_SPLIT_COMMAND, settings["tp"], None, timeout) as ranks:
         # Only now is the rank's own GPU the current one.
         bench_gpu = machine.find_bench_gpu()
         if why_impossible := generation.why_cannot_run(on_gpu=bench_gpu is not None):
@@ -158,7 +159,7 @@ class _Outputs:
 def _runs_on_ranks(suites: Sequence["Suite"], tp: int | None) -> bool:
     """Whether a model is to be split. With a MODEL, `--tp` only gives one rank's shapes."""
     generates = [suite.measure == "generate" for suite in suites]
-    if torchrun.find_launch().size == 1 and (tp is None or not any(generates)):
+    if torchrun.own_launch().size == 1 and (tp is None or not any(generates)):
         return False
     if not all(generates):
         name = suites[generates.index(False)].name
@@ -173,7 +174,7 @@ def _runs_on_ranks(suites: Sequence["Suite"], tp: int | None) -> bool:
 def _find_suites(names: Sequence[str] | None, settings: options.Settings) -> list["Suite"]:
     from glowplug.bench.suites import built_in_suites, find_suite
 
-    if not names and (settings["tp"] is not None or torchrun.find_launch().size > 1):
+    if not names and (settings["tp"] is not None or torchrun.own_launch().size > 1):
         names = ["generate"]
     distinct_names = dict.fromkeys(names or built_in_suites())
     return [find_suite(name, **settings) for name in distinct_names]

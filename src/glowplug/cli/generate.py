@@ -94,7 +94,7 @@ def generate(
         return status.FAILED
 
     try:
-        with torchrun.joining(_COMMAND, device, timeout) as ranks:
+        with torchrun.joining(_COMMAND, tp, device, timeout) as ranks:
             with ranks.together():
                 tokenizer = load_tokenizer(model)
                 prompt_ids = encode(tokenizer, prompt, chat)

@@ -9,14 +9,14 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from glowplug.cli.output import say
-from glowplug.cli.torchrun import find_launch
+from glowplug.cli.torchrun import own_launch
 
 _STORE_TIMEOUT = timedelta(seconds=10)
 
 
 def say_error(error: object) -> None:
     """Print the error that ends the command. Of several ranks, the first to fail does that."""
-    launch, message = find_launch(), str(error)
+    launch, message = own_launch(), str(error)
     # What another rank has caused names that rank already.
     if launch.size > 1 and not re.match(r"rank \d+\b", message):
         message = f"rank {launch.rank}: {message}"
@@ -50,7 +50,7 @@ def _say_once(key: str, message: str) -> None:
 
 def _store_of_torchrun() -> "dist.Store | None":
     """Return the keys of this machine and this attempt, if several ranks share them."""
-    if find_launch().local_size == 1 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    if own_launch().local_size == 1 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     attempt, machine = os.environ.get("TORCHELASTIC_RESTART_COUNT"), os.environ.get("GROUP_RANK")

@@ -48,7 +48,7 @@ def serve(
     tables: options.Tables = None,
 ) -> int:
     """Load a model, warm it up and serve it with the OpenAI API."""
-    if (num_ranks := torchrun.find_launch().size) > 1:
+    if (num_ranks := torchrun.own_launch().size) > 1:
         raise ValueError(
             f"serve runs on one rank and takes no --tp, but torchrun has started {num_ranks}. Run "
             "it without torchrun. Of the commands, generate runs a model on several GPUs"

@@ -44,9 +44,19 @@ def find_launch() -> Launch:
     return Launch(*map(int, values))
 
 
+def own_launch() -> Launch:
+    """Like `find_launch`, but a program that one of torchrun's ranks has started is alone.
+
+    Such a program, as a trainer's server, inherits the variables. But only a process that torchrun
+    has started itself leads a session.
+    """
+    return find_launch() if os.getsid(0) == os.getpid() else Launch()
+
+
 def check_tp(command: str, tp: int | None) -> None:
     """Raise unless torchrun has started `tp` ranks. `command` is as "generate MODEL"."""
-    size = find_launch().size
+    # A rank may run under a wrapper, such as a profiler.
+    size = (own_launch() if tp in (None, 1) else find_launch()).size
     if tp is None:
         if size > 1:
             raise ValueError(
@@ -94,14 +104,17 @@ def own_device(command: str, device: str | None) -> torch.device:
 
 
 @contextmanager
-def joining(command: str, device: str | None, timeout: float) -> Iterator[RankGroup]:
+def joining(
+    command: str, tp: int | None, device: str | None, timeout: float
+) -> Iterator[RankGroup]:
     """Be one of torchrun's ranks within the block. If it raises on one rank, it raises on all.
 
-    A rank's GPU becomes its current device. With one rank, there is no process group.
+    A rank's GPU becomes its current device. With one rank, there is no process group. `tp` must
+    have passed `check_tp`.
     """
     if check_positive("--timeout", timeout) > _MAX_TIMEOUT_SECONDS:
         raise ValueError(f"--timeout must be at most {_MAX_TIMEOUT_SECONDS} seconds")
-    if find_launch().size == 1:
+    if tp in (None, 1):
         yield RankGroup(None)
         return
     rank_device = own_device(command, device)
