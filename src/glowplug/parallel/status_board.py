@@ -90,7 +90,7 @@ def own_connection(store: Any) -> Any:
 
     While one thread waits on a TCP store, as in `new_group`, no other can use its connection.
     """
-    server = store
+    server: Any = store
     while isinstance(server, dist.PrefixStore):
         server = server.underlying_store
     if not isinstance(server, dist.TCPStore):
@@ -100,7 +100,7 @@ def own_connection(store: Any) -> Any:
     try:
         # If the server has just died, `clone` would retry for the whole of the group's timeout.
         connection = dist.TCPStore(server.host, server.port, timeout=_CONNECT_TIMEOUT)
-        connection.set_timeout(server.timeout)
+        connection.set_timeout(store.timeout)
     except dist.DistError:
         connection = server
     return dist.PrefixStore(prefix, connection)
