@@ -145,6 +145,8 @@ class LoadOptions:
         fused: The names of fused layers and of their parts.
         shares_peaks: The ranks that hold the other shards stage the same layers at the same time,
             and the caller answers `StagedUpdate.own_peaks`.
+        needs_whole: A layer that knows how ranks split it takes only the whole weight, or its own
+            rank's state dict. Otherwise it takes any weight of which a share fits.
     """
 
     shard: Shard
@@ -152,6 +154,7 @@ class LoadOptions:
     device: torch.device | None
     fused: FusedNames
     shares_peaks: bool = False
+    needs_whole: bool = False
 
 
 class StagedUpdate(ABC):

@@ -126,6 +126,7 @@ class WeightManager:
             self._uses_own_group, self._group = True, exchange.group
         else:
             self._uses_own_group, self._group = False, group
+        self._needs_whole = exchange is not None and shard is None
         self._shard = _check_shard(shard, RankGroup(self._group))
         if exchange is not None and self._shard != Shard(exchange.rank, exchange.size):
             raise ValueError(
@@ -332,6 +333,7 @@ class WeightManager:
             device=request.device,
             fused=self._fused,
             shares_peaks=shares_peaks,
+            needs_whole=self._needs_whole,
         )
         return TargetStager(index, options, may_replace=request.replace)
 

@@ -222,6 +222,12 @@ def _refuse(group, old, new, truncated, poisoned):
     ):
         check_refused(f"same tensors: '{up}' .*{words}", on_rank_1(theirs))
     check_refused(f"{named}share of rank 0 of 2", on_rank_1(None, own_state))
+    # A narrower model has tensors of the shapes that a rank holds.
+    down = up.replace("up", "down")
+    check_refused("up_proj must have 96 rows, got 48", state | {up: state[up][:48]})
+    check_refused(r"down_proj is \[64, 48\], which", state | {down: state[down][:, :48]})
+    unmarked = {name: t for name, t in own_state.items() if not name.endswith("glowplug_rank")}
+    check_refused("o_proj is .* do not split", unmarked)
     with pytest.raises(ValueError, match="same tensors"), manager.updating() as update:
         update.add(on_rank_1({up: state[up]}, state))
     with pytest.raises(ValueError, match=f"share of rank {rank} of 2, not of {1 - rank} of 2"):
@@ -238,6 +244,25 @@ def _refuse(group, old, new, truncated, poisoned):
     assert not differing(model, before)
     assert manager.version == version
     assert manager.reload(new).version == version + 1
+    alone = gp.WeightManager(model, shard=(rank, 2))
+    assert alone.reload({down: state[down].chunk(2, 1)[rank]}, partial=True).reused == 1
+
+
+def _refuse_other_widths(group, wide, narrow):
+    for own, other, by_expert in (wide, narrow, False), (narrow, wide, True):
+        manager = gp.WeightManager(load(own, group, expert_parallel=by_expert))
+        for source in load_file(other / FILE), load(other, None).state_dict():
+            with pytest.raises(ValueError, match=r"experts.* do not split into"):
+                manager.reload(source)
+
+
+@pytest.mark.slow
+def test_experts_of_another_width_are_refused_although_a_share_would_fit(tmp_path):
+    folders = [
+        saved(tmp_path / str(width), "qwen3_moe", **SMALL, moe_intermediate_size=width)
+        for width in (32, 16)
+    ]
+    on_ranks(2, _refuse_other_widths, *folders)
 
 
 @pytest.mark.slow

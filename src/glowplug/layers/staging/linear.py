@@ -101,6 +101,16 @@ class LinearSlicer(WeightSlicer):
             return self._slice_ranges(name, [data], ranges)
         return super().slice_weight(name, role, data, shard)
 
+    def check_source_is_whole(self, modules: Modules, slices: SliceSet) -> None:
+        super().check_source_is_whole(modules, slices)
+        split, module = row_split_of(self.layer), modules.get(WHOLE_LAYER)
+        if split is None or module is None:
+            return
+        num_rows, whole_rows = _count_rows(module), sum(split.whole_parts)
+        if num_rows not in (None, whole_rows):
+            name = module.prefix or "weight"
+            raise ValueError(f"{name} must have {whole_rows} rows, got {num_rows}")
+
     def _slice_ranges(
         self, name: str, readings: Sequence[ModuleWeights], ranges: Sequence[RowRange]
     ) -> Iterator[WeightSlice]:

@@ -87,6 +87,10 @@ class MoeSlicer(WeightSlicer):
             return False
         return self._local_ids[part.expert] < 0
 
+    @property
+    def holds_whole_matrices(self) -> bool:
+        return self.layer.spec.global_experts is not None
+
     def slice_modules(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
         remaining = with_zeros_for_idle_experts(modules, self._held_experts)
         own_experts = self._own_experts()

@@ -15,6 +15,7 @@ from glowplug.layers.staging.reading import ModuleWeights, read_module, split_of
 from glowplug.layers.staging.shares import take_shard
 from glowplug.layers.staging.slices import ALL_EXPERTS, SliceSet, WeightSlice
 from glowplug.layers.storage import (
+    RANK_KEY,
     STATE_DICT,
     VERSION_KEY,
     Checklist,
@@ -72,6 +73,11 @@ class WeightSlicer:
         """Hook: whether `slice_modules` would pass over a module for `part`."""
         return False
 
+    @property
+    def holds_whole_matrices(self) -> bool:
+        """Hook: whether ranks that add up their results each hold whole matrices, as of experts."""
+        return False
+
     def slice_modules(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
         """Read modules of the names that `describe` gave, and yield this rank's slices."""
         layer = self.layer
@@ -113,6 +119,21 @@ class WeightSlicer:
             # Only now is it known what the rank needs of tensors that are still in their files.
             slices = (replace(each, data=each.data.read_now()) for each in slices)
         return SliceSet(slices, self.layer.weight_shapes, partial(self.name_module, modules))
+
+    def check_source_is_whole(self, modules: Modules, slices: SliceSet) -> None:
+        """Refuse the weights of a model of another width, even if a share of them would fit."""
+        sum_over = self.layer.sum_over
+        is_own_state = STATE_DICT in modules and RANK_KEY in modules[STATE_DICT].tensors
+        if sum_over is None or is_own_state:
+            return
+        num_shares = 1 if self.holds_whole_matrices else sum_over.size
+        for each in slices.having("values"):
+            given = each.data.origin.whole if each.data.origin else each.weight
+            if given.shape.numel() != num_shares * each.weight.shape.numel():
+                raise ValueError(
+                    f"{each.name or 'the layer'} is {list(given.shape)}, which the model's ranks "
+                    f"do not split into the {list(each.weight.shape)} that each of them holds"
+                )
 
     def _slice_all(self, modules: Modules, shard: Shard) -> Iterator[WeightSlice]:
         if STATE_DICT in modules:

@@ -38,6 +38,8 @@ class WeightedUpdate(StagedUpdate):
         self._partial = options.partial
         self._is_reload = options.device is None
         self._slices = slicer.read(modules, options.shard)
+        if options.needs_whole:
+            slicer.check_source_is_whole(modules, self._slices)
         # The slices that are dense, and that the commit quantizes.
         self._dense: list[WeightSlice] = []
         # By `scale_group`, the global scale that those get: `[1]` or `[experts, 1]`.
