@@ -144,8 +144,10 @@ class BucketReceiver:
             with self._ranks.together(), _ordinary_tensors():
                 yield
         finally:
-            # Even if this rank has written nothing, another may have.
-            self.has_written |= writer.has_written or self._ranks.size > 1
+            if not self.has_written:
+                # Another rank may have written. That is assumed if the ranks cannot be asked.
+                self.has_written = True
+                self.has_written = any(self._ranks.gather(writer.has_written))
 
     def _begin_step(self, step: str) -> None:
         with self._ranks.together():

@@ -230,6 +230,13 @@ def _refuse(group, old, new, truncated, poisoned):
     check_refused("o_proj is .* do not split", unmarked)
     with pytest.raises(ValueError, match="same tensors"), manager.updating() as update:
         update.add(on_rank_1({up: state[up]}, state))
+    # A stream that is refused before any rank has written leaves a model that runs.
+    nan = {up: load_file(poisoned / FILE)[up]}
+    for bucket, message in (({"x": state[up]}, "no place for 'x'"), (nan, "holds NaN")):
+        with pytest.raises(ValueError, match=message), manager.updating() as update:
+            update.add(bucket)
+        assert not differing(model, before)
+        outputs_of(model)
     with pytest.raises(ValueError, match=f"share of rank {rank} of 2, not of {1 - rank} of 2"):
         gp.WeightManager(model, shard=(1 - rank, 2))
 
@@ -244,6 +251,16 @@ def _refuse(group, old, new, truncated, poisoned):
     assert not differing(model, before)
     assert manager.version == version
     assert manager.reload(new).version == version + 1
+
+    # Only the second rank's rows have the NaN, so the first has written its own.
+    table = state["model.embed_tokens.weight"].clone()
+    table[-1, 0] = torch.nan
+    with pytest.raises(gp.ReloadError, match="holds NaN"), manager.updating() as update:
+        update.add({"model.embed_tokens.weight": table})
+    with pytest.raises(gp.ReloadError, match="mix of old and new"):
+        outputs_of(model)
+    manager.reload(new)
+
     alone = gp.WeightManager(model, shard=(rank, 2))
     assert alone.reload({down: state[down].chunk(2, 1)[rank]}, partial=True).reused == 1
 
