@@ -1,5 +1,6 @@
 """`WeightManager`: reloading a model's weights under captured CUDA graphs."""
 
+import functools
 import logging
 import threading
 import time
@@ -276,22 +277,25 @@ class WeightManager:
                 self._uses_own_group and all_ranks_have(source, ranks, request.src)
             )
             gatherer.expect_all_ranks(all_read)
-            given = shares = own = None
             with ranks.together():
                 stager = self._make_stager(request, shares_peaks=all_read and ranks.size > 1)
                 naming = self._make_naming(stager.index)
-                if all_read or ranks.rank == request.src:
-                    given = self._open(source, stager.index, naming, gatherer)
-                    if request.check_config:
-                        naming.check_config(given)
-                    shares = self._open_shares(given, request) if all_read else None
-                    own = naming.convert(shares or given)
-            if not all_read:
-                own = BroadcastSource(ranks, request.src, own)
-            elif given and own and ranks.size > 1:
-                own = RankSource(ranks, given, own)
-            assert own is not None
-            job = ReloadJob(stager=stager, source=own, ranks=ranks)
+            open_given = functools.partial(
+                self._open, source, request, stager.index, naming, gatherer
+            )
+            shares = None
+            if all_read:
+                with ranks.together():
+                    given = open_given()
+                    shares = self._open_shares(given, request)
+                    opened = naming.convert(shares or given)
+                if ranks.size > 1:
+                    opened = RankSource(ranks, given, opened)
+            else:
+                with ranks.together():
+                    sent = naming.convert(open_given()) if ranks.rank == request.src else None
+                opened = BroadcastSource(ranks, request.src, sent)
+            job = ReloadJob(stager=stager, source=opened, ranks=ranks)
             job.match(naming.model_name)
             job.validate()
             gatherer.start_writing()
@@ -360,12 +364,21 @@ class WeightManager:
         )
 
     def _open(
-        self, source: Any, index: NameIndex, naming: SourceNaming, gatherer: Gatherer
+        self,
+        source: Any,
+        request: _Request,
+        index: NameIndex,
+        naming: SourceNaming,
+        gatherer: Gatherer,
     ) -> Source:
         is_overwritten = self._make_overlap_test(naming)
         if isinstance(source, nn.Module):
-            return open_trainer(source, index, naming, is_overwritten, gatherer)
-        return open_source(source, is_overwritten, gatherer)
+            given = open_trainer(source, index, naming, is_overwritten, gatherer)
+        else:
+            given = open_source(source, is_overwritten, gatherer)
+        if request.check_config:
+            naming.check_config(given)
+        return given
 
     def _open_shares(self, source: Source, request: _Request) -> ShareSource | None:
         """Return files in a form of which only this rank's share is read, unless that is all."""
