@@ -355,7 +355,7 @@ class WeightManager:
             StreamWriter(stager, naming, self._make_overlap_test(naming)),
             ranks=ranks,
             src=src,
-            all_may_read=self._uses_own_group,
+            uses_own_group=self._uses_own_group,
             gatherer=gatherer,
             # The writer makes the test for overlap itself.
             open_trainer=lambda trainer: open_trainer(

@@ -62,7 +62,8 @@ class BucketReceiver:
         writer: This rank's writer.
         ranks: The ranks that update together.
         src: The one that has the buckets.
-        all_may_read: The others may have them too, and each then reads its own.
+        uses_own_group: They are those of a split model. The others may then have the buckets too,
+            and each reads its own.
         gatherer: Gathers DTensors.
         open_trainer: Turns a trainer's model into a source.
 
@@ -76,7 +77,7 @@ class BucketReceiver:
         *,
         ranks: RankGroup,
         src: int,
-        all_may_read: bool,
+        uses_own_group: bool,
         gatherer: Gatherer,
         open_trainer: Callable[[nn.Module], Source],
     ) -> None:
@@ -84,7 +85,7 @@ class BucketReceiver:
         self._writer: StreamWriter | None = writer
         self._ranks = ranks
         self._src = src
-        self._all_may_read = all_may_read
+        self._uses_own_group = uses_own_group
         self._gatherer = gatherer
         self._open_trainer = open_trainer
         self._names: set[str] = set()
@@ -95,7 +96,7 @@ class BucketReceiver:
             self._begin_step("add")
             ranks = self._ranks
             all_read = ranks.size == 1 or (
-                self._all_may_read and all_ranks_have(bucket, ranks, self._src)
+                self._uses_own_group and all_ranks_have(bucket, ranks, self._src)
             )
             self._gatherer.expect_all_ranks(all_read)
             pairs = self._read(bucket) if all_read or ranks.rank == self._src else iter(())
@@ -145,9 +146,10 @@ class BucketReceiver:
                 yield
         finally:
             if not self.has_written:
-                # Another rank may have written. That is assumed if the ranks cannot be asked.
-                self.has_written = True
-                self.has_written = any(self._ranks.gather(writer.has_written))
+                # Another rank may have written. Those of a split model are asked, if they answer.
+                self.has_written = writer.has_written or self._ranks.size > 1
+                if self._uses_own_group:
+                    self.has_written = any(self._ranks.gather(writer.has_written))
 
     def _begin_step(self, step: str) -> None:
         with self._ranks.together():
