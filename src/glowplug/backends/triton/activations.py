@@ -62,6 +62,12 @@ class Activations:
         """Whether the values are FP8 or FP4, which the tensor cores take with no decoding."""
         return self.value_dtype.itemsize == 1
 
+    @property
+    def layout(self) -> tuple[str | torch.dtype | bool | None, ...]:
+        """What two ranks must have in common to read each other's operands."""
+        dtypes = self.value_dtype, self.scale_dtype, self.row_scale_dtype
+        return self.quantizer, *dtypes, self.wgmma_order, self.plain
+
     def rows_with_room(self, rows: int) -> int:
         """Return how many rows an operand's memory holds.
 

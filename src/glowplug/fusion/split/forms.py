@@ -10,9 +10,7 @@ def form_at(plan: Any, tokens: int) -> str:
     if not reads_operands(plan):
         routes = [route for route in plan.routes if route.min_tokens <= tokens]
         return f"rows, {routes[-1].activations}" if routes else "rows"
-    form = plan.activations_at(tokens)
-    dtypes = form.value_dtype, form.scale_dtype, form.row_scale_dtype
-    return f"{form.quantizer} in {dtypes}, wgmma_order={form.wgmma_order}, plain={form.plain}"
+    return str(plan.activations_at(tokens).layout)
 
 
 def forms_by_first_tokens(plan: Any) -> dict[int, str]:

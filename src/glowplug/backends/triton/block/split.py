@@ -14,7 +14,6 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT
@@ -354,11 +353,6 @@ def _describe_layouts(readers: Sequence[Reader], plans: LayerPlans) -> str:
     starts = sorted({1, *(route.min_tokens for route in routes)})
     descriptions = []
     for reader in readers:
-        layouts = [(tokens, _layout(reader.activations_at(tokens))) for tokens in starts]
+        layouts = [(tokens, reader.activations_at(tokens).layout) for tokens in starts]
         descriptions.append([next(run) for _, run in groupby(layouts, key=lambda each: each[1])])
     return str(descriptions)
-
-
-def _layout(form: Activations) -> tuple[str | torch.dtype | bool | None, ...]:
-    dtypes = form.value_dtype, form.scale_dtype, form.row_scale_dtype
-    return form.quantizer, *dtypes, form.wgmma_order, form.plain
