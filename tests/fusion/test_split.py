@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch
 
 import glowplug as gp
 from glowplug.blocks import Fusion
@@ -15,11 +16,13 @@ from tests.fusion.split_engine import (
     Llama,
     check_call,
     compile_on_rank,
+    linear,
     llama_inputs,
     reasons,
     split_counts,
 )
-from tests.parallel.support import on_ranks
+from tests.parallel.support import on_ranks, recorded_collectives
+from tests.support import BF16
 
 ROW_BYTES = 2 * HIDDEN
 
@@ -132,3 +135,31 @@ def block_by_block(group):
 @pytest.mark.full
 def test_block_by_block():
     on_ranks(2, block_by_block)
+
+
+def order_under_inductor(group):
+    """On its own, Inductor starts with the second sum only if `x @ x.T` is large."""
+    exchange = Exchange.of(group)
+    up = linear(exchange, 256, HIDDEN, "bf16/a16")
+    first = linear(exchange, 32, 256, "bf16/a16", sums=True)
+    second = linear(exchange, 16, HIDDEN, "bf16/a16", sums=True)
+
+    def independent_sums(x):
+        return first(up(x)), second(x @ x.T @ x)
+
+    orders = []
+    for tokens in 5, 1000:
+        torch.compiler.reset()
+        fusion = Fusion(torch.nn.ModuleList([up, first, second]))
+        # A cache would answer with the code for the other token count.
+        options = {"fx_graph_cache": False}
+        compiled = torch.compile(independent_sums, backend=fusion, dynamic=True, options=options)
+        with recorded_collectives(exchange) as started:
+            compiled(torch.randn(tokens, HIDDEN, dtype=BF16))
+        orders.append([term.shape[1] for name, term in started if name == "all_reduce"])
+    return orders
+
+
+@pytest.mark.full
+def test_the_order_of_sums_does_not_depend_on_the_token_count_of_the_compile():
+    assert on_ranks(2, order_under_inductor) == [[[32, 16]] * 2] * 2

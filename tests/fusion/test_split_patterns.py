@@ -213,7 +213,9 @@ def test_each_kind_can_be_turned_off():
 
 
 def independent_sums(m, x):
-    return m.a(x), m.norm(m.b(x)), m.exchange.all_gather(x), m.a(x * 2)
+    first, second, gathered = m.a(x), m.norm(m.b(x)), m.exchange.all_gather(x)
+    # This takes only the dtype of the result before it.
+    return first, second, gathered, m.a(x + gathered.new_ones(()))
 
 
 def order_and_gradients(group):

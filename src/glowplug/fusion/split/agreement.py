@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
-from glowplug.fusion.nodes import example_value, nodes_between
+from glowplug.fusion.nodes import example_value
 from glowplug.fusion.split.forms import forms_by_first_tokens
 from glowplug.fusion.split.products import product_for
 from glowplug.fusion.split.sites import AFTER, call_of, is_sum_op
@@ -21,11 +21,10 @@ from glowplug.parallel.exchange import exchange_for
 def keep_in_order(graph: Graph) -> None:
     """Make each collective depend on the one before it.
 
-    Inductor orders independent ops by the memory that they need, which may differ by rank.
+    Inductor orders independent ops by the memory that they need, which may differ by rank. A
+    path between two collectives is not enough, since Inductor drops one that passes only a shape.
     """
     for earlier, later in pairwise(_collectives(graph)):
-        if later in nodes_between([earlier], later):
-            continue
         result = outputs_of(earlier)[0] if is_sum_op(earlier) else earlier
         if is_sum_op(later):
             later.update_arg(AFTER, result)
