@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
@@ -32,6 +33,10 @@ def generate_in_all_ways(model, rank):
         "sampled beams": {"num_beams": 2, "do_sample": True},
         "processor": {"do_sample": True, "logits_processor": [add_noise] if first else []},
         "criterion": {"stopping_criteria": [stop_at_ten] if last else None},
+        "strided prompt": {
+            "input_ids": IDS[:, :1],
+            "attention_mask": torch.ones(1, 1, dtype=torch.long).expand(2, 1),
+        },
         "lookup": {
             "prompt_lookup_num_tokens": 3,
             "input_ids": IDS[:1].repeat(1, 2),
@@ -79,6 +84,7 @@ def generate_on_rank(group, folder):
     for name, options in {
         "input_ids": {"input_ids": IDS + rank},
         "max_new_tokens": {"input_ids": IDS, "max_new_tokens": 3 + rank},
+        "max_length": {"input_ids": IDS, "max_length": np.int64(9 + rank)},
         "generation_config": {
             "input_ids": IDS,
             "generation_config": transformers.GenerationConfig(num_beams=1 + rank),

@@ -8,6 +8,7 @@ import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any
 
 import torch
@@ -108,9 +109,7 @@ def _describe_call(model: Any, arguments: Mapping[str, Any]) -> dict[str, str]:
 def _describe(value: Any) -> str:
     """Return a text that is equal on two ranks if their values are."""
     if isinstance(value, Tensor):
-        data = b"" if value.is_meta else value.detach().cpu().flatten().view(torch.uint8).numpy()
-        digest = hashlib.sha256(bytes(data)).hexdigest()[:12]
-        return f"a tensor {list(value.shape)} with the digest {digest}"
+        return f"a tensor {list(value.shape)} with the digest {_digest(value)}"
     if isinstance(value, GenerationConfig):
         return _describe(value.to_diff_dict())
     if isinstance(value, Cache):
@@ -119,9 +118,21 @@ def _describe(value: Any) -> str:
         return ", ".join(sorted(f"{key}={_describe(item)}" for key, item in value.items()))
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_describe, value))}]"
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, Number):
+        # Not `repr`, which tells NumPy's numbers from Python's.
+        return str(value)
+    if value is None or isinstance(value, str):
         return repr(value)
     return type(value).__name__
+
+
+def _digest(tensor: Tensor) -> str:
+    if tensor.is_meta:
+        return "of no values"
+    # A copy, since a strided tensor such as one column of a batch cannot be viewed as bytes.
+    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    values.copy_(tensor.detach().flatten())
+    return hashlib.sha256(values.view(torch.uint8).numpy().tobytes()).hexdigest()[:12]
 
 
 class _Agreement:
