@@ -252,3 +252,17 @@ def test_compiled_blocks_share_their_graphs_whatever_the_depth():
         return len(made)
 
     assert graphs_for(1) == graphs_for(4) <= 4
+
+
+def test_the_first_call_makes_the_pool_under_the_lock(monkeypatch):
+    """Two threads would otherwise make one each, and the layers would have only one's pages."""
+    # A copy starts without a pool.
+    model, was_locked, init = copy.deepcopy(pair()[0]), [], pages.PagePool.__init__
+
+    def record(*args):
+        was_locked.append(model.model.forward._lock._is_owned())
+        init(*args)
+
+    monkeypatch.setattr(pages.PagePool, "__init__", record)
+    model(**padded(3))
+    assert was_locked == [True]

@@ -3,7 +3,7 @@
 import inspect
 import threading
 import weakref
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -78,7 +78,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
             raise ValueError("paged attention is always causal, and gives no attention weights")
         return_dict = arguments.pop("return_dict", None)
         cache = self._pop_cache(arguments)
-        with self.state.reporting_failures():
+        with self.reporting_failures():
             output = self._run_step(arguments, cache)
         output = type(output)(**{**output, self._cache_name: cache})
         return output.to_tuple() if return_dict is False else output
@@ -117,6 +117,14 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         with self._lock:
             self.state.current_pool()
             self.state.check_can_run()
+
+    def reporting_failures(self) -> AbstractContextManager[None]:
+        """Return a context for a step. The other ranks of a split model hear of its exceptions."""
+        if torch.compiler.is_compiling():
+            return nullcontext()
+        with self._lock:
+            ranks = self.state.current_ranks()
+        return nullcontext() if ranks.size == 1 else ranks.reporting()
 
     def agree_with_other_ranks(self) -> None:
         """Raise unless all ranks of a split model would run their steps in the same way."""

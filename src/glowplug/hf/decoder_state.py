@@ -3,7 +3,6 @@
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -122,13 +121,10 @@ class DecoderState:
             return self._refresh()
         return self._pool
 
-    def reporting_failures(self) -> AbstractContextManager[None]:
-        """Return a context for a step. The other ranks of a split model hear of its exceptions."""
-        if is_compiling():
-            return nullcontext()
-        if self._pool is None:
-            self._refresh()
-        return nullcontext() if self._ranks.size == 1 else self._ranks.reporting()
+    def current_ranks(self) -> RankGroup:
+        """Return the ranks that run each step together. A whole model has one."""
+        self.current_pool()
+        return self._ranks
 
     def begin_replay(self) -> None:
         """A split model's graph makes collectives, in which it may wait for a rank that is dead."""

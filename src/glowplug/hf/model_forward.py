@@ -69,9 +69,8 @@ class ModelForward:
             return self._stand_in.forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             return type(model).forward(model, *args, **kwargs)
-        state = self.paged_decoder.state
-        with state.reporting_failures():
-            if state.has_graphs:
+        with self.paged_decoder.reporting_failures():
+            if self.paged_decoder.state.has_graphs:
                 output = self._replay(model, args, kwargs)
                 if output is not None:
                     return output
