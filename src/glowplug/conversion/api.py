@@ -84,7 +84,8 @@ def convert(
     Raises:
         TypeError: `module` is no torch module, or an argument has a wrong type.
         ValueError: An argument is invalid, a weight has no values or holds NaN or infinity, the
-            model is offloaded by a tool other than accelerate, or `strict` finds a slow path.
+            model is offloaded by a tool other than accelerate or is split over ranks, or `strict`
+            finds a slow path.
         NoBackendError: No back end that `backend` allows can run one of the layers.
     """
     started = time.perf_counter()
@@ -94,6 +95,12 @@ def convert(
         raise TypeError("the layers of a TorchScript module cannot be replaced; convert its source")
     # Paths are those of the model within the wrapper that `torch.compile` returns.
     model: nn.Module = module._modules.get("_orig_mod") or module
+    if any("glowplug_row_split" in vars(each) for each in model.modules()):
+        # Each rank would choose scales from its own share alone.
+        raise ValueError(
+            "a model that is split over ranks cannot be converted; give quantize or quantize_head "
+            "to gp.hf.load"
+        )
     formats = check_formats("format", format)
     check_flag("strict", strict)
     check_flag("batch_invariant", batch_invariant)

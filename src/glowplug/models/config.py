@@ -84,7 +84,7 @@ def read_config(name: str, config: Mapping[str, Any], quantization: Quantization
     for block in blocks:
         block.features = _read_features(block, model_type, is_wrapped=is_wrapped)
         add_module_paths(block, model_type, is_wrapped=is_wrapped)
-    head = _read_head(config, ConfigValues(values), export_names)
+    head = _read_head(family, config, ConfigValues(values), export_names)
 
     model = with_formats(name, [*blocks, head], quantization)
     model.tied_head = any(layer.quantized_only_if_named for layer in head.layers)
@@ -223,7 +223,7 @@ def _per_layer_overrides(values: Mapping[str, Any]) -> dict[int, dict[str, Any]]
 
 
 def _read_head(
-    outer_config: Mapping[str, Any], config: ConfigValues, export_names: ExportNames
+    family: Family, outer_config: Mapping[str, Any], config: ConfigValues, export_names: ExportNames
 ) -> Block:
     """Return a block that holds only the head."""
     block = Block(config=config, index=0, prefix="", export_names=export_names)
@@ -232,11 +232,13 @@ def _read_head(
         block.unsupported["head"] = "only the head of a language model is read"
         return block
     sizes = {"n": config.size("vocab_size"), "k": block.hidden_size}
+    is_tied = config.flag("tie_word_embeddings")
+    shard = None if is_tied and family.reads_embedding else "n"
     head = BlockLayer(
-        Shape(HEAD, "gemm", sizes, shard="n", keep=True),
+        Shape(HEAD, "gemm", sizes, shard=shard, keep=True),
         modules=[export_names.full_name("lm_head", default="lm_head")],
         # A head that is tied to the embeddings has no weight of its own to be quantized.
-        quantized_only_if_named=config.flag("tie_word_embeddings"),
+        quantized_only_if_named=is_tied,
     )
     block.layers.append(head)
     return block

@@ -31,6 +31,8 @@ class Family:
         count_blocks: Counts the blocks, where `num_hidden_layers` does not.
         features: What its blocks compute between their layers. None if the fused kernels are not
             known to match.
+        reads_embedding: Its code reads the embedding's weight, so ranks split neither that nor a
+            head that is tied to it.
     """
 
     layer_type: layer_types.LayerTypeRule = layer_types.all_full
@@ -41,6 +43,7 @@ class Family:
     blocks_path: str = "model.layers"
     count_blocks: Callable[[ConfigValues], int] | None = None
     features: FeatureRule | None = None
+    reads_embedding: bool = False
 
     def with_defaults(self, **defaults: Any) -> "Family":
         return replace(self, defaults={**self.defaults, **defaults})
@@ -175,6 +178,7 @@ FAMILIES = {
         add_attention=attention.gemma4,
         add_feed_forward=feed_forward.gemma4,
         defaults={**_GEMMA_DEFAULTS, "sliding_window": 512, "hidden_size_per_layer_input": 256},
+        reads_embedding=True,
     ),
     "gpt_oss": Family(
         layer_type=layer_types.full_every(2),

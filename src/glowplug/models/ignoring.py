@@ -36,7 +36,7 @@ def split_off_ignored(model: ModelShapes, patterns: Sequence[str]) -> Iterator[S
                 # These are torch's whenever they are dense, and a fused block takes such a router.
                 block.layers.append(as_dense(shape))
             elif is_named and not shape.keep:
-                block.ignored.append(as_dense(shape))
+                block.ignored.append(_as_ignored(shape))
             else:
                 block.layers.append(shape)
         yield block
@@ -63,6 +63,12 @@ def as_dense(shape: Shape) -> Shape:
     fields = {name: value for name, value in shape.fields.items() if name not in _FORMAT_FIELDS}
     settings = {**shape.settings, "quantize": None, "quantize_head": None}
     return replace(shape, fields=fields, settings=settings)
+
+
+def _as_ignored(shape: Shape) -> Shape:
+    """Ranks split torch's linear layers and attention too, but only Glowplug's experts."""
+    dense = as_dense(shape)
+    return replace(dense, settings={**dense.settings, "tp": 1}) if shape.op == "moe" else dense
 
 
 def _paths(shape: Shape) -> tuple[str, ...]:

@@ -18,17 +18,24 @@ def check_can_split(layers: Mapping[str, Shape | Heads], settings: Settings) -> 
         alike = replace(layer, paths=()) if isinstance(layer, Shape) else layer
         distinct.setdefault(repr(alike), (path, layer))
 
-    def first_refusal(tp: int) -> str | None:
+    def first_refusal(
+        tp: int, expert_parallel: bool | None = settings.expert_parallel
+    ) -> str | None:
+        tried = replace(settings, tp=tp, expert_parallel=expert_parallel)
         for path, layer in distinct.values():
-            reason = why_not_split(layer, replace(settings, tp=tp))
+            reason = why_not_split(layer, tried)
             if reason is not None:
                 return f"{path} cannot be split over {tp} ranks: {reason}"
         return None
 
     refusal = first_refusal(settings.tp)
-    if refusal is not None:
-        working = [1, *(tp for tp in range(2, _MAX_RANKS + 1) if first_refusal(tp) is None)]
-        raise ValueError(f"{refusal}. Numbers of ranks that work: {', '.join(map(str, working))}")
+    if refusal is None:
+        return
+    for expert_parallel in True, False:
+        if first_refusal(settings.tp, expert_parallel) is None:
+            refusal += f". It works with {expert_parallel=}"
+    working = [1, *(tp for tp in range(2, _MAX_RANKS + 1) if first_refusal(tp) is None)]
+    raise ValueError(f"{refusal}. Numbers of ranks that work: {', '.join(map(str, working))}")
 
 
 def why_not_split(layer: Shape | Heads, settings: Settings) -> str | None:

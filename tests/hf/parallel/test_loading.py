@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 import glowplug as gp
 from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.errors import UnsupportedWarning
+from glowplug.models import read_model
 from glowplug.parallel.exchange import exchange_of
-from tests.hf.exports import small_model, stock_load, write
+from tests.hf.exports import exported, small_model, stock_load, write
 from tests.hf.parallel.support import IDS, bytes_of, check_outputs, load, outputs_of, saved
 from tests.hf.support import CHECKPOINTS, error, tiny
 from tests.parallel.support import fake_group, on_ranks
@@ -78,6 +79,14 @@ def with_stored_head(tied, folder):
     return write(folder, tensors, json.loads((tied / "config.json").read_text()))
 
 
+def with_own_plan(folder):
+    """StableLM has no plan, and here has a norm of its own for each head."""
+    tensors, config = exported(small_model("stablelm", qk_layernorm=True), folder)
+    styles = {"q": "colwise", "k": "colwise", "v": "colwise", "o": "rowwise"}
+    plan = {f"layers.*.self_attn.{name}_proj": style for name, style in styles.items()}
+    return write(folder, tensors, config | {"base_model_tp_plan": plan})
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::glowplug.errors.UnsupportedWarning")
 def test_what_stays_transformers_own_is_split_too(tmp_path):
@@ -90,6 +99,7 @@ def test_what_stays_transformers_own_is_split_too(tmp_path):
         (saved(tmp_path / "norm for each head", "cohere", use_qk_norm=True), {}),
         (saved(tmp_path / "scaled and capped", "gemma2", final_logit_softcapping=0.5), {}),
         (saved(tmp_path / "only a tp_plan", "starcoder2"), {}),
+        (with_own_plan(tmp_path / "a user's tp_plan"), {}),
     ]
     check_against_one_rank(2, cases)
 
@@ -177,6 +187,7 @@ def use_as_a_module(group, folder, tmp_path):
         lambda: model.resize_token_embeddings(128),
         lambda: model.model.resize_token_embeddings(128),
         lambda: model.generate_batch([[1, 2]]),
+        lambda: gp.convert(model, "fp8_tensor"),
     ):
         with pytest.raises(ValueError, match="split over ranks cannot"):
             refused()
@@ -211,6 +222,34 @@ def test_a_shape_that_cannot_be_split_is_refused_before_the_weights_are_looked_f
     folder = config_only(tmp_path, tiny("llama", **changes))
     with fake_group(size) as group, pytest.raises(ValueError, match=message):
         load(folder, group, **options)
+
+
+def test_a_refusal_names_the_split_of_experts_that_works(tmp_path):
+    folder = config_only(tmp_path, tiny("mixtral", intermediate_size=33))
+    message = "intermediate_size=33. It works with expert_parallel=True. Numbers .* work: 1$"
+    with fake_group(2) as group, pytest.raises(ValueError, match=message):
+        load(folder, group, expert_parallel=False)
+
+
+def test_warmup_leaves_ignored_experts_whole_as_loading_does(tmp_path):
+    folder = config_only(tmp_path, tiny("mixtral", intermediate_size=33, num_local_experts=3))
+    (experts,) = read_model(folder, tp=2, ignore="*.experts").ignored
+    with fake_group(2) as group, pytest.warns(UnsupportedWarning, match="every rank holds all"):
+        model = load(folder, group, device="meta", ignore="*.experts")
+    spec, loaded = experts.spec, model.model.layers[0].mlp.experts.down_proj
+    assert (spec.num_experts, spec.hidden_size, spec.intermediate_size) == loaded.shape
+
+
+@pytest.mark.filterwarnings("ignore::glowplug.errors.UnsupportedWarning")
+@pytest.mark.parametrize(("is_tied", "rows"), [(True, 128), (False, 64)])
+def test_warmup_builds_the_head_that_a_rank_of_gemma_4_has(is_tied, rows, tmp_path):
+    """Its code reads the embedding's weight, which therefore stays whole."""
+    folder = config_only(tmp_path, small_model("gemma4_text", tie_word_embeddings=is_tied))
+    with fake_group(2) as group:
+        head = load(folder, group, device="meta", quantize_head="fp8_channel").lm_head
+    layers = read_model(folder, tp=2, dtype=torch.float32, quantize_head="fp8_channel").layers
+    assert head.spec in [each.spec for each in layers]
+    assert head.spec.n == rows
 
 
 def test_a_model_without_a_plan_is_refused(tmp_path):

@@ -33,6 +33,8 @@ from glowplug.models.sharding import Heads
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
 # The styles of a `tp_plan` under which a module's own code runs on one rank's slice.
 _SLICED_STYLES = ("colwise", "rowwise")
+# A tensor of a query or key norm that all heads share. StableLM has a list of norms instead.
+_SHARED_NORM = re.compile(r"(q|k|query|key)_\w+\.\w+")
 
 
 @dataclass
@@ -217,8 +219,10 @@ class _SplitPlanner:
                 plan.whole[path] = f"it shares its weight with {paths[other]}, which is whole"
             elif module is embedding:
                 plan.embedding = path
+            elif (shape := self._head_shape(path, head)).shard is None:
+                plan.whole[path] = "the config ties it to the embedding, which is whole"
             else:
-                plan.linears[path] = self._head_shape(path, head)
+                plan.linears[path] = shape
                 plan.gathering.add(path)
 
     def _head_shape(self, path: str, head: nn.Linear) -> Shape:
@@ -255,7 +259,7 @@ def _is_plain_mlp(module: nn.Module, layers: Mapping[str, Shape]) -> bool:
 
 
 def _heads_of_plain_attention(module: nn.Module, layers: Mapping[str, Shape]) -> Heads | None:
-    """Return the heads of attention like Llama's, which may have a norm for each head."""
+    """Return the heads of attention like Llama's, which may normalize each head on its own."""
     head_dim = getattr(module, "head_dim", None)
     if not isinstance(head_dim, int) or not {"q_proj", "k_proj", "v_proj"} <= layers.keys():
         return None
@@ -264,7 +268,7 @@ def _heads_of_plain_attention(module: nn.Module, layers: Mapping[str, Shape]) ->
     query_width = widths["q_proj"]
     has_plain_sizes = key_width == value_width and set(widths.values()) == {query_width}
     has_only_head_norms = all(
-        name.startswith(("q_", "k_", "query_", "key_")) and tensor.shape == (head_dim,)
+        _SHARED_NORM.fullmatch(name) and tensor.shape == (head_dim,)
         for name, tensor in _other_tensors(module, layers).items()
     )
     if not has_plain_sizes or not has_only_head_norms:
