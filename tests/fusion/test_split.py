@@ -8,7 +8,7 @@ import torch
 import glowplug as gp
 from glowplug.blocks import Fusion
 from glowplug.parallel.exchange import Exchange
-from glowplug.parallel.thresholds import set_thresholds
+from glowplug.parallel.thresholds import Thresholds, set_thresholds
 from tests.fusion.split_engine import (
     HIDDEN,
     THRESHOLDS,
@@ -135,6 +135,23 @@ def block_by_block(group):
 @pytest.mark.full
 def test_block_by_block():
     on_ranks(2, block_by_block)
+
+
+def fewer_tokens_than_ranks(group):
+    exchange = Exchange.of(group)
+    model = Llama(exchange, 1, "fp8_block/a16")
+    _, compiled = compile_on_rank(group, model)
+    inputs = llama_inputs(2)
+    for async_tp, expected in (None, "reduce_scatter"), (1, "all_to_all"):
+        set_thresholds(group, Thresholds(sequence_parallel=1, async_tp=async_tp))
+        collectives = names(check_call(exchange, compiled, model(*inputs), inputs))
+        assert expected in collectives
+        assert "all_reduce" not in collectives
+
+
+@pytest.mark.full
+def test_fewer_tokens_than_ranks():
+    on_ranks(3, fewer_tokens_than_ranks)
 
 
 def order_under_inductor(group):

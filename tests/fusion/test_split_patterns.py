@@ -65,6 +65,17 @@ def two_sums_added(m, x):
     return m.c(m.norm(m.a(x) + m.b(x)))
 
 
+def sum_is_scaled(m, x):
+    total = x + m.a(x)
+    return m.c(m.norm(total)), m.other_norm(total + m.b(x) * 0.25)
+
+
+def shared_expert(m, x):
+    total = x + m.a(x)
+    rows = m.norm(total)
+    return m.other_norm(total + (m.a(rows) + m.b(rows)))
+
+
 def sum_is_returned(m, x):
     total = x + m.a(x)
     return m.c(m.norm(total)), total
@@ -141,6 +152,8 @@ CASES = {
     norm_then_residual: ((1, 1, 1), []),
     side_by_side: ((1, 1, 1), ["no RMS norm"]),
     two_sums_added: ((1, 1, 1), ["no RMS norm"]),
+    sum_is_scaled: ((1, 0, 0), ["no RMS norm", "add_2 needs the sum for all tokens"]),
+    shared_expert: ((1, 0, 0), ["no RMS norm", "no RMS norm", "add_3 needs the sum"]),
     sum_is_returned: ((1, 0, 0), ["the graph's output needs the sum for all tokens"]),
     sum_is_changed_later: ((1, 0, 0), ["mul_ needs the sum for all tokens"]),
     sum_is_needed_early: ((0, 0, 0), ["mul needs the sum before the norm has run"]),
