@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from glowplug.errors import RankError
 from glowplug.parallel.exchange import Exchange, sum_of_parts
 from glowplug.parallel.overlap import all_gather_and_consume, produce_and_reduce_scatter
 from glowplug.parallel.ranks import RankGroup
@@ -131,7 +132,17 @@ def run_torchs_pipelines(group, folder):
         patch("torch.cuda._sleep"),
     ):
         check_pipelines(exchange, CPU)
-    assert workspace.barriers
+        assert workspace.barriers
+
+        # A GPU would wait at the first barrier for good.
+        workspace.barriers = 0
+        with patch.object(exchange.ranks.health, "check", side_effect=RankError("died", [1])):
+            with pytest.raises(RankError):
+                all_gather_and_consume(exchange, [term_of(0, 1)], lambda *_: None)
+            split = TokenSplit(exchange, 1)
+            with pytest.raises(RankError):
+                produce_and_reduce_scatter(split, lambda *_: None, WIDTH, torch.float32, CPU)
+        assert not workspace.barriers
 
 
 @pytest.mark.slow

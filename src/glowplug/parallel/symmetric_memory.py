@@ -1,4 +1,8 @@
-"""All contact with torch's symmetric memory, through which GPUs read each other's buffers."""
+"""All contact with torch's symmetric memory, through which GPUs read each other's buffers.
+
+torch's pipelines wait for the other ranks in a kernel that has no timeout, and that aborting the
+group does not end. So a rank must not enter one once it knows of a failure.
+"""
 
 import importlib
 import platform
@@ -95,6 +99,7 @@ def all_gather_and_consume(
     exchange: Exchange, own: Tensor, gathered: Tensor, consume: Callable[[int, Tensor], None]
 ) -> None:
     """`own` is `[bytes]`, and `gathered: [ranks, bytes]` gets those of the other ranks."""
+    exchange.ranks.health.begin_exchange()
     with torch.cuda.device(own.device):
         _library()._pipelined_all_gather_and_consume(
             own,
@@ -109,6 +114,7 @@ def produce_and_scatter(
     exchange: Exchange, produce: Callable[[int, Tensor], None], parts: Tensor
 ) -> None:
     """`parts: [ranks, chunk, width]` gets what each rank produces for this one."""
+    exchange.ranks.health.begin_exchange()
     with torch.cuda.device(parts.device):
         _library()._pipelined_produce_and_all2all(
             produce, parts.flatten(0, 1), exchange.group.group_name
