@@ -9,9 +9,10 @@ import torch
 import glowplug as gp
 from glowplug._util.graph_capture import CudaRecorder
 from glowplug.parallel.exchange import Exchange
-from glowplug.parallel.thresholds import Thresholds, set_thresholds
+from glowplug.parallel.thresholds import set_thresholds
 from tests.decoder.split_support import split_block
 from tests.decoder.support import DESIGNS, Stack, make_block, oracle, quantized, random_norm
+from tests.decoder.twins import WAYS
 from tests.parallel.overlap_support import check_pipelines
 from tests.parallel.support import on_ranks
 from tests.support import assert_rows_close
@@ -22,11 +23,6 @@ pytestmark = [
 ]
 
 LLAMA = DESIGNS["llama"]
-WAYS = {
-    "all_reduce_norm": Thresholds(sequence_parallel=None),
-    "sequence_parallel": Thresholds(sequence_parallel=1, async_tp=None),
-    "async_tp": Thresholds(sequence_parallel=1, async_tp=1),
-}
 
 
 def make_stack(group, design, num_seqs, max_len):

@@ -47,6 +47,7 @@ VALUES_TESTS = StageTests(
         "tests/**/test_split_on_kernels.py",
         "tests/bench/test_block_check.py",
         "tests/decoder/test_as_a_module.py",
+        "tests/decoder/test_split_twins.py",
         "tests/extend/test_kernels.py",
         "tests/fusion/test_launch_counts.py",
         "tests/hf/**/test_kernels.py",

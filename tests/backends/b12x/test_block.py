@@ -19,6 +19,7 @@ from tests.decoder.support import (
     random_sequences,
     run_in_steps,
 )
+from tests.decoder.twins import as_twin, check_every_way_on_twins
 
 pytestmark = [pytest.mark.dry_run_values, pytest.mark.usefixtures("record")]
 
@@ -60,8 +61,7 @@ def check_block(design, block):
     assert (fused - unfused).norm() < 0.02 * exact.norm()
 
 
-@pytest.mark.parametrize("design", [DENSE, SPARSE], ids=["dense", "experts"])
-def test_a_warm_block_computes_what_its_layers_do(design, late):
+def block_on_b12x(design):
     modules = modules_of(design, "auto", GPU)
     if design.experts:
         # b12x needs gate and up under one global scale.
@@ -69,10 +69,27 @@ def test_a_warm_block_computes_what_its_layers_do(design, late):
         dense = gate.dequantize()
         gate, up = gp.quantize([dense, dense.flip(1)], design.format)
         modules["moe"] = gp.MoE(gate, up, replace(down, input_scale=None), top_k=2)
-    block = DecoderBlock(design.features, **modules)
+    return DecoderBlock(design.features, **modules)
+
+
+@pytest.mark.parametrize("design", [DENSE, SPARSE], ids=["dense", "experts"])
+def test_a_warm_block_computes_what_its_layers_do(design, late):
+    block = block_on_b12x(design)
     gp.warm_up(block, **SMALL_LIMITS)
     assert [layer.backend for layer in block.layers()] == ["b12x"] * len(block.layers())
     check_block(design, block)
+    assert not late
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("design", [DENSE, SPARSE], ids=["dense", "experts"])
+def test_a_split_block_computes_the_same_in_every_way(design, late):
+    block = as_twin(block_on_b12x(design))
+    gp.warm_up(block, **SMALL_LIMITS | {"max_tokens": 18})
+    assert {layer.backend for layer in block.layers()} == {"b12x"}
+    # From 9 tokens on, b12x quantizes.
+    with gp.freeze():
+        check_every_way_on_twins(design, block, chunk=9)
     assert not late
 
 
