@@ -27,6 +27,8 @@ def exchange_all(group, in_rank_order):
         "strided sum": exchange.all_reduce(own.clone()[:, :, ::2]),
         "stack": exchange.all_gather(own.to(torch.float8_e4m3fn)).float(),
         "own sum": sum_of_parts(exchange.reduce_scatter(own)),
+        "column": exchange.all_gather(own[0, :, 3]),
+        "one value": exchange.all_gather(own[0, :1, 3]),
         "empty": exchange.all_gather(own[:0]),
     }
 
@@ -42,6 +44,8 @@ def test_collectives_match_one_process(size, in_rank_order):
         assert torch.equal(found["strided sum"], total[:, :, ::2])
         assert torch.equal(found["stack"], terms.to(torch.float8_e4m3fn).float())
         assert torch.equal(found["own sum"], total[rank])
+        assert torch.equal(found["column"], terms[:, 0, :, 3])
+        assert torch.equal(found["one value"], terms[:, 0, :1, 3])
         assert found["empty"].shape == (size, 0, 5, 24)
 
 

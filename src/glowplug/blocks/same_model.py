@@ -13,6 +13,7 @@ from glowplug.blocks.modules import join_path
 from glowplug.blocks.streaming import ResidentPaths
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.weighted import WeightedLayer
+from glowplug.parallel.messages import as_bytes
 from glowplug.selection import select_on
 
 # A prime, so that it does not line up with the rows of a weight.
@@ -76,8 +77,7 @@ def _checksum(tensor: Tensor) -> int:
     """
     if tensor.numel() == 0:
         return 0
-    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
-    data = flat.view(torch.uint8)
+    data = as_bytes(tensor)
     if data.storage_offset() % torch.int64.itemsize != 0:
         data = data.clone()
     row_bytes = _CHECKSUM_ROW_WORDS * torch.int64.itemsize

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from glowplug.parallel.messages import as_bytes
 from glowplug.parallel.ranks import RankGroup
 
 # A custom op takes only tensors and plain values, so it finds its `Exchange` here by key.
@@ -81,8 +82,7 @@ class Exchange:
         if not _has_values(own):
             return gathered, None
         # As bytes, since a back end may not know the dtype, such as FP8.
-        into, sent = (each.reshape(-1).view(torch.uint8) for each in (gathered, own.contiguous()))
-        return gathered, self.ranks.start(_all_gather_single(), into, sent)
+        return gathered, self.ranks.start(_all_gather_single(), as_bytes(gathered), as_bytes(own))
 
     def start_all_gather_in_place(self, parts: Tensor) -> Any:
         """Begin to fill contiguous bytes `[size, n]`, of which each rank has its own row."""

@@ -11,11 +11,18 @@ from glowplug._util.integers import round_up
 ALIGNMENT = 16
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return the bytes of a tensor's values in order. Of a contiguous tensor, that is a view."""
+    # torch calls a single value contiguous whatever its stride, and would not view that as bytes.
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8)
+
+
 def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Return the bytes of all tensors. A single one is not copied, if it needs no padding."""
     pieces = []
     for tensor in tensors:
-        pieces.append(tensor.reshape(-1).view(torch.uint8))
+        pieces.append(as_bytes(tensor))
         padding = round_up(tensor.nbytes, ALIGNMENT) - tensor.nbytes
         if padding:
             pieces.append(pieces[-1].new_empty(padding))

@@ -26,6 +26,7 @@ from transformers.generation import GenerationMode
 from glowplug.hf.decoder import paged_decoder_of
 from glowplug.parallel.collectives import broadcast_tensors
 from glowplug.parallel.exchange import Exchange
+from glowplug.parallel.messages import as_bytes
 from glowplug.parallel.ranks import RankGroup
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
@@ -129,10 +130,7 @@ def _describe(value: Any) -> str:
 def _digest(tensor: Tensor) -> str:
     if tensor.is_meta:
         return "of no values"
-    # A copy, since a strided tensor such as one column of a batch cannot be viewed as bytes.
-    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    values.copy_(tensor.detach().flatten())
-    return hashlib.sha256(values.view(torch.uint8).numpy().tobytes()).hexdigest()[:12]
+    return hashlib.sha256(as_bytes(tensor).cpu().numpy().tobytes()).hexdigest()[:12]
 
 
 class _Agreement:

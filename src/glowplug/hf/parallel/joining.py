@@ -15,6 +15,7 @@ from glowplug._util.checks import dtype_name, resolve_device
 from glowplug.checkpoints.sources import FileSource
 from glowplug.hf.dependent_launch import resolve_pdl
 from glowplug.hf.filling import LoadRequest
+from glowplug.parallel.messages import as_bytes
 
 _LIBRARIES = ("torch", "triton", "transformers", "b12x")
 # Keys of a config that tell where it is from, and not what the model is.
@@ -85,7 +86,7 @@ def describe_checkpoint(
         ]
         # Usually the last norm, which training changes too.
         for tensor in source.read(vectors[-1:]).values():
-            digest.update(tensor.contiguous().view(torch.uint8).cpu().numpy().tobytes())
+            digest.update(as_bytes(tensor).cpu().numpy().tobytes())
         description["checkpoint"] = f"tensors with the digest {digest.hexdigest()[:16]}"
     return description
 
