@@ -83,6 +83,12 @@ class LoadRequest:
     def ranks(self) -> RankGroup:
         return RankGroup(None) if self.exchange is None else self.exchange.ranks
 
+    def check_formats(self) -> None:
+        """Raise `ValueError` if the checkpoint has a format that Glowplug cannot read."""
+        for scheme in self.quantization.used():
+            if scheme.refusal:
+                raise ValueError(f"{self.name}: {scheme.refusal}")
+
     def settings(self, dtype: torch.dtype | str) -> Settings:
         settings = self.config.to_settings(self.shapes.settings, dtype)
         return replace(settings, tp=self.ranks.size, expert_parallel=self.expert_parallel)
@@ -92,9 +98,7 @@ class LoadRequest:
 def head_start(request: LoadRequest, dtype: torch.dtype | str) -> Iterator[WarmupHandle | None]:
     """Check the request, and compile its kernels in the background unless the block fails."""
     specs = to_specs(request.shapes, request.settings(dtype))
-    for scheme in request.quantization.used():
-        if scheme.refusal:
-            raise ValueError(f"{request.name}: {scheme.refusal}")
+    request.check_formats()
     build = None
     if request.device.type != "meta":
         wanted = [group.spec for group in specs.layers] + [group.spec for group in specs.blocks]

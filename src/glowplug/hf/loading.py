@@ -170,6 +170,7 @@ def load(
         # This compares them now, so that the first step need not.
         thresholds_of(exchange, device)
         with ranks.together(), _building:
+            request.check_formats()
             skeleton = build_skeleton(folder, model_config, dtype)
             plan_split(skeleton, shapes, quantization, request.settings(dtype))
 

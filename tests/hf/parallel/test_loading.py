@@ -19,8 +19,8 @@ from glowplug.parallel.exchange import exchange_of
 from tests.hf.exports import exported, small_model, stock_load, write
 from tests.hf.parallel.support import IDS, bytes_of, check_outputs, load, outputs_of, saved
 from tests.hf.support import CHECKPOINTS, error, tiny
-from tests.parallel.support import fake_group, on_ranks
-from tests.support import needs_shared
+from tests.parallel.support import fake_group, on_ranks, outcome_of
+from tests.support import SHARED, needs_shared
 
 
 def run_each(group, cases):
@@ -256,6 +256,15 @@ def test_a_model_without_a_plan_is_refused(tmp_path):
     folder = config_only(tmp_path, small_model("gpt2"))
     with fake_group(2) as group, pytest.raises(ValueError, match="GPT2LMHeadModel cannot be split"):
         load(folder, group)
+
+
+@needs_shared
+def test_an_unknown_format_is_refused_as_on_one_rank():
+    folder = SHARED / "more" / "checkpoints" / "ct_int4_qwen3moe"
+    alone = outcome_of(load, folder, None)
+    assert alone.startswith("ValueError")
+    with fake_group(2) as group:
+        assert outcome_of(load, folder, group) == alone
 
 
 def test_a_group_of_one_is_an_ordinary_load(tmp_path):
