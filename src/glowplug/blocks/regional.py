@@ -11,6 +11,8 @@ from glowplug.blocks.discovery import find_blocks
 from glowplug.blocks.example_inputs import ExampleInputsProvider
 from glowplug.blocks.forward import BlockForward
 from glowplug.blocks.names import Names
+from glowplug.errors import UnsupportedWarning
+from glowplug.parallel.exchange import exchange_of
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +64,13 @@ def regionally_compile(
     conflict = compiler.offload_conflict
     if conflict is not None and _overlaps_offloaded_block(model, blocks.modules):
         raise ValueError(f"offloaded blocks cannot be compiled with {conflict}")
+
+    if exchange_of(model) is not None and compile_kwargs.get("backend", "inductor") == "inductor":
+        message = (
+            "the model is split over ranks, and Inductor may order its collectives differently on "
+            "each; compile it with backend=glowplug.blocks.Fusion(model)"
+        )
+        give_warning(message, UnsupportedWarning, stacklevel=2)
 
     for forward in forwards:
         forward.install()

@@ -283,6 +283,15 @@ def test_the_report_says_what_stays_whole(tmp_path):
     assert "ignore pattern" in model.glowplug_report.whole[path]
 
 
+@pytest.mark.filterwarnings("error::glowplug.errors.UnsupportedWarning")
+def test_compiling_blocks_without_fusion_warns(tmp_path):
+    with fake_group(2) as group:
+        model = load(config_only(tmp_path, tiny("llama")), group, device="meta")
+        gp.blocks.regionally_compile(model, backend=gp.blocks.Fusion(model))
+        with pytest.warns(UnsupportedWarning, match="may order its collectives differently"):
+            gp.blocks.regionally_compile(model)
+
+
 def test_adapters_are_refused(tmp_path):
     peft = pytest.importorskip("peft")
     with fake_group(2) as group:
