@@ -3,11 +3,13 @@
 python -m tests.docs.snippets PAGE
 """
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -18,12 +20,17 @@ _MODULE_NAME = "snippets_of_a_page"
 
 
 @contextmanager
-def _group_of_one_rank() -> Iterator[None]:
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+def _group_of_one_rank(code: str) -> Iterator[None]:
+    """Make a group, unless the code makes its own from the variables that torchrun would set."""
+    torchrun = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    if "init_process_group" not in code:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        yield
+        with patch.dict(os.environ, torchrun):
+            yield
     finally:
-        dist.destroy_process_group()
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 def run_page(page: Path) -> None:
@@ -34,7 +41,7 @@ def run_page(page: Path) -> None:
         code = compile("\n" * block.line + block.code, str(page), "exec")
         if block.needs == NEEDS_GPU and not torch.cuda.is_available():
             continue
-        with _group_of_one_rank() if block.needs == NEEDS_RANKS else nullcontext():
+        with _group_of_one_rank(block.code) if block.needs == NEEDS_RANKS else nullcontext():
             exec(code, vars(module))
 
 

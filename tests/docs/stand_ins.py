@@ -70,6 +70,7 @@ _WRITERS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": _write_unquantized,
     "Qwen/Qwen3-8B": _write_unquantized,
     "Qwen/Qwen3-30B-A3B-FP8": _write_block_fp8,
+    "my-checkpoint": _write_unquantized,
     "my-model": _write_block_fp8,
     "my-gpt-oss": _write_gpt_oss_experts,
 }
