@@ -231,7 +231,7 @@ def select(
     """Choose the back end for a spec, as a layer would. This compiles nothing and needs no GPU.
 
     Args:
-        spec: a `GemmSpec`, `AttentionSpec` or `MoeSpec`.
+        spec: the spec of a layer, such as a `GemmSpec`, `AttentionSpec` or `MoeSpec`.
         target: the GPU to choose for. By default that of an enclosing `offline`, else the current
             GPU, else the CPU.
         backend: "auto" tries every back end in order. A list of names tries those, in its order.

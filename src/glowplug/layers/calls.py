@@ -113,8 +113,16 @@ def _lse_without_keys(q: Tensor, cu_seqlens_q: Tensor, sinks: Tensor | None) -> 
     return torch.where(in_a_sequence[:, None], sinks, -torch.inf)
 
 
+def attend_to_latents(plan: Any, buffers: Buffers, *inputs: Any) -> Tensor:
+    """`run_plan` for a call of latent attention, which may be empty."""
+    q, cache, page_table, *_others = inputs
+    if has_no_keys(q, cache, page_table):
+        return q.new_zeros(*q.shape[:2], plan.spec.latent_dim)
+    return run_plan(plan, buffers, *inputs)
+
+
 def write_cache(plan: Any, buffers: Buffers, k: Tensor, *others: Tensor) -> None:
-    """Call an attention plan's `write(buffers, k, v, k_cache, v_cache, slots)`."""
+    """Call an attention plan's `write`, whose first tensor has a row for each token."""
     earlier_misses = this_thread.misses
     try:
         plan.write(buffers, k, *others)

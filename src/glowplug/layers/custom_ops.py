@@ -20,6 +20,7 @@ from glowplug.backends.base import Plan
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.calls import (
     attend_into,
+    attend_to_latents,
     attend_with_lse,
     has_no_keys,
     run_gemm_into,
@@ -175,6 +176,33 @@ def write_kv(
     write_cache(plan, named_buffers, k, v, k_cache, v_cache, slots)
 
 
+@torch.library.custom_op("glowplug::latent_attention", mutates_args=())
+def latent_attention(
+    q: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor,
+    max_query_len: int,
+    buffers: list[Tensor],
+    key: str,
+) -> Tensor:
+    check_count("max_query_len", max_query_len, minimum=min(len(q), 1))
+    plan, named_buffers = resolve_key(key, q.device, buffers)
+    inputs = q, cache, page_table, seq_lens, cu_seqlens_q, max_query_len
+    return attend_to_latents(plan, named_buffers, *inputs)
+
+
+@torch.library.custom_op("glowplug::write_latent", mutates_args=("cache",))
+def write_latent(
+    latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor, buffers: list[Tensor], key: str
+) -> None:
+    if len(latent) == 0 or len(cache) == 0:
+        return
+    plan, named_buffers = resolve_key(key, latent.device, buffers)
+    write_cache(plan, named_buffers, latent, k_rope, cache, slots)
+
+
 # Fake implementations, which tell `torch.compile` the shapes of the results.
 
 
@@ -200,6 +228,12 @@ def _empty_result_of_attention_into(out: Tensor, q: Tensor, *others: Any) -> Ten
     return _empty_lse(q, return_lse=return_lse)
 
 
+def _empty_latents(q: Tensor, *others: Any) -> Tensor:
+    *_, key = others
+    spec, _, _ = parse_key(key)
+    return q.new_empty((*q.shape[:2], spec.latent_dim))
+
+
 linear.register_fake(_empty_linear_output)
 moe.register_fake(_empty_like_first_input)
 attention.register_fake(_empty_like_first_input)
@@ -208,6 +242,8 @@ linear_into.register_fake(lambda *arguments: None)
 moe_into.register_fake(lambda *arguments: None)
 attention_into.register_fake(_empty_result_of_attention_into)
 write_kv.register_fake(lambda *arguments: None)
+latent_attention.register_fake(_empty_latents)
+write_latent.register_fake(lambda *arguments: None)
 
 
 # Autograd for `Linear` and `MoE`.
@@ -310,6 +346,7 @@ def forbid_backward(op: torch.library.CustomOpDef) -> None:
 
 forbid_backward(attention)
 forbid_backward(attention_with_lse)
+forbid_backward(latent_attention)
 
 
 class InferenceOnly(torch.autograd.Function):

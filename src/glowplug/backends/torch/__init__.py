@@ -4,6 +4,7 @@ from glowplug.backends.base import Backend, Plan, Refusal
 from glowplug.backends.compiled import suits_cublas
 from glowplug.backends.torch.attention import TorchAttention
 from glowplug.backends.torch.base import TorchPlan
+from glowplug.backends.torch.latent_attention import TorchLatentAttention
 from glowplug.backends.torch.weighted import TorchGemm, TorchMoe
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
@@ -14,6 +15,7 @@ PLANS: dict[str, type[TorchPlan]] = {
     "gemm": TorchGemm,
     "attention": TorchAttention,
     "moe": TorchMoe,
+    "latent_attention": TorchLatentAttention,
 }
 
 
