@@ -1,11 +1,12 @@
 """The format codec contract: all that the rest of Glowplug knows about a weight format.
 
-A weight of shape `[..., N, K]` is stored as up to four tensors:
+A weight of shape `[..., N, K]` is stored as some of these tensors:
 
 - `values`: one code per weight, or several packed into a byte.
 - `scales`: one for each block of weights.
 - `global_scale`: a float32 factor for each row, on top of any block scales.
 - `input_scale`: a calibrated float32 scale for the layer's activations.
+- `zero_points` and `input_order`: only for groups of integers. See `int4.py`.
 
 To add a format:
 
@@ -17,7 +18,7 @@ Other code asks the codec for a property. It does not compare format names.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -75,6 +76,8 @@ class Format(ABC):
     tile_loader: ClassVar[str]
     # False only for the format that keeps weights as they are.
     quantized: ClassVar[bool] = True
+    # False if activations stay in 16 bits, whatever is asked for.
+    quantizes_activations: ClassVar[bool] = True
 
     # Values
 
@@ -90,7 +93,12 @@ class Format(ABC):
     # The dtype of `scales`, or None if the format has no block scales.
     scale_dtype: ClassVar[torch.dtype | None] = None
     # The weights that share a block scale, as (rows, columns).
-    block: ClassVar[tuple[int, int]] = (1, 1)
+    block: tuple[int, int] = (1, 1)
+    # Set only where each weight chooses how many columns share a scale: see `with_group_size`.
+    # Such a weight may also have zero points and an order of its inputs.
+    group_size: int | None = None
+    # Block scales may be negative.
+    signed_scales: ClassVar[bool] = False
     # Block scales are powers of two, stored as their exponent plus 127.
     exponent_scales: ClassVar[bool] = False
     # The format has a `global_scale`, and may have an `input_scale`.
@@ -114,6 +122,12 @@ class Format(ABC):
     modelopt_algorithm: ClassVar[str | None] = None
     modelopt_weight_only_algorithm: ClassVar[str | None] = None
 
+    def with_group_size(self, group_size: int | None) -> "Format":
+        """Return this format's codec for a group size. None stands for the default."""
+        if group_size is not None:
+            raise ValueError(f"group_size does not apply to {self.name}")
+        return self
+
     # Quantizing and dequantizing
 
     @abstractmethod
@@ -136,6 +150,10 @@ class Format(ABC):
     def decode(self, values: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> Tensor:
         """Dequantize to float32 `[..., N, K]`."""
 
+    def decode_fields(self, fields: Mapping[str, Tensor]) -> Tensor:
+        """Dequantize the tensors of a `QuantizedWeight`, given by the names of its fields."""
+        return self.decode(fields["values"], fields.get("scales"), fields.get("global_scale"))
+
     def global_scale(self, amax: Tensor) -> Tensor | None:
         """Return the global scale for values whose largest magnitude is `amax`."""
         if not self.has_global_scale:
@@ -155,6 +173,11 @@ class Format(ABC):
         return self.decode(*self.encode_activations(x, input_scale))
 
     # Shapes
+
+    @property
+    def column_step(self) -> int:
+        """A weight can be cut along K at the multiples of this."""
+        return self.block[1]
 
     def check_k(self, k: int) -> None:
         """Raise `ValueError` unless a weight may have `k` columns."""

@@ -4,6 +4,7 @@ from glowplug._util.checks import check_choice
 from glowplug.formats.base import Format
 from glowplug.formats.fp4 import Nvfp4
 from glowplug.formats.fp8 import Fp8Block, Fp8Channel, Fp8Tensor
+from glowplug.formats.int4 import Int4
 from glowplug.formats.mx import Mxfp4, Mxfp8
 from glowplug.formats.unquantized import Unquantized
 
@@ -16,6 +17,7 @@ _CODECS = (
     Mxfp8(),
     Mxfp4(),
     Nvfp4(),
+    Int4(),
 )
 
 FORMATS: dict[str, Format] = {codec.name: codec for codec in _CODECS}

@@ -58,13 +58,46 @@ class SmallFloat:
         shift = 2.0 ** (_FLOAT32_MANTISSA_BITS - self.mantissa_bits)
         return magnitudes.add_(powers, alpha=shift).sub_(powers, alpha=shift)
 
+    def round_largest_(self, magnitudes: Tensor) -> Tensor:
+        """Like `round_` for each block's largest magnitude."""
+        return self.round_(magnitudes)
+
+
+@dataclass(frozen=True)
+class SmallInteger:
+    """Whole numbers, whose range need not be the same on both sides of zero, or in all blocks.
+
+    Attributes:
+        limits: `[size, number of blocks]`: for each weight, the most steps in its direction.
+    """
+
+    limits: Tensor
+
+    @classmethod
+    def for_blocks(cls, blocks: Tensor, lowest: Tensor, highest: Tensor) -> "SmallInteger":
+        """The codes of `blocks: [..., size]` stand for `lowest: [...]` to `highest: [...]`."""
+        limits = torch.where(blocks < 0, lowest[..., None], highest[..., None])
+        return cls(_magnitudes_by_column(limits))
+
+    def round_(self, magnitudes: Tensor) -> Tensor:
+        """Round all weights' magnitudes in place, with ties to even."""
+        return magnitudes.round_().clamp_max_(self.limits)
+
+    def round_largest_(self, magnitudes: Tensor) -> Tensor:
+        """Like `round_` for each block's largest magnitude. It may err upwards."""
+        return magnitudes.round_().clamp_max_(self.limits.amax(0))
+
 
 E2M1 = SmallFloat(mantissa_bits=1, smallest_normal=1.0, largest=6.0)
 E4M3 = SmallFloat(mantissa_bits=3, smallest_normal=2.0**-6, largest=448.0)
 
 
 def best_scales(
-    blocks: Tensor, candidates: Tensor, multipliers: Tensor, codes: SmallFloat, dtype: torch.dtype
+    blocks: Tensor,
+    candidates: Tensor,
+    multipliers: Tensor,
+    codes: SmallFloat | SmallInteger,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Return for each block the candidate with the least squared error.
 
@@ -89,7 +122,7 @@ def best_scales(
         error.copy_(_sum_by_halves_(terms.mul_(terms)))
 
     errors[0].mul_(_HEAD_START)
-    decoded_amax = codes.round_(amax / divisors[1:]).mul_(multipliers[1:])
+    decoded_amax = codes.round_largest_(amax / divisors[1:]).mul_(multipliers[1:])
     errors[1:].masked_fill_(decoded_amax > torch.finfo(dtype).max, torch.inf)
     # `min` gives the first of equal values, on every device.
     best = errors.min(0).indices
