@@ -1,6 +1,7 @@
 """What a sample is made of: a layer with random weights, and the inputs of one call."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -91,7 +92,12 @@ class RandomTensors:
             spec.format,
             input_scale=self._input_scale(spec, group),
             weight_only=spec.weight_only,
+            group_size=spec.group_size,
+            zero_points=spec.zero_points,
         )
+        if spec.act_order:
+            order = self.normal(*group.shape[:-2], group.shape[-1]).argsort(-1).int()
+            weights = [replace(weight, input_order=order) for weight in weights]
         if spec.mixed_scales and weights[0].global_scale is not None:
             weights[0].global_scale[..., ::2] *= 0.5
         if spec.row_scales:
@@ -106,9 +112,9 @@ class RandomTensors:
 
 
 def stored_bytes(weight: QuantizedWeight) -> int:
-    """Return the size of a weight's values and block scales."""
-    scale_bytes = 0 if weight.scales is None else weight.scales.nbytes
-    return weight.values.nbytes + scale_bytes
+    """Return the size of a weight's values, block scales and zero points."""
+    tensors = weight.values, weight.scales, weight.zero_points
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 def every_format() -> Iterator[dict[str, Any]]:
@@ -118,6 +124,10 @@ def every_format() -> Iterator[dict[str, Any]]:
             yield {"format": codec.name, "activations": "auto"}
             continue
         yield {"format": codec.name, "activations": "a16"}
+        if codec.group_size is not None:
+            yield {"format": codec.name, "group_size": 32, "zero_points": True, "act_order": True}
+        if not codec.quantizes_activations:
+            continue
         yield {
             "format": codec.name,
             "activations": "quantized",

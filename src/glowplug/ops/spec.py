@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 import torch
 
 from glowplug._util.checks import check_choice, check_dtype, check_flag, dtype_name
-from glowplug.formats import get_format
+from glowplug.formats import Format, get_format
 from glowplug.ops.limits import Limits
 
 ACTIVATIONS = ("auto", "a16", "quantized")
+# Left out while unset, so that keys and files stay as they were before these fields existed.
+_OPTIONAL_FIELDS = ("batch_invariant", "group_size", "zero_points", "act_order")
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,7 @@ class Spec:
         values = {}
         for each in fields(self):
             value = getattr(self, each.name)
-            # The keys and files of other layers stay as they were before this field existed.
-            if each.name == "batch_invariant" and not value:
+            if each.name in _OPTIONAL_FIELDS and not value:
                 continue
             values[each.name] = dtype_name(value) if isinstance(value, torch.dtype) else value
         return values
@@ -89,6 +90,10 @@ class WeightedSpec(Spec):
         weight_only: The checkpoint asks for 16-bit activations.
         row_scales: Block scales differ by row, as after joining parts that end inside a block.
         mixed_scales: The parts of a matrix, or gate and up, have unequal global scales.
+        group_size: For int4, the columns that share a scale: 32, 64, 128, or -1 for whole rows.
+            It defaults to 128, and is None for other formats.
+        zero_points: For int4, each group has a zero point.
+        act_order: For int4, the columns are stored in another order than the inputs.
         batch_invariant: A token's result has the same bits in any batch.
     """
 
@@ -99,6 +104,9 @@ class WeightedSpec(Spec):
         "weight_only",
         "row_scales",
         "mixed_scales",
+        "group_size",
+        "zero_points",
+        "act_order",
     )
 
     format: str = "bf16"
@@ -109,14 +117,22 @@ class WeightedSpec(Spec):
     mixed_scales: bool = False
     # Not in the `repr`, under which tuning records are stored: see `Subject.of`.
     batch_invariant: bool = field(default=False, repr=False)
+    group_size: int | None = field(default=None, repr=False)
+    zero_points: bool = field(default=False, repr=False)
+    act_order: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        codec = get_format(self.format)
+        codec = self.codec
         object.__setattr__(self, "format", codec.name)
+        object.__setattr__(self, "group_size", codec.group_size)
         check_choice("activations", self.activations, ACTIVATIONS)
         super().__post_init__()
         self._check(check_flag, "calibrated", "weight_only", "row_scales", "mixed_scales")
-        self._check(check_flag, "batch_invariant")
+        self._check(check_flag, "batch_invariant", "zero_points", "act_order")
+        if not codec.quantizes_activations:
+            object.__setattr__(self, "weight_only", True)
+        if codec.group_size is None and (self.zero_points or self.act_order):
+            raise ValueError(f"zero_points and act_order do not apply to {self.format}")
         if self.calibrated and not codec.has_global_scale:
             raise ValueError(f"{self.format} has no calibrated activation scale")
         rows_per_block = codec.block[0]
@@ -126,9 +142,19 @@ class WeightedSpec(Spec):
             raise ValueError(f"mixed_scales does not apply to {self.format}")
 
     @property
+    def codec(self) -> Format:
+        """The codec of the weights' format, for their group size if they have one."""
+        return get_format(self.format).with_group_size(self.group_size)
+
+    @property
+    def group_fields(self) -> dict[str, Any]:
+        """The fields that describe int4's groups, as `empty_weight` takes them."""
+        return {name: getattr(self, name) for name in ("group_size", "zero_points", "act_order")}
+
+    @property
     def always_quantizes(self) -> bool:
         """Whether the activations are quantized at every token count."""
-        return self.activations == "quantized" and get_format(self.format).quantized
+        return self.activations == "quantized" and self.why_16_bit is None
 
     @property
     def why_16_bit(self) -> str | None:
@@ -136,6 +162,8 @@ class WeightedSpec(Spec):
         codec = get_format(self.format)
         if not codec.quantized:
             return "the weights are not quantized"
+        if not codec.quantizes_activations:
+            return f"{self.format} is a format for weights only"
         if self.activations == "quantized":
             return None
         if self.activations == "a16":
@@ -148,8 +176,8 @@ class WeightedSpec(Spec):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What selection tells the user if `activations="auto"` cannot quantize the activations."""
-        could_have_quantized = self.activations == "auto" and get_format(self.format).quantized
+        """What selection tells the user if the activations cannot be quantized as asked."""
+        could_have_quantized = self.activations != "a16" and get_format(self.format).quantized
         if could_have_quantized and self.why_16_bit is not None:
             return (f"activations stay in 16 bits: {self.why_16_bit}",)
         return ()
