@@ -137,7 +137,7 @@ def time_large_batch(rounds: int, with_graph: bool) -> float:
     # The pages are taken, but no prefill writes to them.
     cache = gp.hf.PagedCache()
     padding = np.arange(LARGE_BATCH) % STEPS_PER_ROUND
-    sequences_of(cache).extend(decoder.forward.pool, np.arange(LONG_SEQUENCE) >= padding[:, None])
+    sequences_of(cache).extend(decoder.forward.memory, np.arange(LONG_SEQUENCE) >= padding[:, None])
     return best_step_us(lambda: decoder(tokens, past_key_values=cache), rounds)
 
 

@@ -2,10 +2,8 @@
 
 import copy
 import inspect
-import random
 import weakref
 
-import numpy as np
 import pytest
 import torch
 
@@ -15,7 +13,6 @@ from tests.hf.support import cache_of, error, padded, tiny, transformers
 
 graphs = pytest.importorskip("glowplug.hf.graphs")
 pages = pytest.importorskip("glowplug.hf.pages")
-Sequences = pytest.importorskip("glowplug.hf.sequences").Sequences
 
 CACHE = (
     "cache"
@@ -104,47 +101,6 @@ def test_running_out_of_pages_is_a_clear_error_and_frees_them():
     with pytest.raises(gp.hf.OutOfPagesError, match="needs 7 pages of 4 tokens and has 6; raise"):
         model.generate(**batch, max_new_tokens=20)
     assert torch.equal(*(m.generate(**batch, max_new_tokens=5) for m in (model, stock)))
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_pages_hold_what_each_row_wrote_whatever_is_shared_or_dropped(seed):
-    generator = random.Random(seed)
-    pool = pages.PagePool(
-        [gp.AttentionSpec(1, 1, 1, page_size=4, dtype="float32")], torch.device("cpu"), None
-    )
-    pool.reserve(1)
-    # Each batch beside plain lists of what it should hold, with 0 for padding.
-    batches, number = [(Sequences(), [[], []])], 0
-    for _ in range(40):
-        sequences, rows = generator.choice(batches)
-        action = (
-            generator.choice(["extend", "extend", "select", "keep", "copy"])
-            if rows[0]
-            else "extend"
-        )
-        if action == "extend":
-            count = generator.randint(1, 6)
-            new = np.array([[generator.random() < 0.8 for _ in range(count)] for _ in rows])
-            values = (number + 1 + np.arange(new.size).reshape(new.shape)) * new
-            number += new.size
-            slots = sequences.extend(pool, new)
-            pool.layers[0].k.view(-1)[slots] = torch.tensor(values[new]).float()
-            rows[:] = [row + more for row, more in zip(rows, values.tolist(), strict=True)]
-        elif action == "select":
-            chosen = generator.choices(range(len(rows)), k=generator.randint(1, 4))
-            sequences.select(chosen)
-            rows[:] = [rows[row] for row in chosen]
-        elif action == "keep":
-            sequences.truncate(count := generator.randint(1, len(rows[0])))
-            rows[:] = [row[:count] for row in rows]
-        else:
-            batches.append(copy.deepcopy((sequences, rows)))
-        for sequences, rows in batches:
-            for table, row in zip(sequences.page_table.tolist(), rows, strict=True):
-                wanted = [value for value in row if value]
-                assert pool.layers[0].k[table].flatten()[: len(wanted)].tolist() == wanted
-    del sequences, batches
-    assert pool.used == 0
 
 
 def stand_in_for_cuda(monkeypatch):

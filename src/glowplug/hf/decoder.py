@@ -17,15 +17,18 @@ from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import AfterKernels, WarmupUnit
 from glowplug.hf import graphs
 from glowplug.hf.cache import CACHE_ARGUMENTS, PagedCache, sequences_of
+from glowplug.hf.cache_memory import CacheMemory
 from glowplug.hf.decoder_state import DecoderState
 from glowplug.hf.inputs import (
     check_inputs,
     is_known_to_be_full,
     mask_of_new_positions,
     mask_of_packed_sequences,
+    positions_for_graph,
 )
 from glowplug.hf.pages import PagePool
 from glowplug.hf.report import ConversionReport
+from glowplug.hf.rollback import is_in_open_call
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import Step, first_rows
 from glowplug.hf.structure import text_decoder
@@ -69,8 +72,13 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         PagedDecoder.__init__(self, *state)
 
     @property
+    def memory(self) -> CacheMemory:
+        return self.state.current_memory()
+
+    @property
     def pool(self) -> PagePool:
-        return self.state.current_pool()
+        """The pages of the layers that see the furthest back."""
+        return self.memory.pools[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._parameter_names, args, strict=False)) | kwargs
@@ -115,7 +123,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
     def check_can_run(self) -> None:
         """Raise if the model is in no state to run a step."""
         with self._lock:
-            self.state.current_pool()
+            self.state.current_memory()
             self.state.check_can_run()
 
     def reporting_failures(self) -> AbstractContextManager[None]:
@@ -177,13 +185,17 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         if not is_full and not mask_of_new_positions(attention_mask, sequences, num_rows, 1).all():
             return None
         num_cached = sequences.num_positions
-        positions = num_cached if position_ids is None else position_ids
+        positions: Tensor | int | None = num_cached
+        if position_ids is not None:
+            positions = positions_for_graph(position_ids, self.state.position_axes)
+        if positions is None:
+            return None
         captured, graph = self._replay(input_ids, positions, sequences, with_head=with_head)
         try:
             # The next replay overwrites the graph's own output.
             return captured.wrap(first_rows(graph.output, num_rows).clone())
         except BaseException:
-            sequences.truncate(num_cached)
+            sequences.take_back(num_cached)
             raise
 
     def _replay(
@@ -196,19 +208,21 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
     ) -> tuple[graphs.DecodeGraphs, graphs.DecodeGraph]:
         """Take the pages for one more token in each row, and queue the smallest graph that fits."""
         state = self.state
-        pool = state.current_pool()
+        memory = state.current_memory()
         state.check_can_extend(sequences)
         num_rows, num_cached = input_ids.shape[0], sequences.num_positions
+        has_run = False
         try:
-            slots = sequences.extend_by_one(pool, num_rows)
+            slots = sequences.extend_by_one(memory, num_rows)
             # Only now, since taking pages may have moved the pool.
             captured = state.current_graphs(with_head=with_head)
             graph = captured.for_rows(num_rows)
             graph.inputs.update(input_ids, positions, sequences, slots)
             state.begin_replay()
+            has_run = True
             graph.replay()
         except BaseException:
-            sequences.truncate(num_cached)
+            sequences.take_back(num_cached, has_run=has_run)
             raise
         return captured, graph
 
@@ -238,19 +252,30 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
             # Without a cache, the pages are held for this step only.
             sequences = Sequences() if cache is None else sequences_of(cache)
             num_cached = sequences.num_positions
+            is_outermost = sequences.states is not None and _is_outermost_call(sequences)
             try:
-                prepared = self._prepare_or_replay(arguments, sequences, cache is not None)
+                prepared = self._prepare_or_replay(
+                    arguments, sequences, has_cache=cache is not None, saves_states=is_outermost
+                )
                 if isinstance(prepared, Step):
                     return self.state.run_eagerly(prepared, **arguments)
                 return prepared
             except BaseException:
                 # A step that fails leaves the cache as it was.
-                sequences.truncate(num_cached)
+                sequences.take_back(num_cached)
                 raise
+            finally:
+                if is_outermost:
+                    _drop_saved_states(sequences)
 
     @torch.compiler.disable
     def _prepare_or_replay(
-        self, arguments: dict[str, Any], sequences: Sequences, has_cache: bool
+        self,
+        arguments: dict[str, Any],
+        sequences: Sequences,
+        *,
+        has_cache: bool,
+        saves_states: bool,
     ) -> Any:
         """Do all of a step that `torch.compile` must not trace, starting with taking its pages.
 
@@ -261,7 +286,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         if output is not None:
             return output
 
-        pool = self.state.current_pool()
+        memory = self.state.current_memory()
         self.state.check_can_extend(sequences)
         inputs = check_inputs(arguments.get("input_ids"), arguments.get("inputs_embeds"))
         num_rows, num_new = inputs.shape[:2]
@@ -278,10 +303,14 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
             arguments["position_ids"] = position_ids
         elif may_be_packed and position_ids.ndim == 2 and not position_ids.is_meta:
             sequence_mask = mask_of_packed_sequences(position_ids.expand(num_rows, -1))
-        slots = sequences.extend(pool, sequence_mask)
+        if saves_states:
+            # A replay runs whole or not at all, but this step may fail between two layers.
+            sequences.save_states()
+        slots = sequences.extend(memory, sequence_mask)
 
         # The layers need their cache tensors even if the batch is all padding.
-        pool.reserve(1)
+        for pool in memory.pools:
+            pool.reserve(1)
         return self.state.eager_steps.make(sequences, slots, sequence_mask.sum(1), input_mask)
 
     def limits_for(self, token_counts: tuple[int, ...]) -> Limits:
@@ -292,16 +321,20 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         self, layer: nn.Module, limits: Limits, meta: Any = None
     ) -> WarmupUnit | None:
         """Return the unit that captures the decode graphs, once all kernels are loaded."""
-        if not graphs.CudaRecorder.supports(self.pool.device):
+        if not graphs.CudaRecorder.supports(self.memory.device):
             return None
         capture_sizes = _capture_sizes(limits)
 
         def capture() -> None:
             with self._lock:
-                self.state.enable_graphs(capture_sizes, limits.max_seq_len)
+                self.state.enable_graphs(capture_sizes, limits.max_seq_len, limits.tokens)
 
         key = (self, capture_sizes, limits.max_seq_len)
         return WarmupUnit("decode steps", key, AfterKernels(capture))
+
+
+_is_outermost_call = torch.compiler.disable(lambda sequences: not is_in_open_call(sequences))
+_drop_saved_states = torch.compiler.disable(Sequences.drop_saved_states)
 
 
 def paged_decoder_of(model: Any) -> PagedDecoder | None:
@@ -340,6 +373,6 @@ class MoveWatcher(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         paged_decoder = self._paged_decoder()
         if paged_decoder is not None:
-            # Asking for the pool replaces one that no longer fits the layers.
-            _ = paged_decoder.pool
+            # Asking for the memory replaces pools that no longer fit the layers.
+            _ = paged_decoder.memory
         return self

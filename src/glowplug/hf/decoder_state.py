@@ -1,4 +1,4 @@
-"""What a decoder keeps on the device between steps: its KV pages and its CUDA graphs."""
+"""What a decoder keeps on the device between steps: its cache's memory and its CUDA graphs."""
 
 import logging
 import weakref
@@ -18,21 +18,22 @@ from glowplug.backends.choices import ChoicesBySubject, choices_in_force
 from glowplug.decoder import LaunchChoice
 from glowplug.errors import UnsupportedWarning
 from glowplug.hf import graphs
+from glowplug.hf.cache_memory import CacheMemory, layers_with_a_cache
 from glowplug.hf.dependent_launch import TRIAL_TOKENS, DependentLaunch, check_decode_step
 from glowplug.hf.fixed_settings import FixedSettings
 from glowplug.hf.graph_scope import EXTRA_OUTPUTS, GraphScope
 from glowplug.hf.hooks import has_user_hook
+from glowplug.hf.inputs import position_axes
 from glowplug.hf.invariance import check_later_changes, invariant_torch_ops
-from glowplug.hf.pages import PagePool
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import EagerSteps, Step
 from glowplug.hf.structure import IMPLEMENTATION
 from glowplug.jit.runtime import runtime_for
-from glowplug.layers import MoE, PagedAttention
+from glowplug.layers import MoE
 from glowplug.layers.base import Layer
+from glowplug.models.memory import is_paged
 from glowplug.models.shapes import Settings
-from glowplug.ops import AttentionSpec
 from glowplug.parallel.exchange import exchange_of
 from glowplug.parallel.ranks import RankGroup
 from glowplug.weights.failure import RefusalWatch, get_reload_error
@@ -46,7 +47,7 @@ MAX_GRAPH_SETS = 4
 
 
 class DecoderState:
-    """Keeps a decoder's page pool and decode graphs valid when it is moved, cast or reloaded.
+    """Keeps a decoder's pools and decode graphs valid when it is moved, cast or reloaded.
 
     It has no lock of its own: `PagedDecoder` holds one during steps and captures.
 
@@ -56,6 +57,7 @@ class DecoderState:
 
     Attributes:
         dependent_launch: Whether graphs that are captured from now on use dependent launch.
+        position_axes: The number of axes of multimodal RoPE, or None.
         step_in_capture: While the whole model is being captured, the step that its decoder runs.
     """
 
@@ -76,14 +78,15 @@ class DecoderState:
         self.dependent_launch = DependentLaunch(settings.pdl, report)
         self.step_in_capture: Step | None = None
         self._refusals = RefusalWatch()
-        self._pages_before_sleep = 0
+        self._capacities_before_sleep: list[int] = []
         # The version of the weights at which the ranks of a split model last agreed.
         self._agreed_version = 0
 
         # `_refresh` sets these.
-        self._pool: PagePool | None = None
+        self._memory: CacheMemory | None = None
         self._ranks = RankGroup(None)
-        self._attention_layers: list[PagedAttention] = []
+        self._layers: list[Layer[Any]] = []
+        self.position_axes: int | None = None
         self._has_experts = False
         self.eager_steps: EagerSteps
         self._fixed_settings: FixedSettings
@@ -115,15 +118,15 @@ class DecoderState:
         """Name the language model around the decoder, so that graphs can take in its head."""
         self._model_ref = weakref.ref(model)
 
-    def current_pool(self) -> PagePool:
-        """Return the page pool, which is a new one if the model has moved or been cast."""
-        if self._pool is None or self._seen_rebind_count != Layer.rebind_count:
+    def current_memory(self) -> CacheMemory:
+        """Return the pools, which are new ones if the model has moved or been cast."""
+        if self._memory is None or self._seen_rebind_count != Layer.rebind_count:
             return self._refresh()
-        return self._pool
+        return self._memory
 
     def current_ranks(self) -> RankGroup:
         """Return the ranks that run each step together. A whole model has one."""
-        self.current_pool()
+        self.current_memory()
         return self._ranks
 
     def begin_replay(self) -> None:
@@ -131,15 +134,16 @@ class DecoderState:
         if self._ranks.size > 1:
             self._ranks.health.begin_exchange()
 
-    def attention_layers(self) -> list[PagedAttention]:
-        self.current_pool()
-        return self._attention_layers
+    def attention_layers(self) -> list[Any]:
+        """Return the layers that have pages."""
+        self.current_memory()
+        return [layer for layer in self._layers if is_paged(layer.spec)]
 
-    def _refresh(self) -> PagePool:
+    def _refresh(self) -> CacheMemory:
         """Look at the decoder's layers again, and drop whatever no longer fits them."""
         modules = list(self.decoder.modules())
-        layers = [module for module in modules if isinstance(module, PagedAttention)]
-        self._attention_layers = layers
+        layers = self._layers = layers_with_a_cache(self.decoder)
+        self.position_axes = position_axes(self.decoder)
         specs = tuple(layer.spec for layer in layers)
         device = layers[0].device
         exchange = exchange_of(self.decoder)
@@ -148,30 +152,25 @@ class DecoderState:
             RankGroup(None) if exchange is None or device.type == "meta" else exchange.ranks
         )
 
-        pool = self._pool
-        if pool is None or pool.specs != specs or pool.device != device:
-            pool = self._replace_pool(specs, device)
+        memory = self._memory
+        if memory is None or memory.specs != specs or memory.device != device:
+            memory = self._replace_memory(specs, device)
             self.dependent_launch.forget_check(device)
 
         self._has_experts = any(isinstance(module, MoE) for module in modules)
         self._fixed_settings = FixedSettings(self.decoder)
         self._seen_rebind_count = Layer.rebind_count
         self._scope = None
-        self._drop_outdated_graphs(pool)
+        self._drop_outdated_graphs(memory)
         self._release_replaced_modules()
-        return pool
+        return memory
 
-    def _replace_pool(self, specs: Sequence[AttentionSpec], device: torch.device) -> PagePool:
-        """Give the attention layers a new pool, which has no memory yet."""
-        limit = None
-        if self.cache_tokens is not None:
-            limit = ceil_div(self.cache_tokens, specs[0].page_size)
-        pool = self._pool = PagePool(specs, device, limit, self._ranks)
-        self.eager_steps = EagerSteps(device)
-        for layer, pages in zip(self._attention_layers, pool.layers, strict=True):
-            # For `hf/attention.py`. It is no buffer, so state dicts and moves leave it alone.
-            vars(layer)["pages"] = pages
-        return pool
+    def _replace_memory(self, specs: Sequence[Any], device: torch.device) -> CacheMemory:
+        """Give the layers new pools, which are still empty."""
+        memory = self._memory = CacheMemory(specs, device, self.cache_tokens, self._ranks)
+        self.eager_steps = EagerSteps(memory)
+        memory.give_to(self._layers)
+        return memory
 
     def _release_replaced_modules(self) -> None:
         fused = getattr(self.decoder, "glowplug_fused", None)
@@ -183,41 +182,46 @@ class DecoderState:
         self._graphs = {}
         self._scope = None
         self._release_replaced_modules()
-        pool = self._pool
-        if pool is not None:
-            self._pages_before_sleep = pool.capacity or self._pages_before_sleep
-            self._replace_pool(pool.specs, pool.device)
-            pool.close()
+        memory = self._memory
+        if memory is not None:
+            capacities = [each.capacity for each in memory.all_pools]
+            if any(capacities):
+                self._capacities_before_sleep = capacities
+            self._replace_memory(memory.specs, memory.device)
+            memory.close()
 
     def restore_memory(self) -> None:
-        """Capture what warmup would. Without graphs, the pool just grows as steps need it."""
-        pool = self.current_pool()
+        """Capture what warmup would. Without graphs, the pools just grow as steps need them."""
+        memory = self.current_memory()
         if not self.has_graphs or get_reload_error(self.decoder):
             # A model that refuses to run is captured by its first step after the reload.
             return
         scope = self._current_scope()
         if scope.allows(with_head=False) and self.can_capture():
-            # At its old size, the pool will not grow and have the graphs captured once more.
-            pool.make_room(self._pages_before_sleep)
+            # At its old size, a pool will not grow and have the graphs captured once more.
+            for pool, capacity in zip(
+                memory.all_pools, self._capacities_before_sleep, strict=False
+            ):
+                pool.make_room(capacity)
             self.current_graphs(with_head=scope.allows(with_head=True))
 
-    def _drop_outdated_graphs(self, pool: PagePool) -> None:
+    def _drop_outdated_graphs(self, memory: CacheMemory) -> None:
         self._graphs = {
             key: captured
             for key, captured in self._graphs.items()
-            if not captured.is_stale(pool) and not captured.modules_have_changed()
+            if not captured.is_stale(memory) and not captured.modules_have_changed()
         }
 
     def _current_scope(self) -> GraphScope:
-        pool = self.current_pool()
+        memory = self.current_memory()
         if self._scope is None or self._scope.changed():
             # A new scope sees only later changes, so the graphs are checked for earlier ones.
-            self._drop_outdated_graphs(pool)
+            self._drop_outdated_graphs(memory)
             self._scope = GraphScope(self._model_ref(), self.decoder, self._forward_ref())
         return self._scope
 
     def check_can_run(self) -> None:
-        """Raise if the model is in no state to run a step. Call `current_pool` first."""
+        """Raise if the model is in no state to run a step. Call `current_memory` first."""
         decoder = self.decoder
         # A replay calls no module, so none could refuse.
         self._refusals.check(decoder)
@@ -229,7 +233,7 @@ class DecoderState:
         self._fixed_settings.check()
 
     def check_can_extend(self, sequences: Sequences) -> None:
-        """As `check_can_run`, and raise if the batch has the keys of earlier weights."""
+        """As `check_can_run`, and raise if the batch has what no step may build on."""
         self.check_can_run()
         version = weights_version(self.decoder)
         if version != self._agreed_version:
@@ -237,7 +241,7 @@ class DecoderState:
             self._agreed_version = version
             if self.has_graphs:
                 self.agree_with_other_ranks()
-        sequences.check_weights_version(version)
+        sequences.check_can_extend(version)
 
     def agree_with_other_ranks(self) -> None:
         """See to it that all ranks of a split model make the same collectives in their steps.
@@ -248,7 +252,7 @@ class DecoderState:
         Raises:
             ValueError: They would not, as when only one of them has a hook.
         """
-        pool = self.current_pool()
+        memory = self.current_memory()
         if self._ranks.size == 1:
             return
         coverage = None
@@ -268,7 +272,7 @@ class DecoderState:
             }
         )
         if self.has_graphs:
-            self._drop_outdated_graphs(pool)
+            self._drop_outdated_graphs(memory)
             own_sets = [with_head for with_head, _ in self._graphs]
             if any(sets != own_sets for sets in self._ranks.gather(own_sets)):
                 self._graphs = {}
@@ -288,12 +292,14 @@ class DecoderState:
                 decoder, **arguments, use_cache=False, return_dict=True, glowplug_step=step
             )
 
-    def enable_graphs(self, capture_sizes: tuple[int, ...], max_seq_len: int) -> None:
+    def enable_graphs(
+        self, capture_sizes: tuple[int, ...], max_seq_len: int, max_tokens: int
+    ) -> None:
         """Capture a graph for each batch size, unless the decoder cannot be captured.
 
         capture_sizes: in ascending order.
         """
-        pool, scope = self.current_pool(), self._current_scope()
+        memory, scope = self.current_memory(), self._current_scope()
         if capture_sizes and (reason := self._why_collectives_cannot_be_captured()):
             message = f"decode steps run without CUDA graphs, and so more slowly: {reason}"
             give_warning(message, UnsupportedWarning, stacklevel=2)
@@ -305,12 +311,12 @@ class DecoderState:
             return
         self._refusals.check(self.decoder)
         # Growing later would move the pages, and the graphs would have to be captured again.
-        pool.make_room(ceil_div(max_seq_len, pool.page_size))
+        memory.make_room(max_seq_len, num_rows=capture_sizes[-1], max_tokens=max_tokens)
         if capture_sizes != self._capture_sizes or max_seq_len != self._max_seq_len:
             self._graphs = {}
             self._capture_sizes = capture_sizes
             self._max_seq_len = max_seq_len
-        choices = choices_in_force(runtime_for(pool.device))
+        choices = choices_in_force(runtime_for(memory.device))
         if choices != self._choices:
             # Tuning has picked other kernels than those in the graphs.
             self._graphs = {}
@@ -321,7 +327,9 @@ class DecoderState:
             covers_decoder = scope.allows(with_head=False)
         if not covers_decoder:
             logger.info("Decode steps run without CUDA graphs until the model's hooks are removed")
-            self.dependent_launch.decide_without_check(pool.device, "hooks kept it from its check")
+            self.dependent_launch.decide_without_check(
+                memory.device, "hooks kept it from its check"
+            )
             return
         try:
             with torch.no_grad():
@@ -336,13 +344,13 @@ class DecoderState:
 
     def can_capture(self) -> bool:
         """Whether the decoder is on a GPU, and does nothing that a CUDA graph cannot hold."""
-        is_on_gpu = graphs.CudaRecorder.supports(self.current_pool().device)
+        is_on_gpu = graphs.CudaRecorder.supports(self.current_memory().device)
         if not is_on_gpu or self._why_collectives_cannot_be_captured():
             return False
         return self._current_scope().can_capture
 
     def _why_collectives_cannot_be_captured(self) -> str | None:
-        if self._ranks.size == 1 or self.current_pool().device.type != "cuda":
+        if self._ranks.size == 1 or self.current_memory().device.type != "cuda":
             return None
         backends = dist.get_backend_config(self._ranks.group)
         if "cuda:nccl" in backends:
@@ -358,37 +366,40 @@ class DecoderState:
         """Decide on dependent launch, unless the model's own graphs have done so."""
         if self.has_graphs:
             return
-        # The model's own pool stays empty: with a limit, it would take all its memory at once.
-        own_pool = self.current_pool()
-        pool = PagePool(own_pool.specs, own_pool.device, limit=None)
-        pool.reserve(ceil_div(TRIAL_TOKENS, pool.page_size))
-        pages = dict(zip(self._attention_layers, pool.layers, strict=True))
+        # The model's own pools stay empty: with a limit, they would take all their room at once.
+        own = self.current_memory()
+        memory = CacheMemory(own.specs, own.device)
+        for pool in memory.pools:
+            pool.reserve(ceil_div(TRIAL_TOKENS, memory.page_size))
+        pages = memory.pages_by_layer(self._layers)
 
         def decode(input_ids: Tensor, position_ids: Tensor, step: Step) -> Any:
             return self._run_decoder(input_ids, position_ids, replace(step, pages=pages))
 
         check = partial(
-            check_decode_step, self.decoder, decode, pool, batch_size=1, max_seq_len=TRIAL_TOKENS
+            check_decode_step, self.decoder, decode, memory, batch_size=1, max_seq_len=TRIAL_TOKENS
         )
-        self.dependent_launch.decide(pool.device, check)
+        self.dependent_launch.decide(memory.device, check)
 
     def _decide_dependent_launch(self, *, with_head: bool) -> None:
         """Only the smallest batch is checked: it has the most to gain, and is the quickest."""
-        pool = self.current_pool()
+        memory = self.current_memory()
         check = partial(
             check_decode_step,
             self.decoder,
             self._run_model if with_head else self._run_decoder,
-            pool,
+            memory,
             batch_size=self._capture_sizes[0],
             max_seq_len=self._max_seq_len,
         )
         was_enabled = self.dependent_launch.enabled
         if self._ranks.size == 1:
-            self.dependent_launch.decide(pool.device, check)
+            self.dependent_launch.decide(memory.device, check)
         else:
             # The check may end early on one rank, and its times would include waits for others.
-            self.dependent_launch.decide_without_check(pool.device, "a split model is not checked")
+            self.dependent_launch.decide_without_check(
+                memory.device, "a split model is not checked"
+            )
         if self.dependent_launch.enabled != was_enabled:
             self._graphs = {}
         self.agree_with_other_ranks()
@@ -413,19 +424,21 @@ class DecoderState:
         for name in scope.default_outputs:
             if options.get(name) is None:
                 return False
-        return scope.allows(with_head) and graphs.CudaRecorder.supports(self.current_pool().device)
+        return scope.allows(with_head) and graphs.CudaRecorder.supports(
+            self.current_memory().device
+        )
 
     def current_graphs(self, *, with_head: bool) -> graphs.DecodeGraphs:
         """Return a set of graphs, captured again if a tensor that they point to has moved."""
-        pool = self.current_pool()
+        memory = self.current_memory()
         scope = self._scope or self._current_scope()
         key = with_head, scope.adapters.settings()
         # Taking a set out and putting it back keeps the sets in the order of their last use.
         captured = self._graphs.pop(key, None)
-        if captured is None or captured.is_stale(pool):
+        if captured is None or captured.is_stale(memory):
             # Free the old graphs' memory before the new ones take theirs.
             del captured
-            self._make_room_for_graphs(pool)
+            self._make_room_for_graphs(memory)
             captured = self.capture(
                 self._capture_sizes,
                 with_head=with_head,
@@ -434,18 +447,23 @@ class DecoderState:
         self._graphs[key] = captured
         return captured
 
-    def _make_room_for_graphs(self, pool: PagePool) -> None:
-        usable = [(key, old) for key, old in self._graphs.items() if not old.is_stale(pool)]
+    def _make_room_for_graphs(self, memory: CacheMemory) -> None:
+        usable = [(key, old) for key, old in self._graphs.items() if not old.is_stale(memory)]
         self._graphs = dict(usable[-(MAX_GRAPH_SETS - 1) :])
 
     def capture(
         self, batch_sizes: Sequence[int], *, with_head: bool, dependent_launch: bool
     ) -> graphs.DecodeGraphs:
         """Capture new graphs, and leave those in use as they are."""
+        memory = self.current_memory()
+        # A step runs all layers, so each needs its tensors.
+        for pool in memory.all_pools:
+            pool.reserve(1)
         return graphs.DecodeGraphs(
             self._model_ref() if with_head else self.decoder,
             self._run_model if with_head else self._run_decoder,
-            self.current_pool(),
+            memory,
+            position_axes=self.position_axes,
             batch_sizes=batch_sizes,
             max_seq_len=self._max_seq_len,
             with_head=with_head,

@@ -13,11 +13,13 @@ from torch import Tensor
 from glowplug._util.checks import check_choice
 from glowplug._util.integers import ceil_div
 from glowplug.decoder.dependent_launch import LaunchChoice, check_dependent_launch, why_unavailable
+from glowplug.hf.cache_memory import CacheMemory
 from glowplug.hf.graphs import DecodeFunction
+from glowplug.hf.inputs import position_axes
 from glowplug.hf.pages import PagePool
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
-from glowplug.hf.step import DevicePageTable, GraphInputs
+from glowplug.hf.step import DevicePageTables, GraphInputs
 from glowplug.models.shapes import check_pdl
 
 logger = logging.getLogger(__name__)
@@ -95,44 +97,48 @@ class DependentLaunch:
 
 
 def check_decode_step(
-    decoder: Any, decode: DecodeFunction, pool: PagePool, *, batch_size: int, max_seq_len: int
+    decoder: Any, decode: DecodeFunction, memory: CacheMemory, *, batch_size: int, max_seq_len: int
 ) -> LaunchChoice:
-    """Try `decode` both ways, on sequences of random keys and values in free pages of `pool`.
+    """Try `decode` both ways, on sequences of random keys and values in free pages of `memory`.
 
-    The pool does not grow, and the pages that caches hold are neither read nor written.
+    No pool grows, and the pages and states that caches hold are neither read nor written.
     """
-    free_pages = pool.capacity - pool.used
-    if free_pages == 0:
+    free_pages = min(pool.capacity - pool.used for pool in memory.pools)
+    num_rows = min(batch_size, *(pool.capacity - pool.used for pool in memory.all_pools))
+    if num_rows == 0:
         raise _CannotCheckNow("the KV cache has no free page to check it on")
-    num_rows = min(batch_size, free_pages)
     length = min(
         TRIAL_TOKENS,
         max_seq_len,
         getattr(decoder.config, "max_position_embeddings", None) or max_seq_len,
-        free_pages // num_rows * pool.page_size,
+        free_pages // num_rows * memory.page_size,
     )
     vocabulary = decoder.get_input_embeddings().num_embeddings
 
     with torch.inference_mode(False), torch.no_grad(), _trial_sequences() as sequences:
-        slots = sequences.extend(pool, np.ones((num_rows, length), bool))
-        last_slots = slots.reshape(num_rows, length)[:, -1]
-        _fill_at_random(pool, sequences.page_table.ravel().tolist())
-        table = DevicePageTable(batch_size, ceil_div(max_seq_len, pool.page_size), pool.device)
-        inputs = GraphInputs(batch_size, table)
+        slots = sequences.extend(memory, np.ones((num_rows, length), bool))
+        last_slots = [each.reshape(num_rows, length)[:, -1] for each in slots]
+        for table in sequences.tables:
+            _fill_at_random(table.pool, table.held_pages(sequences.lengths).tolist())
+        tables = DevicePageTables(memory, batch_size, ceil_div(max_seq_len, memory.page_size))
+        inputs = GraphInputs(batch_size, memory, tables, position_axes(decoder))
 
         def set_inputs(trial: int) -> None:
             # Each trial puts another token in the last position, and so overwrites the one before.
             ids = np.random.default_rng(trial).integers(vocabulary, size=(num_rows, 1))
             inputs.update(torch.from_numpy(ids), length - 1, sequences, last_slots)
+            if sequences.states is not None:
+                # A step advances them, and both graphs must start from the same.
+                sequences.states.pool.zero_slots(sequences.states.slots)
 
         def step() -> Tensor:
             # The first field is the logits, or the hidden states of a decoder without its head.
             return decode(inputs.input_ids, inputs.position_ids, inputs.step)[0][:num_rows]
 
         try:
-            return check_dependent_launch(step, set_inputs, pool.device)
+            return check_dependent_launch(step, set_inputs, memory.device)
         except torch.OutOfMemoryError as error:
-            raise _CannotCheckNow(f"{pool.device} has too little memory to check it") from error
+            raise _CannotCheckNow(f"{memory.device} has too little memory to check it") from error
 
 
 @contextmanager
@@ -150,7 +156,7 @@ def _fill_at_random(pool: PagePool, pages: list[int]) -> None:
     generator = torch.Generator(pool.device).manual_seed(0)
     indices = torch.tensor(pages, device=pool.device)
     for layer in pool.layers:
-        for cache in layer.k, layer.v:
+        for cache in layer.tensors:
             shape = len(pages), *cache.shape[1:]
             noise = torch.randn(shape, generator=generator, device=pool.device).to(cache.dtype)
             # As bytes, since not every release of torch can index an FP8 tensor.

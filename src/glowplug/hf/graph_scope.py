@@ -17,7 +17,8 @@ from glowplug.hf.hooks import has_user_hook
 from glowplug.hf.stock_code import is_transformers_code
 from glowplug.hf.structure import is_unconverted_experts
 from glowplug.hf.watches import ModulesAndConfigWatch
-from glowplug.layers import PagedAttention
+from glowplug.layers.base import Layer
+from glowplug.models.memory import is_paged
 
 # Options, in a call or in the config, that ask for outputs which the graphs do not have.
 EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -130,7 +131,7 @@ def _prevents_capture(module: nn.Module) -> bool:
     if getattr(module, "weights_on_host", False):
         # An offloaded layer or block. A replay would not bring its weights to the device.
         return True
-    if isinstance(module, PagedAttention) and module.device.type == "cuda":
+    if isinstance(module, Layer) and is_paged(module.spec) and module.device.type == "cuda":
         # Plain PyTorch would gather every page that the graph's page table has room for.
         return module.selection.plan.is_fallback
     return False

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from glowplug._util.graph_capture import CudaRecorder
 from glowplug._util.integers import ceil_div
-from glowplug.hf.pages import PagePool
-from glowplug.hf.step import DevicePageTable, GraphInputs, Step
+from glowplug.hf.cache_memory import CacheMemory
+from glowplug.hf.step import DevicePageTables, GraphInputs, Step
 from glowplug.hf.watches import ModulesAndConfigWatch
 from glowplug.jit.dependent import dependent_launches
 from glowplug.layers.base import Layer
@@ -42,7 +42,8 @@ class DecodeGraphs:
     Args:
         root: The module whose `forward` they stand in for.
         decode: Runs that `forward`.
-        pool: The KV pages.
+        memory: The KV pages and recurrent states.
+        position_axes: The number of axes of the position ids, or None for plain ones.
         with_head: Whether `root` is a language model that gives logits, and not a bare decoder.
         dependent_launch: Whether kernels that can start before the one ahead has ended do so.
 
@@ -55,8 +56,9 @@ class DecodeGraphs:
         self,
         root: nn.Module,
         decode: DecodeFunction,
-        pool: PagePool,
+        memory: CacheMemory,
         *,
+        position_axes: int | None,
         batch_sizes: Sequence[int],
         max_seq_len: int,
         with_head: bool,
@@ -67,22 +69,23 @@ class DecodeGraphs:
         self.output_type: Any = None
         # For each number of rows, the smallest graph that holds them.
         self._graphs: dict[int, DecodeGraph] = {}
-        recorder = CudaRecorder(pool.device)
+        recorder = CudaRecorder(memory.device)
         # A capture may happen within any step, whose modes must not find their way into the graphs.
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            torch.autocast(pool.device.type, enabled=False),
+            torch.autocast(memory.device.type, enabled=False),
             dependent_launches(dependent_launch),
         ):
-            table_width = ceil_div(max_seq_len, pool.page_size)
-            page_table = DevicePageTable(max(batch_sizes), table_width, pool.device)
+            table_width = ceil_div(max_seq_len, memory.page_size)
+            page_tables = DevicePageTables(memory, max(batch_sizes), table_width)
             # The largest goes first, so that the others fit in its memory.
             for batch_size in sorted(batch_sizes, reverse=True):
-                graph = self._capture(recorder, decode, GraphInputs(batch_size, page_table))
+                inputs = GraphInputs(batch_size, memory, page_tables, position_axes)
+                graph = self._capture(recorder, decode, inputs)
                 self._graphs.update(dict.fromkeys(range(1, batch_size + 1), graph))
 
-        self._pool_storage_id = pool.storage_id
+        self._storage_ids = memory.storage_ids()
         # A hook keeps the graphs from being used, but they are still right once it is removed.
         self._watch = ModulesAndConfigWatch(root, hooks=False)
         layers = [module for module in root.modules() if isinstance(module, Layer)]
@@ -115,9 +118,9 @@ class DecodeGraphs:
         """Return the smallest graph that holds a batch."""
         return self._graphs[num_rows]
 
-    def is_stale(self, pool: PagePool) -> bool:
-        """Whether the pages, or a tensor of one of transformers' modules, have moved."""
-        if pool.storage_id is not self._pool_storage_id or _any_moved(self._buffer_addresses):
+    def is_stale(self, memory: CacheMemory) -> bool:
+        """Whether a pool, or a tensor of one of transformers' modules, have moved."""
+        if memory.storage_ids() != self._storage_ids or _any_moved(self._buffer_addresses):
             return True
         return list(map(Tensor.data_ptr, self._parameters)) != self._parameter_addresses
 

@@ -116,6 +116,10 @@ class GreedyLoop:
         endings = _Endings(len(self.input_ids), self.eos_ids, self.config, self.model.device)
         tokens = _choose(self.model._prefill(self.input_ids, self.config, self.model_kwargs))
 
+        # A step overwrites recurrent states. So if they are of use afterwards, it must not be
+        # queued while an end token may still make it needless.
+        runs_ahead = sequences.states is None or sequences.is_private or self.eos_ids is None
+
         chosen: list[NDArray[np.int64]] = []
         while True:
             tokens = endings.pad_ended_rows(tokens)
@@ -125,16 +129,20 @@ class GreedyLoop:
             num_cached = sequences.num_positions
             goes_on = False
             try:
-                following = None if is_last else self._replay(tokens, positions, sequences)
+                following = None
+                if runs_ahead and not is_last:
+                    following = self._replay(tokens, positions, sequences)
                 chosen.append(download.wait().numpy()[:, 0].copy())
                 if self.streamer is not None:
                     self.streamer.put(torch.from_numpy(chosen[-1].copy()))
                 goes_on = not is_last and not endings.have_all_ended(chosen[-1])
             finally:
                 if not goes_on:
-                    sequences.truncate(num_cached)
+                    sequences.take_back(num_cached)
             if not goes_on:
                 return chosen
+            if not runs_ahead:
+                following = self._replay(tokens, positions, sequences)
             tokens = self._call_model(tokens, positions) if following is None else following
 
     def _replay(

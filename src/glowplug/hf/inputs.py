@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from glowplug.hf.sequences import Sequences
+
+# Multimodal RoPE gives a token a time, a height and a width.
+_MROPE_AXES = 3
 
 
 def check_inputs(input_ids: Any, inputs_embeds: Any) -> Tensor:
@@ -18,6 +21,24 @@ def check_inputs(input_ids: Any, inputs_embeds: Any) -> Tensor:
     if not isinstance(inputs, Tensor) or inputs.ndim != expected_ndim or inputs.numel() == 0:
         raise ValueError("give input_ids as [batch, positions], or inputs_embeds, and not empty")
     return inputs
+
+
+def position_axes(decoder: nn.Module) -> int | None:
+    """Return the number of axes of the decoder's multimodal RoPE, or None if it has plain RoPE."""
+    has_sections = getattr(getattr(decoder, "rotary_emb", None), "mrope_section", None) is not None
+    return _MROPE_AXES if has_sections else None
+
+
+def positions_for_graph(position_ids: Tensor, num_axes: int | None) -> Tensor | None:
+    """Return position ids as a graph takes them, or None if it takes none of their shape."""
+    if position_ids.ndim <= 2:
+        return position_ids
+    if num_axes is None or position_ids.ndim > 3:
+        return None
+    if len(position_ids) == num_axes + 1:
+        # `generate` puts the positions in the text first. Only transformers' masks need those.
+        return position_ids[1:]
+    return position_ids if len(position_ids) in (1, num_axes) else None
 
 
 def is_known_to_be_full(

@@ -1,4 +1,4 @@
-"""Which KV pages each sequence of a batch holds."""
+"""The sequences of one batch: their lengths, and the pages and states that they hold."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,33 +6,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glowplug.hf.pages import PagePool
+from glowplug.hf.cache_memory import CacheMemory
+from glowplug.hf.page_table import Counts, Growth, PageTable, ranges
 from glowplug.hf.rollback import note_first_tokens
-
-Counts = NDArray[np.int64]
+from glowplug.hf.state_table import StateTable
 
 _ADVICE = "call its reset(), or use a new one"
 
 
 class Sequences:
-    """The page tables of one batch, which has a row for each sequence.
+    """What one batch holds of a decoder's `CacheMemory`. It has a row for each sequence.
 
     transformers pads all rows to the same number of positions, but only tokens take cache slots.
-    Rows that are copies of one another share pages, and copy one before they write to it.
+    Rows that are copies of one another share pages and states, and copy one before they write to
+    it.
 
     Adding a token costs the same however long the rows are.
 
     Attributes:
-        pool: Where the pages come from, or None while the batch is empty.
+        memory: Where the pages and states come from, or None while the batch is empty.
+        tables: A page table for each of the memory's page pools.
+        states: The rows' recurrent states, if the decoder has any.
         lengths: The number of tokens in each row.
         num_positions: The length of every row, padding included.
-        table_version: An object that is replaced whenever `page_table` changes.
         generated_from: While `generate` runs, the position at which its own tokens start.
+        is_private: Only `generate` holds the batch, and cuts it back no further than to the start
+            of its last step. Pages that have left a window are then freed.
         weights_version: That of the weights which have computed the keys.
     """
 
-    pool: PagePool | None = None
+    memory: CacheMemory | None = None
     generated_from: int | None = None
+    is_private = False
     weights_version = 0
     # Whether a row has ever been copied. Unlike reference counts, it is the same on all ranks.
     _was_copied = False
@@ -42,13 +47,14 @@ class Sequences:
 
     def _reset(self, num_rows: int) -> None:
         self.num_positions = 0
-        self.table_version = object()
-        # It has columns to spare. Entries past a row's last page are 0.
-        self._table = np.zeros((num_rows, 1), np.int32)
-        # These two are replaced and never written to, so copies of the batch can share them.
+        # All of these are replaced and never written to, so copies of the batch can share them.
+        self.tables: list[PageTable] = []
+        self.states: StateTable | None = None
         self.lengths: Counts = np.zeros(num_rows, np.int64)
         # The first columns of `mask`. All later positions hold tokens.
         self._mask_start: NDArray[np.bool_] = np.zeros((num_rows, 0), bool)
+        # A step has been taken back, but what it had overwritten or freed could not be.
+        self._is_spoiled = False
 
     @property
     def num_rows(self) -> int:
@@ -61,185 +67,233 @@ class Sequences:
         mask[:, : self._mask_start.shape[1]] = self._mask_start
         return mask
 
-    @property
-    def page_table(self) -> NDArray[np.int32]:
-        """`[rows, pages of the longest row]`: each row's pages, then zeros. It is a view."""
-        width = int(self._page_counts(self.lengths).max(initial=1))
-        return self._table[:, :width]
-
-    def check_weights_version(self, version: int) -> None:
-        """Call this before each step. Raise if the batch holds keys that other weights computed."""
-        if version == self.weights_version:
+    def check_can_extend(self, weights_version: int) -> None:
+        """Call this before each step. Raise if the batch holds what the step must not build on."""
+        if self._is_spoiled:
+            raise ValueError(
+                f"the cache has lost its recurrent states, since a step failed after it had "
+                f"overwritten them; {_ADVICE}"
+            )
+        if weights_version == self.weights_version:
             return
         if self.num_positions > 0 and self.num_rows > 0:
             raise ValueError(
                 f"the cache holds the keys of other weights, since the model has been reloaded or "
                 f"another has filled it; {_ADVICE}"
             )
-        self.weights_version = version
+        self.weights_version = weights_version
 
-    def extend(self, pool: PagePool, new_mask: NDArray[np.bool_]) -> Counts:
-        """Append positions to every row, and return the cache slots of the new tokens.
+    def extend(self, memory: CacheMemory, new_mask: NDArray[np.bool_]) -> list[Counts]:
+        """Append positions to every row, and return the new tokens' cache slots in each pool.
 
         new_mask: `[rows, new positions]`, true where a position holds a token.
         """
         num_rows, num_new = new_mask.shape
         if self.num_positions == 0 or self.num_rows == 0:
-            self.clear()
-            self._reset(num_rows)
-            self.pool = pool
-            note_first_tokens(self)
-        if self.pool is not None and self.pool.is_closed:
+            self._begin(memory, num_rows)
+        if self.memory is not None and self.memory.is_closed:
             raise ValueError(f"the cache has lost its keys, since the model has slept; {_ADVICE}")
-        if pool is not self.pool:
+        if memory is not self.memory:
             raise ValueError("the cache was filled by another model, or before this one was moved")
         if num_rows != self.num_rows:
             raise ValueError(f"the cache holds {self.num_rows} rows, and the input has {num_rows}")
 
         new_lengths = self.lengths + new_mask.sum(1)
-        rows, tokens = _ranges(self.lengths, new_lengths)
+        rows, tokens = ranges(self.lengths, new_lengths)
         mask_start = self._mask_start
         if not new_mask.all():
             mask_start = np.concatenate([self.mask, new_mask], 1)
-        self._grow_rows(pool, new_lengths, mask_start, self.num_positions + num_new)
-        columns, offsets = np.divmod(tokens, pool.page_size)
-        return self._table[rows, columns].astype(np.int64) * pool.page_size + offsets
+        if self.is_private:
+            self._free_pages_behind_windows(new_lengths)
+        self._own_states()
+        self._grow_rows(new_lengths, mask_start, self.num_positions + num_new)
+        columns, offsets = np.divmod(tokens, memory.page_size)
+        return [table.slots(rows, columns, offsets) for table in self.tables]
 
-    def extend_by_one(self, pool: PagePool, num_rows: int) -> Counts:
+    def extend_by_one(self, memory: CacheMemory, num_rows: int) -> list[Counts]:
         """`extend` by one token in each row. It is quicker if no row needs a page."""
-        must_ask_ranks = self._was_copied and pool.ranks.size > 1
-        if pool is self.pool and num_rows == self.num_rows and not must_ask_ranks:
-            columns, offsets = np.divmod(self.lengths, pool.page_size)
-            if np.count_nonzero(offsets) == num_rows:
-                last_pages = self._table[np.arange(num_rows), columns].astype(np.int64)
-                if not np.count_nonzero(pool.ref_counts(last_pages) > 1):
-                    self.lengths = self.lengths + 1
-                    self.num_positions += 1
-                    return last_pages * pool.page_size + offsets
-        return self.extend(pool, np.ones((num_rows, 1), bool))
+        if memory is self.memory and num_rows == self.num_rows:
+            columns, offsets = np.divmod(self.lengths, memory.page_size)
+            rows = np.arange(num_rows)
+            has_room = np.count_nonzero(offsets) == num_rows
+            if has_room and not (self._was_copied and self._may_share(rows, columns)):
+                self._own_states()
+                slots = [table.slots(rows, columns, offsets) for table in self.tables]
+                self.lengths, self.num_positions = self.lengths + 1, self.num_positions + 1
+                return slots
+        return self.extend(memory, np.ones((num_rows, 1), bool))
+
+    def _may_share(self, rows: Counts, columns: Counts) -> bool:
+        """Whether one of these pages has other holders, or on a split model may have."""
+        for table in self.tables:
+            pool, pages = table.pool, table.entries[rows, columns]
+            if pool.ranks.size > 1 or np.count_nonzero(pool.ref_counts(pages) > 1):
+                return True
+        return False
+
+    def _begin(self, memory: CacheMemory, num_rows: int) -> None:
+        self.clear()
+        self._reset(num_rows)
+        self.memory = memory
+        self.tables = [PageTable.empty(pool, num_rows) for pool in memory.pools]
+        if memory.states is not None:
+            self.states = StateTable.empty(memory.states)
+        note_first_tokens(self)
+
+    def _free_pages_behind_windows(self, new_lengths: Counts) -> None:
+        for index, table in enumerate(self.tables):
+            if table.pool.window is not None:
+                slid, pages = table.slid(self.lengths, new_lengths)
+                self.tables = [*self.tables[:index], slid, *self.tables[index + 1 :]]
+                table.pool.release(pages)
+
+    def _own_states(self) -> None:
+        if self.states is not None:
+            self.states, shared_slots = self.states.writable(self.num_rows)
+            if len(shared_slots) > 0:
+                self.states.pool.release(shared_slots)
 
     def _grow_rows(
-        self, pool: PagePool, new_lengths: Counts, mask_start: NDArray[np.bool_], num_positions: int
+        self, new_lengths: Counts, mask_start: NDArray[np.bool_], num_positions: int
     ) -> None:
         """Give each row pages of its own up to `new_lengths`, or raise and change nothing."""
-        old_counts, new_counts = self._page_counts(self.lengths), self._page_counts(new_lengths)
-        shared_rows = np.array(self._rows_that_write_to_a_shared_page(pool, new_lengths), np.int64)
-        last_columns = old_counts[shared_rows] - 1
-        shared_pages = self._table[shared_rows, last_columns]
-        rows, columns = _ranges(old_counts, new_counts)
-        num_copies = len(shared_rows)
-        table, table_version = self._table, self.table_version
-
-        if pool.ranks.size > 1:
-            max_copies = self.num_rows if self._was_copied else 0
-            pool.make_room_on_all_ranks(num_copies + len(rows), at_most=max_copies + len(rows))
-        if num_copies + len(rows) > 0:
-            table_version = object()
-            width = int(new_counts.max())
-            table = np.pad(table, [(0, 0), (0, width)]) if width > table.shape[1] else table.copy()
-            # All pages are taken at once, so there are none to give back if the pool has too few.
-            fresh_pages = pool.allocate(num_copies + len(rows))
-            try:
-                table[shared_rows, last_columns] = fresh_pages[:num_copies]
-                table[rows, columns] = fresh_pages[num_copies:]
-                for shared_page, own_page in zip(shared_pages, fresh_pages, strict=False):
-                    pool.copy_page(int(shared_page), int(own_page))
-            except BaseException:
-                pool.release(fresh_pages)
-                raise
+        growths: list[Growth] = []
+        try:
+            for table in self.tables:
+                growths.append(table.grown(self.lengths, new_lengths, self._was_copied))
+            tables = [growth.table for growth in growths]
+        except BaseException:
+            for growth in growths:
+                growth.table.pool.release(growth.taken)
+            raise
 
         # Python handles Ctrl-C only at a call or in a loop, so these change together.
-        self._table, self.table_version = table, table_version
+        self.tables = tables
         self.lengths, self._mask_start, self.num_positions = new_lengths, mask_start, num_positions
-        if num_copies > 0:
-            pool.release(shared_pages)
-
-    def _rows_that_write_to_a_shared_page(self, pool: PagePool, new_lengths: Counts) -> list[int]:
-        """Return the rows that need their own copy of their last page."""
-        columns, offsets = np.divmod(self.lengths, pool.page_size)
-        writers = np.flatnonzero((new_lengths > self.lengths) & (offsets != 0))
-        pages = self._table[writers, columns[writers]]
-        ref_counts = pool.ref_counts(pages)
-        rows = []
-        holders_left: dict[int, int] = {}
-        for index in np.flatnonzero(ref_counts > 1):
-            page = int(pages[index])
-            # Once all others have their copies, the last holder may write to the original.
-            if holders_left.setdefault(page, int(ref_counts[index])) > 1:
-                holders_left[page] -= 1
-                rows.append(int(writers[index]))
-        return rows
+        for growth in growths:
+            if len(growth.replaced) > 0:
+                growth.table.pool.release(growth.replaced)
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep only `rows`, in that order. A row may be named more than once."""
-        if self.pool is None:
+        if self.memory is None:
             return
         chosen = np.array(rows, np.int64)
-        self._was_copied |= len(set(chosen.tolist())) < len(chosen)
-        old_pages = self._held_pages()
-        self._table = self._table[chosen]
-        self._mask_start = self._mask_start[chosen]
-        self.lengths = self.lengths[chosen]
-        self.table_version = object()
+        has_repeats = len(set(chosen.tolist())) < len(chosen)
+        self._was_copied |= has_repeats
+        held_before = self._held()
+        tables = [table.selected(chosen) for table in self.tables]
+        states = None if self.states is None else self.states.selected(chosen, has_repeats)
+        self.tables, self.states = tables, states
+        self.lengths, self._mask_start = self.lengths[chosen], self._mask_start[chosen]
         # Retain first, so that a page that stays in use is never free.
-        self.pool.retain(self._held_pages())
-        self.pool.release(old_pages)
+        for pool, entries in self._held():
+            pool.retain(entries)
+        for pool, entries in held_before:
+            pool.release(entries)
 
     def truncate(self, num_positions: int) -> None:
-        """Keep only the first `num_positions` of every row."""
-        if self.pool is None or num_positions >= self.num_positions:
+        """Keep only the first `num_positions` of every row, or raise and change nothing."""
+        if self.memory is None or num_positions >= self.num_positions:
             return
-        old_counts = self._page_counts(self.lengths)
-        if num_positions >= self._mask_start.shape[1]:
-            self.lengths = self.lengths - (self.num_positions - num_positions)
-        else:
-            self._mask_start = self._mask_start[:, :num_positions]
-            self.lengths = self._mask_start.sum(1)
-        self.num_positions = num_positions
+        if num_positions > 0 and self.states is not None:
+            raise ValueError(
+                "the cache of a model with recurrent layers cannot be cropped, since their states "
+                "hold only the last position; deep-copy the cache where you may want to go back"
+            )
+        if num_positions > 0 and not self._has_pages_for(num_positions):
+            raise ValueError(
+                f"the cache cannot be cropped to {num_positions} positions, since generate has "
+                "freed the pages behind its sliding window; pass generate a cache, to keep them"
+            )
+        self.take_back(num_positions)
 
-        rows, columns = _ranges(self._page_counts(self.lengths), old_counts)
-        if len(rows) > 0:
-            self.pool.release(self._table[rows, columns])
-            self._table[rows, columns] = 0
-            self.table_version = object()
+    def take_back(self, num_positions: int, *, has_run: bool = True) -> None:
+        """Undo the steps since the batch had `num_positions`. This never raises.
+
+        If they have overwritten recurrent states that were not saved, the next step raises.
+
+        has_run: False if no layer has run since, so that the states are still those from then.
+        """
+        if self.memory is None:
+            return
+        if num_positions == 0:
+            self.clear()
+            return
+        if self.states is not None and self.states.saved_at == num_positions:
+            self._replace_states(self.states.restored())
+            self._is_spoiled = False
+        elif self.states is not None and has_run and num_positions < self.num_positions:
+            self._is_spoiled = True
+        if num_positions < self.num_positions:
+            self._is_spoiled |= not self._has_pages_for(num_positions)
+            self._shorten(num_positions)
+
+    def _lengths_at(self, num_positions: int) -> Counts:
+        if num_positions >= self._mask_start.shape[1]:
+            return self.lengths - (self.num_positions - num_positions)
+        lengths: Counts = self._mask_start[:, :num_positions].sum(1)
+        return lengths
+
+    def _has_pages_for(self, num_positions: int) -> bool:
+        lengths = self._lengths_at(num_positions)
+        return all(table.can_go_on_from(lengths) for table in self.tables)
+
+    def _shorten(self, num_positions: int) -> None:
+        lengths, mask_start = self._lengths_at(num_positions), self._mask_start[:, :num_positions]
+        shortened = [table.shortened(self.lengths, lengths) for table in self.tables]
+        self.tables = [table for table, _ in shortened]
+        self.lengths, self._mask_start, self.num_positions = lengths, mask_start, num_positions
+        for table, pages in shortened:
+            table.pool.release(pages)
+
+    def save_states(self) -> None:
+        """Keep the present recurrent states for `take_back`, until `drop_saved_states`."""
+        if self.states is not None and self.num_positions > 0 and not self._is_spoiled:
+            self._replace_states(self.states.saved(self.num_positions))
+
+    def drop_saved_states(self) -> None:
+        if self.states is not None and self.states.saved_at is not None:
+            self._replace_states(self.states.without_saved())
+
+    def _replace_states(self, states: StateTable) -> None:
+        assert self.states is not None
+        old_slots = self.states.held_slots()
+        states.pool.retain(states.held_slots())
+        self.states = states
+        states.pool.release(old_slots)
 
     def clear(self) -> None:
-        self.select([])
-        self.pool = None
+        held = self._held()
+        self.memory = None
         self._reset(num_rows=0)
+        for pool, entries in held:
+            pool.release(entries)
 
-    def _page_counts(self, lengths: Counts) -> Counts:
-        page_size = 1 if self.pool is None else self.pool.page_size
-        return (lengths + (page_size - 1)) // page_size
-
-    def _held_pages(self) -> NDArray[np.int32]:
-        """Return the pages of all rows. One that several rows share is there once for each."""
-        columns = np.arange(self._table.shape[1])
-        return self._table[columns < self._page_counts(self.lengths)[:, None]]
+    def _held(self) -> list[tuple[Any, NDArray[np.integer]]]:
+        """Return each pool, with an entry for each reference that the batch has to it."""
+        held: list[tuple[Any, NDArray[np.integer]]] = [
+            (table.pool, table.held_pages(self.lengths)) for table in self.tables
+        ]
+        if self.states is not None:
+            held.append((self.states.pool, self.states.held_slots()))
+        return held
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Sequences":
-        """Return a batch that shares this one's pages."""
+        """Return a batch that shares this one's pages and states."""
         duplicate = Sequences()
-        if self.pool is not None:
-            self.pool.retain(self._held_pages())
-            self._was_copied = duplicate._was_copied = True
-            duplicate._table = self._table.copy()
-            duplicate._mask_start = self._mask_start
-            duplicate.lengths = self.lengths
-            duplicate.num_positions = self.num_positions
-            duplicate.weights_version = self.weights_version
-            duplicate.pool = self.pool
+        if self.memory is not None:
+            self._was_copied = True
+            if self.states is not None:
+                self.states = self.states.shared()
+            vars(duplicate).update(vars(self), generated_from=None, is_private=False)
+            if self.states is not None:
+                duplicate.states = self.states.without_saved()
+            for pool, entries in duplicate._held():
+                pool.retain(entries)
         return duplicate
 
     def __del__(self) -> None:
         # At the interpreter's exit, this module's globals may be gone already.
-        if self.pool is not None and np is not None:
-            self.pool.release(self._held_pages())
-
-
-def _ranges(starts: Counts, ends: Counts) -> tuple[Counts, Counts]:
-    """Return the row and the value of every integer in each row's `range(start, end)`."""
-    sizes = ends - starts
-    rows = np.arange(len(sizes)).repeat(sizes)
-    first_indices = sizes.cumsum() - sizes
-    return rows, np.arange(len(rows)) + (starts - first_indices)[rows]
+        if self.memory is not None and np is not None:
+            self.clear()

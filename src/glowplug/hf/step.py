@@ -1,32 +1,42 @@
-"""The metadata that paged attention needs for one forward pass of the decoder."""
+"""The metadata that paged and recurrent layers need for one forward pass of the decoder."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from glowplug.hf.cache_memory import CacheMemory
+from glowplug.hf.page_table import Counts, PageTable
 from glowplug.hf.pages import LayerPages
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.transfers import upload, upload_into
-from glowplug.layers import PagedAttention
 
-# `PagedAttention.write` skips a token that has this slot.
+# A layer skips a token that has this slot, and a row that has it as its state slot.
 NO_SLOT = -1
 
 
 @dataclass(frozen=True)
 class Step:
-    """The arguments of `PagedAttention` that are the same for every layer.
+    """The arguments of paged and recurrent layers that are the same for many of them.
 
     Attributes:
+        slots, page_table: Those of the first page pool. A layer takes `slots_of` and
+            `page_table_of`, since each window has a pool of its own.
         token_indices: Where the tokens lie in the flattened `[batch, positions]` input, or None
             if it has no padding.
         holds_whole_sequences: It is known that no sequence had tokens before this step.
-        pages: Each layer's keys and values, if they are not in the model's own pool.
+        pages: Each layer's pages, if they are not in the model's own pools.
+        window_slots, window_page_tables: Those of the other pools, by their window.
+        state_slots: int32 `[sequences]`: where each has its recurrent states, which the step
+            updates in place. They are zeros for a new sequence. None without recurrent layers.
+        query_lens: The number of new tokens of each sequence, on the host. None in a graph.
+        lookahead: int32 `[tokens]`: how many later tokens each one sees, as within an image. None
+            if attention is causal.
     """
 
     slots: Tensor
@@ -36,13 +46,42 @@ class Step:
     max_query_len: int
     token_indices: Tensor | None = None
     holds_whole_sequences: bool = False
-    pages: Mapping[PagedAttention, LayerPages] | None = None
+    pages: Mapping[Any, LayerPages] | None = None
+    window_slots: Mapping[int | None, Tensor] = field(default_factory=dict)
+    window_page_tables: Mapping[int | None, Tensor] = field(default_factory=dict)
+    state_slots: Tensor | None = None
+    query_lens: tuple[int, ...] | None = None
+    lookahead: Tensor | None = None
 
-    def pages_of(self, layer: PagedAttention) -> LayerPages:
-        """Return the keys and values that `slots` and `page_table` point into."""
-        if self.pages is None:
-            return layer.pages  # type: ignore[return-value]
-        return self.pages[layer]
+    def pages_of(self, layer: Any) -> LayerPages:
+        """Return the pages that the layer's slots and page table point into."""
+        pages: LayerPages = layer.pages if self.pages is None else self.pages[layer]
+        return pages
+
+    def slots_of(self, layer: Any) -> Tensor:
+        """Return where the layer writes each new token."""
+        return self.window_slots.get(layer.spec.window, self.slots)
+
+    def page_table_of(self, layer: Any) -> Tensor:
+        return self.window_page_tables.get(layer.spec.window, self.page_table)
+
+    def states_of(self, layer: Any) -> tuple[Tensor, ...]:
+        """Return the tensors of a recurrent layer that `state_slots` points into."""
+        tensors: tuple[Tensor, ...] = layer.states.tensors
+        return tensors
+
+
+def _paging_fields(
+    memory: CacheMemory, slots: Sequence[Tensor], page_tables: Sequence[Tensor]
+) -> dict[str, Any]:
+    """Return the fields of a `Step` that hold the slots and the page table of each pool."""
+    windows = [pool.window for pool in memory.pools[1:]]
+    return {
+        "slots": slots[0],
+        "page_table": page_tables[0],
+        "window_slots": dict(zip(windows, slots[1:], strict=True)),
+        "window_page_tables": dict(zip(windows, page_tables[1:], strict=True)),
+    }
 
 
 class DevicePageTable:
@@ -57,14 +96,14 @@ class DevicePageTable:
         with torch.inference_mode(False):
             self.tensor = torch.zeros(num_rows, width, dtype=torch.int32, device=device)
         self._on_device = np.zeros((num_rows, width), np.int32)
-        self._version: object = None
+        self._last_entries: object = None
 
-    def update(self, sequences: Sequences) -> None:
+    def update(self, table: PageTable, lengths: Counts) -> None:
         """Put the batch's table in the top left corner. The rest keeps pages of earlier steps."""
-        if sequences.table_version is self._version:
+        if table.entries is self._last_entries:
             return
-        self._version = None
-        wanted = sequences.page_table
+        self._last_entries = None
+        wanted = table.in_use(lengths)
         num_rows, width = wanted.shape
         differences = np.flatnonzero(self._on_device[:num_rows, :width] != wanted)
         if len(differences) > 0:
@@ -74,54 +113,72 @@ class DevicePageTable:
             changes = upload(np.array([flat_indices, pages], np.int32), self.tensor.device)
             self.tensor.view(-1).index_put_((changes[0],), changes[1])
             self._on_device[rows, columns] = pages
-        self._version = sequences.table_version
+        self._last_entries = table.entries
+
+
+class DevicePageTables:
+    """A `DevicePageTable` for each page pool of a decoder."""
+
+    def __init__(self, memory: CacheMemory, num_rows: int, width: int) -> None:
+        self._tables = [DevicePageTable(num_rows, width, memory.device) for _ in memory.pools]
+        self.shape = num_rows, width
+        self.tensors = [table.tensor for table in self._tables]
+
+    def update(self, sequences: Sequences) -> None:
+        for index, table in enumerate(sequences.tables):
+            self._tables[index].update(table, sequences.lengths)
 
 
 class EagerSteps:
     """Makes the `Step` of each forward pass that runs without a graph."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._page_table = DevicePageTable(0, 0, device)
+    def __init__(self, memory: CacheMemory) -> None:
+        self._memory = memory
+        self._page_tables = DevicePageTables(memory, 0, 0)
         self._last_step: Callable[[], Step | None] = lambda: None
 
     def make(
         self,
         sequences: Sequences,
-        slots: NDArray[np.int64],
-        query_lens: NDArray[np.int64],
+        slots: Sequence[Counts],
+        query_lens: Counts,
         input_mask: NDArray[np.bool_],
     ) -> Step:
         """Queue the step's copies to the device.
 
         Args:
             sequences: The batch, with the new tokens added.
-            slots: The cache slot of each new token.
+            slots: The cache slot of each new token, in each page pool.
             query_lens: The number of new tokens of each sequence.
             input_mask: `[batch, positions]`, true where the input holds a token.
         """
+        memory, device = self._memory, self._memory.device
         # Attention sizes its work by the table's shape, so the table has nothing to spare.
-        num_seqs, width = sequences.page_table.shape
+        shape = sequences.tables[0].in_use(sequences.lengths).shape
         # A hook may call the model in the middle of a step, which then still needs its table.
         is_in_use = self._last_step() is not None
-        if is_in_use or self._page_table.tensor.shape != (num_seqs, width):
-            self._page_table = DevicePageTable(num_seqs, width, self._device)
-        self._page_table.update(sequences)
+        if is_in_use or self._page_tables.shape != shape:
+            self._page_tables = DevicePageTables(memory, *shape)
+        self._page_tables.update(sequences)
 
-        pieces = [slots, sequences.lengths, np.zeros(1, np.int64), query_lens.cumsum()]
-        metadata = upload(np.concatenate(pieces).astype(np.int32), self._device)
-        device_slots, seq_lens, cu_seqlens_q = metadata.split([len(slots), num_seqs, num_seqs + 1])
+        pieces = [*slots, sequences.lengths, np.concatenate([[0], query_lens.cumsum()])]
+        if sequences.states is not None:
+            pieces.append(sequences.states.slots)
+        metadata = upload(np.concatenate(pieces).astype(np.int32), device)
+        device_pieces = metadata.split([len(piece) for piece in pieces])
+        seq_lens, cu_seqlens_q, *state_slots = device_pieces[len(slots) :]
         token_indices = None
         if not input_mask.all():
-            token_indices = upload(np.flatnonzero(input_mask), self._device)
+            token_indices = upload(np.flatnonzero(input_mask), device)
         step = Step(
-            slots=device_slots,
+            **_paging_fields(memory, device_pieces[: len(slots)], self._page_tables.tensors),
             seq_lens=seq_lens,
             cu_seqlens_q=cu_seqlens_q,
-            page_table=self._page_table.tensor,
             max_query_len=int(query_lens.max()),
             token_indices=token_indices,
-            holds_whole_sequences=len(slots) == int(sequences.lengths.sum()),
+            holds_whole_sequences=len(slots[0]) == int(sequences.lengths.sum()),
+            state_slots=state_slots[0] if state_slots else None,
+            query_lens=tuple(query_lens.tolist()),
         )
         self._last_step = weakref.ref(step)
         return step
@@ -130,34 +187,47 @@ class EagerSteps:
 class GraphInputs:
     """The tensors that the graph of one batch size reads. They are updated in place.
 
-    Rows that a batch does not fill are padding: their token is not written to the cache, and
-    attends to nothing. At first, all rows are.
+    Rows that a batch does not fill are padding: their token is not written to the cache, attends
+    to nothing and has no state. At first, all rows are.
+
+    Args:
+        num_axes: The number of axes of multimodal RoPE, or None for plain positions.
 
     Attributes:
-        input_ids, position_ids: int64 `[batch_size, 1]`.
+        input_ids: int64 `[batch_size, 1]`.
+        position_ids: The same, or `[num_axes, batch_size, 1]`.
     """
 
-    def __init__(self, batch_size: int, page_table: DevicePageTable) -> None:
-        device = page_table.tensor.device
-        self._page_table = page_table
+    def __init__(
+        self,
+        batch_size: int,
+        memory: CacheMemory,
+        page_tables: DevicePageTables,
+        num_axes: int | None,
+    ) -> None:
+        device = memory.device
+        self._page_tables = page_tables
         # Positions, slots and lengths share a buffer, so that one copy takes them to the device.
-        # The positions are int64, and take up its first half.
-        self._host = np.zeros(4 * batch_size, np.int32)
-        sizes = [2 * batch_size, batch_size, batch_size]
-        positions, self._slots, self._seq_lens = np.split(self._host, np.cumsum(sizes[:-1]))
-        self._positions = positions.view(np.int64)
-        self._slots[:] = NO_SLOT
+        # The positions are int64, and come first. Each pool has its slots, the states' pool last.
+        position_shape = (batch_size,) if num_axes is None else (num_axes, batch_size)
+        sizes = [2 * (num_axes or 1) * batch_size] + [batch_size] * (1 + len(memory.all_pools))
+        self._host = np.zeros(sum(sizes), np.int32)
+        positions, self._seq_lens, *self._slots = np.split(self._host, np.cumsum(sizes[:-1]))
+        self._positions = positions.view(np.int64).reshape(position_shape)
+        self._all_slots = self._host[sum(sizes[:2]) :].reshape(-1, batch_size)
+        self._all_slots[:] = NO_SLOT
         self._metadata = upload(self._host, device)
-        device_positions, slots, seq_lens = self._metadata.split(sizes)
+        device_positions, seq_lens, *slots = self._metadata.split(sizes)
 
         self.input_ids = torch.zeros(batch_size, 1, dtype=torch.long, device=device)
-        self.position_ids = device_positions.view(torch.long).view(batch_size, 1)
+        self.position_ids = device_positions.view(torch.long).view(*position_shape, 1)
+        tables = [tensor[:batch_size] for tensor in page_tables.tensors]
         self.step = Step(
-            slots=slots,
+            **_paging_fields(memory, slots[: len(tables)], tables),
             seq_lens=seq_lens,
             cu_seqlens_q=torch.arange(batch_size + 1, dtype=torch.int32, device=device),
-            page_table=page_table.tensor[:batch_size],
             max_query_len=1,
+            state_slots=None if memory.states is None else slots[-1],
         )
 
     def update(
@@ -165,28 +235,33 @@ class GraphInputs:
         input_ids: Tensor,
         positions: Tensor | NDArray[np.int64] | int,
         sequences: Sequences,
-        slots: NDArray[np.int64],
+        slots: Sequence[Counts],
     ) -> None:
         """Queue the copies for a step that adds one token to each row of `sequences`.
 
         positions: of the new tokens. Either `[rows, 1]` in a tensor, or `[rows]` on the host, or
-        one for all rows.
+        one for all rows. With several axes, the first two may have those as a first dimension.
         """
-        num_rows = len(slots)
-        self._slots[:num_rows] = slots
+        num_rows = sequences.num_rows
+        for index, pool_slots in enumerate(slots):
+            self._slots[index][:num_rows] = pool_slots
+        if sequences.states is not None:
+            self._slots[-1][:num_rows] = sequences.states.slots
         self._seq_lens[:num_rows] = sequences.lengths
-        if num_rows < len(self._slots):
-            self._slots[num_rows:] = NO_SLOT
+        is_padded = num_rows < len(self._seq_lens)
+        if is_padded:
+            self._all_slots[:, num_rows:] = NO_SLOT
             self._seq_lens[num_rows:] = 0
         if isinstance(positions, Tensor):
             # The upload covers the positions too, so it goes first.
             upload_into(self._metadata, self._host)
-            first_rows(self.position_ids, num_rows).copy_(positions)
+            position_ids = self.position_ids
+            (position_ids[..., :num_rows, :] if is_padded else position_ids).copy_(positions)
         else:
-            self._positions[:num_rows] = positions
+            self._positions[..., :num_rows] = positions
             upload_into(self._metadata, self._host)
         first_rows(self.input_ids, num_rows).copy_(input_ids)
-        self._page_table.update(sequences)
+        self._page_tables.update(sequences)
 
 
 def first_rows(tensor: Tensor, num_rows: int) -> Tensor:

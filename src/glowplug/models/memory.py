@@ -4,13 +4,15 @@ All is worked out from specs. Weights count as checkpoints hold them, with their
 end's padding is left out, and so are the biases of linear layers, which no spec shows.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from glowplug._util.integers import round_up
+from glowplug._util.integers import ceil_div, round_up
 from glowplug.backends.units import LoadBinaries
 from glowplug.decoder.planning import select_block
 from glowplug.errors import NoBackendError
@@ -23,6 +25,9 @@ from glowplug.ops import OPS, AttentionSpec, GemmSpec, MoeSpec, Spec
 from glowplug.ops.limits import Limits
 from glowplug.ops.spec import WeightedSpec
 from glowplug.selection import BackendChoice, select_on
+
+# The shape and the dtype of a tensor.
+TensorType = tuple[tuple[int, ...], torch.dtype]
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,35 @@ def memory_needed(
         kv_per_sequence=kv_per_sequence,
         kv_at_limits=limits.max_seqs * kv_per_sequence,
     )
+
+
+def is_paged(spec: Spec) -> bool:
+    """Whether a layer keeps something of each token, in pages."""
+    return isinstance(spec, AttentionSpec) or hasattr(spec, "cache_shapes")
+
+
+def is_recurrent(spec: Spec) -> bool:
+    """Whether a layer keeps a state of a fixed size for each sequence."""
+    return hasattr(spec, "state_tensors")
+
+
+def cache_tensors(spec: Any, count: int) -> list[TensorType]:
+    """Return the tensors that hold `count` pages of a paged layer, or states of a recurrent one."""
+    if is_recurrent(spec):
+        return list(spec.state_tensors(count))
+    if not hasattr(spec, "cache_shapes"):
+        return 2 * [((count, spec.page_size, spec.num_kv_heads, spec.head_dim), spec.kv_dtype)]
+    return [(shape, spec.kv_dtype) for shape in spec.cache_shapes(count)]
+
+
+def tensor_bytes(tensors: Iterable[TensorType]) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
+
+
+def pages_in_window(window: int, page_size: int) -> int:
+    """Return the most pages that a windowed layer holds for a sequence while it decodes."""
+    # A token that starts a page sees `window - 1` keys in the pages before it.
+    return ceil_div(window - 1, page_size) + 1
 
 
 def meta_weights(spec: WeightedSpec) -> dict[str, QuantizedWeight]:

@@ -21,7 +21,7 @@ _NO_GRAPHS_WARNING = (
 
 def fill_in(config: Any, model_config: Any, paged_decoder: PagedDecoder, hints: Any) -> None:
     """Check a `ContinuousBatchingConfig`, and choose what it leaves open."""
-    state, pool = paged_decoder.state, paged_decoder.pool
+    state, pool = paged_decoder.state, paged_decoder.memory
     block_size = getattr(config, _BLOCK_SIZE)
     if block_size == getattr(ContinuousBatchingConfig, _BLOCK_SIZE):
         block_size = round_up(block_size, pool.page_size)
@@ -41,7 +41,7 @@ def fill_in(config: Any, model_config: Any, paged_decoder: PagedDecoder, hints: 
         if state.cache_tokens is not None:
             config.num_blocks = ceil_div(state.cache_tokens, block_size)
         else:
-            block_bytes = pool.page_bytes * block_size // pool.page_size
+            block_bytes = sum(each.page_bytes for each in pool.pools) * block_size // pool.page_size
             config.num_blocks = sizes.cache_blocks(workload, block_size, block_bytes, pool.device)
     if config.max_blocks_per_request is None:
         # Plain PyTorch would gather every page that the table has room for.

@@ -147,8 +147,7 @@ class BatchedModel:
             if k.dtype != self.dtype or k.shape[-2:] != page_shape[1:] or v.shape != k.shape:
                 raise refusal(f"stores a layer's keys as {list(k.shape)} in {k.dtype}")
             pages = pages_by_layer[layer] = LayerPages()
-            pages.k = k.view(spec.kv_dtype).view(-1, *page_shape)
-            pages.v = v.view(spec.kv_dtype).view(-1, *page_shape)
+            pages.hold([each.view(spec.kv_dtype).view(-1, *page_shape) for each in (k, v)])
             if len(pages.k) * spec.page_size > MAX_COUNT:
                 raise ValueError("the KV cache has more than 2**31 slots; lower num_blocks")
         return pages_by_layer
