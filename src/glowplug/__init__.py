@@ -12,8 +12,8 @@ from glowplug.backends.units import WarmupUnit
 from glowplug.errors import AsleepError, FallbackWarning, LateCompileError, ReloadError
 from glowplug.formats import QuantizedWeight, quantize
 from glowplug.jit.runtime import offline
-from glowplug.layers import LatentAttention, Linear, MoE, PagedAttention
-from glowplug.ops import AttentionSpec, GemmSpec, LatentAttentionSpec, MoeSpec
+from glowplug.layers import GatedDeltaNet, LatentAttention, Linear, MoE, PagedAttention
+from glowplug.ops import AttentionSpec, DeltaNetSpec, GemmSpec, LatentAttentionSpec, MoeSpec
 from glowplug.ops.limits import b12x_warmup_token_counts
 from glowplug.selection import register_backend, select
 from glowplug.target import Target
@@ -36,7 +36,9 @@ __all__ = [
     "AsleepError",
     "AttentionSpec",
     "B12xWarmupUnit",
+    "DeltaNetSpec",
     "FallbackWarning",
+    "GatedDeltaNet",
     "GemmSpec",
     "LateCompileError",
     "LatentAttention",

@@ -15,6 +15,7 @@
 
 from glowplug.layers.attention import PagedAttention
 from glowplug.layers.base import Layer
+from glowplug.layers.delta_net import GatedDeltaNet
 from glowplug.layers.latent_attention import LatentAttention
 from glowplug.layers.linear import Linear
 from glowplug.layers.moe import MoE
@@ -26,6 +27,15 @@ LAYERS: dict[str, type[Layer]] = {
     "attention": PagedAttention,
     "moe": MoE,
     "latent_attention": LatentAttention,
+    "delta_net": GatedDeltaNet,
 }
 
-__all__ = ["LAYERS", "LatentAttention", "Linear", "MoE", "PagedAttention", "PagedLayer"]
+__all__ = [
+    "LAYERS",
+    "GatedDeltaNet",
+    "LatentAttention",
+    "Linear",
+    "MoE",
+    "PagedAttention",
+    "PagedLayer",
+]

@@ -4,6 +4,7 @@ from glowplug.backends.base import Backend, Plan, Refusal
 from glowplug.backends.compiled import suits_cublas
 from glowplug.backends.torch.attention import TorchAttention
 from glowplug.backends.torch.base import TorchPlan
+from glowplug.backends.torch.delta_net import TorchDeltaNet
 from glowplug.backends.torch.latent_attention import TorchLatentAttention
 from glowplug.backends.torch.weighted import TorchGemm, TorchMoe
 from glowplug.jit.runtime import Runtime
@@ -16,6 +17,7 @@ PLANS: dict[str, type[TorchPlan]] = {
     "attention": TorchAttention,
     "moe": TorchMoe,
     "latent_attention": TorchLatentAttention,
+    "delta_net": TorchDeltaNet,
 }
 
 

@@ -18,7 +18,7 @@ from glowplug.formats import get_format
 from glowplug.formats.base import FP8
 from glowplug.jit.runtime import Runtime
 from glowplug.jit.toolchain import ptxas_release, toolchain
-from glowplug.ops import AttentionSpec, GemmSpec, Spec
+from glowplug.ops import AttentionSpec, GemmSpec, LatentAttentionSpec, Spec
 from glowplug.ops.spec import WeightedSpec, is_batch_invariant
 from glowplug.target import Target
 
@@ -27,6 +27,8 @@ PLANS = {
     "gemm": "glowplug.backends.triton.gemm:TritonGemm",
     "attention": "glowplug.backends.triton.attention:TritonAttention",
     "moe": "glowplug.backends.triton.moe:TritonMoe",
+    "latent_attention": "glowplug.backends.triton.latent_attention:TritonLatentAttention",
+    "delta_net": "glowplug.backends.triton.delta_net:TritonDeltaNet",
     "torch_ops": "glowplug.backends.triton.invariant.torch_ops:TritonTorchOps",
 }
 # Those that take their place for a batch-invariant spec. GEMM and MoE only need other variants.
@@ -97,7 +99,7 @@ def _refuse_missing_fp8(spec: Spec, target: Target) -> None:
 
 def _fp8_part(spec: Spec) -> str | None:
     """Name what `spec` stores in FP8, if anything."""
-    if isinstance(spec, AttentionSpec) and spec.fp8_cache:
+    if isinstance(spec, AttentionSpec | LatentAttentionSpec) and spec.fp8_cache:
         return "a KV cache"
     if isinstance(spec, WeightedSpec):
         codec = get_format(spec.format)
