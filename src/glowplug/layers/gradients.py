@@ -160,7 +160,10 @@ def _unpack(
 ) -> dict[str, QuantizedWeight]:
     sizes = {role: torch.Size(shape) for role, shape in shapes.items()}
     fields: Mapping[str, Any] = layout.unpack_layer(buffers, sizes)
-    return {role: QuantizedWeight(spec.format, **fields[role]) for role in shapes}
+    return {
+        role: QuantizedWeight(spec.format, group_size=spec.group_size, **fields[role])
+        for role in shapes
+    }
 
 
 def _decode(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 Weights are given by role: "weight" for a linear layer; "gate", "up" and "down" for experts.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from glowplug._util.messages import give_warning
 from glowplug.formats import QuantizedWeight, get_format
+from glowplug.ops.spec import WeightedSpec
 
 Weights = Mapping[str, QuantizedWeight]
 
@@ -54,7 +55,30 @@ def spec_fields_of(weights: Weights) -> dict[str, Any]:
         "weight_only": any(weight.weight_only for weight in weights.values()),
         "row_scales": any(weight.row_scales for weight in weights.values()),
         "mixed_scales": has_mixed_scales(weights),
+        **group_fields_of(weights.values()),
     }
+
+
+def group_fields_of(weights: Collection[QuantizedWeight]) -> dict[str, Any]:
+    """Return the `group_fields` of the leanest spec that holds all these weights of one format."""
+    if all(weight.group_size is None for weight in weights):
+        return {"group_size": None, "zero_points": False, "act_order": False}
+    finest = min((weight.codec for weight in weights), key=lambda codec: codec.block[1])
+    return {
+        "group_size": finest.group_size,
+        "zero_points": any(weight.zero_points is not None for weight in weights),
+        "act_order": any(weight.input_order is not None for weight in weights),
+    }
+
+
+def with_groups_of(spec: WeightedSpec, weight: QuantizedWeight) -> QuantizedWeight:
+    """Return the same weight with the groups, the zero points and the act-order of `spec`."""
+    if spec.group_size is None:
+        return weight
+    weight = weight.with_group_size(spec.group_size)
+    if spec.zero_points:
+        weight = weight.with_zero_points()
+    return weight.with_input_order() if spec.act_order else weight
 
 
 def has_mixed_scales(weights: Weights) -> bool:

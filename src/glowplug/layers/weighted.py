@@ -26,7 +26,12 @@ from glowplug.layers.storage import (
     StagedUpdate,
     StorageDescription,
 )
-from glowplug.layers.weight_checks import Weights, fill_uncalibrated_experts, has_mixed_scales
+from glowplug.layers.weight_checks import (
+    Weights,
+    fill_uncalibrated_experts,
+    has_mixed_scales,
+    with_groups_of,
+)
 from glowplug.ops.spec import WeightedSpec
 from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice, select_on
@@ -95,6 +100,7 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
                 self.spec.format,
                 weight_only=self.spec.weight_only,
                 method=self.weight_methods[role],
+                group_size=self.spec.group_size,
                 **fields,
             )
             for role, fields in fields_by_role.items()
@@ -183,6 +189,7 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
 
     def _fit_to_spec(self, weight: QuantizedWeight) -> QuantizedWeight:
         """Return the weight with the dtype and the kinds of scales that kernels expect."""
+        weight = with_groups_of(self.spec, weight)
         if self.spec.row_scales:
             weight = weight.with_row_scales()
         if not get_format(weight.format).quantized:

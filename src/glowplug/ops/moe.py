@@ -70,6 +70,9 @@ class MoeSpec(WeightedSpec):
         weight_only: The checkpoint asks for 16-bit activations.
         row_scales: Block scales differ by row, as after joining parts that end inside a block.
         mixed_scales: The parts of a matrix, or gate and up, have unequal global scales.
+        group_size: For int4, the columns that share a scale: 32, 64, 128, or -1 for whole rows.
+        zero_points: For int4, each group has a zero point.
+        act_order: For int4, the columns are stored in another order than the inputs.
         batch_invariant: A token's result has the same bits in any batch.
 
     Raises:

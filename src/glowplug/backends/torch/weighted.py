@@ -8,7 +8,8 @@ from torch import Tensor
 
 from glowplug.backends.base import Route
 from glowplug.backends.torch.base import TorchPlan, without_autocast
-from glowplug.formats import get_format, quantize
+from glowplug.formats.quantizer import empty_weight
+from glowplug.formats.weight import TENSOR_FIELDS
 from glowplug.jit.runtime import Runtime
 from glowplug.ops.base import Buffers
 from glowplug.ops.gemm import GemmPlan, GemmSpec
@@ -27,7 +28,7 @@ _MAX_WARMUP_OUTPUT = 2**27
 class _WeightedPlan(TorchPlan[W]):
     def __init__(self, spec: W, runtime: Runtime | None) -> None:
         super().__init__(spec, runtime)
-        self.format = get_format(spec.format)
+        self.format = spec.codec
         activations = "quantized" if spec.always_quantizes else "a16"
         method = "weights expanded at each call" if self.format.quantized else "torch's matmul"
         self.routes = (Route(1, None, activations=activations, method=method),)
@@ -40,18 +41,17 @@ class _WeightedPlan(TorchPlan[W]):
 
     def _expand(self, buffers: Buffers, role: str, index: slice | Tensor) -> Tensor:
         """Return, in float32, the part of a weight that `index` takes of its first dimension."""
-        scales = buffers.get(f"{role}_scales")
-        global_scale = buffers.get(f"{role}_global_scale")
-        return self.format.decode(
-            buffers[f"{role}_values"][index],
-            None if scales is None else scales[index],
-            None if global_scale is None else global_scale[index],
-        )
+        fields = {}
+        for field in TENSOR_FIELDS:
+            tensor = buffers.get(f"{role}_{field}")
+            if tensor is not None and field != "input_scale":
+                fields[field] = tensor[index]
+        return self.format.decode_fields(fields)
 
     def _zero_weight(self, role: str, shape: tuple[int, ...], device: torch.device) -> Buffers:
         """Return buffers that stand in for a weight during warmup."""
-        dense = torch.empty(shape, dtype=self.spec.dtype, device="meta")
-        tensors = quantize(dense, self.spec.format).tensors()
+        spec, meta = self.spec, torch.device("meta")
+        tensors = empty_weight(spec.format, shape, spec.dtype, meta, **spec.group_fields).tensors()
         return {
             f"{role}_{field}": torch.zeros_like(tensor, device=device)
             for field, tensor in tensors.items()
