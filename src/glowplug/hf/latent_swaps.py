@@ -9,7 +9,12 @@ from glowplug.hf.latent import keep_latents
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.swaps import Swap, SwapBuilder
 from glowplug.layers import LatentAttention
-from glowplug.models.latent import KV_PROJECTION, latent_fields, why_not_absorbed
+from glowplug.models.latent import (
+    KV_PROJECTION,
+    NOT_BATCH_INVARIANT,
+    latent_fields,
+    why_not_absorbed,
+)
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class LatentSwap(Swap):
 def why_not_paged(module: nn.Module, builder: SwapBuilder) -> str | None:
     """Return why a module with latent attention must stay as it is, or None if it need not."""
     if builder.settings.batch_invariant:
-        return "latent attention (MLA) is not batch invariant"
+        return NOT_BATCH_INVARIANT
     return why_not_absorbed(module)
 
 

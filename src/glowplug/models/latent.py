@@ -16,6 +16,7 @@ from glowplug.ops import LatentAttentionSpec
 
 # The projection from the latent to each head's key and value, which is absorbed.
 KV_PROJECTION = "kv_b_proj"
+NOT_BATCH_INVARIANT = "latent attention (MLA) is not batch invariant"
 # All the parts that latent attention is known to have. Any other, such as the indexer of sparse
 # attention, may keep a cache of its own or change which keys a query sees.
 _KNOWN_PARTS = frozenset(
