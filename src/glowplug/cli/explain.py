@@ -70,6 +70,7 @@ def explain(
                 "measured_on": measured_on,
                 "layers": [explanation.to_dict() for explanation in explanations],
                 "unsupported": unsupported,
+                "kept": [{"name": name, "reason": why} for name, why in specs.kept.items()],
                 "ignored": [_group_dict(group) for group in specs.ignored],
                 **choices.to_dict(),
                 **step.to_dict(),
@@ -87,6 +88,8 @@ def explain(
         step.print()
     for group in specs.ignored:
         print_line(f"ignored: {', '.join(group.names)}: {group.count} of {group.spec}")
+    for name, reason in specs.kept.items():
+        print_line(f"kept: {name}: {reason}")
     for name, reason in specs.unsupported.items():
         print_line(f"unsupported: {name}: {reason}")
 

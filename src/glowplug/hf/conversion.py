@@ -163,7 +163,7 @@ def convert(
 def _read_shapes(model: PreTrainedModel) -> ModelShapes:
     # The class of the model in memory counts, and not the one that it was saved as.
     config = model.config.to_dict() | {"architectures": None}
-    return read_config(type(model).__name__, config, Quantization())
+    return read_config(type(model).__name__, config, Quantization(), type(model))
 
 
 def _check_model(model: Any) -> PreTrainedModel:

@@ -16,9 +16,6 @@ from glowplug.hf.swaps import Swap, SwapBuilder, UnsupportedModule
 from glowplug.hf.weight_readers import find_weight_reader
 from glowplug.models.shapes import ModelShapes, Shape
 
-# A parameter with a shorter side than this, such as a convolution's, is no GEMM's weight.
-_MIN_MATRIX_SIZE = 16
-
 
 class Planner:
     """Plans the swaps for one model, and notes in `report` why any other module stays.
@@ -69,7 +66,7 @@ class Planner:
                         swaps.append(self._plan_experts(path, module))
                 elif structure.is_attention(module):
                     attentions[path] = module
-                elif _is_unknown_layer(path, module) and not self._keep_if_ignored(path):
+                elif structure.is_unknown_layer(path, module) and not self._keep_if_ignored(path):
                     kind = type(module).__name__
                     raise UnsupportedModule(f"{kind} is no layer that Glowplug knows")
             except UnsupportedModule as error:
@@ -154,7 +151,8 @@ class Planner:
             for path in attentions:
                 self._keep_if_ignored(path)
             return []
-        if not self._shapes.blocks and not self._model.can_generate():
+        is_known_family = self._shapes.blocks and not self._shapes.is_described
+        if not is_known_family and not self._model.can_generate():
             # Such as a pipeline's T5 or CLIP. A paged cache has nothing to offer it.
             self.report.kept |= dict.fromkeys(attentions, "the model generates no text")
             return []
@@ -218,7 +216,9 @@ def find_shape(shapes: ModelShapes, path: str, op: str) -> Shape | None:
         return None
 
     candidates = [shape for shape in block_shapes if shape.op == op]
-    if op == "gemm":
+    if shapes.is_described:
+        candidates = [shape for shape in candidates if path in shape.paths]
+    elif op == "gemm":
         # A block has several GEMMs. Nearly every one's name is the end of its module's path.
         candidates = [
             shape
@@ -226,15 +226,3 @@ def find_shape(shapes: ModelShapes, path: str, op: str) -> Shape | None:
             if f".{path}".endswith(f".{shape.name}") or path in shape.paths
         ]
     return max(candidates, key=lambda shape: len(shape.name), default=None)
-
-
-def _is_unknown_layer(path: str, module: nn.Module) -> bool:
-    """Whether a module of a block holds a weight matrix that users expect to be quantized."""
-    if structure.block_index(path) is None or structure.is_router(path):
-        return False
-    if isinstance(module, nn.Embedding):
-        return False
-    return any(
-        parameter.ndim >= 2 and min(parameter.shape[-2:]) >= _MIN_MATRIX_SIZE
-        for parameter in module.parameters(recurse=False)
-    )

@@ -1,51 +1,25 @@
-"""Recognise the parts of a transformers model, which share no base classes, by convention."""
+"""Find the parts of a transformers model, by the rules that describe an unknown family too."""
 
-import re
-from typing import TypeGuard, cast
+from glowplug.models.describing.structure import (
+    block_index,
+    is_attention,
+    is_plain_linear,
+    is_router,
+    is_unconverted_experts,
+    is_unknown_layer,
+    text_decoder,
+)
 
-from torch import nn
-from transformers import PreTrainedModel
+__all__ = [
+    "IMPLEMENTATION",
+    "block_index",
+    "is_attention",
+    "is_plain_linear",
+    "is_router",
+    "is_unconverted_experts",
+    "is_unknown_layer",
+    "text_decoder",
+]
 
 # The name under which Glowplug's attention and experts are registered with transformers.
 IMPLEMENTATION = "glowplug"
-
-_BLOCK_INDEX = re.compile(r"(?:^|\.)([0-9]+)\.")
-_ROUTER = re.compile(r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate)$")
-# Subclasses of `nn.Linear` whose own `forward` is known to compute `x @ weight.T + bias`.
-_PLAIN_LINEARS = ("transformers.models.falcon.modeling_falcon.FalconLinear",)
-
-
-def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
-    """Return the part of `model` that holds the decoder blocks."""
-    decoder = model.get_decoder()
-    if isinstance(decoder, PreTrainedModel):
-        return decoder
-    # `get_decoder` goes by the attribute's name, and some models call their head "decoder".
-    return cast(PreTrainedModel, model.base_model)
-
-
-def block_index(path: str) -> int | None:
-    """Return the 3 of `model.layers.3.mlp`, or None for a module that is in no block."""
-    found = _BLOCK_INDEX.search(path)
-    return None if found is None else int(found[1])
-
-
-def is_router(path: str) -> bool:
-    """Whether the module at `path` chooses or weights the experts of an MoE block."""
-    return _ROUTER.search(path) is not None
-
-
-def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
-    """Whether `module` is a dense linear layer. An unknown subclass may compute anything."""
-    cls = type(module)
-    return cls is nn.Linear or f"{cls.__module__}.{cls.__qualname__}" in _PLAIN_LINEARS
-
-
-def is_attention(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Attention") and hasattr(module, "layer_idx")
-
-
-def is_unconverted_experts(module: nn.Module) -> bool:
-    """Whether `module` holds an MoE block's experts, and has not been given a Glowplug `MoE`."""
-    # transformers' decorator `use_experts_implementation` sets `is_concatenated`.
-    return hasattr(module, "is_concatenated") and not hasattr(module, "moe")

@@ -12,14 +12,18 @@ from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.quantizer import empty_weight
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.stateful import StatefulLayer
+from glowplug.models.describing.experts import has_norm_after_experts, read_experts
+from glowplug.models.describing.tracing import NotShown
 from glowplug.models.shapes import Settings, Shape
 from glowplug.models.sharding import cuts_blocks
 from glowplug.models.specs import block_layers
 from glowplug.ops import MoeSpec
 from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice
+from glowplug.weights.expert_stacks import StackLayout
 
 _META = torch.device("meta")
+_EXPERT_SIZES = ("num_experts", "hidden_size", "intermediate_size")
 
 
 class UnsupportedModule(Exception):
@@ -93,15 +97,15 @@ class SwapBuilder:
         return Swap(path, module, layer, dict(module.named_parameters()))
 
     def experts(self, path: str, module: Any, shape: Shape) -> Swap:
-        fields = shape.fields
-        is_gpt_oss = fields["act_fn"] == "swigluoai"
-        _check_experts(module, fields, is_gpt_oss=is_gpt_oss)
-
-        names = ("top_k", "act_fn", "swiglu_limit")
-        options = {name: fields[name] for name in names if name in fields}
-        if is_gpt_oss:
-            # Older transformers ignore the config's limit, so the module's own counts.
-            options["swiglu_limit"] = getattr(module, "limit", fields["swiglu_limit"])
+        # The module's own activation counts. Older transformers ignore gpt-oss's `swiglu_limit`.
+        try:
+            fields = read_experts(module)
+        except NotShown as reason:
+            raise UnsupportedModule(str(reason)) from reason
+        if any(fields[size] != shape.fields[size] for size in _EXPERT_SIZES):
+            raise UnsupportedModule("its weights are not of the shapes that the config gives")
+        options = {name: fields[name] for name in ("act_fn", "swiglu_limit") if name in fields}
+        options["top_k"] = 1 if has_norm_after_experts(module) else shape.fields["top_k"]
 
         num_experts = fields["num_experts"]
         hidden_size = fields["hidden_size"]
@@ -134,7 +138,8 @@ class SwapBuilder:
             **options,
         )
         layer.sum_over = self.exchange
-        return Swap(path, module, layer, dict(module.named_parameters()))
+        layer.stack_layout = StackLayout.of(module)
+        return Swap(path, module, layer, dict(module.named_parameters(recurse=False)))
 
     def _own_experts(self, shape: Shape) -> MoeSpec:
         """Return this rank's share of the experts, as warming from the config finds it."""
@@ -189,23 +194,3 @@ class SwapBuilder:
         weight_only = bool(configured.get("weight_only"))
         method = self.settings.method
         return replace(weight, input_scale=input_scale, weight_only=weight_only, method=method)
-
-
-def _check_experts(module: Any, fields: Mapping[str, Any], *, is_gpt_oss: bool) -> None:
-    """Raise unless the module stores its weights in one of the two ways that can be loaded."""
-    num_experts = fields["num_experts"]
-    if is_gpt_oss:
-        # Transposed, with the columns of the gate and up projections interleaved.
-        is_known_order = module.is_transposed and not module.is_concatenated
-        down_shape = (num_experts, fields["intermediate_size"], fields["hidden_size"])
-    else:
-        is_known_order = module.is_concatenated and not module.is_transposed
-        down_shape = (num_experts, fields["hidden_size"], fields["intermediate_size"])
-
-    if not is_known_order:
-        raise UnsupportedModule("the order of its weights is not supported")
-    if getattr(module, "has_post_expert_norm", False):
-        raise UnsupportedModule("a norm after each expert is not supported")
-    down = dict(module.named_parameters()).get("down_proj")
-    if down is None or down.shape != down_shape:
-        raise UnsupportedModule("its weights are not of the shapes that the config gives")

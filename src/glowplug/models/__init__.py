@@ -4,7 +4,7 @@
    `config_files.py` fetches and reads those of a checkpoint.
 2. `config.py` reads a `config.json`, and `profiles.py` a profile, into `ModelShapes`. For a config,
    `families.py` says how the blocks of each `model_type` are built, and `features.py` what they
-   compute between their layers.
+   compute between their layers. `describing/` builds a model of any other family to find out.
 3. `specs.py` applies the `Settings`, such as quantization and tensor parallelism, to get specs.
    `roles.py` puts those of a block together.
 4. From the specs, `launches.py` counts the launches of a decode step, on the modules that

@@ -8,6 +8,7 @@ import re
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -57,21 +58,61 @@ _KNOWN_CLASS = re.compile(
 )
 
 
-def read_config(name: str, config: Mapping[str, Any], quantization: Quantization) -> ModelShapes:
-    """Return the shapes of the model that `config` describes. `name` is what reports call it."""
+def read_config(
+    name: str, config: Mapping[str, Any], quantization: Quantization, model_class: Any = None
+) -> ModelShapes:
+    """Return the shapes of the model that `config` describes.
+
+    Args:
+        name: What reports call the model.
+        config: Its `config.json`.
+        quantization: What that says of its formats.
+        model_class: Its class in transformers, if that is not the one that `hf.load` would build.
+    """
     text_config = _text_config(config)
-    is_wrapped = text_config is not config
     typed_config = text_config if text_config.get("model_type") else config
     model_type = ConfigValues(typed_config).word("model_type").replace("-", "_")
     if not model_type:
         raise ValueError("the config has no model_type")
     model_type = model_type.removesuffix("_text")
-    if model_type not in FAMILIES:
-        return _unknown_model(name, f"{typed_config['model_type']:.60}")
-    other_structure = _other_structure(text_config)
-    if other_structure is not None:
-        return _unknown_model(name, other_structure)
+    if text_config.get("draft_vocab_size") is not None:
+        return _unknown_model(name, "a draft model (draft_vocab_size)")
 
+    if model_type in FAMILIES:
+        other_class = _other_class(text_config)
+        if other_class is not None:
+            return _unknown_model(name, other_class)
+        model = _read_known_family(name, model_type, config, quantization)
+    else:
+        described = _describe(name, config, quantization, model_class)
+        if isinstance(described, str):
+            return _unknown_model(name, f"{typed_config['model_type']:.60}", described)
+        model = described
+
+    model.kept |= _parts_outside_decoder(config, ConfigValues(text_config))
+    if quantization.cache_refusal:
+        model.unsupported["kv_cache"] = quantization.cache_refusal
+    if quantization.fp8_cache:
+        model.settings = replace(model.settings, kv_dtype=torch.float8_e4m3fn)
+    return model
+
+
+def _describe(
+    name: str, config: Mapping[str, Any], quantization: Quantization, model_class: Any
+) -> ModelShapes | str:
+    if find_spec("transformers") is None:
+        return "building it needs transformers: pip install 'glowplug[hf]'"
+    # Imported only now, since known families need no transformers.
+    from glowplug.models.describing.modules import describe
+
+    return describe(name, config, quantization, model_class)
+
+
+def _read_known_family(
+    name: str, model_type: str, config: Mapping[str, Any], quantization: Quantization
+) -> ModelShapes:
+    text_config = _text_config(config)
+    is_wrapped = text_config is not config
     family = FAMILIES[model_type]
     values = {**family.defaults, **text_config}
     if is_wrapped:
@@ -88,11 +129,6 @@ def read_config(name: str, config: Mapping[str, Any], quantization: Quantization
 
     model = with_formats(name, [*blocks, head], quantization)
     model.tied_head = any(layer.quantized_only_if_named for layer in head.layers)
-    model.unsupported |= _parts_outside_decoder(config, ConfigValues(values))
-    if quantization.cache_refusal:
-        model.unsupported["kv_cache"] = quantization.cache_refusal
-    if quantization.fp8_cache:
-        model.settings = replace(model.settings, kv_dtype=torch.float8_e4m3fn)
     return model
 
 
@@ -132,23 +168,21 @@ def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return config
 
 
-def _unknown_model(name: str, structure: str) -> ModelShapes:
-    reason = f"the structure of {structure} is not known; describe it in a profile"
-    return ModelShapes(name, unsupported={"model": reason})
+def _unknown_model(name: str, structure: str, cause: str | None = None) -> ModelShapes:
+    reason = f"the structure of {structure} is not known"
+    if cause is not None:
+        reason += f", and {cause}"
+    return ModelShapes(name, unsupported={"model": f"{reason}; describe it in a profile"})
 
 
-def _other_structure(text_config: Mapping[str, Any]) -> str | None:
-    """Name the model if it has a known `model_type` but another structure, as draft models do.
+def _other_class(text_config: Mapping[str, Any]) -> str | None:
+    """Name the model's class if it only borrows a known `model_type`, as draft models do.
 
     Only the decoder's classes count. A wrapper may be of any class.
     """
     classes = [f"{name!s:.80}" for name in ConfigValues(text_config).entries("architectures")]
     is_known = any(_KNOWN_CLASS.fullmatch(name.lower().replace("_", "")) for name in classes)
-    if classes and not is_known:
-        return classes[0]
-    if text_config.get("draft_vocab_size") is not None:
-        return "a draft model (draft_vocab_size)"
-    return None
+    return classes[0] if classes and not is_known else None
 
 
 def _blocks_path(model_type: str, export_names: ExportNames, *, is_wrapped: bool) -> str:
@@ -245,13 +279,13 @@ def _read_head(
 
 
 def _parts_outside_decoder(outer_config: Mapping[str, Any], config: ConfigValues) -> dict[str, str]:
-    """Return the parts of the model that are not read, each with the reason."""
+    """Return the parts of the model that are left out on purpose, each with the reason."""
     reasons = {}
     for key, value in outer_config.items():
         if key.startswith(_OTHER_MEDIA) and key.endswith("_config") and value:
             reasons[key.removesuffix("_config")] = (
-                "only the text decoder is read, not the encoders of other media or their projectors"
+                "encoders of other media and their projectors run as transformers runs them"
             )
     if any(config.count(key) for key in _MULTI_TOKEN_KEYS):
-        reasons["mtp"] = "the extra blocks for multi-token prediction are not read"
+        reasons["mtp"] = "transformers does not load the extra blocks for multi-token prediction"
     return reasons

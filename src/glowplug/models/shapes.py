@@ -162,6 +162,9 @@ class ModelShapes:
         features: For each entry of `blocks`, what it computes between its layers, or else why the
             fused kernels are not known to match it.
         tied_head: The head's weight is the embedding's.
+        kept: For each part that is left out on purpose, such as a vision tower, the reason.
+        is_described: Its family is not in the table, so the shapes are those of the modules that
+            transformers has built. Each has the exact path of its module.
     """
 
     name: str
@@ -172,6 +175,8 @@ class ModelShapes:
     source: str = ""
     features: list[BlockFeatures | str] = field(default_factory=list)
     tied_head: bool = False
+    kept: dict[str, str] = field(default_factory=dict)
+    is_described: bool = False
 
 
 def features_unless_incomplete(

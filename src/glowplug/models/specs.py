@@ -56,6 +56,7 @@ class ModelSpecs:
         tied_head: The checkpoint's head has the embedding's weight.
         norm_bytes: The weights of the norms, as far as the blocks' features are known.
         ignored: The layers that the setting `ignore` leaves to torch. They are not in `layers`.
+        kept: For each part that is left out on purpose, such as a vision tower, the reason.
     """
 
     name: str
@@ -67,6 +68,7 @@ class ModelSpecs:
     tied_head: bool = False
     norm_bytes: int = 0
     ignored: tuple[LayerGroup, ...] = ()
+    kept: dict[str, str] = field(default_factory=dict)
 
 
 def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
@@ -109,6 +111,7 @@ def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
         tied_head=model.tied_head,
         norm_bytes=_norm_bytes(known),
         ignored=all_ignored.groups(),
+        kept=model.kept,
     )
 
 

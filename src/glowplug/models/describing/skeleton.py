@@ -1,0 +1,88 @@
+"""Have transformers build a config and a model on the meta device, with its own code only."""
+
+import copy
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+# While transformers builds a model, it changes torch's default dtype and patches its own classes,
+# for all threads. Two builds at once would get each other's, and might never restore them.
+building = threading.RLock()
+
+# A key of a config that contains one of these is dropped. Glowplug's layers handle quantization
+# themselves, and the last two would have transformers fetch and run code.
+_DROPPED_KEYS = ("quantization_config", "compression_config", "auto_map", "implementation")
+# Deeper than any model's config nests. It bounds the recursion for a malformed file.
+_MAX_CONFIG_DEPTH = 6
+
+
+def find_config_class(values: Mapping[str, Any]) -> Any:
+    """Return transformers' class for a `config.json`, or None if it has none."""
+    model_type = _model_type(values)
+    # The mapping is lazy, and its `get` finds nothing.
+    if model_type not in CONFIG_MAPPING:
+        return None
+    return CONFIG_MAPPING[model_type]
+
+
+def make_config(values: Mapping[str, Any]) -> PreTrainedConfig:
+    """Parse a `config.json` that has a class. transformers raises errors of many types."""
+    cleaned = _clean_config(dict(values)) | {"model_type": _model_type(values)}
+    config: PreTrainedConfig = find_config_class(values).from_dict(cleaned)
+    return config
+
+
+def find_auto_class(config: PreTrainedConfig) -> Any:
+    """Return the Auto class for a config: one that generates text, if there is one."""
+    for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM):
+        if type(config) in auto_class._model_mapping:
+            return auto_class
+    return AutoModel
+
+
+def make_model(
+    config: PreTrainedConfig, dtype: torch.dtype, model_class: Any = None
+) -> PreTrainedModel:
+    """Build a model on the meta device, by default of the class that `find_auto_class` gives."""
+    config = copy.deepcopy(config)
+    model: PreTrainedModel
+    with building, torch.device("meta"):
+        if model_class is None:
+            auto_class = find_auto_class(config)
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
+        else:
+            model = model_class._from_config(config, dtype=dtype)
+    return model
+
+
+def _model_type(values: Mapping[str, Any]) -> str:
+    return str(values.get("model_type")).lower()
+
+
+def _clean_config(value: Any, depth: int = 0) -> Any:
+    """Return a config's JSON without `_DROPPED_KEYS`, and with non-finite numbers decoded."""
+    if depth == _MAX_CONFIG_DEPTH:
+        return value
+    if isinstance(value, list):
+        return [_clean_config(item, depth + 1) for item in value]
+    if not isinstance(value, dict):
+        return value
+    # transformers writes infinity as `{"__float__": "Infinity"}`.
+    if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    cleaned = {}
+    for key, item in value.items():
+        if not any(dropped in key for dropped in _DROPPED_KEYS):
+            cleaned[key] = _clean_config(item, depth + 1)
+    return cleaned
