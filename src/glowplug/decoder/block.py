@@ -21,6 +21,7 @@ from glowplug.jit.guard import record_late_call, this_thread
 from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.base import Layer
+from glowplug.layers.lookahead import check_takes_lookahead
 from glowplug.ops import Spec
 from glowplug.ops.block import (
     Batch,
@@ -75,7 +76,8 @@ class DecoderBlock(nn.Module):
     Args:
         features: What the block computes between its layers.
         attention_norm: The norm before attention.
-        qkv: The layers for q, k and v, or a list of one layer that holds them in that order.
+        qkv: The layers for q, k and v, or a list of one layer that holds them in that order. With
+            `features.k_is_v`, only q and k.
         attention: The paged attention.
         output: The layer after attention.
         mlp_norm: The norm before the MLP.
@@ -87,6 +89,7 @@ class DecoderBlock(nn.Module):
         k_norm: The same for k.
         attention_post_norm: With `features.post_norms`, the norm after `output`.
         mlp_post_norm: With `features.post_norms`, the norm after the MLP.
+        stream_scale: With `features.scales_stream`, a module whose `weight: [1]` is the factor.
 
     Raises:
         TypeError: A module has a wrong type.
@@ -112,6 +115,7 @@ class DecoderBlock(nn.Module):
         k_norm: nn.Module | None = None,
         attention_post_norm: nn.Module | None = None,
         mlp_post_norm: nn.Module | None = None,
+        stream_scale: nn.Module | None = None,
     ) -> None:
         checks.check_type("features", features, BlockFeatures)
         checks.check_all_types("qkv", qkv, Linear)
@@ -138,6 +142,7 @@ class DecoderBlock(nn.Module):
         self.router = router
         self.moe = moe
         self.mlp_post_norm = mlp_post_norm
+        self.stream_scale = stream_scale
         # The layers' plans and `sum_over`s at the last call, and the selection for them.
         self._last_selection: tuple[tuple[Plan, ...], object, BlockSelection] | None = None
         # The shapes of the norms and the router that were last found to fit that selection.
@@ -236,6 +241,7 @@ class DecoderBlock(nn.Module):
         modules: Any = self._modules
         norm: Any = self._norm
         down, router, moe = modules.get("down"), modules.get("router"), modules.get("moe")
+        stream_scale = modules.get("stream_scale")
         return BlockTensors(
             attention_norm=norm(modules["attention_norm"]),
             qkv=tuple(layer._buffers for layer in modules["qkv"]),
@@ -250,6 +256,7 @@ class DecoderBlock(nn.Module):
             router=None if router is None else Router(router.weight, getattr(router, "bias", None)),
             moe=None if moe is None else moe._buffers,
             mlp_post_norm=norm(modules.get("mlp_post_norm")),
+            stream_scale=None if stream_scale is None else stream_scale.weight,
         )
 
     def forward(
@@ -289,7 +296,7 @@ class DecoderBlock(nn.Module):
         selection = None if _why_not_callable_directly(layers) else self._select(layers)
         spec = self.spec if selection is None else selection.spec
         num_tokens = checks.check_residual(spec, device, residual)
-        checks.check_batch(device, num_tokens, batch)
+        checks.check_batch(spec, device, num_tokens, batch)
         checks.check_rotation(spec, device, num_tokens, rotation)
         attention.check_caches(k_cache, v_cache)
         # A norm or the router may have been replaced, and a kernel would read past a short one.
@@ -310,15 +317,21 @@ class DecoderBlock(nn.Module):
 
         plan = selection.plan
         assert plan is not None
+        if batch.lookahead is not None:
+            check_takes_lookahead(attention.get_plan())
         earlier_misses = this_thread.misses
         try:
             if spec.ranks > 1:
                 assert isinstance(plan, SplitBlockPlan)
                 inputs = k_cache, v_cache, batch, rotation
-                return splitting.run(self, plan, self._sums(), tensors, residual, *inputs)
-            if isinstance(residual.pending, SplitBranch):
-                residual = Residual(self.finish(residual))
-            return plan.run(tensors, residual, k_cache, v_cache, batch, rotation)
+                residual = splitting.run(self, plan, self._sums(), tensors, residual, *inputs)
+            else:
+                if isinstance(residual.pending, SplitBranch):
+                    residual = Residual(self.finish(residual))
+                residual = plan.run(tensors, residual, k_cache, v_cache, batch, rotation)
+            if tensors.stream_scale is None:
+                return residual
+            return _with_stream_scale(residual, tensors.stream_scale)
         finally:
             if this_thread.misses != earlier_misses:
                 # A stream that is split by tokens has fewer rows than the batch has slots.
@@ -372,6 +385,14 @@ class DecoderBlock(nn.Module):
         finally:
             if this_thread.misses != earlier_misses:
                 record_late_call(spec, Limits(max_tokens=num_tokens, max_seqs=1, max_seq_len=1))
+
+
+def _with_stream_scale(residual: Residual, scale: Tensor) -> Residual:
+    """Leave the multiplication to the kernel that adds the pending branch."""
+    hidden, pending = residual
+    if pending is None:
+        return Residual(hidden * scale)
+    return Residual(hidden, pending._replace(stream_scale=scale))
 
 
 def _needs_gradient(residual: Residual) -> bool:

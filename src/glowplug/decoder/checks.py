@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from glowplug._util.checks import check_count, check_tensor
 from glowplug.layers.batch_checks import check_sequences, check_slots
+from glowplug.layers.lookahead import check_lookahead
 from glowplug.layers.weight_stand_in import WeightStandIn
 from glowplug.ops.block import Batch, BlockSpec, Residual, Rotation, SplitBranch
 
@@ -35,6 +36,7 @@ def check_norms_and_router(block: Any, spec: BlockSpec) -> None:
         ("k_norm", head, "qk_norm", features.qk_norm),
         ("attention_post_norm", row, "post_norms", features.post_norms),
         ("mlp_post_norm", row, "post_norms", features.post_norms),
+        ("stream_scale", (1,), "scales_stream", features.scales_stream),
         ("router", router_shape, "moe", spec.moe is not None),
     ):
         module = getattr(block, name)
@@ -75,6 +77,9 @@ def check_residual(spec: BlockSpec, device: torch.device, residual: Residual) ->
         if pending.norm is not None:
             weight, row = pending.norm.weight, (spec.hidden_size,)
             check_tensor("residual.pending.norm", weight, row, (spec.dtype,), device)
+        if pending.stream_scale is not None:
+            name = "residual.pending.stream_scale"
+            check_tensor(name, pending.stream_scale, (1,), (spec.dtype,), device)
     if isinstance(pending, SplitBranch):
         chunk = pending.split.chunk
         check_tensor("residual.hidden", hidden, (chunk, spec.hidden_size), (spec.dtype,), device)
@@ -82,11 +87,13 @@ def check_residual(spec: BlockSpec, device: torch.device, residual: Residual) ->
     return hidden.shape[0]
 
 
-def check_batch(device: torch.device, num_tokens: int, batch: Batch) -> None:
+def check_batch(spec: BlockSpec, device: torch.device, num_tokens: int, batch: Batch) -> None:
     check_type("batch", batch, Batch)
     check_slots(batch.slots, num_tokens, device)
     check_sequences(batch.page_table, batch.seq_lens, batch.cu_seqlens_q, device)
     check_count("max_query_len", batch.max_query_len, minimum=min(num_tokens, 1))
+    if batch.lookahead is not None:
+        check_lookahead(spec.attention, batch.lookahead, num_tokens, device)
 
 
 def check_rotation(

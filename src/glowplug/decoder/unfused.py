@@ -41,7 +41,8 @@ def run(
     attended = _attend(block, tensors, x, k_cache, v_cache, batch, rotation)
     hidden = _add(hidden, Branch(attended[None], tensors.attention_post_norm, scale))
     transformed = _feed_forward(block, tensors, rms_norm(hidden, tensors.mlp_norm))
-    return Residual(_add(hidden, Branch(transformed[None], tensors.mlp_post_norm, scale)))
+    branch = Branch(transformed[None], tensors.mlp_post_norm, scale, tensors.stream_scale)
+    return Residual(_add(hidden, branch))
 
 
 def finish(residual: Residual, norm: Norm | None) -> Tensor:
@@ -94,7 +95,10 @@ def route(x: Tensor, router: Router, top_k: int, features: BlockFeatures) -> tup
 
 def _add(hidden: Tensor, branch: Branch | SplitBranch) -> Tensor:
     value = branch.parts.sum(0, dtype=torch.float32).to(hidden.dtype)
-    return hidden + rms_norm(value, branch.norm) * branch.scale
+    hidden = hidden + rms_norm(value, branch.norm) * branch.scale
+    if branch.stream_scale is None:
+        return hidden
+    return (hidden * branch.stream_scale).to(hidden.dtype)
 
 
 def _project(layers: Iterable[nn.Module], x: Tensor, sizes: list[int]) -> list[Tensor]:
@@ -112,15 +116,19 @@ def _attend(
     batch: Batch,
     rotation: Rotation | None,
 ) -> Tensor:
-    spec = block.attention.spec
-    kv_size = spec.num_kv_heads * spec.head_dim
-    projected = _project(block.qkv, x, [spec.num_heads * spec.head_dim, kv_size, kv_size])
-    q, k, v = (each.unflatten(1, (-1, spec.head_dim)) for each in projected)
-    q = rotate(rms_norm(q, tensors.q_norm), rotation, block.features.rope)
-    k = rotate(rms_norm(k, tensors.k_norm), rotation, block.features.rope)
+    spec, features = block.attention.spec, block.features
+    kv_sizes = [spec.num_kv_heads * spec.head_dim] * (1 if features.k_is_v else 2)
+    projected = _project(block.qkv, x, [spec.num_heads * spec.head_dim, *kv_sizes])
+    heads = [each.unflatten(1, (-1, spec.head_dim)) for each in projected]
+    q, k, v = heads[0], heads[1], heads[-1]
+    if features.v_norm:
+        v = F.rms_norm(v.float(), v.shape[-1:], eps=features.norm_eps).to(v.dtype)
+    q = rotate(rms_norm(q, tensors.q_norm), rotation, features.rope)
+    k = rotate(rms_norm(k, tensors.k_norm), rotation, features.rope)
     layout = batch.page_table, batch.seq_lens, batch.cu_seqlens_q, batch.max_query_len
     block.attention.write(k, v, k_cache, v_cache, batch.slots)
-    return block.output(block.attention(q, k_cache, v_cache, *layout).flatten(1))
+    options = {} if batch.lookahead is None else {"lookahead": batch.lookahead}
+    return block.output(block.attention(q, k_cache, v_cache, *layout, **options).flatten(1))
 
 
 def _feed_forward(block: "DecoderBlock", tensors: BlockTensors, x: Tensor) -> Tensor:

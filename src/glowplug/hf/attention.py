@@ -52,9 +52,9 @@ def attend(
         q, k, v = q[token_indices], k[token_indices], v[token_indices]
 
     pages = step.pages_of(layer)
-    layer.write(k, v, pages.k, pages.v, step.slots)
+    layer.write(k, v, pages.k, pages.v, step.slots_of(layer))
     # By position, so that a user's forward hook on the layer sees all of them.
-    batch_layout = step.page_table, step.seq_lens, step.cu_seqlens_q, step.max_query_len
+    batch_layout = step.page_table_of(layer), step.seq_lens, step.cu_seqlens_q, step.max_query_len
     out = layer(q, pages.k, pages.v, *batch_layout)
 
     if (k.requires_grad or v.requires_grad) and not q.requires_grad:

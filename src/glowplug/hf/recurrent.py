@@ -15,7 +15,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 
 from glowplug.backends.torch.delta_net import advance, store_states
 from glowplug.hf.step import Step
-from glowplug.hf.training_attention import _is_recomputing, takes_training_path
+from glowplug.hf.training_attention import is_recomputing, takes_training_path
 from glowplug.layers.delta_net import GatedDeltaNet
 from glowplug.ops.delta_net import DeltaNetCall, DeltaNetSpec
 
@@ -112,7 +112,7 @@ def _run_for_training(layer: GatedDeltaNet, tensors: list[Tensor], step: Step) -
     call = DeltaNetCall._make((*tensors, *zeros, *batch_layout))
     with nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False):
         out, new_history, new_state = advance(layer.spec, call)
-    if not _is_recomputing():
+    if not is_recomputing():
         # Later steps may go on from this one, as they do after any other.
         history, state = step.states_of(layer)
         in_pool = call._replace(history=history, state=state, new_slots=step.state_slots)

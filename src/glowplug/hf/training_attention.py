@@ -4,8 +4,6 @@ Paged attention has no backward pass. Such a step needs no cached keys, so torch
 the new ones.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,14 +23,14 @@ def takes_training_path(module: nn.Module, step: Step, *inputs: Tensor) -> bool:
     if not torch.is_grad_enabled():
         return False
     if not step.holds_whole_sequences:
-        if _is_recomputing():
+        if is_recomputing():
             raise RuntimeError(NO_BACKWARD)
         return False
     # Checkpointing runs a block twice, and both runs must agree even where attention is frozen.
-    return module.training or any(each.requires_grad for each in inputs) or _is_recomputing()
+    return module.training or any(each.requires_grad for each in inputs) or is_recomputing()
 
 
-def _is_recomputing() -> bool:
+def is_recomputing() -> bool:
     """Whether gradient checkpointing is running a block again, within a backward pass.
 
     The step is over by then, and its pages may belong to other sequences.
@@ -49,7 +47,7 @@ def attend_for_training(
 
     Returns `[batch, positions, heads, head_dim]`, with zeros for padding.
     """
-    if not _is_recomputing():
+    if not is_recomputing():
         _write_to_cache(layer, key, value, step)
     spec, result_dtype = layer.spec, value.dtype
     batch, _, positions, _ = query.shape
@@ -86,8 +84,8 @@ def _write_to_cache(layer: PagedAttention, key: Tensor, value: Tensor, step: Ste
     k, v = (each.detach().transpose(1, 2).flatten(0, 1).to(layer.dtype) for each in (key, value))
     if step.token_indices is not None:
         k, v = k[step.token_indices], v[step.token_indices]
-    pages: Any = layer.pages
-    layer.write(k, v, pages.k, pages.v, step.slots)
+    pages = step.pages_of(layer)
+    layer.write(k, v, pages.k, pages.v, step.slots_of(layer))
 
 
 def _token_numbers(step: Step, batch: int, positions: int) -> Tensor:

@@ -22,6 +22,11 @@ from glowplug.layers import custom_ops
 from glowplug.layers.base import TensorConversion
 from glowplug.layers.batch_checks import check_sequences, check_slots
 from glowplug.layers.calls import attend_into, attend_with_lse, has_no_keys, run_plan, write_cache
+from glowplug.layers.lookahead import (
+    attend_with_lookahead,
+    attention_with_lookahead,
+    check_lookahead,
+)
 from glowplug.layers.outputs import check_out, needs_autograd
 from glowplug.layers.staging.attention import AttentionUpdate, describe_attention
 from glowplug.layers.stateful import StatefulLayer
@@ -57,6 +62,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         window: For a sliding window, how many keys a token sees, counting its own.
         softcap: Limits each logit to `softcap * tanh(logit / softcap)`.
         sinks: `[num_heads]`: for each head, one more logit that takes part in the softmax.
+        bidirectional: Calls may give a `lookahead`, as for the tokens of an image, which see each
+            other. Warmup then builds one more kernel.
         device: Defaults to that of `sinks`, `k_scale` or `v_scale`, else to torch's default.
         backend: "auto" takes the first back end that can run the layer. A list of names is an
             order of preference. One name pins that back end, and never falls back.
@@ -83,6 +90,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         window: int | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
+        bidirectional: bool = False,
         device: torch.device | str | int | None = None,
         backend: BackendChoice = "auto",
         batch_invariant: bool = False,
@@ -98,6 +106,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             window=window,
             softcap=softcap,
             sinks=sinks is not None,
+            bidirectional=bidirectional,
             batch_invariant=batch_invariant,
         )
         if device is None:
@@ -168,6 +177,7 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         *,
         out: Tensor | None = None,
         return_lse: bool = False,
+        lookahead: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Attend from each sequence's new tokens to its cached keys and values.
 
@@ -183,6 +193,9 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
                 values.
             out: Where to write the result. It may be strided, and may overlap an input.
             return_lse: Also return the log-sum-exp, by which results over disjoint keys are merged.
+            lookahead: int32 `[tokens]`, for a `bidirectional` layer: how many of the tokens after
+                it each token sees too, up to the end of its sequence. A window still counts back
+                from the token itself. It cannot be combined with `return_lse`.
 
         Returns:
             A tensor like `q`: `out` itself, if that is given. Tokens that see no key, or belong to
@@ -194,7 +207,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
 
         Raises:
             TypeError, ValueError: An input or `out` has another shape, dtype or device. Or
-                `return_lse` is set, and the layer's back end cannot give the log-sum-exp.
+                `return_lse` is set, and the layer's back end cannot give the log-sum-exp. Or
+                the layer or its back end takes no `lookahead`.
             ReloadError: A reload has failed midway.
         """
         if self.reload_error is not None:
@@ -208,6 +222,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             max_query_len = num_tokens
 
         inputs = q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q
+        if lookahead is not None:
+            return self._forward_with_lookahead(inputs, max_query_len, lookahead, out, return_lse)
         if out is not None or return_lse is not False:
             return self._forward_with_options(inputs, max_query_len, out, return_lse)
         if is_compiling():
@@ -223,6 +239,31 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
                 run_plan, plan, self._buffers, *inputs, max_query_len
             )
         return run_plan(plan, self._buffers, *inputs, max_query_len)
+
+    def _forward_with_lookahead(
+        self,
+        inputs: tuple[Any, ...],
+        max_query_len: int,
+        lookahead: Tensor,
+        out: Tensor | None,
+        return_lse: bool,
+    ) -> Tensor:
+        q, k_cache, v_cache, *_metadata = inputs
+        check_lookahead(self.spec, lookahead, q.shape[0], self._device)
+        if check_flag("return_lse", return_lse):
+            raise ValueError("return_lse=True cannot be combined with a lookahead")
+        if out is not None:
+            check_out(out, q.shape, like=q)
+        inputs = *inputs, max_query_len, lookahead
+        if is_compiling():
+            result = attention_with_lookahead(*inputs, list(self.buffers()), self.op_key)
+        elif needs_autograd(q, k_cache, v_cache):
+            result = custom_ops.InferenceOnly.apply(
+                attend_with_lookahead, self.get_plan(), self._buffers, *inputs
+            )
+        else:
+            result = attend_with_lookahead(self.get_plan(), self._buffers, *inputs)
+        return result if out is None else out.copy_(result)
 
     def _forward_with_options(
         self, inputs: tuple[Any, ...], max_query_len: int, out: Tensor | None, return_lse: bool

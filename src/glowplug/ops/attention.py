@@ -44,6 +44,7 @@ class AttentionSpec(Spec):
         window: How many keys a query sees, its own included. By default all earlier ones.
         softcap: If given, scaled scores become `softcap * tanh(score / softcap)`.
         sinks: Each head has a logit that joins the softmax and has no value.
+        bidirectional: A call may give a `lookahead`, with which tokens also see later ones.
         batch_invariant: A token's result has the same bits in any batch.
 
     Raises:
@@ -64,7 +65,8 @@ class AttentionSpec(Spec):
     window: int | None = None
     softcap: float | None = None
     sinks: bool = False
-    # Not in the `repr`, under which tuning records are stored: see `Subject.of`.
+    # These are not in the `repr`, under which tuning records are stored: see `Subject.of`.
+    bidirectional: bool = field(default=False, repr=False)
     batch_invariant: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -78,7 +80,7 @@ class AttentionSpec(Spec):
             object.__setattr__(self, "kv_dtype", self.dtype)
         self._check(check_dtype, "dtype")
         self._check(check_cache_dtype, "kv_dtype")
-        self._check(check_flag, "sinks", "batch_invariant")
+        self._check(check_flag, "sinks", "bidirectional", "batch_invariant")
         if self.scale is not None:
             self._check(check_positive, "scale")
         if self.softcap is not None:
@@ -101,6 +103,18 @@ class AttentionSpec(Spec):
         """`scale`, or its default."""
         return self.head_dim**-0.5 if self.scale is None else self.scale
 
+    def cache_shapes(self, num_pages: int) -> tuple[tuple[int, ...], ...]:
+        """Return the shapes of the cache of keys and of the cache of values."""
+        shape = num_pages, self.page_size, self.num_kv_heads, self.head_dim
+        return shape, shape
+
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        if not self.bidirectional:
+            # The keys and files of causal layers stay as they were before this field existed.
+            values.pop("bidirectional", None)
+        return values
+
     def limits_of_call(self, *inputs: Any) -> Limits:
         q, _k_cache, _v_cache, page_table, *_others = inputs
         num_seqs, pages_per_seq = page_table.shape
@@ -117,6 +131,8 @@ class AttentionSpec(Spec):
             words.append("softcap")
         if self.sinks:
             words.append("sinks")
+        if self.bidirectional:
+            words.append("bidirectional")
         if self.batch_invariant:
             words.append("batch-invariant")
         return " ".join(words)
@@ -129,6 +145,9 @@ class AttentionPlan(Protocol):
 
     A plan may also have `run_with_lse(buffers, *inputs, out=None) -> (out, lse)`, which
     `return_lse=True` needs. `out` is as for `Plan.run_into`, and `lse` as `reference_with_lse`'s.
+
+    A plan with `takes_lookahead = True` may get one more input in `run`, if its spec is
+    `bidirectional`: the `lookahead` of `PagedAttention.forward`.
     """
 
     def run(
@@ -188,6 +207,7 @@ def reference_with_lse(
     sinks: Tensor | None = None,
     k_scale: Tensor | float = 1.0,
     v_scale: Tensor | float = 1.0,
+    lookahead: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """q: [num_tokens, num_heads, head_dim] -> the same in float32. Reads lengths on the host.
 
@@ -226,7 +246,9 @@ def reference_with_lse(
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         distance = query_positions[:, None] - key_positions[None, :]
-        scores = scores.masked_fill((distance < 0) | (distance >= seq_window), -torch.inf)
+        later_keys = 0 if lookahead is None else lookahead[start:stop, None].clamp_min(0)
+        is_hidden = (distance < -later_keys) | (distance >= seq_window)
+        scores = scores.masked_fill(is_hidden, -torch.inf)
         out[start:stop] = torch.einsum("hqk,khd->qhd", _softmax_with_sinks(scores, sinks), v)
         lse[start:stop] = lse[start:stop].logaddexp(scores.logsumexp(-1).T)
     return out, lse

@@ -35,11 +35,15 @@ class BlockFeatures:
         norm_eps: Added to a row's mean square.
         post_norms: The outputs of attention and of the MLP are normalized too, as in Gemma 2.
         qk_norm: Each head of q and k is normalized before RoPE, as in Qwen3.
+        v_norm: Each head of v is normalized too, with no weight, as in Gemma 4. It needs `qk_norm`.
+        k_is_v: There is no product for v, which is k before its norm and RoPE, as in Gemma 4.
         rope: "half" pairs value `i` of a head with value `i + rotary_dim / 2`. "interleaved" pairs
             neighbours. "none" leaves q and k as they are.
         rotary_dim: How many leading values of each head are rotated. None means all.
         act_fn: The activation of a dense MLP: "silu", "gelu" or "gelu_tanh".
         residual_scale: Multiplies the outputs of attention and of the MLP, as in Granite.
+        scales_stream: At its end, the block multiplies the residual stream by a tensor of one
+            value, as in Gemma 4.
         renormalize: A token's routing weights are a softmax over its chosen experts, and so sum
             to 1. Otherwise the softmax is over all experts.
 
@@ -56,6 +60,9 @@ class BlockFeatures:
     act_fn: str = "silu"
     residual_scale: float = 1.0
     renormalize: bool = True
+    v_norm: bool = False
+    k_is_v: bool = False
+    scales_stream: bool = False
 
     def __post_init__(self) -> None:
         checked: dict[str, object] = {
@@ -65,8 +72,10 @@ class BlockFeatures:
             "act_fn": check_choice("act_fn", check_act_fn("act_fn", self.act_fn), MLP_ACT_FNS),
             "residual_scale": check_positive("residual_scale", self.residual_scale),
         }
-        for name in ("post_norms", "qk_norm", "renormalize"):
+        for name in ("post_norms", "qk_norm", "renormalize", "v_norm", "k_is_v", "scales_stream"):
             checked[name] = check_flag(name, getattr(self, name))
+        if self.v_norm and not self.qk_norm:
+            raise ValueError("v_norm applies only with qk_norm")
         if self.rotary_dim is not None:
             rotary_dim = checked["rotary_dim"] = check_count("rotary_dim", self.rotary_dim)
             if rotary_dim % 2:
@@ -86,7 +95,7 @@ class BlockSpec:
     """A decoder block without its tensors.
 
     Attributes:
-        qkv: q, k and v, or one layer that holds them in that order.
+        qkv: q, k and v, or one layer that holds them in that order. With `k_is_v`, only q and k.
         gate_up: For a dense MLP, gate and up, or one layer that holds them in that order.
         down: For a dense MLP, its last product.
         moe: The experts that take the place of a dense MLP.
@@ -125,8 +134,7 @@ class BlockSpec:
     def _check_attention_sizes(self) -> None:
         head_dim = self.attention.head_dim
         q_size = self.attention.num_heads * head_dim
-        kv_size = self.attention.num_kv_heads * head_dim
-        _check_parts("qkv", self.qkv, rows=(q_size, kv_size, kv_size), k=self.hidden_size)
+        _check_parts("qkv", self.qkv, rows=self.qkv_sizes, k=self.hidden_size)
         if self.output.k != q_size:
             raise ValueError(f"output must take {q_size} inputs, got {self.output.k}")
         rotated = self.features.rotated_dim(head_dim)
@@ -152,6 +160,14 @@ class BlockSpec:
         """The specs of all its layers, in the order that they run."""
         layers = (*self.qkv, self.attention, self.output, *self.gate_up, self.down, self.moe)
         return tuple(layer for layer in layers if layer is not None)
+
+    @property
+    def qkv_sizes(self) -> tuple[int, ...]:
+        """The widths of q, k and, if it has a product of its own, v."""
+        attention = self.attention
+        q_size = attention.num_heads * attention.head_dim
+        kv_size = attention.num_kv_heads * attention.head_dim
+        return (q_size, kv_size) if self.features.k_is_v else (q_size, kv_size, kv_size)
 
     @property
     def hidden_size(self) -> int:
@@ -199,6 +215,8 @@ class Batch(NamedTuple):
         seq_lens: int32 `[seqs]`: each sequence's length, counting its new tokens.
         cu_seqlens_q: int32 `[seqs + 1]`: where each sequence's new tokens start, and the last ends.
         max_query_len: An upper bound on any one sequence's new tokens: 1 for a decode batch.
+        lookahead: int32 `[tokens]`, as for `PagedAttention.forward`. Only for a block whose
+            attention is `bidirectional`.
     """
 
     slots: Tensor
@@ -206,6 +224,7 @@ class Batch(NamedTuple):
     seq_lens: Tensor
     cu_seqlens_q: Tensor
     max_query_len: int
+    lookahead: Tensor | None = None
 
 
 class Rotation(NamedTuple):
@@ -236,11 +255,14 @@ class Branch(NamedTuple):
     Attributes:
         parts: `[count, tokens, width]`, in float32 or the activations' dtype: the splits of a
             split-K product, or a token's experts, or the whole result as one part.
+        stream_scale: `[1]`, in the activations' dtype. It multiplies the stream, once the branch
+            has been added.
     """
 
     parts: Tensor
     norm: Norm | None = None
     scale: float = 1.0
+    stream_scale: Tensor | None = None
 
 
 class SplitBranch(NamedTuple):
@@ -253,6 +275,7 @@ class SplitBranch(NamedTuple):
     norm: Norm | None
     scale: float
     split: TokenSplit
+    stream_scale: Tensor | None = None
 
 
 class Residual(NamedTuple):
@@ -293,9 +316,10 @@ class BlockTensors(NamedTuple):
     router: Router | None
     moe: Buffers | None
     mlp_post_norm: Norm | None
+    stream_scale: Tensor | None = None
 
     def plain(self) -> list[Tensor]:
-        """Return the tensors that belong to no layer: those of the norms and the router."""
+        """Return the tensors that belong to no layer: norms, router and stream scale."""
         norms = (
             self.attention_norm,
             self.q_norm,
@@ -307,4 +331,6 @@ class BlockTensors(NamedTuple):
         tensors = [norm.weight for norm in norms if norm is not None]
         if self.router is not None:
             tensors += [tensor for tensor in self.router if tensor is not None]
+        if self.stream_scale is not None:
+            tensors.append(self.stream_scale)
         return tensors

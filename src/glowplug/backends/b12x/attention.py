@@ -63,6 +63,7 @@ class B12xAttention(B12xPlan[AttentionSpec]):
     - the sizes that `Routing` gives to Triton;
     - a few queries per sequence, as in speculative decoding. On a long context they need the keys
       split across SMs, which b12x's extend never does;
+    - calls with a lookahead, since b12x's kernels are causal;
     - caches whose strides b12x cannot take;
     - calls that no warm bucket holds. So a capture never meets work that b12x does at first use,
       although the run before it went to Triton.
@@ -73,6 +74,7 @@ class B12xAttention(B12xPlan[AttentionSpec]):
 
     # A fused block's kernels may write the cache in place of `write`.
     uses_triton_write = True
+    takes_lookahead = True
 
     def __init__(self, spec: AttentionSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
@@ -258,8 +260,16 @@ class B12xAttention(B12xPlan[AttentionSpec]):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int,
+        lookahead: Tensor | None = None,
     ) -> tuple[Bucket, Batch, KvCache] | None:
         """Return the inputs in the form that `run_in_bucket` takes, or None if Triton runs them."""
+        if lookahead is not None:
+            if not self._pinned:
+                return None
+            raise ValueError(
+                "b12x's attention is causal, so a layer that is pinned to it takes no lookahead, "
+                'which images need. With backend="auto", such calls run on Triton'
+            )
         tokens = q.shape[0]
         if self.hands_to_triton(tokens, page_table, max_query_len):
             return None

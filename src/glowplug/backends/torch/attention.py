@@ -22,6 +22,7 @@ _CHUNK_SCORES = 2**25
 
 class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
     routes = (Route(1, None, activations="a16", method="pages gathered at each call"),)
+    takes_lookahead = True
 
     def write(
         self,
@@ -73,6 +74,7 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int,
+        lookahead: Tensor | None = None,
         *,
         with_lse: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
@@ -99,9 +101,14 @@ class TorchAttention(TorchPlan[AttentionSpec], AttentionPlan):
             v = _gather(v_cache, pages, is_read) * buffers.get("v_scale", 1.0)
             for offsets in offset_chunks:
                 tokens = start + offsets
-                queries = grouped_q[tokens.clamp_max(num_tokens - 1)].float()
+                read_tokens = tokens.clamp_max(num_tokens - 1)
+                queries = grouped_q[read_tokens].float()
                 positions = (first_query_position + offsets)[:, None]
-                visible = (key_positions <= positions) & (key_positions > positions - window)
+                last_keys = positions
+                if lookahead is not None:
+                    last_keys = positions + lookahead[read_tokens, None].clamp_min(0)
+                    last_keys = last_keys.minimum(seq_len - 1)
+                visible = (key_positions <= last_keys) & (key_positions > positions - window)
                 probabilities, log_sum = self._softmax(buffers, queries, k, visible)
                 rows = torch.einsum("hgqk,khd->qhgd", probabilities, v).flatten(1, 2)
                 targets = torch.where(tokens < stop, tokens, spare_row)

@@ -6,10 +6,13 @@ One kernel is built three ways, which are chosen by a sequence's number of new t
     verify    up to `split_len`: the same in a taller tile, for speculative decoding
     prefill   more than that: tall tiles, and no split
 
+A `bidirectional` layer has a second prefill binary, which alone runs a call that has a lookahead.
+
 A tile's rows are (token, query head) pairs of one KV head, so a token takes `group_size` of them.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +22,7 @@ from torch import Tensor
 from glowplug._util.checks import MAX_COUNT, dtype_name
 from glowplug._util.integers import ceil_div, next_power_of_two
 from glowplug.backends.base import Refusal, Route
+from glowplug.backends.choices import Contest
 from glowplug.backends.triton.base import (
     HOPPER,
     TCGEN05_ARCHS,
@@ -31,6 +35,7 @@ from glowplug.backends.triton.kernels.attention import ATTENTION
 from glowplug.backends.triton.kernels.kv_cache import WRITE_KV
 from glowplug.backends.triton.splits import LONG_KEYS, SHORT_KEYS, KeySplitter, Splits
 from glowplug.backends.triton.tables import Table, Variant, variant_at
+from glowplug.backends.triton.widest_heads import LARGEST_TABLE_HEAD, widest_head_tiles
 from glowplug.jit.binary import POINTER_ALIGNMENT, Binary
 from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
@@ -38,7 +43,7 @@ from glowplug.ops import AttentionSpec
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_PAGE_SIZE = 256
 _MAX_DECODE_ROWS = 32
 # Speculative decoding verifies a few tokens at once, and still needs its keys split.
@@ -102,6 +107,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
 
     # A fused block's kernels may write the cache in place of `write`.
     uses_triton_write = True
+    takes_lookahead = True
 
     def __init__(self, spec: AttentionSpec, runtime: Runtime, table: Table) -> None:
         super().__init__(spec, runtime, table)
@@ -117,9 +123,14 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         self.score_scale = spec.softmax_scale * math.log2(math.e)
         self.softcap = 0.0 if spec.softcap is None else spec.softcap
 
-        lists = table.sections["attention"].lists
-        decode = variant_at(lists["decode"], spec.head_dim)
-        prefill = self._fit_prefill(variant_at(lists["prefill"], spec.head_dim))
+        self._uses_table = spec.head_dim <= LARGEST_TABLE_HEAD
+        if self._uses_table:
+            lists = table.sections["attention"].lists
+            decode = variant_at(lists["decode"], spec.head_dim)
+            prefill = self._fit_prefill(variant_at(lists["prefill"], spec.head_dim))
+        else:
+            decode, prefill = widest_head_tiles(runtime.target.arch)
+        self._decode_variant = decode
         decode_rows = max(decode.block_m, min(_tile_size(spec.group_size), _MAX_DECODE_ROWS))
         most_verify_rows = 32 if self._wide_head else 64
         verify_rows = min(_tile_size(_VERIFY_TOKENS * spec.group_size), most_verify_rows)
@@ -135,6 +146,9 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         )
         self._verify = self._attention_binary(replace(decode, block_m=verify_rows), split_kv=True)
         self._prefill = self._attention_binary(prefill, split_kv=False)
+        self._prefill_with_lookahead = self._attention_binary(
+            prefill, split_kv=False, lookahead=True
+        )
         self.writer = self._write_binary()
         self.routes = self._routes(verify_rows)
         # Stands in for a log-sum-exp that is not stored. It is empty, and so holds no memory. The
@@ -153,7 +167,9 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             return replace(variant, block_m=min(variant.block_m, _TALL_MMA_ROWS))
         return replace(variant, block_m=32, block_n=32, warps=4)
 
-    def _attention_binary(self, variant: Variant, *, split_kv: bool) -> Binary:
+    def _attention_binary(
+        self, variant: Variant, *, split_kv: bool, lookahead: bool = False
+    ) -> Binary:
         spec = self.spec
         partial_dtype = torch.float32 if split_kv else None
         uses_tall_mma = self._has_tall_mma and variant.block_m >= _TALL_MMA_ROWS
@@ -171,6 +187,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             k_scale_ptr=self._cache_scale_dtype,
             v_scale_ptr=self._cache_scale_dtype,
             sinks_ptr=torch.float32 if spec.sinks else None,
+            lookahead_ptr=torch.int32 if lookahead else None,
             GROUP=spec.group_size,
             HEAD_DIM=spec.head_dim,
             PAGE_SIZE=spec.page_size,
@@ -229,7 +246,13 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             binaries += [self._verify, self.splitter.binary]
         if limits.tokens > self.split_len:
             binaries.append(self._prefill)
+        if self.spec.bidirectional and limits.tokens > 1:
+            binaries.append(self._prefill_with_lookahead)
         return binaries
+
+    def contests(self, limits: Limits) -> Sequence[Contest]:
+        """The widest heads have too few tiles that fit to be worth tuning."""
+        return super().contests(limits) if self._uses_table else ()
 
     def scratch_bytes(self, limits: Limits) -> int:
         return self.splitter.scratch_bytes(self.split_len * self.spec.group_size)
@@ -290,10 +313,19 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         """q: [tokens, num_heads, head_dim] -> the same shape. See `PagedAttention.forward`."""
         out, pending = self.run_unmerged(
-            buffers, q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q, max_query_len
+            buffers,
+            q,
+            k_cache,
+            v_cache,
+            page_table,
+            seq_lens,
+            cu_seqlens_q,
+            max_query_len,
+            lookahead,
         )
         if pending is not None:
             self.splitter.merge(out, pending)
@@ -325,6 +357,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int,
+        lookahead: Tensor | None = None,
         *,
         out: Tensor | None = None,
         lse: Tensor | None = None,
@@ -348,6 +381,13 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         max_keys, window = self.key_limits(pages_per_seq)
         longest = min(max_query_len, tokens)
         decode_binary, decode_rows = self._choose_decode(longest, num_seqs)
+        prefill_binary = self._prefill if longest > self.split_len else None
+        if lookahead is not None and longest > 1:
+            lookahead = lookahead.contiguous()
+            prefill_binary, decode_rows = self._prefill_with_lookahead, 0
+        else:
+            # A sequence's only new token has no later one.
+            lookahead = None
 
         if out is None:
             out = q.new_empty(q.shape)
@@ -370,6 +410,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             buffers.get("k_scale"),
             buffers.get("v_scale"),
             buffers.get("sinks"),
+            lookahead,
             tokens,
             num_seqs,
             kv_heads,
@@ -388,11 +429,11 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             page_table.stride(0),
         )
         # Each grid has one more item than its work needs, which clears the rows of padding tokens.
-        if longest > self.split_len:
+        if prefill_binary is not None:
             # Each sequence may end in one tile that is not full.
             row_tiles = tokens * spec.group_size // self._prefill_rows + num_seqs
             grid = (row_tiles + 1) * kv_heads, 1, 1
-            launch(self._prefill, grid, q, k_cache, v_cache, out, None, None, *batch)
+            launch(prefill_binary, grid, q, k_cache, v_cache, out, None, None, *batch)
         if pending is None:
             return out, None
         grid = (num_seqs + 1) * kv_heads, pending.splits, 1

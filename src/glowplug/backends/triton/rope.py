@@ -39,12 +39,15 @@ class HeadRecipe:
     Args:
         rope: One of `ROPES`.
         rotary_dim: How many leading values of each head are rotated. None means all.
+        v_norm: The heads of v are normalized, with no weight and the epsilon of k's norm.
 
     Raises:
         Refusal: The kernels cannot take such heads.
     """
 
-    def __init__(self, spec: AttentionSpec, rope: str, rotary_dim: int | None = None) -> None:
+    def __init__(
+        self, spec: AttentionSpec, rope: str, rotary_dim: int | None = None, *, v_norm: bool = False
+    ) -> None:
         if rope not in ROPES:
             raise ValueError(f"rope must be one of {', '.join(ROPES)}; got {rope!r}")
         if rope == "none":
@@ -61,6 +64,7 @@ class HeadRecipe:
         self._dtype = spec.dtype
         self._rotary_dim = rotary_dim
         self._interleaved = rope == "interleaved"
+        self._v_norm = v_norm
 
     def variant(self) -> dict[str, Any]:
         """Return the arguments of `Kernel.binary` that `norm_rope` and `rope_attention` share."""
@@ -73,6 +77,7 @@ class HeadRecipe:
             "sin_ptr": angle_dtype,
             "ROTARY_DIM": self._rotary_dim,
             "INTERLEAVED": self._interleaved,
+            "V_NORM": self._v_norm,
         }
 
     def arguments(
@@ -134,7 +139,7 @@ class NormRope:
 
     Args:
         spec: The attention layer that the heads are for.
-        rope, rotary_dim: As for `HeadRecipe`.
+        rope, rotary_dim, v_norm: As for `HeadRecipe`.
         can_write: Calls may pass a `CacheWrite`. Without it, the kind of cache does not matter.
 
     Attributes:
@@ -152,10 +157,11 @@ class NormRope:
         rotary_dim: int | None = None,
         *,
         can_write: bool = True,
+        v_norm: bool = False,
     ) -> None:
         self.spec = spec
         self.runtime = runtime
-        self.recipe = HeadRecipe(spec, rope, rotary_dim)
+        self.recipe = HeadRecipe(spec, rope, rotary_dim, v_norm=v_norm)
         self._can_write = can_write
         self._cache_dtype = spec.dtype
         if can_write:

@@ -43,8 +43,8 @@ class RopeAttention:
         assert cache_dtype is not None
         # The recipe replaces the pointers to q, k and v.
         variant = {**decode.pointers, **decode.constants, **recipe.variant()}
-        # A fused block has no use for the log-sum-exp.
-        del variant["out_lse_ptr"]
+        # A fused block has no use for the log-sum-exp, and decode has none for a lookahead.
+        del variant["out_lse_ptr"], variant["lookahead_ptr"]
         self.binary = ROPE_ATTENTION[cache_dtype.itemsize].binary(
             **variant,
             squares_ptr=torch.float32,
@@ -73,7 +73,7 @@ class RopeAttention:
         """Return `[tokens, num_heads * head_dim]`, and what is still to be merged into it."""
         plan = self._plan
         spec = plan.spec
-        slots, page_table, seq_lens, starts, _ = batch
+        slots, page_table, seq_lens, starts, *_ = batch
         stride_page, stride_slot, stride_head = cache_strides(k_cache, v_cache)
         slot_words, stride_slots = index_words(slots)
         if page_table.stride(1) != 1:

@@ -18,6 +18,7 @@ from glowplug.hf.invariance import invariant_torch_ops
 from glowplug.hf.report import BlockStates
 from glowplug.hf.step import Step
 from glowplug.jit.runtime import runtime_for
+from glowplug.layers import PagedAttention
 from glowplug.parallel.exchange import Exchange, exchange_of
 from glowplug.parallel.thresholds import can_ask_other_ranks, thresholds_of
 
@@ -263,13 +264,8 @@ class _Stream:
     def __init__(self, embeddings: Tensor, tokens: _Tokens, step: Step) -> None:
         self._tokens = tokens
         self._step = step
-        self._batch = Batch(
-            slots=step.slots,
-            page_table=step.page_table,
-            seq_lens=step.seq_lens,
-            cu_seqlens_q=step.cu_seqlens_q,
-            max_query_len=step.max_query_len,
-        )
+        # Layers with equal windows have the same pages.
+        self._batches: dict[int | None, Batch] = {}
         self._state: Tensor | tuple[DecoderBlock, Residual] = embeddings
 
     def needs_gradient(self) -> bool:
@@ -287,7 +283,21 @@ class _Stream:
             _, residual = self._state
         pages = self._step.pages_of(block.attention)
         rotation = angles.rotation_for(block)
-        self._state = block, block.forward(residual, pages.k, pages.v, self._batch, rotation)
+        batch = self._batch_of(block.attention)
+        self._state = block, block.forward(residual, pages.k, pages.v, batch, rotation)
+
+    def _batch_of(self, layer: PagedAttention) -> Batch:
+        step, window = self._step, layer.spec.window
+        batch = self._batches.get(window)
+        if batch is None:
+            batch = self._batches[window] = Batch(
+                slots=step.slots_of(layer),
+                page_table=step.page_table_of(layer),
+                seq_lens=step.seq_lens,
+                cu_seqlens_q=step.cu_seqlens_q,
+                max_query_len=step.max_query_len,
+            )
+        return batch
 
     def value(self) -> Tensor:
         """Return the stream as `[batch, positions, hidden_size]`."""

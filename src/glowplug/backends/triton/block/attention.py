@@ -55,7 +55,12 @@ class BlockAttention:
         self._always_triton = self._triton is plan
         self._writes_cache = getattr(plan, "uses_triton_write", False)
         self._norm_rope = NormRope(
-            plan.spec, runtime, features.rope, features.rotary_dim, can_write=self._writes_cache
+            plan.spec,
+            runtime,
+            features.rope,
+            features.rotary_dim,
+            can_write=self._writes_cache,
+            v_norm=features.v_norm,
         )
         self._rope_attention: RopeAttention | None = None
         self._merges: dict[Activations, MergeQuantize] = {}
@@ -187,13 +192,11 @@ class BlockAttention:
         self, buffers: Buffers, q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch
     ) -> tuple[Tensor, Splits | None]:
         """Return aligned rows `[tokens, width]`, and what is still to be merged into them."""
-        _, page_table, seq_lens, starts, longest = batch
+        _, page_table, seq_lens, starts, longest, lookahead = batch
+        inputs: tuple[Any, ...] = q, k_cache, v_cache, page_table, seq_lens, starts, longest
+        if lookahead is not None:
+            inputs = *inputs, lookahead
         if self._triton is None or not self._is_tritons(batch, q.shape[0]):
-            out = self._plan.run(
-                buffers, q, k_cache, v_cache, page_table, seq_lens, starts, longest
-            )
-            return aligned(out.flatten(1)), None
-        out, pending = self._triton.run_unmerged(
-            buffers, q, k_cache, v_cache, page_table, seq_lens, starts, longest
-        )
+            return aligned(self._plan.run(buffers, *inputs).flatten(1)), None
+        out, pending = self._triton.run_unmerged(buffers, *inputs)
         return out.flatten(1), pending

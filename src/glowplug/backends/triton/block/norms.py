@@ -51,6 +51,7 @@ class AddNorm(OperandWriter):
         self._quantizes = activations.quantizer is not None
         self.binary = ADD_NORM.binary(
             **add_norm_variant(spec.k, spec.dtype),
+            stream_scale_ptr=spec.dtype,
             # A 16-bit operand is the rows already.
             rows_ptr=spec.dtype if self._quantizes else None,
             **self.operand_variant(),
@@ -80,10 +81,13 @@ class AddNorm(OperandWriter):
             # Rows that are not kept still need an aligned tensor of their dtype.
             stored_rows = stream.new_empty((tokens, self.k)) if keep_rows else inputs[0]
 
+        stream_scale = None if residual.pending is None else residual.pending.stream_scale
+        # So does a scale that is not read.
+        scaling = (inputs[0], 0) if stream_scale is None else (stream_scale, 1)
+
         if tokens:
-            self.runtime.launch(
-                self.binary, (tokens, 1, 1), *inputs, stored_rows, int(keep_rows), *outputs
-            )
+            arguments = *inputs, *scaling, stored_rows, int(keep_rows), *outputs
+            self.runtime.launch(self.binary, (tokens, 1, 1), *arguments)
         if norm is None:
             return stream, [], None
         if not keep_rows:

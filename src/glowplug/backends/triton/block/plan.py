@@ -84,8 +84,7 @@ class TritonBlock(BlockPlan):
         plain_rows = GemmSpec(n=1, k=spec.hidden_size, dtype=spec.dtype)
         self._final_norm = AddNorm(plain_rows, Activations(plain_rows, runtime))
 
-        kv_size = spec.attention.num_kv_heads * spec.attention.head_dim
-        self._qkv_sizes = spec.output.k, kv_size, kv_size
+        self._qkv_sizes = spec.qkv_sizes
         self._stages = self._qkv, self._attention, self._output, self._feed_forward
         self.joined_specs = self._qkv.joined_specs + self._feed_forward.joined_specs
         self.notes = tuple(dict.fromkeys(note for stage in self._stages for note in stage.notes))
@@ -162,7 +161,9 @@ class TritonBlock(BlockPlan):
     ) -> Operand:
         """Take the parts of q, k and v, and return the operand of `output`."""
         # One layer may hold all three.
-        q, k, v = projected if len(projected) > 1 else projected[0].split(self._qkv_sizes, 2)
+        parts = projected if len(projected) > 1 else projected[0].split(self._qkv_sizes, 2)
+        # With `k_is_v`, there are only two.
+        q, k, v = parts[0], parts[1], parts[-1]
         return self._attention.run(
             tensors.attention,
             q,
@@ -188,6 +189,7 @@ class TritonBlock(BlockPlan):
         if (
             isinstance(qkv, JoinedProduct)
             and self._attention.uses_rope_attention(batch, tokens)
+            and (residual.pending is None or residual.pending.stream_scale is None)
             and qkv.takes_norm(buffers, residual)
         ):
             return qkv.run_with_norm(buffers, residual, norm)

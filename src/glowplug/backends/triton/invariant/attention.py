@@ -13,7 +13,7 @@ from glowplug.backends.triton.attention import TritonAttention, cache_strides
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.kernels.segments import MERGE_SEGMENTS, SEGMENT_ATTENTION
 from glowplug.backends.triton.splits import MAX_SPLITS
-from glowplug.backends.triton.tables import Table, variant_at
+from glowplug.backends.triton.tables import Table
 from glowplug.jit.binary import Binary
 from glowplug.jit.dependent import has_dependent_launch
 from glowplug.jit.runtime import Runtime
@@ -53,10 +53,13 @@ class InvariantAttention(TritonAttention):
 
     def __init__(self, spec: AttentionSpec, runtime: Runtime, table: Table) -> None:
         super().__init__(spec, runtime, table)
-        variant = variant_at(table.sections["attention"].lists["decode"], spec.head_dim)
+        variant = self._decode_variant
         # `mma.sync` takes a widened FP8 cache from registers.
         lacks_registers = self._wide_head or (spec.fp8_cache and not self._has_tall_mma)
         self._tile_rows = _SHORT_TILE_ROWS if lacks_registers else _TILE_ROWS
+        warps = _WARPS
+        if not self._uses_table:
+            self._tile_rows, warps = variant.block_m, variant.warps
         self._wanted_programs = variant.programs_per_sm * runtime.target.sm_count
         uses_tall_mma = self._has_tall_mma and not self._wide_head
         shared: dict[str, Any] = {
@@ -82,13 +85,14 @@ class InvariantAttention(TritonAttention):
             v_ptr=self._cache_dtype,
             table_ptr=torch.int32,
             k_scale_ptr=self._cache_scale_dtype,
+            lookahead_ptr=torch.int32 if spec.bidirectional else None,
             PAGE_SIZE=spec.page_size,
             WINDOWED=spec.window is not None,
             SOFTCAP=spec.softcap is not None,
             SHARE_FP8=spec.fp8_cache and not uses_tall_mma,
             BLOCK_M=self._tile_rows,
             BLOCK_N=variant.block_n,
-            warps=_WARPS,
+            warps=warps,
             stages=variant.stages,
         )
         self._merge = MERGE_SEGMENTS.binary(**shared, warps=1)
@@ -131,6 +135,7 @@ class InvariantAttention(TritonAttention):
         seq_lens: Tensor,
         cu_seqlens_q: Tensor,
         max_query_len: int,
+        lookahead: Tensor | None = None,
         *,
         out: Tensor | None = None,
         lse: Tensor | None = None,
@@ -146,7 +151,15 @@ class InvariantAttention(TritonAttention):
         kv_heads = spec.num_kv_heads
         num_seqs, pages_per_seq = page_table.shape
         max_keys, window = self.key_limits(pages_per_seq)
-        split = self._choose_split(num_seqs, min(max_query_len, tokens), window, max_keys)
+        seq_lens = seq_lens.contiguous()
+        has_lookahead = lookahead is not None
+        if lookahead is not None:
+            split = _NO_SPLIT
+            lookahead = lookahead.contiguous()
+        else:
+            split = self._choose_split(num_seqs, min(max_query_len, tokens), window, max_keys)
+            # A lookahead that is not read still needs a tensor of its dtype.
+            lookahead = seq_lens if spec.bidirectional else None
 
         if out is None:
             out = q.new_empty(q.shape)
@@ -162,7 +175,7 @@ class InvariantAttention(TritonAttention):
             window,
             split.rows,
             split.max_segments,
-            seq_lens.contiguous(),
+            seq_lens,
             cu_seqlens_q.contiguous(),
             buffers.get("v_scale"),
             buffers.get("sinks"),
@@ -182,6 +195,8 @@ class InvariantAttention(TritonAttention):
             v_cache,
             page_table,
             buffers.get("k_scale"),
+            lookahead,
+            int(has_lookahead),
             *batch,
             num_seqs,
             k_cache.shape[0],  # num_pages

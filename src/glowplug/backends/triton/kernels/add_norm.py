@@ -97,6 +97,8 @@ def add_norm(
     weight_offset: tl.float32,
     eps: tl.float32,
     rounds_twice: tl.int32,
+    stream_scale_ptr: tl.tensor,
+    scales_stream: tl.int32,
     rows_ptr: tl.tensor,
     keeps_rows: tl.int32,
     out_ptr: tl.tensor,
@@ -121,8 +123,9 @@ def add_norm(
     """Store `norm(hidden + branch_scale * post_norm(sum of parts))` as operands. Grid: (rows,).
 
     With `adds`, `sum: [num_rows, k]` gets the input of the norm. Without it, there are no parts.
-    With `keeps_rows`, `rows: [num_rows, k]` gets the output of the norm in 16 bits. These are
-    run-time arguments, so that one binary serves every place in a model.
+    With `scales_stream`, that input is first multiplied by `stream_scale: [1]`. With `keeps_rows`,
+    `rows: [num_rows, k]` gets the output of the norm in 16 bits. These are run-time arguments, so
+    that one binary serves every place in a model.
     """
     DTYPE: tl.constexpr = hidden_ptr.dtype.element_ty
     row = tl.program_id(0)
@@ -145,6 +148,8 @@ def add_norm(
     hidden = _load_row(hidden_ptr + row * stride_hidden, columns, k)
     weights = _load_row(weight_ptr, columns, k)
     post_weights = _load_row(post_weight_ptr, columns, post_width)
+    if stream_scale_ptr is not None:
+        stream_scale = tl.load(stream_scale_ptr, scales_stream != 0, other=1.0)
     totals = load_sums(parts, row, columns, masks, PARTS_AT_ONCE)
 
     branch = ()
@@ -155,7 +160,10 @@ def add_norm(
         branch = _apply_norm(branch, post_norm, k)
     sums = ()
     for chunk in tl.static_range(CHUNKS):
-        sums += (add_branch(hidden[chunk], branch[chunk], branch_scale),)
+        total = add_branch(hidden[chunk], branch[chunk], branch_scale)
+        if stream_scale_ptr is not None:
+            total *= stream_scale
+        sums += (total,)
     if adds != 0:
         _store_row(sum_ptr + row_start, sums, columns, k)
 
@@ -173,4 +181,4 @@ def add_norm(
 
 
 STREAM_MULTIPLES = {"stride_hidden": 8, "stride_part": 8, "stride_token": 8}
-ADD_NORM = Kernel(add_norm, OPERAND_MULTIPLES | STREAM_MULTIPLES)
+ADD_NORM = Kernel(add_norm, OPERAND_MULTIPLES | STREAM_MULTIPLES, ("stream_scale_ptr",))

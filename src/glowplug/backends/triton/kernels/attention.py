@@ -130,6 +130,19 @@ def _queries_in_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def load_lookahead(
+    lookahead_ptr: tl.tensor,
+    queries: tl.tensor,
+    first_token: tl.tensor,
+    num_queries: tl.tensor,
+    is_given: tl.tensor,
+) -> tl.tensor:
+    """Return how many later keys these queries of a sequence see. None lies past its end."""
+    counts = tl.load(lookahead_ptr + first_token + queries, (queries < num_queries) & is_given, 0)
+    return tl.maximum(tl.minimum(counts, num_queries - 1 - queries), 0)
+
+
+@triton.jit
 def attend_and_store(
     q: tl.tensor,
     work: Work,
@@ -139,8 +152,12 @@ def attend_and_store(
     config: LoopConfig,
     GROUP: tl.constexpr,
     WINDOWED: tl.constexpr,
+    lookahead: tl.tensor = None,
 ) -> None:
-    """Run `q: [BLOCK_M, BLOCK_D]` over this program's keys. The grid must be `attention`'s."""
+    """Run `q: [BLOCK_M, BLOCK_D]` over this program's keys. The grid must be `attention`'s.
+
+    In prefill, `lookahead: [BLOCK_M]` is what `load_lookahead` gives.
+    """
     DECODE: tl.constexpr = results.partial_ptr is not None
     LOG2_E: tl.constexpr = 1.4426950408889634
     BLOCK_M: tl.constexpr = q.shape[0]
@@ -177,6 +194,11 @@ def attend_and_store(
         # The scale moves inside the tanh, and the softcap takes its place outside.
         tanh_scales = 2.0 * scales / scoring.softcap
         scales = tl.broadcast_to(scoring.softcap * LOG2_E, (BLOCK_M,))
+    # Seeing later keys is the same as standing at the last of them, with a window that much wider.
+    windows = scoring.window
+    if lookahead is not None:
+        positions += lookahead
+        windows += lookahead
     queries = Queries(q, positions, scales, tanh_scales)
 
     first_position = num_keys - num_queries + first_row // GROUP
@@ -192,7 +214,7 @@ def attend_and_store(
         stride_slot=cache.stride_slot,
         first_key=first_key,
         num_keys=num_keys,
-        window=scoring.window,
+        window=windows,
     )
 
     # Choose the tiles of keys. In prefill, those between the edge of the window and the diagonal
@@ -209,6 +231,9 @@ def attend_and_store(
         last_row = tl.minimum(first_row + BLOCK_M, num_rows) - 1
         end_key = tl.maximum(num_keys - num_queries + last_row // GROUP + 1, 0)
         end_tile = tl.cdiv(end_key, BLOCK_N)
+        if lookahead is not None:
+            last_key = tl.max(tl.where(rows < num_rows, positions, -1))
+            end_tile = tl.cdiv(tl.maximum(last_key + 1, 0), BLOCK_N)
         if WINDOWED:
             first_unmasked = tl.cdiv(tl.maximum(end_key - scoring.window, 0), BLOCK_N)
         end_unmasked = tl.maximum(first_position + 1, 0) // BLOCK_N
@@ -291,6 +316,7 @@ def attention(
     k_scale_ptr: tl.tensor,
     v_scale_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
+    lookahead_ptr: tl.tensor,
     num_tokens: tl.int32,
     num_seqs: tl.int32,
     num_kv_heads: tl.int32,
@@ -328,7 +354,8 @@ def attention(
     keys are split as `splits.py` describes.
 
     Otherwise it is prefill, for the longer sequences. An item is a tile of rows, and sequence `s`
-    owns the items from `starts[s] * GROUP // BLOCK_M + s`.
+    owns the items from `starts[s] * GROUP // BLOCK_M + s`. With `lookahead: [num_tokens]`, each
+    token also sees that many of the keys after it.
 
     With `store_lse`, each row's log-sum-exp in base e goes to `out_lse: [num_tokens, num_heads]`.
     """
@@ -379,6 +406,10 @@ def attention(
     mask = (rows < num_rows)[:, None] & (dims < HEAD_DIM)
     q_offsets = _row_offsets(rows, first_token, kv_head, stride_qt, stride_qh, GROUP)
     q = tl.load(q_ptr + q_offsets[:, None] + dims, mask, other=0.0)
+    if lookahead_ptr is None:
+        lookahead: tl.constexpr = None
+    else:
+        lookahead = load_lookahead(lookahead_ptr, rows // GROUP, first_token, num_queries, True)
     attend_and_store(
         q,
         Work(kv_head, first_token, num_queries, num_keys, first_row, used_splits),
@@ -398,11 +429,12 @@ def attention(
         LoopConfig(HEAD_DIM, PAGE_SIZE, BLOCK_N, SOFTCAP, SHARE_FP8),
         GROUP,
         WINDOWED,
+        lookahead,
     )
 
 
 ATTENTION = kernels_by_itemsize(
     attention,
     multiples={"stride_qt": 8, "stride_qh": 8},
-    unaligned=("lse_ptr", "out_lse_ptr", "table_ptr", "lens_ptr", "starts_ptr"),
+    unaligned=("lse_ptr", "out_lse_ptr", "table_ptr", "lens_ptr", "starts_ptr", "lookahead_ptr"),
 )

@@ -84,6 +84,12 @@ def finish_heads(
 
 
 @triton.jit
+def normalize_values(v: tl.tensor, eps: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+    """Apply an RMS norm that has no weight."""
+    return narrow(v.to(tl.float32) * inverse_rms((v,), HEAD_DIM, eps), v.dtype)
+
+
+@triton.jit
 def _normalize(
     x: tl.tensor, weight: tl.tensor, norm: HeadNorm, HEAD_DIM: tl.constexpr
 ) -> tl.tensor:

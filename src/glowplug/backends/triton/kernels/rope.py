@@ -11,6 +11,7 @@ from glowplug.backends.triton.kernels.heads import (
     finish_heads,
     load_angles,
     load_weight,
+    normalize_values,
 )
 from glowplug.backends.triton.kernels.indices import load_indices
 from glowplug.backends.triton.kernels.kv_cache import (
@@ -76,12 +77,15 @@ def norm_rope(
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    V_NORM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Finish the heads of q, k and v, each of which comes as `Parts`. v is only summed.
+    """Finish the heads of q, k and v, each of which comes as `Parts`.
+
+    v is only summed, and with V_NORM normalized, by k's epsilon and with no weight.
 
     Grid: (tokens * blocks_per_token,). A token's blocks of heads are those of q, of k and then of
     v, so a launch with fewer blocks leaves v out.
@@ -131,6 +135,8 @@ def norm_rope(
     x = narrow(sums[0], q_ptr.dtype.element_ty)
     if not is_v:
         x = finish_heads(x, norm, weight, cos_and_sin, SHAPE)
+    elif V_NORM:
+        x = normalize_values(x, k_eps, HEAD_DIM)
 
     if to_cache:
         cache_ptr = v_cache_ptr if is_v else k_cache_ptr

@@ -19,6 +19,7 @@ from glowplug.backends.triton.kernels.heads import (
     finish_heads,
     load_angles,
     load_weight,
+    normalize_values,
 )
 from glowplug.backends.triton.kernels.indices import (
     clamp_count,
@@ -121,6 +122,7 @@ def rope_attention(
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    V_NORM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOWED: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -213,6 +215,8 @@ def rope_attention(
         if writes:
             k = finish_heads(k_sum.to(DTYPE), k_norm, k_weight, cos_and_sin, SHAPE)
             v = v_sum.to(DTYPE)
+            if V_NORM:
+                v = normalize_values(v, k_eps, HEAD_DIM)
             store_in_slot(
                 k, k_cache_ptr, k_scale_ptr, slot, kv_head, dims, in_head, layout, PAGE_SIZE
             )

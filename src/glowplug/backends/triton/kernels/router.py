@@ -149,6 +149,8 @@ def route_tokens(
             weight_offset,
             eps,
             rounds_twice,
+            stream_scale_ptr=None,
+            scales_stream=0,
             rows_ptr=None,
             keeps_rows=0,
             out_ptr=x_ptr,

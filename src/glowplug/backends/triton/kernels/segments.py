@@ -15,7 +15,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from glowplug.backends.triton.kernels.attention import _queries_in_float16, _row_offsets, fill_rows
+from glowplug.backends.triton.kernels.attention import (
+    _queries_in_float16,
+    _row_offsets,
+    fill_rows,
+    load_lookahead,
+)
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.indices import (
     clamp_count,
@@ -126,6 +131,8 @@ def segment_attention(
     v_ptr: tl.tensor,
     table_ptr: tl.tensor,
     k_scale_ptr: tl.tensor,
+    lookahead_ptr: tl.tensor,
+    has_lookahead: tl.int32,
     num_tokens: tl.int32,
     num_kv_heads: tl.int32,
     max_keys: tl.int32,
@@ -171,6 +178,9 @@ def segment_attention(
     splits. Their states go to `partial: [seqs, kv heads, split_rows, max_segments, HEAD_DIM]`, and
     to `stats`, which has the total and the peak in place of HEAD_DIM. Any other sequence is done by
     the first split alone.
+
+    `has_lookahead` is a run-time value, so that calls with and without one run the same machine
+    code. With it, `split_rows` must be 0: the merge counts a sequence's segments without it.
     """
     LOG2_E: tl.constexpr = 1.4426950408889634
     TILES_PER_SEGMENT: tl.constexpr = SEGMENT_KEYS // BLOCK_N
@@ -202,13 +212,22 @@ def segment_attention(
     first_position = num_keys - num_queries
     first_key = tl.maximum(first_position + first_row // GROUP + 1 - window, 0)
     end_key = tl.maximum(first_position + last_row // GROUP + 1, 0)
+    rows = first_row + tl.arange(0, BLOCK_M)
+    positions = first_position + rows // GROUP
+    windows = window
+    if lookahead_ptr is not None:
+        # As in `attend_and_store`. A first row below 0 ends the program just after this.
+        reads = (has_lookahead != 0) & (first_row >= 0)
+        lookahead = load_lookahead(lookahead_ptr, rows // GROUP, first_token, num_queries, reads)
+        positions += lookahead
+        windows += lookahead
+        end_key = tl.maximum(tl.max(tl.where(rows < num_rows, positions, -1)) + 1, 0)
     num_segments = _count_segments(first_key, end_key, SEGMENT_KEYS)
     is_split = _is_split(num_rows, num_segments, split_rows, max_segments)
     has_no_rows = (first_row < 0) | (first_row >= num_rows)
     if has_no_rows | (split >= tl.where(is_split, num_segments, 1)):
         return
 
-    rows = first_row + tl.arange(0, BLOCK_M)
     heads = kv_head * GROUP + rows % GROUP
     live = rows < num_rows
     dims = tl.arange(0, BLOCK_D)[None, :]
@@ -227,7 +246,7 @@ def segment_attention(
     if SOFTCAP:
         tanh_scales = 2.0 * scales / softcap
         scales = tl.broadcast_to(softcap * LOG2_E, (BLOCK_M,))
-    queries = Queries(q, first_position + rows // GROUP, scales, tanh_scales)
+    queries = Queries(q, positions, scales, tanh_scales)
     keys = PagedKeys(
         k_ptr=k_ptr + kv_head * stride_head,
         v_ptr=v_ptr + kv_head * stride_head,
@@ -237,7 +256,7 @@ def segment_attention(
         stride_slot=stride_slot,
         first_key=first_key,
         num_keys=end_key,
-        window=window,
+        window=windows,
     )
 
     acc, total, peak = _start(sinks_ptr, heads, BLOCK_D)
@@ -335,6 +354,6 @@ def merge_segments(
 SEGMENT_ATTENTION = kernels_by_itemsize(
     segment_attention,
     multiples={"stride_qt": 8, "stride_qh": 8},
-    unaligned=("lse_ptr", "table_ptr", "lens_ptr", "starts_ptr"),
+    unaligned=("lse_ptr", "table_ptr", "lens_ptr", "starts_ptr", "lookahead_ptr"),
 )
 MERGE_SEGMENTS = Kernel(merge_segments, unaligned=("lse_ptr", "lens_ptr", "starts_ptr"))

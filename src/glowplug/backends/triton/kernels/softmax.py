@@ -38,6 +38,7 @@ class PagedKeys(NamedTuple):
     # The first key that any of the queries sees.
     first_key: tl.tensor
     num_keys: tl.tensor
+    # One for all queries, or one for each.
     window: tl.tensor
 
 
