@@ -21,12 +21,17 @@ class DenseWeight:
         method: "max" or "search".
         global_scale: For a format whose rows share one, float32 `[1]` or `[experts, 1]`. It is
             contiguous, on the layer's device, and large enough that no value is clipped.
+        group_size, zero_points: For int4, as in the layer's spec.
+        input_order: For int4, the act-order that the result must have, if any.
     """
 
     values: Tensor
     format: str
     method: str
     global_scale: Tensor | None
+    group_size: int | None = None
+    zero_points: bool = False
+    input_order: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,15 @@ class WeightQuantizer:
     def quantize(self, dense: DenseWeight, device: torch.device) -> QuantizedWeight:
         """Return a new weight on the layer's `device`, for the layout to pack."""
         values = dense.values.to(device)
-        return encode_weight(values, dense.format, dense.global_scale, dense.method)
+        return encode_weight(
+            values,
+            dense.format,
+            dense.global_scale,
+            dense.method,
+            group_size=dense.group_size,
+            zero_points=dense.zero_points,
+            input_order=None if dense.input_order is None else dense.input_order.to(device),
+        )
 
     def write(
         self, dense: DenseWeight, buffers: Buffers, place: Placement, shape: torch.Size

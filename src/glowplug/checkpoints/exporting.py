@@ -8,10 +8,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from glowplug.checkpoints.producers.arguments import SEARCH_OBSERVER
+from glowplug.checkpoints import suffixes
+from glowplug.checkpoints.int4_packing import pack_words, reorder_columns
+from glowplug.checkpoints.producers.arguments import PACKED_INTEGERS, SEARCH_OBSERVER
 from glowplug.formats import QuantizedWeight, get_format
+from glowplug.formats.int4 import GROUP_SIZES, SYMMETRIC_ZERO_POINT, WHOLE_ROWS
 
 # compressed-tensors' name for the way that each format is stored.
 _COMPRESSION = {
@@ -21,6 +25,7 @@ _COMPRESSION = {
     "mxfp8": "mxfp8-quantized",
     "mxfp4": "mxfp4-pack-quantized",
     "nvfp4": "nvfp4-pack-quantized",
+    "int4": PACKED_INTEGERS,
 }
 # The format that holds the same values with a global scale for each row.
 _WITH_SCALE_PER_ROW = {"fp8_tensor": "fp8_channel"}
@@ -37,12 +42,16 @@ class ExportScheme:
         activation_format: The format of their inputs, or None if those stay in 16 bits.
         calibrated: They have a static input scale.
         method: How their scales were chosen.
+        group_size, zero_points, act_order: For int4, as in a layer's spec.
     """
 
     format: str
     activation_format: str | None
     calibrated: bool
     method: str
+    group_size: int | None = None
+    zero_points: bool = False
+    act_order: bool = False
 
 
 def fit_scales(name: str, weights: Mapping[str, QuantizedWeight]) -> dict[str, QuantizedWeight]:
@@ -54,6 +63,8 @@ def fit_scales(name: str, weights: Mapping[str, QuantizedWeight]) -> dict[str, Q
     format_name = next(iter(weights.values())).format
     if format_name not in _COMPRESSION:
         raise ValueError(f"cannot save {name}: compressed-tensors has no format {format_name}")
+    if any(weight.group_size is not None for weight in weights.values()):
+        return _with_whole_groups(weights)
     if any(_has_mixed_global_scales(weight) for weight in weights.values()):
         if format_name not in _WITH_SCALE_PER_ROW:
             raise ValueError(
@@ -65,6 +76,17 @@ def fit_scales(name: str, weights: Mapping[str, QuantizedWeight]) -> dict[str, Q
         role: _with_block_scales(name, replace(weight, format=format_name))
         for role, weight in weights.items()
     }
+
+
+def _with_whole_groups(weights: Mapping[str, QuantizedWeight]) -> dict[str, QuantizedWeight]:
+    """compressed-tensors has no short group after whole ones. Smaller groups fill such a row."""
+    size = next(iter(weights.values())).group_size
+    assert size is not None
+    if size != WHOLE_ROWS:
+        widths = [weight.shape[-1] for weight in weights.values()]
+        smaller = [each for each in GROUP_SIZES if each <= size]
+        size = max(each for each in smaller if all(k < each or k % each == 0 for k in widths))
+    return {role: weight.with_group_size(size) for role, weight in weights.items()}
 
 
 def _has_mixed_global_scales(weight: QuantizedWeight) -> bool:
@@ -88,8 +110,15 @@ def _with_block_scales(name: str, weight: QuantizedWeight) -> QuantizedWeight:
     return by_block
 
 
-def module_tensors(weight: QuantizedWeight, scheme: ExportScheme) -> dict[str, Tensor]:
-    """Return by suffix the tensors of a `[N, K]` weight that has been through `fit_scales`."""
+def module_tensors(
+    weight: QuantizedWeight, scheme: ExportScheme, dtype: torch.dtype = torch.bfloat16
+) -> dict[str, Tensor]:
+    """Return by suffix the tensors of a `[N, K]` weight that has been through `fit_scales`.
+
+    `dtype` is the model's.
+    """
+    if weight.group_size is not None:
+        return _int4_tensors(weight, dtype)
     codec = get_format(weight.format)
     is_packed = codec.weights_per_value > 1
     tensors = {".weight_packed" if is_packed else ".weight": weight.values}
@@ -110,6 +139,32 @@ def module_tensors(weight: QuantizedWeight, scheme: ExportScheme) -> dict[str, T
     tensors[".weight_scale"] = global_scale[:1] if is_per_tensor else global_scale[:, None]
     if input_scale is not None:
         tensors[".input_scale"] = input_scale.reshape(1)
+    return tensors
+
+
+def int4_tensors_by_row(weight: QuantizedWeight) -> dict[str, Tensor]:
+    """Return an int4 weight's tensors with no packing along N, as early releases wrote them."""
+    values = weight.values
+    tensors = {".weight_scale": weight.tensors()["scales"]}
+    if weight.zero_points is not None:
+        tensors[suffixes.ZERO_POINT] = weight.zero_points.to(torch.int8) - SYMMETRIC_ZERO_POINT
+    if weight.input_order is not None:
+        # A checkpoint has the columns in the order of the inputs, and names the group of each.
+        places = weight.input_order.argsort()
+        values = reorder_columns(values, places)
+        tensors[suffixes.WEIGHT_G_IDX] = (places // weight.codec.block[1]).int()
+    return {".weight_packed": values.contiguous().view(torch.int32), **tensors}
+
+
+def _int4_tensors(weight: QuantizedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The scales are in `dtype`, as compressed-tensors has them, unless that would round them."""
+    tensors = int4_tensors_by_row(weight)
+    scales = tensors[".weight_scale"]
+    narrowed = (scales.to(each) for each in (dtype, torch.float16, torch.bfloat16))
+    tensors[".weight_scale"] = next((s for s in narrowed if s.float().equal(scales)), scales)
+    tensors[suffixes.WEIGHT_SHAPE] = torch.tensor(weight.shape, device=weight.device)
+    if weight.zero_points is not None:
+        tensors[suffixes.ZERO_POINT] = pack_words(weight.zero_points.mT).mT
     return tensors
 
 
@@ -140,6 +195,10 @@ class ConfigBuilder:
         self._targets.setdefault(scheme, {}).update(names)
         if always_named:
             self._always_named.update(names)
+
+    @property
+    def has_act_order(self) -> bool:
+        return any(scheme.act_order for scheme in self._targets)
 
     def ignore(self, targets: Iterable[str]) -> None:
         """Add an unquantized module under its names."""
@@ -179,10 +238,19 @@ class ConfigBuilder:
 
 
 def _weight_args(scheme: ExportScheme) -> dict[str, Any]:
-    args = _scale_args(scheme.format) | {"dynamic": False}
+    is_int4 = scheme.group_size is not None
+    args = (_int4_args(scheme) if is_int4 else _scale_args(scheme.format)) | {"dynamic": False}
     if scheme.method == "search":
         args["observer"] = SEARCH_OBSERVER
     return args
+
+
+def _int4_args(scheme: ExportScheme) -> dict[str, Any]:
+    args: dict[str, Any] = {"num_bits": 4, "type": "int", "symmetric": not scheme.zero_points}
+    if scheme.group_size == WHOLE_ROWS:
+        return args | {"strategy": "channel"}
+    args |= {"strategy": "group", "group_size": scheme.group_size}
+    return args | {"actorder": "group"} if scheme.act_order else args
 
 
 def _activation_args(scheme: ExportScheme) -> dict[str, Any] | None:

@@ -26,7 +26,7 @@ def may_stand_in_for(name: str, tensor: Tensor) -> bool:
 def is_scale_name(name: str) -> bool:
     """Whether a name is that of a scale or a zero point."""
     leaf = name.rpartition(".")[2]
-    return "scale" in leaf or "zero_point" in leaf
+    return "scale" in leaf or "zero_point" in leaf or leaf == "qzeros"
 
 
 def gather(dtensor: Any) -> Tensor:

@@ -2,10 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from itertools import chain
+from math import gcd
+from typing import Any
 
 from glowplug.checkpoints.patterns import PatternList
+from glowplug.formats.int4 import DEFAULT_GROUP_SIZE, WHOLE_ROWS
+
+
+class Packing(StrEnum):
+    """How an exporter stores 4-bit integers. `int4_tensors.py` has the details."""
+
+    AWQ = "AWQ"
+    GPTQ_V1 = "GPTQ v1"
+    GPTQ_V2 = "GPTQ v2"
+    # Version 1, from an exporter that may have lost some zero points.
+    EARLY_GPTQ = "GPTQ"
+    COMPRESSED_TENSORS = "compressed-tensors"
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,10 @@ class Scheme:
         refusal: Why Glowplug cannot read it, if it cannot.
         rotated: The model's weights are rotated, so the refusal holds even if this module's
             tensors are not quantized.
+        packing: For int4, the layout of its tensors.
+        group_size: For int4, the columns that share a stored scale, or -1 for whole rows.
+        zero_points: For int4, it is not symmetric.
+        act_order: For int4, the columns of a group are scattered.
     """
 
     format: str = "bf16"
@@ -30,6 +49,22 @@ class Scheme:
     assumed: bool = False
     refusal: str | None = None
     rotated: bool = False
+    packing: Packing | None = None
+    group_size: int | None = None
+    zero_points: bool = False
+    act_order: bool = False
+
+    @property
+    def group_fields(self) -> dict[str, Any]:
+        """The fields of a layer's spec that describe int4's groups. Other formats have none."""
+        size = self.group_size
+        if size is None:
+            return {}
+        return {
+            "group_size": size if size == WHOLE_ROWS else gcd(size, DEFAULT_GROUP_SIZE),
+            "zero_points": self.zero_points,
+            "act_order": self.act_order,
+        }
 
 
 UNQUANTIZED = Scheme()

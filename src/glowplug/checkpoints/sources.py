@@ -16,6 +16,7 @@ from glowplug._util.garbage import postponing_full_collections
 from glowplug._util.modules import is_dtensor
 from glowplug._util.schema import convert
 from glowplug.checkpoints.gathering import Gatherer
+from glowplug.checkpoints.side_files import with_side_file
 from glowplug.checkpoints.suffixes import GPT_OSS_VALUES, VALUES
 
 if TYPE_CHECKING:
@@ -361,6 +362,8 @@ def _read_quantization_config(folder: Path) -> Any:
         if isinstance(section, dict) and section.get("quant_algo"):
             return content
     config_file = find_file(folder, "config.json")
-    if config_file is None:
-        return None
-    return read_mapping(config_file).get("quantization_config")
+    config = {} if config_file is None else read_mapping(config_file)
+    section = config.get("quantization_config")
+    if section is None and isinstance(text_config := config.get("text_config"), dict):
+        section = text_config.get("quantization_config")
+    return with_side_file(section, folder)

@@ -1,6 +1,12 @@
 """What exporters append to a module's name to name each of its tensors."""
 
-VALUES = (".weight", ".weight_packed")
+# AWQ and GPTQ share these names.
+QWEIGHT = ".qweight"
+QSCALES = ".scales"
+QZEROS = ".qzeros"
+G_IDX = ".g_idx"
+
+VALUES = (".weight", ".weight_packed", QWEIGHT)
 # `weight_scale_inv` multiplies, in spite of its name. Names with `qscale` are Mistral's.
 WEIGHT_SCALES = (".weight_scale", ".weight_scale_inv", ".qscale_weight")
 # DeepSeek-V4's name for a weight's scale. Beside a float weight it is some other parameter.
@@ -22,6 +28,8 @@ INPUT_SCALES = (
 DIVISORS = (".weight_global_scale", ".input_global_scale")
 ZERO_POINT = ".weight_zero_point"
 INPUT_ZERO_POINT = ".input_zero_point"
+WEIGHT_G_IDX = ".weight_g_idx"
+WEIGHT_SHAPE = ".weight_shape"
 
 # gpt-oss stores stacked experts as parameters, not modules, so these have no dot.
 GPT_OSS_VALUES = "_blocks"
@@ -30,8 +38,6 @@ GPT_OSS_BIAS = "_bias"
 
 # To overlook one of these tensors would give a weight that looks right and is not.
 UNSUPPORTED = {
-    ".qweight": "AWQ and GPTQ weights",
-    ".weight_g_idx": "weights with reordered groups",
     ".pre_quant_scale": "weights for smoothed inputs (AWQ, SmoothQuant)",
     ".input_quantizer._pre_quant_scale": "weights for smoothed inputs (AWQ, SmoothQuant)",
     ".input_rotation": "weights for rotated inputs",
@@ -44,14 +50,23 @@ UNSUPPORTED = {
 # scales, whose global scale is stored under one of the names in `SCALES`.
 FIELD_OF_SUFFIX = {
     **dict.fromkeys(VALUES, "values"),
-    **dict.fromkeys(SCALES, "scales"),
+    **dict.fromkeys((*SCALES, QSCALES), "scales"),
     **dict.fromkeys(GLOBAL_SCALES, "global_scale"),
     **dict.fromkeys(INPUT_SCALES, "input_scale"),
+}
+# The same for the tensors that only int4 has a use for.
+GROUP_FIELD_OF_SUFFIX = {
+    **dict.fromkeys((ZERO_POINT, QZEROS), "zero_points"),
+    **dict.fromkeys((WEIGHT_G_IDX, G_IDX), "input_order"),
 }
 
 # Other stacked experts are parameters too, whose scales have the usual names after an underscore.
 DOTTED_OF_FLAT = {
-    **{suffix.replace(".", "_"): suffix for suffix in FIELD_OF_SUFFIX},
+    **{
+        suffix.replace(".", "_"): suffix
+        for suffix in (*FIELD_OF_SUFFIX, ZERO_POINT, WEIGHT_G_IDX, WEIGHT_SHAPE)
+        if suffix not in (QWEIGHT, QSCALES)
+    },
     # transformers' own FP8 experts.
     "_scale_inv": ".weight_scale_inv",
 }
@@ -61,9 +76,9 @@ SUFFIXES = (
     *FIELD_OF_SUFFIX,
     *UNSUPPORTED,
     *DOTTED_OF_FLAT,
-    ZERO_POINT,
+    *GROUP_FIELD_OF_SUFFIX,
     INPUT_ZERO_POINT,
-    ".weight_shape",
+    WEIGHT_SHAPE,
     GPT_OSS_VALUES,
     GPT_OSS_SCALES,
     GPT_OSS_BIAS,

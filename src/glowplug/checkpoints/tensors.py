@@ -10,6 +10,7 @@ from torch import Tensor
 from glowplug._util.checks import FLOAT_DTYPES, dtype_name
 from glowplug._util.messages import give_warning
 from glowplug.checkpoints import suffixes
+from glowplug.checkpoints.int4_tensors import read_int4
 from glowplug.checkpoints.module_tensors import ModuleTensors
 from glowplug.checkpoints.producers import read_quantization
 from glowplug.checkpoints.scale_reader import ScaleReader, per_block, per_matrix, per_row
@@ -83,7 +84,8 @@ def _read_module(module: ModuleTensors, scheme: Scheme, quantization: Quantizati
     if values.ndim not in (2, 3) or values.numel() == 0:
         raise module.error(values_suffix, f"must be [N, K] or [E, N, K], got {list(values.shape)}")
     # Lists of unquantized modules are incomplete, so trust the tensors over the config.
-    if values.dtype in _FLOATS and not module.find(*suffixes.WEIGHT_SCALES):
+    is_dense = values.dtype in _FLOATS and values_suffix != suffixes.QWEIGHT
+    if is_dense and not module.find(*suffixes.WEIGHT_SCALES):
         return {"format": UNQUANTIZED.format, "values": values}
     if scheme.refusal:
         raise module.error(values_suffix, scheme.refusal)
@@ -93,12 +95,12 @@ def _read_module(module: ModuleTensors, scheme: Scheme, quantization: Quantizati
     elif _is_deepseek_fp4_expert(module, values, scheme):
         scheme = Scheme("mxfp4", weight_only=True)
     try:
-        return _read_quantized(module, values_suffix, scheme)
+        return _read_quantized(module, values_suffix, scheme, quantization)
     except ValueError:
         other_scheme = _scheme_of_other_group(module, values_suffix, scheme, quantization)
         if other_scheme is None:
             raise
-    return _read_quantized(module, values_suffix, other_scheme)
+    return _read_quantized(module, values_suffix, other_scheme, quantization)
 
 
 def _scheme_of_other_group(
@@ -125,6 +127,8 @@ def _refuse_by_names(module: ModuleTensors, scheme: Scheme) -> None:
     unsupported = module.find(*suffixes.UNSUPPORTED)
     if unsupported:
         raise module.error(unsupported, f"{suffixes.UNSUPPORTED[unsupported]} are not supported")
+    if module.find(suffixes.QWEIGHT) and module.find(".weight"):
+        raise module.error(suffixes.QWEIGHT, f"{module.name('.weight')} gives the same weight")
     if scheme.refusal:
         may_be_unquantized = module.find(".weight") and not module.find(*suffixes.WEIGHT_SCALES)
         if scheme.rotated or not may_be_unquantized:
@@ -153,6 +157,8 @@ def _infer_scheme(module: ModuleTensors, values_suffix: str, used: frozenset[Sch
 
 def _infer_format(module: ModuleTensors, values_suffix: str) -> Format:
     values = module.get(values_suffix)
+    if values_suffix == suffixes.QWEIGHT:
+        return get_format("int4")
     for codec in reversed(FORMATS.values()):
         if codec.quantized and values.dtype in codec.checkpoint_value_dtypes:
             scale = module.get(module.require(*suffixes.SCALES))
@@ -161,8 +167,15 @@ def _infer_format(module: ModuleTensors, values_suffix: str) -> Format:
     raise module.error(values_suffix, f"no format has scaled {dtype_name(values.dtype)} values")
 
 
-def _read_quantized(module: ModuleTensors, values_suffix: str, scheme: Scheme) -> _Fields:
+def _read_quantized(
+    module: ModuleTensors, values_suffix: str, scheme: Scheme, quantization: Quantization
+) -> _Fields:
     codec = get_format(scheme.format)
+    if codec.group_size is not None:
+        return read_int4(module, values_suffix, scheme, quantization.final_schemes)
+    if module.find(suffixes.WEIGHT_G_IDX):
+        cause = f"{codec.name} weights with reordered groups are not supported"
+        raise module.error(suffixes.WEIGHT_G_IDX, cause)
     values = module.get_typed(values_suffix, codec.checkpoint_value_dtypes, codec)
     values = values.view(codec.value_dtypes[0])
     shape = codec.weight_shape(values.shape)

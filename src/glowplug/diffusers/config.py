@@ -33,6 +33,9 @@ class LayerKind:
     calibrated: bool = False
     weight_only: bool = False
     row_scales: bool = False
+    group_size: int | None = None
+    zero_points: bool = False
+    act_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,4 +159,10 @@ def describe_saved(layers: Mapping[str, LayerKind], activations: str) -> dict[st
     for path, kind in layers.items():
         groups.setdefault(kind, _SavedGroup(kind, [])).paths.append(path)
     saved = _SavedConfig(list(groups.values()), activations)
-    return {"quant_method": Method.GLOWPLUG.value, "version": SAVED_VERSION, **asdict(saved)}
+    content = asdict(saved)
+    for group in content["groups"]:
+        if group["kind"]["group_size"] is None:
+            # Releases without int4 can still read every other format.
+            for name in ("group_size", "zero_points", "act_order"):
+                del group["kind"][name]
+    return {"quant_method": Method.GLOWPLUG.value, "version": SAVED_VERSION, **content}

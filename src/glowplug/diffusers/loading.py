@@ -175,7 +175,15 @@ class ModelLoader:
     def _empty_layer(self, dense: nn.Linear, kind: LayerKind, *, stays_dense: bool) -> Linear:
         dtype = dense.weight.dtype
         weight = empty_weight(
-            kind.format, dense.weight.shape, dtype, _META, kind.row_scales, kind.method
+            kind.format,
+            dense.weight.shape,
+            dtype,
+            _META,
+            kind.row_scales,
+            kind.method,
+            group_size=kind.group_size,
+            zero_points=kind.zero_points,
+            act_order=kind.act_order,
         )
         input_scale = torch.empty((), dtype=torch.float32, device=_META)
         weight = replace(

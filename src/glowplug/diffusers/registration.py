@@ -113,7 +113,12 @@ def _save(original: _Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         spec = layer.spec
         method = layer.weight_methods["weight"]
         kinds[path] = LayerKind(
-            spec.format, method, spec.calibrated, spec.weight_only, spec.row_scales
+            spec.format,
+            method,
+            spec.calibrated,
+            spec.weight_only,
+            spec.row_scales,
+            **spec.group_fields,
         )
     activations = next(iter(layers.values())).spec.activations
     model.register_to_config(quantization_config=describe_saved(kinds, activations))

@@ -156,6 +156,15 @@ class Int4(Format):
         is_grouped = declared.strategy in ("group", "channel")
         return declared.type == "int" and declared.num_bits == 4 and is_grouped
 
+    def matches_tensors(self, values: Tensor, scale: Tensor) -> bool:
+        if values.dtype == torch.int32:
+            return True
+        if scale.dtype != torch.float32 or scale.shape[:-1] != values.shape[:-1]:
+            return False
+        # These are a `QuantizedWeight`'s own tensors. In groups of 32, they might be MXFP4's.
+        k, num_groups = self.weight_shape(values.shape)[-1], scale.shape[-1]
+        return group_size_of(k, num_groups) not in (None, min(GROUP_SIZES))
+
 
 @cache
 def _codec_for(group_size: int) -> Int4:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from glowplug.checkpoints.exporting import int4_tensors_by_row
 from glowplug.checkpoints.producers import read_quantization
 from glowplug.checkpoints.schemes import Quantization
 from glowplug.checkpoints.share_source import ShareSource
 from glowplug.checkpoints.sources import Source
+from glowplug.checkpoints.suffixes import VALUES, WEIGHT_G_IDX
 from glowplug.layers.storage import CheckpointModule
-from glowplug.weights.dequantizing import dequantized
+from glowplug.weights.dequantizing import dequantized, read_quantized
 
 _DENSE_SUFFIXES = ("", ".weight")
 # transformers' operations that move whole rows if their `dim` is 0. Not every release has all.
@@ -193,6 +195,11 @@ class ConvertedSource:
             tensors = module.tensors
             if tensors.keys() != first.keys():
                 return ()
+            # All rows share an act-order.
+            order = tensors.get(WEIGHT_G_IDX)
+            if order is not None and not order.equal(first[WEIGHT_G_IDX]):
+                return ()
+            tensors = {suffix: t for suffix, t in tensors.items() if suffix != WEIGHT_G_IDX}
             # Values and block scales have a row for each row of the weight.
             row_counts = {
                 t.shape[0] if t.ndim == 2 else -1 for t in tensors.values() if t.numel() > 1
@@ -218,7 +225,7 @@ class ConvertedSource:
         made: dict[str, Tensor] = {}
         for suffix in job.kept_suffixes:
             tensors = [module.tensors[suffix] for module in modules]
-            if tensors[0].numel() == 1:
+            if tensors[0].numel() == 1 or suffix == WEIGHT_G_IDX:
                 by_weight = dict.fromkeys(job.weight_names, tensors[0])
             else:
                 by_weight = self._convert(job, tensors)
@@ -247,7 +254,11 @@ class ConvertedSource:
         stored = self._source.read(list(names.values()), for_validation=for_validation)
         suffix, name = next(iter(weight.names.items()))
         tensors = {suffix: stored[name] for suffix, name in names.items()}
-        return CheckpointModule(name.removesuffix(suffix), tensors, self._quantization)
+        module = CheckpointModule(name.removesuffix(suffix), tensors, self._quantization)
+        if any(t.dtype == torch.int32 and t.ndim == 2 for s, t in tensors.items() if s in VALUES):
+            # int4's exporters transpose some tensors, and pack others along the rows.
+            return replace(module, tensors=int4_tensors_by_row(read_quantized(module)))
+        return module
 
     @cached_property
     def _dense_model(self) -> Any:

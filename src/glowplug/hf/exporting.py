@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from glowplug._util.checks import dtype_name
+from glowplug._util.messages import give_warning
 from glowplug._util.modules import is_dtensor, non_persistent_buffer_names, own_tensors
 from glowplug.checkpoints.exporting import (
     ConfigBuilder,
@@ -28,6 +29,7 @@ from glowplug.hf.published_names import PublishedNames
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.layers.storage import join_names, leaf_of, parent_of
+from glowplug.layers.weight_checks import group_fields_of
 from glowplug.ops import MoeSpec
 from glowplug.ops.spec import WeightedSpec
 from glowplug.weights.expert_stacks import StackLayout
@@ -171,6 +173,12 @@ class Exporter:
         if (quantization := self._quantization.build()) is not None:
             config.quantization_config = quantization
         config.save_pretrained(self._folder)
+        if self._quantization.has_act_order:
+            message = (
+                'the checkpoint has act-order (actorder="group"). Glowplug reads that, but '
+                "compressed-tensors 0.20.1 and later refuse it"
+            )
+            give_warning(message, RuntimeWarning, stacklevel=2)
 
     # Modules that are not quantized
 
@@ -212,7 +220,7 @@ class Exporter:
     def _write_module(
         self, name: str, scheme: ExportScheme, weight: QuantizedWeight, bias: Tensor | None
     ) -> None:
-        tensors = module_tensors(weight, scheme)
+        tensors = module_tensors(weight, scheme, self._dtype)
         if bias is not None:
             tensors[".bias"] = bias
         self._writer.add({name + suffix: tensor for suffix, tensor in tensors.items()})
@@ -258,7 +266,9 @@ def _scheme_of(spec: WeightedSpec, weight: QuantizedWeight) -> ExportScheme:
         activation_format = spec.activation_format
     elif calibrated or (spec.why_16_bit is None and not needs_global_scale):
         activation_format = weight.format
-    return ExportScheme(weight.format, activation_format, calibrated, weight.method)
+    return ExportScheme(
+        weight.format, activation_format, calibrated, weight.method, **group_fields_of([weight])
+    )
 
 
 def _experts_targets(first_module: str, path: str) -> list[str]:

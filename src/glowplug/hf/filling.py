@@ -15,10 +15,10 @@ import torch
 
 from glowplug._util.garbage import postponing_full_collections
 from glowplug._util.text import printable
-from glowplug.checkpoints.schemes import Quantization
+from glowplug.checkpoints.schemes import Packing, Quantization
 from glowplug.checkpoints.share_source import ShareSource
 from glowplug.checkpoints.sources import FileSource, Source
-from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX
+from glowplug.checkpoints.suffixes import FIELD_OF_SUFFIX, QSCALES, QWEIGHT
 from glowplug.conversion.checks import check_strictly
 from glowplug.conversion.report import warn_of_unsupported
 from glowplug.hf import stock_rules
@@ -37,7 +37,7 @@ from glowplug.hf.report import ConversionReport
 from glowplug.hf.structure import text_decoder
 from glowplug.hf.swaps import Swap, SwapBuilder
 from glowplug.hf.unused import find_stray_scales, find_unused_names
-from glowplug.layers import Linear, PagedAttention
+from glowplug.layers import GatedDeltaNet, LatentAttention, Linear, PagedAttention
 from glowplug.models.shapes import ModelShapes, Settings
 from glowplug.models.specs import to_specs
 from glowplug.parallel.exchange import Exchange
@@ -53,6 +53,8 @@ logger = logging.getLogger(__name__)
 _load_report = logging.getLogger("transformers.glowplug")
 
 _MAX_NAMES_SHOWN = 5
+# These keep what they know of earlier tokens in Glowplug's cache, so they need its attention.
+_CACHED_LAYERS = (PagedAttention, LatentAttention, GatedDeltaNet)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -270,7 +272,7 @@ def _swap_layers(
         if is_dense_linear and swap.path in float32_paths:
             report.converted.remove(swap.path)
             report.kept[swap.path] = "transformers keeps it in float32"
-        elif isinstance(swap.layer, PagedAttention) and request.own_attention is not None:
+        elif isinstance(swap.layer, _CACHED_LAYERS) and request.own_attention is not None:
             report.converted.remove(swap.path)
             reason = f"attn_implementation={request.own_attention!r} was given, so it is not paged"
             report.add_unsupported(swap.path, reason)
@@ -330,9 +332,20 @@ def _check_names(
             check_strictly(report.unsupported)
 
     report.unused += find_unused_names(model, converted, rename, quantized_paths)
+    _refuse_scaled_activations(request, report.unused)
     rename.skip(report.unused)
     # Saving restores the prefixes that the checkpoint had.
     model.glowplug_renamings = rename.used_renamings()
+
+
+def _refuse_scaled_activations(request: LoadRequest, unused: Sequence[str]) -> None:
+    """Where an MLP has no gate, AutoAWQ divides the activation's output by a tensor of its own."""
+    if not any(scheme.packing == Packing.AWQ for scheme in request.quantization.used()):
+        return
+    stored = set(unused)
+    for name in unused:
+        if name.endswith(QSCALES) and name.removesuffix(QSCALES) + QWEIGHT not in stored:
+            raise ValueError(f"{name}: AWQ's scaled activation functions are not supported")
 
 
 def _log_mismatches(name: str, report: ConversionReport) -> None:

@@ -291,6 +291,11 @@ class WeightedLayer(StatefulLayer[WeightedSpecT]):
             for name in (f"{role}_input_scale" for role in self.weight_shapes):
                 old = self.get_buffer(name)
                 converted[name].copy_(torch.zeros(()) if old.is_meta else old)
+        if self.spec.act_order and is_to_empty(fn):
+            # Kernels use the order as indices, so it must be valid even before a load.
+            for role, shape in self.weight_shapes.items():
+                if (order := converted.get(f"{role}_input_order")) is not None:
+                    order.copy_(torch.arange(shape[-1], device=order.device))
         return converted
 
     def load_tensors(

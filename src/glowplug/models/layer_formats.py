@@ -74,6 +74,7 @@ def _with_format(layer: BlockLayer, scheme: Scheme) -> Shape:
         "calibrated": scheme.calibrated,
         "weight_only": scheme.weight_only,
         "mixed_scales": layer.separate_gate_and_up and codec.exported_with_mixed_scales,
+        **scheme.group_fields,
     }
     return replace(layer.shape, fields=fields)
 

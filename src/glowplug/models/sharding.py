@@ -6,6 +6,7 @@ from glowplug._util.integers import ceil_div
 from glowplug.formats import Format, get_format
 from glowplug.models.shapes import Part, Settings, Shape
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
+from glowplug.ops.spec import WeightedSpec
 from glowplug.parallel.shards import RowSplit
 
 
@@ -33,10 +34,14 @@ def sharded_fields(
     if isinstance(spec, AttentionSpec):
         return split_heads(Heads(spec.num_heads, spec.num_kv_heads), settings.tp)._asdict()
     if isinstance(spec, GemmSpec):
-        return _shard_gemm(shape, spec, settings.tp, get_format(format or spec.format))
+        return _shard_gemm(shape, spec, settings.tp, _final_codec(spec, format))
     if isinstance(spec, MoeSpec):
-        return _shard_moe(spec, settings, get_format(format or spec.format))
+        return _shard_moe(spec, settings, _final_codec(spec, format))
     return {}
+
+
+def _final_codec(spec: WeightedSpec, format: str | None) -> Format:
+    return spec.codec if format is None or format == spec.format else get_format(format)
 
 
 def split_heads(heads: Heads, tp: int) -> Heads:
@@ -61,7 +66,7 @@ def split_rows(shape: Shape, tp: int) -> RowSplit:
 
 def _shard_gemm(shape: Shape, spec: GemmSpec, tp: int, codec: Format) -> dict[str, Any]:
     if shape.shard == "k":
-        return {"k": _divide_inputs("k", spec.k, tp, codec)}
+        return {"k": _divide_inputs("k", spec, tp, codec)}
     if shape.shard != "n":
         return {}
     split = split_rows(shape, tp)
@@ -81,7 +86,7 @@ def _shard_moe(spec: MoeSpec, settings: Settings, codec: Format) -> dict[str, An
             "num_experts": _divide("num_experts", spec.num_experts, settings.tp),
             "global_experts": spec.global_experts or spec.num_experts,
         }
-    size = _divide_inputs("intermediate_size", spec.intermediate_size, settings.tp, codec)
+    size = _divide_inputs("intermediate_size", spec, settings.tp, codec)
     return {"intermediate_size": size}
 
 
@@ -89,9 +94,8 @@ def _splits_by_expert(spec: MoeSpec, settings: Settings, codec: Format) -> bool:
     """Unless the settings say, split by width where that works: all ranks then have equal work."""
     if settings.expert_parallel is not None:
         return settings.expert_parallel
-    block_columns = codec.block[1]
-    width_divides = spec.intermediate_size % (settings.tp * block_columns) == 0
-    return not width_divides and spec.num_experts % settings.tp == 0
+    width_divides = spec.intermediate_size % (settings.tp * codec.column_step) == 0
+    return (spec.act_order or not width_divides) and spec.num_experts % settings.tp == 0
 
 
 def _divide(name: str, size: int, tp: int) -> int:
@@ -100,10 +104,14 @@ def _divide(name: str, size: int, tp: int) -> int:
     return size // tp
 
 
-def _divide_inputs(name: str, size: int, tp: int, codec: Format) -> int:
-    """Divide the K of a product. A block of scales cannot be split along K."""
-    share = _divide(name, size, tp)
-    block_columns = codec.block[1]
+def _divide_inputs(name: str, spec: WeightedSpec, tp: int, codec: Format) -> int:
+    """Divide the K of a product, which is the field `name`. A block of scales cannot be split."""
+    share = _divide(name, getattr(spec, name), tp)
+    if spec.act_order:
+        raise UnsupportedLayerError(
+            f"tp={tp} cuts {codec.name}'s groups, which act-order scatters over all of {name}"
+        )
+    block_columns = codec.column_step
     if share % block_columns:
         raise UnsupportedLayerError(
             f"tp={tp} leaves {name}={share}, which cuts {codec.name}'s blocks of {block_columns}"

@@ -19,6 +19,7 @@ from glowplug._util.modules import non_persistent_buffer_names, own_tensors
 from glowplug.checkpoints.suffixes import (
     DOTTED_OF_FLAT,
     GPT_OSS_SCALES,
+    QSCALES,
     SCALES,
     SUFFIXES,
     UNUSED_REGEX,
@@ -55,7 +56,7 @@ _OPTIONAL = re.compile(rf"\.(rotary_emb\.inv_freq|{UNUSED_REGEX})$")
 _VERSION_SUFFIX = f".{VERSION_KEY}"
 _WEIGHT_SUFFIX = ".weight"
 _FLAT_SCALES = [flat for flat, dotted in DOTTED_OF_FLAT.items() if dotted in SCALES]
-_WEIGHT_SCALES = (*SCALES, *_FLAT_SCALES, GPT_OSS_SCALES)
+_WEIGHT_SCALES = (*SCALES, QSCALES, *_FLAT_SCALES, GPT_OSS_SCALES)
 
 # The tensors of a quantized embedding table, for a head that is tied to it. The head has a format
 # of its own, so it takes them dequantized.

@@ -17,6 +17,7 @@ from glowplug.checkpoints.sources import (
     OverlapTest,
     never_overwritten,
 )
+from glowplug.checkpoints.suffixes import G_IDX, QZEROS, WEIGHT_G_IDX
 from glowplug.layers.storage import Checklist, StagedUpdate, leaf_of
 from glowplug.parallel.ranks import RankGroup
 from glowplug.weights.job import ReloadJob, unknown_names_error
@@ -40,12 +41,12 @@ class _LayerProgress:
     Attributes:
         checklist: Tells when that is enough.
         destinations: By the source's name, where each tensor goes.
-        written: By the same names, the shape and dtype of those that have been written.
+        written: By the same names, stand-ins for those that have been written.
     """
 
     checklist: Checklist
     destinations: dict[str, Destination] = field(default_factory=dict)
-    written: dict[str, tuple[torch.Size, torch.dtype]] = field(default_factory=dict)
+    written: dict[str, Tensor] = field(default_factory=dict)
 
 
 class StreamWriter:
@@ -199,7 +200,10 @@ class StreamWriter:
         ]
         tensors = self._on_one_device(self._waiting.take(needed) | {name: tensor})
         self._write(path, layer.destinations, tensors)
-        layer.written = {each_name: (t.shape, t.dtype) for each_name, t in tensors.items()}
+        layer.written = {
+            each_name: _stand_in(layer.destinations[each_name].suffix, each)
+            for each_name, each in tensors.items()
+        }
         self.report.bytes += sum(each.nbytes for each in tensors.values())
 
     def _on_one_device(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -244,8 +248,7 @@ class StreamWriter:
     def _add_extras(self, path: str, layer: _LayerProgress, extras: dict[str, Tensor]) -> None:
         """Handle the tensors that a layer was written without, such as unused input scales."""
         # Beside stand-ins for the others, they are refused for whatever `reload` would refuse.
-        stand_ins = {name: _ones(shape, dtype) for name, (shape, dtype) in layer.written.items()}
-        self._stager.stage(path, layer.destinations, stand_ins | extras)
+        self._stager.stage(path, layer.destinations, layer.written | extras)
         to_write = {
             name: tensor
             for name, tensor in extras.items()
@@ -274,8 +277,12 @@ class StreamWriter:
         self.report.ignored = (*self._ignored, *job.report.ignored)
 
 
-def _ones(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """Return a tensor that takes no memory, and is valid as values or as scales."""
+def _stand_in(suffix: str, tensor: Tensor) -> Tensor:
+    """Return a tensor that takes little or no memory, and is as valid in the same place."""
+    if suffix in (QZEROS, G_IDX, WEIGHT_G_IDX):
+        # What these hold decides how the others are read.
+        return tensor.to("cpu", copy=True) if not tensor.is_meta else tensor
+    shape, dtype = tensor.shape, tensor.dtype
     if dtype == torch.float4_e2m1fn_x2:
         return torch.ones(1, dtype=torch.uint8, device="cpu").view(dtype).expand(shape)
     return torch.ones((), dtype=dtype, device="cpu").expand(shape)

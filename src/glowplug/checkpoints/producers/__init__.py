@@ -1,8 +1,8 @@
-"""The quantization configs that ModelOpt, compressed-tensors, Quark and transformers write."""
+"""The quantization configs of ModelOpt, compressed-tensors, Quark, AWQ, GPTQ and transformers."""
 
 from typing import Any
 
-from glowplug.checkpoints.producers import compressed_tensors, modelopt, quark, transformers
+from glowplug.checkpoints.producers import compressed_tensors, int4, modelopt, quark, transformers
 from glowplug.checkpoints.producers.common import read_table, word
 from glowplug.checkpoints.schemes import Quantization
 
@@ -14,8 +14,9 @@ def read_quantization(config: Any) -> Quantization:
     does not support is no error here. It is refused when a module that has it is read.
 
     Args:
-        config: The `quantization_config` of `config.json`, all of `hf_quant_config.json`, or None
-            for an unquantized checkpoint. A result of this function is returned as it is.
+        config: The `quantization_config` of `config.json`, all of `hf_quant_config.json` or of
+            `quantize_config.json`, or None for an unquantized checkpoint. A result of this
+            function is returned as it is.
 
     Returns:
         The config in a form that is the same for all producers.
@@ -42,6 +43,11 @@ def read_quantization(config: Any) -> Quantization:
         return modelopt.read(config)
     if method in ("compressed-tensors", "sparseml") or (not method and "config_groups" in config):
         return compressed_tensors.read(config)
+    if method in ("awq", "gptq"):
+        return int4.read(config)
+    # AutoGPTQ's own file names no method.
+    if not method and {"bits", "desc_act"} <= config.keys():
+        return int4.read({**config, "quant_method": "gptq"})
     if method == "quark":
         return quark.read(config)
     return transformers.read(method, config)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from glowplug.checkpoints.producers.arguments import scheme_of
+from glowplug.checkpoints.producers.arguments import PACKED_INTEGERS, scheme_of
 from glowplug.checkpoints.producers.common import (
     EXPERTS_REGEX,
     QuantizationArgs,
@@ -36,6 +36,7 @@ class _Group:
     targets: Any = None
     weights: Any = None
     input_activations: Any = None
+    format: Any = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def read(config: Mapping[str, Any]) -> Quantization:
         raise ValueError("compressed-tensors' config lacks config_groups")
 
     groups = read_table("config_groups", config.get("config_groups") or {})
-    class_schemes = _add_groups(quantization, groups)
+    class_schemes = _add_groups(quantization, groups, word(config.get("format")))
     _add_classes(quantization, class_schemes)
     _ignore_classes(quantization, ignored, experts_are_targeted=_EXPERTS in class_schemes)
     set_kv_cache(quantization, config.get("kv_cache_scheme"))
@@ -99,11 +100,13 @@ def _is_folded(transform_config: Any) -> bool:
     return True
 
 
-def _add_groups(quantization: Quantization, groups: Mapping[Any, Any]) -> dict[str, Scheme]:
+def _add_groups(
+    quantization: Quantization, groups: Mapping[Any, Any], layout: str
+) -> dict[str, Scheme]:
     """Add the targets that are names or regexes, and return the schemes of the classes.
 
     As in compressed-tensors, a target that is in several groups takes the last one's scheme, and
-    regexes rank in alphabetical order.
+    regexes rank in alphabetical order. `layout` is the `format` of groups that name none.
     """
     rules: dict[str, Scheme] = {}
     class_schemes: dict[str, Scheme] = {}
@@ -116,7 +119,7 @@ def _add_groups(quantization: Quantization, groups: Mapping[Any, Any]) -> dict[s
         if not targets:
             raise ValueError(f"{name} lacks targets")
         quantization.written += targets
-        scheme = _read_scheme(group)
+        scheme = _read_scheme(group, word(group.format) or layout)
         for target in targets:
             if target.startswith("re:"):
                 rules[target.removeprefix("re:")] = scheme
@@ -157,7 +160,9 @@ def _ignore_classes(
         )
 
 
-def _read_scheme(group: _Group) -> Scheme:
+def _read_scheme(group: _Group, layout: str) -> Scheme:
     weights = read_fields("weights", group.weights, QuantizationArgs)
     inputs = read_fields("input_activations", group.input_activations or {}, QuantizationArgs)
-    return scheme_of(weights, inputs)
+    if layout in ("", "mixed-precision"):
+        layout = PACKED_INTEGERS
+    return scheme_of(weights, inputs, layout)

@@ -94,7 +94,7 @@ def _read_scheme(module: _Module) -> Scheme:
     if not module.weight:
         return UNQUANTIZED
     inputs = _read_arguments(module.input_tensors) if module.input_tensors else QuantizationArgs()
-    return scheme_of(_read_arguments(module.weight), inputs)
+    return scheme_of(_read_arguments(module.weight), inputs, layout="of Quark")
 
 
 def _read_arguments(described: Any) -> QuantizationArgs:

@@ -31,7 +31,7 @@ def read(method: str, config: Mapping[str, Any]) -> Quantization:
         ignored_regexes=[_to_regex(name) for name in ignored if not is_plain_name(name)],
         written=ignored,
     )
-    # These lists are often incomplete, and leave out the head, which only GPTQ may quantize.
+    # These lists are often incomplete, and leave out the head.
     if config.get("lm_head") is not True:
         quantization.ignored.add("lm_head")
 

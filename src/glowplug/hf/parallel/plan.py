@@ -132,7 +132,7 @@ class _SplitPlanner:
         fields: dict[str, Any] = {"n": module.out_features, "k": module.in_features}
         (scheme,) = self._quantization.schemes([path])
         if get_format(scheme.format).quantized:
-            fields["format"] = scheme.format
+            fields |= {"format": scheme.format, **scheme.group_fields}
         shard = "n" if "colwise" in style else "k"
         return Shape(path.rpartition(".")[2], "gemm", fields, shard=shard)
 

@@ -14,6 +14,7 @@ from glowplug.formats.quantizer import empty_weight
 from glowplug.layers.staging.reading import ModuleWeights
 from glowplug.layers.staging.slices import SliceSet, WeightSlice
 from glowplug.layers.staging.whole_scales import WholeScales
+from glowplug.layers.weight_checks import with_groups_of
 from glowplug.ops.spec import WeightedSpec
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class WeightAssembler:
         whole_scales: Widens those whose scales depend on the weights of other ranks.
         global_scales: For those, by `scale_group`. Empty if the format shares no global scale.
         input_scales: By role. Empty if the layer is not calibrated.
+        dense_order: The act-order of the dense slices. None stands for that of the inputs.
     """
 
     layer: "WeightedLayer"
@@ -50,6 +52,7 @@ class WeightAssembler:
     whole_scales: WholeScales
     global_scales: Mapping[str, Tensor]
     input_scales: Mapping[str, Tensor]
+    dense_order: Tensor | None
 
     def write_biases(self, extras: Mapping[str, Tensor]) -> None:
         for weight_slice in self.slices:
@@ -113,6 +116,7 @@ class WeightAssembler:
         return 1 if self.spec.row_scales else get_format(self.spec.format).block[0]
 
     def _with_scales_of_spec(self, weight: QuantizedWeight) -> QuantizedWeight:
+        weight = with_groups_of(self.spec, weight)
         return weight.with_row_scales() if self.spec.row_scales else weight
 
     def _is_whole_weight(self, weight_slice: WeightSlice) -> bool:
@@ -123,7 +127,14 @@ class WeightAssembler:
 
     def _empty_weight(self, role: str) -> QuantizedWeight:
         spec, shape = self.spec, self.layer.weight_shapes[role]
-        return empty_weight(spec.format, shape, spec.dtype, self.device, row_scales=spec.row_scales)
+        return empty_weight(
+            spec.format,
+            shape,
+            spec.dtype,
+            self.device,
+            row_scales=spec.row_scales,
+            **spec.group_fields,
+        )
 
     def _quantized_slices(self) -> Iterator[WeightSlice]:
         """Yield all slices that have values or scales. To save memory, quantize one at a time."""
@@ -163,12 +174,25 @@ class WeightAssembler:
             group_scales = self.global_scales[scale_group(weight_slice.role)]
             global_scale = group_scales[weight_slice.expert_index]
         method = self.layer.weight_methods[weight_slice.role]
-        return DenseWeight(weight_slice.weight.values, self.spec.format, method, global_scale)
+        return DenseWeight(
+            weight_slice.weight.values,
+            self.spec.format,
+            method,
+            global_scale,
+            group_size=self.spec.group_size,
+            zero_points=self.spec.zero_points,
+            input_order=self.dense_order,
+        )
 
     def _copy_slice(self, weight_slice: WeightSlice, target: QuantizedWeight) -> None:
         """Copy the slice's values and scales, other than its input scale, into `target`."""
         source = self._with_scales_of_spec(weight_slice.weight)
-        for field in weight_slice.data.fields - {"input_scale"}:
+        fields = weight_slice.data.fields - {"input_scale", "input_order"}
+        if "values" in fields and target.zero_points is not None:
+            fields |= {"zero_points"}
+        if "values" in fields and target.input_order is not None:
+            target.input_order[weight_slice.expert_index].copy_(source.tensors()["input_order"])
+        for field in fields:
             rows = weight_slice.rows
             if field == "scales":
                 rows_per_scale = self._rows_per_scale

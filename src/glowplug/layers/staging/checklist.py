@@ -12,6 +12,8 @@ from glowplug.checkpoints.suffixes import (
     GPT_OSS_BIAS,
     GPT_OSS_SCALES,
     GPT_OSS_VALUES,
+    GROUP_FIELD_OF_SUFFIX,
+    QWEIGHT,
 )
 from glowplug.formats import get_format
 from glowplug.layers.storage import Checklist, Part
@@ -19,15 +21,20 @@ from glowplug.layers.storage import Checklist, Part
 if TYPE_CHECKING:
     from glowplug.layers.staging.slicer import WeightSlicer
 
-_FIELD_OF_ANY_SUFFIX = {
+_FIELD_OF_SUFFIX = {
     **FIELD_OF_SUFFIX,
-    **{flat: FIELD_OF_SUFFIX[dotted] for flat, dotted in DOTTED_OF_FLAT.items()},
+    **GROUP_FIELD_OF_SUFFIX,
     # Stacked experts are bare tensors.
     "": "values",
     GPT_OSS_VALUES: "values",
     GPT_OSS_SCALES: "scales",
     GPT_OSS_BIAS: "bias",
     ".bias": "bias",
+}
+_FIELD_OF_ANY_SUFFIX = _FIELD_OF_SUFFIX | {
+    flat: _FIELD_OF_SUFFIX[dotted]
+    for flat, dotted in DOTTED_OF_FLAT.items()
+    if dotted in _FIELD_OF_SUFFIX
 }
 
 
@@ -55,7 +62,7 @@ class WeightChecklist(Checklist):
             return
         self._arrived[part].add(field)
         if field == "values":
-            self._needed[part] = self._fields_beside(part, dtype)
+            self._needed[part] = self._fields_beside(part, suffix, dtype)
         if part in self._needed and self._needed[part] <= self._arrived[part]:
             self._awaited.difference_update(self._slicer.pieces_in(part))
 
@@ -69,8 +76,8 @@ class WeightChecklist(Checklist):
     def skips(self, part: Part) -> bool:
         return self._slicer.is_for_another_rank(part)
 
-    def _fields_beside(self, part: Part, values_dtype: torch.dtype) -> set[str]:
-        """Return the fields of a module whose values have this dtype."""
+    def _fields_beside(self, part: Part, suffix: str, values_dtype: torch.dtype) -> set[str]:
+        """Return the fields of a module whose values have this suffix and dtype."""
         fields = {"values"}
         if self._slicer.has_bias(part):
             fields.add("bias")
@@ -85,4 +92,9 @@ class WeightChecklist(Checklist):
             fields.add("global_scale")
         if spec.calibrated:
             fields.add("input_scale")
+        # AWQ and GPTQ store zero points even for symmetric weights.
+        if spec.zero_points or suffix == QWEIGHT:
+            fields.add("zero_points")
+        if spec.act_order:
+            fields.add("input_order")
         return fields

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, cycle
 from typing import TYPE_CHECKING
 
+from glowplug.checkpoints.suffixes import QSCALES
 from glowplug.layers.staging.reading import ModuleWeights, read_module
 from glowplug.layers.staging.shares import take_rows, take_shard
 from glowplug.layers.staging.slicer import Modules, WeightSlicer
@@ -201,6 +202,10 @@ class LinearSlicer(WeightSlicer):
 
 def _count_rows(module: CheckpointModule) -> int | None:
     """Return the number of a module's outputs, if its tensors tell. Scales alone do not."""
+    # AWQ's and GPTQ's tensors are transposed, and their codes may be packed along N.
+    scales = module.tensors.get(QSCALES)
+    if scales is not None and scales.ndim > 0:
+        return scales.shape[-1]
     for suffix in (".weight", ".weight_packed", ".bias"):
         tensor = module.tensors.get(suffix)
         if tensor is not None and tensor.ndim > 0:

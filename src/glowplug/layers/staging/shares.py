@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from glowplug.formats import QuantizedWeight, get_format
+from glowplug.formats import QuantizedWeight
 from glowplug.layers.staging.reading import ModuleWeights, Origin
 from glowplug.parallel.shards import Shard
 
@@ -79,7 +79,7 @@ def padded_rows(weight: QuantizedWeight, rows: slice, n: int) -> QuantizedWeight
         return weight.rows(rows)
     # The padding repeats the last scales. If there is only padding, the first row lends it some.
     part = weight.rows(rows if num_rows > 0 else slice(0, 1))
-    # In every format, a byte of zero stands for zero.
+    # In every float format, a byte of zero stands for zero.
     row_bytes = part.values.shape[-1] * part.values.itemsize
     zeros = torch.zeros(n, row_bytes, dtype=torch.uint8, device=weight.device)
     values = zeros.view(part.values.dtype)
@@ -87,12 +87,20 @@ def padded_rows(weight: QuantizedWeight, rows: slice, n: int) -> QuantizedWeight
 
     scales = global_scale = None
     if part.scales is not None:
-        codec = get_format(weight.format)
+        codec = weight.codec
         shape = codec.scales_shape((n, weight.shape[-1]), row_scales=part.row_scales)
         scales = _repeat_last_row(part.scales, shape[0])
     if part.global_scale is not None:
         global_scale = _repeat_last_row(part.global_scale, n)
-    return replace(part, values=values, scales=scales, global_scale=global_scale)
+    zero_points = None
+    if part.zero_points is not None:
+        zero_points = _repeat_last_row(part.zero_points, n)
+    if scales is not None and part.group_size is not None:
+        # In int4 it takes a scale of zero.
+        scales[num_rows:] = 0
+    return replace(
+        part, values=values, scales=scales, global_scale=global_scale, zero_points=zero_points
+    )
 
 
 def _repeat_last_row(tensor: Tensor, num_rows: int) -> Tensor:

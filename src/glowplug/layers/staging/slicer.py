@@ -11,9 +11,11 @@ from torch import Tensor
 from glowplug.backends.layout import Layout
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.layers.staging.checklist import WeightChecklist
+from glowplug.layers.staging.groups import check_has_group_tensors
 from glowplug.layers.staging.reading import ModuleWeights, read_module, split_off_input_scale
 from glowplug.layers.staging.shares import take_shard
 from glowplug.layers.staging.slices import ALL_EXPERTS, SliceSet, WeightSlice
+from glowplug.layers.staging.spellings import without_placeholder_bias
 from glowplug.layers.storage import (
     RANK_KEY,
     STATE_DICT,
@@ -142,6 +144,9 @@ class WeightSlicer:
         for part, module in modules.items():
             if part == STATE_DICT:
                 continue
+            check_has_group_tensors(module, self.layer.spec)
+            if not self.has_bias(part):
+                module = without_placeholder_bias(module)
             weights[part], input_scale = split_off_input_scale(module)
             if input_scale is not None:
                 input_scales[part] = input_scale

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from glowplug._util.messages import give_warning
-from glowplug.checkpoints.suffixes import DOTTED_OF_FLAT, FIELD_OF_SUFFIX, INPUT_SCALES, VALUES
+from glowplug.checkpoints.suffixes import (
+    DOTTED_OF_FLAT,
+    FIELD_OF_SUFFIX,
+    INPUT_SCALES,
+    QWEIGHT,
+    VALUES,
+)
 from glowplug.layers.staging.reading import ModuleWeights
 from glowplug.layers.storage import CheckpointModule, Part
 
@@ -91,6 +97,14 @@ def without_unset_input_scale(name: str, data: ModuleWeights) -> ModuleWeights:
     give_warning(message, RuntimeWarning, stacklevel=2)
     weight = replace(data.weight, input_scale=None)
     return replace(data, weight=weight, fields=data.fields - {"input_scale"})
+
+
+def without_placeholder_bias(module: CheckpointModule) -> CheckpointModule:
+    """AutoGPTQ stores a bias of zeros for each module that has none."""
+    bias = module.tensors.get(".bias")
+    if QWEIGHT not in module.tensors or bias is None or bias.is_meta or bias.any():
+        return module
+    return replace(module, tensors={s: t for s, t in module.tensors.items() if s != ".bias"})
 
 
 def _values_of(module: CheckpointModule) -> Tensor | None:

@@ -36,6 +36,9 @@ def read_experts_together(
         # A layer that is being loaded takes the format of its weights.
         first_weight = read_module(first, format, shape[1:]).weight
         assert first_weight is not None
+        if first_weight.group_size is not None:
+            # Parsing may reorder its values, so they cannot be copied as they are stored.
+            return None
         format = first_weight.format
         data = _read_stack(experts, format, shape, shard)
     except ValueError:

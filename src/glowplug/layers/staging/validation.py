@@ -13,12 +13,17 @@ from glowplug.backends.quantizing import WeightQuantizer
 from glowplug.formats import get_format
 from glowplug.jit.runtime import runtime_for
 from glowplug.layers.staging.assembly import WeightAssembler, scale_group
+from glowplug.layers.staging.groups import check_one_order, why_groups_do_not_fit
 from glowplug.layers.staging.peaks import check_finite, matrix_peaks
 from glowplug.layers.staging.slicer import Modules, WeightSlicer
 from glowplug.layers.staging.slices import WeightSlice
 from glowplug.layers.staging.whole_scales import WholeScales
 from glowplug.layers.storage import LoadOptions, Peaks, StagedUpdate, join_names
-from glowplug.layers.weight_checks import fill_uncalibrated_experts, global_scales_differ
+from glowplug.layers.weight_checks import (
+    fill_uncalibrated_experts,
+    global_scales_differ,
+    group_fields_of,
+)
 from glowplug.ops import MoeSpec
 
 
@@ -44,6 +49,8 @@ class WeightedUpdate(StagedUpdate):
         self._dense: list[WeightSlice] = []
         # By `scale_group`, the global scale that those get: `[1]` or `[experts, 1]`.
         self._global_scales: dict[str, Tensor] = {}
+        # With act-order, the order of inputs that those share with other rows of their matrix.
+        self._dense_order: Tensor | None = None
         # By role, the layer's new input scales.
         self._input_scales: dict[str, Tensor] = {}
 
@@ -53,6 +60,7 @@ class WeightedUpdate(StagedUpdate):
         if len(self._slices) > 0:
             self._resolve_format()
             self._dense = self._find_dense_slices()
+            self._resolve_groups()
             self._resolve_calibration()
             if self.spec.calibrated:
                 self._input_scales = {role: self._input_scale(role) for role in layer.weight_shapes}
@@ -98,6 +106,7 @@ class WeightedUpdate(StagedUpdate):
             whole_scales=self._whole_scales,
             global_scales=self._global_scales,
             input_scales=self._input_scales,
+            dense_order=self._dense_order,
         )
         if self.needs_new_storage:
             self._replace_storage(assembler)
@@ -221,6 +230,7 @@ class WeightedUpdate(StagedUpdate):
             calibrated=False,
             row_scales=False,
             mixed_scales=False,
+            **group_fields_of([each.weight for each in slices]),
         )
 
     def _fits_format(self, weight_slice: WeightSlice) -> bool:
@@ -231,7 +241,7 @@ class WeightedUpdate(StagedUpdate):
     def _resolve_weight_only(self, slices: Iterable[WeightSlice]) -> None:
         """Such weights change nothing for a layer that would not choose to quantize activations."""
         weight_only = [each for each in slices if each.weight.weight_only]
-        if not weight_only:
+        if not weight_only or self.spec.group_size is not None:
             return
         spec = self.spec
         reason = f"{weight_only[0].name} is for 16-bit activations only"
@@ -244,6 +254,26 @@ class WeightedUpdate(StagedUpdate):
                 self.spec = replace(spec, weight_only=True)
             elif any(route.activations == "quantized" for route in self._layer.selection.routes):
                 self._change_spec(reason, weight_only=True)
+
+    # The groups of int4
+
+    def _resolve_groups(self) -> None:
+        """Give the layer groups that hold the new weights. It keeps its own if those do."""
+        spec = self.spec
+        if spec.group_size is None:
+            return
+        quantized = [each for each in self._slices.having("values") if each.weight.group_size]
+        weights = [each.weight for each in quantized]
+        is_all_new = self._slices.covers_layer and not self._dense
+        reason = why_groups_do_not_fit(spec, quantized, self._slices.having("scales"))
+        if is_all_new and (reason or self.allocates):
+            self._change_spec(reason or "it had no storage", **group_fields_of(weights))
+        elif reason:
+            raise ValueError(f"{reason}. Only all of a layer can change its groups")
+        if self.spec.act_order and "weight" in self._layer.weight_shapes:
+            is_partial = self._slices.having("values") and not self._slices.covers_layer
+            kept = self._layer.unpack()["weight"] if is_partial and not self.allocates else None
+            self._dense_order = check_one_order(quantized, kept)
 
     # Input scales
 

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from glowplug._util.integers import round_up
 from glowplug.checkpoints.unread import read_now
-from glowplug.formats import QuantizedWeight, get_format
+from glowplug.formats import QuantizedWeight
+from glowplug.formats.int4 import WHOLE_ROWS
 from glowplug.layers.staging.peaks import check_finite, matrix_peaks, row_peaks
 from glowplug.layers.staging.reading import Origin
 from glowplug.layers.staging.shares import padded_rows
@@ -61,7 +62,7 @@ class WholeScales:
         self.own_peaks: Peaks | None = None
         self._dense = dense
         self._spec = spec
-        self._codec = get_format(spec.format)
+        self._codec = spec.codec
         # By the id of a slice: what is quantized in its place, or the peaks of its whole rows.
         self._regions: dict[int, Origin] = {}
         self._row_peaks: dict[int, Peaks] = {}
@@ -102,7 +103,7 @@ class WholeScales:
     def _find_region(self, origin: Origin) -> Origin | None:
         """Return the whole rows or blocks around a share, or None if it needs none."""
         n, k = origin.whole.shape[-2:]
-        if self._scales_rows:
+        if self._scales_rows or self._codec.group_size == WHOLE_ROWS:
             return None if origin.columns == slice(0, k) else origin
         block_rows = self._codec.block[0]
         start, stop = origin.rows.start, origin.rows.stop

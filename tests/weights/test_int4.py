@@ -1,0 +1,174 @@
+"""Loading and reloading int4 layers: fused, as experts, streamed and in shards."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import glowplug as gp
+from tests.checkpoints.int4_exports import EXPORTS, Export
+
+K, WIDTH, EXPERTS = 256, 256, 2
+QKV = {"q_proj": 32, "k_proj": 16, "v_proj": 16}
+ROLES = ("gate", "up", "down")
+SYMMETRIC = Export("ct", symmetric=True)
+ACT_ORDER = Export("ct", 64, act_order=True)
+
+
+def skeleton(ranks=1):
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    up, down = empty(EXPERTS, WIDTH // ranks, K), empty(EXPERTS, K, WIDTH // ranks)
+    qkv = gp.Linear(empty(64 // ranks, K))
+    return nn.ModuleDict({"qkv_proj": qkv, "experts": gp.MoE(up, up, down, top_k=1)})
+
+
+def checkpoint(export):
+    """Return its tensors, and those of the dense checkpoint that it stands for."""
+    order = torch.randperm(K)
+    modules = {name: export.module(name, n, K, order) for name, n in QKV.items()}
+    for name in (f"experts.{e}.{role}_proj" for e in range(EXPERTS) for role in ROLES):
+        modules[name] = export.module(name, WIDTH, K)
+    tensors = {name: t for stored, _ in modules.values() for name, t in stored.items()}
+    return tensors, {f"{name}.weight": dense for name, (_, dense) in modules.items()}
+
+
+def written(folder, export):
+    tensors, dense = checkpoint(export)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": export.config}))
+    return dense
+
+
+def loaded(folder, export):
+    dense, model = written(folder, export), skeleton()
+    gp.WeightManager(model).load(folder, "cpu")
+    return model, dense
+
+
+def assert_holds(model, dense, rank=0, ranks=1):
+    def share(name):
+        return dense[f"{name}.weight"].chunk(ranks, int("down" in name))[rank]
+
+    qkv = model.qkv_proj.unpack()["weight"].dequantize()
+    assert torch.equal(qkv, torch.cat([share(name) for name in QKV]))
+    for role, weight in model.experts.unpack().items():
+        expected = [share(f"experts.{expert}.{role}_proj") for expert in range(EXPERTS)]
+        assert torch.equal(weight.dequantize(), torch.stack(expected))
+
+
+def rounded(dense, spec):
+    options = {"group_size": spec.group_size, "zero_points": spec.zero_points}
+    return {name: gp.quantize(w, "int4", **options).dequantize() for name, w in dense.items()}
+
+
+@pytest.mark.parametrize("export", EXPORTS, ids=str)
+def test_reloads_are_in_place(export, tmp_path):
+    model, first = loaded(tmp_path, export)
+    assert_holds(model, first)
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    addresses = [buffer.data_ptr() for buffer in model.buffers()]
+    manager = gp.WeightManager(model)
+
+    second = written(tmp_path, export)
+    manager.reload(tmp_path)
+    assert_holds(model, second)
+    model.load_state_dict(state)
+    assert_holds(model, first)
+    manager.reload(second)
+    assert_holds(model, rounded(second, model.experts.spec))
+    manager.reload(state)
+    assert_holds(model, first)
+    assert [buffer.data_ptr() for buffer in model.buffers()] == addresses
+
+
+@pytest.mark.parametrize(
+    "export", [*EXPORTS[:2], Export("gptq", symmetric=True), *EXPORTS[4:]], ids=str
+)
+def test_a_stream_in_any_order(export, tmp_path):
+    model, _ = loaded(tmp_path, export)
+    for backwards in False, True:
+        tensors, dense = checkpoint(export)
+        with gp.WeightManager(model).updating() as update:
+            for name in sorted(tensors, reverse=backwards):
+                update.add([(name, tensors[name])])
+        assert_holds(model, dense)
+
+
+@pytest.mark.parametrize("export", [each for each in EXPORTS if not each.act_order], ids=str)
+def test_each_rank_holds_its_share(export, tmp_path):
+    dense = written(tmp_path, export)
+    for rank in range(2):
+        model = skeleton(ranks=2)
+        manager = gp.WeightManager(model, shard=(rank, 2))
+        manager.load(tmp_path, "cpu")
+        assert_holds(model, dense, rank, 2)
+        # A share of a row is quantized with the scale of the whole row.
+        manager.reload(dense)
+        assert_holds(model, rounded(dense, model.experts.spec), rank, 2)
+
+
+def test_act_order_cannot_be_split_along_k(tmp_path):
+    written(tmp_path, ACT_ORDER)
+    with pytest.raises(ValueError, match=r"down_proj: .*act-order"):
+        gp.WeightManager(skeleton(ranks=2), shard=(0, 2)).load(tmp_path, "cpu")
+
+
+def test_a_layer_holds_simpler_weights_and_needs_new_storage_for_richer_ones(tmp_path):
+    model, _ = loaded(tmp_path, ACT_ORDER)
+    dense = written(tmp_path, SYMMETRIC)
+    assert gp.WeightManager(model).reload(tmp_path).graphs_valid
+    assert_holds(model, dense)
+
+    for export, reason in (
+        (Export("awq"), "has zero points"),
+        (Export("ct", 32, symmetric=True), "has groups of 32"),
+        (Export("gptq", symmetric=True, act_order=True), "has act-order"),
+    ):
+        model, old = loaded(tmp_path, SYMMETRIC)
+        new = written(tmp_path, export)
+        with pytest.raises(ValueError, match=f"cannot be reloaded in place: .*{reason}"):
+            gp.WeightManager(model).reload(tmp_path)
+        assert_holds(model, old)
+        assert not gp.WeightManager(model).reload(tmp_path, replace=True).graphs_valid
+        assert_holds(model, new)
+
+
+def test_the_parts_of_a_fused_layer_share_their_act_order(tmp_path):
+    model, dense = loaded(tmp_path, ACT_ORDER)
+    manager = gp.WeightManager(model)
+    other, _ = ACT_ORDER.module("k_proj", 16, K)
+    with pytest.raises(ValueError, match="different act-orders"):
+        manager.reload(other, partial=True)
+    with pytest.raises(ValueError, match="different act-orders"):
+        manager.reload(checkpoint(ACT_ORDER)[0] | other)
+    assert_holds(model, dense)
+
+    new = torch.randn(16, K)
+    manager.reload({"k_proj.weight": new}, partial=True)
+    rows = model.qkv_proj.unpack()["weight"].rows(slice(32, 48)).dequantize()
+    assert (rows - new).norm() < 0.12 * new.norm()
+    assert_holds(model, dense | {"k_proj.weight": rows})
+
+
+@pytest.mark.parametrize("name", ["v_proj.weight_zero_point", "experts.1.up_proj.weight_g_idx"])
+def test_a_forgotten_tensor_is_noticed_without_a_config(name, tmp_path):
+    model, dense = loaded(tmp_path, ACT_ORDER)
+    tensors, _ = checkpoint(ACT_ORDER)
+    del tensors[name]
+    with pytest.raises(ValueError, match=f"lacks {name}"):
+        gp.WeightManager(model).reload(tensors)
+    assert_holds(model, dense)
+
+
+def test_autogptqs_biases_of_zero(tmp_path):
+    export = Export("gptq", symmetric=True)
+    model, _ = loaded(tmp_path, export)
+    tensors, dense = checkpoint(export)
+    gp.WeightManager(model).reload(tensors | {"experts.0.up_proj.bias": torch.zeros(WIDTH)})
+    assert_holds(model, dense)
+    with pytest.raises(ValueError, match="has a bias"):
+        gp.WeightManager(model).reload(tensors | {"experts.0.up_proj.bias": torch.ones(WIDTH)})
