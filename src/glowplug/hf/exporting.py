@@ -28,11 +28,10 @@ from glowplug.hf import structure
 from glowplug.hf.published_names import PublishedNames
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.stateful import StatefulLayer
-from glowplug.layers.storage import join_names, leaf_of, parent_of
+from glowplug.layers.storage import StackLayout, join_names, leaf_of, parent_of
 from glowplug.layers.weight_checks import group_fields_of
 from glowplug.ops import MoeSpec
 from glowplug.ops.spec import WeightedSpec
-from glowplug.weights.expert_stacks import StackLayout
 from glowplug.weights.wrappers import unwrapped_modules
 
 # A block's modules by path.

@@ -1,7 +1,6 @@
 """`load`: `from_pretrained` with Glowplug's defaults, and with kernels that compile meanwhile."""
 
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,14 +22,11 @@ from glowplug.hf.quantization_config import GlowplugConfig
 from glowplug.hf.quantizer import Prepared, prepared_as
 from glowplug.hf.skeleton import build_skeleton, read_generation_config, read_model_config
 from glowplug.models.config_files import read_folder
+from glowplug.models.describing.skeleton import building
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.ranks import RankGroup
 from glowplug.parallel.thresholds import thresholds_of
 from glowplug.selection import BackendChoice
-
-# While transformers builds a model, it changes torch's default dtype and patches its own classes,
-# for all threads. Two builds at once would get each other's, and might never restore them.
-_building = threading.RLock()
 
 
 @with_printable_errors
@@ -169,7 +165,7 @@ def load(
         ranks.check_same(describe_request(request, dtype, model_config))
         # This compares them now, so that the first step need not.
         thresholds_of(exchange, device)
-        with ranks.together(), _building:
+        with ranks.together(), building:
             request.check_formats()
             skeleton = build_skeleton(folder, model_config, dtype)
             plan_split(skeleton, shapes, quantization, request.settings(dtype))
@@ -179,7 +175,7 @@ def load(
         with ranks.together():
             build = stack.enter_context(head_start(request, dtype))
             # The skeleton comes first, so that a bad config is refused before any download.
-            with _building:
+            with building:
                 network: Any = build_skeleton(folder, model_config, dtype)
             source = None
             if device.type != "meta":
@@ -187,7 +183,7 @@ def load(
             generation_config = read_generation_config(folder)
             checkpoint = describe_checkpoint(source, generation_config) if is_split else {}
         ranks.check_same(checkpoint)
-        with _building:
+        with building:
             if source is None:
                 if generation_config is not None:
                     network.generation_config = generation_config

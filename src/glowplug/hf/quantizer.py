@@ -153,7 +153,7 @@ class GlowplugQuantizer(HfQuantizer):
         return LoadRequest(
             name=name,
             config=self.quantization_config,
-            shapes=read_config(name, values, quantization),
+            shapes=read_config(name, values, quantization, type(model)),
             quantization=quantization,
             device=self._device,
             own_attention=self.own_attention,

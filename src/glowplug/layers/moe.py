@@ -13,7 +13,7 @@ from glowplug.layers import custom_ops
 from glowplug.layers.calls import run_plan, run_plan_into
 from glowplug.layers.gradients import MoeFunction
 from glowplug.layers.outputs import check_out, needs_autograd
-from glowplug.layers.storage import FusedNames
+from glowplug.layers.storage import FusedNames, StackLayout
 from glowplug.layers.weight_checks import Weights, as_weight, check_scales, spec_fields_of
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.ops import MoeSpec
@@ -59,6 +59,8 @@ class MoE(WeightedLayer[MoeSpec]):
     """
 
     takes_unread_tensors = True
+    # How sources store stacked experts, if the model that the layer is in has said.
+    stack_layout: StackLayout | None = None
 
     def __init__(
         self,

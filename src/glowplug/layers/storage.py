@@ -16,12 +16,12 @@ contract, so a layer that derives from either can be reloaded with no code of it
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from glowplug.parallel.shards import Shard
 
@@ -39,6 +39,29 @@ FusedNames = Mapping[str, Sequence[str]]
 
 # Largest magnitudes, on the host.
 Peaks = NDArray[np.float64]
+
+# Other experts of transformers' have the attribute `is_transposed`.
+_TRANSPOSED_CLASSES = ("Llama4TextExperts",)
+
+
+class StackLayout(NamedTuple):
+    """How a module holds its experts.
+
+    Attributes:
+        is_transposed: As `[E, K, N]`, and not as `[E, N, K]`.
+        is_interleaved: The outputs of gate and up alternate. Otherwise the gate's come first.
+    """
+
+    is_transposed: bool = False
+    is_interleaved: bool = False
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self:
+        is_known = any(each.__name__ in _TRANSPOSED_CLASSES for each in type(module).__mro__)
+        return cls(
+            is_transposed=bool(getattr(module, "is_transposed", is_known)),
+            is_interleaved=not getattr(module, "is_concatenated", True),
+        )
 
 
 class Part(NamedTuple):

@@ -5,13 +5,12 @@ joined in the order that the model holds them in.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from glowplug.checkpoints.sources import check_float
-from glowplug.layers.storage import CheckpointModule, Part, leaf_of, parent_of
+from glowplug.layers.storage import CheckpointModule, Part, StackLayout, leaf_of, parent_of
 from glowplug.weights.dequantizing import dequantized
 
 # transformers' names for stacked parameters, each with the projections that it joins.
@@ -21,28 +20,6 @@ PROJECTIONS_OF_STACK = {
     "down_proj": ("down_proj",),
 }
 BIAS_ENDING = "_bias"
-# Other experts have the attribute `is_transposed`.
-_TRANSPOSED_CLASSES = ("Llama4TextExperts",)
-
-
-class StackLayout(NamedTuple):
-    """How a module holds its experts.
-
-    Attributes:
-        is_transposed: As `[E, K, N]`, and not as `[E, N, K]`.
-        is_interleaved: The outputs of gate and up alternate. Otherwise the gate's come first.
-    """
-
-    is_transposed: bool = False
-    is_interleaved: bool = False
-
-    @classmethod
-    def of(cls, module: nn.Module) -> Self:
-        is_known = any(each.__name__ in _TRANSPOSED_CLASSES for each in type(module).__mro__)
-        return cls(
-            is_transposed=bool(getattr(module, "is_transposed", is_known)),
-            is_interleaved=not getattr(module, "is_concatenated", True),
-        )
 
 
 def join_experts(

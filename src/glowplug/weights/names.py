@@ -32,11 +32,12 @@ from glowplug.layers.storage import (
     FusedNames,
     LayerStorage,
     Part,
+    StackLayout,
     leaf_of,
     parent_of,
 )
 from glowplug.parallel.shards import RowSplit, row_split_of
-from glowplug.weights.expert_stacks import BIAS_ENDING, PROJECTIONS_OF_STACK, StackLayout
+from glowplug.weights.expert_stacks import BIAS_ENDING, PROJECTIONS_OF_STACK
 from glowplug.weights.wrappers import PEFT_NAME_PARTS, UnwrappedModule, unwrapped_modules
 
 T = TypeVar("T")

@@ -17,10 +17,11 @@ from glowplug.layers.storage import (
     LoadOptions,
     Part,
     Peaks,
+    StackLayout,
     StagedUpdate,
 )
 from glowplug.weights.dequantizing import dequantized
-from glowplug.weights.expert_stacks import StackLayout, join_experts
+from glowplug.weights.expert_stacks import join_experts
 from glowplug.weights.names import TIED_TABLE, Destination, NameIndex, Target
 from glowplug.weights.report import ReloadReport
 from glowplug.weights.tensors import TensorStager

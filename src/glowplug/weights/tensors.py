@@ -15,10 +15,16 @@ from glowplug.checkpoints.unread import read_now
 from glowplug.formats import QuantizedWeight
 from glowplug.layers.staging.peaks import check_finite, without_repeats
 from glowplug.layers.staging.shares import padded_rows
-from glowplug.layers.storage import CheckpointModule, LoadOptions, StagedUpdate, leaf_of, parent_of
+from glowplug.layers.storage import (
+    CheckpointModule,
+    LoadOptions,
+    StackLayout,
+    StagedUpdate,
+    leaf_of,
+    parent_of,
+)
 from glowplug.parallel.shards import RowSplit
 from glowplug.weights.dequantizing import dequantize_into, read_quantized
-from glowplug.weights.expert_stacks import StackLayout
 
 # The dimensions of a `torch.nn.Linear`'s weight, counted from the end.
 _OUTPUT_DIM = -2

@@ -10,13 +10,12 @@ last layer communicates. Otherwise each layer gathers its result, so that the mo
 sees whole tensors. That is right for any module, and costs a collective for each layer.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from glowplug._util.module_patterns import first_match
 from glowplug.checkpoints.schemes import Quantization
@@ -24,17 +23,20 @@ from glowplug.formats import get_format
 from glowplug.hf import structure
 from glowplug.hf.planner import find_shape
 from glowplug.hf.weight_readers import find_weight_reader
+from glowplug.models.describing.splitting import (
+    heads_of_plain_attention,
+    other_tensors,
+    shard_of,
+    style_of,
+)
 from glowplug.models.ignoring import as_dense
 from glowplug.models.rank_counts import check_can_split, why_not_split
 from glowplug.models.roles import HEAD
 from glowplug.models.shapes import ModelShapes, Settings, Shape
 from glowplug.models.sharding import Heads
 
-_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
 # The styles of a `tp_plan` under which a module's own code runs on one rank's slice.
 _SLICED_STYLES = ("colwise", "rowwise")
-# A tensor of a query or key norm that all heads share. StableLM has a list of norms instead.
-_SHARED_NORM = re.compile(r"(q|k|query|key)_\w+\.\w+")
 
 
 @dataclass
@@ -75,8 +77,7 @@ class _SplitPlanner:
         self._shapes = shapes
         self._quantization = quantization
         self._settings = settings
-        self._is_known_family = bool(shapes.blocks)
-        self._styles: Mapping[str, str] = model.tp_plan or {}
+        self._is_known_family = bool(shapes.blocks) and not shapes.is_described
         self._plan = SplitPlan()
 
     def run(self) -> SplitPlan:
@@ -108,7 +109,7 @@ class _SplitPlanner:
         return plan
 
     def _style(self, path: str) -> str:
-        return str(self._styles.get(_NUMBER.sub("*", path), self._styles.get(path, "")))
+        return style_of(self._model, path)
 
     def _linear_shape(self, path: str, module: nn.Linear) -> Shape | None:
         """Return the shape of a linear layer in a block, or None if it stays whole."""
@@ -126,14 +127,13 @@ class _SplitPlanner:
         return as_dense(shape) if self._stays_dense(path, shape) else shape
 
     def _shape_from_style(self, path: str, module: nn.Linear) -> Shape | None:
-        style = self._style(path)
-        if "colwise" not in style and "rowwise" not in style:
+        shard = shard_of(self._style(path))
+        if shard is None:
             return None
         fields: dict[str, Any] = {"n": module.out_features, "k": module.in_features}
         (scheme,) = self._quantization.schemes([path])
         if get_format(scheme.format).quantized:
             fields |= {"format": scheme.format, **scheme.group_fields}
-        shard = "n" if "colwise" in style else "k"
         return Shape(path.rpartition(".")[2], "gemm", fields, shard=shard)
 
     def _is_only_called(self, path: str) -> bool:
@@ -184,7 +184,7 @@ class _SplitPlanner:
         if "o_proj" not in layers:
             return None
         if not self._is_known_family:
-            return _heads_of_plain_attention(module, layers)
+            return heads_of_plain_attention(module, layers)
         shape = find_shape(self._shapes, path, "attention")
         if shape is not None:
             return Heads(shape.fields["num_heads"], shape.fields["num_kv_heads"])
@@ -239,15 +239,6 @@ def _is_plain_embedding(module: nn.Module | None) -> bool:
     return type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
 
 
-def _other_tensors(module: nn.Module, layers: Mapping[str, Shape]) -> dict[str, Tensor]:
-    """Return a module's tensors that belong to none of `layers`, and are no single number."""
-    return {
-        name: tensor
-        for name, tensor in module.state_dict(keep_vars=True).items()
-        if name.split(".")[0] not in layers and tensor.numel() > 1
-    }
-
-
 def _is_plain_mlp(module: nn.Module, layers: Mapping[str, Shape]) -> bool:
     """Whether the module has only `layers`, and treats each value of its width on its own."""
     widths = set()
@@ -255,24 +246,4 @@ def _is_plain_mlp(module: nn.Module, layers: Mapping[str, Shape]) -> bool:
         widths |= {part.n for part in shape.parts} or {shape.fields[str(shape.shard)]}
     # Gemma 3n keeps only the largest values of the whole width.
     is_sparse = bool(getattr(module, "activation_sparsity", 0))
-    return len(widths) == 1 and not _other_tensors(module, layers) and not is_sparse
-
-
-def _heads_of_plain_attention(module: nn.Module, layers: Mapping[str, Shape]) -> Heads | None:
-    """Return the heads of attention like Llama's, which may normalize each head on its own."""
-    head_dim = getattr(module, "head_dim", None)
-    if not isinstance(head_dim, int) or not {"q_proj", "k_proj", "v_proj"} <= layers.keys():
-        return None
-    widths = {name: shape.fields[str(shape.shard)] for name, shape in layers.items()}
-    key_width, value_width = widths.pop("k_proj"), widths.pop("v_proj")
-    query_width = widths["q_proj"]
-    has_plain_sizes = key_width == value_width and set(widths.values()) == {query_width}
-    has_only_head_norms = all(
-        _SHARED_NORM.fullmatch(name) and tensor.shape == (head_dim,)
-        for name, tensor in _other_tensors(module, layers).items()
-    )
-    if not has_plain_sizes or not has_only_head_norms:
-        return None
-    if query_width % head_dim or key_width % head_dim:
-        return None
-    return Heads(query_width // head_dim, key_width // head_dim)
+    return len(widths) == 1 and not other_tensors(module, layers) and not is_sparse

@@ -1,12 +1,14 @@
 """Map a checkpoint onto a `MoE`: experts one by one or stacked, gate and up apart or fused."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from glowplug.checkpoints.suffixes import GPT_OSS_VALUES
 from glowplug.layers.staging.reading import ModuleWeights, read_module
 from glowplug.layers.staging.shares import take_shard
 from glowplug.layers.staging.slicer import Modules, WeightSlicer
@@ -20,6 +22,7 @@ from glowplug.layers.staging.stacking import read_experts_together
 from glowplug.layers.storage import (
     CheckpointModule,
     Part,
+    StackLayout,
     StorageDescription,
     join_names,
     leaf_of,
@@ -56,9 +59,12 @@ class MoeSlicer(WeightSlicer):
         return [expert for expert, local_id in enumerate(self._local_ids) if local_id >= 0]
 
     @property
-    def _is_gpt_oss(self) -> bool:
-        """gpt-oss keeps gate and up in alternate rows, and its unquantized matrices transposed."""
-        return self.layer.spec.act_fn == "swigluoai"
+    def _layout(self) -> StackLayout:
+        """Only gpt-oss's activation tells of its layout. For others the model has to say."""
+        if self.layer.stack_layout is not None:
+            return self.layer.stack_layout
+        is_gpt_oss = self.layer.spec.act_fn == "swigluoai"
+        return StackLayout(is_transposed=is_gpt_oss, is_interleaved=is_gpt_oss)
 
     def describe(self) -> StorageDescription:
         # Checkpoints keep experts under `experts`. The layer may be that module, or inside it, or
@@ -135,12 +141,11 @@ class MoeSlicer(WeightSlicer):
             raise ValueError(f"{name}: the layer has only {num_global_experts} experts")
         elif self.is_for_another_rank(part):
             return
-        if not (self._is_gpt_oss and "" in module.tensors):
-            # gpt-oss's bare tensors are transposed, and can be read only if they are dense.
-            module = with_dotted_suffixes(module)
+        module = _by_output(module) if self._layout.is_transposed else module
+        module = with_dotted_suffixes(module)
         # One reading of the module, or one each for gate and up if they have their own scales.
         readings = [
-            read_module(each, self.layer.spec.format, shape, transposed=self._is_gpt_oss)
+            read_module(each, self.layer.spec.format, shape)
             for each in split_scales_of_parts(module, len(roles))
         ]
 
@@ -160,7 +165,7 @@ class MoeSlicer(WeightSlicer):
     def _split_gate_and_up(
         self, *, for_gate: ModuleWeights, for_up: ModuleWeights
     ) -> dict[str, ModuleWeights]:
-        if self._is_gpt_oss:
+        if self._layout.is_interleaved:
             gate_rows, up_rows = slice(0, None, 2), slice(1, None, 2)
         else:
             middle = for_gate.output_shape[-1] // 2
@@ -208,6 +213,14 @@ class MoeSlicer(WeightSlicer):
         if "expert_map" in extras:
             extras["expert_map"].copy_(torch.tensor(self._local_ids))
         return extras
+
+
+def _by_output(module: CheckpointModule) -> CheckpointModule:
+    """Turn a stack of `[E, K, N]`, and its scales, to `[E, N, K]`. gpt-oss's packed ones are so."""
+    if GPT_OSS_VALUES in module.tensors:
+        return module
+    tensors = {suffix: t.mT if t.ndim == 3 else t for suffix, t in module.tensors.items()}
+    return replace(module, tensors=tensors)
 
 
 def _roles_of(part: Part) -> tuple[str, ...]:

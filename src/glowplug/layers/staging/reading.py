@@ -107,22 +107,19 @@ def split_off_input_scale(
     return replace(module, tensors=others), replace(module, tensors=input_scales)
 
 
-def read_module(
-    module: CheckpointModule, format: str, shape: tuple[int, ...], *, transposed: bool = False
-) -> ModuleWeights:
+def read_module(module: CheckpointModule, format: str, shape: tuple[int, ...]) -> ModuleWeights:
     """Parse a module for a layer of `format`.
 
     Args:
         module: Its tensors.
         format: The layer's format.
         shape: The shape that the layer expects. Scales that come without values need it.
-        transposed: A bare tensor is `[..., K, N]`.
     """
     tensors = {s: tensor for s, tensor in module.tensors.items() if s not in _BIAS_SUFFIXES}
     if not tensors:
         weights = ModuleWeights(None, frozenset())
     elif tensors.keys() == {""}:
-        weights = _read_bare_tensor(module, shape, transposed=transposed)
+        weights = _read_bare_tensor(module, shape)
     elif "" in tensors:
         raise ValueError(f"{module.prefix} is a tensor, so it can have no {max(tensors)}")
     elif all(_is_scale(suffix) for suffix in tensors):
@@ -138,15 +135,11 @@ def _is_scale(suffix: str) -> bool:
     return suffix in FIELD_OF_SUFFIX and FIELD_OF_SUFFIX[suffix] != "values"
 
 
-def _read_bare_tensor(
-    module: CheckpointModule, shape: tuple[int, ...], *, transposed: bool
-) -> ModuleWeights:
+def _read_bare_tensor(module: CheckpointModule, shape: tuple[int, ...]) -> ModuleWeights:
     """Read a dense weight whose name has no `.weight`, as transformers stores stacked experts."""
     values = check_float(module.prefix, module.tensor)
     if values.ndim != len(shape) or values.numel() == 0:
         raise ValueError(f"{module.prefix} must be {list(shape)}, got {list(values.shape)}")
-    if transposed:
-        values = values.mT
     return ModuleWeights.of(_parse(module, {".weight": values}, _config_of("bf16")))
 
 

@@ -23,7 +23,10 @@ _PARTNER = {"gate": "up", "up": "gate"}
 
 def with_dotted_suffixes(module: CheckpointModule) -> CheckpointModule:
     """Read stacked experts that are parameters, such as `up_proj` and `up_proj_scale_inv`."""
-    if DOTTED_OF_FLAT.keys().isdisjoint(module.tensors):
+    # transformers may have renamed a module's `weight` to such a parameter, but not its scales.
+    suffixes = module.tensors.keys()
+    has_dotted_scales = "" in suffixes and not suffixes.isdisjoint(FIELD_OF_SUFFIX)
+    if suffixes.isdisjoint(DOTTED_OF_FLAT) and not has_dotted_scales:
         return module
     tensors = {}
     for suffix, tensor in module.tensors.items():
