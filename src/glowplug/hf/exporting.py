@@ -26,7 +26,7 @@ from glowplug.conversion.offload import accelerate_hooks
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.hf import structure
 from glowplug.hf.published_names import PublishedNames
-from glowplug.layers import Linear, MoE, PagedAttention
+from glowplug.layers import LatentAttention, Linear, MoE, PagedAttention
 from glowplug.layers.stateful import StatefulLayer
 from glowplug.layers.storage import StackLayout, join_names, leaf_of, parent_of
 from glowplug.layers.weight_checks import group_fields_of
@@ -182,13 +182,15 @@ class Exporter:
     # Modules that are not quantized
 
     def _plain_tensors(self, path: str, module: nn.Module) -> dict[str, Tensor]:
-        if isinstance(module, PagedAttention):
+        if isinstance(module, PagedAttention | LatentAttention):
             # Its sinks and scales belong to the model's attention module.
             path = path.removesuffix(".paged")
             tensors = module.export_weights()
             if module.spec.fp8_cache:
                 self._quantization.fp8_cache = True
-                tensors |= {name: tensors[name].reshape(1) for name in ("k_scale", "v_scale")}
+                # Latent attention has one scale, and engines expect both.
+                v_scale = tensors.get("v_scale", tensors["k_scale"].clone())
+                tensors |= {"k_scale": tensors["k_scale"].reshape(1), "v_scale": v_scale.reshape(1)}
             if "sinks" in tensors and not tensors["sinks"].is_meta:
                 tensors["sinks"] = _narrowed_if_exact(tensors["sinks"], self._dtype)
         elif isinstance(module, StatefulLayer):
