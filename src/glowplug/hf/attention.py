@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from glowplug.hf.latent import Latents, attend_to_latents
 from glowplug.hf.step import Step
 from glowplug.hf.structure import IMPLEMENTATION
 from glowplug.hf.training_attention import attend_for_training, takes_training_path
@@ -33,6 +34,8 @@ def attend(
     """
     layer = getattr(module, "paged", None)
     step = glowplug_step
+    if isinstance(key, Latents) and step is not None:
+        return attend_to_latents(module, query, key, step, options), None
     if not isinstance(layer, PagedAttention) or step is None:
         raise ValueError("this attention runs only within a decoder that glowplug.hf has prepared")
     if takes_training_path(module, step, query, key, value):
