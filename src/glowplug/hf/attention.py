@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from glowplug.hf.latent import Latents, attend_to_latents
+from glowplug.hf.paged_modules import lookahead_for, owns_cache
 from glowplug.hf.step import Step
 from glowplug.hf.structure import IMPLEMENTATION
 from glowplug.hf.training_attention import attend_for_training, takes_training_path
@@ -41,7 +42,7 @@ def attend(
     if takes_training_path(module, step, query, key, value):
         dropout = options.pop("dropout", None) or 0.0
         check_options(layer, options)
-        return attend_for_training(layer, query, key, value, step, dropout), None
+        return attend_for_training(module, query, key, value, step, dropout), None
     check_options(layer, options)
 
     # The layer takes `[tokens, heads, head_dim]`, without padding.
@@ -55,10 +56,15 @@ def attend(
         q, k, v = q[token_indices], k[token_indices], v[token_indices]
 
     pages = step.pages_of(layer)
-    layer.write(k, v, pages.k, pages.v, step.slots_of(layer))
+    if owns_cache(module):
+        layer.write(k, v, pages.k, pages.v, step.slots_of(layer))
     # By position, so that a user's forward hook on the layer sees all of them.
     batch_layout = step.page_table_of(layer), step.seq_lens, step.cu_seqlens_q, step.max_query_len
-    out = layer(q, pages.k, pages.v, *batch_layout)
+    lookahead = lookahead_for(layer, step)
+    if lookahead is None:
+        out = layer(q, pages.k, pages.v, *batch_layout)
+    else:
+        out = layer(q, pages.k, pages.v, *batch_layout, lookahead=lookahead)
 
     if (k.requires_grad or v.requires_grad) and not q.requires_grad:
         # Autograd does not see the write to the cache, and would drop these gradients in silence.

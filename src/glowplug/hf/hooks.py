@@ -4,6 +4,8 @@ from itertools import chain
 
 from torch import nn
 
+from glowplug.hf.media_masks import is_image_hook
+
 # The Python modules whose hooks are no user's.
 _LIBRARY_HOOKS = (
     # transformers installs these when a call first asks for hidden states or the like. They stay
@@ -17,4 +19,7 @@ _LIBRARY_HOOKS = (
 def has_user_hook(module: nn.Module) -> bool:
     """Whether `module` itself has a forward hook or pre-hook, other than the libraries' own."""
     hooks = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
-    return any(getattr(hook, "__module__", None) not in _LIBRARY_HOOKS for hook in hooks)
+    return any(
+        getattr(hook, "__module__", None) not in _LIBRARY_HOOKS and not is_image_hook(hook)
+        for hook in hooks
+    )

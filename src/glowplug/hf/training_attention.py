@@ -4,11 +4,14 @@ Paged attention has no backward pass. Such a step needs no cached keys, so torch
 the new ones.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from glowplug.hf.paged_modules import lookahead_for, owns_cache
 from glowplug.hf.step import Step
 from glowplug.layers import PagedAttention
 from glowplug.layers.custom_ops import NO_BACKWARD
@@ -39,15 +42,16 @@ def is_recomputing() -> bool:
 
 
 def attend_for_training(
-    layer: PagedAttention, query: Tensor, key: Tensor, value: Tensor, step: Step, dropout: float
+    module: Any, query: Tensor, key: Tensor, value: Tensor, step: Step, dropout: float
 ) -> Tensor:
-    """Compute what `layer` would, but without rounding keys and values to the cache's dtype.
+    """Compute what `module.paged` would, but without rounding keys and values to the cache's dtype.
 
     query, key, value: `[batch, heads, positions, head_dim]`.
 
     Returns `[batch, positions, heads, head_dim]`, with zeros for padding.
     """
-    if not is_recomputing():
+    layer: PagedAttention = module.paged
+    if owns_cache(module) and not is_recomputing():
         _write_to_cache(layer, key, value, step)
     spec, result_dtype = layer.spec, value.dtype
     batch, _, positions, _ = query.shape
@@ -58,16 +62,18 @@ def attend_for_training(
     )
 
     has_one_sequence_per_row = step.token_indices is None and len(step.seq_lens) == batch
-    is_causal = has_one_sequence_per_row and (spec.window is None or positions <= spec.window)
+    is_within_window = spec.window is None or positions <= spec.window
+    lookahead = lookahead_for(layer, step)
+    is_causal = has_one_sequence_per_row and is_within_window and lookahead is None
     if spec.softcap is not None or spec.sinks:
-        mask = _visible_keys(step, batch, positions, spec.window)
+        mask = _visible_keys(step, batch, positions, spec.window, lookahead)
         out = _attend_in_steps(layer, query, key, value, mask, dropout)
     elif is_causal:
         out = F.scaled_dot_product_attention(
             query, key, value, dropout_p=dropout, is_causal=True, scale=spec.softmax_scale
         )
     else:
-        mask = _visible_keys(step, batch, positions, spec.window)
+        mask = _visible_keys(step, batch, positions, spec.window, lookahead)
         out = F.scaled_dot_product_attention(
             query, key, value, mask, dropout_p=dropout, scale=spec.softmax_scale
         )
@@ -98,13 +104,18 @@ def _token_numbers(step: Step, batch: int, positions: int) -> Tensor:
     return numbers.view(batch, positions)
 
 
-def _visible_keys(step: Step, batch: int, positions: int, window: int | None) -> Tensor:
+def _visible_keys(
+    step: Step, batch: int, positions: int, window: int | None, lookahead: Tensor | None = None
+) -> Tensor:
     """Return `[batch, 1, queries, keys]`, true where a query sees a key."""
     numbers = _token_numbers(step, batch, positions)
     # Padding counts as one more sequence, so that no row of the softmax is empty.
     sequence = torch.searchsorted(step.cu_seqlens_q, numbers, right=True)
     queries, keys = numbers[:, :, None], numbers[:, None, :]
-    visible = (sequence[:, :, None] == sequence[:, None, :]) & (keys <= queries)
+    last_keys = queries
+    if lookahead is not None:
+        last_keys = queries + lookahead[queries.clamp_min(0)]
+    visible = (sequence[:, :, None] == sequence[:, None, :]) & (keys <= last_keys)
     if window is not None:
         visible &= keys > queries - window
     return visible[:, None]

@@ -97,6 +97,22 @@ class FeatureRule:
         return int(config.size("head_dim", default=block.hidden_size // heads) * factor)
 
 
+@dataclass(frozen=True)
+class Gemma4FeatureRule(FeatureRule):
+    """Gemma 4's dense models. Its small ones and its MoE have parts that the kernels lack."""
+
+    def _changes(self, block: Block) -> dict[str, Any]:
+        config = block.config
+        if config.count("hidden_size_per_layer_input"):
+            raise ValueError("the fused kernels lack Gemma 4's inputs for each block")
+        if config.count("num_kv_shared_layers"):
+            raise ValueError("the fused kernels lack Gemma 4's blocks that share a KV cache")
+        if config.flag("enable_moe_block"):
+            raise ValueError("the fused kernels lack Gemma 4's experts beside a dense MLP")
+        has_v = any(layer.shape.name == "v_proj" for layer in block.layers)
+        return super()._changes(block) | {"k_is_v": not has_v}
+
+
 def _rope_parameters(config: ConfigValues) -> ConfigValues:
     """Older files call the table `rope_scaling`. Where both are set, transformers takes that."""
     for key in ("rope_scaling", "rope_parameters"):
@@ -106,7 +122,12 @@ def _rope_parameters(config: ConfigValues) -> ConfigValues:
 
 
 def _factors_by_layer_type(rope: ConfigValues) -> list[float]:
-    """Gemma 3 has a table of RoPE's parameters for each type of attention."""
+    """Gemma 3 and 4 have a table of RoPE's parameters for each type of attention."""
     key = "partial_rotary_factor"
-    tables = [table for table in rope.raw.values() if isinstance(table, Mapping)]
+    # Proportional RoPE rotates whole heads, whatever its factor. The other angles are 0.
+    tables = [
+        table
+        for table in rope.raw.values()
+        if isinstance(table, Mapping) and table.get("rope_type") != "proportional"
+    ]
     return [check_positive(key, table[key]) for table in tables if table.get(key) is not None]

@@ -1,6 +1,7 @@
 """A transformers decoder's loop over its blocks, with `DecoderBlock`s in their place."""
 
 import inspect
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from glowplug.hf.fused.families import Family
 from glowplug.hf.fused.survey import Survey
 from glowplug.hf.graph_scope import EXTRA_OUTPUTS
 from glowplug.hf.invariance import invariant_torch_ops
+from glowplug.hf.paged_modules import lookahead_for
 from glowplug.hf.report import BlockStates
 from glowplug.hf.step import Step
 from glowplug.jit.runtime import runtime_for
@@ -23,6 +25,9 @@ from glowplug.parallel.exchange import Exchange, exchange_of
 from glowplug.parallel.thresholds import can_ask_other_ranks, thresholds_of
 
 _INPUTS = ("input_ids", "inputs_embeds", "position_ids")
+_DEEPSTACK_INPUTS = ("visual_pos_masks", "deepstack_visual_embeds")
+# Multimodal RoPE has a position in time, one in height and one in width.
+_ROPE_AXES = 3
 
 
 class FusedDecoder:
@@ -90,7 +95,7 @@ class FusedDecoder:
         needs_gradient = torch.is_grad_enabled() and any(
             each.requires_grad for each in survey.parameters
         )
-        can_fuse = not needs_gradient and _are_ordinary(arguments, decoder.config)
+        can_fuse = not needs_gradient and _are_ordinary(arguments, decoder.config, self._family)
         blocks = survey.blocks_for_step() if can_fuse else []
         if self._exchange is not None and not _do_ranks_fuse_alike(self._exchange, blocks, step):
             return None
@@ -98,6 +103,9 @@ class FusedDecoder:
             return None
 
         hidden = self._run(decoder, survey, blocks, step, arguments)
+        if self._family.output is not None:
+            output_type = getattr(sys.modules[self._family.module_name], self._family.output)
+            return output_type(last_hidden_state=hidden)
         if self._family.experts is None:
             return BaseModelOutputWithPast(last_hidden_state=hidden)
         return MoeModelOutputWithPast(last_hidden_state=hidden)
@@ -119,14 +127,21 @@ class FusedDecoder:
             embeddings = embeddings * decoder.embedding_multiplier
 
         position_ids = arguments["position_ids"]
+        if self._family.multimodal_rope:
+            position_ids = _on_rope_axes(position_ids)
         tokens = _Tokens(embeddings, step.token_indices)
         angles = {
             layer_type: _Angles(decoder.rotary_emb, embeddings, position_ids, layer_type, tokens)
             for layer_type in dict.fromkeys(survey.layer_types)
         }
         stream = _Stream(embeddings, tokens, step)
-        for module, block, layer_type in zip(
-            decoder.layers, blocks, survey.layer_types, strict=True
+        block_options: dict[str, Any] = {self._cache_name: None}
+        if self._family.is_gemma4:
+            block_options["shared_kv_states"] = {}
+        deepstack = arguments.get("deepstack_visual_embeds")
+        num_deepstack = 0 if deepstack is None else len(deepstack)
+        for index, (module, block, layer_type) in enumerate(
+            zip(decoder.layers, blocks, survey.layer_types, strict=True)
         ):
             if isinstance(block, str) or stream.needs_gradient():
                 with invariant_torch_ops(decoder):
@@ -137,11 +152,16 @@ class FusedDecoder:
                         position_ids=position_ids,
                         use_cache=False,
                         glowplug_step=step,
-                        **{self._cache_name: None},
+                        **block_options,
                     )
                 stream.replace(output)
             else:
                 stream.run(block, angles[layer_type])
+            if deepstack is not None and index < num_deepstack:
+                is_visual = arguments.get("visual_pos_masks")
+                stream.replace(
+                    decoder._deepstack_process(stream.value(), is_visual, deepstack[index])
+                )
 
         with invariant_torch_ops(decoder):
             if survey.can_fuse_final_norm:
@@ -175,10 +195,11 @@ def _do_ranks_fuse_alike(
     return False
 
 
-def _are_ordinary(arguments: Mapping[str, Any], config: Any) -> bool:
+def _are_ordinary(arguments: Mapping[str, Any], config: Any, family: Family) -> bool:
     """Whether a call asks for the last hidden states of one kind of input, and nothing else."""
+    inputs = _INPUTS + _DEEPSTACK_INPUTS if family.has_deepstack else _INPUTS
     for name, value in arguments.items():
-        if name not in _INPUTS and _is_set(value):
+        if name not in inputs and _is_set(value):
             return False
     for name in EXTRA_OUTPUTS:
         if arguments.get(name) is None and _is_set(getattr(config, name, None)):
@@ -186,7 +207,18 @@ def _are_ordinary(arguments: Mapping[str, Any], config: Any) -> bool:
     has_ids = arguments.get("input_ids") is not None
     has_embeddings = arguments.get("inputs_embeds") is not None
     position_ids = arguments.get("position_ids")
-    return has_ids != has_embeddings and position_ids is not None and position_ids.ndim == 2
+    if has_ids == has_embeddings or position_ids is None:
+        return False
+    if family.multimodal_rope and position_ids.ndim == 3:
+        return len(position_ids) in (1, _ROPE_AXES, _ROPE_AXES + 1)
+    return position_ids.ndim == 2
+
+
+def _on_rope_axes(position_ids: Tensor) -> Tensor:
+    """Return `[3, batch, positions]`. A fourth axis comes first, and serves only for masks."""
+    if position_ids.ndim == 3:
+        position_ids = position_ids[-_ROPE_AXES:]
+    return position_ids.expand(_ROPE_AXES, -1, -1)
 
 
 def _is_set(option: Any) -> bool:
@@ -264,8 +296,8 @@ class _Stream:
     def __init__(self, embeddings: Tensor, tokens: _Tokens, step: Step) -> None:
         self._tokens = tokens
         self._step = step
-        # Layers with equal windows have the same pages.
-        self._batches: dict[int | None, Batch] = {}
+        # By all that a layer's batch depends on: its window, and whether it is bidirectional.
+        self._batches: dict[tuple[int | None, bool], Batch] = {}
         self._state: Tensor | tuple[DecoderBlock, Residual] = embeddings
 
     def needs_gradient(self) -> bool:
@@ -287,15 +319,16 @@ class _Stream:
         self._state = block, block.forward(residual, pages.k, pages.v, batch, rotation)
 
     def _batch_of(self, layer: PagedAttention) -> Batch:
-        step, window = self._step, layer.spec.window
-        batch = self._batches.get(window)
+        step, key = self._step, (layer.spec.window, layer.spec.bidirectional)
+        batch = self._batches.get(key)
         if batch is None:
-            batch = self._batches[window] = Batch(
+            batch = self._batches[key] = Batch(
                 slots=step.slots_of(layer),
                 page_table=step.page_table_of(layer),
                 seq_lens=step.seq_lens,
                 cu_seqlens_q=step.cu_seqlens_q,
                 max_query_len=step.max_query_len,
+                lookahead=lookahead_for(layer, step),
             )
         return batch
 

@@ -33,7 +33,11 @@ class Family:
         norm: What its norm class computes, as in `BlockFeatures`.
         rope: What its `apply_rotary_pos_emb` computes, as in `BlockFeatures`.
         rope_by_layer_type: Its rotary module has other angles for each of `config.layer_types`.
+        multimodal_rope: Its rotary module takes positions in time, height and width.
+        has_deepstack: Its decoder adds features of the images to the results of its first blocks.
         qk_norm: Its attention has a `q_norm` and a `k_norm`, which work on each head.
+        is_gemma4: Its attention has a `v_norm`, may have no `v_proj`, and takes `shared_kv_states`.
+            Its blocks end by multiplying with their `layer_scalar`.
         has_multipliers: Its decoder has an `embedding_multiplier`, and its blocks have a
             `residual_multiplier`.
         qkv: The names of the layers of its attention that give q, k and v.
@@ -44,6 +48,8 @@ class Family:
         mlp_norm: The name of the norm before the MLP.
         post_norms: The names of the norms after attention and after the MLP, if it has them.
         dropouts: The names of a block's `nn.Dropout` modules.
+        other_names: The end and the whole name of each class whose name lacks `prefix`.
+        output: The name of the class of its decoder's output, if that is one of its own.
     """
 
     folder: str
@@ -52,7 +58,10 @@ class Family:
     norm: str = "rms"
     rope: str = "half"
     rope_by_layer_type: bool = False
+    multimodal_rope: bool = False
+    has_deepstack: bool = False
     qk_norm: bool = False
+    is_gemma4: bool = False
     has_multipliers: bool = False
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     mlp: str = "mlp"
@@ -62,6 +71,8 @@ class Family:
     mlp_norm: str = "post_attention_layernorm"
     post_norms: tuple[str, str] | None = None
     dropouts: tuple[str, ...] = ()
+    other_names: tuple[tuple[str, str], ...] = ()
+    output: str | None = None
 
     @property
     def module_name(self) -> str:
@@ -69,7 +80,8 @@ class Family:
 
     def class_path(self, suffix: str) -> str:
         """Return the full name of one of its classes, to compare with `class_path_of`."""
-        return f"{self.module_name}.{self.prefix}{suffix}"
+        name = dict(self.other_names).get(suffix, f"{self.prefix}{suffix}")
+        return f"{self.module_name}.{name}"
 
 
 _GEMMA2 = Family(
@@ -82,6 +94,16 @@ _GEMMA2 = Family(
 _GLM = Family(
     "glm", "Glm", rope="interleaved", gate_up=("gate_up_proj",), activation="activation_fn"
 )
+_QWEN2_VL = Family(
+    "qwen2_vl",
+    "Qwen2VL",
+    decoder_suffix="TextModel",
+    multimodal_rope=True,
+    other_names=(("MLP", "Qwen2MLP"),),
+)
+_QWEN3_VL = Family(
+    "qwen3_vl", "Qwen3VLText", multimodal_rope=True, has_deepstack=True, qk_norm=True
+)
 
 FAMILIES = (
     Family("llama", "Llama"),
@@ -91,6 +113,15 @@ FAMILIES = (
     Family("qwen2", "Qwen2"),
     Family("qwen3", "Qwen3", qk_norm=True),
     Family("qwen3_moe", "Qwen3Moe", qk_norm=True, experts=Experts("SparseMoeBlock", "gate")),
+    _QWEN2_VL,
+    replace(_QWEN2_VL, folder="qwen2_5_vl", prefix="Qwen2_5_VL"),
+    _QWEN3_VL,
+    replace(
+        _QWEN3_VL,
+        folder="qwen3_vl_moe",
+        prefix="Qwen3VLMoeText",
+        experts=Experts("SparseMoeBlock", "gate"),
+    ),
     Family("smollm3", "SmolLM3"),
     Family("gemma", "Gemma", norm="rms_plus_one"),
     _GEMMA2,
@@ -101,6 +132,17 @@ FAMILIES = (
         decoder_suffix="TextModel",
         qk_norm=True,
         rope_by_layer_type=True,
+    ),
+    replace(
+        _GEMMA2,
+        folder="gemma4",
+        prefix="Gemma4Text",
+        norm="rms_float32",
+        qk_norm=True,
+        is_gemma4=True,
+        rope_by_layer_type=True,
+        other_names=(("RMSNorm", "Gemma4RMSNorm"),),
+        output="Gemma4TextModelOutputWithPast",
     ),
     Family(
         "phi3",

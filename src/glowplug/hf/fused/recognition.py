@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from glowplug.decoder import BlockFeatures, DecoderBlock
 from glowplug.hf.adapters import without_adapters
@@ -22,6 +22,10 @@ READ_ATTRIBUTES = (
     "sliding_window",
     "top_k",
     "norm_topk_prob",
+    "with_scale",
+    "is_kv_shared_layer",
+    "enable_moe_block",
+    "hidden_size_per_layer_input",
 )
 
 
@@ -37,17 +41,35 @@ def recognize_block(block: nn.Module, family: Family, features: BlockFeatures) -
     return _BlockReader(block, family, features).read()
 
 
-def check_norm(name: str, norm: Any, family: Family, features: BlockFeatures) -> None:
+def check_norm(
+    name: str, norm: Any, family: Family, features: BlockFeatures, *, has_weight: bool = True
+) -> None:
     """Raise `NotFusable` unless `norm` is the RMS norm that `features` describe."""
     check_class(name, norm, family.class_path("RMSNorm"))
     _check_equal(f"the kind of {name}", family.norm, features.norm)
-    eps = norm.eps if family.norm == "rms_plus_one" else norm.variance_epsilon
+    if bool(getattr(norm, "with_scale", True)) != has_weight:
+        raise NotFusable(f"{name} must have {'a' if has_weight else 'no'} weight")
+    # Gemma 4's norms have either name, depending on transformers' release.
+    is_named_eps = family.norm == "rms_plus_one" or not hasattr(norm, "variance_epsilon")
+    eps = getattr(norm, "eps" if is_named_eps else "variance_epsilon", None)
     _check_equal(f"the epsilon of {name}", eps, features.norm_eps)
 
 
 def _check_equal(what: str, found: Any, expected: Any) -> None:
     if not isinstance(found, str | int | float) or found != expected:
         raise NotFusable(f"{what} is {found!r}, but the config gives {expected!r}")
+
+
+class _LayerScalar(nn.Module):
+    """Shows the `layer_scalar` of a block of Gemma 4 as a `weight`, also once it has been moved."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self._block_buffers = block._buffers
+
+    @property
+    def weight(self) -> Tensor | None:
+        return self._block_buffers.get("layer_scalar")
 
 
 class _BlockReader:
@@ -66,7 +88,12 @@ class _BlockReader:
         for name in family.dropouts:
             self._part(name, class_path_of(nn.Dropout))
 
+        for name in ("v_norm", "scales_stream"):
+            _check_equal(name, family.is_gemma4, getattr(features, name))
+
         parts = self._norms() | self._attention() | self._feed_forward()
+        if family.is_gemma4:
+            parts |= self._gemma4_parts()
         try:
             return DecoderBlock(features, **parts)
         except (TypeError, ValueError) as error:
@@ -99,6 +126,16 @@ class _BlockReader:
             paths["attention_post_norm"], paths["mlp_post_norm"] = family.post_norms
         return {role: self._norm(path) for role, path in paths.items()}
 
+    def _gemma4_parts(self) -> dict[str, Any]:
+        block = self._block
+        if block.enable_moe_block or block.hidden_size_per_layer_input:
+            raise NotFusable("the block has experts beside its MLP, or inputs of its own")
+        if block.self_attn.is_kv_shared_layer:
+            raise NotFusable("the block reads the KV cache of an earlier one")
+        path = "self_attn.v_norm"
+        check_norm(path, self._find(path), self._family, self._features, has_weight=False)
+        return {"stream_scale": _LayerScalar(block)}
+
     def _attention(self) -> dict[str, Any]:
         family, features = self._family, self._features
         module = self._part("self_attn", family.class_path("Attention"))
@@ -115,8 +152,12 @@ class _BlockReader:
         _check_equal("the kind of RoPE", rope, features.rope)
         _check_equal("qk_norm", family.qk_norm, features.qk_norm)
 
+        k_is_v = family.is_gemma4 and getattr(module, "v_proj", None) is None
+        _check_equal("k_is_v", k_is_v, features.k_is_v)
+        projections = family.qkv[:2] if k_is_v else family.qkv
+
         parts = {
-            "qkv": [self._linear(f"self_attn.{name}") for name in family.qkv],
+            "qkv": [self._linear(f"self_attn.{name}") for name in projections],
             "attention": layer,
             "output": self._linear("self_attn.o_proj"),
         }
