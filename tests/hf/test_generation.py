@@ -221,4 +221,4 @@ def test_the_first_call_makes_the_pool_under_the_lock(monkeypatch):
 
     monkeypatch.setattr(pages.PagePool, "__init__", record)
     model(**padded(3))
-    assert was_locked == [True]
+    assert was_locked == [True, True]

@@ -18,16 +18,19 @@ _UNLIMITED = -1
 class PagedLayer(CacheLayerMixin):
     """Applies transformers' cache operations to a batch's page tables.
 
-    All attention layers use the same page tables, so a cache has only one of these.
+    One `Sequences` serves all of a model's layers, so a cache has only one of these.
     """
 
     is_sliding = False
-    is_croppable = True
     supports_early_init = False
 
     def __init__(self) -> None:
         super().__init__()
         self.sequences = Sequences()
+
+    @property
+    def is_croppable(self) -> bool:  # type: ignore[override]
+        return self.sequences.states is None or self.sequences.draft_start is not None
 
     def lazy_initialization(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("this cache holds pages, which only a model on Glowplug can use")
@@ -83,6 +86,9 @@ class PagedCache(Cache):
     the cache is reset or freed. A deep copy shares the pages until one of the two writes to them,
     so a common prefix is stored once. Once the model has been reloaded or has slept, a step on a
     filled cache raises `ValueError`, until the cache is reset.
+
+    It keeps all pages of sliding-window layers, so `crop` can go back to any length. With
+    recurrent layers, `crop` raises `ValueError`.
     """
 
     def __init__(self) -> None:

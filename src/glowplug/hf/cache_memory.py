@@ -49,9 +49,9 @@ class CacheMemory:
         paged = [spec for spec in specs if is_paged(spec)]
         self.page_size: int = paged[0].page_size
         limit = None if cache_tokens is None else ceil_div(cache_tokens, self.page_size)
-        windows = {_window_of(spec) for spec in paged}
+        windows = {spec.window for spec in paged}
         self.pools = [
-            PagePool([spec for spec in paged if _window_of(spec) == window], device, limit, ranks)
+            PagePool([spec for spec in paged if spec.window == window], device, limit, ranks)
             for window in sorted(windows, key=lambda window: window or float("inf"), reverse=True)
         ]
         recurrent = [spec for spec in specs if is_recurrent(spec)]
@@ -70,9 +70,9 @@ class CacheMemory:
                 vars(layer)["states"] = next(states)
 
     def pages_by_layer(self, layers: Sequence[Layer[Any]]) -> dict[Layer[Any], LayerPages]:
-        parts = {_window_of(pool.specs[0]): iter(pool.layers) for pool in self.pools}
+        parts = {pool.window: iter(pool.layers) for pool in self.pools}
         paged = [layer for layer in layers if is_paged(layer.spec)]
-        return {layer: next(parts[_window_of(layer.spec)]) for layer in paged}
+        return {layer: next(parts[layer.spec.window]) for layer in paged}
 
     def storage_ids(self) -> list[object]:
         """CUDA graphs that were captured under other ids are stale."""
@@ -97,7 +97,3 @@ class CacheMemory:
         self.is_closed = True
         for pool in self.all_pools:
             pool.close()
-
-
-def _window_of(spec: Any) -> int | None:
-    return None

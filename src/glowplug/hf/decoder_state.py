@@ -413,6 +413,9 @@ class DecoderState:
         """
         if not self._capture_sizes or num_rows > self._capture_sizes[-1]:
             return False
+        if sequences.draft_start is not None:
+            # A graph would put the token into the recurrent states.
+            return False
         may_be_full = sequences.num_positions >= self._max_seq_len
         if may_be_full and sequences.lengths.max(initial=0) >= self._max_seq_len:
             return False

@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glowplug.hf.cache_memory import CacheMemory
+from glowplug.hf.drafts import DraftTokens
 from glowplug.hf.page_table import Counts, Growth, PageTable, ranges
 from glowplug.hf.rollback import note_first_tokens
 from glowplug.hf.state_table import StateTable
+from glowplug.hf.transfers import upload
 
 _ADVICE = "call its reset(), or use a new one"
 
@@ -30,6 +32,8 @@ class Sequences:
         lengths: The number of tokens in each row.
         num_positions: The length of every row, padding included.
         generated_from: While `generate` runs, the position at which its own tokens start.
+        draft_start: While speculation runs on a single row with recurrent states, the position from
+            which it may crop tokens.
         is_private: Only `generate` holds the batch, and cuts it back no further than to the start
             of its last step. Pages that have left a window are then freed.
         weights_version: That of the weights which have computed the keys.
@@ -37,6 +41,7 @@ class Sequences:
 
     memory: CacheMemory | None = None
     generated_from: int | None = None
+    draft_start: int | None = None
     is_private = False
     weights_version = 0
     # Whether a row has ever been copied. Unlike reference counts, it is the same on all ranks.
@@ -174,10 +179,32 @@ class Sequences:
             if len(growth.replaced) > 0:
                 growth.table.pool.release(growth.replaced)
 
+    def hold_back_drafts(self, num_new: int) -> DraftTokens | None:
+        """Call this after `extend` has added `num_new` tokens. The result is for the `Step`."""
+        if self.states is None or self.draft_start is None:
+            return None
+        at_most = self.num_positions - self.draft_start
+        drafts = DraftTokens(self.states.drafts, num_new, at_most, self.states.pool.device)
+        self.states = self.states.with_drafts(drafts)
+        return drafts
+
+    def end_speculation(self, *, has_failed: bool = False) -> None:
+        """Bring the recurrent states up to the last token, or after a failure give them up."""
+        self.draft_start = None
+        if self.states is None or (drafts := self.states.drafts) is None:
+            return
+        was_spoiled, self._is_spoiled = self._is_spoiled, True
+        self.states = self.states.with_drafts(None)
+        if not has_failed and not was_spoiled:
+            self._own_states()
+            drafts.accept(upload(self.states.slots.astype(np.int32), self.states.pool.device))
+            self._is_spoiled = False
+
     def select(self, rows: Sequence[int]) -> None:
         """Keep only `rows`, in that order. A row may be named more than once."""
         if self.memory is None:
             return
+        self.end_speculation()
         chosen = np.array(rows, np.int64)
         has_repeats = len(set(chosen.tolist())) < len(chosen)
         self._was_copied |= has_repeats
@@ -194,19 +221,32 @@ class Sequences:
 
     def truncate(self, num_positions: int) -> None:
         """Keep only the first `num_positions` of every row, or raise and change nothing."""
-        if self.memory is None or num_positions >= self.num_positions:
+        if self.memory is None:
             return
-        if num_positions > 0 and self.states is not None:
+        if num_positions == 0:
+            self.clear()
+        elif num_positions < self.num_positions:
+            if not self._has_pages_for(num_positions):
+                raise ValueError(
+                    f"the cache cannot be cropped to {num_positions} positions, since generate has "
+                    "freed the pages behind its sliding window; pass generate a cache, to keep them"
+                )
+            self._drop_drafts(int((self.lengths - self._lengths_at(num_positions)).max(initial=0)))
+            self._shorten(num_positions)
+        if self.draft_start is not None:
+            # Speculation crops once in each round, and what it leaves is final.
+            self.draft_start = self.num_positions
+
+    def _drop_drafts(self, count: int) -> None:
+        if self.states is None:
+            return
+        drafts = self.states.drafts
+        if drafts is None or count > drafts.count:
             raise ValueError(
                 "the cache of a model with recurrent layers cannot be cropped, since their states "
                 "hold only the last position; deep-copy the cache where you may want to go back"
             )
-        if num_positions > 0 and not self._has_pages_for(num_positions):
-            raise ValueError(
-                f"the cache cannot be cropped to {num_positions} positions, since generate has "
-                "freed the pages behind its sliding window; pass generate a cache, to keep them"
-            )
-        self.take_back(num_positions)
+        self.states = self.states.with_drafts(drafts.without_last(count))
 
     def take_back(self, num_positions: int, *, has_run: bool = True) -> None:
         """Undo the steps since the batch had `num_positions`. This never raises.
@@ -250,7 +290,7 @@ class Sequences:
     def save_states(self) -> None:
         """Keep the present recurrent states for `take_back`, until `drop_saved_states`."""
         if self.states is not None and self.num_positions > 0 and not self._is_spoiled:
-            self._replace_states(self.states.saved(self.num_positions))
+            self._replace_states(self.states.with_saved(self.num_positions))
 
     def drop_saved_states(self) -> None:
         if self.states is not None and self.states.saved_at is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from glowplug.hf.drafts import DraftTokens
 from glowplug.hf.pages import StatePool
 
 Slots = NDArray[np.int64]
@@ -21,14 +22,16 @@ class StateTable:
     Attributes:
         slots: Empty until the batch's first step.
         may_be_shared: Whether a slot may have other holders. It is the same on all ranks.
-        saved_slots: The states that a failed call goes back to, or none.
-        saved_at: The number of positions that those states have seen.
+        drafts: The last tokens, if speculation keeps them out of the states.
+        saved: The table that a failed call goes back to.
+        saved_at: The number of positions that the batch had then.
     """
 
     pool: StatePool
     slots: Slots
     may_be_shared: bool = False
-    saved_slots: Slots | None = None
+    drafts: DraftTokens | None = None
+    saved: "StateTable | None" = None
     saved_at: int | None = None
 
     @classmethod
@@ -37,9 +40,7 @@ class StateTable:
 
     def held_slots(self) -> Slots:
         """Return each slot once for each reference that the table has to it."""
-        if self.saved_slots is None:
-            return self.slots
-        return np.concatenate([self.slots, self.saved_slots])
+        return self.slots if self.saved is None else np.concatenate([self.slots, self.saved.slots])
 
     def writable(self, num_rows: int) -> tuple["StateTable", Slots]:
         """Give each row a slot of its own, or raise and take none.
@@ -74,18 +75,22 @@ class StateTable:
             self,
             slots=self.slots[rows],
             may_be_shared=self.may_be_shared or has_repeats,
-            saved_slots=None if self.saved_slots is None else self.saved_slots[rows],
+            saved=None if self.saved is None else self.saved.selected(rows, has_repeats),
         )
 
-    def saved(self, num_positions: int) -> "StateTable":
-        return replace(self, may_be_shared=True, saved_slots=self.slots, saved_at=num_positions)
+    def with_saved(self, num_positions: int) -> "StateTable":
+        present = self.without_saved().shared()
+        return replace(present, saved=present, saved_at=num_positions)
 
     def restored(self) -> "StateTable":
-        assert self.saved_slots is not None
-        return replace(self, slots=self.saved_slots, may_be_shared=True)
+        assert self.saved is not None
+        return replace(self.saved, saved=self.saved, saved_at=self.saved_at)
 
     def without_saved(self) -> "StateTable":
-        return replace(self, saved_slots=None, saved_at=None)
+        return replace(self, saved=None, saved_at=None)
 
     def shared(self) -> "StateTable":
         return replace(self, may_be_shared=True)
+
+    def with_drafts(self, drafts: DraftTokens | None) -> "StateTable":
+        return replace(self, drafts=drafts)

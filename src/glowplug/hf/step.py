@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from glowplug.hf.cache_memory import CacheMemory
+from glowplug.hf.drafts import DraftTokens
 from glowplug.hf.page_table import Counts, PageTable
 from glowplug.hf.pages import LayerPages
 from glowplug.hf.sequences import Sequences
@@ -35,6 +36,7 @@ class Step:
         state_slots: int32 `[sequences]`: where each has its recurrent states, which the step
             updates in place. They are zeros for a new sequence. None without recurrent layers.
         query_lens: The number of new tokens of each sequence, on the host. None in a graph.
+        drafts: If set, recurrent layers are called through it, and not directly.
         lookahead: int32 `[tokens]`: how many later tokens each one sees, as within an image. None
             if attention is causal.
     """
@@ -51,6 +53,7 @@ class Step:
     window_page_tables: Mapping[int | None, Tensor] = field(default_factory=dict)
     state_slots: Tensor | None = None
     query_lens: tuple[int, ...] | None = None
+    drafts: DraftTokens | None = None
     lookahead: Tensor | None = None
 
     def pages_of(self, layer: Any) -> LayerPages:
@@ -179,6 +182,7 @@ class EagerSteps:
             holds_whole_sequences=len(slots[0]) == int(sequences.lengths.sum()),
             state_slots=state_slots[0] if state_slots else None,
             query_lens=tuple(query_lens.tolist()),
+            drafts=sequences.hold_back_drafts(len(slots[0])),
         )
         self._last_step = weakref.ref(step)
         return step

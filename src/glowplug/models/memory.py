@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from glowplug._util.integers import ceil_div, round_up
+from glowplug._util.integers import ceil_div
 from glowplug.backends.units import LoadBinaries
 from glowplug.decoder.planning import select_block
 from glowplug.errors import NoBackendError
@@ -21,7 +21,7 @@ from glowplug.formats.quantizer import empty_weight
 from glowplug.jit.runtime import Runtime
 from glowplug.models.roles import HEAD
 from glowplug.models.specs import ModelSpecs
-from glowplug.ops import OPS, AttentionSpec, GemmSpec, MoeSpec, Spec
+from glowplug.ops import OPS, GemmSpec, MoeSpec, Spec
 from glowplug.ops.limits import Limits
 from glowplug.ops.spec import WeightedSpec
 from glowplug.selection import BackendChoice, select_on
@@ -37,7 +37,8 @@ class StepBytes:
     Attributes:
         weights: The norms, and all layers but the head. Of experts, only a token's `top_k` count,
             or with expert parallelism this rank's average share of those.
-        kv_cache: The keys and values of the context, or of a layer's window if that is shorter.
+        kv_cache: The cached tokens of the context, or of a layer's window if that is shorter, and
+            the states of recurrent layers.
     """
 
     weights: int
@@ -57,9 +58,13 @@ class Memory:
         weights: The norms, and all layers but the head.
         embedding: It has the head's shape. 0 if the head, counted there, shares its weight.
         scratch: A bound on the temporary memory of one call within the limits.
-        kv_per_token: The keys and values of one token, in all blocks.
-        kv_per_sequence: The pages of one sequence of `max_seq_len` tokens.
-        kv_at_limits: The pages of `max_seqs` such sequences.
+        kv_per_token: The keys and values of one token, or its latents, in all blocks.
+        state_per_sequence: The states of recurrent layers, which do not grow with a sequence.
+        kv_per_sequence: The pages and states of one sequence of `max_seq_len` tokens.
+        kv_at_limits: Those of `max_seqs` such sequences.
+        kv_per_sequence_sliding: `kv_per_sequence`, if the pages behind sliding windows are freed.
+        kv_at_limits_sliding: `kv_at_limits` likewise, with the pages that windowed layers need
+            for a prefill of `max_tokens`.
     """
 
     weights: int
@@ -67,8 +72,11 @@ class Memory:
     embedding: int
     scratch: int
     kv_per_token: int
+    state_per_sequence: int
     kv_per_sequence: int
     kv_at_limits: int
+    kv_per_sequence_sliding: int
+    kv_at_limits_sliding: int
 
     @property
     def without_kv(self) -> int:
@@ -86,8 +94,7 @@ def step_bytes(model: ModelSpecs, context: int) -> StepBytes:
             weights += min(size, size * spec.top_k // (spec.global_experts or spec.num_experts))
         else:
             weights += size
-        if isinstance(spec, AttentionSpec):
-            kv_cache += count * _kv_bytes(spec) * min(context, spec.window or context)
+        kv_cache += count * _cache_bytes_read(spec, context)
     return StepBytes(weights, head, kv_cache)
 
 
@@ -96,7 +103,6 @@ def memory_needed(
 ) -> Memory:
     """Count the memory for calls within `limits`. Only the scratch depends on the back ends."""
     weights, head, embedding = model.norm_bytes, 0, 0
-    kv_per_token, kv_per_sequence = 0, 0
     for spec, count, is_head in _layers(model):
         if is_head and isinstance(spec, GemmSpec):
             head += count * _weight_bytes(spec)
@@ -105,24 +111,45 @@ def memory_needed(
                 embedding += spec.n * spec.k * spec.dtype.itemsize
         else:
             weights += count * _weight_bytes(spec)
-        if isinstance(spec, AttentionSpec):
-            per_token = count * _kv_bytes(spec)
-            kv_per_token += per_token
-            kv_per_sequence += per_token * round_up(limits.max_seq_len, spec.page_size)
     return Memory(
         weights=weights,
         head=head,
         embedding=embedding,
         scratch=_scratch_bytes(model, limits, runtime, backend),
-        kv_per_token=kv_per_token,
-        kv_per_sequence=kv_per_sequence,
-        kv_at_limits=limits.max_seqs * kv_per_sequence,
+        **_cache_memory(model, limits),
     )
+
+
+def _cache_memory(model: ModelSpecs, limits: Limits) -> dict[str, int]:
+    """Return the fields of `Memory` that describe the cache."""
+    per_token, states, pages, sliding_pages, sliding_at_limits = 0, 0, 0, 0, 0
+    for group in (*model.layers, *model.ignored):
+        spec: Any = group.spec
+        if is_recurrent(spec):
+            states += group.count * tensor_bytes(cache_tensors(spec, 1))
+        elif is_paged(spec):
+            page_bytes = group.count * tensor_bytes(cache_tensors(spec, 1))
+            num_pages = num_held = ceil_div(limits.max_seq_len, spec.page_size)
+            if spec.window is not None:
+                num_held = min(num_pages, pages_in_window(spec.window, spec.page_size))
+            with_prefill = limits.max_seqs * num_held + ceil_div(limits.tokens, spec.page_size)
+            per_token += page_bytes // spec.page_size
+            pages += page_bytes * num_pages
+            sliding_pages += page_bytes * num_held
+            sliding_at_limits += page_bytes * min(limits.max_seqs * num_pages, with_prefill)
+    return {
+        "kv_per_token": per_token,
+        "state_per_sequence": states,
+        "kv_per_sequence": pages + states,
+        "kv_at_limits": limits.max_seqs * (pages + states),
+        "kv_per_sequence_sliding": sliding_pages + states,
+        "kv_at_limits_sliding": sliding_at_limits + limits.max_seqs * states,
+    }
 
 
 def is_paged(spec: Spec) -> bool:
     """Whether a layer keeps something of each token, in pages."""
-    return isinstance(spec, AttentionSpec) or hasattr(spec, "cache_shapes")
+    return hasattr(spec, "cache_shapes")
 
 
 def is_recurrent(spec: Spec) -> bool:
@@ -134,8 +161,6 @@ def cache_tensors(spec: Any, count: int) -> list[TensorType]:
     """Return the tensors that hold `count` pages of a paged layer, or states of a recurrent one."""
     if is_recurrent(spec):
         return list(spec.state_tensors(count))
-    if not hasattr(spec, "cache_shapes"):
-        return 2 * [((count, spec.page_size, spec.num_kv_heads, spec.head_dim), spec.kv_dtype)]
     return [(shape, spec.kv_dtype) for shape in spec.cache_shapes(count)]
 
 
@@ -179,9 +204,14 @@ def _weight_bytes(spec: Spec) -> int:
     return total
 
 
-def _kv_bytes(spec: AttentionSpec) -> int:
-    """Return the size of one token's key and value in one layer."""
-    return 2 * spec.num_kv_heads * spec.head_dim * (spec.kv_dtype or spec.dtype).itemsize
+def _cache_bytes_read(spec: Any, context: int) -> int:
+    """Return what one layer reads of a sequence's cache in a decode step."""
+    if is_recurrent(spec):
+        return tensor_bytes(cache_tensors(spec, 1))
+    if not is_paged(spec):
+        return 0
+    token_bytes: int = tensor_bytes(cache_tensors(spec, 1)) // spec.page_size
+    return token_bytes * min(context, spec.window or context)
 
 
 def _scratch_bytes(

@@ -19,9 +19,13 @@ _NO_GRAPHS_WARNING = (
 )
 
 
-def fill_in(config: Any, model_config: Any, paged_decoder: PagedDecoder, hints: Any) -> None:
-    """Check a `ContinuousBatchingConfig`, and choose what it leaves open."""
-    state, pool = paged_decoder.state, paged_decoder.memory
+def fill_in(config: Any, stand_in: Any, paged_decoder: PagedDecoder, hints: Any) -> None:
+    """Check a `ContinuousBatchingConfig`, and choose what it leaves open.
+
+    stand_in: The `BatchedModel` that the manager will run.
+    """
+    model_config = stand_in.config
+    state, pool = paged_decoder.state, paged_decoder.pool
     block_size = getattr(config, _BLOCK_SIZE)
     if block_size == getattr(ContinuousBatchingConfig, _BLOCK_SIZE):
         block_size = round_up(block_size, pool.page_size)
@@ -41,11 +45,11 @@ def fill_in(config: Any, model_config: Any, paged_decoder: PagedDecoder, hints: 
         if state.cache_tokens is not None:
             config.num_blocks = ceil_div(state.cache_tokens, block_size)
         else:
-            block_bytes = sum(each.page_bytes for each in pool.pools) * block_size // pool.page_size
+            block_bytes = stand_in.storage.token_bytes * block_size
             config.num_blocks = sizes.cache_blocks(workload, block_size, block_bytes, pool.device)
     if config.max_blocks_per_request is None:
         # Plain PyTorch would gather every page that the table has room for.
-        is_plain = state.attention_layers()[0].selection.plan.is_fallback
+        is_plain = any(layer.selection.plan.is_fallback for layer in state.attention_layers())
         table_width = sizes.blocks_per_request(workload, block_size)
         config.max_blocks_per_request = 0 if is_plain else table_width
 

@@ -22,15 +22,14 @@ import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, PreTrainedConfig
 
-from glowplug._util.checks import MAX_COUNT
 from glowplug.hf.batching import configs
 from glowplug.hf.batching.model_watch import ModelWatch
 from glowplug.hf.batching.page_tables import Paging, step_from_block_table, step_from_slots
+from glowplug.hf.batching.storage import StoragePlan
 from glowplug.hf.batching.versions import refusal
 from glowplug.hf.decoder import PagedDecoder
 from glowplug.hf.pages import LayerPages
 from glowplug.hf.step import Step
-from glowplug.layers import PagedAttention
 
 # With "flash" in the name, transformers builds no masks and captures CUDA graphs. With "paged|",
 # it does not try to switch to another attention. A 2 or a 3 would be taken for FlashAttention's.
@@ -46,7 +45,7 @@ _KNOWN_ARGUMENTS = {
     *("attention_mask", "is_causal"),
 }
 
-Pages = Mapping[PagedAttention, LayerPages]
+Pages = Mapping[Any, LayerPages]
 
 
 class BatchedModel:
@@ -57,6 +56,7 @@ class BatchedModel:
             transformers would keep a ring, which no page table can describe. Our attention applies
             the window itself.
         dtype: That of the KV cache, with bytes for FP8.
+        storage: Where the layers' pages are in that cache.
         watch: Tells whether the manager still fits the model.
     """
 
@@ -69,19 +69,17 @@ class BatchedModel:
         self._pages_by_cache: weakref.WeakKeyDictionary[Any, Pages] = weakref.WeakKeyDictionary()
         self.watch = ModelWatch(model)
         spec = self._spec = self._layers[0].spec
-        shapes = {(each.spec.num_kv_heads, each.spec.head_dim) for each in self._layers}
-        if len(shapes) > 1 or len({each.spec.kv_dtype for each in self._layers}) > 1:
-            raise ValueError("continuous batching needs the same KV heads and dtype in all layers")
+        storage = self.storage = StoragePlan([layer.spec for layer in self._layers])
         self.dtype = torch.uint8 if spec.fp8_cache else spec.kv_dtype
 
         text_config = model.config.get_text_config()
         self.config: Any = PreTrainedConfig()
         vars(self.config).update(
-            num_hidden_layers=len(self._layers),
-            layer_types=[_FULL_ATTENTION] * len(self._layers),
+            num_hidden_layers=storage.num_layers,
+            layer_types=[_FULL_ATTENTION] * storage.num_layers,
             num_attention_heads=spec.num_heads,
-            num_key_value_heads=spec.num_kv_heads,
-            head_dim=spec.head_dim,
+            num_key_value_heads=storage.num_kv_heads,
+            head_dim=storage.head_dim,
             hidden_size=text_config.hidden_size,
             vocab_size=text_config.vocab_size,
             max_position_embeddings=getattr(text_config, "max_position_embeddings", None),
@@ -133,24 +131,20 @@ class BatchedModel:
 
     def _show_shapes(self, dummy_cache: Any, num_tokens: int) -> None:
         """Tell transformers what each layer stores, which it would run the model to find out."""
-        shape = 1, self._spec.num_kv_heads, num_tokens, self._spec.head_dim
+        shape = 1, self.storage.num_kv_heads, num_tokens, self.storage.head_dim
         states = torch.empty(shape, dtype=self.dtype, device=self.device)
-        for index in range(len(self._layers)):
+        for index in range(self.storage.num_layers):
             dummy_cache.update(states, states, index, {})
 
     def _view_as_pages(self, cache: Any) -> Pages:
-        spec: Any = self._spec
-        page_shape = spec.page_size, spec.num_kv_heads, spec.head_dim
-        pages_by_layer = {}
-        for index, layer in enumerate(self._layers):
+        storage, planes = self.storage, []
+        for index in range(storage.num_layers):
             k, v = _take_storage(cache, index)
-            if k.dtype != self.dtype or k.shape[-2:] != page_shape[1:] or v.shape != k.shape:
+            has_shape = k.shape[-2:] == (storage.num_kv_heads, storage.head_dim)
+            if k.dtype != self.dtype or not has_shape or v.shape != k.shape:
                 raise refusal(f"stores a layer's keys as {list(k.shape)} in {k.dtype}")
-            pages = pages_by_layer[layer] = LayerPages()
-            pages.hold([each.view(spec.kv_dtype).view(-1, *page_shape) for each in (k, v)])
-            if len(pages.k) * spec.page_size > MAX_COUNT:
-                raise ValueError("the KV cache has more than 2**31 slots; lower num_blocks")
-        return pages_by_layer
+            planes += [k, v]
+        return dict(zip(self._layers, storage.view_as_pages(planes), strict=True))
 
 
 def _take_storage(cache: Any, layer_index: int) -> tuple[Tensor, Tensor]:
@@ -223,7 +217,7 @@ def make_manager(
         or getattr(generation_config, "continuous_batching_config", None)
         or ContinuousBatchingConfig()
     )
-    configs.fill_in(config, stand_in.config, paged_decoder, workload_hints)
+    configs.fill_in(config, stand_in, paged_decoder, workload_hints)
 
     # transformers turns the block table off for all but FlashAttention, with a warning.
     table_width, config.max_blocks_per_request = config.max_blocks_per_request, 0

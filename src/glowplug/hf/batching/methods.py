@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial, wraps
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import GenerationMixin
@@ -54,6 +54,8 @@ def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
         _drop_manager_with_old_keys(model)
         manager = _stock_init(model, *args, **kwargs)
     else:
+        if paged_decoder.memory.states is not None:
+            _refuse_states(model)
         if not versions.is_tested():
             _check_release()
         paged_decoder.check_can_run()
@@ -93,14 +95,18 @@ def _check_release() -> None:
     check_batching(_stock_init)
 
 
+def _refuse_states(model: Any) -> NoReturn:
+    raise ValueError(
+        f"{type(model).__name__} has layers whose state is not keys and values, and continuous "
+        "batching would mix those of different requests; use generate"
+    )
+
+
 def _check_stock_attention_can_batch(model: Any) -> None:
     name = type(model).__name__
     layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if getattr(model, "_is_stateful", False) or not layer_types <= _ATTENTION_TYPES:
-        raise ValueError(
-            f"{name} has layers whose state is not keys and values, and continuous batching "
-            "would mix those of different requests; use generate"
-        )
+        _refuse_states(model)
     if not model.is_backend_compatible():
         # Its attention would never be told which tokens belong to which request.
         raise ValueError(f"the attention of {name} cannot run a continuous batch; use generate")

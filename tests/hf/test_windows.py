@@ -1,0 +1,151 @@
+"""Sliding-window layers free the pages behind their window, where nothing can need them again."""
+
+import copy
+
+import pytest
+import torch
+
+import glowplug as gp
+from tests.hf.support import cache_of, error, padded, tiny
+from tests.hf.test_generation import CACHE, replays  # noqa: F401
+
+
+def pair(family="qwen3", page_size=4, cache_tokens=None, **changes):
+    """Qwen3's first block has full attention, and its second a window of 6."""
+    stock = tiny(family, **changes)
+    options = {"page_size": page_size, "cache_tokens": cache_tokens}
+    return gp.hf.convert(copy.deepcopy(stock), **options), stock
+
+
+def pages_used(model):
+    return [pool.used for pool in model.model.forward.memory.pools]
+
+
+def pool_sizes(model):
+    """Return the pages that each layer has memory for."""
+    return [len(block.self_attn.paged.pages.k) for block in model.model.layers]
+
+
+class Usage:
+    """A streamer that notes the pages in use at each token."""
+
+    def __init__(self, model):
+        self.model, self.used, self.sizes = model, [], []
+
+    def put(self, tokens):
+        self.used.append(pages_used(self.model))
+        self.sizes.append(pool_sizes(self.model) if any(self.used[-1]) else None)
+
+    def end(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("window", "page_size", "early", "late"),
+    [(8, 4, 25, 100), pytest.param(128, 64, 400, 4000, marks=pytest.mark.full)],
+)
+def test_a_windowed_layer_holds_no_more_pages_late_than_early(window, page_size, early, late):
+    model, stock = pair(page_size=page_size, sliding_window=window)
+    batch, usage = padded(5), Usage(model)
+    ours = model.generate(**batch, max_new_tokens=late, streamer=usage)
+    assert torch.equal(ours, stock.generate(**batch, max_new_tokens=late))
+    assert usage.used[early] == [-(-(early + 4) // page_size), 3]
+    assert usage.used[late] == [-(-(late + 4) // page_size), 3]
+    assert usage.sizes[early][1] == usage.sizes[late][1] == 5
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ((9, 2, 5), {}),
+        ((9, 2), {"do_sample": True, "num_return_sequences": 2}),
+        ((9, 2), {"num_beams": 3}),
+        ((50, 41), {"prefill_chunk_size": 4}),
+        ((12,), {"prompt_lookup_num_tokens": 5, "max_matching_ngram_size": 1}),
+    ],
+    ids=["greedy", "sampling", "beams", "chunks", "prompt lookup"],
+)
+@pytest.mark.parametrize("has_graphs", [False, True], ids=["eager", "graphs"])
+def test_generate_frees_pages_and_matches_stock(lengths, options, has_graphs, request):
+    model, stock = pair()
+    if has_graphs:
+        events = request.getfixturevalue("replays")
+        gp.warm_up(model, cudagraph_capture_sizes=[8], max_seq_len=256, max_tokens=16)
+    batch, outputs, used = padded(*lengths), [], []
+    hook = model.model.layers[0].self_attn.paged.register_forward_hook
+    if not has_graphs:
+        hook(lambda *_: used.append(pages_used(model)))
+    for each in model, stock:
+        torch.manual_seed(1)
+        outputs.append(each.generate(**batch, max_new_tokens=40, **options))
+    assert torch.equal(*outputs)
+    assert pages_used(model) == [0, 0]
+    if has_graphs:
+        assert 8 in events
+    else:
+        full, windowed = used[-1]
+        assert windowed <= full / 2
+
+
+def test_a_draft_model_with_a_window():
+    (model, stock), (assistant, _) = pair(), pair()
+    batch = padded(9)
+    assistant.generation_config.assistant_confidence_threshold = 0
+    assistant.generation_config.num_assistant_tokens = 12
+    ours = model.generate(**batch, max_new_tokens=24, assistant_model=assistant)
+    assert torch.equal(ours, stock.generate(**batch, max_new_tokens=24))
+
+
+@pytest.mark.parametrize("way", ["given", "returned", "hooked", "custom"])
+def test_a_cache_that_the_user_can_reach_is_cropped_to_any_length(way):
+    model, stock = pair()
+    batch, caches = padded(5), [gp.hf.PagedCache()]
+
+    def decode(model, input_ids, **arguments):
+        caches.append(arguments[CACHE])
+        return model._sample(input_ids, **arguments)
+
+    if way == "hooked":
+        model.register_forward_hook(lambda *call: caches.append(cache_of(call[-1])))
+    options = {
+        "given": {CACHE: caches[0]},
+        "returned": {"return_dict_in_generate": True},
+        "custom": {"custom_generate": decode},
+    }
+    ids = model.generate(**batch, max_new_tokens=30, **options.get(way, {}))
+    if way == "returned":
+        ids, caches = ids.sequences, [cache_of(ids)]
+    caches[-1].crop(-25)
+    logits = model(ids[:, 9:12], **{CACHE: caches[-1]}).logits
+    assert error(logits, stock(ids[:, :12]).logits[:, 9:]) < 1e-4
+
+
+def test_a_crop_that_needs_freed_pages_is_refused():
+    model, _ = pair()
+    caches = []
+    model.model.register_forward_hook(lambda *call: caches.append(cache_of(call[-1])))
+    model.generate(**padded(5), max_new_tokens=30)
+    with pytest.raises(ValueError, match="freed the pages behind its sliding window"):
+        caches[-1].crop(-25)
+    assert caches[-1].get_seq_length() == 34
+
+
+def test_a_model_with_only_windows_generates_past_cache_tokens():
+    model, stock = pair("mistral", cache_tokens=16, sliding_window=5)
+    batch = padded(7)
+    assert torch.equal(*(m.generate(**batch, max_new_tokens=40) for m in (model, stock)))
+    with pytest.raises(gp.hf.OutOfPagesError):
+        model.generate(**batch, max_new_tokens=40, **{CACHE: gp.hf.PagedCache()})
+
+
+@pytest.mark.parametrize(("cache_tokens", "sizes"), [(None, [100, 11]), (200, [50, 51])])
+def test_warmup_and_wake_reserve_room_for_windows_only(cache_tokens, sizes, request):
+    events = request.getfixturevalue("replays")
+    model, stock = pair(cache_tokens=cache_tokens)
+    gp.warm_up(model, cudagraph_capture_sizes=[2], max_seq_len=400, max_tokens=16)
+    assert pool_sizes(model) == sizes
+    gp.sleep(model, keep_weights=True)
+    gp.wake(model)
+    batch = padded(8, 5)
+    assert torch.equal(*(m.generate(**batch, max_new_tokens=30) for m in (model, stock)))
+    assert (pool_sizes(model), events.count("capture")) == (sizes, 2)
