@@ -11,10 +11,14 @@ from glowplug._util.module_patterns import first_match, matches
 from glowplug.hf import structure
 from glowplug.hf.dequantized import report_dequantized
 from glowplug.hf.head import HeadSwap, check_has_linear_head, plan_quantized_head
+from glowplug.hf.latent_swaps import keep_absorbed_dense, plan_latent_attention, why_not_paged
+from glowplug.hf.recurrent_swaps import is_delta_net, matches_shape, recurrent_swap
 from glowplug.hf.report import ConversionReport
+from glowplug.hf.stock_code import is_transformers_code
 from glowplug.hf.swaps import Swap, SwapBuilder, UnsupportedModule
 from glowplug.hf.weight_readers import find_weight_reader
-from glowplug.models.shapes import ModelShapes, Shape
+from glowplug.models.latent import is_latent_attention
+from glowplug.models.shapes import ModelShapes, Shape, is_attention
 
 
 class Planner:
@@ -64,7 +68,7 @@ class Planner:
                 elif structure.is_unconverted_experts(module):
                     if not self._keep_if_ignored(path):
                         swaps.append(self._plan_experts(path, module))
-                elif structure.is_attention(module):
+                elif structure.is_attention(module) or is_delta_net(module):
                     attentions[path] = module
                 elif structure.is_unknown_layer(path, module) and not self._keep_if_ignored(path):
                     kind = type(module).__name__
@@ -72,9 +76,10 @@ class Planner:
             except UnsupportedModule as error:
                 self.report.add_unsupported(path, str(error))
         swaps += self._plan_attention(attentions)
+        swaps, quantized_paths = keep_absorbed_dense(swaps, self.report, self._quantized_paths)
         self.report.converted += [swap.path for swap in swaps]
         ignore = self._builder.settings.ignore
-        report_dequantized(self._model, self.report, self._quantized_paths, ignore)
+        report_dequantized(self._model, self.report, quantized_paths, ignore)
         return swaps
 
     def _warn_of_unused_patterns(self) -> None:
@@ -164,19 +169,44 @@ class Planner:
             return []
         if any(hasattr(module, "paged") for module in attentions.values()):
             return []
-        swaps = []
-        for path, module in attentions.items():
-            shape = find_shape(self._shapes, path, "attention")
-            assert shape is not None
-            swaps.append(self._builder.attention(path, module, shape))
-        return swaps
+        return [self._attention_swap(path, module) for path, module in attentions.items()]
+
+    def _attention_swap(self, path: str, module: nn.Module) -> Swap:
+        if is_delta_net(module):
+            return recurrent_swap(self._builder, path, module)
+        if is_latent_attention(module):
+            return plan_latent_attention(path, module, self._builder)
+        shape = find_shape(self._shapes, path, "attention")
+        assert shape is not None
+        return self._builder.attention(path, module, shape)
+
+    def _is_in_config(self, path: str, module: nn.Module) -> bool:
+        """Whether the config describes a module of attention, of any kind."""
+        if is_delta_net(module):
+            shape = find_shape(self._shapes, path, "delta_net")
+            return shape is not None and matches_shape(module, shape)
+        op = "latent_attention" if is_latent_attention(module) else "attention"
+        return find_shape(self._shapes, path, op) is not None
+
+    def _has_all_attention(self, attentions: Mapping[str, nn.Module]) -> bool:
+        """Whether the config's attention is these modules, no more and no less."""
+        if not attentions or not all(self._is_in_config(*each) for each in attentions.items()):
+            return False
+        if self._shapes.is_described:
+            # What has been shown holds for the model as transformers builds it.
+            described = [s for _, block in self._shapes.blocks for s in block if is_attention(s)]
+            is_stock = all(is_transformers_code(type(each).forward) for each in attentions.values())
+            return is_stock and len(described) == len(attentions)
+        return [each.layer_idx for each in attentions.values()] == list(range(self._num_blocks))
 
     def _why_no_paged_attention(self, attentions: Mapping[str, nn.Module]) -> str | None:
-        layer_indices = [module.layer_idx for module in attentions.values()]
-        has_one_per_block = bool(attentions) and layer_indices == list(range(self._num_blocks))
-        all_in_config = all(find_shape(self._shapes, path, "attention") for path in attentions)
-        if not (has_one_per_block and all_in_config):
+        if not self._has_all_attention(attentions):
             return self._why_not_in_config("self_attn", "linear_attn")
+        if all(map(is_delta_net, attentions.values())):
+            return "none of its blocks has full attention"
+        for module in filter(is_latent_attention, attentions.values()):
+            if reason := why_not_paged(module, self._builder):
+                return reason
 
         config = self._model.config
         if config.get_text_config() is not config:

@@ -7,12 +7,15 @@ itself, the projections around it are still added.
 from typing import Any
 
 from glowplug.models.block import Block, BlockLayer
+from glowplug.models.latent import add_latent_attention
 from glowplug.models.layer_types import FULL, LINEAR, SLIDING
 from glowplug.models.shapes import Part, Shape
 
 # transformers' defaults for keys that a config may leave out.
 _GEMMA_QUERY_PRE_ATTN_SCALAR = 256
 _GEMMA4_GLOBAL_HEAD_DIM = 512
+_QWEN_CONV_SIZE = 4
+_QWEN_NORM_EPS = 1e-6
 
 
 def grouped_query(
@@ -157,9 +160,19 @@ def _gated_delta_net(block: Block, *, joined_inputs: bool) -> None:
         add_input("z", value_size, fuse="linear_attn.in_proj_qkvz")
         add_input("b", heads, fuse="linear_attn.in_proj_ba", keep=True)
         add_input("a", heads, fuse="linear_attn.in_proj_ba", keep=True)
-    block.unsupported["linear_attn"] = (
-        "linear attention (gated DeltaNet) is not supported; its projections are listed"
-    )
+    activation = config.word("hidden_act") or "silu"
+    if activation in ("silu", "swish"):
+        fields = {
+            "num_key_heads": config.size("linear_num_key_heads"),
+            "num_value_heads": heads,
+            "key_dim": config.size("linear_key_head_dim"),
+            "value_dim": config.size("linear_value_head_dim"),
+            "conv_size": config.size("linear_conv_kernel_dim", default=_QWEN_CONV_SIZE),
+            "eps": config.number("rms_norm_eps") or _QWEN_NORM_EPS,
+        }
+        block.layers.append(BlockLayer(Shape("linear_attn", "delta_net", fields)))
+    else:
+        block.unsupported["linear_attn"] = f"gated DeltaNet with {activation} is not supported"
     block.add_linear("linear_attn.out_proj", n=hidden, k=value_size, shard="k")
 
 
@@ -182,10 +195,7 @@ def latent(block: Block, layer_type: str) -> None:
         fuse = None
         block.add_linear("self_attn.q_proj", n=q_size, k=hidden, shard="n")
     block.add_linear("self_attn.kv_a_proj_with_mqa", n=kv_rank + rope_dim, k=hidden, fuse=fuse)
-    block.add_linear("self_attn.kv_b_proj", n=heads * (nope_dim + value_dim), k=kv_rank, shard="n")
-    block.unsupported["self_attn"] = (
-        "multi-head latent attention (MLA) is not supported; its projections are listed"
-    )
+    add_latent_attention(block, layer_type)
     if config.count("index_topk"):
         block.unsupported["indexer"] = "sparse attention's indexer is not read, nor its projections"
     block.add_linear("self_attn.o_proj", n=hidden, k=heads * value_dim, shard="k")

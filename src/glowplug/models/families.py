@@ -197,6 +197,11 @@ FAMILIES = {
         blocks_path="layers",
     ),
     "kimi_k2": _DEEPSEEK_V3,
+    "axk1": _DEEPSEEK_V3.with_defaults(first_k_dense_replace=1),
+    "mistral4": _DEEPSEEK_V3.with_defaults(q_lora_rank=1024, first_k_dense_replace=0),
+    "sarvam_mla": _DEEPSEEK_V3.with_defaults(q_lora_rank=None, first_k_dense_replace=1),
+    "minicpm3": Family(add_attention=attention.latent, defaults={**_TIED_HEAD, "q_lora_rank": 768}),
+    "youtu": Family(add_attention=attention.latent, defaults={**_TIED_HEAD, "q_lora_rank": 1536}),
     "granite": _GRANITE.with_features(_GRANITE_FEATURES),
     "granitemoe": replace(
         _GRANITE, add_feed_forward=feed_forward.granite_moe, features=_GRANITE_FEATURES

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from glowplug._util.messages import give_warning
 from glowplug._util.module_patterns import first_match, matches
 from glowplug.models.roles import HEAD, ROUTER
-from glowplug.models.shapes import ModelShapes, Shape
-from glowplug.ops import AttentionSpec
+from glowplug.models.shapes import ModelShapes, Shape, is_attention
 
 _FORMAT_FIELDS = ("format", "calibrated", "weight_only", "mixed_scales", "row_scales")
 
@@ -25,13 +24,13 @@ class SplitBlock(NamedTuple):
 
 def split_off_ignored(model: ModelShapes, patterns: Sequence[str]) -> Iterator[SplitBlock]:
     """Split each entry of `model.blocks`. What the patterns match is unquantized from here on."""
-    attentions = [each for _, shapes in model.blocks for each in shapes if _is_attention(each)]
+    attentions = [each for _, shapes in model.blocks for each in shapes if is_attention(each)]
     # One cache serves the whole model, so either all of its attention is paged or none.
     names_all_attention = all(_is_named(shape, patterns) for shape in attentions)
     for _, shapes in model.blocks:
         block = SplitBlock([], [])
         for shape in shapes:
-            is_named = names_all_attention if _is_attention(shape) else _is_named(shape, patterns)
+            is_named = names_all_attention if is_attention(shape) else _is_named(shape, patterns)
             if is_named and shape.name in (HEAD, ROUTER):
                 # These are torch's whenever they are dense, and a fused block takes such a router.
                 block.layers.append(as_dense(shape))
@@ -73,7 +72,3 @@ def _as_ignored(shape: Shape) -> Shape:
 
 def _paths(shape: Shape) -> tuple[str, ...]:
     return shape.paths or (shape.name,)
-
-
-def _is_attention(shape: Shape) -> bool:
-    return shape.op == AttentionSpec.op

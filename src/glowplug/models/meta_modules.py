@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from glowplug._util.integers import ceil_div
 from glowplug.decoder import Batch, DecoderBlock, Rotation
-from glowplug.layers import LAYERS, Linear, MoE, PagedAttention
+from glowplug.layers import LAYERS, GatedDeltaNet, LatentAttention, Linear, MoE, PagedAttention
 from glowplug.layers.weighted import WeightedLayer
 from glowplug.models.memory import meta_weights
-from glowplug.ops import OPS, AttentionSpec, GemmSpec, MoeSpec
+from glowplug.ops import OPS, AttentionSpec, LatentAttentionSpec, MoeSpec, Spec
 from glowplug.ops.block import BlockSpec
-from glowplug.ops.samples import RandomTensors
+from glowplug.ops.samples import CallSize, RandomTensors
 from glowplug.ops.spec import WeightedSpec
 from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice
@@ -50,8 +50,8 @@ def empty(*shape: int, dtype: torch.dtype | None) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=_META)
 
 
-def make_layer(spec: GemmSpec | AttentionSpec | MoeSpec, backend: BackendChoice) -> Any:
-    """Return a `Linear`, a `PagedAttention` or a `MoE` that has exactly this spec."""
+def make_layer(spec: Spec, backend: BackendChoice) -> Any:
+    """Return a layer that has exactly this spec."""
     weights = meta_weights(spec) if isinstance(spec, WeightedSpec) else {}
     if isinstance(spec, WeightedSpec):
         input_scale = empty(dtype=torch.float32) if spec.calibrated else None
@@ -126,7 +126,9 @@ def decode_rotation(spec: BlockSpec) -> Rotation | None:
     return Rotation(empty(1, pairs, dtype=spec.dtype), empty(1, pairs, dtype=spec.dtype))
 
 
-def decode_with(layer: Linear | PagedAttention | MoE, context: int) -> None:
+def decode_with(
+    layer: Linear | PagedAttention | LatentAttention | GatedDeltaNet | MoE, context: int
+) -> None:
     """Call a layer on one token. Attention first stores that token's key and value."""
     if isinstance(layer, Linear):
         layer(empty(1, layer.spec.k, dtype=layer.dtype))
@@ -134,6 +136,17 @@ def decode_with(layer: Linear | PagedAttention | MoE, context: int) -> None:
         top_k = layer.spec.top_k
         ids, weights = empty(1, top_k, dtype=torch.int32), empty(1, top_k, dtype=torch.float32)
         layer(empty(1, layer.spec.hidden_size, dtype=layer.dtype), ids, weights)
+    elif isinstance(layer, GatedDeltaNet):
+        layer(*OPS[layer.spec.op].sample_inputs(layer.spec, CallSize(1), RandomTensors(_META)))
+    elif isinstance(layer, LatentAttention):
+        size = CallSize(tokens=1, context=context)
+        inputs = OPS[LatentAttentionSpec.op].sample_inputs(layer.spec, size, RandomTensors(_META))
+        latent, k_rope = (
+            empty(1, width, dtype=layer.dtype)
+            for width in (layer.spec.latent_dim, layer.spec.rope_dim)
+        )
+        layer.write(latent, k_rope, inputs[1], empty(1, dtype=torch.int32))
+        layer(*inputs)
     else:
         spec = layer.spec
         k_cache, v_cache, batch = decode_batch(spec, context)

@@ -147,6 +147,11 @@ class Shape:
     paths: tuple[str, ...] = ()
 
 
+def is_attention(shape: Shape) -> bool:
+    """Whether a layer mixes tokens, and so keeps pages or a state in the model's one cache."""
+    return shape.op in ("attention", "latent_attention", "delta_net")
+
+
 @dataclass
 class ModelShapes:
     """A whole model, before the settings are applied.

@@ -8,6 +8,7 @@ from typing import Any
 from glowplug._util.files import naming
 from glowplug.formats import get_format
 from glowplug.models.ignoring import split_off_ignored
+from glowplug.models.latent import NOT_BATCH_INVARIANT
 from glowplug.models.roles import HEAD, assemble_block, with_ranks
 from glowplug.models.shapes import (
     NOT_A_BLOCK,
@@ -18,7 +19,7 @@ from glowplug.models.shapes import (
     features_unless_incomplete,
 )
 from glowplug.models.sharding import UnsupportedLayerError, sharded_fields
-from glowplug.ops import SPECS, GemmSpec, Spec
+from glowplug.ops import SPECS, GemmSpec, LatentAttentionSpec, Spec
 from glowplug.ops.block import BlockFeatures, BlockSpec
 from glowplug.ops.limits import Limits
 from glowplug.ops.spec import WeightedSpec
@@ -206,6 +207,8 @@ def _add_reason(unsupported: dict[str, str], name: str, reason: str) -> None:
 
 def _to_spec(shape: Shape, settings: Settings) -> Spec:
     spec_type = SPECS[shape.op]
+    if settings.batch_invariant and spec_type is LatentAttentionSpec:
+        raise UnsupportedLayerError(NOT_BATCH_INVARIANT)
     spec = spec_type(**shape.fields, **_fields_from_settings(spec_type, settings))
 
     changes: dict[str, Any] = {}

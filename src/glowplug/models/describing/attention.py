@@ -31,6 +31,7 @@ from glowplug.models.describing.tracing import (
     running,
     set_in_configs,
 )
+from glowplug.models.latent import is_latent_attention, latent_fields, why_not_absorbed
 
 # The step that is traced. The second row's first tokens are padding.
 _NUM_ROWS, _NUM_CACHED, _NUM_NEW, _NUM_PADDED = 2, 11, 3, 2
@@ -53,13 +54,12 @@ _current_run: ContextVar["_Run"] = ContextVar("current_run")
 def read_attention(
     model: Any, decoder: Any, attentions: Mapping[str, nn.Module], blocks: list[nn.Module]
 ) -> dict[str, dict[str, Any]]:
-    """Return, by path, the fields of each module's `AttentionSpec`. Raises `NotShown`.
+    """Return, by path, the fields of each module's spec. Raises `NotShown`.
 
     `model` must be on the meta device. It is good for nothing afterwards.
     """
-    indices = [module.layer_idx for module in attentions.values()]
-    if not attentions or indices != list(range(len(blocks))):
-        raise NotShown("not every block has one module of attention")
+    if not attentions:
+        raise NotShown("it has no module of attention that Glowplug recognises")
     if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
         raise NotShown("it keeps a state other than keys and values")
     parameters = inspect.signature(type(decoder).forward).parameters
@@ -68,6 +68,12 @@ def read_attention(
         raise NotShown("its decoder takes no cache, or no positions")
     if "logits_to_keep" in parameters:
         raise NotShown("its later blocks may run on only some of the positions")
+
+    for module in filter(is_latent_attention, attentions.values()):
+        if reason := why_not_absorbed(module):
+            raise NotShown(reason)
+        # As `hf/latent.py` does, hand the cached latents on to attention as they are.
+        vars(module)["expand_kv"] = lambda latent, k_rope: (latent, k_rope)
 
     held_before = _held_tensors(decoder)
     set_in_configs(model, "_attn_implementation", TRACING)
@@ -88,8 +94,8 @@ def read_attention(
     if paged.trace.waits_for_host and not _has_rope_without_graphs(decoder):
         raise NotShown("a step copies values between the host and the device")
 
-    for module in {type(module): module for module in attentions.values()}.values():
-        _check_function(module, stock.fields[module])
+    for module, fields in stock.fields.items():
+        _check_function(module, fields)
     return {path: stock.fields[module] for path, module in attentions.items()}
 
 
@@ -142,9 +148,10 @@ class _Run:
             self.fields[module] = _spec_fields(module, q, k, v, self._window_of(mask), options)
         elif _STEP not in options:
             raise NotShown("its decoder does not pass keyword arguments on to attention")
-        num_rows, num_heads, num_new, head_dim = q.shape
+        num_rows, num_heads, num_new, _ = q.shape
+        value_dim = module.v_head_dim if is_latent_attention(module) else v.shape[-1]
         known = {name: options.get(name) for name in _KNOWN_OPTIONS}
-        shape = (num_rows, num_new, num_heads, head_dim)
+        shape = (num_rows, num_new, num_heads, value_dim)
         return self.trace.derive(shape, q.dtype, id(module), q, k, v, known)
 
     def _window_of(self, mask: Any) -> int | None:
@@ -243,6 +250,12 @@ def _spec_fields(
         raise NotShown("its attention has dropout in inference too")
     if (options.get("sliding_window") or window) != window:
         raise NotShown("its mask and its attention have different windows")
+    if is_latent_attention(module):
+        fields = latent_fields(module)
+        has_more = window or options.get("softcap") or options.get("s_aux") is not None
+        if has_more or options.get("scaling") != fields["scale"]:
+            raise NotShown("latent attention with a window, a softcap or sinks is not supported")
+        return fields
 
     _, num_heads, num_new, head_dim = q.shape
     num_kv_heads = k.shape[1]
@@ -290,9 +303,10 @@ def _check_function(module: Any, fields: Mapping[str, Any]) -> None:
     if function is None:
         raise NotShown("it has no attention function to compare with")
     generator = torch.Generator().manual_seed(0)
-    num_heads, num_kv_heads = fields["num_heads"], fields["num_kv_heads"]
+    num_heads = fields["num_heads"]
+    num_kv_heads = fields.get("num_kv_heads", num_heads)
     # The function takes any size of head, and a small one bounds the work.
-    head_dim, scale, softcap = 8, 0.4, None if fields["softcap"] is None else 1.5
+    head_dim, scale, softcap = 8, 0.4, None if fields.get("softcap") is None else 1.5
     q, k, v = (
         torch.randn(1, heads, _NUM_NEW, head_dim, generator=generator, device="cpu").float()
         for heads in (num_heads, num_kv_heads, num_kv_heads)
@@ -302,7 +316,7 @@ def _check_function(module: Any, fields: Mapping[str, Any]) -> None:
     options: dict[str, Any] = {"scaling": scale, "dropout": 0.0}
     if softcap is not None:
         options["softcap"] = softcap
-    if fields["sinks"]:
+    if fields.get("sinks"):
         options["s_aux"] = sinks.normal_(generator=generator)
         module = copy.copy(module)
         module._parameters = module._parameters | {"sinks": sinks}

@@ -29,6 +29,7 @@ from glowplug.models.describing.splitting import heads_of_plain_attention, shard
 from glowplug.models.describing.tracing import NotShown
 from glowplug.models.export_names import ExportNames
 from glowplug.models.feed_forward import MAX_EXPERTS_IN_ALL
+from glowplug.models.latent import KV_PROJECTION, is_latent_attention
 from glowplug.models.layer_formats import with_formats
 from glowplug.models.roles import HEAD
 from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Shape
@@ -221,10 +222,20 @@ class _Describer:
             return
         for path, fields in fields_by_path.items():
             block = self._block_of(path)
+            is_latent = is_latent_attention(attentions[path])
+            if is_latent:
+                self._keep_dense(block, f"{path}.{KV_PROJECTION}")
             # Ranks that cannot each take some heads all run all of them.
             settings = {} if self._split_by_heads(block, path) else {"tp": 1}
-            shape = Shape("self_attn", "attention", fields, settings=settings, paths=(path,))
+            op = "latent_attention" if is_latent else "attention"
+            shape = Shape("self_attn", op, fields, settings=settings, paths=(path,))
             block.layers.append(BlockLayer(shape))
+
+    def _keep_dense(self, block: Block, path: str) -> None:
+        """Latent attention absorbs a projection, whatever format the checkpoint has it in."""
+        for position, layer in enumerate(block.layers):
+            if layer.shape.paths == (path,):
+                block.layers[position] = BlockLayer(replace(layer.shape, keep=True))
 
     def _split_by_heads(self, block: Block, path: str) -> bool:
         """Return whether ranks split an attention module by heads, and note that in k and v."""

@@ -23,6 +23,8 @@ building = threading.RLock()
 # A key of a config that contains one of these is dropped. Glowplug's layers handle quantization
 # themselves, and the last two would have transformers fetch and run code.
 _DROPPED_KEYS = ("quantization_config", "compression_config", "auto_map", "implementation")
+# Types that transformers lacks, and that are built exactly like one that it has.
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 # Deeper than any model's config nests. It bounds the recursion for a malformed file.
 _MAX_CONFIG_DEPTH = 6
 
@@ -67,7 +69,10 @@ def make_model(
 
 
 def _model_type(values: Mapping[str, Any]) -> str:
-    return str(values.get("model_type")).lower()
+    model_type = str(values.get("model_type")).lower()
+    if model_type in CONFIG_MAPPING:
+        return model_type
+    return _SAME_ARCHITECTURE.get(model_type, model_type)
 
 
 def _clean_config(value: Any, depth: int = 0) -> Any:
