@@ -183,8 +183,10 @@ class SwapBuilder:
             format_name = configured["format"]
         elif format_name is None:
             format_name = "bf16"
+        group_fields = ("group_size", "zero_points", "act_order")
+        groups = {name: configured[name] for name in group_fields if name in configured}
         try:
-            weight = empty_weight(format_name, size, self.settings.dtype, _META)
+            weight = empty_weight(format_name, size, self.settings.dtype, _META, **groups)
         except ValueError as error:
             raise UnsupportedModule(str(error)) from error
 

@@ -8,6 +8,7 @@ from glowplug._util.files import find_file, naming, read_mapping
 from glowplug._util.messages import give_warning
 from glowplug.checkpoints.producers import read_quantization
 from glowplug.checkpoints.schemes import Quantization
+from glowplug.checkpoints.side_files import with_side_file
 from glowplug.models.config import quantization_section, read_config
 from glowplug.models.shapes import ModelShapes
 
@@ -38,7 +39,7 @@ def read_config_file(name: str, path: Path) -> tuple[ModelShapes, Quantization]:
         raise ValueError(f"{path}: no such file; {MODELOPT_FILE} alone gives formats but no shapes")
     config = read_mapping(path)
     with naming(path):
-        quantization = read_quantization(quantization_section(config))
+        quantization = read_quantization(with_side_file(quantization_section(config), path.parent))
     if modelopt_path:
         quantization = _merge(preferred=_read_modelopt_file(modelopt_path), other=quantization)
     with naming(path):

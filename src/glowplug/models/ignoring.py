@@ -12,7 +12,16 @@ from glowplug._util.module_patterns import first_match, matches
 from glowplug.models.roles import HEAD, ROUTER
 from glowplug.models.shapes import ModelShapes, Shape, is_attention
 
-_FORMAT_FIELDS = ("format", "calibrated", "weight_only", "mixed_scales", "row_scales")
+_FORMAT_FIELDS = (
+    "format",
+    "calibrated",
+    "weight_only",
+    "mixed_scales",
+    "row_scales",
+    "group_size",
+    "zero_points",
+    "act_order",
+)
 
 
 class SplitBlock(NamedTuple):
