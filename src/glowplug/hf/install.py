@@ -22,7 +22,7 @@ from glowplug.hf.names import Renamer
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.rotary import broadcast_rotary_products
 from glowplug.hf.structure import IMPLEMENTATION, text_decoder
-from glowplug.layers import MoE, PagedLayer
+from glowplug.layers import LatentAttention, MoE, PagedAttention
 from glowplug.models.shapes import Settings
 
 
@@ -38,7 +38,7 @@ def install(
     for module in decoder.modules():
         if isinstance(getattr(module, "moe", None), MoE):
             module.config._experts_implementation = IMPLEMENTATION
-        elif isinstance(getattr(module, "paged", None), PagedLayer):
+        elif isinstance(getattr(module, "paged", None), PagedAttention | LatentAttention):
             module.config._attn_implementation = IMPLEMENTATION
             decoder.config._attn_implementation = IMPLEMENTATION
     if decoder.config._attn_implementation == IMPLEMENTATION:

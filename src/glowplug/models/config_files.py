@@ -1,5 +1,6 @@
 """Read the config files of a checkpoint, from a folder or from the Hugging Face hub."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from glowplug.models.shapes import ModelShapes
 _CONFIG_FILE = "config.json"
 # ModelOpt writes its quantization config to this file, beside `config.json`.
 MODELOPT_FILE = "hf_quant_config.json"
+# It may name the version of GPTQ, where `config.json` does not.
+_GPTQ_FILE = "quantize_config.json"
 
 
 def read_file(path: Path) -> ModelShapes:
@@ -78,22 +81,33 @@ def download_config(repo: str, *, subfolder: str = "", **hub_options: Any) -> Pa
     try:
         config = Path(hf_hub_download(repo, _CONFIG_FILE, subfolder=subfolder, **hub_options))
         hub_options["revision"] = commit_of(config.parent, subfolder)
-        try:
-            hf_hub_download(repo, MODELOPT_FILE, subfolder=subfolder, **hub_options)
-        except LocalEntryNotFoundError:
-            if hub_options.get("local_files_only"):
-                return config
-            give_warning(
-                f"the hub could not be asked whether {repo} has {MODELOPT_FILE}, so it is read "
-                "without one",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-        except EntryNotFoundError:
-            pass  # Only ModelOpt's exports have the file.
+        for name in _side_files_of(config):
+            try:
+                hf_hub_download(repo, name, subfolder=subfolder, **hub_options)
+            except LocalEntryNotFoundError:
+                if hub_options.get("local_files_only"):
+                    continue
+                give_warning(
+                    f"the hub could not be asked whether {repo} has {name}, so it is read "
+                    "without one",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+            except EntryNotFoundError:
+                pass  # Only some exports have the file.
     # The hub's errors share no base class that is stable across its releases.
     except Exception as error:
         raise ValueError(
             f"{repo} is no local path, and the hub gave no config for it ({type(error).__name__})"
         ) from error
     return config
+
+
+def _side_files_of(config: Path) -> list[str]:
+    """Name the files beside a config in which its exporter may have said more."""
+    # A malformed file is reported when it is read.
+    with suppress(ValueError):
+        section = quantization_section(read_mapping(config))
+        if isinstance(section, dict) and str(section.get("quant_method")).lower() == "gptq":
+            return [_GPTQ_FILE]
+    return [MODELOPT_FILE]
