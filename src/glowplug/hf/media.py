@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from glowplug.hf.cache import CACHE_ARGUMENTS
 from glowplug.hf.media_masks import carry_image_tokens
 from glowplug.hf.structure import is_attention
-from glowplug.models.wrappers import IMAGE_ATTENTION, why_masks_are_unknown
+from glowplug.models.wrappers import IMAGE_ATTENTION, KNOWN_WRAPPERS, why_masks_are_unknown
 
 # Arguments that describe a prompt's media. `generate` may pass them at every step, but a step of
 # one token that is given its position, and no media, does not depend on them.
@@ -37,12 +37,19 @@ _MEDIA_DESCRIPTIONS = frozenset(
 )
 # The media themselves, which `generate` gives only to the prefill.
 _MEDIA = frozenset({"input_features", "mm_encoder_outputs", "pixel_values", "pixel_values_videos"})
+# Multimodal RoPE has three axes, before which a fourth may give the positions in the text.
+_AXES_WITH_TEXT = 4
 _GEMMA4_DECODER = "gemma4_text"
 
 
 def is_wrapper(model: Any) -> bool:
     """Whether `model` is a multimodal model, with a decoder inside."""
     return model.config.get_text_config() is not model.config
+
+
+def is_known_wrapper(model: Any) -> bool:
+    """Whether `model` is one of the multimodal models whose decoder can be paged."""
+    return model.config.model_type in KNOWN_WRAPPERS
 
 
 def why_not_paged(model: Any, decoder: Any) -> str | None:
@@ -114,19 +121,22 @@ def drop_unused_arguments(arguments: dict[str, Any]) -> None:
 
 def is_only_for_prefill(model: Any, name: str) -> bool:
     """Whether the decode steps of `generate` can do without this argument of a multimodal model."""
-    return (name in _MEDIA or name in _MEDIA_DESCRIPTIONS) and is_wrapper(model)
+    return (name in _MEDIA or name in _MEDIA_DESCRIPTIONS) and is_known_wrapper(model)
 
 
-def as_text_step(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments of a multimodal model's call as a decode graph needs them.
+def as_text_step(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the arguments of a model's call as a decode graph takes them.
 
-    Whatever a graph cannot stand in for stays among them, and so keeps the call from a graph.
+    Media stay among them, and so keep the call from a graph. Returns None if only the model's own
+    code can tell the positions.
     """
+    if not is_known_wrapper(model):
+        return arguments
     result = dict(arguments)
     if result.get("position_ids") is None and hasattr(model.base_model, "rope_deltas"):
         position_ids = _positions_after_images(model.base_model.rope_deltas, arguments)
         if position_ids is None:
-            return result | {"needs_multimodal_positions": True}
+            return None
         result["position_ids"] = position_ids
     return {name: value for name, value in result.items() if name not in _MEDIA_DESCRIPTIONS}
 
@@ -154,9 +164,16 @@ def _positions_after_images(deltas: Tensor | None, arguments: Mapping[str, Any])
     return deltas + num_cached
 
 
+def text_positions(position_ids: Tensor) -> Tensor | None:
+    """Return the `[batch, positions]` that show where packed sequences start, if there are any."""
+    if position_ids.ndim == 3 and len(position_ids) == _AXES_WITH_TEXT:
+        return position_ids[0]
+    return position_ids if position_ids.ndim == 2 else None
+
+
 def tower_modules(model: Any, decoder: nn.Module) -> set[nn.Module]:
     """Return the modules of the encoders and projectors, which a step without media never calls."""
-    if not is_wrapper(model):
+    if not is_known_wrapper(model):
         return set()
     wrappers = _wrappers_around(model, decoder)
     in_use = {*wrappers, decoder, model.get_output_embeddings()}

@@ -26,7 +26,7 @@ from glowplug.jit.runtime import Grid, Runtime, standing_in
 from glowplug.models import meta_modules
 from glowplug.models.roles import ROUTER
 from glowplug.models.specs import BlockGroup, ModelSpecs
-from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
+from glowplug.ops import AttentionSpec, DeltaNetSpec, GemmSpec, LatentAttentionSpec, MoeSpec, Spec
 from glowplug.ops.block import BlockSpec
 from glowplug.ops.torch_ops import TorchOpsSpec
 from glowplug.parallel.exchange import exchange_of
@@ -222,7 +222,8 @@ class _StepCounter:
         if isinstance(spec, TorchOpsSpec):
             # Its products are counted with the layers that they serve.
             return 0, ()
-        if not isinstance(spec, GemmSpec | AttentionSpec | MoeSpec):
+        mixers = AttentionSpec | LatentAttentionSpec | DeltaNetSpec
+        if not isinstance(spec, GemmSpec | MoeSpec | mixers):
             return 0, (f"the layers of the op {spec.op}",)
         try:
             can_run, missing = self._check_backends([spec])

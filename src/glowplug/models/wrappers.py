@@ -76,11 +76,12 @@ CAUSAL_WRAPPERS = (
     "vipllava",
     "voxtral",
 )
+KNOWN_WRAPPERS = frozenset({*IMAGE_ATTENTION, *CAUSAL_WRAPPERS})
 
 
 def why_masks_are_unknown(wrapper_type: str) -> str | None:
     """Return why the decoder in this type of multimodal model is not paged, or None if it is."""
-    if wrapper_type in IMAGE_ATTENTION or wrapper_type in CAUSAL_WRAPPERS:
+    if wrapper_type in KNOWN_WRAPPERS:
         return None
     return f"the multimodal model {wrapper_type:.60} may need masks that are not causal"
 
