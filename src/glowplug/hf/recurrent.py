@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.accelerate import force_accelerate_hooks
 
+from glowplug._util.autograd import is_recomputing
 from glowplug.backends.torch.delta_net import advance, store_states
 from glowplug.hf.step import Step
-from glowplug.hf.training_attention import is_recomputing, takes_training_path
+from glowplug.hf.training_attention import takes_training_path
 from glowplug.layers.delta_net import GatedDeltaNet
 from glowplug.ops.delta_net import DeltaNetCall, DeltaNetSpec
 

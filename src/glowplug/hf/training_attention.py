@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
+from glowplug._util.autograd import is_recomputing
 from glowplug.hf.paged_modules import lookahead_for, owns_cache
 from glowplug.hf.step import Step
 from glowplug.layers import PagedAttention
@@ -31,14 +31,6 @@ def takes_training_path(module: nn.Module, step: Step, *inputs: Tensor) -> bool:
         return False
     # Checkpointing runs a block twice, and both runs must agree even where attention is frozen.
     return module.training or any(each.requires_grad for each in inputs) or is_recomputing()
-
-
-def is_recomputing() -> bool:
-    """Whether gradient checkpointing is running a block again, within a backward pass.
-
-    The step is over by then, and its pages may belong to other sequences.
-    """
-    return not is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 def attend_for_training(

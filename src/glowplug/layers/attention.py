@@ -1,9 +1,7 @@
 """The paged attention layer."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,15 +9,11 @@ from torch.compiler import is_compiling
 
 from glowplug._util.checks import (
     check_count,
-    check_device,
     check_flag,
-    check_positive,
     check_tensor,
 )
-from glowplug._util.modules import is_to_empty
 from glowplug.checkpoints.sources import SOURCE_FLOATS
 from glowplug.layers import custom_ops
-from glowplug.layers.base import TensorConversion
 from glowplug.layers.batch_checks import check_sequences, check_slots
 from glowplug.layers.calls import attend_into, attend_with_lse, has_no_keys, run_plan, write_cache
 from glowplug.layers.lookahead import (
@@ -28,8 +22,8 @@ from glowplug.layers.lookahead import (
     check_lookahead,
 )
 from glowplug.layers.outputs import check_out, needs_autograd
+from glowplug.layers.paged import PagedLayer, as_scale
 from glowplug.layers.staging.attention import AttentionUpdate, describe_attention
-from glowplug.layers.stateful import StatefulLayer
 from glowplug.layers.storage import (
     CheckpointModule,
     FusedNames,
@@ -42,7 +36,7 @@ from glowplug.ops import AttentionSpec
 from glowplug.selection import BackendChoice
 
 
-class PagedAttention(StatefulLayer[AttentionSpec]):
+class PagedAttention(PagedLayer[AttentionSpec]):
     """Causal attention over a paged KV cache, for inference.
 
     One call takes any mix of prefill and decode sequences. The caller owns the caches, which are
@@ -109,25 +103,14 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             bidirectional=bidirectional,
             batch_invariant=batch_invariant,
         )
-        if device is None:
-            anchor = _new_anchor(_device_of_first_tensor(sinks, k_scale, v_scale))
-        else:
-            anchor = _new_anchor(check_device(device))
-        super().__init__(spec, backend, anchor.device)
-        self.register_buffer("anchor", anchor, persistent=False)
-        self._cache_follows_dtype = kv_dtype is None
-
-        tensors: dict[str, Any] = {}
-        if sinks is not None:
-            tensors["sinks"] = sinks
-        for name, value in (("k_scale", k_scale), ("v_scale", v_scale)):
-            if spec.fp8_cache:
-                tensors[name] = 1.0 if value is None else value
-            elif value is not None:
-                raise ValueError(f"{name} applies only to an FP8 cache; set kv_dtype")
-        # If the requested back ends refuse, say so now and not at the first call.
-        self.select_for_storage(spec, anchor.device)
-        self.load_tensors(tensors, anchor.device, assign=True)
+        super().__init__(
+            spec,
+            backend,
+            device,
+            scales={"k_scale": k_scale, "v_scale": v_scale},
+            tensors={} if sinks is None else {"sinks": sinks},
+            cache_follows_dtype=kv_dtype is None,
+        )
 
     def write(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
         """Store new keys and values in the caches, quantizing them if those are FP8.
@@ -319,15 +302,8 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
             if name == "sinks":
                 checked[name] = _as_sinks(value, self.spec.num_heads)
             else:
-                checked[name] = _as_scale(name, value)
+                checked[name] = as_scale(name, value)
         return checked
-
-    def load_tensors(
-        self, tensors: Mapping[str, Any], device: torch.device, *, assign: bool
-    ) -> None:
-        super().load_tensors(tensors, device, assign=assign)
-        if assign:
-            self.anchor = _new_anchor(device)
 
     def describe_weights(self, path: str, fused: FusedNames) -> StorageDescription:
         return describe_attention(self, path)
@@ -336,52 +312,6 @@ class PagedAttention(StatefulLayer[AttentionSpec]):
         self, path: str, modules: Mapping[Part, CheckpointModule], options: LoadOptions
     ) -> StagedUpdate:
         return AttentionUpdate(self, path, modules, options)
-
-    # Moving and casting
-
-    def _apply(self, fn: TensorConversion, recurse: bool = True) -> Self:
-        if self._device.type == "meta" and not self.packed_names:
-            # No state dict holds anything of this layer, so only a move can take it off the meta
-            # device. torch refuses to copy the anchor from there, so make a new one.
-            with suppress(NotImplementedError):
-                return super()._apply(fn, recurse)
-            device = fn(torch.empty(0, device="cpu")).device
-            self.load_tensors({}, device, assign=True)
-        if self.spec.fp8_cache and is_to_empty(fn):
-            # A reload keeps the scales that its source lacks, so they must not become garbage.
-            scales = {name: self.get_buffer(name) for name in ("k_scale", "v_scale")}
-            super()._apply(fn, recurse)
-            for name, old in scales.items():
-                self.get_buffer(name).fill_(1.0 if old.is_meta else old.item())
-            return self
-        return super()._apply(fn, recurse)
-
-    def _spec_with_dtype(self, dtype: torch.dtype) -> AttentionSpec:
-        kv_dtype = None if self._cache_follows_dtype else self.spec.kv_dtype
-        return replace(self.spec, dtype=dtype, kv_dtype=kv_dtype)
-
-
-def _new_anchor(device: torch.device | None) -> Tensor:
-    """Return an empty buffer, by which tools that look at a module's tensors find its device."""
-    return torch.empty(0, dtype=torch.uint8, device=device)
-
-
-def _device_of_first_tensor(*values: object) -> torch.device | None:
-    for value in values:
-        if isinstance(value, Tensor):
-            return value.device
-    return None
-
-
-def _as_scale(name: str, value: Tensor | float) -> Tensor:
-    """Check a positive number or a tensor of one, and return it as a float32 scalar."""
-    if not isinstance(value, Tensor):
-        value = torch.tensor(check_positive(name, value), device="cpu")
-    check_tensor(name, value, (1,) * value.ndim, SOURCE_FLOATS, value.device)
-    scale = value.detach().float().reshape(())
-    if not scale.is_meta:
-        check_positive(name, scale.item())
-    return scale
 
 
 def _as_sinks(sinks: Tensor, num_heads: int) -> Tensor:
