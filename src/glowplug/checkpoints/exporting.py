@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from glowplug.checkpoints import suffixes
-from glowplug.checkpoints.int4_packing import pack_words, reorder_columns
+from glowplug.checkpoints.int4_packing import as_words, pack_words, reorder_columns
 from glowplug.checkpoints.producers.arguments import PACKED_INTEGERS, SEARCH_OBSERVER
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.int4 import GROUP_SIZES, SYMMETRIC_ZERO_POINT, WHOLE_ROWS
@@ -153,7 +153,7 @@ def int4_tensors_by_row(weight: QuantizedWeight) -> dict[str, Tensor]:
         places = weight.input_order.argsort()
         values = reorder_columns(values, places)
         tensors[suffixes.WEIGHT_G_IDX] = (places // weight.codec.block[1]).int()
-    return {".weight_packed": values.contiguous().view(torch.int32), **tensors}
+    return {".weight_packed": as_words(values), **tensors}
 
 
 def _int4_tensors(weight: QuantizedWeight, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -34,6 +34,11 @@ def as_bytes(words: Tensor) -> Tensor:
     return words.view(torch.uint8)
 
 
+def as_words(packed: Tensor) -> Tensor:
+    """Undo `as_bytes`."""
+    return packed.flatten().contiguous().view(torch.int32).view(*packed.shape[:-1], -1)
+
+
 def unpack_words(words: Tensor, *, awq_order: bool = False) -> Tensor:
     """int32 `[..., W]` -> uint8 `[..., 8 * W]`, with one element each."""
     nibbles = unpack_nibbles(as_bytes(read_now(words)))
@@ -46,7 +51,7 @@ def unpack_words(words: Tensor, *, awq_order: bool = False) -> Tensor:
 def pack_words(elements: Tensor) -> Tensor:
     """Undo `unpack_words`. Zeros fill up the last word."""
     padded = F.pad(elements, (0, -elements.shape[-1] % CODES_PER_WORD))
-    return pack_nibbles(padded).contiguous().view(torch.int32)
+    return as_words(pack_nibbles(padded))
 
 
 def rows_reader(words: Tensor) -> BlockReader:
