@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from glowplug._util.integers import ceil_div
 from glowplug.formats import Format, get_format
 from glowplug.models.shapes import Part, Settings, Shape
-from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
+from glowplug.ops import AttentionSpec, GemmSpec, LatentAttentionSpec, MoeSpec, Spec
 from glowplug.ops.spec import WeightedSpec
 from glowplug.parallel.shards import RowSplit
 
@@ -33,6 +33,9 @@ def sharded_fields(
         return {}
     if isinstance(spec, AttentionSpec):
         return split_heads(Heads(spec.num_heads, spec.num_kv_heads), settings.tp)._asdict()
+    if isinstance(spec, LatentAttentionSpec):
+        # Every rank keeps the whole cache, which its heads share.
+        return {"num_heads": _divide("num_heads", spec.num_heads, settings.tp)}
     if isinstance(spec, GemmSpec):
         return _shard_gemm(shape, spec, settings.tp, _final_codec(spec, format))
     if isinstance(spec, MoeSpec):
