@@ -178,7 +178,9 @@ def meta_weights(spec: WeightedSpec) -> dict[str, QuantizedWeight]:
     """Return a layer's weights by role, on the meta device and without input scales."""
     meta = torch.device("meta")
     return {
-        role: empty_weight(spec.format, group.shape, spec.dtype, meta, spec.row_scales)
+        role: empty_weight(
+            spec.format, group.shape, spec.dtype, meta, spec.row_scales, **spec.group_fields
+        )
         for group in OPS[spec.op].weight_groups(spec)
         for role in group.roles
     }
