@@ -18,7 +18,7 @@ MX_BLOCK = 32
 
 def fill_outputs():
     """Patch b12x for the rest of this process."""
-    from b12x.attention import paged
+    from b12x.attention import dense_mla, paged
     from b12x.gemm import blockscaled
     from b12x.moe import fused_moe
 
@@ -27,6 +27,7 @@ def fill_outputs():
     follow(blockscaled, "mm_mxfp4", _fill_mm_mxfp4)
     follow(blockscaled, "mm", _fill_mm)
     follow(paged, "run", _fill_attention)
+    follow(dense_mla, "run", _fill_latent_attention)
     follow(fused_moe, "run", fill_moe)
 
 
@@ -154,3 +155,21 @@ def _attend_one_sequence(binding, seq, q):
         window_left=tables.plan.window_left,
         attention_sink_bias=binding.attention_sink_bias,
     )
+
+
+def _fill_latent_attention(result, *, binding):
+    """As b12x's kernel does without splits, this leaves alone a row that sees no key."""
+    from b12x.attention import dense_mla
+
+    starts = binding.cu_seqlens_q.tolist()
+    assert starts == list(range(len(binding.q) + 1))
+    for row in binding.cache_seqlens.nonzero().flatten().tolist():
+        rows = slice(row, row + 1)
+        binding.output[rows], _ = dense_mla.reference(
+            binding.q[rows],
+            binding.kv_cache,
+            binding.page_table[rows],
+            binding.cache_seqlens[rows],
+            binding.cu_seqlens_q[:2],
+            sm_scale=binding.sm_scale,
+        )

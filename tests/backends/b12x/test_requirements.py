@@ -11,7 +11,7 @@ import pytest
 import glowplug as gp
 from glowplug.backends import b12x
 from glowplug.backends.b12x import library, requirements
-from glowplug.backends.b12x.requirements import CALLS
+from glowplug.backends.b12x.requirements import CALLS, LATENT_ATTENTION_CALLS
 from tests.backends.b12x import layers
 from tests.backends.b12x.conftest import needs_b12x
 
@@ -38,7 +38,8 @@ def test_every_call_in_the_source_is_in_the_table():
     found = list(calls_in_the_source())
     assert len(found) >= len(CALLS) - 1
     for name, keywords in found:
-        listed = [set(call.keywords.split()) for call in CALLS if last_name(call.path) == name]
+        calls = (*CALLS, *LATENT_ATTENTION_CALLS)
+        listed = [set(call.keywords.split()) for call in calls if last_name(call.path) == name]
         assert any(keywords <= each for each in listed), f"{name} with {sorted(keywords)}"
 
 

@@ -46,6 +46,7 @@ PLANS = {
     "gemm": "glowplug.backends.b12x.gemm:B12xGemm",
     "attention": "glowplug.backends.b12x.attention:B12xAttention",
     "moe": "glowplug.backends.b12x.moe:B12xMoe",
+    "latent_attention": "glowplug.backends.b12x.latent_attention:B12xLatentAttention",
 }
 
 

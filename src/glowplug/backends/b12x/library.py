@@ -179,7 +179,7 @@ def get_b12x_paged_attention() -> ModuleType | None:
 
 
 def get_b12x_dense_mla() -> ModuleType | None:
-    """Import b12x's paged attention for MLA, in the absorbed form. No layer of Glowplug uses it.
+    """Import b12x's paged attention for MLA, in the absorbed form.
 
     Returns:
         The module `b12x.attention.dense_mla`, or None if it cannot be imported.

@@ -9,7 +9,7 @@ import torch
 from glowplug._util.checks import dtype_name
 from glowplug.backends.base import Refusal
 from glowplug.formats import get_format
-from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
+from glowplug.ops import AttentionSpec, GemmSpec, LatentAttentionSpec, MoeSpec, Spec
 from glowplug.ops.spec import WeightedSpec
 
 
@@ -49,6 +49,9 @@ ACT_FNS = {
 
 _HEAD_DIMS = (128, 192, 256)
 _PAGE_SIZES = (64, 128)
+# The sizes of the latent and of the RoPE key. b12x also has 1024, which our cache write lacks.
+_LATENT_SIZES = (512, 64)
+_LATENT_PAGE_MULTIPLE = 16
 
 
 def check_limits(spec: Spec) -> None:
@@ -59,6 +62,8 @@ def check_limits(spec: Spec) -> None:
         _check_moe(spec)
     elif isinstance(spec, AttentionSpec):
         _check_attention(spec)
+    elif isinstance(spec, LatentAttentionSpec):
+        _check_latent_attention(spec)
     else:
         raise Refusal(f"b12x has no {spec.op} kernel")
 
@@ -139,3 +144,21 @@ def _check_attention(spec: AttentionSpec) -> None:
         raise Refusal("b12x needs a page size of 64 for heads of 192; it is 128")
     if spec.softcap is not None:
         raise Refusal("b12x has no soft-capping")
+
+
+def _check_latent_attention(spec: LatentAttentionSpec) -> None:
+    _require_dtype(spec, torch.bfloat16)
+    assert spec.kv_dtype is not None
+    if spec.fp8_cache:
+        raise Refusal(
+            "b12x reads an FP8 latent cache only with FP8 queries, which need a stored scale; "
+            "there is none"
+        )
+    if spec.kv_dtype != torch.bfloat16:
+        raise Refusal(f"b12x needs a bfloat16 latent cache; it is {dtype_name(spec.kv_dtype)}")
+    if (spec.latent_dim, spec.rope_dim) != _LATENT_SIZES:
+        raise Refusal(
+            "b12x needs a latent of 512 and a RoPE key of 64; "
+            f"they are {spec.latent_dim} and {spec.rope_dim}"
+        )
+    _require_multiple("page_size", spec.page_size, _LATENT_PAGE_MULTIPLE)

@@ -18,7 +18,7 @@ from glowplug.backends.b12x.cache import B12xStore, read_receipt, receipt_name, 
 from glowplug.backends.b12x.processes import WorkerPool
 from glowplug.cache.base import BuildContext, BuildJob, BuildResult
 from glowplug.jit.runtime import Runtime
-from glowplug.ops import AttentionSpec, MoeSpec, Spec
+from glowplug.ops import AttentionSpec, LatentAttentionSpec, MoeSpec, Spec
 from glowplug.target import Target
 
 MAX_WORKERS = 8
@@ -36,7 +36,7 @@ class Gpu(NamedTuple):
     def of(cls, runtime: Runtime, spec: Spec) -> "Gpu":
         """The index is part of the key only of b12x's attention and 16-bit MoE binaries."""
         is_16_bit_moe = isinstance(spec, MoeSpec) and spec.why_16_bit is not None
-        if isinstance(spec, AttentionSpec) or is_16_bit_moe:
+        if isinstance(spec, AttentionSpec | LatentAttentionSpec) or is_16_bit_moe:
             return cls(runtime.target, runtime.device.index or 0)
         return cls(runtime.target, 0)
 

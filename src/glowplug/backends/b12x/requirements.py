@@ -6,6 +6,7 @@ package record. The check reads signatures, and calls nothing.
 
 import importlib
 import inspect
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -96,19 +97,37 @@ CALLS = (
     Call("moe.fused_moe.api:TPMoEScratchPlan.scratch_specs"),
 )
 
+# A version that lacks one of these still serves the other ops.
+LATENT_ATTENTION_CALLS = (
+    Call(
+        "attention.dense_mla:Caps",
+        "device mode kv_dtype num_q_heads page_size max_total_q max_batch max_cache_tokens "
+        "max_page_table_width num_cache_pages use_cuda_graph",
+    ),
+    Call("attention.dense_mla:plan"),
+    Call(
+        "attention.dense_mla:bind",
+        "scratch q kv_cache output page_table cache_seqlens cu_seqlens_q sm_scale",
+        passes_to=("attention.dense_mla._scratch:Plan.bind",),
+    ),
+    Call("attention.dense_mla:run", "binding"),
+    Call("preparation:PreparationSession", "device autotune compile_workers"),
+    Call("preparation:PreparedCall", "run"),
+)
+
 
 class _NotFound(Exception):
     """The message is the full name of the missing module or attribute."""
 
 
-def first_missing() -> str | None:
+def first_missing(calls: Sequence[Call] = CALLS) -> str | None:
     """Name the first module, function or keyword that b12x lacks. Other failures raise.
 
     b12x imports CUTLASS at the first use of a function. So this also finds out if that fails.
     """
     try:
         _import(_MARKER_MODULE)
-        for call in CALLS:
+        for call in calls:
             keyword = _first_missing_keyword(call)
             if keyword is not None:
                 return f"the keyword {keyword} of b12x.{call.path.replace(':', '.')}"

@@ -99,7 +99,7 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
             "BLOCK_R": max(_MIN_TILE, next_power_of_two(spec.rope_dim)),
             "PDL": has_dependent_launch(runtime),
         }
-        self._writer = WRITE_LATENT[self._itemsize].binary(
+        self.writer = WRITE_LATENT[self._itemsize].binary(
             latent_ptr=spec.dtype,
             rope_ptr=spec.dtype,
             slots_ptr=torch.int32,
@@ -152,7 +152,7 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
         )
 
     def binaries(self, limits: Limits) -> list[Binary]:
-        binaries = [self._writer, self._decode, self._splitter.binary]
+        binaries = [self.writer, self._decode, self._splitter.binary]
         if limits.tokens > 1:
             binaries.append(self._verify)
         if limits.tokens > SPLIT_LEN:
@@ -179,7 +179,7 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
         pointers = latent, k_rope, cache, slot_words, buffers.get("k_scale")
         num_slots = cache.shape[0] * self.spec.page_size
         strides = stride_slots, latent.stride(0), k_rope.stride(0), *layout
-        self.runtime.launch(self._writer, (len(latent), 1, 1), *pointers, num_slots, *strides)
+        self.runtime.launch(self.writer, (len(latent), 1, 1), *pointers, num_slots, *strides)
 
     def run(
         self,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from glowplug.backends.triton.base import HOPPER
 from glowplug.ops import LatentAttentionSpec
 from glowplug.target import Target
 
@@ -32,6 +33,38 @@ class LatentTiles(NamedTuple):
     prefill: LatentTile
 
 
+class _TileSet(NamedTuple):
+    """The tiles of one kind of GPU, from the shortest to the tallest."""
+
+    short: LatentTile
+    medium: LatentTile
+    tall: LatentTile
+
+
+# With a latent of 512, the accumulator takes 2 KB of registers for each row, and a key or a query
+# takes 1.1 KB of shared memory. These are the largest tiles that fit, and do not spill in the loop.
+_SMALL_SHARED = _TileSet(
+    short=LatentTile(rows=16, keys=32, warps=4, stages=3),
+    medium=LatentTile(rows=32, keys=32, warps=8, stages=2),
+    tall=LatentTile(rows=32, keys=32, warps=8, stages=2),
+)
+_LARGE_SHARED = _TileSet(
+    short=LatentTile(rows=16, keys=32, warps=4, stages=3, programs_per_sm=2),
+    medium=LatentTile(rows=32, keys=64, warps=8, stages=3),
+    tall=LatentTile(rows=32, keys=64, warps=8, stages=3),
+)
+# Only `wgmma` holds 64 rows, and only if it reads the cache as it is, without widening FP8.
+_HOPPER_16_BIT = _LARGE_SHARED._replace(tall=LatentTile(rows=64, keys=64, warps=8, stages=2))
+_LARGE_SHARED_BYTES = 227 * 1024
+
+
 def choose_tiles(spec: LatentAttentionSpec, target: Target) -> LatentTiles:
-    tile = LatentTile(16, 32, 4, 3)
-    return LatentTiles(tile, tile, tile)
+    """Decode gets the shortest tile that holds a token's heads, since each tile reads all keys."""
+    if target.arch == HOPPER and not spec.fp8_cache:
+        tiles = _HOPPER_16_BIT
+    elif target.shared_bytes >= _LARGE_SHARED_BYTES:
+        tiles = _LARGE_SHARED
+    else:
+        tiles = _SMALL_SHARED
+    decode = next((tile for tile in tiles if spec.num_heads <= tile.rows), tiles.tall)
+    return LatentTiles(decode, verify=tiles.tall, prefill=tiles.tall)

@@ -354,6 +354,51 @@ def write_latent(
     )
 
 
+@triton.jit
+def tokens_as_sequences(
+    table_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    new_table_ptr: tl.tensor,
+    new_lens_ptr: tl.tensor,
+    new_starts_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    first_token: tl.int32,
+    num_tokens: tl.int32,
+    num_seqs: tl.int32,
+    num_pages: tl.int32,
+    table_width: tl.int32,
+    max_keys: tl.int32,
+    stride_table: tl.int64,
+    PAGE_SIZE: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+) -> None:
+    """Describe each token from `first_token` on as a decode step of its own, for b12x's kernel.
+
+    That kernel trusts its tables, so lengths and pages are brought into range. It leaves the row
+    of a token that sees no key unwritten, so that row of `out` is cleared. Grid: (tokens,).
+    """
+    BLOCK: tl.constexpr = 512
+    row = tl.program_id(0)
+    token = first_token + row
+    seq = find_sequence(starts_ptr, token, num_seqs, num_tokens, GROUP=1, TILE_ROWS=None)
+    start, num_queries = token_range(starts_ptr, seq, num_tokens)
+    later_queries = start + num_queries - 1 - token
+    visible = tl.maximum(clamp_count(tl.load(lens_ptr + seq), max_keys) - later_queries, 0)
+    visible = tl.where((token >= start) & (later_queries >= 0), visible, 0)
+    tl.store(new_lens_ptr + row, visible)
+    tl.store(new_starts_ptr + row + 1, row + 1)
+    tl.store(new_starts_ptr + row, 0, row == 0)
+    for first in range(0, tl.cdiv(visible, PAGE_SIZE), BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        pages = tl.load(table_ptr + seq * stride_table + columns, columns < table_width, other=0)
+        pages = clamp_page(pages, num_pages).to(tl.int32)
+        new_row_ptr = new_table_ptr + row.to(tl.int64) * table_width
+        tl.store(new_row_ptr + columns, pages, columns < table_width)
+    if visible == 0:
+        fill_rows(out_ptr, token, token + 1, OUT_WIDTH, 0.0)
+
+
 def _kernels_by_itemsize(
     function: triton.JITFunction, input_strides: tuple[str, ...], unaligned: tuple[str, ...]
 ) -> dict[int, Kernel]:
@@ -369,3 +414,4 @@ LATENT_ATTENTION = _kernels_by_itemsize(
     latent_attention, ("stride_qt", "stride_qh"), ("lse_ptr", "table_ptr", "lens_ptr", "starts_ptr")
 )
 WRITE_LATENT = _kernels_by_itemsize(write_latent, ("stride_latent", "stride_rope"), ("slots_ptr",))
+TOKENS_AS_SEQUENCES = Kernel(tokens_as_sequences, unaligned=("table_ptr", "lens_ptr", "starts_ptr"))
