@@ -228,6 +228,16 @@ def make_manager(
     return manager
 
 
+def wait_for_inputs(manager: Any) -> None:
+    """Make the coming step wait for its inputs, which transformers' own does not.
+
+    Without async batching, it writes them on the current stream and runs the step on another.
+    """
+    compute_stream = manager.batch_processor.inputs_and_outputs.compute_stream
+    if isinstance(compute_stream, torch.cuda.Stream):
+        compute_stream.wait_stream(torch.cuda.current_stream(compute_stream.device))
+
+
 def persistent_manager(model: Any) -> Any:
     """Return the manager that transformers has kept for the model's next batch, or None."""
     return getattr(model, _KEPT_MANAGER, None)

@@ -61,6 +61,9 @@ def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
         paged_decoder.check_can_run()
         _, *options = inspect.signature(_stock_init).bind(model, *args, **kwargs).arguments.items()
         manager = internals.make_manager(_stock_init, model, paged_decoder, **dict(options))
+    if not hasattr(manager, "glowplug_guard"):
+        wait_for_inputs = partial(internals.wait_for_inputs, weakref.proxy(manager))
+        internals.call_before_each_step(manager, wait_for_inputs)
     ManagerGuard.install(manager, model)
     # The proxy avoids a cycle.
     manager.add_request = partial(_add_checked_request, weakref.proxy(manager), _vocab_size(model))
