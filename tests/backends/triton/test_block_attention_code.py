@@ -47,6 +47,15 @@ def test_norm_rope_moves_heads_in_vectors(target, name):
 
 
 @every_layer
+def test_rope_rounds_its_products_before_it_adds_them(target, name):
+    """The assembler would fuse products in 16 bits with their sum, which no simulator shows."""
+    plan, kernel = launchers(target, name)
+    for binary in kernel.binary, RopeAttention(plan, kernel.recipe).binary:
+        _, code = machine_code(binary, target)
+        assert not [opcode for opcode in code.opcodes if opcode.startswith("HMUL2")]
+
+
+@every_layer
 def test_the_prologue_leaves_the_main_loop_as_it_was(target, name):
     plan, kernel = launchers(target, name)
     binary = RopeAttention(plan, kernel.recipe).binary

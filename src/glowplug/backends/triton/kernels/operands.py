@@ -59,7 +59,13 @@ class Encoding(NamedTuple):
 
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Round to 16 bits. The `mov` makes Triton convert pairs, where single values are slow."""
+    """Round to 16 bits. Each `mov` only steers the compiler, and the assembler removes it."""
+    # Without this one, a product of 16-bit values is computed in 16 bits. The assembler may then
+    # fuse it with the sum that follows, and skip this rounding.
+    x = tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [x.to(tl.float32)], tl.float32, is_pure=True, pack=1
+    )
+    # This one makes Triton convert pairs, where single values are slow.
     bits = x.to(DTYPE).to(tl.uint16, bitcast=True)
     bits = tl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r", [bits], tl.uint16, is_pure=True, pack=2
