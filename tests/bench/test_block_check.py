@@ -131,7 +131,7 @@ class TestOnKernels:
             # Spoil only values, since a wrong index could be unsafe.
             for each in written.values():
                 if each.dtype != torch.int32:
-                    each.copy_(each.roll(each.shape[-1] // 2, -1))
+                    each.copy_(each.float().roll(each.shape[-1] // 2, -1))
 
         monkeypatch.setattr(Runtime, "launch", swap_halves_of_results)
         status, (result,) = check([design], [size], "--backend", "triton")

@@ -45,7 +45,7 @@ def test_offloaded_layers_keep_their_weights_on_the_host():
     dense = Model().bfloat16()
     model = accelerate.cpu_offload(copy.deepcopy(dense), torch.device("cuda", 0))
     gp.convert(model, "nvfp4", activations="a16", strict=True)
-    check(model, dense, inputs().bfloat16())
+    check(model, dense, inputs().bfloat16().cuda())
     assert model.head.device.type == "cuda"
     assert all(buffer.is_cpu for buffer in model.buffers())
 

@@ -99,7 +99,8 @@ def test_a_transformers_model_is_tuned_with_its_fused_blocks(device, card, tmp_p
     stock = stock_model(case).half()
     model = gp.hf.convert(stock, device=device, backend="triton", page_size=16)
     expected = prefill_and_decode(model, lengths=(1,), steps=1)
-    limits = {"max_tokens": 1, "max_seqs": 1, "max_seq_len": 16}
+    # No graphs, since their launches could not be watched.
+    limits = {"max_tokens": 1, "max_seqs": 1, "max_seq_len": 16, "cudagraph_capture_sizes": [0]}
     tuning = gp.warm_up(model, tune=150 * TIMING_SECONDS, cache_dir=tmp_path, **limits).tuning
 
     tuned = {choice.layer for choice in tuning.choices}

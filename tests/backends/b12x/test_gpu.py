@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import glowplug as gp
-from glowplug import selection
 from glowplug.backends.b12x import probe
 from tests.backends.b12x import layers
 from tests.support import Batch, assert_rows_close, routing, uneven
@@ -13,13 +12,9 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def _needs_b12x(monkeypatch):
-    monkeypatch.delenv("GLOWPLUG_B12X")
+def _needs_b12x(_b12x_turned_on):
     if reason := probe(gp.Target.detect()).reason:
         pytest.skip(reason)
-    selection._selections.clear()
-    yield
-    selection._selections.clear()
 
 
 def replays_what_is_loaded(make, inputs):

@@ -41,8 +41,10 @@ def check(layer, weights, ids, scores, **options):
     quantized = is_quantized(layer, len(x))
     y = layer(*(tensor.to(layer.device) for tensor in (x, ids, scores)))
     expected = reference(x, *weights, ids, scores, quantized=quantized, **options)
-    assert_rows_close(y.flatten(), expected.flatten())
     # One hidden value that rounds the other way moves its row by a step of the 4- or 8-bit format.
+    # Hopper's FP8 products keep only about 14 bits, so there more of them do.
+    has_short_sums = quantized and y.is_cuda and gp.Target.detect().arch == 90
+    assert_rows_close(y.flatten(), expected.flatten(), 3e-2 if has_short_sums else 1e-2)
     assert_rows_close(y, expected, 0.15 if quantized else 1e-2)
     return y
 
