@@ -74,7 +74,7 @@ class StepExplanation:
         memory, limits = self._memory, self._limits
         is_shared = memory.head > 0 and memory.embedding == 0
         length = f"of {limits.max_seq_len} tokens"
-        return [
+        rows = [
             ("weights", _size(memory.weights)),
             ("head", _size(memory.head)),
             ("embedding", "shared with the head" if is_shared else _size(memory.embedding)),
@@ -84,6 +84,13 @@ class StepExplanation:
             (f"KV cache, one sequence {length}", _size(memory.kv_per_sequence)),
             (f"KV cache, {limits.max_seqs} sequences {length}", _size(memory.kv_at_limits)),
         ]
+        if memory.state_per_sequence > 0:
+            rows.append(("  of which recurrent states, each", _size(memory.state_per_sequence)))
+        if memory.kv_per_sequence_sliding < memory.kv_per_sequence:
+            freed = "with pages freed behind windows"
+            rows.append((f"{freed}, one sequence", _size(memory.kv_per_sequence_sliding)))
+            rows.append((f"{freed}, {limits.max_seqs}", _size(memory.kv_at_limits_sliding)))
+        return rows
 
 
 def _block_dict(block: BlockLaunches) -> dict[str, Any]:
