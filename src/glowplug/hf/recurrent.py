@@ -27,8 +27,7 @@ class RecurrentForward(nn.Module):
     recurrent: GatedDeltaNet
 
     # The layer reads the weights of these two children, and does not call them.
-    @force_accelerate_hooks("conv1d")
-    @force_accelerate_hooks("norm")
+    @force_accelerate_hooks(["conv1d", "norm"])
     def forward(
         self: Any, hidden_states: Tensor, *_: Any, glowplug_step: Step | None = None, **unused: Any
     ) -> Tensor:

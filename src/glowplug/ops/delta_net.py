@@ -98,8 +98,8 @@ class DeltaNetSpec(Spec):
         """Return the shape and dtype of the history and of the state. A new sequence has zeros.
 
         The history holds the convolution's last inputs, oldest first. Each value head has its own
-        copy of its q and k, followed by its v. So a kernel can update one head in place while it
-        reads another.
+        copy of its key head's q and k, followed by its v. So a kernel can update one head in place
+        while it reads another.
         """
         heads = num_slots, self.num_value_heads
         history = *heads, self.conv_size - 1, 2 * self.key_dim + self.value_dim
@@ -200,6 +200,16 @@ def reference(spec: DeltaNetSpec, call: DeltaNetCall) -> tuple[Tensor, Tensor, T
     return out * call.norm.float() * F.silu(z), new_history, new_state
 
 
+def random_states(
+    spec: DeltaNetSpec, num_slots: int, random: RandomTensors
+) -> tuple[Tensor, Tensor]:
+    """Return a history and a state such as earlier calls may have left."""
+    history, state = (random.normal(*s, dtype=t) for s, t in spec.state_tensors(num_slots))
+    q_and_k = history.unflatten(1, (spec.num_key_heads, -1))[..., : 2 * spec.key_dim]
+    q_and_k[:, :, 1:] = q_and_k[:, :, :1].clone()
+    return history, state * spec.key_dim**-0.5
+
+
 class DeltaNetOp(Op[DeltaNetSpec]):
     spec_type = DeltaNetSpec
     plan_type = DeltaNetPlan
@@ -212,7 +222,7 @@ class DeltaNetOp(Op[DeltaNetSpec]):
         dtype, rows = spec.dtype, (size.total_tokens, spec.num_key_heads)
         q, k, v, z, b, a = (random.normal(*rows, n, dtype=dtype) for n in spec.input_widths())
         conv, a_log, dt_bias, norm = (random.normal(*s, dtype=dtype) for s in spec.weight_shapes())
-        history, state = (random.normal(*s, dtype=t) for s, t in spec.state_tensors(2 * size.seqs))
+        history, state = random_states(spec, 2 * size.seqs, random)
         slots, new_slots = random.normal(2 * size.seqs).argsort().int().chunk(2)
         seq_numbers = torch.arange(size.seqs + 1, dtype=torch.int32, device=random.device)
         return DeltaNetCall(
@@ -223,7 +233,7 @@ class DeltaNetOp(Op[DeltaNetSpec]):
             dt_bias=dt_bias,
             norm=norm,
             history=history,
-            state=state * spec.key_dim**-0.5,
+            state=state,
             slots=slots,
             cu_seqlens_q=seq_numbers * size.tokens,
             max_query_len=size.tokens,
