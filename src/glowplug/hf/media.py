@@ -37,8 +37,9 @@ _MEDIA_DESCRIPTIONS = frozenset(
 )
 # The media themselves, which `generate` gives only to the prefill.
 _MEDIA = frozenset({"input_features", "mm_encoder_outputs", "pixel_values", "pixel_values_videos"})
-# Multimodal RoPE has three axes, before which a fourth may give the positions in the text.
-_AXES_WITH_TEXT = 4
+# Multimodal RoPE has a position in time, in height and in width. Position ids may have one more
+# axis before those, with the positions in the text.
+ROPE_AXES = 3
 _GEMMA4_DECODER = "gemma4_text"
 
 
@@ -166,7 +167,7 @@ def _positions_after_images(deltas: Tensor | None, arguments: Mapping[str, Any])
 
 def text_positions(position_ids: Tensor) -> Tensor | None:
     """Return the `[batch, positions]` that show where packed sequences start, if there are any."""
-    if position_ids.ndim == 3 and len(position_ids) == _AXES_WITH_TEXT:
+    if position_ids.ndim == 3 and len(position_ids) == ROPE_AXES + 1:
         return position_ids[0]
     return position_ids if position_ids.ndim == 2 else None
 

@@ -20,9 +20,8 @@ _IMAGE_TYPES = "glowplug_image_types"
 
 
 def carry_image_tokens(wrapper: nn.Module, images: ImageAttention) -> None:
-    """Hook the module that calls the decoder, unless that has been done."""
-    if not any(map(is_image_hook, wrapper._forward_pre_hooks.values())):
-        wrapper.register_forward_pre_hook(partial(_pack_mask, images), with_kwargs=True)
+    """Hook the module that calls the decoder."""
+    wrapper.register_forward_pre_hook(partial(_pack_mask, images), with_kwargs=True)
 
 
 def is_image_hook(hook: Any) -> bool:

@@ -16,6 +16,7 @@ from glowplug.hf.fused.families import Family
 from glowplug.hf.fused.survey import Survey
 from glowplug.hf.graph_scope import EXTRA_OUTPUTS
 from glowplug.hf.invariance import invariant_torch_ops
+from glowplug.hf.media import ROPE_AXES
 from glowplug.hf.paged_modules import lookahead_for
 from glowplug.hf.report import BlockStates
 from glowplug.hf.step import Step
@@ -26,8 +27,6 @@ from glowplug.parallel.thresholds import can_ask_other_ranks, thresholds_of
 
 _INPUTS = ("input_ids", "inputs_embeds", "position_ids")
 _DEEPSTACK_INPUTS = ("visual_pos_masks", "deepstack_visual_embeds")
-# Multimodal RoPE has a position in time, one in height and one in width.
-_ROPE_AXES = 3
 
 
 class FusedDecoder:
@@ -210,15 +209,15 @@ def _are_ordinary(arguments: Mapping[str, Any], config: Any, family: Family) -> 
     if has_ids == has_embeddings or position_ids is None:
         return False
     if family.multimodal_rope and position_ids.ndim == 3:
-        return len(position_ids) in (1, _ROPE_AXES, _ROPE_AXES + 1)
+        return len(position_ids) in (1, ROPE_AXES, ROPE_AXES + 1)
     return position_ids.ndim == 2
 
 
 def _on_rope_axes(position_ids: Tensor) -> Tensor:
     """Return `[3, batch, positions]`. A fourth axis comes first, and serves only for masks."""
     if position_ids.ndim == 3:
-        position_ids = position_ids[-_ROPE_AXES:]
-    return position_ids.expand(_ROPE_AXES, -1, -1)
+        position_ids = position_ids[-ROPE_AXES:]
+    return position_ids.expand(ROPE_AXES, -1, -1)
 
 
 def _is_set(option: Any) -> bool:
