@@ -14,12 +14,27 @@ _LIBRARY_HOOKS = (
     # These only queue collectives, which a graph captures. No block that can be fused has any.
     "glowplug.hf.parallel.modules",
 )
+# `gradient_checkpointing_enable` puts this on the embedding, to make its output need a gradient.
+_INPUT_GRADIENT_HOOK = (
+    "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
+)
 
 
 def has_user_hook(module: nn.Module) -> bool:
     """Whether `module` itself has a forward hook or pre-hook, other than the libraries' own."""
     hooks = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
-    return any(
-        getattr(hook, "__module__", None) not in _LIBRARY_HOOKS and not is_image_hook(hook)
-        for hook in hooks
-    )
+    return not all(_is_library_hook(hook) or _is_input_gradient_hook(hook) for hook in hooks)
+
+
+def asks_for_input_gradients(module: nn.Module) -> bool:
+    """Whether `module` has transformers' hook for that. It matters only while gradients are on."""
+    return any(map(_is_input_gradient_hook, module._forward_hooks.values()))
+
+
+def _is_library_hook(hook: object) -> bool:
+    return getattr(hook, "__module__", None) in _LIBRARY_HOOKS or is_image_hook(hook)
+
+
+def _is_input_gradient_hook(hook: object) -> bool:
+    name = getattr(hook, "__qualname__", None)
+    return name == _INPUT_GRADIENT_HOOK and hook.__module__ == "transformers.modeling_utils"
