@@ -10,7 +10,7 @@ from glowplug.jit.runtime import Runtime
 from glowplug.ops import Spec
 from glowplug.ops.limits import Limits
 from glowplug.ops.samples import CallSize
-from glowplug.ops.spec import is_batch_invariant
+from glowplug.ops.spec import WeightedSpec, is_batch_invariant
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class Subject(NamedTuple):
     """The layers that a set of choices is for. It is plain text, so that it can be stored.
 
     Attributes:
-        spec: The `repr` of their spec, and a suffix if they are batch invariant.
+        spec: The `repr` of their spec, and then the fields that it leaves out, where they are set.
         backend: The name of the back end that they select.
         pinned: They asked for that back end by name, so no other's kernel may run them.
     """
@@ -72,6 +72,8 @@ class Subject(NamedTuple):
     @classmethod
     def of(cls, spec: Spec, backend: str, pinned: bool) -> "Subject":
         suffix = " batch-invariant" if is_batch_invariant(spec) else ""
+        if isinstance(spec, WeightedSpec) and spec.group_size is not None:
+            suffix += "".join(f" {name}={value}" for name, value in spec.group_fields.items())
         return cls(repr(spec) + suffix, backend, pinned)
 
 

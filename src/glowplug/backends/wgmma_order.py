@@ -38,12 +38,12 @@ def _pair_dtype(fp4: bool) -> torch.dtype:
 
 def _transpose_vectors(values: Tensor, dtype: torch.dtype, rows: int) -> None:
     """Transpose each 16 bytes in place, taken as a matrix of `dtype` with this many rows."""
-    for vectors in _pieces(values, dtype):
+    for vectors in vector_pieces(values, dtype):
         transposed = vectors.unflatten(1, (rows, -1)).mT.contiguous()
         vectors.copy_(transposed.flatten(1))
 
 
-def _pieces(values: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+def vector_pieces(values: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
     """View `values` as rows of 16 bytes of `dtype`, in several pieces.
 
     Working on a piece at a time keeps temporaries small, and on a CPU within its cache.

@@ -155,9 +155,14 @@ def _in_every_format(spec: WeightedSpec) -> list[Spec]:
         replace(
             spec,
             format=weight_format.name,
+            # A format for weights only has set this in the spec.
+            weight_only=spec.weight_only and spec.codec.quantizes_activations,
             calibrated=weight_format.shares_global_scale,
             row_scales=False,
             mixed_scales=False,
+            group_size=None,
+            zero_points=False,
+            act_order=False,
         )
         for weight_format in FORMATS.values()
     ]

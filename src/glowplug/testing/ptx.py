@@ -40,6 +40,15 @@ def _permute_bytes(low: np.ndarray, high: np.ndarray, selectors: np.ndarray) -> 
     return np.stack(result_bytes, axis=1).view(np.uint32)[:, 0]
 
 
+def _look_up_bits(a: np.ndarray, b: np.ndarray, c: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """`lop3`: the bits of `a`, `b` and `c` at each position number a bit of `table`."""
+    result = np.zeros_like(a)
+    for entry in range(8):
+        if int(table[0]) >> entry & 1:
+            result |= (a if entry & 4 else ~a) & (b if entry & 2 else ~b) & (c if entry & 1 else ~c)
+    return result
+
+
 def _on_pairs(
     dtype: torch.dtype, operation: Callable[..., torch.Tensor]
 ) -> Callable[..., np.ndarray]:
@@ -64,8 +73,10 @@ _INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "and.b32": np.bitwise_and,
     "shl.b32": np.left_shift,
     "prmt.b32": _permute_bytes,
+    "lop3.b32": _look_up_bits,
     "cvt.rn.satfinite.e4m3x2.f32": _to_e4m3_pair,
     "fma.rn.bf16x2": _on_pairs(torch.bfloat16, lambda a, b, c: a * b + c),
+    "add.rn.f16x2": _on_pairs(torch.float16, lambda a, b: a + b),
     "mul.rn.f16x2": _on_pairs(torch.float16, lambda a, b: a * b),
 }
 

@@ -48,7 +48,7 @@ def test_every_format_has_a_loader_and_if_quantized_a_quantizer(name):
     products = [binary for binary in plan.binaries(Limits()) if binary.name.startswith("gemm[")]
     assert {binary.constants["FORMAT"] for binary in products} == {row.tile_loader}
     assert plan.activations_at(1).quantizer == row.quantizer
-    assert (row.quantizer is not None) == FORMATS[name].quantized
+    assert (row.quantizer is not None) == spec.always_quantizes
 
 
 @pytest.mark.parametrize("spec", [GEMM, MOE], ids=["gemm", "moe"])
@@ -58,7 +58,7 @@ def test_a_format_without_a_row_is_refused(monkeypatch, spec):
         plan_for(spec)
 
 
-@pytest.mark.parametrize("name", [None, "int4"])
+@pytest.mark.parametrize("name", [None, "int3"])
 def test_a_format_without_a_quantizer_is_refused(monkeypatch, name):
     monkeypatch.setitem(TILE_LOADERS, "mxfp8", name)
     with pytest.raises(Refusal, match="no activation quantizer for mxfp8"):
@@ -67,8 +67,8 @@ def test_a_format_without_a_quantizer_is_refused(monkeypatch, name):
 
 @pytest.mark.triton_version
 def test_an_unknown_tile_loader_does_not_compile(monkeypatch):
-    monkeypatch.setattr(type(FORMATS["bf16"]), "tile_loader", "int4")
-    monkeypatch.setitem(TILE_LOADERS, "int4", None)
+    monkeypatch.setattr(type(FORMATS["bf16"]), "tile_loader", "int3")
+    monkeypatch.setitem(TILE_LOADERS, "int3", None)
     binary = plan_for(gp.GemmSpec(256, 256)).binaries(Limits(1))[0]
     assert "FORMAT names no tile loader" in compile_errors(binary)
 
@@ -76,6 +76,6 @@ def test_an_unknown_tile_loader_does_not_compile(monkeypatch):
 @pytest.mark.triton_version
 def test_an_unknown_fused_quantizer_does_not_compile():
     activations = quantizer(GEMM, offline_runtime(TARGET))
-    activations.quantizer = "int4"
+    activations.quantizer = "int3"
     binary = SiluMulQuantizer(GEMM, activations).binary
     assert "FORMAT names no fused quantizer" in compile_errors(binary)

@@ -40,6 +40,7 @@ TILE_LOADERS: dict[str, str | None] = {
     "mxfp8": "mxfp8",
     "mxfp4": "mxfp4",
     "nvfp4": "nvfp4",
+    "int4": None,
 }
 
 

@@ -18,6 +18,7 @@ from glowplug.backends.triton.invariant.variants import (
     invariant_table,
 )
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
+from glowplug.backends.triton.permuting import InputPermuter
 from glowplug.backends.triton.split_k import MAX_SPLITS, Tiling, most_splits
 from glowplug.backends.triton.tables import Table
 from glowplug.backends.triton.weighted import TokenRange, WeightedPlan, weight_bytes
@@ -44,10 +45,13 @@ class GemmConfig(Tiling):
 class TritonGemm(WeightedPlan[GemmSpec]):
     """Launches the activation quantizer if there is one, `gemm`, and `sum_splits` after split-K.
 
+    With act-order, `permute_columns` comes first.
+
     Attributes:
         configs: What is launched for each range of token counts, in rising order.
         last_tokens: The largest token count of each config.
         sum_binary: What `sum_splits` launches.
+        permuter: What reorders the input, with act-order.
     """
 
     takes_quantized_input = True
@@ -71,6 +75,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             BLOCK=_SUM_BLOCK,
             warps=4,
         )
+        self.permuter = InputPermuter(spec.dtype, runtime) if spec.act_order else None
         self.routes = self._routes()
 
     def _config(self, span: TokenRange) -> GemmConfig:
@@ -125,7 +130,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         return tuple(routes)
 
     def binaries(self, limits: Limits) -> list[Binary]:
-        binaries: list[Binary] = []
+        binaries = [] if self.permuter is None else [self.permuter.binary]
         for config in self.configs:
             # This goes by the table's range, which does not depend on the SM count.
             if config.span.first <= limits.tokens:
@@ -142,18 +147,18 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             tokens = limits.tokens
             if route.max_tokens is not None:
                 tokens = min(tokens, route.max_tokens)
-            size = config.activations.scratch_bytes(tokens, self._k) + self._padding_bytes(tokens)
+            size = config.activations.scratch_bytes(tokens, self._k) + self._copy_bytes(tokens)
             if config.may_split(route.min_tokens):
                 size += config.part_bytes(tokens, self._n)
             most = max(most, size)
         return most
 
-    def _padding_bytes(self, tokens: int) -> int:
-        """Return the size of the padded copies of the output and the input, if there are any."""
+    def _copy_bytes(self, tokens: int) -> int:
+        """Return the size of the copies of the output and the input, padded or reordered."""
         columns = 0
         if self._n != self.spec.n:
             columns += self._n
-        if self._k != self.spec.k:
+        if self._k != self.spec.k or self.spec.act_order:
             columns += self._k
         return tokens * columns * self.spec.dtype.itemsize
 
@@ -192,6 +197,8 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         if operand is None:
             operand = config.activations.prepare(aligned(x), buffers.get("weight_input_scale"))
         x_values, x_scales, x_row_scales = operand
+        if self.permuter is not None:
+            (x_values,) = self.permuter.run(x_values, [buffers])
         bias = buffers.get("bias")
         bias_size = self.spec.n
         if bias is None:

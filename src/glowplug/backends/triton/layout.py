@@ -18,10 +18,10 @@ from glowplug.backends.row_layout import (
 from glowplug.backends.wgmma_order import from_wgmma_order, to_wgmma_order
 from glowplug.formats import QuantizedWeight, get_format
 
-__all__ = ["TILE", "TiledLayout"]
+__all__ = ["TILE", "TiledLayout", "from_tiles", "to_tiles"]
 
 
-def _tile(matrix: Tensor, width: int) -> Tensor:
+def to_tiles(matrix: Tensor, width: int) -> Tensor:
     """[..., rows, columns] -> new [..., panels, k_tiles, 128, width], padded with zeros."""
     data = matrix.contiguous().view(torch.uint8)
     width *= matrix.itemsize
@@ -39,8 +39,8 @@ def _tile(matrix: Tensor, width: int) -> Tensor:
     return contiguous_copy(split.transpose(-3, -2)).view(matrix.dtype)
 
 
-def _untile(tiles: Tensor, rows: int, columns: int) -> Tensor:
-    """Undo `_tile`."""
+def from_tiles(tiles: Tensor, rows: int, columns: int) -> Tensor:
+    """Undo `to_tiles`."""
     padded = tiles.transpose(-3, -2).flatten(-2).flatten(-3, -2)
     return padded[..., :rows, :columns].contiguous()
 
@@ -76,7 +76,7 @@ class TiledLayout(PaddedLayout):
         if codec.exponent_scales:
             packed["global_scale"] = largest_scales(packed["scales"])
         if "scales" in packed and self._has_scales_per_row:
-            packed["scales"] = _tile(packed["scales"], TILE // codec.block[1])
+            packed["scales"] = to_tiles(packed["scales"], TILE // codec.block[1])
         if "global_scale" in packed:
             packed["global_scale"] = pad_to_tiles(packed["global_scale"], dim=-1)
         # No result may share storage with `weight`. The values are new already.
@@ -91,7 +91,7 @@ class TiledLayout(PaddedLayout):
         fields = dict(packed)
         fields["values"] = self._unpack_values(fields["values"], n, k)
         if "scales" in fields and self._has_scales_per_row:
-            fields["scales"] = _untile(fields["scales"], n, ceil_div(k, codec.block[1]))
+            fields["scales"] = from_tiles(fields["scales"], n, ceil_div(k, codec.block[1]))
         if codec.exponent_scales:
             del fields["global_scale"]
         elif "global_scale" in fields:
@@ -117,7 +117,7 @@ class TiledLayout(PaddedLayout):
         return packed
 
     def _pack_values(self, values: Tensor) -> Tensor:
-        tiles = _tile(values, TILE // get_format(self.format).weights_per_value)
+        tiles = to_tiles(values, TILE // get_format(self.format).weights_per_value)
         if self.wgmma_order:
             to_wgmma_order(tiles, self._is_fp4)
         return tiles
@@ -126,4 +126,4 @@ class TiledLayout(PaddedLayout):
         if self.wgmma_order:
             tiles = contiguous_copy(tiles)
             from_wgmma_order(tiles, self._is_fp4)
-        return _untile(tiles, n, k // get_format(self.format).weights_per_value)
+        return from_tiles(tiles, n, k // get_format(self.format).weights_per_value)

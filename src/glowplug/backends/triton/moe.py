@@ -6,7 +6,7 @@ with the `Route` objects that describe a plan in reports.
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from glowplug.backends.triton.base import VECTOR, aligned
 from glowplug.backends.triton.invariant.variants import check_tuned_variants, invariant_table
 from glowplug.backends.triton.kernels.moe import EXPERT_GEMM, SUM_ROUTES
 from glowplug.backends.triton.layout import TILE
+from glowplug.backends.triton.permuting import RoutePermuter
 from glowplug.backends.triton.routing import ExpertMapper, RouteSorter, Routing
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.backends.triton.weighted import TokenRange, WeightedPlan
@@ -68,10 +69,11 @@ class _BufferNames(NamedTuple):
     scales: str
     global_scale: str
     bias: str
+    input_order: str
 
 
 def _buffer_names(role: str) -> _BufferNames:
-    return _BufferNames(f"{role}_values", f"{role}_scales", f"{role}_global_scale", f"{role}_bias")
+    return _BufferNames(*(f"{role}_{field}" for field in _BufferNames._fields))
 
 
 def _refuse_unsupported(spec: MoeSpec) -> None:
@@ -106,6 +108,8 @@ def _why_routes_are_summed(spec: MoeSpec) -> str | None:
 class TritonMoe(WeightedPlan[MoeSpec]):
     """Sorts routes by expert, runs gate and up, then down, and sums each token's routes.
 
+    With act-order, `permute_columns` comes before each product.
+
     Attributes:
         last_tokens: The largest token count of each span.
         why_routes_are_summed: The reason, if `run_as_parts` cannot leave that sum to its caller.
@@ -133,12 +137,18 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         # buffers, so all of its second matrix is None.
         self._first = _buffer_names("gate" if spec.gated else "up")
         self._second = _buffer_names("up" if spec.gated else "gate")
+        # Gate and up each have an order of their own, and so a copy of the input.
+        self._has_two_inputs = spec.act_order and spec.gated
         self.why_routes_are_summed = _why_routes_are_summed(spec)
         # Whether inputs are quantized decides their form, so ranges share these.
         self._inputs = {span.quantized: self.activations(span) for span in self.spans}
         self._configs = [self._config(span) for span in self.spans]
         self.last_tokens = [span.last for span in self.spans]
         self._mapper = ExpertMapper(runtime)
+        self._input_permuter = self._hidden_permuter = None
+        if spec.act_order:
+            self._input_permuter = RoutePermuter(spec.dtype, runtime)
+            self._hidden_permuter = RoutePermuter(self._result_dtype, runtime)
         self._sum_blocks = ceil_div(spec.hidden_size, _SUM_BLOCK)
         self._sum = SUM_ROUTES.binary(
             routed_ptr=self._result_dtype,
@@ -167,7 +177,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             "UNSORTED_ROUTES": unsorted_routes,
             "PDL": has_dependent_launch(self.runtime),
         }
-        first_loop = self.main_loop_arguments(variant, inputs, spec.hidden_size)
+        first_loop = self.main_loop_arguments(self._for_gate_up(variant), inputs, spec.hidden_size)
         gate_up = EXPERT_GEMM.binary(
             **first_loop,
             **shared,
@@ -179,6 +189,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             out_scale_ptr=torch.float32 if fused_quantizer else None,
             route_weight_ptr=None,
             ACT_FN=spec.act_fn,
+            SECOND_INPUT=self._has_two_inputs,
         )
         down = EXPERT_GEMM.binary(
             **self.main_loop_arguments(variant.for_down, hidden, self._width),
@@ -191,6 +202,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             out_scale_ptr=None,
             route_weight_ptr=torch.float32,
             ACT_FN=False,
+            SECOND_INPUT=False,
         )
         return _Config(
             span=span,
@@ -202,6 +214,14 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             sorter=RouteSorter(spec.num_experts, variant.block_m, unsorted_routes, self.runtime),
             fused_quantizer=fused_quantizer,
         )
+
+    def _for_gate_up(self, variant: Variant) -> Variant:
+        """Two tall tiles of inputs fit in the room of one if their steps are half as long."""
+        is_tall = variant.block_m > _UNSORTED_BLOCK_M
+        # Batch invariance needs one length of step for all heights.
+        if self._has_two_inputs and (is_tall or self.batch_invariant):
+            return replace(variant, block_k=TILE // 2)
+        return variant
 
     def _hidden_activations(self, span: TokenRange) -> Activations:
         if self._result_dtype == torch.float32:
@@ -228,6 +248,9 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         binaries = [self._sum]
         if self.spec.global_experts is not None:
             binaries.append(self._mapper.binary)
+        for permuter in self._input_permuter, self._hidden_permuter:
+            if permuter is not None:
+                binaries.append(permuter.binary)
         for config, tokens in self._configs_within(limits):
             binaries += [*config.inputs.binaries, config.gate_up]
             binaries += [*config.hidden.binaries, config.down]
@@ -244,6 +267,8 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             result_columns = spec.hidden_size
             if not config.fused_quantizer:
                 result_columns += self._width
+            if spec.act_order:
+                result_columns += 2 * spec.hidden_size + self._width
             size = (
                 local_ids_bytes
                 + config.sorter.scratch_bytes(num_routes)
@@ -354,6 +379,12 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         spec = self.spec
         first, second = self._first, self._second
         x_values, x_scales, x_row_scales = inputs
+        routes_per_row = spec.top_k
+        if self._input_permuter is not None:
+            names = (first, second) if spec.gated else (first,)
+            orders = [buffers[each.input_order] for each in names]
+            x_values = self._input_permuter.run(x_values, orders, routing)
+            routes_per_row = 1
         out_scales = None
         if config.fused_quantizer:
             out, out_scales = Fp8Activations.allocate(x_values, routing.num_routes, self._width)
@@ -382,7 +413,7 @@ class TritonMoe(WeightedPlan[MoeSpec]):
             routing.order,
             routing.tiles,
             routing.num_routes,
-            spec.top_k,  # routes_per_row
+            routes_per_row,
             spec.num_experts,
             self._width,  # n
             spec.hidden_size,  # k
@@ -407,6 +438,8 @@ class TritonMoe(WeightedPlan[MoeSpec]):
         """Return each route's weighted result, `[num_routes, hidden_size]`."""
         spec = self.spec
         x_values, x_scales, x_row_scales = hidden
+        if self._hidden_permuter is not None:
+            x_values = self._hidden_permuter.run(x_values, [buffers["down_input_order"]], routing)
         out = x_values.new_empty((routing.num_routes, spec.hidden_size), dtype=self._result_dtype)
         column_tiles = ceil_div(spec.hidden_size, config.variant.for_down.block_n)
         self.runtime.launch(

@@ -39,8 +39,8 @@ _FLAG = (False, True)
 CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "gemm": {
         **_WEIGHT_TILES,
-        # A step of GEMM may also take two tiles.
-        "block_k": (64, 128, 256),
+        # A step of GEMM may also take several tiles.
+        "block_k": (64, 128, 256, 512),
         **_LAUNCH,
         "swap": _FLAG,
         "split_k": _FLAG,

@@ -12,6 +12,7 @@ from glowplug.backends.row_layout import RowMajorLayout, shares_weights
 from glowplug.backends.triton.activations import Activations, quantizer
 from glowplug.backends.triton.base import HOPPER, TCGEN05_ARCHS, TritonPlan
 from glowplug.backends.triton.formats import kernel_format
+from glowplug.backends.triton.int4_layout import Int4Layout, stored_group_size
 from glowplug.backends.triton.layout import TILE, TiledLayout
 from glowplug.backends.triton.tables import Table, Variant
 from glowplug.backends.triton.weight_quantizer import weight_quantizer
@@ -25,6 +26,8 @@ W = TypeVar("W", bound=WeightedSpec)
 
 # Their plain FP8 instruction runs at half the rate of the block-scaled one.
 _HALF_RATE_FP8_ARCHS = (120, 121)
+# The rows of the left operand that one warp takes in a matrix instruction.
+_ROWS_PER_WARP = 16
 
 
 @dataclass(frozen=True)
@@ -61,19 +64,34 @@ def weight_bytes(spec: WeightedSpec) -> float:
         rows, columns = codec.block
         if spec.row_scales:
             rows = 1
+        if spec.group_size is not None:
+            columns = stored_group_size(spec.group_size)
         size += codec.scale_dtype.itemsize / (rows * columns)
     return size
 
 
-def _fit_to_k(variant: Variant, k: int) -> Variant:
-    """Weights are padded only to whole tiles, so a step of two tiles must divide K."""
-    if variant.block_k > TILE and k % variant.block_k != 0:
+def is_stacked(variant: Variant, spec: WeightedSpec) -> bool:
+    """Whether a program's warps split K, as `kernels/stacked.py` describes.
+
+    They do where a tile of INT4 has more warps than its rows occupy, and a step has several tiles.
+    """
+    has_spare_warps = variant.warps * _ROWS_PER_WARP > variant.block_n
+    return (
+        spec.group_size is not None and variant.swap and has_spare_warps and variant.block_k > TILE
+    )
+
+
+def _fit_to_k(variant: Variant, spec: WeightedSpec, k: int) -> Variant:
+    """Weights are padded only to whole tiles, so a step of several must divide K, or be masked."""
+    if variant.block_k > TILE and k % variant.block_k != 0 and not is_stacked(variant, spec):
         return replace(variant, block_k=TILE)
     return variant
 
 
-def _fit_to_wgmma(variant: Variant, arch: int) -> Variant:
+def _fit_to_wgmma(variant: Variant, spec: WeightedSpec, arch: int) -> Variant:
     """Before 3.8, Triton uses `wgmma` only for tiles of at least 16 tokens."""
+    if is_stacked(variant, spec):
+        return variant
     if variant.block_m == 8 and arch == HOPPER and triton_version() < (3, 8):
         return replace(variant, block_m=16)
     return variant
@@ -102,7 +120,7 @@ class WeightedPlan(TritonPlan[W]):
         spans: Ranges that cover every token count, in rising order.
     """
 
-    layout: TiledLayout | RowMajorLayout
+    layout: TiledLayout | RowMajorLayout | Int4Layout
 
     def __init__(
         self, spec: W, runtime: Runtime, table: Table, tokens_for: Callable[[int], int]
@@ -121,17 +139,20 @@ class WeightedPlan(TritonPlan[W]):
         self._row_major = isinstance(spec, GemmSpec) and shares_weights(
             spec, spec.k, runtime.target.arch
         )
-        layout_class = RowMajorLayout if self._row_major else TiledLayout
-        self.layout = layout_class(
-            spec.format,
-            wgmma_order=runtime.target.arch == HOPPER and self._codec.quantized,
-            row_scales=spec.row_scales,
-        )
+        self.layout = self._choose_layout()
         self.weight_quantizer = weight_quantizer(spec, runtime, self.layout)
         why_not_native = self._why_not_native()
         self.native = why_not_native is None
         self.spans = _join_equal_neighbours(self._token_ranges(tokens_for))
         self.notes = self._notes(why_not_native)
+
+    def _choose_layout(self) -> TiledLayout | RowMajorLayout | Int4Layout:
+        spec = self.spec
+        wgmma_order = self.runtime.target.arch == HOPPER and self._codec.quantized
+        if spec.group_size is not None:
+            return Int4Layout(spec.group_size, spec.zero_points, wgmma_order)
+        layout_class = RowMajorLayout if self._row_major else TiledLayout
+        return layout_class(spec.format, wgmma_order=wgmma_order, row_scales=spec.row_scales)
 
     def _block_k_values(self) -> set[int]:
         values = set()
@@ -182,8 +203,8 @@ class WeightedPlan(TritonPlan[W]):
                 last = limit if variant.up_to is None else min(limit, tokens_for(variant.up_to))
                 if first <= last:
                     if isinstance(self.spec, GemmSpec):
-                        variant = _fit_to_k(variant, self.spec.k)
-                        variant = _fit_to_wgmma(variant, self.runtime.target.arch)
+                        variant = _fit_to_k(variant, self.spec, self.spec.k)
+                        variant = _fit_to_wgmma(variant, self.spec, self.runtime.target.arch)
                     yield TokenRange(first, last, variant, quantized=first > last_16_bit)
                     first = last + 1
 
@@ -209,15 +230,16 @@ class WeightedPlan(TritonPlan[W]):
     ) -> dict[str, Any]:
         """Return the arguments of `Kernel.binary` that `kernels.tiles.multiply` needs."""
         codec = self._codec
-        variant = _fit_to_k(variant, k)
+        variant = _fit_to_k(variant, self.spec, k)
         # Quantized activations are padded to whole tiles, as the weights are.
         ragged_k = activations.quantizer is None and k % variant.block_k != 0
         # `wgmma` takes its left operand from registers when that holds decoded weights.
         operand_in_registers = codec.quantized and not activations.packed and variant.swap
         wait_each_step = operand_in_registers and reuses_wgmma_registers(self.runtime.target.arch)
         plain_fp8 = activations.packed and not _is_block_scaled(self.spec.format)
-        # The layout gives MX formats a global scale too.
-        has_global_scale = codec.has_global_scale or codec.exponent_scales
+        group = self.spec.group_size is not None and stored_group_size(self.spec.group_size)
+        # The layouts give MX formats and INT4 a global scale too.
+        has_global_scale = codec.has_global_scale or codec.exponent_scales or bool(group)
         arguments = {
             "x_ptr": activations.value_dtype,
             "x_scale_ptr": activations.scale_dtype,
@@ -227,7 +249,7 @@ class WeightedPlan(TritonPlan[W]):
             "global_ptr": torch.float32 if has_global_scale else None,
             "FORMAT": self._tile_loader,
             "WGMMA_ORDER": self.layout.wgmma_order,
-            "ROW_SCALES": self.layout.row_scales,
+            "ROW_SCALES": self.spec.row_scales,
             "RAGGED_K": ragged_k,
             "BLOCK_M": variant.block_m,
             "BLOCK_N": variant.block_n,
@@ -236,6 +258,8 @@ class WeightedPlan(TritonPlan[W]):
             "STAGES": variant.stages,
             "WAIT_EACH_STEP": wait_each_step,
             "UNIT_SCALES": plain_fp8 and self.runtime.target.arch in _HALF_RATE_FP8_ARCHS,
+            "GROUP": group,
+            "ZERO_POINTS": self.spec.zero_points,
             "warps": variant.warps,
             "stages": variant.stages,
             # The mask along K takes a few more registers than the tiles were chosen for.
@@ -243,6 +267,7 @@ class WeightedPlan(TritonPlan[W]):
         }
         if isinstance(self.spec, GemmSpec):
             arguments["ROW_MAJOR"] = self._row_major
+            arguments["STACKED"] = is_stacked(variant, self.spec)
         return arguments
 
     def route(self, span: TokenRange, first: int, last: int, detail: str | None = None) -> Route:

@@ -71,6 +71,7 @@ class GatedProduct:
         plan = plans[0]
         self.runtime = runtime
         self._spec = plan.spec
+        self._permuter = plan.permuter
         is_stacked = len(plans) == 1
         self.width = plan.spec.n // 2 if is_stacked else plan.spec.n
         self._up_first_row = self.width if is_stacked else 0
@@ -149,6 +150,9 @@ class GatedProduct:
         tokens = x.shape[0]
         width = self.width
         gate, up = buffers[0], buffers[-1]
+        if self._permuter is not None:
+            # One layer stores both, so they have one order.
+            (x,) = self._permuter.run(x, buffers)
         out = x.new_empty((tokens, width))
         bias, up_bias = gate.get("bias"), up.get("bias")
         self.runtime.launch(

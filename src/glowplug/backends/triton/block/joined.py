@@ -60,6 +60,7 @@ class _TritonProduct(Product):
         self._k = plan.spec.k
         self._dtype = plan.spec.dtype
         self._last_tokens = plan.last_tokens
+        self._permuter = plan.permuter
         self._configs = [self._adapt(config) for config in plan.configs]
 
     def _adapt(self, config: GemmConfig) -> GemmConfig:
@@ -87,7 +88,10 @@ class _TritonProduct(Product):
             part_bytes = outputs * self._dtype.itemsize
             if config.max_splits > 1:
                 part_bytes = max(part_bytes, config.part_bytes(tokens, self._width))
-            most = max(most, self._operand_bytes(config.activations, tokens) + part_bytes)
+            input_bytes = self._operand_bytes(config.activations, tokens)
+            if self._permuter is not None:
+                input_bytes *= 1 + self._num_layers
+            most = max(most, input_bytes + part_bytes)
         return most
 
     @abstractmethod
@@ -149,6 +153,8 @@ class SingleProduct(_TritonProduct):
     ) -> list[Tensor]:
         layer = buffers[0]
         x, x_scales, row_scales = operands[0]
+        if self._permuter is not None:
+            (x,) = self._permuter.run(x, buffers)
         tokens = x.shape[0]
         config = self._configs[bisect_left(self._last_tokens, tokens)]
         grid = config.grid(tokens)
@@ -234,6 +240,9 @@ class JoinedProduct(_TritonProduct):
         if self.input_spec.batch_invariant:
             # A norm in two halves rounds in other places than the one that long batches take.
             return False
+        if self._permuter is not None:
+            # A program prepares a range of columns, and act-order needs the whole row.
+            return False
         # In float16, a row that is not yet normalized could overflow, or lose its small values.
         has_range = self._dtype == torch.bfloat16
         return has_range and config.span.first == 1 and config.activations.quantizer is None
@@ -295,6 +304,8 @@ class JoinedProduct(_TritonProduct):
             # None of these is read, but each pointer needs a tensor of its dtype.
             wide = x.view(torch.float32)
             norm_inputs = 0, x, 0, x, x, wide, 0, 0, 0, 0, 1.0, x, 0.0, wide
+        if self._permuter is not None:
+            operands = [(rows, None, None) for rows in self._permuter.run(x, buffers)]
         grid = config.grid(tokens)
         return self._launch(config, grid, tokens, buffers, operands, norm_inputs, into)
 

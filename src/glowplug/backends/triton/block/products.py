@@ -96,6 +96,8 @@ def why_not_gated(plans: Sequence[Plan]) -> str | None:
     plan = cast(TritonGemm, plans[0])
     if plan.batch_invariant:
         return "batch invariance needs the kernels that a long batch takes"
+    if len(plans) > 1 and plan.spec.act_order:
+        return "with act-order, gate and up each read the input in an order of their own"
     if len(plans) == 1 and plan.spec.n % (2 * BLOCK_N):
         return f"up starts at row {plan.spec.n // 2} of its layer, which {BLOCK_N} does not divide"
     if plan.spans[0].quantized:
@@ -133,6 +135,8 @@ def _why_not_one_launch(plans: Sequence[Plan]) -> str | None:
             return "their formats differ"
         if other.spec.row_scales != first.spec.row_scales:
             return "only some of them have block scales for each row"
+        if other.spec.group_fields != first.spec.group_fields:
+            return "they differ in their group size, in zero points or in act-order"
         # The ranges show all that `activations`, `weight_only` and the table decide.
         if other.spans != first.spans:
             return "they quantize their inputs or change tiles at different token counts"

@@ -10,6 +10,7 @@ Entry kernels, which a plan launches:
     splits.py      the merge that ends split-KV, with or without a quantizer
     segments.py    batch-invariant attention, and the merge of its segments
     torch_ops.py   batch-invariant stand-ins for torch's matrix product and row sum
+    permute.py     the reordering of an input's columns, for act-order
     rope.py        q/k norm, RoPE and the write to the KV cache
     rope_attention.py  decode attention that does the work of rope.py first
     kv_cache.py    the write to the KV cache
@@ -25,10 +26,12 @@ Entry kernels, which a plan launches:
 Their helpers:
 
     tiles.py       the main loop of GEMM and MoE
+    stacked.py     the same for INT4 in decode, where a program's warps split K
     loaders.py     one step of that loop for each weight format
     addresses.py   where its values and scales lie, in each layout
     prefetch.py    the prefetch of a product's first weights
     decode.py      packed weights -> 16-bit floats
+    decode_int4.py the same for INT4
     encode.py      floats -> packed activations
     weight_io.py   the loads and stores of quantize_weight.py
     weight_scales.py     its choice of scales, by either method

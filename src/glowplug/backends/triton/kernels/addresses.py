@@ -71,6 +71,12 @@ class TileConfig(NamedTuple):
     WAIT_EACH_STEP: tl.constexpr
     # Multiply FP8 by FP8 with the block-scaled instruction, and scales that are all 1.
     UNIT_SCALES: tl.constexpr
+    # The last three are for INT4, and False otherwise. The columns that share a stored scale:
+    GROUP: tl.constexpr
+    # Each stored scale has a zero point in its lowest bits.
+    ZERO_POINTS: tl.constexpr
+    # The loop is that of `stacked.py`.
+    STACKED: tl.constexpr
 
 
 @triton.jit
@@ -103,6 +109,20 @@ def load_tile_scale(weights: Weights, position: Position, config: TileConfig) ->
         return tl.load(first_row_ptr + rows)
     else:
         return tl.load(weights.scale_ptr + tile * 128 + _row_in_panel(position.first_row) + rows)
+
+
+@triton.jit
+def load_group_words(weights: Weights, position: Position, config: TileConfig) -> tl.tensor:
+    """Load the uint32 word of each INT4 group that a slice touches, `[BLOCK_N, groups]`."""
+    PER_TILE: tl.constexpr = 128 // config.GROUP
+    SLICES_PER_TILE: tl.constexpr = 128 // config.SLICE_K
+    GROUPS: tl.constexpr = (config.SLICE_K + config.GROUP - 1) // config.GROUP
+    panel_row = _panel(position.first_row).to(tl.int64) * position.k_tiles * 128
+    first_word = (panel_row + _row_in_panel(position.first_row)) * PER_TILE
+    group_in_tile = position.slice % SLICES_PER_TILE * config.SLICE_K // config.GROUP
+    first_word += position.slice // SLICES_PER_TILE * (128 * PER_TILE) + group_in_tile
+    offsets = tl.arange(0, config.BLOCK_N)[:, None] * PER_TILE + tl.arange(0, GROUPS)[None, :]
+    return tl.load(weights.scale_ptr.to(tl.pointer_type(tl.uint32)) + first_word + offsets)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _scale_pair(pair: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def scale_pair(pair: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Multiply both 16-bit floats of a word by `scale` in one instruction; return (low, high)."""
     if scale.dtype == tl.bfloat16:
         # SM89 has no bf16 multiply, so use a multiply-add that adds minus zero.
@@ -65,11 +65,11 @@ def _fp4_pair(
         pair = (pair << 2) & (SIGNS | BF16_MAGNITUDES)
     else:
         pair = (pair << 5) & (SIGNS | FP16_MAGNITUDES)
-    return _scale_pair(pair, scale)
+    return scale_pair(pair, scale)
 
 
 @triton.jit
-def _repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+def repeat_columns(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
     """Repeat each column, as `torch.repeat_interleave` does."""
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.shape[1]
@@ -133,15 +133,24 @@ def decode_fp4(words: tl.tensor, factors: tl.tensor, WGMMA_ORDER: tl.constexpr) 
     if WGMMA_ORDER and factors.shape[1] == K // 16:
         # In this order, the first four weights of a word and the last four have different scales.
         first, second = factors.reshape(N, K // 32, 2).split()
-        first = _repeat(first, 4)
-        second = _repeat(second, 4)
+        first = repeat_columns(first, 4)
+        second = repeat_columns(second, 4)
     else:
-        first = _repeat(factors, words.shape[1] // factors.shape[1])
+        first = repeat_columns(factors, words.shape[1] // factors.shape[1])
         second = first
     w0, w1 = _fp4_pair(words, first, BYTE=0)
     w2, w3 = _fp4_pair(words, first, BYTE=1)
     w4, w5 = _fp4_pair(words, second, BYTE=2)
     w6, w7 = _fp4_pair(words, second, BYTE=3)
+    return join_weights((w0, w1, w2, w3, w4, w5, w6, w7), WGMMA_ORDER)
+
+
+@triton.jit
+def join_weights(decoded: tl.tuple, WGMMA_ORDER: tl.constexpr) -> tl.tensor:
+    """Turn the eight weights of each word, as eight tensors `[N, K / 8]`, into `[N, K]`."""
+    w0, w1, w2, w3, w4, w5, w6, w7 = decoded
+    N: tl.constexpr = w0.shape[0]
+    K: tl.constexpr = w0.shape[1] * 8
     # Each join adds a last axis, so this nesting gives the order w0, w1, ..., w7.
     even = tl.join(tl.join(w0, w4), tl.join(w2, w6))
     odd = tl.join(tl.join(w1, w5), tl.join(w3, w7))
@@ -163,7 +172,7 @@ def decode_fp8(
     if tl.float16 == DTYPE:
         weights = values.to(DTYPE)
         if factors is not None:
-            weights *= _repeat(factors, MX_GROUP)
+            weights *= repeat_columns(factors, MX_GROUP)
     elif factors is None:
         # The hardware's conversion to bf16 is too slow to keep up with memory. Instead, extend each
         # byte's sign, move the rest under the exponent, and multiply by 2**120 to fix the bias.
@@ -187,7 +196,7 @@ def decode_fp8(
             prmt.b32 b, $2, $2, 0xB3A2; shl.b32 b, b, 4; and.b32 b, b, 0x87F087F0;
             fma.rn.bf16x2 a, a, $3, z; fma.rn.bf16x2 $1, b, $4, z; mov.b32 $0, a; }""",
             "=r,=r,r,r,r",
-            [values.to(tl.uint8, bitcast=True), _repeat(factors, MX_GROUP)],
+            [values.to(tl.uint8, bitcast=True), repeat_columns(factors, MX_GROUP)],
             tl.bfloat16,
             is_pure=True,
             pack=4,

@@ -8,6 +8,7 @@ import triton.language as tl
 from glowplug.backends.triton.kernels.addresses import Inputs, TileConfig, Weights
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.prefetch import prefetch_weights
+from glowplug.backends.triton.kernels.stacked import multiply_stacked
 from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply
 from glowplug.jit.binary import Kernel
 
@@ -72,16 +73,19 @@ def write_tile(
     split = tl.program_id(1)
     splits = tl.num_programs(1)
     first_row = tile_n * config.BLOCK_N
-    acc, _ = multiply(
-        inputs=inputs,
-        weights=weights,
-        second_weights=Weights(None, None, None, None),
-        first_row=first_row,
-        k=k,
-        first_step=first_step,
-        end_step=end_step,
-        config=config,
-    )
+    if config.STACKED:
+        acc = multiply_stacked(inputs, weights, first_row, k, first_step, end_step, config)
+    else:
+        acc, _ = multiply(
+            inputs=inputs,
+            weights=weights,
+            second_weights=Weights(None, None, None, None),
+            first_row=first_row,
+            k=k,
+            first_step=first_step,
+            end_step=end_step,
+            config=config,
+        )
 
     columns = first_row + tl.arange(0, config.BLOCK_N)
     # Only the first split adds the bias.
@@ -126,6 +130,9 @@ def gemm(
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
     UNIT_SCALES: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZERO_POINTS: tl.constexpr,
+    STACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`out: [num_tokens, n] = x @ w.T + bias`. Grid: (output tiles, splits of K).
@@ -149,6 +156,9 @@ def gemm(
         STAGES=STAGES,
         WAIT_EACH_STEP=WAIT_EACH_STEP,
         UNIT_SCALES=UNIT_SCALES,
+        GROUP=GROUP,
+        ZERO_POINTS=ZERO_POINTS,
+        STACKED=STACKED,
     )
     weights = Weights(w_ptr, scale_ptr, global_ptr, n)
     first_step, end_step = start_tile(weights, tile_m, tile_n, k, CONFIG, PDL)

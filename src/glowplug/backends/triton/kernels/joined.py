@@ -82,6 +82,9 @@ def joined_gemm(
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
     UNIT_SCALES: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZERO_POINTS: tl.constexpr,
+    STACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`gemm` for three layers, whose results lie side by side. Grid: (output tiles, splits of K).
@@ -129,6 +132,9 @@ def joined_gemm(
         STAGES=STAGES,
         WAIT_EACH_STEP=WAIT_EACH_STEP,
         UNIT_SCALES=UNIT_SCALES,
+        GROUP=GROUP,
+        ZERO_POINTS=ZERO_POINTS,
+        STACKED=STACKED,
     )
     width = _pick(layer, n, second_n, third_n)
     weights = Weights(w_ptr, scale_ptr, global_ptr, width)
@@ -218,6 +224,9 @@ def gated_gemm(
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
     UNIT_SCALES: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZERO_POINTS: tl.constexpr,
+    STACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`out: [num_tokens, n] = act(x @ w.T + bias) * (x @ up.T + up_bias)`. Grid: (column tiles,).
@@ -257,6 +266,9 @@ def gated_gemm(
             STAGES=STAGES,
             WAIT_EACH_STEP=WAIT_EACH_STEP,
             UNIT_SCALES=UNIT_SCALES,
+            GROUP=GROUP,
+            ZERO_POINTS=ZERO_POINTS,
+            STACKED=STACKED,
         ),
         PDL=PDL,
     )

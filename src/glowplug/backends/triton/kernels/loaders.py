@@ -16,6 +16,7 @@ from glowplug.backends.triton.kernels.addresses import (
     Position,
     TileConfig,
     Weights,
+    load_group_words,
     load_input_scale_words,
     load_input_tile_scales,
     load_scale_bytes,
@@ -31,6 +32,7 @@ from glowplug.backends.triton.kernels.decode import (
     nvfp4_factors,
     nvfp4_remainder,
 )
+from glowplug.backends.triton.kernels.decode_int4 import decode_int4, load_layout_hint
 
 
 @triton.jit
@@ -59,6 +61,8 @@ def accumulate(
         return _step_mxfp4(acc, x, x_scales, weights, largest, position, config)
     elif config.FORMAT == "nvfp4":
         return _step_nvfp4(acc, x, x_scales, weights, position, config)
+    elif config.FORMAT == "int4":
+        return _step_int4(acc, x, weights, largest, position, config)
     else:
         tl.static_assert(False, "FORMAT names no tile loader")
 
@@ -79,11 +83,16 @@ def load_input_scales(inputs: Inputs, position: Position, config: TileConfig) ->
 
 @triton.jit
 def load_largest_exponents(weights: Weights, first_row: tl.tensor, config: TileConfig) -> tl.tensor:
-    """Return the exponent of each row's largest MX scale, `[BLOCK_N, 1]`. Other formats get 0."""
+    """Return the exponent of each row's largest MX scale, `[BLOCK_N, 1]`.
+
+    INT4 gets what `load_layout_hint` gives, and other formats get 0.
+    """
     FRACTION_BITS: tl.constexpr = 23
     if config.FORMAT == "mxfp8" or config.FORMAT == "mxfp4":
         scales = tl.load(weights.global_ptr + first_row + tl.arange(0, config.BLOCK_N)[:, None])
         return scales.to(tl.int32, bitcast=True) >> FRACTION_BITS
+    elif config.FORMAT == "int4":
+        return load_layout_hint(weights)
     else:
         return 0
 
@@ -93,7 +102,7 @@ def apply_global_scales(
     acc: tl.tensor, scale_ptrs: tl.tensor, X_DTYPE: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """Multiply `acc: [BLOCK_M, BLOCK_N]` by what the loader left out of each row of weights."""
-    if FORMAT == "fp8_channel":
+    if FORMAT == "fp8_channel" or FORMAT == "int4":
         acc *= tl.load(scale_ptrs)[None, :]
     elif FORMAT == "mxfp8" or FORMAT == "mxfp4":
         # The tensor cores take the true scales. Only decoding divides them by the row's largest.
@@ -121,6 +130,8 @@ def tile_bytes(config: TileConfig) -> tuple[tl.tensor, tl.tensor]:
         value_bytes, scale_bytes = 128 * 64, 128 * 4
     elif config.FORMAT == "nvfp4":
         value_bytes, scale_bytes = 128 * 64, 128 * 8
+    elif config.FORMAT == "int4":
+        value_bytes, scale_bytes = 128 * 64, 128 * 4 * (128 // config.GROUP)
     else:
         tl.static_assert(False, "FORMAT names no tile loader")
     return value_bytes, scale_bytes
@@ -217,7 +228,7 @@ def _step_mxfp4(
         else:
             exponents = _load_exponents_twice(weights, position, config)
         factors = mx_factors(exponents, largest, x.dtype, FP4=True)
-        w = decode_fp4(_load_fp4_words(weights, position, config), factors, config.WGMMA_ORDER)
+        w = decode_fp4(_load_4_bit_words(weights, position, config), factors, config.WGMMA_ORDER)
         return _dot_decoded(x, w, acc, config)
 
 
@@ -239,13 +250,28 @@ def _step_nvfp4(
     else:
         scales = load_scale_bytes(weights, position, config, WORDS=2, COLUMNS=config.SLICE_K // 16)
         factors = nvfp4_factors(scales, x.dtype)
-        w = decode_fp4(_load_fp4_words(weights, position, config), factors, config.WGMMA_ORDER)
+        w = decode_fp4(_load_4_bit_words(weights, position, config), factors, config.WGMMA_ORDER)
         return _dot_decoded(x, w, acc, config)
 
 
 @triton.jit
-def _load_fp4_words(weights: Weights, position: Position, config: TileConfig) -> tl.tensor:
-    """Load FP4 weights as uint32, eight to a word."""
+def _step_int4(
+    acc: tl.tensor,
+    x: tl.tensor,
+    weights: Weights,
+    hint: tl.tensor,
+    position: Position,
+    config: TileConfig,
+) -> tl.tensor:
+    """INT4 with a float32 scale, and perhaps a zero point, per GROUP weights."""
+    groups = load_group_words(weights, position, config)
+    words = _load_4_bit_words(weights, position, config)
+    return _dot_decoded(x, decode_int4(words, groups, hint, x.dtype, config), acc, config)
+
+
+@triton.jit
+def _load_4_bit_words(weights: Weights, position: Position, config: TileConfig) -> tl.tensor:
+    """Load 4-bit weights as uint32, eight to a word."""
     word_ptr = weights.value_ptr.to(tl.pointer_type(tl.uint32))
     return load_values(word_ptr, position, config, WIDTH=16)
 
@@ -280,7 +306,8 @@ def input_columns(COLUMNS: tl.constexpr, X_DTYPE: tl.constexpr, config: TileConf
     columns = tl.arange(0, COLUMNS)
     if DECODES and config.WGMMA_ORDER and config.BLOCK_N < 64:
         # Each of four words in a row holds every fourth pair of weights.
-        PAIRS: tl.constexpr = 4 if config.FORMAT == "nvfp4" or config.FORMAT == "mxfp4" else 2
+        IS_FP4: tl.constexpr = config.FORMAT == "nvfp4" or config.FORMAT == "mxfp4"
+        PAIRS: tl.constexpr = 4 if IS_FP4 or config.FORMAT == "int4" else 2
         pair = columns // 2
         word = pair // PAIRS
         pair_in_k = word // 4 * (4 * PAIRS) + pair % PAIRS * 4 + word % 4
@@ -293,7 +320,8 @@ def _dot_decoded(x: tl.tensor, w: tl.tensor, acc: tl.tensor, config: TileConfig)
     """Multiply 16-bit activations, in the order of `input_columns`, by decoded weights."""
     if config.WGMMA_ORDER and config.BLOCK_N < 64:
         # This undoes the last step of decoding, so neither costs an instruction.
-        PAIRS: tl.constexpr = 4 if config.FORMAT == "nvfp4" or config.FORMAT == "mxfp4" else 2
+        IS_FP4: tl.constexpr = config.FORMAT == "nvfp4" or config.FORMAT == "mxfp4"
+        PAIRS: tl.constexpr = 4 if IS_FP4 or config.FORMAT == "int4" else 2
         pairs = w.reshape(config.BLOCK_N, config.SLICE_K // (8 * PAIRS), PAIRS, 4, 2)
         w = pairs.permute(0, 1, 3, 2, 4).reshape(config.BLOCK_N, config.SLICE_K)
     return _dot(x, w, acc, config.SWAP)

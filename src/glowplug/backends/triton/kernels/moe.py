@@ -169,7 +169,10 @@ def expert_gemm(
     STAGES: tl.constexpr,
     WAIT_EACH_STEP: tl.constexpr,
     UNIT_SCALES: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZERO_POINTS: tl.constexpr,
     UNSORTED_ROUTES: tl.constexpr,
+    SECOND_INPUT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """out: [num_routes, n], from row `route // routes_per_row` of `x`. Grid: (tiles * n tiles,).
@@ -177,7 +180,8 @@ def expert_gemm(
     This one kernel is both of an expert's products:
 
     - Gate and up, with ACT_FN: `act(x @ w.T)`, times `x @ up.T` if `up_ptr` is given. With
-      `out_scale_ptr`, the result is quantized to FP8.
+      `out_scale_ptr`, the result is quantized to FP8. With SECOND_INPUT, `x` is two matrices, of
+      which up reads the second.
     - Down, with `route_weight_ptr`: `x @ w.T` times the route's weight.
 
     Biases are `[experts, bias_size]`. Up to UNSORTED_ROUTES routes need no `sort_routes`: there is
@@ -227,7 +231,11 @@ def expert_gemm(
             STAGES=STAGES,
             WAIT_EACH_STEP=WAIT_EACH_STEP,
             UNIT_SCALES=UNIT_SCALES,
+            GROUP=GROUP,
+            ZERO_POINTS=ZERO_POINTS,
+            STACKED=False,
         ),
+        SECOND_INPUT=SECOND_INPUT,
     )
 
     columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]

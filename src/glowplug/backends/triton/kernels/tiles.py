@@ -40,11 +40,13 @@ def multiply(
     end_step: tl.tensor,
     config: TileConfig,
     second_offset: tl.tensor = 0,
+    SECOND_INPUT: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return float32 `x[rows] @ w[first_row : first_row + BLOCK_N].T` over a range of K steps.
 
     The second result is the same for `second_weights`, so that gate and up share each load of `x`.
     Their rows start `second_offset` later. If their pointers are None, that result means nothing.
+    With SECOND_INPUT, they multiply a 16-bit `x` of their own, which follows the first in memory.
     """
     BLOCK_M: tl.constexpr = inputs.rows.shape[0]
     SLICE_K: tl.constexpr = config.SLICE_K
@@ -90,22 +92,25 @@ def multiply(
                 x_scales = load_input_scales(inputs, position, config)
             acc = accumulate(acc, x, x_scales, weights, largest, position, config)
             if HAS_SECOND:
+                if SECOND_INPUT:
+                    second_x_ptrs = x_ptrs + inputs.num_rows * stride_x
+                    x = tl.load(second_x_ptrs + k_slice * X_COLUMNS, mask=mask, other=0.0)
                 position = Position(second_row, k_tiles, k_slice)
                 second_acc = accumulate(
                     second_acc, x, x_scales, second_weights, second_largest, position, config
                 )
             if config.WAIT_EACH_STEP:
-                acc = _wait_for(acc)
+                acc = wait_for_product(acc)
                 if HAS_SECOND:
-                    second_acc = _wait_for(second_acc)
+                    second_acc = wait_for_product(second_acc)
     return (
-        _apply_row_scales(acc, inputs, weights, first_row, config),
-        _apply_row_scales(second_acc, inputs, second_weights, second_row, config),
+        apply_row_scales(acc, inputs, weights, first_row, config),
+        apply_row_scales(second_acc, inputs, second_weights, second_row, config),
     )
 
 
 @triton.jit
-def _wait_for(acc: tl.tensor) -> tl.tensor:
+def wait_for_product(acc: tl.tensor) -> tl.tensor:
     """Make Triton wait for the product in `acc`, by using it. The assembler removes the copy."""
     return tl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r", [acc], tl.float32, is_pure=True, pack=1
@@ -113,7 +118,7 @@ def _wait_for(acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _apply_row_scales(
+def apply_row_scales(
     acc: tl.tensor, inputs: Inputs, weights: Weights, first_row: tl.tensor, config: TileConfig
 ) -> tl.tensor:
     """Apply the scales of whole rows of both operands, and return [BLOCK_M, BLOCK_N]."""
