@@ -12,7 +12,7 @@ import torch
 from glowplug._util.resources import default_jobs
 from glowplug.bench.cases import sample_cases
 from glowplug.bench.peers import vllm
-from glowplug.bench.peers.base import Peer, Unavailable
+from glowplug.bench.peers.base import Peer, Unavailable, peers_of_op
 from glowplug.bench.peers.vllm_source import VllmSource
 from glowplug.bench.problems import Operands, make_problem
 from glowplug.bench.results import reason
@@ -99,7 +99,9 @@ def inspect_vllm(specs: Iterable[Spec], target: Target, package: Path) -> list[B
     source = VllmSource(package, target)
     with stubbed_launches(target) as stub:
         for spec in specs:
-            _compile_vllm(vllm.peer_for(source, spec.op), spec, package)
+            # There is no peer for some ops, such as latent attention.
+            for peer in peers_of_op(vllm.peers(source), spec.op):
+                _compile_vllm(peer, spec, package)
         kernels = stub.loaded_kernels()
 
     facts_by_name = {}

@@ -77,9 +77,12 @@ def measure_bandwidth(bench_gpu: BenchGpu, copy_bytes: int = _COPY_BYTES) -> flo
     """Return the bytes that a copy reads and writes per second."""
     source = Operands(bench_gpu.device).normal(copy_bytes // torch.float32.itemsize)
     destination = torch.empty_like(source)
-    timing = bench_gpu.timer(lambda: destination.copy_(source))
+    # In a CUDA graph, `copy_` becomes a memcpy node. On an H100 that is slower than a kernel that
+    # moves the same bytes.
+    copies = lambda: destination.copy_(source), lambda: torch.neg(source, out=destination)
+    time_us = min(bench_gpu.timer(copy).time_us for copy in copies)
     # Each byte is read once and written once.
-    return 2 * copy_bytes * US_PER_SECOND / timing.time_us
+    return 2 * copy_bytes * US_PER_SECOND / time_us
 
 
 def _measure_matmul_rates(bench_gpu: BenchGpu, operands: Operands, side: int) -> dict[str, float]:
