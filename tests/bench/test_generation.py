@@ -256,7 +256,7 @@ def test_it_says_why_it_does_not_run_without_time_or_transformers(bench, monkeyp
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"fp8_block"', '"int4"', "unknown format 'int4'"),
+        ('"fp8_block"', '"int3"', "unknown format 'int3'"),
         ('"fp8_block"', '"nvfp4"', "two cases have the same"),
         ("new_tokens = 3", "new_tokens = 0", "new_tokens must be between 1"),
         ("new_tokens = 3", "steps = 3", "unknown field `steps`"),

@@ -180,7 +180,7 @@ BYTES, SCALES = torch.zeros(4, 16, dtype=torch.uint8), torch.ones(4, 2).to(FP8)
     ("make", "message"),
     [
         (lambda: gp.quantize(torch.ones(4, 24), "nvfp4"), "multiple of 16, got 24"),
-        (lambda: gp.quantize(torch.ones(4, 16), "int4"), "unknown format 'int4'"),
+        (lambda: gp.quantize(torch.ones(4, 16), "int3"), "unknown format 'int3'"),
         (lambda: gp.quantize(torch.ones(16), "bf16"), r"\[N, K\] or \[E, N, K\], got \[16\]"),
         (lambda: gp.quantize(torch.ones(0, 16), "bf16"), "non-empty"),
         (lambda: gp.quantize(torch.ones(4, 16).int(), "nvfp4"), "got int32"),

@@ -265,7 +265,7 @@ def test_a_folders_own_code_is_never_run_and_a_bom_does_no_harm(tmp_path):
             {"quantize": "nvfp4"},
             "already fp8_block",
         ),
-        ({}, {"quantize": "int4"}, "unknown format"),
+        ({}, {"quantize": "int3"}, "unknown format"),
         ({}, {"device": "cuda:99"}, "there is no cuda:99"),
         ({}, {"backend": "b12x", "device": "cpu"}, "b12x"),
         ({}, {"cache_tokens": 0}, "cache_tokens must be"),

@@ -163,7 +163,7 @@ def test_control_characters_are_spelled_out_on_a_terminal_and_kept_in_json(glowp
         (("--temperature", "nan"), "--temperature must be positive"),
         (("--temperature", 1e-40), "--temperature"),
         (("--seed", -1), "--seed must be between 0"),
-        (("--quantize", "int4"), "int4"),
+        (("--quantize", "int3"), "int3"),
         (("--dtype", "int8"), "int8"),
         (("--device", "cuda:99"), "there is no cuda:99"),
         (("--device", "meta:0"), "no values"),

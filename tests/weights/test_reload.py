@@ -174,7 +174,7 @@ BAD = [
     ({"experts.1.up_proj.weight_scale": ONE_NAN}, "experts.1.up_proj.weight_scale: .*finite"),
     ({"experts.1.up_proj.input_scale": None}, "lacks the input scale of experts.1.up_proj"),
     ({"experts.1.up_proj.bias": torch.ones(128)}, "has a bias, and the layer has none"),
-    ({"experts.1.up_proj.qweight": torch.ones(1)}, "AWQ and GPTQ weights are not supported"),
+    ({"experts.1.up_proj.qweight": torch.ones(1)}, "gives the same weight"),
     ({"experts.1.up_proj.weight": None}, "lacks 'experts.1.up_proj.weight'"),
     ({"attn.q_proj.weight": torch.ones(256, 256)}, "q_proj.weight_scale_2 is of no use"),
     (

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glowplug._util.checks import dtype_name
 from glowplug._util.integers import ceil_div
 from glowplug.checkpoints import suffixes
 from glowplug.checkpoints.int4_packing import (
@@ -91,6 +92,9 @@ def read_int4(
     packing = declared[0].packing if declared else None
     if values_suffix == suffixes.QWEIGHT:
         stored = _read_awq_or_gptq(module, packing)
+    elif packing is not None and module.get(values_suffix).dtype not in _WORDS:
+        found = dtype_name(module.get(values_suffix).dtype)
+        raise module.error(values_suffix, f"{packing} packs 4-bit weights in int32, got {found}")
     else:
         stored = _read_compressed_tensors(module, values_suffix)
     k = stored.shape[-1]
@@ -195,7 +199,11 @@ def _read_row_zero_points(module: ModuleTensors, groups: torch.Size) -> Tensor:
 
 def _read_awq_or_gptq(module: ModuleTensors, packing: Packing | None) -> _Stored:
     words = module.get_typed(suffixes.QWEIGHT, _WORDS, _CODEC)
-    scale_suffix = module.require(suffixes.QSCALES)
+    scale_suffix = suffixes.QSCALES
+    for suffix in scale_suffix, suffixes.QZEROS:
+        if not module.find(suffix):
+            cause = f"AWQ and GPTQ weights need {module.name(suffix)}, which the checkpoint lacks"
+            raise module.error(suffixes.QWEIGHT, cause)
     scales = read_now(module.get_typed(scale_suffix, _CODEC.checkpoint_scale_dtypes, _CODEC))
     if scales.ndim != words.ndim or scales.shape[:-2] != words.shape[:-2] or not scales.numel():
         raise module.error(scale_suffix, f"int4 needs [groups, N], got {list(scales.shape)}")
@@ -227,7 +235,7 @@ def _read_awq_or_gptq(module: ModuleTensors, packing: Packing | None) -> _Stored
 
 def _read_zero_words(module: ModuleTensors, groups: tuple[int, ...]) -> Tensor:
     """Without a config, only their width shows how many bits a code has."""
-    suffix = module.require(suffixes.QZEROS)
+    suffix = suffixes.QZEROS
     words = read_now(module.get_typed(suffix, _WORDS, _CODEC))
     *leading, n = groups
     if list(words.shape[:-1]) == leading and words.shape[-1] != ceil_div(n, CODES_PER_WORD):

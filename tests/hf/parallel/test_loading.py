@@ -20,7 +20,7 @@ from tests.hf.exports import exported, small_model, stock_load, write
 from tests.hf.parallel.support import IDS, bytes_of, check_outputs, load, outputs_of, saved
 from tests.hf.support import CHECKPOINTS, error, tiny
 from tests.parallel.support import fake_group, on_ranks, outcome_of
-from tests.support import SHARED, needs_shared
+from tests.support import needs_shared
 
 
 def run_each(group, cases):
@@ -258,11 +258,11 @@ def test_a_model_without_a_plan_is_refused(tmp_path):
         load(folder, group)
 
 
-@needs_shared
-def test_an_unknown_format_is_refused_as_on_one_rank():
-    folder = SHARED / "more" / "checkpoints" / "ct_int4_qwen3moe"
+def test_an_unknown_format_is_refused_as_on_one_rank(tmp_path):
+    folder = saved(tmp_path, "qwen3_moe", quantization_config={"quant_method": "gptq", "bits": 3})
     alone = outcome_of(load, folder, None)
     assert alone.startswith("ValueError")
+    assert "3-bit GPTQ" in alone
     with fake_group(2) as group:
         assert outcome_of(load, folder, group) == alone
 

@@ -98,7 +98,9 @@ def _add_overrides(quantization: Quantization, config: Mapping[str, Any]) -> Non
 
 def _scheme(config: Mapping[str, Any]) -> Scheme:
     method = word(config.get("quant_method")).upper()
-    bits = _first_of(config, "bits", "w_bit", default=_BITS)
+    bits = _first_of(config, "bits", "w_bit", default=None)
+    if bits is None:
+        return Scheme(refusal=f"quant_method is {method.lower()}, and {method}'s config needs bits")
     if bits != _BITS:
         return Scheme(refusal=f"{word(bits)}-bit {method} weights are not supported, only 4-bit")
     pack_dtype = word(config.get("pack_dtype")).removeprefix("torch.")

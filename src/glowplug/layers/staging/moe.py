@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from glowplug.checkpoints.suffixes import GPT_OSS_VALUES
+from glowplug.checkpoints.suffixes import GPT_OSS_VALUES, QWEIGHT
 from glowplug.layers.staging.reading import ModuleWeights, read_module
 from glowplug.layers.staging.shares import take_shard
 from glowplug.layers.staging.slicer import Modules, WeightSlicer
@@ -141,8 +141,7 @@ class MoeSlicer(WeightSlicer):
             raise ValueError(f"{name}: the layer has only {num_global_experts} experts")
         elif self.is_for_another_rank(part):
             return
-        module = _by_output(module) if self._layout.is_transposed else module
-        module = with_dotted_suffixes(module)
+        module = with_dotted_suffixes(_by_output(module, self._layout))
         # One reading of the module, or one each for gate and up if they have their own scales.
         readings = [
             read_module(each, self.layer.spec.format, shape)
@@ -215,9 +214,12 @@ class MoeSlicer(WeightSlicer):
         return extras
 
 
-def _by_output(module: CheckpointModule) -> CheckpointModule:
-    """Turn a stack of `[E, K, N]`, and its scales, to `[E, N, K]`. gpt-oss's packed ones are so."""
-    if GPT_OSS_VALUES in module.tensors:
+def _by_output(module: CheckpointModule, layout: StackLayout) -> CheckpointModule:
+    """Turn a stack of `[E, K, N]`, and its scales, to `[E, N, K]`."""
+    # gpt-oss's exporters keep that order only for the bare parameter, and int4's have their own.
+    is_gpt_oss_export = layout.is_interleaved and "" not in module.tensors
+    has_own_order = not module.tensors.keys().isdisjoint((GPT_OSS_VALUES, QWEIGHT))
+    if not layout.is_transposed or is_gpt_oss_export or has_own_order:
         return module
     tensors = {suffix: t.mT if t.ndim == 3 else t for suffix, t in module.tensors.items()}
     return replace(module, tensors=tensors)
