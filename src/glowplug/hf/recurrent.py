@@ -49,6 +49,9 @@ class RecurrentForward(nn.Module):
 
         if takes_training_path(self, step, *tensors):
             out = _run_for_training(layer, tensors, step)
+        elif step.drafts is not None:
+            per_token, cast_weights = tensors[: len(projected)], tensors[len(projected) :]
+            out = step.drafts.run(layer, per_token, cast_weights, step.state_slots)
         else:
             batch_layout = step.state_slots, step.cu_seqlens_q, step.max_query_len
             out = layer(*tensors, *step.states_of(layer), *batch_layout)

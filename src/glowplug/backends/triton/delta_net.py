@@ -36,7 +36,7 @@ class Tiles(NamedTuple):
     step_warps: int = 4
     prepare_warps: int = 8
     scan_values: int = 32
-    scan_warps: int = 4
+    scan_warps: int = 8
     scan_stages: int = 2
     norm_warps: int = 4
 
@@ -102,11 +102,11 @@ class TritonDeltaNet(TritonPlan[DeltaNetSpec], DeltaNetPlan):
         return max_query_len > _MAX_STEPS and not self.batch_invariant
 
     def _scratch(self, num_tokens: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """Return the shapes and dtypes of Q, K, W, U, P and `g`, as `delta_chunks.py` has them."""
+        """Return the shapes and dtypes of Q, K, V, T, P and `g`, as `delta_chunks.py` has them."""
         spec = self.spec
         keys = spec.num_key_heads, num_tokens, spec.key_dim
         rows = spec.num_value_heads, num_tokens
-        shapes = keys, keys, (*rows, spec.key_dim), (*rows, spec.value_dim), (*rows, _CHUNK)
+        shapes = keys, keys, (*rows, spec.value_dim), (*rows, _CHUNK), (*rows, _CHUNK)
         return [*((shape, spec.dtype) for shape in shapes), (rows, torch.float32)]
 
     def run(self, buffers: Buffers, *inputs: Any) -> Tensor:

@@ -3,9 +3,9 @@
 Within a chunk, let `g` be the running sum of the log decays, `D[i, j] = exp(g[i] - g[j])` for
 `j <= i`, and `S` the state before the chunk. The tokens' corrections `C` then solve the triangular
 system `(I + A) C = beta * (V - exp(g) * K S)`, where `A` is `beta * D * (K K^T)` below the
-diagonal. With `T` for the inverse of `I + A`:
+diagonal. So:
 
-    C   = U - W S,  where U = T (beta * V) and W = T (beta * exp(g) * K)
+    C   = T (V - exp(g) * (K S)),  where T = inverse(I + A) diag(beta)
     out = exp(g) * (Q S) + P C,  where P = D * (Q K^T)
     S  <- exp(g[last]) * S + K^T (exp(g[last] - g) * C)
 
@@ -13,7 +13,7 @@ diagonal. With `T` for the inverse of `I + A`:
 carries `S` through each sequence's chunks, and `delta_norm` applies the gated norm. All three skip
 the sequences of up to `max_steps` tokens, which `delta_step` runs.
 
-Their scratch tensors are contiguous: Q and K `[num_key_heads, tokens, KEY_DIM]`, and W, U, P and
+Their scratch tensors are contiguous: Q and K `[num_key_heads, tokens, KEY_DIM]`, and V, T, P and
 `g` `[num_heads, tokens, ...]`.
 """
 
@@ -50,8 +50,8 @@ def delta_prepare(
     history_ptr: tl.tensor,
     unit_q_ptr: tl.tensor,
     unit_k_ptr: tl.tensor,
-    w_ptr: tl.tensor,
-    u_ptr: tl.tensor,
+    mixed_v_ptr: tl.tensor,
+    t_ptr: tl.tensor,
     p_ptr: tl.tensor,
     g_ptr: tl.tensor,
     slots_ptr: tl.tensor,
@@ -79,7 +79,7 @@ def delta_prepare(
     BLOCK_V: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Write one chunk's Q, K, W, U, P and `g`. Grid: (tokens // CHUNK + num_seqs, num_heads)."""
+    """Write one chunk's Q, K, V, T, P and `g`. Grid: (tokens // CHUNK + num_seqs, num_heads)."""
     heads: tl.constexpr = Heads(GROUP, KEY_DIM, VALUE_DIM, CONV_SIZE)
     dtype: tl.constexpr = q_ptr.dtype.element_ty
     head = tl.program_id(1)
@@ -119,6 +119,9 @@ def delta_prepare(
     g = tl.cumsum(tl.where(live, log_decays, 0.0), 0)
     tl.store(g_ptr + row + lanes, g, live)
 
+    v = _convolve(v_channels, positions, live, values, VALUE_DIM, heads)
+    v_offsets = lanes[:, None] * VALUE_DIM + values[None, :]
+    tl.store(mixed_v_ptr + row * VALUE_DIM + v_offsets, v, value_mask)
     # The value heads of a group have the same Q and K, so the first one stores them.
     stores_keys = key_mask & (head % GROUP == 0)
     k = to_unit_length(_convolve(k_channels, positions, live, keys, KEY_DIM, heads)).to(dtype)
@@ -129,24 +132,19 @@ def delta_prepare(
     # Above the diagonal the exponent is positive, and could overflow.
     is_causal = lanes[:, None] >= lanes[None, :]
     decays = tl.exp(tl.where(is_causal, g[:, None] - g[None, :], float("-inf")))
-    p_offsets = lanes[:, None] * CHUNK + lanes[None, :]
-    tl.store(p_ptr + row * CHUNK + p_offsets, decays * _dot(q, k.T), live[:, None])
+    square_offsets = lanes[:, None] * CHUNK + lanes[None, :]
+    tl.store(p_ptr + row * CHUNK + square_offsets, decays * _dot(q, k.T), live[:, None])
 
     inverse = _invert(beta[:, None] * decays * _dot(k, k.T), CHUNK)
-    w = _dot((inverse * (beta * tl.exp(g))[None, :]).to(dtype), k)
-    tl.store(w_ptr + row * KEY_DIM + key_offsets, w, key_mask)
-    weights = (inverse * beta[None, :]).to(dtype)
-    v = _convolve(v_channels, positions, live, values, VALUE_DIM, heads).to(dtype)
-    u_offsets = lanes[:, None] * VALUE_DIM + values[None, :]
-    tl.store(u_ptr + row * VALUE_DIM + u_offsets, _dot(weights, v), value_mask)
+    tl.store(t_ptr + row * CHUNK + square_offsets, inverse * beta[None, :], live[:, None])
 
 
 @triton.jit
 def delta_scan(
     unit_q_ptr: tl.tensor,
     unit_k_ptr: tl.tensor,
-    w_ptr: tl.tensor,
-    u_ptr: tl.tensor,
+    mixed_v_ptr: tl.tensor,
+    t_ptr: tl.tensor,
     p_ptr: tl.tensor,
     g_ptr: tl.tensor,
     state_ptr: tl.tensor,
@@ -185,8 +183,8 @@ def delta_scan(
     state = tl.load(state_ptr + own_state + state_offsets, in_state, other=0.0)
 
     key_offsets = lanes[:, None] * KEY_DIM + keys[None, :]
-    u_offsets = lanes[:, None] * VALUE_DIM + values[None, :]
-    p_offsets = lanes[:, None] * CHUNK + lanes[None, :]
+    v_offsets = lanes[:, None] * VALUE_DIM + values[None, :]
+    square_offsets = lanes[:, None] * CHUNK + lanes[None, :]
     out_offsets = (lanes[:, None] * num_heads + head) * VALUE_DIM + values[None, :]
     for first in range(0, count, CHUNK):
         live = lanes < count - first
@@ -194,18 +192,22 @@ def delta_scan(
         token = (start + first).to(tl.int64)
         row = head.to(tl.int64) * num_tokens + token
         key_row = (head // GROUP).to(tl.int64) * num_tokens + token
-        w = tl.load(w_ptr + row * KEY_DIM + key_offsets, key_mask, other=0.0)
-        u = tl.load(u_ptr + row * VALUE_DIM + u_offsets, value_mask, other=0.0)
-        q = tl.load(unit_q_ptr + key_row * KEY_DIM + key_offsets, key_mask, other=0.0)
-        p = tl.load(p_ptr + row * CHUNK + p_offsets, live[:, None], other=0.0)
         k = tl.load(unit_k_ptr + key_row * KEY_DIM + key_offsets, key_mask, other=0.0)
+        v = tl.load(mixed_v_ptr + row * VALUE_DIM + v_offsets, value_mask, other=0.0)
+        t = tl.load(t_ptr + row * CHUNK + square_offsets, live[:, None], other=0.0)
+        q = tl.load(unit_q_ptr + key_row * KEY_DIM + key_offsets, key_mask, other=0.0)
+        p = tl.load(p_ptr + row * CHUNK + square_offsets, live[:, None], other=0.0)
         g = tl.load(g_ptr + row + lanes, live, other=0.0)
         # `g` only falls, from zero.
         g_last = tl.min(g)
 
         rounded_state = state.to(dtype)
-        corrections = u.T.to(tl.float32) - _dot(rounded_state, w.T)
-        recalled = _dot(rounded_state, q.T) * tl.exp(g)[None, :]
+        decay = tl.exp(g)[None, :]
+        # T comes after the subtraction. Its rounding errors, which add up where tokens repeat,
+        # then multiply only what the state does not know yet.
+        misses = v.T.to(tl.float32) - _dot(rounded_state, k.T) * decay
+        corrections = _dot(misses.to(dtype), t.T)
+        recalled = _dot(rounded_state, q.T) * decay
         recalled = _dot(corrections.to(dtype), p.T, recalled)
         out_ptrs = out_ptr + token * num_heads * VALUE_DIM + out_offsets
         tl.store(out_ptrs, recalled.to(dtype).T, value_mask)
