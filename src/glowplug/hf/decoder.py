@@ -15,7 +15,7 @@ from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug._util.memory_holders import MemoryHolder, add_holder
 from glowplug.backends.providers import WarmupProvider
 from glowplug.backends.units import AfterKernels, WarmupUnit
-from glowplug.hf import graphs
+from glowplug.hf import graphs, media
 from glowplug.hf.cache import CACHE_ARGUMENTS, PagedCache, sequences_of
 from glowplug.hf.cache_memory import CacheMemory
 from glowplug.hf.decoder_state import DecoderState
@@ -26,6 +26,7 @@ from glowplug.hf.inputs import (
     mask_of_packed_sequences,
     positions_for_graph,
 )
+from glowplug.hf.media_masks import lookahead_within_images, unpack_mask
 from glowplug.hf.pages import PagePool
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.rollback import is_in_open_call
@@ -85,6 +86,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         if arguments.get("output_attentions") or arguments.get("is_causal") is False:
             raise ValueError("paged attention is always causal, and gives no attention weights")
         return_dict = arguments.pop("return_dict", None)
+        media.drop_unused_arguments(arguments)
         cache = self._pop_cache(arguments)
         with self.reporting_failures():
             output = self._run_step(arguments, cache)
@@ -282,6 +284,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         Returns the decoder's output if a CUDA graph has run the step. Otherwise returns the `Step`
         to run eagerly, and leaves `arguments` ready for that.
         """
+        is_image = unpack_mask(arguments)
         output = self._replay_call(arguments, sequences, with_head=False)
         if output is not None:
             return output
@@ -292,6 +295,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         num_rows, num_new = inputs.shape[:2]
         attention_mask = arguments.pop("attention_mask", None)
         input_mask = mask_of_new_positions(attention_mask, sequences, num_rows, num_new)
+        lookahead = lookahead_within_images(is_image, input_mask, sequences.num_positions)
 
         # This has a row for each sequence. An input row may have several packed into it.
         sequence_mask = input_mask
@@ -301,8 +305,10 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
             start = sequences.num_positions
             position_ids = torch.arange(start, start + num_new, device=inputs.device)[None]
             arguments["position_ids"] = position_ids
-        elif may_be_packed and position_ids.ndim == 2 and not position_ids.is_meta:
-            sequence_mask = mask_of_packed_sequences(position_ids.expand(num_rows, -1))
+        elif may_be_packed and not position_ids.is_meta:
+            text_positions = media.text_positions(position_ids)
+            if text_positions is not None:
+                sequence_mask = mask_of_packed_sequences(text_positions.expand(num_rows, -1))
         if saves_states:
             # A replay runs whole or not at all, but this step may fail between two layers.
             sequences.save_states()
@@ -311,7 +317,9 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         # The layers need their cache tensors even if the batch is all padding.
         for pool in memory.pools:
             pool.reserve(1)
-        return self.state.eager_steps.make(sequences, slots, sequence_mask.sum(1), input_mask)
+        return self.state.eager_steps.make(
+            sequences, slots, sequence_mask.sum(1), input_mask, lookahead
+        )
 
     def limits_for(self, token_counts: tuple[int, ...]) -> Limits:
         """vLLM's counts include that of a whole prefill, so they are not taken as capture sizes."""

@@ -14,6 +14,7 @@ from glowplug.conversion.adapters import is_adapter_wrapper
 from glowplug.errors import UnsupportedWarning
 from glowplug.hf.adapters import AdapterWatch, can_capture_adapter
 from glowplug.hf.hooks import has_user_hook
+from glowplug.hf.media import tower_modules
 from glowplug.hf.stock_code import is_transformers_code
 from glowplug.hf.structure import is_unconverted_experts
 from glowplug.hf.watches import ModulesAndConfigWatch
@@ -75,7 +76,7 @@ class GraphScope:
         self._covers_head = False
         self._head_parameters: list[nn.Parameter] = []
         if model is not None and self._covers_decoder:
-            not_head = {model, decoder, *inside}
+            not_head = {model, decoder, *inside, *tower_modules(model, decoder)}
             head = [module for module in model.modules() if module not in not_head]
             is_wrapped = has_user_hook(decoder) or decoder.forward is not decoder_forward
             self._covers_head = not is_wrapped and all(map(_is_plain, head))

@@ -17,6 +17,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from glowplug.hf.cache import CACHE_ARGUMENTS
 from glowplug.hf.decoder import PagedDecoder
 from glowplug.hf.hooks import has_user_hook
+from glowplug.hf.media import ROPE_AXES, is_known_wrapper, is_only_for_prefill
 from glowplug.hf.pages import OutOfPagesError
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.transfers import Download, upload
@@ -81,7 +82,7 @@ class GreedyLoop:
             return None
         if eos is not None and config._pad_token_tensor is None:
             return None
-        if not _are_plain_arguments(model_kwargs) or _overrides_a_step_method(model):
+        if not _are_plain_arguments(model, model_kwargs) or _overrides_a_step_method(model):
             return None
         if not paged_decoder.can_replay_model(num_rows=len(input_ids)):
             return None
@@ -111,8 +112,10 @@ class GreedyLoop:
     def _decode(self, sequences: Sequences) -> list[NDArray[np.int64]]:
         """Return the tokens of each step, as `[rows]`."""
         max_steps = self.length_limit.max_length - self.input_ids.shape[1]
-        position_ids = self.model_kwargs["position_ids"]
-        positions = position_ids[:, -1].long().cpu().numpy()
+        # `[rows]`, or with multimodal RoPE `[axes, rows]`, without the positions in the text.
+        positions = self.model_kwargs["position_ids"][..., -1].long().cpu().numpy()
+        if positions.ndim == 2:
+            positions = positions[-ROPE_AXES:]
         endings = _Endings(len(self.input_ids), self.eos_ids, self.config, self.model.device)
         tokens = _choose(self.model._prefill(self.input_ids, self.config, self.model_kwargs))
 
@@ -159,7 +162,7 @@ class GreedyLoop:
 
     def _call_model(self, tokens: Tensor, positions: NDArray[np.int64]) -> Tensor:
         """Run a step that no graph covers, as when the rows have outgrown the graphs."""
-        position_ids = upload(positions[:, None], tokens.device)
+        position_ids = upload(positions[..., None], tokens.device)
         arguments = {"position_ids": position_ids, "return_dict": True, **self._cache_argument()}
         return _choose(self.model(input_ids=tokens, **arguments))
 
@@ -201,17 +204,19 @@ def _choose(output: Any) -> Tensor:
     return output.logits[:, -1].argmax(dim=-1, keepdim=True)
 
 
-def _are_plain_arguments(model_kwargs: dict[str, Any]) -> bool:
+def _are_plain_arguments(model: Any, model_kwargs: dict[str, Any]) -> bool:
     for name, value in model_kwargs.items():
-        if name not in _KNOWN_ARGUMENTS and value is not None and value is not False:
+        is_known = name in _KNOWN_ARGUMENTS or is_only_for_prefill(model, name)
+        if not is_known and value is not None and value is not False:
             return False
     position_ids = model_kwargs.get("position_ids")
-    has_positions = isinstance(position_ids, Tensor) and position_ids.ndim == 2
+    allowed_ndims = (2, 3) if is_known_wrapper(model) else (2,)
+    has_positions = isinstance(position_ids, Tensor) and position_ids.ndim in allowed_ndims
     keeps_last_logits = isinstance(model_kwargs.get("logits_to_keep", 0), int)
     return has_positions and keeps_last_logits and bool(model_kwargs.get("use_cache"))
 
 
 def _overrides_a_step_method(model: Any) -> bool:
-    return any(
-        getattr(type(model), name) is not getattr(GenerationMixin, name) for name in STEP_METHODS
-    )
+    # A multimodal model prepares its inputs only to leave the media out of the later steps.
+    names = STEP_METHODS[1:] if is_known_wrapper(model) else STEP_METHODS
+    return any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in names)

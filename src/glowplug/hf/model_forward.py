@@ -11,6 +11,7 @@ from torch import nn
 from glowplug.hf.cache import paged_sequences_among
 from glowplug.hf.decoder import PagedDecoder
 from glowplug.hf.generation import add_decoding_methods
+from glowplug.hf.media import as_text_step
 from glowplug.hf.rollback import pages_returned_on_error
 
 # What programs read from a bound method. `__wrapped__` would pass for a user's wrapper.
@@ -89,7 +90,8 @@ class ModelForward:
         if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
             return None
         return_dict = arguments.pop("return_dict", None)
-        output = self.paged_decoder.replay_model(arguments)
+        text_step = as_text_step(model, arguments)
+        output = None if text_step is None else self.paged_decoder.replay_model(text_step)
         if output is None:
             return None
         if return_dict is None:

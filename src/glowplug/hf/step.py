@@ -146,6 +146,7 @@ class EagerSteps:
         slots: Sequence[Counts],
         query_lens: Counts,
         input_mask: NDArray[np.bool_],
+        lookahead: Counts | None = None,
     ) -> Step:
         """Queue the step's copies to the device.
 
@@ -154,6 +155,7 @@ class EagerSteps:
             slots: The cache slot of each new token, in each page pool.
             query_lens: The number of new tokens of each sequence.
             input_mask: `[batch, positions]`, true where the input holds a token.
+            lookahead: As in `Step`.
         """
         memory, device = self._memory, self._memory.device
         # Attention sizes its work by the table's shape, so the table has nothing to spare.
@@ -182,6 +184,7 @@ class EagerSteps:
             holds_whole_sequences=len(slots[0]) == int(sequences.lengths.sum()),
             state_slots=state_slots[0] if state_slots else None,
             query_lens=tuple(query_lens.tolist()),
+            lookahead=None if lookahead is None else upload(lookahead.astype(np.int32), device),
             drafts=sequences.hold_back_drafts(len(slots[0])),
         )
         self._last_step = weakref.ref(step)
