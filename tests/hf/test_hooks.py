@@ -34,6 +34,18 @@ def test_only_a_users_hooks_count():
         assert has_global_hook()
 
 
+def test_gradient_checkpointing_leaves_graphs_to_steps_without_gradients():
+    from glowplug.hf.graph_scope import GraphScope
+
+    model = gp.hf.convert(tiny("llama"))
+    assert GraphScope(model, model.model, model.model.forward).allows(with_head=True)
+    model.gradient_checkpointing_enable()
+    scope = GraphScope(model, model.model, model.model.forward)
+    assert not scope.allows(with_head=False)
+    with torch.no_grad():
+        assert scope.allows(with_head=True)
+
+
 CHANGES = {
     "hook": lambda module: module.register_forward_hook(do_nothing),
     "pre-hook": lambda module: module.register_forward_pre_hook(do_nothing),

@@ -122,7 +122,7 @@ def _speculating(
         return
     sequences = sequences_of(cache)
     if not is_target:
-        # A draft model's cache is cropped after this call, and never leaves the target's.
+        # A draft model's cache is cropped after this call, and dropped when the target is done.
         sequences.draft_start = input_ids.shape[1] - _DRAFT_MODEL_MARGIN
         yield
         return

@@ -13,7 +13,7 @@ from glowplug._util.modules import has_global_hook
 from glowplug.conversion.adapters import is_adapter_wrapper
 from glowplug.errors import UnsupportedWarning
 from glowplug.hf.adapters import AdapterWatch, can_capture_adapter
-from glowplug.hf.hooks import has_user_hook
+from glowplug.hf.hooks import asks_for_input_gradients, has_user_hook
 from glowplug.hf.media import tower_modules
 from glowplug.hf.stock_code import is_transformers_code
 from glowplug.hf.structure import is_unconverted_experts
@@ -58,6 +58,7 @@ class GraphScope:
         # The hooks of the outermost module run around its `forward`, and so around a replay.
         self._covers_decoder = self.can_capture and not any(map(has_user_hook, inside))
         self._decoder_parameters = list(decoder.parameters())
+        self._inputs_need_gradients = any(map(asks_for_input_gradients, inside))
 
         self.adapters = AdapterWatch(decoder if model is None else model)
         self._warning: str | None = None
@@ -92,7 +93,7 @@ class GraphScope:
             give_warning(warning, UnsupportedWarning, stacklevel=2)
         if has_global_hook():
             return False
-        if torch.is_grad_enabled() and any(map(_requires_grad, self._decoder_parameters)):
+        if torch.is_grad_enabled() and self._decoder_needs_gradients():
             return False
         if not with_head:
             return self._covers_decoder
@@ -101,6 +102,9 @@ class GraphScope:
         if not self._covers_head or torch.is_autocast_enabled():
             return False
         return self._has_stock_forward()
+
+    def _decoder_needs_gradients(self) -> bool:
+        return self._inputs_need_gradients or any(map(_requires_grad, self._decoder_parameters))
 
     def _has_stock_forward(self) -> bool:
         """A replay runs no Python, so it cannot stand in for a patched class or a subclass."""
