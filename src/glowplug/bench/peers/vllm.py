@@ -21,6 +21,7 @@ from glowplug.bench.peers.base import (
     GemmProblem,
     MoeProblem,
     Peer,
+    Unavailable,
     need_format,
     peers_of_op,
 )
@@ -48,9 +49,10 @@ def peers(source: VllmSource) -> list[Peer]:
 
 
 def peer_for(source: VllmSource, op: str) -> Peer:
-    """Return vLLM's peer for an op. If vLLM lacks the op, preparing it raises `Unavailable`."""
-    (peer,) = peers_of_op(peers(source), op)
-    return peer
+    """Return vLLM's peer for an op. If it lacks the op, this or `prepare` raises `Unavailable`."""
+    for peer in peers_of_op(peers(source), op):
+        return peer
+    raise Unavailable(f"vLLM is not compared for the op {op}")
 
 
 def leaves_to_cublas(spec: Spec) -> bool:
