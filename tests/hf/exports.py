@@ -53,18 +53,18 @@ _SIZES_OF_TYPE = {
 _MAX_PARAMETERS = 20_000_000
 
 
-def _small_values(config):
+def small_values(config):
     names = {field.name for field in dataclasses.fields(config)}
     values = {name: size for name, size in _SIZES.items() if name in names}
     for name in config.sub_configs:
         if (inner := getattr(config, name, None)) is not None:
-            values[name] = _small_values(inner) | {"model_type": inner.model_type}
+            values[name] = small_values(inner) | {"model_type": inner.model_type}
     return values | _SIZES_OF_TYPE.get(config.model_type, {})
 
 
 def small_model(model_type, auto="AutoModelForCausalLM", **changes):
     """Every parameter is random, so that none can go missing unnoticed."""
-    values = _small_values(transformers.AutoConfig.for_model(model_type)) | changes
+    values = small_values(transformers.AutoConfig.for_model(model_type)) | changes
     config = transformers.AutoConfig.for_model(model_type, **values)
     with torch.device("meta"):
         size = getattr(transformers, auto).from_config(config).num_parameters()

@@ -17,11 +17,11 @@ import torch.nn.functional as F
 import glowplug as gp
 from glowplug.layers.base import Layer
 from glowplug.models import read_model
-from tests.hf.exports import exported, small_model, stock_load, write
+from tests.hf.exports import exported, small_model, small_values, stock_load, write
 from tests.hf.support import error, transformers
 
 BLOCK = 128
-TOLERANCE = 1e-3
+TOLERANCE = 1e-4
 PROMPT, STEPS, PADDING = 9, 3, 3
 FP8_CONFIG = {
     "quant_method": "fp8",
@@ -32,6 +32,66 @@ FP8_CONFIG = {
 _NOT_QUANTIZED = re.compile(
     r"embed|conv|norm|vision|audio|\.(gate|router(\..+)?|\w+_gate)\.weight$"
 )
+
+# These have a window that the prompt outgrows.
+_WINDOWS = ("sliding_window", "sliding_window_size", "attention_chunk_size")
+_LINEAR_ATTENTION = {
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "linear_head_dim"), 16),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "linear_num_heads"), 2),
+}
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_INKLING = {"num_hidden_layers": 2, "vocab_size": 128, "unpadded_vocab_size": 128}
+_INKLING |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 16}
+# What some types need beyond `small_values`, to be valid or to be small.
+_VALUES_OF_TYPE = {
+    **dict.fromkeys(("qwen4_text", "qwen4_exp_text", "qwen4_moe_text"), _INDEXER),
+    **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), _INKLING),
+    "bailing_hybrid": {"num_experts_per_token": 2, "num_expert_group": 1},
+    "beam": {"num_dense_layers": 1},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 3, 3]}}
+    },
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_top_k": 2},
+    },
+    "dory": {
+        "num_hidden_layers": 6,
+        "layer_types": [
+            "sliding_attention",
+            "mlp",
+            "full_attention",
+            "mlp",
+            "full_attention",
+            "mlp",
+        ],
+        **dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2),
+    },
+    "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"] * 2, "adapter_in_dim": 64},
+    "dots3_note_text": {
+        **dict.fromkeys(("swa_q_lora_rank", "swa_kv_lora_rank", "swa_head_dim"), 32),
+        **dict.fromkeys(("swa_qk_nope_head_dim", "swa_qk_rope_head_dim", "swa_v_head_dim"), 16),
+        **dict.fromkeys(("swa_num_attention_heads", "swa_num_key_value_heads"), 4),
+    },
+    "ergo": {"first_dense_intermediate_size": 96, "shared_intermediate_size": 96},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 5},
+    "kolibri1_1": {"index_num_heads": 2, "mlp_only_layers": [0], "mlp_only_intermediate_size": 96},
+    "longcat_flash": {"expert_ffn_hidden_size": 32, "zero_expert_num": 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "xlm": {"emb_dim": 64, "causal": True},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2, "num_heads": 1},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 @dataclass
@@ -50,6 +110,30 @@ def causal_families():
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     return list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+def _sweep_values(config):
+    """Small sizes, with a block of each of the family's kinds, grouped heads and a short window."""
+    values = small_values(config)
+    own = vars(config)
+    for key in "layer_types", "mlp_layer_types":
+        kinds = list(dict.fromkeys(own.get(key) or ()))
+        if len(kinds) == 2 and key not in values and values.get("num_hidden_layers") == 2:
+            values[key] = kinds
+    values |= {key: 5 for key in _WINDOWS if own.get(key)}
+    values |= {key: size for key, size in _LINEAR_ATTENTION.items() if key in own}
+    if "num_key_value_heads" in values and "kv_lora_rank" not in own:
+        values["num_key_value_heads"] = 2
+    if "is_decoder" in own:
+        values["is_decoder"] = True
+    for part in config.sub_configs.keys() & values.keys():
+        values[part] |= _sweep_values(getattr(config, part))
+    return values | _VALUES_OF_TYPE.get(config.model_type, {})
+
+
+def family_model(model_type, **changes):
+    config = transformers.AutoConfig.for_model(model_type)
+    return small_model(model_type, **_sweep_values(config) | changes)
 
 
 def to_block_fp8(weight):
@@ -113,7 +197,7 @@ def has_experts(model):
 def try_family(model_type, folder, **changes):
     torch.manual_seed(0)
     try:
-        packed, decoded = write_checkpoints(small_model(model_type, **changes), folder)
+        packed, decoded = write_checkpoints(family_model(model_type, **changes), folder)
         stock = stock_load(decoded, attn_implementation="eager")
         expected = logits_of(stock)
         assert all(each.isfinite().all() for each in expected), "its logits are not finite"
@@ -148,7 +232,8 @@ def _specs_not_in_config(folder):
 def _config_has_experts(model_type):
     config_class = transformers.CONFIG_MAPPING[model_type]
     classes = [config_class, *config_class.sub_configs.values()]
-    return any(re.search("expert|moe_", name) for each in classes for name in dir(each))
+    names = [name for each in classes for name in getattr(each, "__dataclass_fields__", ())]
+    return any("experts" in name for name in names)
 
 
 def count(results):

@@ -37,7 +37,8 @@ def install(
     decoder: Any = text_decoder(model)
     for module in decoder.modules():
         if isinstance(getattr(module, "moe", None), MoE):
-            module.config._experts_implementation = IMPLEMENTATION
+            # Llama 4's experts have no config of their own.
+            getattr(module, "config", decoder.config)._experts_implementation = IMPLEMENTATION
         elif isinstance(getattr(module, "paged", None), PagedAttention | LatentAttention):
             module.config._attn_implementation = IMPLEMENTATION
             decoder.config._attn_implementation = IMPLEMENTATION

@@ -65,7 +65,9 @@ class Planner:
                         swaps.append(swap)
                 elif not in_decoder:
                     continue
-                elif structure.is_unconverted_experts(module):
+                elif structure.is_unconverted_experts(module) or structure.is_llama4_experts(
+                    module
+                ):
                     if not self._keep_if_ignored(path):
                         swaps.append(self._plan_experts(path, module))
                 elif structure.is_attention(module) or is_delta_net(module):
@@ -143,6 +145,9 @@ class Planner:
         shape = find_shape(self._shapes, path, "moe")
         if shape is None:
             raise UnsupportedModule(self._why_not_in_config("experts"))
+        block = self._model.get_submodule(path.rpartition(".")[0])
+        if structure.is_llama4_experts(module) and not is_transformers_code(block.forward):
+            raise UnsupportedModule("the block around them has a forward of its own")
         return self._builder.experts(path, module, shape)
 
     def _plan_attention(self, attentions: Mapping[str, nn.Module]) -> list[Swap]:

@@ -3,6 +3,7 @@
 from glowplug.models.describing.structure import (
     block_index,
     is_attention,
+    is_llama4_experts,
     is_plain_linear,
     is_router,
     is_unconverted_experts,
@@ -14,6 +15,7 @@ __all__ = [
     "IMPLEMENTATION",
     "block_index",
     "is_attention",
+    "is_llama4_experts",
     "is_plain_linear",
     "is_router",
     "is_unconverted_experts",

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from glowplug.conversion.places import hand_over
 from glowplug.formats import QuantizedWeight, get_format
 from glowplug.formats.quantizer import empty_weight
+from glowplug.hf.structure import is_llama4_experts
 from glowplug.layers import Linear, MoE, PagedAttention
 from glowplug.layers.stateful import StatefulLayer
+from glowplug.layers.storage import StackLayout
 from glowplug.models.describing.experts import has_norm_after_experts, read_experts
 from glowplug.models.describing.tracing import NotShown
 from glowplug.models.shapes import Settings, Shape
@@ -20,7 +22,6 @@ from glowplug.models.specs import block_layers
 from glowplug.ops import MoeSpec
 from glowplug.parallel.exchange import Exchange
 from glowplug.selection import BackendChoice
-from glowplug.weights.expert_stacks import StackLayout
 
 _META = torch.device("meta")
 _EXPERT_SIZES = ("num_experts", "hidden_size", "intermediate_size")
@@ -55,6 +56,16 @@ class Swap:
             self.module.register_parameter(name, None)
         child_name = "moe" if isinstance(self.layer, MoE) else "paged"
         self.module.add_module(child_name, self.layer)
+
+
+class Llama4Swap(Swap):
+    """The block around the experts calls the layer."""
+
+    def apply(self, model: nn.Module) -> None:
+        from glowplug.hf.llama4 import RoutedLlama4Moe
+
+        super().apply(model)
+        model.get_submodule(self.path.rpartition(".")[0]).__class__ = RoutedLlama4Moe
 
 
 @dataclass(frozen=True)
@@ -122,9 +133,9 @@ class SwapBuilder:
         format_name = self.settings.quantize
         up = self._empty_weight((num_experts, intermediate_size, hidden_size), shape, format_name)
         down = self._empty_weight((num_experts, hidden_size, intermediate_size), shape, format_name)
-        gate = up if module.has_gate else None
+        gate = up if fields["gated"] else None
         up_bias = None
-        if module.has_bias:
+        if fields["bias"]:
             up_bias = torch.empty(num_experts, intermediate_size, device=_META)
         layer = MoE(
             gate,
@@ -139,7 +150,8 @@ class SwapBuilder:
         )
         layer.sum_over = self.exchange
         layer.stack_layout = StackLayout.of(module)
-        return Swap(path, module, layer, dict(module.named_parameters(recurse=False)))
+        swap_type = Llama4Swap if is_llama4_experts(module) else Swap
+        return swap_type(path, module, layer, dict(module.named_parameters(recurse=False)))
 
     def _own_experts(self, shape: Shape) -> MoeSpec:
         """Return this rank's share of the experts, as warming from the config finds it."""

@@ -242,18 +242,14 @@ def llama4(block: Block) -> None:
     if not has_experts:
         mlp(block, "feed_forward", width=config.size("intermediate_size_mlp"))
         return
-    # Llama 4's routing weight scales an expert's input, not its output. A caller can do that
-    # before the layer, but only if each token goes to one expert.
-    refusal = None
-    if config.size("num_experts_per_tok") > 1:
-        refusal = "weights on the inputs of several experts are not supported"
     experts(
         block,
         parent="feed_forward.experts",
         router="feed_forward.router",
         width_keys=_MLP_WIDTH_KEYS,
         projections=_PROJECTIONS if block.export_names.mentions("_proj") else _STACKED_PROJECTIONS,
-        refusal=refusal,
+        # The routing weight scales an expert's input, so each of a token's experts gets a row.
+        top_k=1,
     )
     mlp(block, "feed_forward.shared_expert")
 

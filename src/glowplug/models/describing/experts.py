@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from glowplug.layers.storage import StackLayout
 from glowplug.models.describing.tracing import (
     META,
     TRACING,
@@ -33,19 +34,22 @@ _TOP_K = "glowplug_top_k"
 
 def read_experts(module: Any) -> dict[str, Any]:
     """Return the fields of the module's `MoeSpec`, other than `top_k`. Raises `NotShown`."""
-    stack = "gate_up_proj" if module.has_gate else "up_proj"
+    # The defaults are for Llama 4, whose experts do not say.
+    gated, bias = getattr(module, "has_gate", True), getattr(module, "has_bias", False)
+    layout = StackLayout.of(module)
+    stack = "gate_up_proj" if gated else "up_proj"
     names = {stack, "down_proj"}
-    if module.has_bias:
+    if bias:
         names |= {f"{name}_bias" for name in names}
     parameters = dict(module.named_parameters(recurse=False))
     if parameters.keys() != names or parameters["down_proj"].ndim != 3:
         raise NotShown(f"experts with the weights {', '.join(parameters)} are not supported")
 
     up, down = parameters[stack], parameters["down_proj"]
-    if module.is_transposed:
+    if layout.is_transposed:
         up, down = up.mT, down.mT
     num_experts, hidden_size, width = down.shape
-    if up.shape != (num_experts, (2 if module.has_gate else 1) * width, hidden_size):
+    if up.shape != (num_experts, (2 if gated else 1) * width, hidden_size):
         raise NotShown("experts whose two products do not fit together are not supported")
     if down.numel() == 0:
         raise NotShown("the experts have no weights")
@@ -53,9 +57,9 @@ def read_experts(module: Any) -> dict[str, Any]:
         "num_experts": num_experts,
         "hidden_size": hidden_size,
         "intermediate_size": width,
-        "gated": module.has_gate,
-        "bias": module.has_bias,
-        **_find_activation(module),
+        "gated": gated,
+        "bias": bias,
+        **_find_activation(module, gated=gated, is_interleaved=layout.is_interleaved),
     }
 
 
@@ -64,17 +68,19 @@ def has_norm_after_experts(module: nn.Module) -> bool:
     return bool(getattr(module, "has_post_expert_norm", False))
 
 
-def _find_activation(module: Any) -> dict[str, Any]:
+def _find_activation(module: Any, *, gated: bool, is_interleaved: bool) -> dict[str, Any]:
     """Compare the module's activation with each of Glowplug's, on values."""
     probes = torch.tensor(_PROBES, dtype=torch.float32, device="cpu")
     gate, up = torch.meshgrid(probes, probes, indexing="ij")
     try:
-        if not module.has_gate:
+        if not gated:
             theirs = module.act_fn(up.clone())
-        elif module.is_concatenated:
-            theirs = module._apply_gate(torch.cat([gate, up], dim=-1))
-        else:
+        elif not hasattr(module, "_apply_gate"):
+            theirs = module.act_fn(gate.clone()) * up
+        elif is_interleaved:
             theirs = module._apply_gate(torch.stack([gate, up], dim=-1).flatten(-2))
+        else:
+            theirs = module._apply_gate(torch.cat([gate, up], dim=-1))
     # An activation with weights of its own cannot run, and is none of ours.
     except Exception:
         theirs = None
@@ -82,20 +88,20 @@ def _find_activation(module: Any) -> dict[str, Any]:
     if isinstance(theirs, Tensor) and theirs.shape == up.shape and not theirs.is_meta:
         # Rounding errors in the gate's function are multiplied by up.
         tolerance = _TOLERANCE * (theirs.abs() + up.abs().clamp_min(1))
-        for fields in _candidate_activations(module):
-            ours = activate(gate=gate if module.has_gate else None, up=up, **fields)
+        for fields in _candidate_activations(module, gated=gated):
+            ours = activate(gate=gate if gated else None, up=up, **fields)
             if ((ours - theirs).abs() <= tolerance).all():
                 return fields
     raise NotShown(f"the activation of {type(module).__name__} is none that MoE has")
 
 
-def _candidate_activations(module: Any) -> Iterator[dict[str, Any]]:
+def _candidate_activations(module: Any, *, gated: bool) -> Iterator[dict[str, Any]]:
     for act_fn in ACT_FNS:
         if act_fn not in CLAMPED_ACT_FNS:
             yield {"act_fn": act_fn}
     # Families have their own names for the limit.
     limits = [value for value in vars(module).values() if type(value) in (int, float)]
-    for act_fn in CLAMPED_ACT_FNS if module.has_gate else ():
+    for act_fn in CLAMPED_ACT_FNS if gated else ():
         for limit in limits:
             if 0 < limit < max(_PROBES):
                 yield {"act_fn": act_fn, "swiglu_limit": float(limit)}

@@ -11,6 +11,7 @@ _ROUTER = re.compile(r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate)$")
 # Subclasses of `nn.Linear` whose own `forward` is known to compute `x @ weight.T + bias`.
 _PLAIN_LINEARS = ("transformers.models.falcon.modeling_falcon.FalconLinear",)
 
+_LLAMA4_EXPERTS = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 # A parameter with a shorter side than this, such as a convolution's, is no GEMM's weight.
 _MIN_MATRIX_SIZE = 16
 
@@ -37,8 +38,7 @@ def is_router(path: str) -> bool:
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     """Whether `module` is a dense linear layer. An unknown subclass may compute anything."""
-    cls = type(module)
-    return cls is nn.Linear or f"{cls.__module__}.{cls.__qualname__}" in _PLAIN_LINEARS
+    return type(module) is nn.Linear or _class_path(module) in _PLAIN_LINEARS
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -49,6 +49,15 @@ def is_unconverted_experts(module: nn.Module) -> bool:
     """Whether `module` holds an MoE block's experts, and has not been given a Glowplug `MoE`."""
     # transformers' decorator `use_experts_implementation` sets `is_concatenated`.
     return hasattr(module, "is_concatenated") and not hasattr(module, "moe")
+
+
+def is_llama4_experts(module: nn.Module) -> bool:
+    """These have no such decorator. They run every expert on every token."""
+    return _class_path(module) == _LLAMA4_EXPERTS
+
+
+def _class_path(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__qualname__}"
 
 
 def is_unknown_layer(path: str, module: nn.Module) -> bool:
