@@ -17,6 +17,7 @@ from glowplug.hf.computed_buffers import keep_computed_buffers
 from glowplug.hf.decoder import MoveWatcher, PagedDecoder
 from glowplug.hf.fixed_settings import record_fixed_settings
 from glowplug.hf.invariance import install_torch_ops
+from glowplug.hf.media import install_media
 from glowplug.hf.model_forward import ModelForward, can_wrap_forward
 from glowplug.hf.names import Renamer
 from glowplug.hf.report import ConversionReport
@@ -43,6 +44,7 @@ def install(
             module.config._attn_implementation = IMPLEMENTATION
             decoder.config._attn_implementation = IMPLEMENTATION
     if decoder.config._attn_implementation == IMPLEMENTATION:
+        install_media(model, decoder)
         _install_paged_cache(model, decoder, settings, cache_tokens, report)
 
     # `WeightManager` applies this to the names in a checkpoint.

@@ -1,6 +1,5 @@
 """Decide which modules of a transformers model are replaced by Glowplug's layers."""
 
-import inspect
 from collections.abc import Collection, Mapping
 
 from torch import nn
@@ -8,7 +7,7 @@ from transformers import PreTrainedModel
 
 from glowplug._util.messages import give_warning
 from glowplug._util.module_patterns import first_match, matches
-from glowplug.hf import structure
+from glowplug.hf import media, structure
 from glowplug.hf.dequantized import report_dequantized
 from glowplug.hf.head import HeadSwap, check_has_linear_head, plan_quantized_head
 from glowplug.hf.latent_swaps import keep_absorbed_dense, plan_latent_attention, why_not_paged
@@ -174,7 +173,7 @@ class Planner:
             return []
         if any(hasattr(module, "paged") for module in attentions.values()):
             return []
-        return [self._attention_swap(path, module) for path, module in attentions.items()]
+        return [self._attention_swap(*each) for each in _with_own_cache(attentions).items()]
 
     def _attention_swap(self, path: str, module: nn.Module) -> Swap:
         if is_delta_net(module):
@@ -195,7 +194,8 @@ class Planner:
 
     def _has_all_attention(self, attentions: Mapping[str, nn.Module]) -> bool:
         """Whether the config's attention is these modules, no more and no less."""
-        if not attentions or not all(self._is_in_config(*each) for each in attentions.items()):
+        own_caches = _with_own_cache(attentions)
+        if not own_caches or not all(self._is_in_config(*each) for each in own_caches.items()):
             return False
         if self._shapes.is_described:
             # What has been shown holds for the model as transformers builds it.
@@ -213,11 +213,8 @@ class Planner:
             if reason := why_not_paged(module, self._builder):
                 return reason
 
-        config = self._model.config
-        if config.get_text_config() is not config:
-            return "a model with other media may need masks that are not causal"
-        if "logits_to_keep" in inspect.signature(self._decoder.forward).parameters:
-            return "its later blocks may run on only some of the positions"
+        if reason := media.why_not_paged(self._model, self._decoder):
+            return reason
 
         devices = set()
         for module in attentions.values():
@@ -234,6 +231,11 @@ class Planner:
                 # What follows a semicolon is advice for users of `glowplug warmup`.
                 return reason.partition(";")[0]
         return "the config does not describe it"
+
+
+def _with_own_cache(attentions: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """The others get no layer of their own: `install_media` gives them an earlier one."""
+    return {path: each for path, each in attentions.items() if not media.reads_earlier_cache(each)}
 
 
 def find_shape(shapes: ModelShapes, path: str, op: str) -> Shape | None:

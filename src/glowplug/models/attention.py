@@ -65,7 +65,9 @@ def grouped_query(
                 path, n=kv_size, k=hidden, shard="n", kv_heads=kv_heads, fuse="qkv_proj"
             )
     sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": head_dim}
-    _add_paged_attention(block, layer_type, {**sizes, **spec_fields})
+    # Without keys of its own, a block attends with an earlier block's layer and cache.
+    if kv_projections:
+        _add_paged_attention(block, layer_type, {**sizes, **spec_fields})
     block.add_linear(f"{parent}.o_proj", n=hidden, k=q_size, shard="k")
 
 

@@ -24,6 +24,7 @@ from glowplug.models.layer_formats import with_formats
 from glowplug.models.module_paths import add_module_paths
 from glowplug.models.roles import HEAD
 from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Shape
+from glowplug.models.wrappers import mark_bidirectional, why_masks_are_unknown
 from glowplug.ops.block import BlockFeatures
 
 _TEXT_CONFIG_KEYS = ("text_config", "llm_config", "language_config")
@@ -122,8 +123,11 @@ def _read_known_family(
     export_names = ExportNames(quantization.written)
     blocks_path = _blocks_path(model_type, export_names, is_wrapped=is_wrapped)
     blocks = _read_blocks(family, values, blocks_path, export_names)
+    wrapper_type = ConfigValues(config).word("model_type") if is_wrapped else ""
+    why_not_paged = why_masks_are_unknown(wrapper_type or "of this config") if is_wrapped else None
     for block in blocks:
-        block.features = _read_features(block, model_type, is_wrapped=is_wrapped)
+        mark_bidirectional(block, wrapper_type)
+        block.features = why_not_paged or _read_features(block, model_type)
         add_module_paths(block, model_type, is_wrapped=is_wrapped)
     head = _read_head(family, config, ConfigValues(values), export_names)
 
@@ -236,12 +240,10 @@ def _read_blocks(
     return blocks
 
 
-def _read_features(block: Block, model_type: str, *, is_wrapped: bool) -> BlockFeatures | str:
+def _read_features(block: Block, model_type: str) -> BlockFeatures | str:
     rule = FAMILIES[model_type].features
     if rule is None:
         return f"the blocks of {model_type} are not known to match the fused kernels"
-    if is_wrapped:
-        return "a multimodal model keeps transformers' own attention, which is not paged"
     return rule.read(block)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from glowplug.models import attention, feed_forward, layer_types, nemotron
 from glowplug.models.block import Block
 from glowplug.models.config_values import ConfigValues
-from glowplug.models.features import FeatureRule
+from glowplug.models.features import FeatureRule, Gemma4FeatureRule
 from glowplug.ops.block import BlockFeatures
 
 
@@ -61,6 +61,14 @@ _GEMMA_DEFAULTS = {**_TIED_HEAD, "head_dim": 256, "hidden_activation": "gelu_pyt
 
 _LLAMA_FEATURES = FeatureRule()
 _GEMMA_BLOCK = BlockFeatures(norm="rms_plus_one", act_fn="gelu_tanh")
+_GEMMA4_BLOCK = BlockFeatures(
+    norm="rms_float32",
+    act_fn="gelu_tanh",
+    post_norms=True,
+    qk_norm=True,
+    v_norm=True,
+    scales_stream=True,
+)
 _GLM_BLOCK = BlockFeatures(norm_eps=1.5625e-7, rope="interleaved")
 _GRANITE_FEATURES = FeatureRule(residual_scale_key="residual_multiplier")
 
@@ -79,6 +87,10 @@ _MISTRAL = Family(
     features=_LLAMA_FEATURES,
 )
 _QWEN2 = Family(layer_type=layer_types.qwen2, defaults=_QWEN_DEFAULTS)
+_QWEN2_VL = _QWEN2.with_defaults(max_window_layers=80).with_features(
+    FeatureRule(BlockFeatures(norm_eps=1e-5))
+)
+_QWEN3_FEATURES = FeatureRule(BlockFeatures(qk_norm=True))
 _QWEN3_MOE = Family(
     layer_type=layer_types.qwen3_moe,
     add_feed_forward=partial(feed_forward.qwen_moe, shared_expert=False),
@@ -126,21 +138,19 @@ FAMILIES = {
         features=FeatureRule(BlockFeatures(norm_eps=1e-5)),
     ),
     "qwen2": _QWEN2.with_features(_LLAMA_FEATURES),
-    "qwen2_vl": _QWEN2.with_defaults(max_window_layers=80),
-    "qwen2_5_vl": _QWEN2.with_defaults(max_window_layers=80),
+    "qwen2_vl": _QWEN2_VL,
+    "qwen2_5_vl": _QWEN2_VL,
     "qwen2_moe": Family(
         layer_type=layer_types.qwen2_moe,
         add_feed_forward=partial(feed_forward.qwen_moe, shared_expert=True),
         defaults=_QWEN_DEFAULTS,
     ),
-    "qwen3": _QWEN2.with_defaults(head_dim=128).with_features(
-        FeatureRule(BlockFeatures(qk_norm=True))
-    ),
-    "qwen3_vl": Family(defaults={"head_dim": 128}),
+    "qwen3": _QWEN2.with_defaults(head_dim=128).with_features(_QWEN3_FEATURES),
+    "qwen3_vl": Family(defaults={"head_dim": 128}, features=_QWEN3_FEATURES),
     "qwen3_moe": _QWEN3_MOE.with_features(
         FeatureRule(BlockFeatures(qk_norm=True), renormalize_key="norm_topk_prob")
     ),
-    "qwen3_vl_moe": replace(_QWEN3_MOE, layer_type=layer_types.all_full),
+    "qwen3_vl_moe": replace(_QWEN3_MOE, layer_type=layer_types.all_full, features=_QWEN3_FEATURES),
     "qwen3_next": replace(
         _QWEN3_5_MOE, add_attention=partial(attention.qwen_hybrid, joined_inputs=True)
     ),
@@ -178,6 +188,7 @@ FAMILIES = {
         add_attention=attention.gemma4,
         add_feed_forward=feed_forward.gemma4,
         defaults={**_GEMMA_DEFAULTS, "sliding_window": 512, "hidden_size_per_layer_input": 256},
+        features=Gemma4FeatureRule(_GEMMA4_BLOCK, act_fn_key="hidden_activation"),
         reads_embedding=True,
     ),
     "gpt_oss": Family(

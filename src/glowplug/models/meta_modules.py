@@ -81,6 +81,8 @@ def make_block(spec: BlockSpec, backend: BackendChoice) -> DecoderBlock:
     if spec.features.post_norms:
         optional["attention_post_norm"] = holder(hidden_size)
         optional["mlp_post_norm"] = holder(hidden_size)
+    if spec.features.scales_stream:
+        optional["stream_scale"] = holder(1)
     if spec.down is not None:
         optional["gate_up"] = [make_layer(layer, backend) for layer in spec.gate_up]
         optional["down"] = make_layer(spec.down, backend)

@@ -16,7 +16,7 @@ _OUTPUT = "o_proj"
 _DOWN = "down_proj"
 _EXPERTS = "experts"
 # Projections that may be joined: their names, by how many layers hold them.
-_QKV = {3: ("q_proj", "k_proj", "v_proj"), 1: ("qkv_proj",)}
+_QKV = {3: ("q_proj", "k_proj", "v_proj"), 2: ("q_proj", "k_proj"), 1: ("qkv_proj",)}
 _GATE_UP = {2: ("gate_proj", "up_proj"), 1: ("gate_up_proj",)}
 # Every other role is a GEMM's.
 _SPEC_TYPES: dict[str, type[Spec]] = {_ATTENTION: AttentionSpec, _EXPERTS: MoeSpec}
@@ -88,7 +88,8 @@ def _valid_names() -> list[list[str]]:
 def _present(
     forms: Mapping[int, tuple[str, ...]], specs: Mapping[str, GemmSpec]
 ) -> tuple[GemmSpec, ...]:
-    return tuple(specs[name] for names in forms.values() for name in names if name in specs)
+    all_names = dict.fromkeys(name for names in forms.values() for name in names)
+    return tuple(specs[name] for name in all_names if name in specs)
 
 
 def _check_router(router: GemmSpec, moe: MoeSpec) -> None:
