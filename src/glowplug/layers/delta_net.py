@@ -1,24 +1,22 @@
 """`GatedDeltaNet`, and its custom op for `torch.compile`."""
 
-from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from glowplug._util.checks import check_count, check_device, check_tensor
-from glowplug.layers.base import TensorConversion
+from glowplug._util.checks import check_count, check_tensor
+from glowplug.layers.anchored import AnchoredLayer
 from glowplug.layers.calls import run_plan
 from glowplug.layers.custom_ops import resolve_key, with_failing_backward
-from glowplug.layers.stateful import StatefulLayer
 from glowplug.ops.delta_net import DeltaNetCall, DeltaNetSpec
 from glowplug.selection import BackendChoice
 
 _INDEX_DTYPES = (torch.int32,)
 
 
-class GatedDeltaNet(StatefulLayer[DeltaNetSpec]):
+class GatedDeltaNet(AnchoredLayer[DeltaNetSpec]):
     """The linear attention of Qwen3-Next and Qwen3.5, between its projections, for inference.
 
     It does the short convolution, the gates, the delta rule and the gated norm. One call takes any
@@ -68,12 +66,7 @@ class GatedDeltaNet(StatefulLayer[DeltaNetSpec]):
             dtype=dtype,
             batch_invariant=batch_invariant,
         )
-        anchor = _new_anchor(None if device is None else check_device(device))
-        super().__init__(spec, backend, anchor.device)
-        self.register_buffer("anchor", anchor, persistent=False)
-        # If the requested back ends refuse, say so now and not at the first call.
-        self.select_for_storage(spec, anchor.device)
-        self.load_tensors({}, anchor.device, assign=True)
+        super().__init__(spec, backend, device, tensors={})
 
     def forward(
         self,
@@ -171,25 +164,6 @@ class GatedDeltaNet(StatefulLayer[DeltaNetSpec]):
         num_seqs = slots.shape[0]
         check_tensor("cu_seqlens_q", cu_seqlens_q, (num_seqs + 1,), _INDEX_DTYPES, device)
         check_tensor("new_slots", new_slots, (num_seqs,), _INDEX_DTYPES, device)
-
-    def load_tensors(self, tensors: Any, device: torch.device, *, assign: bool) -> None:
-        super().load_tensors(tensors, device, assign=assign)
-        if assign:
-            self.anchor = _new_anchor(device)
-
-    def _apply(self, fn: TensorConversion, recurse: bool = True) -> Self:
-        if self._device.type == "meta":
-            # No state dict holds anything of this layer, so only a move can take it off the meta
-            # device. torch refuses to copy the anchor from there, so make a new one.
-            with suppress(NotImplementedError):
-                return super()._apply(fn, recurse)
-            self.load_tensors({}, fn(torch.empty(0, device="cpu")).device, assign=True)
-        return super()._apply(fn, recurse)
-
-
-def _new_anchor(device: torch.device | None) -> Tensor:
-    """Return an empty buffer, by which tools that look at a module's tensors find its device."""
-    return torch.empty(0, dtype=torch.uint8, device=device)
 
 
 def _run(plan: Any, call: DeltaNetCall) -> Tensor:
