@@ -74,7 +74,7 @@ def test_a_table_reads_back_as_it_was_written(tmp_path, arch):
         ("arch = 120", "", "missing required field `arch`"),
         ("arch = 120", 'arch = 120\nextends = "../sm90"', "unknown table '../sm90'"),
         ('measured_on = "a card"', "", "moe.fp8_block has no measured_on"),
-        ("moe.fp8_block", "moe.int4", "unknown key 'int4'"),
+        ("moe.fp8_block", "moe.int3", "unknown key 'int3'"),
         ("block_m = 32", "block_m = 48", r"a16\[0\].block_m must be one of 8, 16, 32"),
         ("block_m = 32,", "", r"moe.fp8_block: .*missing required field `block_m`.*a16\[0\]"),
         ("swap = true", "swap = 1", r"moe.fp8_block: Expected `bool`.*a16\[0\].swap"),
