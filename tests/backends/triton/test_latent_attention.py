@@ -134,7 +134,7 @@ def test_a_refusal_gives_its_reason(sizes, options, reason):
 def _machine_code_cases():
     quick = {("sm120", 16, None, 64), ("sm90", 128, None, 64)}
     for target in ALL_TARGETS:
-        for heads, page_size in (16, 64), (20, 16), (128, 64):
+        for heads, page_size in (16, 64), (16, 16), (20, 64), (20, 16), (128, 64):
             for kv_dtype in (None,) if target in ("sm80", "sm86") else (None, "fp8"):
                 case = target, heads, kv_dtype, page_size
                 yield pytest.param(*case, marks=slow if case in quick else full)

@@ -111,7 +111,7 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
         self._prefill = self._attention_binary(self.tiles.prefill, split_keys=False)
         # Splits are merged like those of plain attention with one KV head as wide as the latent.
         like_plain = AttentionSpec(spec.num_heads, 1, spec.latent_dim, dtype=spec.dtype)
-        self._splitter = KeySplitter(like_plain, runtime, self.tiles.decode.programs_per_sm)
+        self._splitter = KeySplitter(like_plain, runtime, programs_per_sm=1)
         self.routes = (
             Route(1, 1, activations="a16", method="absorbed decode, keys split across SMs"),
             Route(
@@ -143,7 +143,6 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
             HEADS=spec.num_heads,
             SHORT_KEYS=SHORT_KEYS,
             LONG_KEYS=LONG_KEYS,
-            SWAPPED=tile.swapped,
             BLOCK_M=tile.rows,
             BLOCK_N=tile.keys,
             warps=tile.warps,
@@ -160,15 +159,10 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
         return binaries
 
     def scratch_bytes(self, limits: Limits) -> int:
-        # Splitting never makes more programs than are wanted, and each writes its rows once.
-        split_tiles = self.tiles.decode, self.tiles.verify
-        rows = max(self._wanted_programs(tile) * tile.rows for tile in split_tiles)
+        # Splitting never makes more programs than there are SMs, and each writes its rows once.
+        rows = self.runtime.target.sm_count * max(self.tiles.decode.rows, self.tiles.verify.rows)
         # A row is a partial result and its log-sum-exp.
         return rows * (self.spec.latent_dim + 1) * torch.float32.itemsize
-
-    def _wanted_programs(self, tile: LatentTile) -> int:
-        """Return how many programs fill the GPU."""
-        return tile.programs_per_sm * self.runtime.target.sm_count
 
     def write(
         self, buffers: Buffers, latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor
@@ -235,7 +229,9 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
             launch(self._prefill, (items + 1, 1, 1), q, cache, out, None, None, 0, *batch)
         if decode_rows > 0:
             items = num_seqs * ceil_div(decode_rows, tile.rows)
-            splits, short_splits = self._count_splits(tile, items, max_keys)
+            # One program takes most of an SM's shared memory, so keys are split until each has one.
+            short_splits = self.runtime.target.sm_count // items
+            splits = max(1, min(short_splits, ceil_div(max_keys, SHORT_KEYS), MAX_SPLITS))
             # With one split the kernel stores no partial result, but still needs the pointers.
             partial_rows = num_seqs * decode_rows * splits if splits > 1 else 1
             partial = q.new_empty((partial_rows, spec.latent_dim), dtype=torch.float32)
@@ -249,10 +245,3 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
                 )
                 self._splitter.merge(out, pending)
         return out
-
-    def _count_splits(self, tile: LatentTile, items: int, max_keys: int) -> tuple[int, int]:
-        """Return the grid's splits, and how many may be short. Each takes `items` programs."""
-        short_splits = self.runtime.target.sm_count // items
-        warranted = max(min(ceil_div(max_keys, SHORT_KEYS), short_splits), max_keys // LONG_KEYS)
-        splits = min(warranted, self._wanted_programs(tile) // items, MAX_SPLITS)
-        return max(1, splits), short_splits

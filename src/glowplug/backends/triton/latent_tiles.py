@@ -13,16 +13,12 @@ class LatentTile(NamedTuple):
     Attributes:
         rows: The (token, head) pairs of a tile.
         keys: The keys of one step of the loop.
-        swapped: The kernel's `SWAPPED`.
-        programs_per_sm: How many programs an SM holds. Keys are split until there are so many.
     """
 
     rows: int
     keys: int
     warps: int
     stages: int
-    swapped: bool = False
-    programs_per_sm: int = 1
 
 
 class LatentTiles(NamedTuple):
@@ -43,25 +39,29 @@ class _TileSet(NamedTuple):
 
 # With a latent of 512, the accumulator takes 2 KB of registers for each row, and a key or a query
 # takes 1.1 KB of shared memory. These are the largest tiles that fit, and do not spill in the loop.
+# Those for SM90 were timed on an H100, with 16 to 128 heads. The others are unmeasured.
 _SMALL_SHARED = _TileSet(
     short=LatentTile(rows=16, keys=32, warps=4, stages=3),
     medium=LatentTile(rows=32, keys=32, warps=8, stages=2),
     tall=LatentTile(rows=32, keys=32, warps=8, stages=2),
 )
 _LARGE_SHARED = _TileSet(
-    short=LatentTile(rows=16, keys=32, warps=4, stages=3, programs_per_sm=2),
+    short=LatentTile(rows=16, keys=64, warps=4, stages=3),
     medium=LatentTile(rows=32, keys=64, warps=8, stages=3),
     tall=LatentTile(rows=32, keys=64, warps=8, stages=3),
 )
 # Only `wgmma` holds 64 rows, and only if it reads the cache as it is, without widening FP8.
 _HOPPER_16_BIT = _LARGE_SHARED._replace(tall=LatentTile(rows=64, keys=64, warps=8, stages=2))
+# A step that spans pages keeps a page number for each key, for which 64 keys leave no registers.
+_HOPPER_SMALL_PAGES = _LARGE_SHARED._replace(tall=LatentTile(rows=64, keys=32, warps=8, stages=3))
 _LARGE_SHARED_BYTES = 227 * 1024
 
 
 def choose_tiles(spec: LatentAttentionSpec, target: Target) -> LatentTiles:
     """Decode gets the shortest tile that holds a token's heads, since each tile reads all keys."""
     if target.arch == HOPPER and not spec.fp8_cache:
-        tiles = _HOPPER_16_BIT
+        spans_pages = spec.page_size % _HOPPER_16_BIT.tall.keys != 0
+        tiles = _HOPPER_SMALL_PAGES if spans_pages else _HOPPER_16_BIT
     elif target.shared_bytes >= _LARGE_SHARED_BYTES:
         tiles = _LARGE_SHARED
     else:

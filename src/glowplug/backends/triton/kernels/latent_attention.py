@@ -56,9 +56,6 @@ class LoopConfig(NamedTuple):
     ROPE_DIM: tl.constexpr
     PAGE_SIZE: tl.constexpr
     BLOCK_N: tl.constexpr
-    # Both products are transposed, so that keys and latents are their tall side. A tile with few
-    # rows can then use `wgmma`, which needs 64.
-    SWAPPED: tl.constexpr
 
 
 @triton.jit
@@ -104,17 +101,10 @@ def _attend(
     BLOCK_M: tl.constexpr = queries.latent.shape[0]
     BLOCK_L: tl.constexpr = queries.latent.shape[1]
     BLOCK_R: tl.constexpr = queries.rope.shape[1]
-    # The axis of the scores along which the keys lie.
-    KEY_AXIS: tl.constexpr = 0 if config.SWAPPED else 1
-    if config.SWAPPED:
-        acc = tl.zeros((BLOCK_L, BLOCK_M), tl.float32)
-    else:
-        acc = tl.zeros((BLOCK_M, BLOCK_L), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_L), tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     # A finite peak keeps a row that sees no key free of NaN.
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
-    last_visible = tl.expand_dims(queries.positions, KEY_AXIS)
-    scales = tl.expand_dims(queries.scales, KEY_AXIS)
 
     # Pages are looked up one step ahead. Triton would otherwise spend half of the pipeline's
     # stages on the page table.
@@ -140,25 +130,16 @@ def _attend(
         )
         pages = _pages_of(keys, tile + 1, config)
 
-        if config.SWAPPED:
-            scores = tl.dot(latents, queries.latent.T, tl.dot(k_rope, queries.rope.T))
-        else:
-            scores = tl.dot(queries.latent, latents.T, tl.dot(queries.rope, k_rope.T))
-        visible = tl.expand_dims(positions, 1 - KEY_AXIS) <= last_visible
-        scores = tl.where(visible, scores * scales, float("-inf"))
+        scores = tl.dot(queries.latent, latents.T, tl.dot(queries.rope, k_rope.T))
+        visible = positions[None, :] <= queries.positions[:, None]
+        scores = tl.where(visible, scores * queries.scales[:, None], float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, KEY_AXIS))
-        weights = tl.exp2(scores - tl.expand_dims(new_peak, KEY_AXIS))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, KEY_AXIS)
-        acc *= tl.expand_dims(decay, KEY_AXIS)
-        if config.SWAPPED:
-            acc = tl.dot(latents.T, weights.to(latents.dtype), acc)
-        else:
-            acc = tl.dot(weights.to(latents.dtype), latents, acc)
+        total = total * decay + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(latents.dtype), latents, acc * decay[:, None])
         peak = new_peak
-    if config.SWAPPED:
-        acc = acc.T
     return acc, total, peak
 
 
@@ -210,7 +191,6 @@ def latent_attention(
     PAGE_SIZE: tl.constexpr,
     SHORT_KEYS: tl.constexpr,
     LONG_KEYS: tl.constexpr,
-    SWAPPED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_L: tl.constexpr,
@@ -295,7 +275,7 @@ def latent_attention(
         ),
         first_tile,
         end_tile,
-        LoopConfig(LATENT_DIM, ROPE_DIM, PAGE_SIZE, BLOCK_N, SWAPPED),
+        LoopConfig(LATENT_DIM, ROPE_DIM, PAGE_SIZE, BLOCK_N),
     )
 
     # Normalise and store. A row that saw no key gives zeros.
