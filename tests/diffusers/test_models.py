@@ -10,6 +10,7 @@ from torch import nn
 
 import glowplug as gp
 from glowplug.errors import UnsupportedWarning
+from tests.checkpoints.int4_exports import Export
 from tests.conversion.support import assert_same, decoded, formats_of, in_full
 from tests.diffusers.support import (
     NUM_BLOCK_LAYERS,
@@ -150,6 +151,20 @@ def test_a_quantized_checkpoint_stays_packed_and_saves(producer, tmp_path):
         assert_same(output_of(ignoring), output_of(meant))
     with pytest.raises(ValueError, match=f"to mxfp4: it is already {form}"):
         load(tmp_path, "mxfp4")
+
+
+def test_an_int4_checkpoint_keeps_its_groups_when_it_is_saved(tmp_path):
+    export, meant = Export("gptq", 32, act_order=True), tiny_flux()
+    weight = meant.get_submodule(TO_Q).weight
+    stored, dense = export.module(TO_Q, *weight.shape)
+    weight.copy_(dense)
+    tensors = {name: t for name, t in meant.state_dict().items() if name != f"{TO_Q}.weight"}
+    model = load(write(tmp_path, tensors | stored, export.config))
+    assert_same(output_of(model), output_of(meant))
+    model.save_pretrained(tmp_path / "saved")
+    again = Flux.from_pretrained(tmp_path / "saved")
+    assert again.get_submodule(TO_Q).spec.act_order
+    assert_same(output_of(again), output_of(meant))
 
 
 @pytest.mark.full

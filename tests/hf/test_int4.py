@@ -114,6 +114,25 @@ def test_stock_transformers_reads_what_is_saved(export, tmp_path):
     assert error(logits(again), logits(stock)) < 1e-5
 
 
+def test_a_dense_checkpoint_is_quantized_for_stock_transformers(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    from glowplug.hf.hub import HubOptions
+    from glowplug.hf.quantizing import quantize_checkpoint
+
+    tiny("llama", **SIZES).save_pretrained(tmp_path / "dense")
+    options = {"quantize": "int4", "method": "search", "dtype": torch.float32, "device": "cpu"}
+    quantize_checkpoint(
+        str(tmp_path / "dense"),
+        tmp_path / "ours",
+        hub=HubOptions(),
+        max_shard_bytes=2**30,
+        progress=lambda done, total: None,
+        **options,
+    )
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
+    assert error(logits(stock), logits(gp.hf.load(tmp_path / "dense", **options))) < 1e-5
+
+
 def test_saving_act_order_warns_of_readers_that_refuse_it(tmp_path):
     exported(tmp_path / "theirs", "llama", ACT_ORDER)
     with pytest.warns(RuntimeWarning, match="act-order"):

@@ -17,13 +17,15 @@ SYMMETRIC = Export("ct", symmetric=True)
 ACT_ORDER = Export("ct", 64, act_order=True)
 
 
-def skeleton(ranks=1):
+def skeleton(ranks=1, backend="auto"):
     def empty(*shape):
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
     up, down = empty(EXPERTS, WIDTH // ranks, K), empty(EXPERTS, K, WIDTH // ranks)
-    qkv = gp.Linear(empty(64 // ranks, K))
-    return nn.ModuleDict({"qkv_proj": qkv, "experts": gp.MoE(up, up, down, top_k=1)})
+    qkv = gp.Linear(empty(64 // ranks, K), backend=backend)
+    return nn.ModuleDict(
+        {"qkv_proj": qkv, "experts": gp.MoE(up, up, down, top_k=1, backend=backend)}
+    )
 
 
 def checkpoint(export):
@@ -53,11 +55,11 @@ def assert_holds(model, dense, rank=0, ranks=1):
     def share(name):
         return dense[f"{name}.weight"].chunk(ranks, int("down" in name))[rank]
 
-    qkv = model.qkv_proj.unpack()["weight"].dequantize()
+    qkv = model.qkv_proj.unpack()["weight"].dequantize().cpu()
     assert torch.equal(qkv, torch.cat([share(name) for name in QKV]))
     for role, weight in model.experts.unpack().items():
         expected = [share(f"experts.{expert}.{role}_proj") for expert in range(EXPERTS)]
-        assert torch.equal(weight.dequantize(), torch.stack(expected))
+        assert torch.equal(weight.dequantize().cpu(), torch.stack(expected))
 
 
 def rounded(dense, spec):
@@ -67,7 +69,18 @@ def rounded(dense, spec):
 
 @pytest.mark.parametrize("export", EXPORTS, ids=str)
 def test_reloads_are_in_place(export, tmp_path):
-    model, first = loaded(tmp_path, export)
+    check_reloads(skeleton(), export, tmp_path, "cpu")
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("export", [EXPORTS[0], ACT_ORDER], ids=str)
+def test_reloads_are_in_place_in_the_kernels_layout(device, export, tmp_path):
+    check_reloads(skeleton(backend="triton"), export, tmp_path, device)
+
+
+def check_reloads(model, export, tmp_path, device):
+    first = written(tmp_path, export)
+    gp.WeightManager(model).load(tmp_path, device)
     assert_holds(model, first)
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     addresses = [buffer.data_ptr() for buffer in model.buffers()]
