@@ -1,6 +1,7 @@
 """int4 checkpoints as transformers models: loading, describing, saving and splitting them."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -149,6 +150,20 @@ def test_from_pretrained_with_only_the_exporters_own_config_file(tmp_path):
         tmp_path, quantization_config=gp.hf.GlowplugConfig(), device_map="cpu", dtype=torch.float32
     )
     assert error(logits(model), logits(stock)) < 1e-5
+    assert specs_of(load(tmp_path, None, device="meta")) == specs_of(model)
+
+
+def test_experts_that_differ_in_their_groups(tmp_path):
+    usual, finer = Export("gptq", symmetric=True), Export("gptq", 32)
+    dynamic = {r".*experts\.1\.w2": {"group_size": 32, "sym": False}}
+    mixed = SimpleNamespace(
+        config=usual.config | {"dynamic": dynamic},
+        module=lambda name, n, k: (finer if name.endswith("1.w2") else usual).module(name, n, k),
+    )
+    stock = exported(tmp_path, "mixtral", mixed)
+    model = load(tmp_path, None, strict=True)
+    assert error(logits(model), logits(stock)) < 1e-5
+    assert model.model.layers[0].mlp.experts.moe.spec.group_size == 32
     assert specs_of(load(tmp_path, None, device="meta")) == specs_of(model)
 
 

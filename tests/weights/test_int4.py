@@ -177,6 +177,13 @@ def test_a_forgotten_tensor_is_noticed_without_a_config(name, tmp_path):
     assert_holds(model, dense)
 
 
+def test_scales_alone(tmp_path):
+    model, dense = loaded(tmp_path, ACT_ORDER)
+    scales = model.qkv_proj.unpack()["weight"].scales[32:48]
+    gp.WeightManager(model).reload({"k_proj.weight_scale": 2 * scales}, partial=True)
+    assert_holds(model, dense | {"k_proj.weight": 2 * dense["k_proj.weight"]})
+
+
 def test_autogptqs_biases_of_zero(tmp_path):
     export = Export("gptq", symmetric=True)
     model, _ = loaded(tmp_path, export)

@@ -1,11 +1,12 @@
 """Give the layers that were read from a config the formats that its quantization config assigns."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from glowplug.checkpoints.schemes import UNQUANTIZED, Quantization, Scheme
 from glowplug.formats import get_format
+from glowplug.formats.int4 import WHOLE_ROWS
 from glowplug.models.block import Block, BlockLayer
 from glowplug.models.shapes import ModelShapes, Shape, features_unless_incomplete
 
@@ -55,6 +56,8 @@ def _layer_scheme(
     schemes = {scheme_of_module[module] for module in layer.modules}
     if not schemes:
         return UNQUANTIZED
+    if len(schemes) > 1 and all(scheme.group_size is not None for scheme in schemes):
+        schemes = {_scheme_that_holds(schemes)}
     if len(schemes) > 1:
         return Scheme(refusal="the experts of one layer are not all in the same format")
     (scheme,) = schemes
@@ -62,6 +65,18 @@ def _layer_scheme(
     if layer.quantized_only_if_named and not is_named and not scheme.rotated:
         return UNQUANTIZED
     return scheme
+
+
+def _scheme_that_holds(schemes: Collection[Scheme]) -> Scheme:
+    """int4 experts may differ in their groups. Their layer has the smallest, as when it loads."""
+    sizes = {scheme.group_fields["group_size"] for scheme in schemes}
+    return Scheme(
+        "int4",
+        weight_only=True,
+        group_size=min(sizes - {WHOLE_ROWS}, default=WHOLE_ROWS),
+        zero_points=any(scheme.zero_points for scheme in schemes),
+        act_order=any(scheme.act_order for scheme in schemes),
+    )
 
 
 def _with_format(layer: BlockLayer, scheme: Scheme) -> Shape:
