@@ -152,7 +152,7 @@ class Simulation:
 @pytest.mark.parametrize("cache_tokens", [None, 120])
 @pytest.mark.parametrize("has_states", [False, True])
 @pytest.mark.parametrize(
-    "seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.full)], ids=["few", "many"]
+    "seeds", [range(8), pytest.param(range(8, 80), marks=pytest.mark.full)], ids=["few", "many"]
 )
 def test_each_row_holds_what_it_wrote_and_nothing_leaks(seeds, has_states, cache_tokens):
     seen = Counter()

@@ -170,6 +170,28 @@ def run_out_of_pages(group, folder):
     model(IDS)
 
 
+def slide_on_rank(group, folder):
+    """Rank 1 frees no pages at first, since its hook could keep the cache."""
+    sizes = []
+    for has_hook in group.rank() == 1, False:
+        model = load(folder, group, page_size=4)
+        if has_hook:
+            model.register_forward_hook(lambda *args: None)
+        text = model.generate(**PROMPTS, max_new_tokens=30, num_beams=2)
+        sizes.append([pool.capacity for pool in model.model.forward.memory.pools])
+    return text, sizes
+
+
+def test_ranks_keep_their_pools_alike_while_they_free_pages_behind_windows(tmp_path):
+    folder = saved(tmp_path, "qwen3")
+    expected = stock_load(folder).generate(**PROMPTS, max_new_tokens=30, num_beams=2)
+    (text, sizes), (other_text, other_sizes) = on_ranks(2, slide_on_rank, folder)
+    assert text.tolist() == other_text.tolist() == expected.tolist()
+    assert sizes == other_sizes
+    (_, kept), (_, freed) = sizes
+    assert freed < kept
+
+
 def test_ranks_capture_replay_grow_and_run_out_of_pages_together(tmp_path):
     folder = saved(tmp_path, "llama")
     expected = stock_load(folder).generate(**PROMPTS, max_new_tokens=6)
