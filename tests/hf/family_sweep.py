@@ -30,7 +30,7 @@ FP8_CONFIG = {
 }
 # Exporters quantize the projections of the blocks, and leave these.
 _NOT_QUANTIZED = re.compile(
-    r"embed|conv|norm|vision|audio|\.(gate|router(\..+)?|\w+_gate)\.weight$"
+    r"embed|conv|norm|rg_lru|vision|audio|\.(gate|router(\..+)?|\w+_gate)\.weight$"
 )
 
 # These have a window that the prompt outgrows.
@@ -75,6 +75,7 @@ _VALUES_OF_TYPE = {
         **dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2),
     },
     "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"] * 2, "adapter_in_dim": 64},
+    "dots3_note_audio_encoder": {"adapter_input_size": 64},
     "dots3_note_text": {
         **dict.fromkeys(("swa_q_lora_rank", "swa_kv_lora_rank", "swa_head_dim"), 32),
         **dict.fromkeys(("swa_qk_nope_head_dim", "swa_qk_rope_head_dim", "swa_v_head_dim"), 16),

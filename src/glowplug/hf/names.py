@@ -25,7 +25,7 @@ from transformers.core_model_loading import (
 )
 
 from glowplug.checkpoints.sources import Source
-from glowplug.checkpoints.suffixes import SUFFIXES
+from glowplug.checkpoints.suffixes import DOTTED_OF_FLAT, SUFFIXES
 from glowplug.hf.config_check import check_same_computation, read_stored_config
 from glowplug.hf.converted_source import Conversion, ConvertedSource, ModelRecipe
 from glowplug.layers import Linear, MoE
@@ -211,6 +211,10 @@ class _Rules:
         if found is None:
             module, _, leaf = name.rpartition(".")
             found = self._place(f"{module}.weight", suffix=f".{leaf}")
+        for suffix in DOTTED_OF_FLAT:
+            # A stack of experts is a bare parameter, whose scales follow it after an underscore.
+            if found is None and name.endswith(suffix):
+                found = self._place(name.removesuffix(suffix), suffix=suffix)
         return found or self._match_export(name)
 
     def _place(self, dense_name: str, *, suffix: str) -> Match | None:

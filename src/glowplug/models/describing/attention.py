@@ -5,7 +5,8 @@ right if all of these hold:
 
 1. Each block hands its keys and values to the cache, and what comes back, unchanged, to
    transformers' attention interface. It does nothing else with the cache.
-2. The mask is causal, with at most a window, and reaches that interface unchanged.
+2. The mask is causal, with at most a window, and reaches that interface unchanged. The cache
+   drops no key that the mask shows.
 3. The family's own attention function is the one that `PagedAttention` computes.
 4. Around those calls, a step without the cache and the mask computes the same as a step with them.
 """
@@ -60,8 +61,6 @@ def read_attention(
     """
     if not attentions:
         raise NotShown("it has no module of attention that Glowplug recognises")
-    if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
-        raise NotShown("it keeps a state other than keys and values")
     parameters = inspect.signature(type(decoder).forward).parameters
     cache_name = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
     if cache_name is None or "position_ids" not in parameters:
@@ -84,12 +83,17 @@ def read_attention(
         raise NotShown("it does not go through transformers' attention interface")
     if _held_tensors(decoder) != held_before:
         raise NotShown("it keeps a state other than keys and values")
+    _check_cache_windows(decoder, stock.fields)
 
     set_in_configs(model, "_attn_implementation", _WITHOUT_MASK)
-    paged = _Run(has_cache=False)
-    decoder.forward = _as_paged(decoder, paged, cache_name)
-    paged.call(model, cache_name)
-    if paged.fingerprint != stock.fingerprint:
+    # Some families spread their default positions over the rows, which changes no value.
+    for num_position_rows in 1, _NUM_ROWS:
+        paged = _Run(has_cache=False)
+        decoder.forward = _as_paged(decoder, paged, cache_name, num_position_rows)
+        paged.call(model, cache_name)
+        if paged.fingerprint == stock.fingerprint:
+            break
+    else:
         raise NotShown("it takes more from the cache or the mask than attention does")
     if paged.trace.waits_for_host and not _has_rope_without_graphs(decoder):
         raise NotShown("a step copies values between the host and the device")
@@ -202,7 +206,7 @@ def _noting_blocks(run: _Run, blocks: list[nn.Module]) -> Iterator[None]:
         handle.remove()
 
 
-def _as_paged(decoder: Any, run: _Run, cache_name: str) -> Callable[..., Any]:
+def _as_paged(decoder: Any, run: _Run, cache_name: str, num_position_rows: int) -> Callable[..., Any]:
     """Return a `forward` that calls the decoder's own as `hf/decoder.py` does."""
     _, *names = inspect.signature(type(decoder).forward).parameters
 
@@ -212,12 +216,22 @@ def _as_paged(decoder: Any, run: _Run, cache_name: str) -> Callable[..., Any]:
             arguments.pop(name, None)
         if arguments.get("position_ids") is None:
             positions = torch.arange(_NUM_CACHED, _NUM_CACHED + _NUM_NEW)
-            arguments["position_ids"] = run.trace.pose(positions[None])
+            arguments["position_ids"] = run.trace.pose(positions.expand(num_position_rows, -1))
         arguments |= {"use_cache": False, "return_dict": True, _STEP: object()}
         output = type(decoder).forward(decoder, **arguments)
         return type(output)(**{**output, cache_name: None})
 
     return forward
+
+
+def _check_cache_windows(decoder: Any, fields: Mapping[Any, Mapping[str, Any]]) -> None:
+    """transformers' cache may drop keys that the mask would show, as Moshi's does."""
+    layers = DynamicCache(config=decoder.config).layers
+    for module, module_fields in fields.items():
+        layer = layers[module.layer_idx] if module.layer_idx < len(layers) else None
+        kept = getattr(layer, "sliding_window", None)
+        if kept is not None and (module_fields.get("window") or math.inf) > kept:
+            raise NotShown("its cache has a window that its mask lacks")
 
 
 def _held_tensors(decoder: nn.Module) -> list[int]:

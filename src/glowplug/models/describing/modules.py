@@ -33,6 +33,7 @@ from glowplug.models.latent import KV_PROJECTION, is_latent_attention
 from glowplug.models.layer_formats import with_formats
 from glowplug.models.roles import HEAD
 from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Shape
+from glowplug.models.wrappers import CAUSAL_WRAPPERS
 
 _BLOCK_PATH = re.compile(r"(.*?\.)??[0-9]+(?=\.)")
 
@@ -63,29 +64,31 @@ def describe(
     try:
         with limiting_modules():
             model = make_model(make_config(values), torch.float32, model_class).eval()
-        decoder = structure.text_decoder(model)
+        describer = _Describer(model, quantization)
+        describer.add_layers()
     except TooLargeError:
         raise
-    # Its checks and its constructors raise errors of many types.
+    # Its checks, its constructors and its models' accessors raise errors of many types.
     except Exception as error:
         return f"transformers cannot build it ({' '.join(str(error).split()):.200})"
-    return _Describer(model, decoder, quantization).run(name)
+    return describer.to_shapes(name)
 
 
 class _Describer:
     """Sorts the modules of a model's decoder into blocks, by the first number in their paths."""
 
-    def __init__(self, model: Any, decoder: Any, quantization: Quantization) -> None:
+    def __init__(self, model: Any, quantization: Quantization) -> None:
         self._model = model
-        self._decoder = decoder
+        self._decoder = structure.text_decoder(model)
         self._quantization = quantization
+        self._has_tied_head = False
         self._export_names = ExportNames(quantization.written)
         self._renamings = [
             each.reverse_transform()
             for each in reversed(get_model_conversion_mapping(model, add_legacy=False))
             if type(each) is WeightRenaming and quantization.written
         ]
-        in_decoder = set(decoder.modules())
+        in_decoder = set(self._decoder.modules())
         self._modules = {
             path: module for path, module in model.named_modules() if module in in_decoder
         }
@@ -99,27 +102,28 @@ class _Describer:
             for index in range(num_blocks + 1)
         ]
 
-    def run(self, name: str) -> ModelShapes:
+    def add_layers(self) -> None:
         model_type = self._decoder.config.model_type
         for block in self._blocks[:-1]:
             block.features = f"the blocks of {model_type} are not known to match the fused kernels"
+        head = self._model.get_output_embeddings()
         for path, module in self._modules.items():
+            if module is head or structure.is_unconverted_experts(module):
+                continue
             if structure.is_plain_linear(module):
-                if module is not self._model.get_output_embeddings():
-                    self._add_linear(path, module)
-            elif not structure.is_unconverted_experts(module) and structure.is_unknown_layer(
-                path, module
-            ):
+                self._add_linear(path, module)
+            elif structure.is_unknown_layer(path, module):
                 reason = f"{type(module).__name__} is no layer that Glowplug knows"
                 self._block_of(path).unsupported[_name_in_block(path)] = reason
-        is_tied = self._add_head()
+        self._add_head()
         self._add_experts()
         self._add_attention()
 
+    def to_shapes(self, name: str) -> ModelShapes:
         shapes = with_formats(name, self._blocks, self._quantization)
         if self._model.config.is_encoder_decoder:
             shapes.unsupported["encoder"] = "only the decoder is read"
-        return replace(shapes, tied_head=is_tied, is_described=True)
+        return replace(shapes, tied_head=self._has_tied_head, is_described=True)
 
     def _block_of(self, path: str) -> Block:
         index = structure.block_index(path)
@@ -154,18 +158,16 @@ class _Describer:
             return False
         return True
 
-    def _add_head(self) -> bool:
-        """Return whether the head is tied to the embedding."""
+    def _add_head(self) -> None:
         head = self._model.get_output_embeddings()
         path = next((path for path, each in self._model.named_modules() if each is head), None)
         if path is None or not structure.is_plain_linear(head):
-            return False
-        is_tied = f"{path}.weight" in self._model.all_tied_weights_keys
+            return
+        is_tied = self._has_tied_head = f"{path}.weight" in self._model.all_tied_weights_keys
         sizes = {"n": head.out_features, "k": head.in_features}
         shape = Shape(HEAD, "gemm", sizes, shard="n", keep=True, paths=(path,))
         layer = BlockLayer(shape, [self._stored_name(path)], quantized_only_if_named=is_tied)
         self._block_of(path).layers.append(layer)
-        return is_tied
 
     def _add_experts(self) -> None:
         modules = self._find(structure.is_unconverted_experts)
@@ -212,10 +214,16 @@ class _Describer:
         try:
             if model.config.is_encoder_decoder:
                 raise NotShown("it attends to an encoder too")
-            if model.config.get_text_config() is not model.config:
+            is_stateful = getattr(model, "_is_stateful", False)
+            if is_stateful or not model._supports_default_dynamic_cache():
+                raise NotShown("it keeps a state other than keys and values")
+            is_wrapper = model.config.get_text_config() is not model.config
+            if is_wrapper and model.config.model_type not in CAUSAL_WRAPPERS:
                 raise NotShown("a model with other media may need masks that are not causal")
             blocks = [model.get_submodule(path) for path in block_paths]
-            fields_by_path = read_attention(model, self._decoder, attentions, blocks)
+            # Such a wrapper is known to hand its mask and its cache on as they are.
+            traced = self._decoder if is_wrapper else model
+            fields_by_path = read_attention(traced, self._decoder, attentions, blocks)
         except NotShown as reason:
             for block in self._blocks[:-1]:
                 block.unsupported["self_attn"] = f"attention is not paged: {reason}"
