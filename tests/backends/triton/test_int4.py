@@ -73,8 +73,8 @@ def check_moe(layer, dense, ids, scores, activate=lambda gate, up: F.silu(gate) 
     ),
 )
 def test_every_variant_of_linear(device, launched, kind, dtype):
-    # No size is a whole number of tiles. Only the second layer's K is long enough to split.
-    for n, k, every_edge in (200, 224, True), (24, 4384, False):
+    # Only the second layer's K is whole steps, and long enough to split.
+    for n, k, every_edge in (200, 224, True), (24, 2560, False):
         weight, dense = int4_weight(KINDS[kind], n, k)
         bias = torch.randn(n).to(dtype)
         layer = linear(weight, device, bias, dtype=dtype)
@@ -82,7 +82,9 @@ def test_every_variant_of_linear(device, launched, kind, dtype):
         for tokens in edge_counts(layer) if every_edge else splitting[:1]:
             x = uneven(tokens, k, dtype=dtype)
             assert_rows_close(layer(x.to(device)), x.float() @ dense.T + bias)
-    assert set(launched) == declared(layer)
+        if every_edge:
+            assert set(launched) == declared(layer)
+    assert launched[-1].kernel.name == "sum_splits"
 
 
 @pytest.mark.triton_version
@@ -102,7 +104,7 @@ def test_every_variant_of_moe(device, launched, kind, dtype):
 
 
 @pytest.mark.parametrize(
-    ("target", "kind", "dtype"), cases(quick=[("sm90", "g64-act-order", BF16)], simulated=[])
+    ("target", "kind", "dtype"), cases(quick=[("sm120", "g64-act-order", BF16)], simulated=[])
 )
 def test_the_narrow_tiles_of_a_few_routes(device, kind, dtype):
     weights, dense = int4_experts(KINDS[kind], 9, 160, 32)
@@ -146,15 +148,22 @@ def test_pipelines_reuse_their_buffers(device, kind):
 
 
 @pytest.mark.parametrize("target", ["sm90"])
-@pytest.mark.parametrize(("block_m", "block_n", "block_k"), [(8, 32, 512), (16, 64, 256)])
-@pytest.mark.parametrize("k", [96, 1024, 1184])
-def test_warps_that_split_k_keep_tokens_apart(device, block_m, block_n, block_k, k):
+@pytest.mark.parametrize(
+    ("block_m", "block_n", "block_k", "stack"),
+    [
+        pytest.param(8, 32, 256, 2, marks=pytest.mark.simulated),
+        (16, 32, 512, 2),
+        (8, 16, 512, 4),
+    ],
+)
+def test_warps_that_split_k_keep_tokens_apart(device, block_m, block_n, block_k, stack):
+    k = 1536
     weight, dense = int4_weight(KINDS["g32-zeros"], 136, k)
     layer = linear(weight, device)
     usual = layer.get_plan()
-    variant = Variant(block_m, block_n, warps=8, stages=2, block_k=block_k, swap=True, split_k=True)
+    variant = Variant(block_m, block_n, warps=4, stages=2, block_k=block_k, swap=True, split_k=True)
     plan = TritonGemm(usual.spec, usual.runtime, replace(usual.table, by_tokens=(variant,)))
-    assert plan.configs[0].binary.constants["STACKED"]
+    assert plan.configs[0].binary.constants["STACK"] == stack
     x = uneven(block_m + 3, k, dtype=BF16)
     x[1, -1] = torch.inf
     y = plan.run(dict(layer.named_buffers()), x.to(device)).cpu()

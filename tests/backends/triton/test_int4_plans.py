@@ -43,7 +43,9 @@ def test_unpacking_gives_back_every_bit(kind, shape, wgmma_order):
 
 
 def test_whole_rows_and_groups_of_128_share_their_binaries():
-    whole_rows, groups = (plan_for(kind).binaries(Limits()) for kind in ("rows-zeros", "g128-zeros"))
+    whole_rows, groups = (
+        plan_for(kind).binaries(Limits()) for kind in ("rows-zeros", "g128-zeros")
+    )
     assert whole_rows == groups
 
 

@@ -13,7 +13,14 @@ from tests.support import BF16, FORMATS, FP16, TARGETS, pairwise
 
 pytestmark = pytest.mark.triton_version
 
-SHARED_LIMIT = {"sm80": 166912, "sm89": 101376, "sm90": 232448, "sm100": 232448, "sm120": 101376, "sm121": 101376}
+SHARED_LIMIT = {
+    "sm80": 166912,
+    "sm89": 101376,
+    "sm90": 232448,
+    "sm100": 232448,
+    "sm120": 101376,
+    "sm121": 101376,
+}
 WEIGHT_BYTES = dict.fromkeys(FORMATS, 1) | {"bf16": 2, "nvfp4": 0.5, "mxfp4": 0.5, "int4": 0.5}
 OPS, ACTIVATIONS = ("gemm", "moe"), ("a16", "quantized")
 

@@ -70,27 +70,37 @@ def weight_bytes(spec: WeightedSpec) -> float:
     return size
 
 
-def is_stacked(variant: Variant, spec: WeightedSpec) -> bool:
-    """Whether a program's warps split K, as `kernels/stacked.py` describes.
+def stack_height(variant: Variant, spec: WeightedSpec) -> int:
+    """Return into how many parts a program's warps split K, as `kernels/stacked.py` describes.
 
-    They do where a tile of INT4 has more warps than its rows occupy, and a step has several tiles.
+    They do so where a tile of INT4 has more warps than its rows occupy, and a step several tiles.
     """
-    has_spare_warps = variant.warps * _ROWS_PER_WARP > variant.block_n
-    return (
-        spec.group_size is not None and variant.swap and has_spare_warps and variant.block_k > TILE
-    )
+    if spec.group_size is None or not variant.swap:
+        return 1
+    return max(1, min(variant.warps * _ROWS_PER_WARP // variant.block_n, variant.block_k // TILE))
+
+
+def unstacked(variant: Variant, spec: WeightedSpec) -> Variant:
+    """Return a tile in which the warps that split K have rows of their own instead."""
+    height = stack_height(variant, spec)
+    if height == 1:
+        return variant
+    block_n = min(variant.block_n * height, TILE)
+    warps = min(variant.warps, block_n // _ROWS_PER_WARP)
+    return replace(variant, block_n=block_n, block_k=TILE, warps=warps)
 
 
 def _fit_to_k(variant: Variant, spec: WeightedSpec, k: int) -> Variant:
-    """Weights are padded only to whole tiles, so a step of several must divide K, or be masked."""
-    if variant.block_k > TILE and k % variant.block_k != 0 and not is_stacked(variant, spec):
-        return replace(variant, block_k=TILE)
+    """Weights are padded only to whole tiles, so a step of several tiles must divide K."""
+    if variant.block_k > TILE and k % variant.block_k != 0:
+        return replace(unstacked(variant, spec), block_k=TILE)
     return variant
 
 
 def _fit_to_wgmma(variant: Variant, spec: WeightedSpec, arch: int) -> Variant:
     """Before 3.8, Triton uses `wgmma` only for tiles of at least 16 tokens."""
-    if is_stacked(variant, spec):
+    if stack_height(variant, spec) > 1:
+        # The stack has that many.
         return variant
     if variant.block_m == 8 and arch == HOPPER and triton_version() < (3, 8):
         return replace(variant, block_m=16)
@@ -267,7 +277,8 @@ class WeightedPlan(TritonPlan[W]):
         }
         if isinstance(self.spec, GemmSpec):
             arguments["ROW_MAJOR"] = self._row_major
-            arguments["STACKED"] = is_stacked(variant, self.spec)
+            height = stack_height(variant, self.spec)
+            arguments["STACK"] = height > 1 and height
         return arguments
 
     def route(self, span: TokenRange, first: int, last: int, detail: str | None = None) -> Route:

@@ -13,7 +13,7 @@ from glowplug.backends.base import Refusal
 from glowplug.backends.triton.base import HOPPER, TCGEN05_ARCHS
 from glowplug.backends.triton.layout import TILE
 from glowplug.backends.triton.tables import CHOICES, Table, Variant
-from glowplug.backends.triton.weighted import WeightedPlan, is_stacked
+from glowplug.backends.triton.weighted import WeightedPlan, unstacked
 from glowplug.formats import get_format
 from glowplug.ops import GemmSpec, MoeSpec
 
@@ -29,8 +29,6 @@ _TALL_MMA_LEFT_ROWS = 64
 _TALL_MMA_SCALED_LEFT_ROWS = 128
 _TALL_MMA_RIGHT_ROWS = 16
 _TALL_MMA_WARPS = 4
-# The most warps that the rows of one tile of weights occupy.
-_TILE_WARPS = 8
 
 
 def fixed_splits(spec: GemmSpec) -> int:
@@ -51,19 +49,13 @@ def invariant_table(table: Table, spec: GemmSpec | MoeSpec) -> Table:
         kind: _common_order(variants, spec, kind, table.arch)
         for kind, variants in section.lists.items()
     }
+    # Warps that split K add in an order that a tall tile cannot take.
     lists = {
-        kind: tuple(orders[kind].impose_on(_unstacked(variant, spec)) for variant in variants)
+        kind: tuple(orders[kind].impose_on(unstacked(variant, spec)) for variant in variants)
         for kind, variants in section.lists.items()
     }
     # Activations that are quantized in a long batch must be quantized in every batch.
     return table.with_section(name, replace(section, lists=lists, quantize_above=0))
-
-
-def _unstacked(variant: Variant, spec: GemmSpec | MoeSpec) -> Variant:
-    """Warps that split K add in an order that tall tiles cannot take. Give them rows instead."""
-    if not is_stacked(variant, spec):
-        return variant
-    return replace(variant, block_n=TILE, block_k=TILE, warps=min(variant.warps, _TILE_WARPS))
 
 
 def check_tuned_variants(plan: WeightedPlan[GemmSpec] | WeightedPlan[MoeSpec]) -> None:

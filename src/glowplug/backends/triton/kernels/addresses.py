@@ -75,8 +75,8 @@ class TileConfig(NamedTuple):
     GROUP: tl.constexpr
     # Each stored scale has a zero point in its lowest bits.
     ZERO_POINTS: tl.constexpr
-    # The loop is that of `stacked.py`.
-    STACKED: tl.constexpr
+    # The tiles of K that `stacked.py` multiplies at once, if the loop is that one.
+    STACK: tl.constexpr
 
 
 @triton.jit

@@ -73,7 +73,7 @@ def write_tile(
     split = tl.program_id(1)
     splits = tl.num_programs(1)
     first_row = tile_n * config.BLOCK_N
-    if config.STACKED:
+    if config.STACK:
         acc = multiply_stacked(inputs, weights, first_row, k, first_step, end_step, config)
     else:
         acc, _ = multiply(
@@ -132,7 +132,7 @@ def gemm(
     UNIT_SCALES: tl.constexpr,
     GROUP: tl.constexpr,
     ZERO_POINTS: tl.constexpr,
-    STACKED: tl.constexpr,
+    STACK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`out: [num_tokens, n] = x @ w.T + bias`. Grid: (output tiles, splits of K).
@@ -158,7 +158,7 @@ def gemm(
         UNIT_SCALES=UNIT_SCALES,
         GROUP=GROUP,
         ZERO_POINTS=ZERO_POINTS,
-        STACKED=STACKED,
+        STACK=STACK,
     )
     weights = Weights(w_ptr, scale_ptr, global_ptr, n)
     first_step, end_step = start_tile(weights, tile_m, tile_n, k, CONFIG, PDL)

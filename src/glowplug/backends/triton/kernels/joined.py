@@ -84,7 +84,7 @@ def joined_gemm(
     UNIT_SCALES: tl.constexpr,
     GROUP: tl.constexpr,
     ZERO_POINTS: tl.constexpr,
-    STACKED: tl.constexpr,
+    STACK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`gemm` for three layers, whose results lie side by side. Grid: (output tiles, splits of K).
@@ -134,7 +134,7 @@ def joined_gemm(
         UNIT_SCALES=UNIT_SCALES,
         GROUP=GROUP,
         ZERO_POINTS=ZERO_POINTS,
-        STACKED=STACKED,
+        STACK=STACK,
     )
     width = _pick(layer, n, second_n, third_n)
     weights = Weights(w_ptr, scale_ptr, global_ptr, width)
@@ -226,7 +226,7 @@ def gated_gemm(
     UNIT_SCALES: tl.constexpr,
     GROUP: tl.constexpr,
     ZERO_POINTS: tl.constexpr,
-    STACKED: tl.constexpr,
+    STACK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`out: [num_tokens, n] = act(x @ w.T + bias) * (x @ up.T + up_bias)`. Grid: (column tiles,).
@@ -268,7 +268,7 @@ def gated_gemm(
             UNIT_SCALES=UNIT_SCALES,
             GROUP=GROUP,
             ZERO_POINTS=ZERO_POINTS,
-            STACKED=STACKED,
+            STACK=STACK,
         ),
         PDL=PDL,
     )

@@ -233,7 +233,7 @@ def expert_gemm(
             UNIT_SCALES=UNIT_SCALES,
             GROUP=GROUP,
             ZERO_POINTS=ZERO_POINTS,
-            STACKED=False,
+            STACK=False,
         ),
         SECOND_INPUT=SECOND_INPUT,
     )

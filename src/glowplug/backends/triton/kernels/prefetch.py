@@ -29,9 +29,6 @@ def prefetch_weights(
         end_step = tl.minimum(end_step, first_step + config.STAGES)
         first_k_tile = first_step * config.BLOCK_K // 128
         num_tiles = tl.cdiv(end_step * config.BLOCK_K, 128) - first_k_tile
-        if config.STACKED:
-            # The last step may reach past the end of K.
-            num_tiles = tl.minimum(num_tiles, tl.cdiv(k, 128) - first_k_tile)
         first_tile = (first_row // 128).to(tl.int64) * tl.cdiv(k, 128) + first_k_tile
         value_bytes, scale_bytes = tile_bytes(config)
 

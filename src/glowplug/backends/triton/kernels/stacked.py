@@ -3,7 +3,7 @@
 Decoding needs many warps on each SM, and a warp of `wgmma` takes 16 rows of weights. A layer has
 too few rows for that. Split-K makes up for it, but then needs a second launch to add the parts.
 
-So a step takes STACK tiles along K, and stacks them into one taller left operand. It stacks the
+So the loop takes STACK tiles along K, and stacks them into one taller left operand. It stacks the
 matching slices of `x` into the right one. The blocks on the product's diagonal then add up to the
 result. The others are thrown away, which costs only tensor cores that would be idle.
 """
@@ -13,7 +13,7 @@ import triton.language as tl
 
 from glowplug.backends.triton.kernels.addresses import Inputs, TileConfig, Weights
 from glowplug.backends.triton.kernels.decode_int4 import decode_int4, load_layout_hint
-from glowplug.backends.triton.kernels.tiles import apply_row_scales, wait_for_product
+from glowplug.backends.triton.kernels.tiles import wait_for_product
 
 
 @triton.jit
@@ -26,9 +26,10 @@ def multiply_stacked(
     end_step: tl.tensor,
     config: TileConfig,
 ) -> tl.tensor:
-    """Return the first result of `tiles.multiply`. The rows below `inputs.num_rows` are live."""
+    """Return the first result of `tiles.multiply`. BLOCK_K must divide `k`."""
     TILE: tl.constexpr = 128
-    STACK: tl.constexpr = config.BLOCK_K // TILE
+    STACK: tl.constexpr = config.STACK
+    STACKS_PER_STEP: tl.constexpr = config.BLOCK_K // (STACK * TILE)
     BLOCK_M: tl.constexpr = inputs.rows.shape[0]
     BLOCK_N: tl.constexpr = config.BLOCK_N
     WORDS: tl.constexpr = TILE // 8
@@ -36,7 +37,7 @@ def multiply_stacked(
     DTYPE: tl.constexpr = inputs.value_ptr.dtype.element_ty
     k_tiles = tl.cdiv(k, TILE)
 
-    # Each row of both operands has a place in the stack: its tile within the step.
+    # Each row of both operands has a place in the stack: which of the tiles it is from.
     w_rows = tl.arange(0, STACK * BLOCK_N)[:, None]
     w_places = w_rows // BLOCK_N
     x_places = tl.arange(0, STACK * BLOCK_M) // BLOCK_M
@@ -48,6 +49,8 @@ def multiply_stacked(
     word_offsets = stored_rows * WORDS + tl.arange(0, WORDS)[None, :]
     group_ptr = weights.scale_ptr.to(tl.pointer_type(tl.uint32)) + start * GROUPS
     group_offsets = stored_rows * GROUPS + tl.arange(0, GROUPS)[None, :]
+    # Loaded ahead of the loop, so that nothing waits for memory after it.
+    row_scales = tl.load(weights.global_ptr + first_row + w_rows % BLOCK_N)
     hint = load_layout_hint(weights)
 
     x_rows = _once_for_each_place(inputs.rows, STACK)[:, None]
@@ -57,24 +60,18 @@ def multiply_stacked(
     acc = tl.zeros((STACK * BLOCK_N, STACK * BLOCK_M), tl.float32)
     # As in `multiply`, the compiler must see that the loop runs at least once.
     for index in tl.range(0, tl.maximum(end_step - first_step, 1), num_stages=config.STAGES):
-        first_tile = (first_step + index) * STACK
-        x_mask = x_rows < inputs.num_rows
-        if config.RAGGED_K:
-            x_mask &= x_columns < k - first_tile * TILE
-            w_mask, zero = w_places < k_tiles - first_tile, 0
-        else:
-            w_mask, zero = None, None
-        x = tl.load(x_ptrs + first_tile * TILE, x_mask, other=0.0)
-        groups = tl.load(group_ptr + first_tile * (TILE * GROUPS) + group_offsets, w_mask, zero)
-        words = tl.load(word_ptr + first_tile * (TILE * WORDS) + word_offsets, w_mask, zero)
-        acc = tl.dot(decode_int4(words, groups, hint, DTYPE, config), x.T, acc)
+        for part in tl.static_range(STACKS_PER_STEP):
+            tile = ((first_step + index) * STACKS_PER_STEP + part) * STACK
+            x = tl.load(x_ptrs + tile * TILE, x_rows < inputs.num_rows, other=0.0)
+            groups = tl.load(group_ptr + tile * (TILE * GROUPS) + group_offsets)
+            words = tl.load(word_ptr + tile * (TILE * WORDS) + word_offsets)
+            acc = tl.dot(decode_int4(words, groups, hint, DTYPE, config), x.T, acc)
         if config.WAIT_EACH_STEP:
             acc = wait_for_product(acc)
 
     diagonal = tl.where(w_places == x_places[None, :], acc, 0.0)
     by_place = tl.sum(diagonal.reshape(STACK * BLOCK_N, STACK, BLOCK_M), 1)
-    sums = tl.sum(by_place.reshape(STACK, BLOCK_N, BLOCK_M), 0)
-    return apply_row_scales(sums, inputs, weights, first_row, config)
+    return tl.sum((by_place * row_scales).reshape(STACK, BLOCK_N, BLOCK_M), 0).T
 
 
 @triton.jit

@@ -104,8 +104,8 @@ def multiply(
                 if HAS_SECOND:
                     second_acc = wait_for_product(second_acc)
     return (
-        apply_row_scales(acc, inputs, weights, first_row, config),
-        apply_row_scales(second_acc, inputs, second_weights, second_row, config),
+        _apply_row_scales(acc, inputs, weights, first_row, config),
+        _apply_row_scales(second_acc, inputs, second_weights, second_row, config),
     )
 
 
@@ -118,7 +118,7 @@ def wait_for_product(acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def apply_row_scales(
+def _apply_row_scales(
     acc: tl.tensor, inputs: Inputs, weights: Weights, first_row: tl.tensor, config: TileConfig
 ) -> tl.tensor:
     """Apply the scales of whole rows of both operands, and return [BLOCK_M, BLOCK_N]."""
