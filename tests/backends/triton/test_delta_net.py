@@ -38,7 +38,8 @@ def kernels(launched):
 def test_heads_of_the_published_size(device, launched, target, dtype):
     spec = replace(QWEN, dtype=dtype)
     check_call(layer_of(spec, device, "triton"), ragged_call(spec, [2, 65]))
-    assert kernels(launched) == ["delta_prepare", "delta_scan", "delta_norm", "delta_step"]
+    parts = "convolve", "prepare", "scan", "norm", "step"
+    assert kernels(launched) == [f"delta_{part}" for part in parts]
 
 
 @pytest.mark.simulated

@@ -31,7 +31,8 @@ FULL = pytest.mark.full
 )
 def test_machine_code(target, value_heads, dtype):
     spec = gp.DeltaNetSpec(16, value_heads, 128, 128, dtype=dtype)
-    step, prepare, scan, _norm = binaries = gp.select(spec, target).plan.binaries(Limits())
+    binaries = gp.select(spec, target).plan.binaries(Limits())
+    step, _convolve, prepare, scan, _norm = binaries
     for binary in binaries:
         assert not list(faults(binary, target)), binary
     _, code = machine_code(step, target)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet: one kernel for decode, and three more for the sequences of a prefill."""
+"""Gated DeltaNet: one kernel for decode, and four more for the sequences of a prefill."""
 
 from math import prod
 from typing import Any, NamedTuple
@@ -9,8 +9,13 @@ from torch import Tensor
 from glowplug._util.checks import MAX_COUNT
 from glowplug._util.integers import ceil_div, next_power_of_two
 from glowplug.backends.base import Refusal, Route
-from glowplug.backends.triton.base import VECTOR, TritonPlan, aligned
-from glowplug.backends.triton.kernels.delta_chunks import DELTA_NORM, DELTA_PREPARE, DELTA_SCAN
+from glowplug.backends.triton.base import HOPPER, VECTOR, TritonPlan, aligned
+from glowplug.backends.triton.kernels.delta_chunks import (
+    DELTA_CONVOLVE,
+    DELTA_NORM,
+    DELTA_PREPARE,
+    DELTA_SCAN,
+)
 from glowplug.backends.triton.kernels.delta_step import DELTA_STEP
 from glowplug.backends.triton.tables import Table
 from glowplug.jit.binary import Binary, Kernel
@@ -34,11 +39,18 @@ class Tiles(NamedTuple):
     """How the kernels divide their work. `scan_values` is the scan's share of a value head."""
 
     step_warps: int = 4
-    prepare_warps: int = 8
+    convolve_tokens: int = 32
+    convolve_warps: int = 4
+    prepare_warps: int = 4
     scan_values: int = 32
     scan_warps: int = 8
     scan_stages: int = 2
     norm_warps: int = 4
+
+
+# Measured on an H100, with 16 key heads and 32 value heads of 128. Other GPUs get the same tiles,
+# unmeasured, with one stage less for their shared memory.
+_HOPPER_TILES = Tiles(scan_stages=3)
 
 
 class TritonDeltaNet(TritonPlan[DeltaNetSpec], DeltaNetPlan):
@@ -49,7 +61,8 @@ class TritonDeltaNet(TritonPlan[DeltaNetSpec], DeltaNetPlan):
     ) -> None:
         super().__init__(spec, runtime, table)
         _check_sizes(spec)
-        tiles = tiles or Tiles()
+        if tiles is None:
+            tiles = _HOPPER_TILES if runtime.target.arch == HOPPER else Tiles()
         self.batch_invariant = spec.batch_invariant
         method = "a token at a time"
         if not spec.batch_invariant:
@@ -70,6 +83,9 @@ class TritonDeltaNet(TritonPlan[DeltaNetSpec], DeltaNetPlan):
             "PDL": has_dependent_launch(runtime),
         }
         self._step = self._binary(DELTA_STEP, warps=tiles.step_warps)
+        self._convolve = self._binary(
+            DELTA_CONVOLVE, CHUNK=tiles.convolve_tokens, warps=tiles.convolve_warps
+        )
         self._prepare = self._binary(DELTA_PREPARE, warps=tiles.prepare_warps)
         self._scan = self._binary(
             DELTA_SCAN, BLOCK_V=self._scan_values, warps=tiles.scan_warps, stages=tiles.scan_stages
@@ -91,7 +107,7 @@ class TritonDeltaNet(TritonPlan[DeltaNetSpec], DeltaNetPlan):
     def binaries(self, limits: Limits) -> list[Binary]:
         if not self._takes_chunks(limits.tokens):
             return [self._step]
-        return [self._step, self._prepare, self._scan, self._norm]
+        return [self._step, self._convolve, self._prepare, self._scan, self._norm]
 
     def scratch_bytes(self, limits: Limits) -> int:
         if not self._takes_chunks(limits.tokens):
@@ -144,21 +160,25 @@ class TritonDeltaNet(TritonPlan[DeltaNetSpec], DeltaNetPlan):
     def _run_chunks(self, call: DeltaNetCall, out: Tensor, sizes: tuple[int, ...]) -> None:
         num_tokens, num_seqs, num_slots, num_heads, max_steps = sizes
         scratch = [out.new_empty(shape, dtype=dtype) for shape, dtype in self._scratch(num_tokens)]
+        unit_q, unit_k, mixed_v, t, p, g = scratch
+        metadata = call.slots, call.cu_seqlens_q, *sizes
+        convolved_chunks = num_tokens // self._convolve.constants["CHUNK"] + num_seqs
+        self.runtime.launch(
+            self._convolve,
+            (convolved_chunks, 2 * self.spec.num_key_heads + num_heads, 1),
+            *(call.q, call.k, call.v, call.conv, call.history),
+            *(unit_q, unit_k, mixed_v),
+            *metadata,
+            *_strides(call.q, call.k, call.v),
+        )
         by_chunk = num_tokens // _CHUNK + num_seqs, num_heads, 1
-        ungated = call.q, call.k, call.v, call.b, call.a
         self.runtime.launch(
             self._prepare,
             by_chunk,
-            *ungated,
-            call.conv,
-            call.a_log,
-            call.dt_bias,
-            call.history,
-            *scratch,
-            call.slots,
-            call.cu_seqlens_q,
-            *sizes,
-            *_strides(*ungated),
+            *(call.b, call.a, call.a_log, call.dt_bias),
+            *(unit_q, unit_k, t, p, g),
+            *metadata,
+            *_strides(call.b, call.a),
         )
         self.runtime.launch(
             self._scan,
@@ -180,9 +200,7 @@ class TritonDeltaNet(TritonPlan[DeltaNetSpec], DeltaNetPlan):
             out,
             call.z,
             call.norm,
-            call.slots,
-            call.cu_seqlens_q,
-            *sizes,
+            *metadata,
             *_strides(call.z),
             self.spec.eps,
         )

@@ -9,9 +9,9 @@ diagonal. So:
     out = exp(g) * (Q S) + P C,  where P = D * (Q K^T)
     S  <- exp(g[last]) * S + K^T (exp(g[last] - g) * C)
 
-`delta_prepare` computes all that does not depend on `S`, for all chunks at once. `delta_scan` then
-carries `S` through each sequence's chunks, and `delta_norm` applies the gated norm. All three skip
-the sequences of up to `max_steps` tokens, which `delta_step` runs.
+`delta_convolve` and `delta_prepare` compute all that does not depend on `S`, for every chunk.
+`delta_scan` then carries `S` through each sequence's chunks, and `delta_norm` applies the gated
+norm. They skip the sequences of up to `max_steps` tokens, which `delta_step` runs.
 
 Their scratch tensors are contiguous: Q and K `[num_key_heads, tokens, KEY_DIM]`, and V, T, P and
 `g` `[num_heads, tokens, ...]`.
@@ -38,22 +38,15 @@ from glowplug.jit.binary import Kernel
 
 
 @triton.jit
-def delta_prepare(
+def delta_convolve(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
-    b_ptr: tl.tensor,
-    a_ptr: tl.tensor,
     conv_ptr: tl.tensor,
-    a_log_ptr: tl.tensor,
-    dt_bias_ptr: tl.tensor,
     history_ptr: tl.tensor,
     unit_q_ptr: tl.tensor,
     unit_k_ptr: tl.tensor,
     mixed_v_ptr: tl.tensor,
-    t_ptr: tl.tensor,
-    p_ptr: tl.tensor,
-    g_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     num_tokens: tl.int32,
@@ -67,10 +60,6 @@ def delta_prepare(
     stride_kh: tl.int64,
     stride_vt: tl.int64,
     stride_vh: tl.int64,
-    stride_bt: tl.int64,
-    stride_bh: tl.int64,
-    stride_at: tl.int64,
-    stride_ah: tl.int64,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
@@ -79,24 +68,21 @@ def delta_prepare(
     BLOCK_V: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Write one chunk's Q, K, V, T, P and `g`. Grid: (tokens // CHUNK + num_seqs, num_heads)."""
+    """Write one head of Q, K or V for one chunk, whose size need not be that of the other kernels.
+
+    Grid: (tokens // CHUNK + num_seqs, the heads of Q, then those of K, then those of V).
+    """
     heads: tl.constexpr = Heads(GROUP, KEY_DIM, VALUE_DIM, CONV_SIZE)
-    dtype: tl.constexpr = q_ptr.dtype.element_ty
-    head = tl.program_id(1)
     start, count, first, slot = _find_chunk(
         starts_ptr, slots_ptr, num_tokens, num_seqs, num_slots, max_steps, CHUNK
     )
     if first >= count:
         return
-    lanes = tl.arange(0, CHUNK)
-    positions = first + lanes
-    live = positions < count
-    keys, values = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
-    key_mask = live[:, None] & (keys < KEY_DIM)[None, :]
-    value_mask = live[:, None] & (values < VALUE_DIM)[None, :]
-    key_offsets = lanes[:, None] * KEY_DIM + keys[None, :]
-    row = head.to(tl.int64) * num_tokens + start + first
-    key_row = (head // GROUP).to(tl.int64) * num_tokens + start + first
+    index, num_key_heads = tl.program_id(1), num_heads // GROUP
+    is_value = index >= 2 * num_key_heads
+    own_head = tl.where(is_value, index - 2 * num_key_heads, index % num_key_heads)
+    # Q and K start from the history of their group's first value head.
+    head = tl.where(is_value, own_head, own_head * GROUP)
     q_channels, k_channels, v_channels = find_channels(
         Input(q_ptr, stride_qt, stride_qh),
         Input(k_ptr, stride_kt, stride_kh),
@@ -108,6 +94,62 @@ def delta_prepare(
         num_heads,
         heads,
     )
+    positions = first + tl.arange(0, CHUNK)
+    live = positions < count
+    rows = own_head.to(tl.int64) * num_tokens + start + positions
+    if is_value:
+        v = _convolve(v_channels, positions, live, tl.arange(0, BLOCK_V), VALUE_DIM, heads)
+        _store_rows(mixed_v_ptr, rows, live, v, VALUE_DIM)
+    elif index >= num_key_heads:
+        k = _convolve(k_channels, positions, live, tl.arange(0, BLOCK_K), KEY_DIM, heads)
+        _store_rows(unit_k_ptr, rows, live, to_unit_length(k), KEY_DIM)
+    else:
+        q = _convolve(q_channels, positions, live, tl.arange(0, BLOCK_K), KEY_DIM, heads)
+        _store_rows(unit_q_ptr, rows, live, to_unit_length(q), KEY_DIM)
+
+
+@triton.jit
+def delta_prepare(
+    b_ptr: tl.tensor,
+    a_ptr: tl.tensor,
+    a_log_ptr: tl.tensor,
+    dt_bias_ptr: tl.tensor,
+    unit_q_ptr: tl.tensor,
+    unit_k_ptr: tl.tensor,
+    t_ptr: tl.tensor,
+    p_ptr: tl.tensor,
+    g_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    num_seqs: tl.int32,
+    num_slots: tl.int32,
+    num_heads: tl.int32,
+    max_steps: tl.int32,
+    stride_bt: tl.int64,
+    stride_bh: tl.int64,
+    stride_at: tl.int64,
+    stride_ah: tl.int64,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Write one chunk's T, P and `g`. Grid: (tokens // CHUNK + num_seqs, num_heads)."""
+    head = tl.program_id(1)
+    start, count, first, _slot = _find_chunk(
+        starts_ptr, slots_ptr, num_tokens, num_seqs, num_slots, max_steps, CHUNK
+    )
+    if first >= count:
+        return
+    lanes, keys = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
+    positions = first + lanes
+    live = positions < count
+    key_rows = (head // GROUP).to(tl.int64) * num_tokens + start + positions
+    key_offsets = key_rows[:, None] * KEY_DIM + keys[None, :]
+    key_mask = live[:, None] & (keys < KEY_DIM)[None, :]
+    q = tl.load(unit_q_ptr + key_offsets, key_mask, other=0.0)
+    k = tl.load(unit_k_ptr + key_offsets, key_mask, other=0.0)
 
     # Rows past the sequence's end neither decay the state nor add to it.
     b_ptr = value_head_of(Input(b_ptr, stride_bt, stride_bh), start, head, GROUP, 1)
@@ -117,26 +159,15 @@ def delta_prepare(
     beta = tl.where(live, tl.sigmoid(b.to(tl.float32)), 0.0)
     log_decays = log_decay(a, tl.load(a_log_ptr + head), tl.load(dt_bias_ptr + head))
     g = tl.cumsum(tl.where(live, log_decays, 0.0), 0)
-    tl.store(g_ptr + row + lanes, g, live)
-
-    v = _convolve(v_channels, positions, live, values, VALUE_DIM, heads)
-    v_offsets = lanes[:, None] * VALUE_DIM + values[None, :]
-    tl.store(mixed_v_ptr + row * VALUE_DIM + v_offsets, v, value_mask)
-    # The value heads of a group have the same Q and K, so the first one stores them.
-    stores_keys = key_mask & (head % GROUP == 0)
-    k = to_unit_length(_convolve(k_channels, positions, live, keys, KEY_DIM, heads)).to(dtype)
-    tl.store(unit_k_ptr + key_row * KEY_DIM + key_offsets, k, stores_keys)
-    q = to_unit_length(_convolve(q_channels, positions, live, keys, KEY_DIM, heads)).to(dtype)
-    tl.store(unit_q_ptr + key_row * KEY_DIM + key_offsets, q, stores_keys)
+    rows = head.to(tl.int64) * num_tokens + start + positions
+    tl.store(g_ptr + rows, g, live)
 
     # Above the diagonal the exponent is positive, and could overflow.
     is_causal = lanes[:, None] >= lanes[None, :]
     decays = tl.exp(tl.where(is_causal, g[:, None] - g[None, :], float("-inf")))
-    square_offsets = lanes[:, None] * CHUNK + lanes[None, :]
-    tl.store(p_ptr + row * CHUNK + square_offsets, decays * _dot(q, k.T), live[:, None])
-
+    _store_rows(p_ptr, rows, live, decays * _dot(q, k.T), CHUNK)
     inverse = _invert(beta[:, None] * decays * _dot(k, k.T), CHUNK)
-    tl.store(t_ptr + row * CHUNK + square_offsets, inverse * beta[None, :], live[:, None])
+    _store_rows(t_ptr, rows, live, inverse * beta[None, :], CHUNK)
 
 
 @triton.jit
@@ -304,6 +335,15 @@ def _convolve(
 
 
 @triton.jit
+def _store_rows(
+    ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Store the first `WIDTH` columns of a tile in a scratch tensor of that width."""
+    columns = tl.arange(0, tile.shape[1])[None, :]
+    tl.store(ptr + rows[:, None] * WIDTH + columns, tile, live[:, None] & (columns < WIDTH))
+
+
+@triton.jit
 def _invert(matrix: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     """Return the inverse of the identity plus what `matrix` has below its diagonal.
 
@@ -338,10 +378,13 @@ def _dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 
 _METADATA = ("slots_ptr", "starts_ptr")
 
-DELTA_PREPARE = Kernel(
-    delta_prepare,
+DELTA_CONVOLVE = Kernel(
+    delta_convolve,
     multiples={f"stride_{name}{axis}": 8 for name in "qkv" for axis in "th"},
-    unaligned=("b_ptr", "a_ptr", "a_log_ptr", "dt_bias_ptr", *_METADATA),
+    unaligned=_METADATA,
+)
+DELTA_PREPARE = Kernel(
+    delta_prepare, unaligned=("b_ptr", "a_ptr", "a_log_ptr", "dt_bias_ptr", *_METADATA)
 )
 DELTA_SCAN = Kernel(delta_scan, unaligned=("new_slots_ptr", *_METADATA))
 DELTA_NORM = Kernel(delta_norm, multiples={"stride_zt": 8, "stride_zh": 8}, unaligned=_METADATA)
