@@ -71,7 +71,9 @@ def test_strided_inputs_and_queries_beyond_float16(device):
         20, 96, 32, scale=layer.spec.scale / 2**20, **LAYERS["small-fp8"][1], device=device
     )
     q = (q * 2**20).transpose(0, 1).contiguous().transpose(0, 1)
-    cache = torch.stack([cache, cache], dim=2)[:, :, 1]
+    with pytest.raises(ValueError, match="pages are contiguous"):
+        layer(q, torch.stack([cache, cache], dim=2)[:, :, 1], table, lengths, starts, 1)
+    cache = torch.stack([cache, cache], dim=1)[:, 1]
     out = layer(q, cache, table.T.contiguous().T, lengths, starts, 1)
     assert_rows_close(out, batch.expected)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from glowplug._util.checks import MAX_COUNT, dtype_name
 from glowplug._util.integers import ceil_div, next_power_of_two
 from glowplug.backends.base import Refusal, Route
+from glowplug.backends.triton.attention import MAX_PAGE_SIZE
 from glowplug.backends.triton.base import TritonPlan, aligned, index_words, is_aligned
 from glowplug.backends.triton.kernels.latent_attention import LATENT_ATTENTION, WRITE_LATENT
 from glowplug.backends.triton.latent_tiles import LatentTile, LatentTiles, choose_tiles
@@ -30,7 +31,6 @@ from glowplug.ops.limits import Limits
 # A wider entry leaves too little of SM120's shared memory for a pipeline.
 MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 64
-MAX_PAGE_SIZE = 256
 # The most new tokens of a sequence whose keys are split.
 SPLIT_LEN = 8
 # A tensor-core tile has at least this size on each side.
@@ -58,17 +58,16 @@ def _refuse_unsupported(spec: LatentAttentionSpec) -> None:
         raise Refusal(f"Triton needs pages of at most {MAX_PAGE_SIZE}; they are {spec.page_size}")
 
 
-def _cache_strides(cache: Tensor) -> tuple[int, int]:
-    """Return the strides of a page and of a slot. Raise if the kernels cannot take them."""
+def _page_stride(cache: Tensor) -> int:
+    """Return the stride of the pages. Raise if the kernels cannot read the cache."""
+    _, page_size, width = cache.shape
     stride_page, stride_slot, _ = cache.stride()
-    if not is_aligned(cache):
+    if not is_aligned(cache) or (page_size > 1 and stride_slot != width):
         raise ValueError(
-            "Triton needs a cache whose entries are contiguous and start on 16-byte boundaries; "
+            "Triton needs a cache whose pages are contiguous and start on 16-byte boundaries; "
             f"got strides {cache.stride()} and storage offset {cache.storage_offset()}"
         )
-    if stride_slot * MAX_PAGE_SIZE > MAX_COUNT:
-        raise ValueError(f"Triton needs the slots of a page closer than {stride_slot} values apart")
-    return stride_page, stride_slot
+    return stride_page
 
 
 class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
@@ -167,12 +166,12 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
     def write(
         self, buffers: Buffers, latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor
     ) -> None:
-        layout = _cache_strides(cache)
+        stride_page = _page_stride(cache)
         latent, k_rope = aligned(latent), aligned(k_rope)
         slot_words, stride_slots = index_words(slots)
         pointers = latent, k_rope, cache, slot_words, buffers.get("k_scale")
         num_slots = cache.shape[0] * self.spec.page_size
-        strides = stride_slots, latent.stride(0), k_rope.stride(0), *layout
+        strides = stride_slots, latent.stride(0), k_rope.stride(0), stride_page
         self.runtime.launch(self.writer, (len(latent), 1, 1), *pointers, num_slots, *strides)
 
     def run(
@@ -187,7 +186,7 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
     ) -> Tensor:
         """See `LatentAttention.forward`."""
         spec, launch = self.spec, self.runtime.launch
-        layout = _cache_strides(cache)
+        stride_page = _page_stride(cache)
         q = aligned(q)
         if page_table.stride(1) != 1:
             page_table = page_table.contiguous()
@@ -218,7 +217,7 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
             decode_rows,
             self._score_scale,
             *q.stride()[:2],
-            *layout,
+            stride_page,
             page_table.stride(0),
         )
         # A mixed batch launches both, and each skips the other's sequences. Each grid has one more

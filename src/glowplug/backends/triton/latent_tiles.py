@@ -52,19 +52,19 @@ _LARGE_SHARED = _TileSet(
 )
 # Only `wgmma` holds 64 rows, and only if it reads the cache as it is, without widening FP8.
 _HOPPER_16_BIT = _LARGE_SHARED._replace(tall=LatentTile(rows=64, keys=64, warps=8, stages=2))
-# A step that spans pages keeps a page number for each key, for which 64 keys leave no registers.
-_HOPPER_SMALL_PAGES = _LARGE_SHARED._replace(tall=LatentTile(rows=64, keys=32, warps=8, stages=3))
 _LARGE_SHARED_BYTES = 227 * 1024
 
 
 def choose_tiles(spec: LatentAttentionSpec, target: Target) -> LatentTiles:
     """Decode gets the shortest tile that holds a token's heads, since each tile reads all keys."""
     if target.arch == HOPPER and not spec.fp8_cache:
-        spans_pages = spec.page_size % _HOPPER_16_BIT.tall.keys != 0
-        tiles = _HOPPER_SMALL_PAGES if spans_pages else _HOPPER_16_BIT
+        tiles = _HOPPER_16_BIT
     elif target.shared_bytes >= _LARGE_SHARED_BYTES:
         tiles = _LARGE_SHARED
     else:
         tiles = _SMALL_SHARED
+    if spec.page_size % tiles.short.keys != 0:
+        # A step that spans pages keeps a page number for each key. 4 warps have no room for 64.
+        tiles = tiles._replace(short=_SMALL_SHARED.short)
     decode = next((tile for tile in tiles if spec.num_heads <= tile.rows), tiles.tall)
     return LatentTiles(decode, verify=tiles.tall, prefill=tiles.tall)

@@ -1,8 +1,9 @@
 """Latent attention (MLA) in the absorbed form, and the write to its cache.
 
-The cache is `[num_pages, PAGE_SIZE, LATENT_DIM + ROPE_DIM]`. A tile of it is loaded once, and is
-both the keys and the values. All heads share it, so a tile's rows are (token, head) pairs: row `r`
-of a sequence is query `r // HEADS` of head `r % HEADS`. The softmax is that of `softmax.py`.
+The cache is `[num_pages, PAGE_SIZE, LATENT_DIM + ROPE_DIM]`, and each page is contiguous. A tile of
+it is loaded once, and is both the keys and the values. All heads share it, so a tile's rows are
+(token, head) pairs: row `r` of a sequence is query `r // HEADS` of head `r % HEADS`. The softmax is
+that of `softmax.py`.
 """
 
 from typing import NamedTuple
@@ -44,7 +45,6 @@ class Keys(NamedTuple):
     table_ptr: tl.tensor
     num_pages: tl.tensor
     stride_page: tl.tensor
-    stride_slot: tl.tensor
     # No key from this one on is read.
     end: tl.tensor
 
@@ -101,6 +101,8 @@ def _attend(
     BLOCK_M: tl.constexpr = queries.latent.shape[0]
     BLOCK_L: tl.constexpr = queries.latent.shape[1]
     BLOCK_R: tl.constexpr = queries.rope.shape[1]
+    # As a constant, this spares each thread a register for the offset of each key that it loads.
+    STRIDE_SLOT: tl.constexpr = config.LATENT_DIM + config.ROPE_DIM
     acc = tl.zeros((BLOCK_M, BLOCK_L), tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     # A finite peak keeps a row that sees no key free of NaN.
@@ -117,10 +119,10 @@ def _attend(
         page_offsets = clamp_page(pages, keys.num_pages).to(tl.int64) * keys.stride_page
         if config.PAGE_SIZE % config.BLOCK_N == 0:
             first_slot = tile * config.BLOCK_N % config.PAGE_SIZE
-            tile_ptr = keys.cache_ptr + page_offsets + first_slot * keys.stride_slot
-            row_ptrs = tile_ptr + tl.arange(0, config.BLOCK_N)[:, None] * keys.stride_slot
+            tile_ptr = keys.cache_ptr + page_offsets + first_slot * STRIDE_SLOT
+            row_ptrs = tile_ptr + tl.arange(0, config.BLOCK_N)[:, None] * STRIDE_SLOT
         else:
-            slot_offsets = positions[:, None] % config.PAGE_SIZE * keys.stride_slot
+            slot_offsets = positions[:, None] % config.PAGE_SIZE * STRIDE_SLOT
             row_ptrs = keys.cache_ptr + page_offsets + slot_offsets
         # Unused slots may hold NaN, which a weight of zero would not cancel.
         stored = (positions < keys.end)[:, None]
@@ -183,7 +185,6 @@ def latent_attention(
     stride_qt: tl.int64,
     stride_qh: tl.int64,
     stride_page: tl.int64,
-    stride_slot: tl.int32,
     stride_table: tl.int64,
     HEADS: tl.constexpr,
     LATENT_DIM: tl.constexpr,
@@ -270,29 +271,29 @@ def latent_attention(
     last_visible = tl.minimum(first_position + rows // HEADS, end_key - 1)
     acc, total, peak = _attend(
         Queries(q_latent, q_rope, last_visible, scales),
-        Keys(
-            cache_ptr, table_ptr + seq * stride_table, num_pages, stride_page, stride_slot, end_key
-        ),
+        Keys(cache_ptr, table_ptr + seq * stride_table, num_pages, stride_page, end_key),
         first_tile,
         end_tile,
         LoopConfig(LATENT_DIM, ROPE_DIM, PAGE_SIZE, BLOCK_N),
     )
 
-    # Normalise and store. A row that saw no key gives zeros.
+    # Normalise and store. A row that saw no key gives zeros. Addresses are made from scalars here,
+    # since those of the queries would otherwise be kept in registers all through the loop.
     total = tl.where(total == 0, 1.0, total)
     acc *= (k_scale / total)[:, None]
-    columns = tl.arange(0, BLOCK_L)[None, :]
-    mask = live & (columns < LATENT_DIM)
+    lanes, columns = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_L)[None, :]
+    is_row = lanes < num_rows - first_row
+    mask = is_row[:, None] & (columns < LATENT_DIM)
     if DECODE:  # noqa: SIM102
         if used_splits > 1:
-            parts = (seq.to(tl.int64) * decode_rows + rows) * splits + split
-            tl.store(lse_ptr + parts, peak + tl.log2(total), rows < num_rows)
-            tl.store(partial_ptr + parts[:, None] * LATENT_DIM + columns, acc, mask)
+            first_part = (seq.to(tl.int64) * decode_rows + first_row) * splits + split
+            tl.store(lse_ptr + first_part + lanes * splits, peak + tl.log2(total), is_row)
+            partial_ptr += first_part * LATENT_DIM
+            tl.store(partial_ptr + (lanes[:, None] * (splits * LATENT_DIM) + columns), acc, mask)
             return
-    out_rows = first_token.to(tl.int64) * HEADS + rows
-    tl.store(
-        out_ptr + out_rows[:, None] * LATENT_DIM + columns, acc.to(out_ptr.dtype.element_ty), mask
-    )
+    out_ptr += (first_token.to(tl.int64) * HEADS + first_row) * LATENT_DIM
+    out = acc.to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + (lanes[:, None] * LATENT_DIM + columns), out, mask)
 
 
 @triton.jit
@@ -307,7 +308,6 @@ def write_latent(
     stride_latent: tl.int64,
     stride_rope: tl.int64,
     stride_page: tl.int64,
-    stride_slot: tl.int32,
     LATENT_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -322,7 +322,7 @@ def write_latent(
     wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     slot = load_indices(slots_ptr, token, stride_slots, mask=True)
-    layout = CacheLayout(num_slots, stride_page, stride_slot, stride_head=0)
+    layout = CacheLayout(num_slots, stride_page, stride_slot=LATENT_DIM + ROPE_DIM, stride_head=0)
     dims, rope_dims = tl.arange(0, BLOCK_L)[None, :], tl.arange(0, BLOCK_R)[None, :]
     in_latent, in_rope = dims < LATENT_DIM, rope_dims < ROPE_DIM
     latent = tl.load(latent_ptr + token * stride_latent + dims, in_latent)
@@ -385,7 +385,7 @@ def _kernels_by_itemsize(
     """Return a kernel for each element size of the cache. All strides are multiples of 16 bytes."""
     kernels = {}
     for itemsize in (1, 2):
-        multiples = dict.fromkeys(("stride_page", "stride_slot"), POINTER_ALIGNMENT // itemsize)
+        multiples = {"stride_page": POINTER_ALIGNMENT // itemsize}
         kernels[itemsize] = Kernel(function, multiples | dict.fromkeys(input_strides, 8), unaligned)
     return kernels
 
