@@ -11,6 +11,7 @@ from glowplug.backends.triton.block.products import product_for
 from glowplug.backends.triton.int4_layout import Int4Layout
 from glowplug.ops.limits import Limits
 from tests.backends.triton.int4_weights import KINDS, int4_weight
+from tests.backends.triton.test_block_product_plans import check_machine_code
 from tests.backends.triton.test_machine_code import check, faults, machine_code, weighted_spec
 from tests.support import BF16, FP16, TARGETS, pairwise
 
@@ -103,3 +104,11 @@ QUICK = [("sm90", "gemm", "g128-zeros", BF16, 4096), ("sm120", "moe", "g32-zeros
 )
 def test_every_variant_fits_and_has_a_clean_loop(target, op, kind, dtype, k):
     check([weighted_spec(op, k, format="int4", dtype=dtype, **KINDS[kind]._asdict())], target)
+
+
+@pytest.mark.full
+@pytest.mark.triton_version
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("kind", "dtype"), [("g128-zeros", BF16), ("g32-zeros", FP16)], ids=str)
+def test_so_do_the_joined_and_the_gated_products(target, kind, dtype):
+    check_machine_code(target, format="int4", dtype=dtype, **KINDS[kind]._asdict())

@@ -73,6 +73,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             out_ptr=spec.dtype,
             MAX_SPLITS=MAX_SPLITS,
             BLOCK=_SUM_BLOCK,
+            PDL=has_dependent_launch(runtime),
             warps=4,
         )
         self.permuter = InputPermuter(spec.dtype, runtime) if spec.act_order else None

@@ -97,7 +97,7 @@ def _fit_to_k(variant: Variant, spec: WeightedSpec, k: int) -> Variant:
     return variant
 
 
-def _fit_to_wgmma(variant: Variant, spec: WeightedSpec, arch: int) -> Variant:
+def fit_to_wgmma(variant: Variant, spec: WeightedSpec, arch: int) -> Variant:
     """Before 3.8, Triton uses `wgmma` only for tiles of at least 16 tokens."""
     if stack_height(variant, spec) > 1:
         # The stack has that many.
@@ -214,7 +214,7 @@ class WeightedPlan(TritonPlan[W]):
                 if first <= last:
                     if isinstance(self.spec, GemmSpec):
                         variant = _fit_to_k(variant, self.spec, self.spec.k)
-                        variant = _fit_to_wgmma(variant, self.spec, self.runtime.target.arch)
+                        variant = fit_to_wgmma(variant, self.spec, self.runtime.target.arch)
                     yield TokenRange(first, last, variant, quantized=first > last_16_bit)
                     first = last + 1
 

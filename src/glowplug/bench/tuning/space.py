@@ -13,7 +13,7 @@ from glowplug.backends.triton.base import TritonPlan
 from glowplug.backends.triton.neighbours import height_suits, neighbours
 from glowplug.backends.triton.tables import Section, Table, Variant
 from glowplug.bench.cases import Case
-from glowplug.formats import get_format
+from glowplug.formats.int4 import GROUP_SIZES
 from glowplug.jit.runtime import Runtime
 from glowplug.ops import AttentionSpec, GemmSpec, MoeSpec, Spec
 from glowplug.ops.spec import WeightedSpec
@@ -97,7 +97,7 @@ class GemmSpace(Space[GemmSpec]):
     def related_specs(self, spec: GemmSpec) -> Iterator[GemmSpec]:
         for dtype in _DTYPES:
             yield replace(spec, dtype=dtype)
-            yield replace(spec, dtype=dtype, k=_RAGGED_K, row_scales=_may_have_row_scales(spec))
+            yield replace(spec, dtype=dtype, k=_RAGGED_K, **_largest_tiles(spec))
 
 
 class MoeSpace(Space[MoeSpec]):
@@ -116,10 +116,9 @@ class MoeSpace(Space[MoeSpec]):
                 yield routes_per_expert, Case(spec, tokens)
 
     def related_specs(self, spec: MoeSpec) -> Iterator[MoeSpec]:
-        row_scales = _may_have_row_scales(spec)
         for dtype in _DTYPES:
             yield replace(spec, dtype=dtype)
-            yield replace(spec, dtype=dtype, hidden_size=_RAGGED_K, row_scales=row_scales)
+            yield replace(spec, dtype=dtype, hidden_size=_RAGGED_K, **_largest_tiles(spec))
 
 
 class AttentionSpace(Space[AttentionSpec]):
@@ -161,6 +160,9 @@ def _small_middle_and_large(specs: Iterable[S], size_of: Callable[[S], int]) -> 
     return list(dict.fromkeys([ordered[0], ordered[middle], ordered[-1]]))
 
 
-def _may_have_row_scales(spec: WeightedSpec) -> bool:
-    rows_per_scale = get_format(spec.format).block[0]
-    return rows_per_scale > 1
+def _largest_tiles(spec: WeightedSpec) -> dict[str, Any]:
+    """Return the fields with which a layer of this format loads the most in each step."""
+    if spec.group_size is not None:
+        return {"group_size": min(GROUP_SIZES), "zero_points": True, "act_order": True}
+    rows_per_scale = spec.codec.block[0]
+    return {"row_scales": rows_per_scale > 1}

@@ -11,7 +11,7 @@ from glowplug.backends.triton.base import HOPPER, TCGEN05_ARCHS
 from glowplug.backends.triton.gemm import TritonGemm
 from glowplug.backends.triton.kernels.joined import GATED_GEMM
 from glowplug.backends.triton.tables import Variant
-from glowplug.backends.triton.weighted import weight_bytes
+from glowplug.backends.triton.weighted import fit_to_wgmma, weight_bytes
 from glowplug.formats import get_format
 from glowplug.jit.binary import Binary
 from glowplug.jit.dependent import has_dependent_launch
@@ -122,7 +122,8 @@ class GatedProduct:
             # These tensor cores read registers, so one stage needs no shared memory.
             stages += 1
         stages = max(_MIN_STAGES, min(stages, _MAX_STAGES))
-        return Variant(block_m, BLOCK_N, warps=_WARPS, stages=stages, block_k=block_k, swap=True)
+        variant = Variant(block_m, BLOCK_N, warps=_WARPS, stages=stages, block_k=block_k, swap=True)
+        return fit_to_wgmma(variant, self._spec, target.arch)
 
     def _weight_bytes(self, columns: int) -> int:
         """Return the size of this many columns of one program's rows of gate and up."""

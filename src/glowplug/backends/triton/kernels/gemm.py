@@ -192,8 +192,10 @@ def sum_splits(
     splits: tl.int32,
     MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """out: [size], the sum of `partial: [splits, size]` in a fixed order."""
+    wait_for_inputs(PDL)
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(MAX_SPLITS):
