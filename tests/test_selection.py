@@ -58,7 +58,7 @@ def test_routes_cover_every_token_count_once():
         (gp.MoeSpec(4, 64, 64, 2, format="mxfp8"), "sm87", "the weights of mxfp8 in FP8"),
         (gp.AttentionSpec(4, 4, 64, kv_dtype="fp8"), "sm80", "SM89 or newer to read a KV cache"),
         (gp.AttentionSpec(4, 4, 64), gp.Target("T4", 75, 40, 65536), "T4 is SM75"),
-        (gp.AttentionSpec(4, 4, 512), "sm120", "at most 256; it is 512"),
+        (gp.AttentionSpec(4, 4, 640), "sm120", "at most 512; it is 640"),
         (gp.AttentionSpec(4, 4, 64, page_size=512), "sm120", "they are 512"),
         (gp.AttentionSpec(4, 4, 64, kv_dtype=torch.float32), "sm120", "it is float32"),
         (gp.MoeSpec(4, 100, 64, 2), "sm120", "multiple of 8; it is 100"),
@@ -84,7 +84,7 @@ def test_a_slow_fallback_warns_once_with_the_reason():
 @pytest.mark.parametrize(
     ("spec", "target", "reason"),
     [
-        (gp.AttentionSpec(6, 6, 512), "sm90", "at most 256"),
+        (gp.AttentionSpec(6, 6, 640), "sm90", "at most 512"),
         (gp.AttentionSpec(6, 6, 64, kv_dtype="fp8"), "sm86", "KV cache in FP8"),
         (gp.MoeSpec(6, 100, 64, 2), "sm90", "multiple of 8"),
     ],
@@ -95,8 +95,8 @@ def test_attention_and_unquantized_experts_warn_too(spec, target, reason):
 
 
 def test_a_layer_warns_again_for_another_reason():
-    layer = gp.PagedAttention(10, 10, 512, kv_dtype="fp8", device="meta")
-    for target, reason in ("sm90", "at most 256"), ("sm80", "KV cache in FP8"):
+    layer = gp.PagedAttention(10, 10, 640, kv_dtype="fp8", device="meta")
+    for target, reason in ("sm90", "at most 512"), ("sm80", "KV cache in FP8"):
         with pytest.warns(gp.FallbackWarning, match=reason):
             gp.warm_up(layer, target=target, dry_run=True)
 

@@ -73,7 +73,7 @@ def square(monkeypatch):
     monkeypatch.setitem(layers.LAYERS, "square", Square)
     monkeypatch.setitem(torch_backend.PLANS, "square", TorchSquare)
     # The built-in ops are checked elsewhere.
-    for name in ("gemm", "attention", "moe"):
+    for name in ops.OPS.keys() - {"square"}:
         monkeypatch.setattr(ops.OPS[name], "specs_to_check", lambda dtype: [])
 
 

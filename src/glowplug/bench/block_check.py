@@ -87,6 +87,7 @@ DESIGNS = (
     Design("dense", "nvfp4", "a16", qk_norm=True),
     Design("dense", "fp8_block", "quantized", qk_norm=False),
     Design("dense", "nvfp4", "quantized", qk_norm=True),
+    Design("dense", "int4", "a16", qk_norm=False),
     Design("moe", "fp8_block", "a16", qk_norm=True),
     Design("moe", "fp8_block", "quantized", qk_norm=True),
 )

@@ -96,7 +96,8 @@ def _measure_matmul_rates(bench_gpu: BenchGpu, operands: Operands, side: int) ->
     for weight_format in FORMATS.values():
         is_4_bit = weight_format.weights_per_value == 2
         timed_format = "nvfp4" if is_4_bit else "fp8_block"
-        if weight_format.quantized and timed_format in rates:
+        has_own_product = weight_format.quantized and weight_format.quantizes_activations
+        if has_own_product and timed_format in rates:
             rates[weight_format.name] = rates[timed_format]
     return rates
 

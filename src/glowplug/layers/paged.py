@@ -1,28 +1,25 @@
 """What the layers that attend over a paged cache share."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from glowplug._util.checks import check_device, check_positive, check_tensor
+from glowplug._util.checks import check_positive, check_tensor
 from glowplug._util.modules import is_to_empty
 from glowplug.checkpoints.sources import SOURCE_FLOATS
+from glowplug.layers.anchored import AnchoredLayer
 from glowplug.layers.base import TensorConversion
-from glowplug.layers.stateful import StatefulLayer
 from glowplug.ops import AttentionSpec, LatentAttentionSpec
 from glowplug.selection import BackendChoice
 
 PagedSpecT = TypeVar("PagedSpecT", AttentionSpec, LatentAttentionSpec)
 
 
-class PagedLayer(StatefulLayer[PagedSpecT]):
+class PagedLayer(AnchoredLayer[PagedSpecT]):
     """The base of `PagedAttention` and `LatentAttention`. It keeps the scales of an FP8 cache.
-
-    Such a layer may have no tensors at all, and must still follow its model to another device.
 
     Args:
         spec: The layer's spec.
@@ -43,43 +40,22 @@ class PagedLayer(StatefulLayer[PagedSpecT]):
         tensors: Mapping[str, Tensor],
         cache_follows_dtype: bool,
     ) -> None:
-        if device is None:
-            anchor = _new_anchor(_device_of_first_tensor(*tensors.values(), *scales.values()))
-        else:
-            anchor = _new_anchor(check_device(device))
-        super().__init__(spec, backend, anchor.device)
-        self.register_buffer("anchor", anchor, persistent=False)
-        self._cache_follows_dtype = cache_follows_dtype
-
         values: dict[str, Any] = dict(tensors)
         for name, scale in scales.items():
             if spec.fp8_cache:
                 values[name] = 1.0 if scale is None else scale
             elif scale is not None:
                 raise ValueError(f"{name} applies only to an FP8 cache; set kv_dtype")
-        # If the requested back ends refuse, say so now and not at the first call.
-        self.select_for_storage(spec, anchor.device)
-        self.load_tensors(values, anchor.device, assign=True)
+        if device is None:
+            device = _device_of_first_tensor(*tensors.values(), *scales.values())
+        super().__init__(spec, backend, device, tensors=values)
+        self._cache_follows_dtype = cache_follows_dtype
 
     def check_tensors(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
         """Take all the tensors for scales. A layer that has others overrides this."""
         return {name: as_scale(name, value) for name, value in tensors.items()}
 
-    def load_tensors(
-        self, tensors: Mapping[str, Any], device: torch.device, *, assign: bool
-    ) -> None:
-        super().load_tensors(tensors, device, assign=assign)
-        if assign:
-            self.anchor = _new_anchor(device)
-
     def _apply(self, fn: TensorConversion, recurse: bool = True) -> Self:
-        if self._device.type == "meta" and not self.packed_names:
-            # No state dict holds anything of this layer, so only a move can take it off the meta
-            # device. torch refuses to copy the anchor from there, so make a new one.
-            with suppress(NotImplementedError):
-                return super()._apply(fn, recurse)
-            device = fn(torch.empty(0, device="cpu")).device
-            self.load_tensors({}, device, assign=True)
         if self.spec.fp8_cache and is_to_empty(fn):
             # A reload keeps the scales that its source lacks, so they must not become garbage.
             names = [name for name in self.packed_names if name.endswith("_scale")]
@@ -104,11 +80,6 @@ def as_scale(name: str, value: Tensor | float) -> Tensor:
     if not scale.is_meta:
         check_positive(name, scale.item())
     return scale
-
-
-def _new_anchor(device: torch.device | None) -> Tensor:
-    """Return an empty buffer, by which tools that look at a module's tensors find its device."""
-    return torch.empty(0, dtype=torch.uint8, device=device)
 
 
 def _device_of_first_tensor(*values: object) -> torch.device | None:

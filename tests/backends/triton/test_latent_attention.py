@@ -38,9 +38,9 @@ _QUICK = {
 }
 
 
-def latent(name, device):
+def latent(name, device, gain=1):
     sizes, options = LAYERS[name]
-    scale = 2 * sum(sizes[1:]) ** -0.5
+    scale = gain * 2 * sum(sizes[1:]) ** -0.5
     return gp.LatentAttention(*sizes, scale=scale, **options, device=device, backend="triton")
 
 
@@ -67,9 +67,7 @@ def test_strided_inputs_and_queries_beyond_float16(device):
     batch = LatentBatch.make(layer, [(1, 40), (1, 7)])
     q, cache, table, lengths, starts = batch.on(device)
     # The same scores, from queries that float16 cannot hold.
-    layer = gp.LatentAttention(
-        20, 96, 32, scale=layer.spec.scale / 2**20, **LAYERS["small-fp8"][1], device=device
-    )
+    layer = latent("small-fp8", device, gain=2**-20)
     q = (q * 2**20).transpose(0, 1).contiguous().transpose(0, 1)
     with pytest.raises(ValueError, match="pages are contiguous"):
         layer(q, torch.stack([cache, cache], dim=2)[:, :, 1], table, lengths, starts, 1)
