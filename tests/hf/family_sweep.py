@@ -30,7 +30,7 @@ FP8_CONFIG = {
 }
 # Exporters quantize the projections of the blocks, and leave these.
 _NOT_QUANTIZED = re.compile(
-    r"embed|conv|norm|rg_lru|vision|audio|\.(gate|router(\..+)?|\w+_gate)\.weight$"
+    r"embed|conv|norm|rg_lru|x_proj_weight|dt_proj_weight|vision|audio|\.(gate|router(\..+)?|\w+_gate)\.weight$"
 )
 
 # These have a window that the prompt outgrows.
@@ -74,8 +74,12 @@ _VALUES_OF_TYPE = {
         ],
         **dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2),
     },
-    "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"] * 2, "adapter_in_dim": 64},
-    "dots3_note_audio_encoder": {"adapter_input_size": 64},
+    "dots3_note_vision_encoder": {
+        "mlp_layer_types": ["dense"] * 2,
+        "adapter_in_dim": 64,
+        "adapter_out_dim": 64,
+    },
+    "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_output_size": 64},
     "dots3_note_text": {
         **dict.fromkeys(("swa_q_lora_rank", "swa_kv_lora_rank", "swa_head_dim"), 32),
         **dict.fromkeys(("swa_qk_nope_head_dim", "swa_qk_rope_head_dim", "swa_v_head_dim"), 16),
@@ -134,7 +138,11 @@ def _sweep_values(config):
 
 def family_model(model_type, **changes):
     config = transformers.AutoConfig.for_model(model_type)
-    return small_model(model_type, **_sweep_values(config) | changes)
+    model = small_model(model_type, **_sweep_values(config) | changes)
+    if model_type == "youtu":
+        # Stock zeroes the padding token's row after it has loaded it, whatever the checkpoint has.
+        model.get_input_embeddings().weight[model.config.pad_token_id] = 0
+    return model
 
 
 def to_block_fp8(weight):

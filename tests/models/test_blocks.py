@@ -66,8 +66,7 @@ PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.5}
     [
         (LLAMA | {"model_type": "olmo2"}, "blocks of olmo2 are not known to match"),
         (LLAMA | {"model_type": "ministral3"}, "blocks of ministral3 are not known to match"),
-        (LLAMA | {"model_type": "qwen2_vl"}, "blocks of qwen2_vl are not known to match"),
-        ({"model_type": "llava", "text_config": LLAMA}, "multimodal"),
+        ({"model_type": "paligemma", "text_config": LLAMA}, "multimodal"),
         (LLAMA | {"hidden_act": "relu2"}, "lack the activation relu2"),
         (LLAMA | {"hidden_act": "gelu_fast"}, "lack the activation gelu_fast"),
         (LLAMA | {"model_type": "gemma", "hidden_act": "gelu"}, "releases differ"),

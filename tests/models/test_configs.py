@@ -30,6 +30,8 @@ ROUTED = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_siz
 ROUTED |= {"n_group": 1, "topk_group": 1}
 LATENT = ROUTED | {"kv_lora_rank": 40, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
 LATENT |= {"v_head_dim": 12, "num_key_value_heads": 4}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7}
+YARN |= {"original_max_position_embeddings": 16}
 COMPRESSED = {"q_lora_rank": 24, "head_dim": 64, "o_groups": 2, "o_lora_rank": 20}
 COMPRESSED |= {"intermediate_size": 48}
 DELTA = {"linear_num_key_heads": 2, "linear_key_head_dim": 8}
@@ -90,7 +92,13 @@ CASES = [
     ("deepseek_v2", LATENT),
     ("deepseek_v2", LATENT | {"q_lora_rank": None, "first_k_dense_replace": 1}),
     ("deepseek_v3", LATENT),
+    ("deepseek_v3", LATENT | {"rope_parameters": YARN}),
     ("deepseek_v32", LATENT),
+    ("axk1", LATENT),
+    ("mistral4", LATENT | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}),
+    ("sarvam_mla", LATENT),
+    ("minicpm3", LATENT),
+    ("youtu", LATENT),
     ("deepseek_v4", ROUTED | COMPRESSED),
     ("granite", {"attention_multiplier": 0.02}),
     ("granitemoe", LOCAL),
@@ -158,6 +166,23 @@ def assert_same_weights(model, config):
     return decoder
 
 
+def assert_same_latents_and_states(model, decoder):
+    """Return the number of such layers."""
+    ours, theirs = Counter(), Counter()
+    for group in model.layers:
+        if (s := group.spec).op == "latent_attention":
+            ours[s.num_heads, s.latent_dim, s.rope_dim, round(s.scale, 9)] += group.count
+        elif s.op == "delta_net":
+            ours[s.num_key_heads, s.num_value_heads, s.key_dim, s.value_dim] += group.count
+    for m in decoder.modules():
+        if hasattr(m, "kv_b_proj"):
+            theirs[m.num_heads, m.kv_lora_rank, m.qk_rope_head_dim, round(m.scaling, 9)] += 1
+        elif hasattr(m, "num_v_heads"):
+            theirs[m.num_k_heads, m.num_v_heads, m.head_k_dim, m.head_v_dim] += 1
+    assert ours == theirs
+    return ours.total()
+
+
 def our_attention(model):
     found = Counter()
     for group in model.layers:
@@ -176,7 +201,9 @@ def their_attention(config):
         visible = int((mask[0, 0, -1] == 0).sum())
         window = visible if visible < TOKENS else options.get("sliding_window")
         features = window, options.get("softcap"), options.get("s_aux") is not None
-        calls[q.shape[1], k.shape[1], q.shape[3], round(scaling, 9), *features] += 1
+        # A block of Gemma 4's that reads an earlier one's cache uses that one's layer too.
+        if not getattr(module, "is_kv_shared_layer", False):
+            calls[q.shape[1], k.shape[1], q.shape[3], round(scaling, 9), *features] += 1
         return torch.zeros_like(q).transpose(1, 2), None
 
     transformers.AttentionInterface.register("record", record)
@@ -200,9 +227,11 @@ def test_each_family(tmp_path, kind, changes):
         pytest.skip(f"this transformers has no {kind}")
     (tmp_path / "config.json").write_text(json.dumps(values))
     model, config = read_model(tmp_path), their_config(values)
-    assert_same_weights(model, config)
+    decoder = assert_same_weights(model, config)
     if "MLA" in model.unsupported.get("self_attn", ""):
         assert not our_attention(model)
+    elif hasattr(config, "kv_lora_rank"):
+        assert_same_latents_and_states(model, decoder)
     else:
         theirs = their_attention(config)
         chunked = getattr(config, "layer_types", None) or []
@@ -212,6 +241,7 @@ def test_each_family(tmp_path, kind, changes):
             )
             theirs[next(iter(theirs))] -= count
         assert our_attention(model) == theirs
+        assert_same_latents_and_states(model, decoder)
     # As transformers saves it, with its own names for the keys and every default spelled out.
     config.save_pretrained(tmp_path)
     assert read_model(tmp_path).layers == model.layers
@@ -234,5 +264,7 @@ def test_published_configs(tmp_path, folder):
             window = getattr(a, "sliding_window", None)
             theirs[a.num_key_value_groups, a.head_dim, round(a.scaling, 9), window] += 1
     assert ours == theirs
-    left_out = model.unsupported.keys() & {"self_attn", "linear_attn"}
-    assert bool(left_out) == (theirs.total() < len(decoder.layers))
+    others = (
+        0 if "self_attn" in model.unsupported else assert_same_latents_and_states(model, decoder)
+    )
+    assert ("self_attn" in model.unsupported) == (theirs.total() + others < len(decoder.layers))

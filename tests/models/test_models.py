@@ -155,7 +155,7 @@ def test_each_producers_ignore_list(read, quantization, plain):
 @pytest.mark.parametrize(
     ("change", "name", "reason"),
     [
-        ({"model_type": "mamba"}, "model", "mamba is not known"),
+        ({"model_type": "python"}, "model", "python is not known"),
         ({"quantization_config": {"quant_method": "awq"}}, "q_proj", "awq"),
         ({"quantization_config": FP8 | {"weight_block_size": [64, 64]}}, "experts", "128x128"),
         ({"quantization_config": {"bits": 4}}, "o_proj", "lacks quant_method"),
@@ -166,7 +166,6 @@ def test_each_producers_ignore_list(read, quantization, plain):
         ({"layer_types": ["full_attention"] * 2 + ["new"]}, "self_attn", "in 1 of the 3 blocks"),
         ({"is_causal": False}, "self_attn", "not causal"),
         ({"hidden_act": "mish"}, "experts", "mish"),
-        ({"audio_config": {"depth": 1}}, "audio", "only the text decoder"),
         ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "block", "skip"),
         ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "head", "language model"),
         ({"architectures": ["Qwen3MoeForCausalLMEagle3"]}, "model", "ForCausalLMEagle3 is not"),
@@ -181,6 +180,16 @@ def test_each_producers_ignore_list(read, quantization, plain):
 )
 def test_what_is_not_covered_is_listed(read, change, name, reason):
     assert reason in read(MOE | change).unsupported[name]
+
+
+@pytest.mark.filterwarnings("error::glowplug.errors.UnsupportedWarning")
+def test_towers_and_extra_prediction_blocks_are_not_missing(read, glowplug, tmp_path):
+    model = read(MOE | {"audio_config": {"depth": 1}, "num_nextn_predict_layers": 1})
+    assert (model.unsupported, list(model.kept)) == ({}, ["audio", "mtp"])
+    gp.warm_up(model, target="sm90", dry_run=True)
+    assert "kept: audio: " in glowplug("explain", tmp_path)[1]
+    result = json.loads(glowplug("explain", tmp_path, "--json")[1])
+    assert [entry["name"] for entry in result["kept"]] == ["audio", "mtp"]
 
 
 @pytest.mark.parametrize(
@@ -480,24 +489,22 @@ def test_built_in_profiles_equal_the_published_configs(profile, settings):
 
 MLP = {"gate_proj", "up_proj", "down_proj"}
 EXPECTED = {
-    "DeepSeek-V3": ({"gemm fp8_block": 61 * 8, "moe fp8_block": 58}, {"self_attn", "mtp"}),
+    "DeepSeek-V3": ({"gemm fp8_block": 61 * 7, "moe fp8_block": 58}, set()),
     "DeepSeek-V4-Flash-NVFP4-FP8": (
         {"gemm fp8_block": 43 * 4, "gemm nvfp4": 43 * 3, "moe nvfp4": 43},
-        {"self_attn", "compressor", "o_a_proj", "hyper_connections", "mtp"},
+        {"self_attn", "compressor", "o_a_proj", "hyper_connections"},
     ),
-    "Gemma-4-31B-IT-NVFP4": ({"gemm nvfp4": 60 * 3}, {"vision"}),
-    "Llama-2-7B-AWQ": ({}, MLP | {f"{part}_proj" for part in "qkvo"}),
+    "Gemma-4-31B-IT-NVFP4": ({"gemm nvfp4": 60 * 3}, set()),
+    "Llama-2-7B-AWQ": ({"gemm int4": 32 * 7}, set()),
     "Llama-3.1-70B-Instruct-FP8": ({"gemm fp8_tensor": 80 * 7}, set()),
     "Llama-3.1-8B-Instruct-FP8-dynamic": ({"gemm fp8_channel": 32 * 7}, set()),
     "Qwen3-30B-A3B-FP8": ({"gemm fp8_block": 48 * 4, "moe fp8_block": 48}, set()),
     "Qwen3-30B-A3B-NVFP4": ({"gemm nvfp4": 48 * 4, "moe nvfp4": 48}, set()),
     "Qwen3-32B-FP8": ({"gemm fp8_block": 64 * 7}, set()),
-    "Qwen3-Next-80B-A3B-Thinking": ({}, {"linear_attn"}),
     "Qwen3.6-35B-A3B-NVFP4": (
         {"gemm fp8_tensor": 30 * 3 + 10 * 4, "gemm nvfp4": 40 * 3 + 1, "moe nvfp4": 40},
-        {"linear_attn", "vision", "mtp"},
+        set(),
     ),
-    "gemma-3-multimodal": ({}, {"vision"}),
     "gpt-oss-20b": ({"moe mxfp4": 24}, set()),
 }
 

@@ -48,6 +48,8 @@ _IDLE_OPTIONS = {_STEP, "position_ids", "cache_position", "use_cache", "return_d
 # These kinds of RoPE read the largest position on the host. Their steps are never captured.
 _ROPE_TYPES_WITHOUT_GRAPHS = ("dynamic", "longrope")
 _TOLERANCE = 1e-4
+# The attention function is tried on values, for all heads.
+_MAX_HEADS = 2**12
 
 _current_run: ContextVar["_Run"] = ContextVar("current_run")
 
@@ -98,8 +100,9 @@ def read_attention(
     if paged.trace.waits_for_host and not _has_rope_without_graphs(decoder):
         raise NotShown("a step copies values between the host and the device")
 
-    for module, fields in stock.fields.items():
-        _check_function(module, fields)
+    kinds = {(type(module), str(fields)): module for module, fields in stock.fields.items()}
+    for module in kinds.values():
+        _check_function(module, stock.fields[module])
     return {path: stock.fields[module] for path, module in attentions.items()}
 
 
@@ -206,7 +209,9 @@ def _noting_blocks(run: _Run, blocks: list[nn.Module]) -> Iterator[None]:
         handle.remove()
 
 
-def _as_paged(decoder: Any, run: _Run, cache_name: str, num_position_rows: int) -> Callable[..., Any]:
+def _as_paged(
+    decoder: Any, run: _Run, cache_name: str, num_position_rows: int
+) -> Callable[..., Any]:
     """Return a `forward` that calls the decoder's own as `hf/decoder.py` does."""
     _, *names = inspect.signature(type(decoder).forward).parameters
 
@@ -275,6 +280,8 @@ def _spec_fields(
     num_kv_heads = k.shape[1]
     if k.shape != v.shape or k.shape != (_NUM_ROWS, num_kv_heads, _NUM_NEW, head_dim):
         raise NotShown("its keys and values are not of the queries' size")
+    if num_heads > _MAX_HEADS:
+        raise NotShown(f"it has more than {_MAX_HEADS} heads")
     if num_new != _NUM_NEW or num_heads % num_kv_heads:
         raise NotShown("its queries are not grouped by KV head")
     scale, softcap = options.get("scaling"), options.get("softcap") or None

@@ -111,13 +111,13 @@ def find_top_k(model: Any, decoder: Any, experts: Mapping[str, nn.Module]) -> di
     """Return, by path, how many experts a token is given. Experts that do not run are left out."""
     set_in_configs(model, "_experts_implementation", TRACING)
     hidden_size = getattr(decoder.config, "hidden_size", None)
+    trace = Trace()
     for path in experts:
         owner = model.get_submodule(path.rpartition(".")[0])
-        with suppress(NotShown), running(Trace(), path):
+        with suppress(NotShown), running(trace, path):
             owner(torch.empty(1, _NUM_TOKENS, hidden_size, device=META))  # type: ignore[arg-type]
     if not all(_TOP_K in vars(module) for module in experts.values()):
         # Some routers need more than the hidden states, such as the tokens' ids.
-        trace = Trace()
         with suppress(NotShown), running(trace, "the decoder"):
             input_ids = trace.pose(torch.ones(1, _NUM_TOKENS, dtype=torch.long))
             decoder(input_ids=input_ids, use_cache=False)

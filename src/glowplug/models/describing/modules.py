@@ -24,7 +24,12 @@ from glowplug.models.describing.limits import (
     check_config_limits,
     limiting_modules,
 )
-from glowplug.models.describing.skeleton import find_config_class, make_config, make_model
+from glowplug.models.describing.skeleton import (
+    find_auto_class,
+    find_config_class,
+    make_config,
+    make_model,
+)
 from glowplug.models.describing.splitting import heads_of_plain_attention, shard_of, style_of
 from glowplug.models.describing.tracing import NotShown
 from glowplug.models.export_names import ExportNames
@@ -32,7 +37,7 @@ from glowplug.models.feed_forward import MAX_EXPERTS_IN_ALL
 from glowplug.models.latent import KV_PROJECTION, is_latent_attention
 from glowplug.models.layer_formats import with_formats
 from glowplug.models.roles import HEAD
-from glowplug.models.shapes import MAX_LAYERS, ModelShapes, Shape
+from glowplug.models.shapes import MAX_LAYERS, MAX_SIZE, ModelShapes, Shape
 from glowplug.models.wrappers import CAUSAL_WRAPPERS
 
 _BLOCK_PATH = re.compile(r"(.*?\.)??[0-9]+(?=\.)")
@@ -52,9 +57,13 @@ def describe(
     Raises:
         ValueError: The model is too large to build.
     """
-    if find_config_class(values) is None:
+    config_class = find_config_class(values)
+    if config_class is None:
         version = transformers.__version__
         return f"transformers {version} has no such model"
+    # The configs of some vision models ask the hub for their backbones.
+    if model_class is None and find_auto_class(config_class) is transformers.AutoModel:
+        return "it generates no text"
     classes = [str(each) for each in ConfigValues(values).entries("architectures")]
     if classes and not any(each.removeprefix("FSDP") in dir(transformers) for each in classes):
         return f"transformers has no class {classes[0]:.80}"
@@ -135,6 +144,7 @@ class _Describer:
     def _add_linear(self, path: str, module: nn.Linear) -> None:
         if module.weight.numel() == 0:
             return
+        _check_size(path, module)
         is_in_block = structure.block_index(path) is not None
         keep = not is_in_block or structure.is_router(path)
         shape = Shape(
@@ -163,6 +173,7 @@ class _Describer:
         path = next((path for path, each in self._model.named_modules() if each is head), None)
         if path is None or not structure.is_plain_linear(head):
             return
+        _check_size(path, head)
         is_tied = self._has_tied_head = f"{path}.weight" in self._model.all_tied_weights_keys
         sizes = {"n": head.out_features, "k": head.in_features}
         shape = Shape(HEAD, "gemm", sizes, shard="n", keep=True, paths=(path,))
@@ -280,6 +291,11 @@ class _Describer:
         has_own = any(mentions(word) for word in own_words - published_words)
         has_published = any(mentions(word) for word in published_words - own_words)
         return path if has_own and not has_published else published
+
+
+def _check_size(path: str, module: nn.Linear) -> None:
+    if max(module.weight.shape) > MAX_SIZE:
+        raise TooLargeError(f"{path} has a size beyond the limit of {MAX_SIZE}")
 
 
 def _name_in_block(path: str) -> str:

@@ -45,10 +45,10 @@ def make_config(values: Mapping[str, Any]) -> PreTrainedConfig:
     return config
 
 
-def find_auto_class(config: PreTrainedConfig) -> Any:
+def find_auto_class(config_class: type) -> Any:
     """Return the Auto class for a config: one that generates text, if there is one."""
     for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM):
-        if type(config) in auto_class._model_mapping:
+        if config_class in auto_class._model_mapping:
             return auto_class
     return AutoModel
 
@@ -61,7 +61,7 @@ def make_model(
     model: PreTrainedModel
     with building, torch.device("meta"):
         if model_class is None:
-            auto_class = find_auto_class(config)
+            auto_class = find_auto_class(type(config))
             model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
         else:
             model = model_class._from_config(config, dtype=dtype)

@@ -132,6 +132,14 @@ class Trace(TorchFunctionMode):
             return self.pose(source.to(moved.dtype, copy=True))
         return moved  # type: ignore[no-any-return]
 
+    def _sends_from_host(self, name: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+        """Whether an operator on the device is given a host's tensor, or a list as an index."""
+        if name in ("__getitem__", "__setitem__"):
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(isinstance(index, list) for index in indices):
+                return True
+        return any(t.ndim > 0 and not t.is_meta and id(t) not in self._posing for t in tensors)
+
     def _run_on_meta(
         self,
         func: Callable[..., Any],
@@ -141,6 +149,8 @@ class Trace(TorchFunctionMode):
         tensors: Sequence[Tensor],
     ) -> Any:
         first, meta_args, meta_kwargs = tensors[0], args, kwargs
+        if self._sends_from_host(name, args, tensors):
+            self.waits_for_host = True
         if not all(tensor.is_meta for tensor in tensors):
             meta_args, meta_kwargs = tree_map_only(Tensor, lambda t: t.to(META), (args, kwargs))
         target = tree_leaves((meta_args, meta_kwargs))[0] if not first.is_meta else first
