@@ -98,9 +98,7 @@ def check_reloads(model, export, tmp_path, device):
     assert [buffer.data_ptr() for buffer in model.buffers()] == addresses
 
 
-@pytest.mark.parametrize(
-    "export", [*EXPORTS[:2], Export("gptq", symmetric=True), *EXPORTS[4:]], ids=str
-)
+@pytest.mark.parametrize("export", [*EXPORTS, Export("gptq", symmetric=True)], ids=str)
 def test_a_stream_in_any_order(export, tmp_path):
     model, _ = loaded(tmp_path, export)
     for backwards in False, True:
@@ -109,6 +107,31 @@ def test_a_stream_in_any_order(export, tmp_path):
             for name in sorted(tensors, reverse=backwards):
                 update.add([(name, tensors[name])])
         assert_holds(model, dense)
+
+
+def test_a_stream_that_ends_with_a_tensor_that_the_layer_does_not_need(tmp_path):
+    model, _ = loaded(tmp_path, SYMMETRIC)
+    tensors, dense = checkpoint(SYMMETRIC)
+    with gp.WeightManager(model).updating() as update:
+        for name in sorted(tensors, reverse=True):
+            update.add([(name, tensors[name])])
+        update.add([("q_proj.weight_g_idx", torch.full((K,), -1))])
+    assert_holds(model, dense)
+
+
+def test_a_dict_is_of_the_version_of_the_last_gptq_checkpoint(tmp_path):
+    model, _ = loaded(tmp_path, Export("awq"))
+    manager = gp.WeightManager(model)
+    with pytest.raises(ValueError, match="version 1 or 2"):
+        manager.reload(checkpoint(Export("gptq"))[0])
+    for version, other in ("gptq", "gptq_v2"), ("gptq_v2", "gptq"):
+        written(tmp_path, Export(version))
+        manager.reload(tmp_path)
+        # The tensors of the last two tell what they are.
+        for export in Export(version), Export(other, symmetric=True), Export("awq"):
+            tensors, dense = checkpoint(export)
+            manager.reload(tensors)
+            assert_holds(model, dense)
 
 
 @pytest.mark.parametrize("export", [each for each in EXPORTS if not each.act_order], ids=str)

@@ -84,14 +84,13 @@ def read_int4(
     Args:
         module: The tensors.
         values_suffix: What the codes are stored under.
-        scheme: What the config says of the module. If it says nothing, this has no `packing`.
+        scheme: What the config says of the module. If it says nothing, this has no group size.
         used: The config's schemes. It may list the module under a name that it no longer has.
     """
-    declared = [scheme] if scheme.packing is not None else []
-    declared += sorted((each for each in used if each.packing is not None), key=repr)
+    declared = [each for each in (scheme, *sorted(used, key=repr)) if each.group_size is not None]
     packing = declared[0].packing if declared else None
     if values_suffix == suffixes.QWEIGHT:
-        stored = _read_awq_or_gptq(module, packing)
+        stored = _read_awq_or_gptq(module, packing, presumed=scheme.packing)
     elif packing is not None and module.get(values_suffix).dtype not in _WORDS:
         found = dtype_name(module.get(values_suffix).dtype)
         raise module.error(values_suffix, f"{packing} packs 4-bit weights in int32, got {found}")
@@ -197,7 +196,10 @@ def _read_row_zero_points(module: ModuleTensors, groups: torch.Size) -> Tensor:
 # AWQ and GPTQ
 
 
-def _read_awq_or_gptq(module: ModuleTensors, packing: Packing | None) -> _Stored:
+def _read_awq_or_gptq(
+    module: ModuleTensors, packing: Packing | None, *, presumed: Packing | None
+) -> _Stored:
+    """`packing` is what a config declares. Without one, `presumed` tells GPTQ's version."""
     words = module.get_typed(suffixes.QWEIGHT, _WORDS, _CODEC)
     scale_suffix = suffixes.QSCALES
     for suffix in scale_suffix, suffixes.QZEROS:
@@ -227,7 +229,9 @@ def _read_awq_or_gptq(module: ModuleTensors, packing: Packing | None) -> _Stored
         read, k = awq_reader(words), height
     else:
         read, k = rows_reader(words.mT), height * CODES_PER_WORD
-        zero_words = _without_v1_offset(module, zero_words, packing)
+        if not zero_words.is_meta:
+            version = packing or _undeclared_version(module, zero_words, presumed)
+            zero_words = _without_v1_offset(module, zero_words, version)
     zero_points = unpack_words(zero_words, awq_order=is_awq)[..., :n].mT
     shape = (*experts, n, k)
     return _Stored(words, read, shape, scales.mT, zero_points, scale_suffix, suffixes.G_IDX)
@@ -246,19 +250,25 @@ def _read_zero_words(module: ModuleTensors, groups: tuple[int, ...]) -> Tensor:
     return words
 
 
-def _without_v1_offset(module: ModuleTensors, words: Tensor, packing: Packing | None) -> Tensor:
+def _undeclared_version(module: ModuleTensors, words: Tensor, presumed: Packing | None) -> Packing:
+    """A symmetric weight's words of zero points show the version. Those of others do not."""
+    if (words == _SYMMETRIC_WORD_V1).all():
+        return Packing.GPTQ_V1
+    if (words == _SYMMETRIC_WORD_V2).all():
+        return Packing.GPTQ_V2
+    if presumed is None or presumed == Packing.COMPRESSED_TENSORS:
+        raise module.error(
+            suffixes.QZEROS,
+            "only the quantization config tells whether GPTQ's zero points are of version 1 or 2; "
+            "give the folder that has it, or give it to from_checkpoint",
+        )
+    return presumed
+
+
+def _without_v1_offset(module: ModuleTensors, words: Tensor, packing: Packing) -> Tensor:
     """Return GPTQ's words of zero points as version 2 has them."""
-    if packing == Packing.GPTQ_V2 or words.is_meta:
+    if packing == Packing.GPTQ_V2:
         return words
-    if packing is None:
-        if (words == _SYMMETRIC_WORD_V2).all():
-            return words
-        if (words != _SYMMETRIC_WORD_V1).any():
-            raise module.error(
-                suffixes.QZEROS,
-                "only the quantization config tells whether GPTQ's zero points are of version 1 "
-                "or 2; give that too, or the folder that has it",
-            )
     if packing == Packing.EARLY_GPTQ and _has_lost_zero_points(words):
         raise module.error(
             suffixes.QZEROS,

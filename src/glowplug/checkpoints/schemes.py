@@ -23,6 +23,9 @@ class Packing(StrEnum):
     COMPRESSED_TENSORS = "compressed-tensors"
 
 
+_GPTQ_PACKINGS = (Packing.GPTQ_V1, Packing.GPTQ_V2, Packing.EARLY_GPTQ)
+
+
 @dataclass(frozen=True)
 class Scheme:
     """How one module is stored.
@@ -36,7 +39,8 @@ class Scheme:
         refusal: Why Glowplug cannot read it, if it cannot.
         rotated: The model's weights are rotated, so the refusal holds even if this module's
             tensors are not quantized.
-        packing: For int4, the layout of its tensors.
+        packing: For int4, the layout of its tensors. Without a `group_size`, no config has declared
+            it, and it only tells the version of tensors that turn out to be GPTQ's.
         group_size: For int4, the columns that share a stored scale, or -1 for whole rows.
         zero_points: For int4, it is not symmetric.
         act_order: For int4, the columns of a group are scattered.
@@ -108,6 +112,12 @@ class Quantization:
     def final_schemes(self) -> frozenset[Scheme]:
         """The result of `used`, worked out once. It too is only for a config that is complete."""
         return frozenset(self.used())
+
+    @property
+    def gptq_packing(self) -> Packing | None:
+        """The version of GPTQ, if that is the producer."""
+        packings = {scheme.packing for scheme in self.final_schemes}
+        return next((each for each in _GPTQ_PACKINGS if each in packings), None)
 
     def schemes(self, modules: Sequence[str]) -> list[Scheme]:
         """Return the scheme of each module, given by its full name.

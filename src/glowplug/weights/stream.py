@@ -17,7 +17,7 @@ from glowplug.checkpoints.sources import (
     OverlapTest,
     never_overwritten,
 )
-from glowplug.checkpoints.suffixes import G_IDX, QZEROS, WEIGHT_G_IDX
+from glowplug.checkpoints.suffixes import G_IDX, QZEROS, WEIGHT_G_IDX, WEIGHT_SHAPE
 from glowplug.layers.storage import Checklist, StagedUpdate, leaf_of
 from glowplug.parallel.ranks import RankGroup
 from glowplug.weights.job import ReloadJob, unknown_names_error
@@ -279,7 +279,7 @@ class StreamWriter:
 
 def _stand_in(suffix: str, tensor: Tensor) -> Tensor:
     """Return a tensor that takes little or no memory, and is as valid in the same place."""
-    if suffix in (QZEROS, G_IDX, WEIGHT_G_IDX):
+    if suffix in (QZEROS, G_IDX, WEIGHT_G_IDX, WEIGHT_SHAPE):
         # What these hold decides how the others are read.
         return tensor.to("cpu", copy=True) if not tensor.is_meta else tensor
     shape, dtype = tensor.shape, tensor.dtype
