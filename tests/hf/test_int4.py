@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import glowplug as gp
+from glowplug.models import read_model
 from glowplug.models.config_files import read_folder
 from glowplug.models.specs import to_specs
+from glowplug.parallel.exchange import exchange_of
 from tests.checkpoints.int4_exports import EXPORTS, Export
 from tests.hf.parallel.support import IDS, check_outputs, load, outputs_of
 from tests.hf.support import error, tiny, transformers
@@ -198,12 +200,24 @@ def test_a_weight_that_transformers_cuts_by_rows_stays_quantized(export, tmp_pat
 
 
 def _outputs_of_folders(group, folders):
-    return [outputs_of(load(folder, group)) for folder in folders]
+    outputs = []
+    for folder in folders:
+        model = load(folder, group)
+        outputs.append(outputs_of(model))
+        gp.WeightManager(model).reload(load_file(folder / FILE))
+        assert torch.equal(logits(model), outputs[-1][0])
+    return outputs
 
 
 @pytest.mark.slow
 def test_two_ranks_give_what_one_does(tmp_path):
-    cases = [("llama", AWQ), ("mixtral", Export("gptq_v2", -1)), ("mixtral", Export("ct", 32))]
+    cases = [
+        ("llama", AWQ),
+        ("llama", Export("gptq", 64, act_order=True)),
+        ("mixtral", Export("gptq_v2", -1)),
+        ("mixtral", Export("ct", 32)),
+        ("mixtral", Export("ct", 32, act_order=True)),
+    ]
     folders = [tmp_path / str(index) for index in range(len(cases))]
     for folder, (family, export) in zip(folders, cases, strict=True):
         exported(folder, family, export)
@@ -213,7 +227,16 @@ def test_two_ranks_give_what_one_does(tmp_path):
         check_outputs([each[index] for each in outputs_of_ranks], expected, cases[index])
 
 
-def test_act_order_on_several_ranks_is_refused_by_name(tmp_path):
+def test_ranks_split_act_order_by_outputs_as_the_config_says(tmp_path):
     exported(tmp_path, "llama", ACT_ORDER)
-    with fake_group(2) as group, pytest.raises(ValueError, match=r"o_proj .*act-order"):
-        load(tmp_path, group)
+    with fake_group(2) as group:
+        model = load(tmp_path, group, dtype=torch.bfloat16)
+    block = model.model.layers[0]
+    assert block.mlp.down_proj.weight_shapes["weight"] == (64, 256)
+    # Where the embedding stays whole, only these layers show that the model is split.
+    assert exchange_of(block) is not None
+    described = read_model(tmp_path, tp=2, dtype=torch.bfloat16)
+    assert specs_of(model) <= {each.spec for each in described.layers}
+    assert not described.unsupported
+    assert not described.blocks
+    assert not model.glowplug_report.fused

@@ -55,8 +55,16 @@ def split_heads(heads: Heads, tp: int) -> Heads:
     )
 
 
+def needs_whole_input(shape: Shape) -> bool:
+    """Whether a GEMM whose `shard` is "k" is split by outputs instead.
+
+    Act-order scatters a group's columns over all inputs, so no slice of those has whole groups.
+    """
+    return shape.shard == "k" and bool(shape.fields.get("act_order"))
+
+
 def split_rows(shape: Shape, tp: int) -> RowSplit:
-    """Return how `tp` ranks share the rows of a GEMM whose `shard` is "n"."""
+    """Return how `tp` ranks share the rows of a GEMM that is split by outputs."""
     parts = shape.parts or [Part(shape.fields["n"], shape.kv_heads)]
     pieces = [_distinct_ranks(part.kv_heads, tp) if part.kv_heads else tp for part in parts]
     return RowSplit(
@@ -68,10 +76,13 @@ def split_rows(shape: Shape, tp: int) -> RowSplit:
 
 
 def _shard_gemm(shape: Shape, spec: GemmSpec, tp: int, codec: Format) -> dict[str, Any]:
-    if shape.shard == "k":
-        return {"k": _divide_inputs("k", spec, tp, codec)}
-    if shape.shard != "n":
+    if shape.shard is None:
         return {}
+    if needs_whole_input(shape):
+        # The layers before it still give each rank an equal slice.
+        _divide("k", spec.k, tp)
+    elif shape.shard == "k":
+        return {"k": _divide_inputs("k", spec, tp, codec)}
     split = split_rows(shape, tp)
     return {"n": sum(split.own_parts), "row_scales": spec.row_scales or cuts_blocks(split, codec)}
 

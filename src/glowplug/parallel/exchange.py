@@ -22,7 +22,8 @@ class Exchange:
     then gets the same bits. Meta tensors only get their shapes, with no communication.
 
     A module whose result is only this rank's term of a sum has the attribute `sum_over`. That is
-    the exchange over which its `forward` adds the terms up.
+    the exchange over which its `forward` adds the terms up. A layer that gathers its result in place
+    of such a sum has `gather_over`.
 
     Attributes:
         ranks: The same ranks, to exchange JSON and to fail together.
@@ -116,7 +117,7 @@ def exchange_for(key: str) -> Exchange:
 def exchange_of(model: nn.Module) -> Exchange | None:
     """Return the exchange of a model that is split over ranks, or None if it is whole."""
     for module in model.modules():
-        exchange = vars(module).get("sum_over")
+        exchange = vars(module).get("sum_over") or vars(module).get("gather_over")
         if isinstance(exchange, Exchange):
             return exchange
     return None

@@ -8,6 +8,9 @@ The layers of one module, such as an MLP, are split in one of two ways. If the m
 treat each head or each value of its width on its own, every rank runs it on a slice, and only the
 last layer communicates. Otherwise each layer gathers its result, so that the module's own code
 sees whole tensors. That is right for any module, and costs a collective for each layer.
+
+A rowwise layer with act-order keeps its place in the plan, but is split by outputs: it gathers its
+input, and then its result. See `needs_whole_input`.
 """
 
 from collections import defaultdict

@@ -23,7 +23,7 @@ from glowplug.hf.parallel.refusals import forbid_resizing
 from glowplug.hf.report import ConversionReport
 from glowplug.layers import Linear
 from glowplug.models.shapes import Shape
-from glowplug.models.sharding import Heads, split_heads, split_rows
+from glowplug.models.sharding import Heads, needs_whole_input, split_heads, split_rows
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.shards import RowSplit
 
@@ -34,10 +34,16 @@ def split_modules(model: nn.Module, plan: SplitPlan, exchange: Exchange) -> None
     """Shrink transformers' modules. The layers that replace them take their sizes and hooks."""
     for path, shape in plan.linears.items():
         module: Any = model.get_submodule(path)
+        is_gathering = path in plan.gathering
         if shape.shard == "n":
-            _split_outputs(module, shape, exchange, is_gathering=path in plan.gathering)
+            _split_outputs(module, shape, exchange, is_gathering=is_gathering)
+        elif needs_whole_input(shape):
+            _split_outputs(module, shape, exchange, is_gathering=True)
+            if not is_gathering:
+                _gather_input(module, exchange)
+            module.gather_over = exchange
         else:
-            _split_inputs(module, exchange, is_gathering=path in plan.gathering)
+            _split_inputs(module, exchange, is_gathering=is_gathering)
     for path, heads in plan.heads.items():
         _split_attention(model.get_submodule(path), heads, exchange)
     if plan.embedding is not None:
@@ -95,6 +101,12 @@ def _split_outputs(module: Any, shape: Shape, exchange: Exchange, *, is_gatherin
         _resize(parameter, 0, module.out_features)
     if is_gathering:
         module.register_forward_hook(GatherOutput(exchange, split))
+
+
+def _gather_input(module: Any, exchange: Exchange) -> None:
+    width, ranks = module.in_features, exchange.size
+    split = RowSplit((width,), (width // ranks,), (ranks,))
+    module.register_forward_pre_hook(GatherInput(exchange, split))
 
 
 def _split_inputs(module: Any, exchange: Exchange, *, is_gathering: bool) -> None:
