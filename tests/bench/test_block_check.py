@@ -16,7 +16,7 @@ from glowplug.jit.runtime import Runtime, runtime_for
 from glowplug.ops.limits import Limits
 
 CPU = torch.device("cpu")
-DENSE, DENSE_FP8, DENSE_QUANTIZED, MOE, MOE_QUANTIZED = DESIGNS
+DENSE, DENSE_FP8, DENSE_QUANTIZED, DENSE_INT4, MOE, MOE_QUANTIZED = DESIGNS
 ONE_TOKEN, DECODE_BATCH, PREFILL = SIZES
 full = pytest.mark.full
 
