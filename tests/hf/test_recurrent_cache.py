@@ -26,13 +26,18 @@ HYBRID = {
 }
 
 
-def pair(**options):
-    stock = tiny("qwen3_5_text", **copy.deepcopy(HYBRID))
+def stock_hybrid(**changes):
+    stock = tiny("qwen3_5_text", **copy.deepcopy(HYBRID) | changes)
     for block in stock.model.layers[::2]:
         # A slow decay, so that a token too many or too few in a state changes what follows.
         block.linear_attn.A_log.fill_(-3)
     # The pad token is then never chosen. `generate` would mask it in a draft model's input.
     stock.lm_head.weight[0] = 0
+    return stock
+
+
+def pair(**options):
+    stock = stock_hybrid()
     return gp.hf.convert(copy.deepcopy(stock), page_size=4, **options), stock
 
 

@@ -149,3 +149,29 @@ def test_warmup_and_wake_reserve_room_for_windows_only(cache_tokens, sizes, requ
     batch = padded(8, 5)
     assert torch.equal(*(m.generate(**batch, max_new_tokens=30) for m in (model, stock)))
     assert (pool_sizes(model), events.count("capture")) == (sizes, 2)
+
+
+def check_freeing_changes_no_bit(model, lengths, steps):
+    """Compare the logits of a `generate` that frees pages with those of one that keeps them."""
+    batch = {name: tensor.to(model.device) for name, tensor in padded(*lengths).items()}
+    runs = []
+    for options in {}, {CACHE: gp.hf.PagedCache()}:
+        logits, usage = [], Usage(model)
+        record = [lambda _, scores, logits=logits: logits.append(scores.clone()) or scores]
+        model.generate(
+            **batch, max_new_tokens=steps, logits_processor=record, streamer=usage, **options
+        )
+        runs.append((torch.stack(logits), usage.used[-1][-1]))
+    (freeing, pages_left), (keeping, all_pages) = runs
+    assert pages_left < all_pages
+    assert torch.equal(freeing, keeping)
+
+
+@pytest.mark.kernel
+@pytest.mark.full
+@pytest.mark.not_simulated
+@pytest.mark.parametrize("options", [{}, {"fuse": False}, {"batch_invariant": True}], ids=str)
+def test_the_kernels_need_no_freed_page(options, device):
+    stock = tiny("qwen3").half()
+    model = gp.hf.convert(stock, device=device, backend="triton", page_size=16, **options)
+    check_freeing_changes_no_bit(model, lengths=(47, 31), steps=4)

@@ -40,7 +40,6 @@ from glowplug.ops.limits import Limits
 # Each size costs a capture, and holds its own logits. From 16 rows on, sizes are a tile of the
 # decode products apart. The ladder is not measured.
 DEFAULT_CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)
-_STEP_INPUTS = ("input_ids", "position_ids", "attention_mask")
 
 
 class PagedDecoder(WarmupProvider, MemoryHolder):
@@ -175,10 +174,12 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
     def _replay_call(self, arguments: dict[str, Any], sequences: Sequences, with_head: bool) -> Any:
         """Return the output of a call from a graph, or None if it is no step that one covers."""
         options = dict(arguments)
-        input_ids, position_ids, attention_mask = [options.pop(key, None) for key in _STEP_INPUTS]
-        if not isinstance(input_ids, Tensor) or input_ids.shape[1:] != (1,):
+        tokens = _pop_tokens(options, None if with_head else self.state.embedding_for_graphs())
+        if tokens is None:
             return None
-        num_rows = input_ids.shape[0]
+        position_ids = options.pop("position_ids", None)
+        attention_mask = options.pop("attention_mask", None)
+        num_rows = tokens.shape[0]
         if num_rows == 0 or options.get("is_causal") is False:
             return None
         if not self.state.can_replay(num_rows, sequences, options, with_head=with_head):
@@ -192,7 +193,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
             positions = positions_for_graph(position_ids, self.state.position_axes)
         if positions is None:
             return None
-        captured, graph = self._replay(input_ids, positions, sequences, with_head=with_head)
+        captured, graph = self._replay(tokens, positions, sequences, with_head=with_head)
         try:
             # The next replay overwrites the graph's own output.
             return captured.wrap(first_rows(graph.output, num_rows).clone())
@@ -202,7 +203,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
 
     def _replay(
         self,
-        input_ids: Tensor,
+        tokens: Tensor,
         positions: Tensor | NDArray[np.int64] | int,
         sequences: Sequences,
         *,
@@ -212,14 +213,14 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         state = self.state
         memory = state.current_memory()
         state.check_can_extend(sequences)
-        num_rows, num_cached = input_ids.shape[0], sequences.num_positions
+        num_rows, num_cached = tokens.shape[0], sequences.num_positions
         has_run = False
         try:
             slots = sequences.extend_by_one(memory, num_rows)
             # Only now, since taking pages may have moved the pool.
             captured = state.current_graphs(with_head=with_head)
             graph = captured.for_rows(num_rows)
-            graph.inputs.update(input_ids, positions, sequences, slots)
+            graph.inputs.update(tokens, positions, sequences, slots)
             state.begin_replay()
             has_run = True
             graph.replay()
@@ -343,6 +344,20 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
 
 _is_outermost_call = torch.compiler.disable(lambda sequences: not is_in_open_call(sequences))
 _drop_saved_states = torch.compiler.disable(Sequences.drop_saved_states)
+
+
+def _pop_tokens(options: dict[str, Any], embedding: Tensor | None) -> Tensor | None:
+    """Remove and return the input of a call, if it is one token in each row, as a graph takes it.
+
+    embedding: As for `GraphInputs`.
+    """
+    if embedding is None:
+        ids = options.pop("input_ids", None)
+        return ids if isinstance(ids, Tensor) and ids.shape[1:] == (1,) else None
+    rows = options.pop("inputs_embeds", None)
+    if not isinstance(rows, Tensor) or rows.requires_grad or rows.dtype != embedding.dtype:
+        return None
+    return rows if rows.shape[1:] == (1, embedding.shape[1]) else None
 
 
 def paged_decoder_of(model: Any) -> PagedDecoder | None:

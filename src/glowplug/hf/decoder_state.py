@@ -100,6 +100,7 @@ class DecoderState:
         # `enable_graphs` sets these.
         self._capture_sizes: tuple[int, ...] = ()
         self._max_seq_len = 0
+        self._takes_embeddings = False
         self._choices: ChoicesBySubject = {}
 
     @property
@@ -312,10 +313,10 @@ class DecoderState:
         self._refusals.check(self.decoder)
         # Growing later would move the pages, and the graphs would have to be captured again.
         memory.make_room(max_seq_len, num_rows=capture_sizes[-1], max_tokens=max_tokens)
-        if capture_sizes != self._capture_sizes or max_seq_len != self._max_seq_len:
+        inputs = capture_sizes, max_seq_len, scope.takes_embeddings
+        if inputs != (self._capture_sizes, self._max_seq_len, self._takes_embeddings):
             self._graphs = {}
-            self._capture_sizes = capture_sizes
-            self._max_seq_len = max_seq_len
+            self._capture_sizes, self._max_seq_len, self._takes_embeddings = inputs
         choices = choices_in_force(runtime_for(memory.device))
         if choices != self._choices:
             # Tuning has picked other kernels than those in the graphs.
@@ -467,16 +468,24 @@ class DecoderState:
             self._run_model if with_head else self._run_decoder,
             memory,
             position_axes=self.position_axes,
+            embedding=None if with_head else self.embedding_for_graphs(),
+            unused=self._current_scope().towers,
             batch_sizes=batch_sizes,
             max_seq_len=self._max_seq_len,
             with_head=with_head,
             dependent_launch=dependent_launch,
         )
 
-    def _run_decoder(self, input_ids: Tensor, position_ids: Tensor, step: Step) -> Any:
-        return self.run_eagerly(
-            step, input_ids=input_ids, position_ids=position_ids, **_NO_EXTRA_OUTPUTS
-        )
+    def embedding_for_graphs(self) -> Tensor | None:
+        """Return the embedding's weight if graphs of the decoder alone take its rows, not ids."""
+        if not self._takes_embeddings:
+            return None
+        weight: Tensor = self.decoder.get_input_embeddings().weight
+        return weight
+
+    def _run_decoder(self, tokens: Tensor, position_ids: Tensor, step: Step) -> Any:
+        inputs = {"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens}
+        return self.run_eagerly(step, **inputs, position_ids=position_ids, **_NO_EXTRA_OUTPUTS)
 
     def _run_model(self, input_ids: Tensor, position_ids: Tensor, step: Step) -> Any:
         """Run the model's own `forward`, with whatever it does before and after its decoder."""

@@ -133,7 +133,7 @@ def check_decode_step(
 
         def step() -> Tensor:
             # The first field is the logits, or the hidden states of a decoder without its head.
-            return decode(inputs.input_ids, inputs.position_ids, inputs.step)[0][:num_rows]
+            return decode(inputs.tokens, inputs.position_ids, inputs.step)[0][:num_rows]
 
         try:
             return check_dependent_launch(step, set_inputs, memory.device)

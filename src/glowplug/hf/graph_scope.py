@@ -39,6 +39,8 @@ class GraphScope:
     Attributes:
         can_capture: Whether all that the decoder does could be captured, if it had no hooks.
         default_outputs: The extra outputs that the config asks for.
+        towers: The modules of a multimodal model that no decode step calls.
+        takes_embeddings: Whether a graph of the decoder alone starts from `inputs_embeds`.
         adapters: The settings of the model's adapters. Each needs graphs of its own.
     """
 
@@ -48,7 +50,13 @@ class GraphScope:
         _, *inside = decoder.modules()
         if model is not None and decoder not in model.modules():
             model = None
-        self._watch = ModulesAndConfigWatch(decoder if model is None else model, hooks=True)
+        self.towers = set() if model is None else tower_modules(model, decoder)
+        root = decoder if model is None else model
+        self._watch = ModulesAndConfigWatch(root, hooks=True, skipped=self.towers)
+        # A multimodal model embeds the tokens itself. Gemma 4's decoder may need more than that.
+        self.takes_embeddings = bool(self.towers) and not getattr(
+            decoder.config, "hidden_size_per_layer_input", None
+        )
         self.can_capture = not any(map(_prevents_capture, inside))
         self.default_outputs = [
             name
@@ -60,7 +68,7 @@ class GraphScope:
         self._decoder_parameters = list(decoder.parameters())
         self._inputs_need_gradients = any(map(asks_for_input_gradients, inside))
 
-        self.adapters = AdapterWatch(decoder if model is None else model)
+        self.adapters = AdapterWatch(root)
         self._warning: str | None = None
         adapter = next(filter(_is_unknown_adapter, inside), None)
         if adapter is not None:
@@ -71,13 +79,13 @@ class GraphScope:
                 "LoRA adapters are captured"
             )
 
-        self._model_ref = weakref.ref(decoder if model is None else model)
+        self._model_ref = weakref.ref(root)
         # The `forward` of the model's class, when it was last found to be transformers' own.
         self._stock_forward: Callable[..., Any] | None = None
         self._covers_head = False
         self._head_parameters: list[nn.Parameter] = []
         if model is not None and self._covers_decoder:
-            not_head = {model, decoder, *inside, *tower_modules(model, decoder)}
+            not_head = {model, decoder, *inside, *self.towers}
             head = [module for module in model.modules() if module not in not_head]
             is_wrapped = has_user_hook(decoder) or decoder.forward is not decoder_forward
             self._covers_head = not is_wrapped and all(map(_is_plain, head))

@@ -1,6 +1,6 @@
 """Capture a model's decode step as CUDA graphs, one for each batch size."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from glowplug.hf.watches import ModulesAndConfigWatch
 from glowplug.jit.dependent import dependent_launches
 from glowplug.layers.base import Layer
 
-# Runs one decode step eagerly: from token ids, their positions and a step to a `ModelOutput`.
+# Runs one decode step eagerly: from token ids or embeddings, positions and a step to its output.
 DecodeFunction = Callable[[Tensor, Tensor, Step], Any]
 # A module's `_parameters` or `_buffers`, a name in it, and that tensor's address at capture.
 _Address = tuple[Mapping[str, Tensor | None], str, int]
@@ -44,6 +44,8 @@ class DecodeGraphs:
         decode: Runs that `forward`.
         memory: The KV pages and recurrent states.
         position_axes: The number of axes of the position ids, or None for plain ones.
+        embedding: A weight `[vocabulary, width]`, if the graphs take rows like its, and not ids.
+        unused: The modules under `root` that a step never calls.
         with_head: Whether `root` is a language model that gives logits, and not a bare decoder.
         dependent_launch: Whether kernels that can start before the one ahead has ended do so.
 
@@ -59,6 +61,8 @@ class DecodeGraphs:
         memory: CacheMemory,
         *,
         position_axes: int | None,
+        embedding: Tensor | None,
+        unused: Collection[nn.Module],
         batch_sizes: Sequence[int],
         max_seq_len: int,
         with_head: bool,
@@ -81,15 +85,16 @@ class DecodeGraphs:
             page_tables = DevicePageTables(memory, max(batch_sizes), table_width)
             # The largest goes first, so that the others fit in its memory.
             for batch_size in sorted(batch_sizes, reverse=True):
-                inputs = GraphInputs(batch_size, memory, page_tables, position_axes)
+                inputs = GraphInputs(batch_size, memory, page_tables, position_axes, embedding)
                 graph = self._capture(recorder, decode, inputs)
                 self._graphs.update(dict.fromkeys(range(1, batch_size + 1), graph))
 
         self._storage_ids = memory.storage_ids()
         # A hook keeps the graphs from being used, but they are still right once it is removed.
-        self._watch = ModulesAndConfigWatch(root, hooks=False)
-        layers = [module for module in root.modules() if isinstance(module, Layer)]
-        others = [module for module in root.modules() if not isinstance(module, Layer)]
+        self._watch = ModulesAndConfigWatch(root, hooks=False, skipped=unused)
+        modules = [module for module in root.modules() if module not in unused]
+        layers = [module for module in modules if isinstance(module, Layer)]
+        others = [module for module in modules if not isinstance(module, Layer)]
         self._layer_addresses = _addresses_in(layer._buffers for layer in layers)
         self._layer_addresses += _addresses_in(layer._parameters for layer in layers)
         self._buffer_addresses = _addresses_in(module._buffers for module in others)
@@ -101,10 +106,10 @@ class DecodeGraphs:
         self, recorder: CudaRecorder, decode: DecodeFunction, inputs: GraphInputs
     ) -> DecodeGraph:
         """Capture a step on a batch that is all padding, and so leaves the KV cache alone."""
-        tokens = torch.zeros_like(inputs.input_ids)
+        tokens = inputs.tokens.new_zeros(len(inputs.tokens), 1, dtype=torch.long)
 
         def run() -> Tensor:
-            model_output = decode(inputs.input_ids, inputs.position_ids, inputs.step)
+            model_output = decode(inputs.tokens, inputs.position_ids, inputs.step)
             self.output_type = type(model_output)
             output: Tensor = model_output[self.output_name]
             if self._with_head:

@@ -199,10 +199,11 @@ class GraphInputs:
 
     Args:
         num_axes: The number of axes of multimodal RoPE, or None for plain positions.
+        embedding: A weight `[vocabulary, width]`, if the graph takes rows like its, and not ids.
 
     Attributes:
-        input_ids: int64 `[batch_size, 1]`.
-        position_ids: The same, or `[num_axes, batch_size, 1]`.
+        tokens: Their ids, int64 `[batch_size, 1]`, or their embeddings, `[batch_size, 1, width]`.
+        position_ids: int64 `[batch_size, 1]`, or `[num_axes, batch_size, 1]`.
     """
 
     def __init__(
@@ -211,6 +212,7 @@ class GraphInputs:
         memory: CacheMemory,
         page_tables: DevicePageTables,
         num_axes: int | None,
+        embedding: Tensor | None = None,
     ) -> None:
         device = memory.device
         self._page_tables = page_tables
@@ -226,7 +228,10 @@ class GraphInputs:
         self._metadata = upload(self._host, device)
         device_positions, seq_lens, *slots = self._metadata.split(sizes)
 
-        self.input_ids = torch.zeros(batch_size, 1, dtype=torch.long, device=device)
+        if embedding is None:
+            self.tokens = torch.zeros(batch_size, 1, dtype=torch.long, device=device)
+        else:
+            self.tokens = embedding.new_zeros(batch_size, 1, embedding.shape[1])
         self.position_ids = device_positions.view(torch.long).view(*position_shape, 1)
         tables = [tensor[:batch_size] for tensor in page_tables.tensors]
         self.step = Step(
@@ -239,7 +244,7 @@ class GraphInputs:
 
     def update(
         self,
-        input_ids: Tensor,
+        tokens: Tensor,
         positions: Tensor | NDArray[np.int64] | int,
         sequences: Sequences,
         slots: Sequence[Counts],
@@ -267,7 +272,7 @@ class GraphInputs:
         else:
             self._positions[..., :num_rows] = positions
             upload_into(self._metadata, self._host)
-        first_rows(self.input_ids, num_rows).copy_(input_ids)
+        first_rows(self.tokens, num_rows).copy_(tokens)
         self._page_tables.update(sequences)
 
 

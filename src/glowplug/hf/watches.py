@@ -7,7 +7,7 @@ those modules are the ones that it was made from, and have gained no hooks.
 import gc
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
@@ -27,11 +27,14 @@ class ModuleWatch:
     things. A watch may be stored on `root`, or on a transformers model under it, without making a
     reference cycle. So a deleted model still frees its memory at once.
 
-    With `hooks=False`, it leaves the hooks out.
+    With `hooks=False`, it leaves the hooks out. It does not look into the modules in `skipped`,
+    but sees one of them being replaced.
     """
 
-    def __init__(self, root: nn.Module, *, hooks: bool = True) -> None:
-        modules = list(root.modules())
+    def __init__(
+        self, root: nn.Module, *, hooks: bool = True, skipped: Collection[nn.Module] = ()
+    ) -> None:
+        modules = [module for module in root.modules() if module not in skipped]
         # The watch may be stored on these, so it refers to them weakly.
         holders = [module for module in modules if module is root or _contains_a_model(module)]
         others = [module for module in modules if module not in holders]
@@ -99,13 +102,15 @@ class ModuleWatch:
 class ModulesAndConfigWatch:
     """A `ModuleWatch` that also sees a value in the model's config being set."""
 
-    def __init__(self, root: Any, *, hooks: bool) -> None:
-        self._modules = ModuleWatch(root, hooks=hooks)
-        self._config = vars(root.config)
-        self._config_then = dict(self._config)
+    def __init__(self, root: Any, *, hooks: bool, skipped: Collection[nn.Module] = ()) -> None:
+        self._modules = ModuleWatch(root, hooks=hooks, skipped=skipped)
+        # A multimodal model's decoder reads a config of its own.
+        configs = {id(each): each for each in (root.config, root.config.get_text_config())}
+        self._configs = [vars(config) for config in configs.values()]
+        self._configs_then = [dict(config) for config in self._configs]
 
     def changed(self) -> bool:
-        return self._config != self._config_then or self._modules.changed()
+        return self._configs != self._configs_then or self._modules.changed()
 
 
 class _WeakSnapshot:

@@ -19,7 +19,7 @@ pytest.importorskip("uvicorn")
 COMMAND = "from glowplug.cli import main; main()"
 
 
-def save_tiny_chat_model(folder, family="llama", **changes):
+def save_tiny_tokenizer(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w0"))
@@ -27,6 +27,11 @@ def save_tiny_chat_model(folder, family="llama", **changes):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_tiny_chat_model(folder, family="llama", **changes):
+    tokenizer = save_tiny_tokenizer(folder)
     model = tiny(family, **{"max_position_embeddings": 128} | changes)
     model.save_pretrained(folder)
     return model, tokenizer
