@@ -7,7 +7,9 @@ class _LaunchMode(threading.local):
     """Whether this thread's launches are dependent, and how many have been so far."""
 
     dependent = False
-    # The next one is not, in any case.
+    # Whether that was asked for. If not, only the sum that ends split-K is a dependent launch.
+    is_chosen = False
+    # The next launch is not dependent, in any case.
     follows_collective = False
     dependent_count = 0
 

@@ -8,6 +8,7 @@ import torch
 
 import glowplug as gp
 from glowplug.backends.triton.block.products import gated_product_for, product_for
+from glowplug.jit.dependent import dependent_launches
 from glowplug.ops.block import Branch, Norm, Residual
 from glowplug.ops.limits import Limits
 from tests.backends.triton.cases import (
@@ -252,14 +253,14 @@ def prefetched(device, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "form"),
     [
-        *(("sm90", form) for form in [*FORMATS, "fp8_block by row"]),
+        *(("sm90", form) for form in [*FORMATS, "int4", "fp8_block by row"]),
         # Each of these has the other layout here.
         *(("sm120", form) for form in ["nvfp4", "mxfp8", "fp8_block by row"]),
     ],
 )
 def test_the_prefetch_follows_the_layout_of_each_format(device, prefetched, form):
     """K has fewer steps than the pipeline has stages, so the prefetches cover every buffer."""
-    if form in FORMATS:
+    if form != "fp8_block by row":
         w = weight(form, 256, 384)
     else:
         w = gp.QuantizedWeight.cat([weight("fp8_block", n, 384) for n in (72, 184)])
@@ -269,6 +270,14 @@ def test_the_prefetch_follows_the_layout_of_each_format(device, prefetched, form
         if name.startswith("weight"):
             whole_units = tensor.nbytes // 16 * 16
             assert prefetched(tensor)[:whole_units].all(), name
+
+
+def test_an_ordinary_launch_prefetches_only_the_row_scales(device, prefetched):
+    layers = Layers.of(device, "nvfp4/a16", [128], 256, [False])
+    with dependent_launches(False):
+        layers.check(product_for(layers.plans, layers.runtime), 1)
+    assert prefetched(layers.buffers[0]["weight_global_scale"]).all()
+    assert not prefetched(layers.buffers[0]["weight_values"]).any()
 
 
 @pytest.mark.parametrize(("dtype", "by_rows"), [(BF16, True), (FP16, False)], ids=str)

@@ -74,7 +74,7 @@ def check_moe(layer, dense, ids, scores, activate=lambda gate, up: F.silu(gate) 
 )
 def test_every_variant_of_linear(device, launched, kind, dtype):
     # Only the second layer's K is whole steps, and long enough to split.
-    for n, k, every_edge in (200, 224, True), (24, 2560, False):
+    for n, k, every_edge in (200, 224, True), (24, 1280, False):
         weight, dense = int4_weight(KINDS[kind], n, k)
         bias = torch.randn(n).to(dtype)
         layer = linear(weight, device, bias, dtype=dtype)
@@ -136,10 +136,10 @@ def test_pipelines_reuse_their_buffers(device, kind):
     """K is whole steps, as in most models, and has more of them than any variant has stages."""
     skip_if_interpreting()
     # So many column tiles fill a small GPU, and K is not split.
-    weight, dense = int4_weight(KINDS[kind], 1088, 3584)
+    weight, dense = int4_weight(KINDS[kind], 1088, 896)
     layer = linear(weight, device)
     for route in layer.selection.routes:
-        x = uneven(route.min_tokens, 3584, dtype=BF16)
+        x = uneven(route.min_tokens, 896, dtype=BF16)
         assert_rows_close(layer(x.to(device)), x.float() @ dense.T)
     weights, dense = int4_experts(KINDS[kind], 1, 768, 768)
     layer = moe(weights, device, top_k=1)
@@ -147,28 +147,16 @@ def test_pipelines_reuse_their_buffers(device, kind):
         check_moe(layer, dense, torch.zeros(tokens, 1).int(), torch.rand(tokens, 1) + 0.1)
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("target", ["sm90"])
-@pytest.mark.parametrize(
-    ("block_m", "block_n", "block_k", "stack"),
-    [
-        pytest.param(8, 32, 256, 2, marks=pytest.mark.simulated),
-        (16, 32, 512, 2),
-        (8, 16, 512, 4),
-    ],
-)
-def test_warps_that_split_k_keep_tokens_apart(device, block_m, block_n, block_k, stack):
-    k = 1536
-    weight, dense = int4_weight(KINDS["g32-zeros"], 136, k)
+def test_a_tuned_tile_that_is_too_narrow_for_wgmma_and_takes_long_steps(device):
+    weight, dense = int4_weight(KINDS["g32-zeros"], 72, 1024)
     layer = linear(weight, device)
     usual = layer.get_plan()
-    variant = Variant(block_m, block_n, warps=4, stages=2, block_k=block_k, swap=True, split_k=True)
+    variant = Variant(16, 32, warps=2, stages=2, block_k=256, swap=True, split_k=True)
     plan = TritonGemm(usual.spec, usual.runtime, replace(usual.table, by_tokens=(variant,)))
-    assert plan.configs[0].binary.constants["STACK"] == stack
-    x = uneven(block_m + 3, k, dtype=BF16)
-    x[1, -1] = torch.inf
-    y = plan.run(dict(layer.named_buffers()), x.to(device)).cpu()
-    others = torch.arange(len(x)) != 1
-    assert_rows_close(y[others], x[others].float() @ dense.T)
+    x = uneven(3, 1024, dtype=BF16)
+    assert_rows_close(plan.run(dict(layer.named_buffers()), x.to(device)), x.float() @ dense.T)
 
 
 @layouts

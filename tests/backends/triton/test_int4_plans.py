@@ -72,8 +72,8 @@ def test_b12x_refuses_by_name(op):
     pairwise(
         ("g128", "g128-zeros", "g64-act-order", "g32-zeros"),
         (BF16, FP16),
-        (8192, 11008),
-        quick=lambda *case: case in [("g128-zeros", BF16, 8192), ("g32-zeros", FP16, 11008)],
+        (8192, 2912),
+        quick=lambda *case: case in [("g128-zeros", BF16, 8192), ("g32-zeros", FP16, 2912)],
     ),
 )
 def test_decode_takes_at_most_4_instructions_per_weight_on_hopper(kind, dtype, k):

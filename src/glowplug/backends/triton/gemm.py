@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from glowplug._util.checks import MAX_COUNT
+from glowplug._util.environment import is_switched_off
 from glowplug._util.integers import ceil_div, round_up
+from glowplug._util.launch_mode import launch_mode
 from glowplug.backends.base import Route
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import VECTOR, aligned, without_padding
@@ -20,7 +22,7 @@ from glowplug.backends.triton.invariant.variants import (
 from glowplug.backends.triton.kernels.gemm import GEMM, SUM_SPLITS
 from glowplug.backends.triton.permuting import InputPermuter
 from glowplug.backends.triton.split_k import MAX_SPLITS, Tiling, most_splits
-from glowplug.backends.triton.tables import Table
+from glowplug.backends.triton.tables import Table, is_measured_by_user
 from glowplug.backends.triton.weighted import TokenRange, WeightedPlan, weight_bytes
 from glowplug.jit.binary import Binary
 from glowplug.jit.dependent import has_dependent_launch
@@ -76,6 +78,7 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             PDL=has_dependent_launch(runtime),
             warps=4,
         )
+        self._sums_early = has_dependent_launch(runtime) and not is_switched_off("GLOWPLUG_PDL")
         self.permuter = InputPermuter(spec.dtype, runtime) if spec.act_order else None
         self.routes = self._routes()
 
@@ -110,8 +113,9 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         """
         counts = [span.last for span in self.spans]
         last = self.configs[-1]
-        # Keep the table's ranges if they were measured, or if split-K already fills the GPU.
-        if self.section.measured_on or self.table.by_tokens or last.variant.split_k:
+        # Keep ranges that were measured on the user's layers, or if split-K already fills the GPU.
+        is_tuned = is_measured_by_user(self.table, f"gemm.{self.spec.format}")
+        if is_tuned or self.table.by_tokens or last.variant.split_k:
             return counts
         # Moving a boundary must not change whether activations are quantized.
         if len(counts) > 1 and self.spans[-2].quantized == self.spans[-1].quantized:
@@ -225,11 +229,10 @@ class TritonGemm(WeightedPlan[GemmSpec]):
             self._k,
             x_values.stride(0),
             bias_size,
+            launch_mode.dependent,
         )
         if splits > 1:
-            size = tokens * n
-            grid = ceil_div(size, _SUM_BLOCK), 1, 1
-            self.runtime.launch(self.sum_binary, grid, partial, out, size, splits)
+            self._launch_sum(partial, out, tokens * n, splits)
         if n != self.spec.n:
             return without_padding(out, self.spec.n)
         return out
@@ -239,8 +242,22 @@ class TritonGemm(WeightedPlan[GemmSpec]):
         splits, tokens, _ = parts.shape
         if parts.numel() > MAX_COUNT:
             raise self._too_many_tokens(tokens, splits)
-        grid = ceil_div(out.numel(), _SUM_BLOCK), 1, 1
-        self.runtime.launch(self.sum_binary, grid, parts, out, out.numel(), splits)
+        self._launch_sum(parts, out, out.numel(), splits)
+
+    def _launch_sum(self, parts: Tensor | None, out: Tensor, size: int, splits: int) -> None:
+        """Launch `sum_splits` as a dependent of the product, unless the caller has chosen how.
+
+        That hides most of its launch. It reads nothing until the product has ended.
+        """
+        was_dependent = launch_mode.dependent
+        # `dependent_launches` would do the same, but add to the host time of every call.
+        if self._sums_early and not launch_mode.is_chosen:
+            launch_mode.dependent = True
+        try:
+            grid = ceil_div(size, _SUM_BLOCK), 1, 1
+            self.runtime.launch(self.sum_binary, grid, parts, out, size, splits)
+        finally:
+            launch_mode.dependent = was_dependent
 
     def _too_many_tokens(self, tokens: int, splits: int) -> ValueError:
         """`sum_splits` has 32-bit offsets. Only fixed splits reach such token counts."""

@@ -39,8 +39,8 @@ _FLAG = (False, True)
 CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "gemm": {
         **_WEIGHT_TILES,
-        # A step of GEMM may also take several tiles.
-        "block_k": (64, 128, 256, 512),
+        # A step of GEMM may also take two tiles.
+        "block_k": (64, 128, 256),
         **_LAUNCH,
         "swap": _FLAG,
         "split_k": _FLAG,
@@ -296,6 +296,12 @@ def architectures() -> list[int]:
 @cache
 def built_in_table(arch: int) -> Table:
     return read_table(data_folder("kernels") / f"sm{arch}.toml")
+
+
+def is_measured_by_user(table: Table, name: str) -> bool:
+    """Whether the section `name` comes from other measurements than the built-in one does."""
+    built_in = built_in_table(table.arch).sections[name]
+    return table.sections[name].measured_on not in (None, built_in.measured_on)
 
 
 def chosen_tables() -> str:

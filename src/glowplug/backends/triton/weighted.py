@@ -26,8 +26,6 @@ W = TypeVar("W", bound=WeightedSpec)
 
 # Their plain FP8 instruction runs at half the rate of the block-scaled one.
 _HALF_RATE_FP8_ARCHS = (120, 121)
-# The rows of the left operand that one warp takes in a matrix instruction.
-_ROWS_PER_WARP = 16
 
 
 @dataclass(frozen=True)
@@ -70,38 +68,15 @@ def weight_bytes(spec: WeightedSpec) -> float:
     return size
 
 
-def stack_height(variant: Variant, spec: WeightedSpec) -> int:
-    """Return into how many parts a program's warps split K, as `kernels/stacked.py` describes.
-
-    They do so where a tile of INT4 has more warps than its rows occupy, and a step several tiles.
-    """
-    if spec.group_size is None or not variant.swap:
-        return 1
-    return max(1, min(variant.warps * _ROWS_PER_WARP // variant.block_n, variant.block_k // TILE))
-
-
-def unstacked(variant: Variant, spec: WeightedSpec) -> Variant:
-    """Return a tile in which the warps that split K have rows of their own instead."""
-    height = stack_height(variant, spec)
-    if height == 1:
-        return variant
-    block_n = min(variant.block_n * height, TILE)
-    warps = min(variant.warps, block_n // _ROWS_PER_WARP)
-    return replace(variant, block_n=block_n, block_k=TILE, warps=warps)
-
-
-def _fit_to_k(variant: Variant, spec: WeightedSpec, k: int) -> Variant:
-    """Weights are padded only to whole tiles, so a step of several tiles must divide K."""
+def _fit_to_k(variant: Variant, k: int) -> Variant:
+    """Weights are padded only to whole tiles, so a step of two tiles must divide K."""
     if variant.block_k > TILE and k % variant.block_k != 0:
-        return replace(unstacked(variant, spec), block_k=TILE)
+        return replace(variant, block_k=TILE)
     return variant
 
 
-def fit_to_wgmma(variant: Variant, spec: WeightedSpec, arch: int) -> Variant:
+def _fit_to_wgmma(variant: Variant, arch: int) -> Variant:
     """Before 3.8, Triton uses `wgmma` only for tiles of at least 16 tokens."""
-    if stack_height(variant, spec) > 1:
-        # The stack has that many.
-        return variant
     if variant.block_m == 8 and arch == HOPPER and triton_version() < (3, 8):
         return replace(variant, block_m=16)
     return variant
@@ -213,8 +188,8 @@ class WeightedPlan(TritonPlan[W]):
                 last = limit if variant.up_to is None else min(limit, tokens_for(variant.up_to))
                 if first <= last:
                     if isinstance(self.spec, GemmSpec):
-                        variant = _fit_to_k(variant, self.spec, self.spec.k)
-                        variant = fit_to_wgmma(variant, self.spec, self.runtime.target.arch)
+                        variant = _fit_to_k(variant, self.spec.k)
+                        variant = _fit_to_wgmma(variant, self.runtime.target.arch)
                     yield TokenRange(first, last, variant, quantized=first > last_16_bit)
                     first = last + 1
 
@@ -240,7 +215,7 @@ class WeightedPlan(TritonPlan[W]):
     ) -> dict[str, Any]:
         """Return the arguments of `Kernel.binary` that `kernels.tiles.multiply` needs."""
         codec = self._codec
-        variant = _fit_to_k(variant, self.spec, k)
+        variant = _fit_to_k(variant, k)
         # Quantized activations are padded to whole tiles, as the weights are.
         ragged_k = activations.quantizer is None and k % variant.block_k != 0
         # `wgmma` takes its left operand from registers when that holds decoded weights.
@@ -277,8 +252,6 @@ class WeightedPlan(TritonPlan[W]):
         }
         if isinstance(self.spec, GemmSpec):
             arguments["ROW_MAJOR"] = self._row_major
-            height = stack_height(variant, self.spec)
-            arguments["STACK"] = height > 1 and height
         return arguments
 
     def route(self, span: TokenRange, first: int, last: int, detail: str | None = None) -> Route:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div
+from glowplug._util.launch_mode import launch_mode
 from glowplug.backends.triton.activations import Activations
 from glowplug.backends.triton.base import HOPPER, TCGEN05_ARCHS
 from glowplug.backends.triton.gemm import TritonGemm
 from glowplug.backends.triton.kernels.joined import GATED_GEMM
 from glowplug.backends.triton.tables import Variant
-from glowplug.backends.triton.weighted import fit_to_wgmma, weight_bytes
+from glowplug.backends.triton.weighted import weight_bytes
 from glowplug.formats import get_format
 from glowplug.jit.binary import Binary
 from glowplug.jit.dependent import has_dependent_launch
@@ -20,12 +21,14 @@ from glowplug.jit.runtime import Runtime
 from glowplug.ops.base import Buffers
 from glowplug.ops.limits import Limits
 
-# The numbers here are unmeasured defaults.
+# Only the tiles for Hopper have been timed. The other numbers here are unmeasured defaults.
 
 # The activation needs whole sums, so K cannot be split, and only narrow tiles make many programs.
 # This is the fewest rows that `wgmma` takes, and that leave each thread a word of block scales.
 BLOCK_N = 64
 _WARPS = 4
+# Where the table's own tile is too narrow for `wgmma`, `mma.sync` is the faster one here too.
+_NARROW_BLOCK_N, _NARROW_WARPS, _NARROW_STAGES = 32, 2, 4
 _MAX_BLOCK_M = 32
 _MIN_STAGES, _MAX_STAGES = 3, 5
 # A wide layer has more tiles than the GPU has SMs. Two on an SM spare it a second wave.
@@ -36,15 +39,15 @@ _MOST_PROGRAMS_NEEDED = 96
 _BYTES_PER_LAUNCH = 96_000
 
 
-def decode_ranges(plan: TritonGemm) -> list[tuple[int, int]]:
-    """Return the last token count and the tile height of each range that a gated product takes."""
+def decode_ranges(plan: TritonGemm) -> list[tuple[int, Variant]]:
+    """Return the last token count and the table's tile of each range that a gated product takes."""
     ranges = []
     for span in plan.spans:
         block_m = span.variant.block_m
         # The kernel has one tile of rows. Taller tiles would leave too little shared memory.
         if span.quantized or not span.first <= block_m <= _MAX_BLOCK_M:
             break
-        ranges.append((min(span.last, block_m), block_m))
+        ranges.append((min(span.last, block_m), span.variant))
         if span.last > block_m:
             break
     return ranges
@@ -75,11 +78,12 @@ class GatedProduct:
         is_stacked = len(plans) == 1
         self.width = plan.spec.n // 2 if is_stacked else plan.spec.n
         self._up_first_row = self.width if is_stacked else 0
-        self._grid = ceil_div(self.width, BLOCK_N), 1, 1
         self._programs_of_all_ranks = ceil_div(ranks * self.width, BLOCK_N)
         ranges = decode_ranges(plan)
         self._last_tokens = [last for last, _ in ranges]
-        self._binaries = [self._binary(plan, block_m, act_fn) for _, block_m in ranges]
+        variants = [self._variant(in_table) for _, in_table in ranges]
+        self._binaries = [self._binary(plan, variant, act_fn) for variant in variants]
+        self._grids = [(ceil_div(self.width, variant.block_n), 1, 1) for variant in variants]
 
         self._max_tokens = self._last_tokens[-1]
         sm_count = runtime.target.sm_count
@@ -87,14 +91,14 @@ class GatedProduct:
             self._max_tokens = 0
             self.notes = (
                 f"the MLP's activation takes a launch of its own: without split-K, {self.width} "
-                f"columns would occupy only {self._grid[0]} of {sm_count} SMs",
+                f"columns would occupy only {ceil_div(self.width, BLOCK_N)} of {sm_count} SMs",
             )
 
-    def _binary(self, plan: TritonGemm, block_m: int, act_fn: str) -> Binary:
+    def _binary(self, plan: TritonGemm, variant: Variant, act_fn: str) -> Binary:
         activations = Activations(plan.spec, self.runtime)
-        arguments = plan.main_loop_arguments(self._variant(block_m), activations, plan.spec.k)
+        arguments = plan.main_loop_arguments(variant, activations, plan.spec.k)
         del arguments["x_scale_ptr"], arguments["row_scale_ptr"]
-        if block_m == _MAX_BLOCK_M:
+        if variant.block_m == _MAX_BLOCK_M:
             # Or the assembler spills, to fit a third program that shared memory would keep out.
             arguments["all_registers"] = True
         return GATED_GEMM.binary(
@@ -109,11 +113,15 @@ class GatedProduct:
             PDL=has_dependent_launch(self.runtime),
         )
 
-    def _variant(self, block_m: int) -> Variant:
+    def _variant(self, in_table: Variant) -> Variant:
         """Return the tile, with as many stages as leave room for the SM's other program."""
         target = self.runtime.target
+        block_m = in_table.block_m
+        is_quantized = get_format(self._spec.format).quantized
+        if target.arch == HOPPER and is_quantized and in_table.block_n < BLOCK_N:
+            return Variant(block_m, _NARROW_BLOCK_N, _NARROW_WARPS, _NARROW_STAGES, swap=True)
         # 16-bit weights take half as many columns, so that no step reads over 128 bytes of a row.
-        block_k = 128 if get_format(self._spec.format).quantized else 64
+        block_k = 128 if is_quantized else 64
         step_bytes = self._weight_bytes(block_k) + block_m * block_k * self._spec.dtype.itemsize
         # `shared_bytes` allows for what CUDA reserves for one program, but not for the other.
         room = target.shared_bytes - RESERVED_SHARED_BYTES
@@ -122,8 +130,7 @@ class GatedProduct:
             # These tensor cores read registers, so one stage needs no shared memory.
             stages += 1
         stages = max(_MIN_STAGES, min(stages, _MAX_STAGES))
-        variant = Variant(block_m, BLOCK_N, warps=_WARPS, stages=stages, block_k=block_k, swap=True)
-        return fit_to_wgmma(variant, self._spec, target.arch)
+        return Variant(block_m, BLOCK_N, warps=_WARPS, stages=stages, block_k=block_k, swap=True)
 
     def _weight_bytes(self, columns: int) -> int:
         """Return the size of this many columns of one program's rows of gate and up."""
@@ -156,9 +163,10 @@ class GatedProduct:
             (x,) = self._permuter.run(x, buffers)
         out = x.new_empty((tokens, width))
         bias, up_bias = gate.get("bias"), up.get("bias")
+        index = bisect_left(self._last_tokens, tokens)
         self.runtime.launch(
-            self._binaries[bisect_left(self._last_tokens, tokens)],
-            self._grid,
+            self._binaries[index],
+            self._grids[index],
             x,
             gate["weight_values"],
             gate.get("weight_scales"),
@@ -177,5 +185,6 @@ class GatedProduct:
             width,
             self._spec.k,
             x.stride(0),
+            launch_mode.dependent,
         )
         return out

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from glowplug._util.integers import ceil_div
+from glowplug._util.launch_mode import launch_mode
 from glowplug.backends.triton.activations import Activations, Operand
 from glowplug.backends.triton.base import aligned
 from glowplug.backends.triton.block.base import LateNorm
@@ -178,6 +179,7 @@ class SingleProduct(_TritonProduct):
             self._k,
             x.stride(0),
             0 if bias is None else self._width,
+            launch_mode.dependent,
         )
         return [parts]
 
@@ -367,6 +369,7 @@ class JoinedProduct(_TritonProduct):
             tokens,
             self._k,
             first_x.stride(0),
+            launch_mode.dependent,
             *norm_inputs,
         )
         return list(parts.split_with_sizes(self._widths, 2))

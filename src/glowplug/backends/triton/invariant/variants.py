@@ -13,7 +13,7 @@ from glowplug.backends.base import Refusal
 from glowplug.backends.triton.base import HOPPER, TCGEN05_ARCHS
 from glowplug.backends.triton.layout import TILE
 from glowplug.backends.triton.tables import CHOICES, Table, Variant
-from glowplug.backends.triton.weighted import WeightedPlan, unstacked
+from glowplug.backends.triton.weighted import WeightedPlan
 from glowplug.formats import get_format
 from glowplug.ops import GemmSpec, MoeSpec
 
@@ -49,9 +49,8 @@ def invariant_table(table: Table, spec: GemmSpec | MoeSpec) -> Table:
         kind: _common_order(variants, spec, kind, table.arch)
         for kind, variants in section.lists.items()
     }
-    # Warps that split K add in an order that a tall tile cannot take.
     lists = {
-        kind: tuple(orders[kind].impose_on(unstacked(variant, spec)) for variant in variants)
+        kind: tuple(orders[kind].impose_on(variant) for variant in variants)
         for kind, variants in section.lists.items()
     }
     # Activations that are quantized in a long batch must be quantized in every batch.

@@ -26,7 +26,6 @@ Entry kernels, which a plan launches:
 Their helpers:
 
     tiles.py       the main loop of GEMM and MoE
-    stacked.py     the same for INT4 in decode, where a program's warps split K
     loaders.py     one step of that loop for each weight format
     addresses.py   where its values and scales lie, in each layout
     prefetch.py    the prefetch of a product's first weights

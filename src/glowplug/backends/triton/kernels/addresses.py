@@ -71,12 +71,10 @@ class TileConfig(NamedTuple):
     WAIT_EACH_STEP: tl.constexpr
     # Multiply FP8 by FP8 with the block-scaled instruction, and scales that are all 1.
     UNIT_SCALES: tl.constexpr
-    # The last three are for INT4, and False otherwise. The columns that share a stored scale:
+    # The last two are for INT4, and False otherwise. The columns that share a stored scale:
     GROUP: tl.constexpr
     # Each stored scale has a zero point in its lowest bits.
     ZERO_POINTS: tl.constexpr
-    # The tiles of K that `stacked.py` multiplies at once, if the loop is that one.
-    STACK: tl.constexpr
 
 
 @triton.jit

@@ -8,7 +8,6 @@ import triton.language as tl
 from glowplug.backends.triton.kernels.addresses import Inputs, TileConfig, Weights
 from glowplug.backends.triton.kernels.dependent import wait_for_inputs
 from glowplug.backends.triton.kernels.prefetch import prefetch_weights
-from glowplug.backends.triton.kernels.stacked import multiply_stacked
 from glowplug.backends.triton.kernels.tiles import grouped_tile, multiply
 from glowplug.jit.binary import Kernel
 
@@ -38,6 +37,7 @@ def start_tile(
     tile_m: tl.tensor,
     tile_n: tl.tensor,
     k: tl.tensor,
+    starts_early: tl.tensor,
     config: TileConfig,
     PDL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -52,7 +52,8 @@ def start_tile(
     end_step = steps * (split + 1) // splits
     # The tiles below the first read the same weights.
     if tile_m == 0:
-        prefetch_weights(weights, tile_n * config.BLOCK_N, k, first_step, end_step, config, PDL)
+        first_row = tile_n * config.BLOCK_N
+        prefetch_weights(weights, first_row, k, first_step, end_step, starts_early, config, PDL)
     wait_for_inputs(PDL)
     return first_step, end_step
 
@@ -73,19 +74,16 @@ def write_tile(
     split = tl.program_id(1)
     splits = tl.num_programs(1)
     first_row = tile_n * config.BLOCK_N
-    if config.STACK:
-        acc = multiply_stacked(inputs, weights, first_row, k, first_step, end_step, config)
-    else:
-        acc, _ = multiply(
-            inputs=inputs,
-            weights=weights,
-            second_weights=Weights(None, None, None, None),
-            first_row=first_row,
-            k=k,
-            first_step=first_step,
-            end_step=end_step,
-            config=config,
-        )
+    acc, _ = multiply(
+        inputs=inputs,
+        weights=weights,
+        second_weights=Weights(None, None, None, None),
+        first_row=first_row,
+        k=k,
+        first_step=first_step,
+        end_step=end_step,
+        config=config,
+    )
 
     columns = first_row + tl.arange(0, config.BLOCK_N)
     # Only the first split adds the bias.
@@ -118,6 +116,7 @@ def gemm(
     k: tl.int32,
     stride_x: tl.int64,
     bias_size: tl.int32,
+    starts_early: tl.int32,
     FORMAT: tl.constexpr,
     ROW_MAJOR: tl.constexpr,
     WGMMA_ORDER: tl.constexpr,
@@ -132,13 +131,13 @@ def gemm(
     UNIT_SCALES: tl.constexpr,
     GROUP: tl.constexpr,
     ZERO_POINTS: tl.constexpr,
-    STACK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`out: [num_tokens, n] = x @ w.T + bias`. Grid: (output tiles, splits of K).
 
     With several splits, each writes float32 `partial: [splits, num_tokens, n]` instead. A layer
-    without a bias passes a `bias_size` of 0. `addresses.TileConfig` explains the constexprs.
+    without a bias passes a `bias_size` of 0. `starts_early` tells that the launch is a dependent
+    one. `addresses.TileConfig` explains the constexprs.
     """
     tile_m, tile_n = grouped_tile(
         tl.program_id(0), tl.cdiv(num_tokens, BLOCK_M), tl.cdiv(n, BLOCK_N)
@@ -158,10 +157,9 @@ def gemm(
         UNIT_SCALES=UNIT_SCALES,
         GROUP=GROUP,
         ZERO_POINTS=ZERO_POINTS,
-        STACK=STACK,
     )
     weights = Weights(w_ptr, scale_ptr, global_ptr, n)
-    first_step, end_step = start_tile(weights, tile_m, tile_n, k, CONFIG, PDL)
+    first_step, end_step = start_tile(weights, tile_m, tile_n, k, starts_early, CONFIG, PDL)
     rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     write_tile(
         inputs=Inputs(

@@ -55,6 +55,7 @@ def joined_gemm(
     num_tokens: tl.int32,
     k: tl.int32,
     stride_x: tl.int64,
+    starts_early: tl.int32,
     starts_norm: tl.int32,
     hidden_ptr: tl.tensor,
     stride_hidden: tl.int64,
@@ -84,7 +85,6 @@ def joined_gemm(
     UNIT_SCALES: tl.constexpr,
     GROUP: tl.constexpr,
     ZERO_POINTS: tl.constexpr,
-    STACK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`gemm` for three layers, whose results lie side by side. Grid: (output tiles, splits of K).
@@ -134,14 +134,13 @@ def joined_gemm(
         UNIT_SCALES=UNIT_SCALES,
         GROUP=GROUP,
         ZERO_POINTS=ZERO_POINTS,
-        STACK=STACK,
     )
     width = _pick(layer, n, second_n, third_n)
     weights = Weights(w_ptr, scale_ptr, global_ptr, width)
     tile_in_layer = tile_n - _pick(layer, 0, second_tile, third_tile)
     if hidden_ptr is not None:
         prefetch_norm_weight(norm_weight_ptr, tl.where(starts_norm != 0, k, 0), PDL)
-    first_step, end_step = start_tile(weights, tile_m, tile_in_layer, k, CONFIG, PDL)
+    first_step, end_step = start_tile(weights, tile_m, tile_in_layer, k, starts_early, CONFIG, PDL)
     if hidden_ptr is not None:
         x_ptr += tl.where(starts_norm != 0, tile_n * num_tokens, 0) * stride_x
         if starts_norm != 0:
@@ -211,6 +210,7 @@ def gated_gemm(
     n: tl.int32,
     k: tl.int32,
     stride_x: tl.int64,
+    starts_early: tl.int32,
     ACT_FN: tl.constexpr,
     FORMAT: tl.constexpr,
     ROW_MAJOR: tl.constexpr,
@@ -226,7 +226,6 @@ def gated_gemm(
     UNIT_SCALES: tl.constexpr,
     GROUP: tl.constexpr,
     ZERO_POINTS: tl.constexpr,
-    STACK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`out: [num_tokens, n] = act(x @ w.T + bias) * (x @ up.T + up_bias)`. Grid: (column tiles,).
@@ -253,6 +252,7 @@ def gated_gemm(
         first_row=first_row,
         up_first_row=up_first_row,
         k=k,
+        starts_early=starts_early,
         config=TileConfig(
             FORMAT=FORMAT,
             ROW_MAJOR=ROW_MAJOR,
@@ -268,7 +268,6 @@ def gated_gemm(
             UNIT_SCALES=UNIT_SCALES,
             GROUP=GROUP,
             ZERO_POINTS=ZERO_POINTS,
-            STACK=STACK,
         ),
         PDL=PDL,
     )
@@ -292,13 +291,14 @@ def _gate_and_up(
     first_row: tl.tensor,
     up_first_row: tl.tensor,
     k: tl.tensor,
+    starts_early: tl.tensor,
     config: TileConfig,
     PDL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Wait for the inputs, and return a tile of both products over the whole of K."""
     steps = tl.cdiv(k, config.BLOCK_K)
-    prefetch_weights(gate, first_row, k, 0, steps, config, PDL)
-    prefetch_weights(up, up_first_row + first_row, k, 0, steps, config, PDL)
+    prefetch_weights(gate, first_row, k, 0, steps, starts_early, config, PDL)
+    prefetch_weights(up, up_first_row + first_row, k, 0, steps, starts_early, config, PDL)
     wait_for_inputs(PDL)
     return multiply(
         inputs=inputs,

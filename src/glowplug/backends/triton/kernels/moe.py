@@ -233,7 +233,6 @@ def expert_gemm(
             UNIT_SCALES=UNIT_SCALES,
             GROUP=GROUP,
             ZERO_POINTS=ZERO_POINTS,
-            STACK=False,
         ),
         SECOND_INPUT=SECOND_INPUT,
     )

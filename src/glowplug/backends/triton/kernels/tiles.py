@@ -100,9 +100,9 @@ def multiply(
                     second_acc, x, x_scales, second_weights, second_largest, position, config
                 )
             if config.WAIT_EACH_STEP:
-                acc = wait_for_product(acc)
+                acc = _wait_for(acc)
                 if HAS_SECOND:
-                    second_acc = wait_for_product(second_acc)
+                    second_acc = _wait_for(second_acc)
     return (
         _apply_row_scales(acc, inputs, weights, first_row, config),
         _apply_row_scales(second_acc, inputs, second_weights, second_row, config),
@@ -110,7 +110,7 @@ def multiply(
 
 
 @triton.jit
-def wait_for_product(acc: tl.tensor) -> tl.tensor:
+def _wait_for(acc: tl.tensor) -> tl.tensor:
     """Make Triton wait for the product in `acc`, by using it. The assembler removes the copy."""
     return tl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r", [acc], tl.float32, is_pure=True, pack=1
