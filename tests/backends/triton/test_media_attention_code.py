@@ -33,8 +33,9 @@ def all_faults(wanted, target):
 )
 def test_prefill_with_a_lookahead(target, name):
     all_binaries = binaries(IMAGE_LAYERS[name], target)
-    (binary,) = [each for each in all_binaries if each.pointers.get("lookahead_ptr")]
-    assert not all_faults([binary], target)
+    *_, causal, with_lookahead = all_binaries
+    assert with_lookahead.pointers["lookahead_ptr"] is not None
+    assert not all_faults([causal, with_lookahead], target)
 
 
 @pytest.mark.parametrize(

@@ -161,8 +161,8 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             return variant
         arch = self.runtime.target.arch
         if arch == HOPPER:
-            # Hopper holds the full tile without spilling.
-            return variant
+            # Hopper holds the full tile without spilling, unless the keys must turn into bf16.
+            return variant if self.spec.dtype == torch.float16 else replace(variant, block_n=16)
         if arch in TCGEN05_ARCHS:
             return replace(variant, block_m=min(variant.block_m, _TALL_MMA_ROWS))
         return replace(variant, block_m=32, block_n=32, warps=4)
@@ -202,7 +202,8 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             PDL=has_dependent_launch(self.runtime),
             warps=variant.warps,
             stages=variant.stages,
-            all_registers=self._wide_head and not split_kv,
+            # Shared memory leaves room for one program of the widest heads, so it may take them all.
+            all_registers=(self._wide_head and not split_kv) or not self._uses_table,
         )
 
     def _write_binary(self) -> Binary:

@@ -54,6 +54,7 @@ class RopeAttention:
             BLOCK_HEADS=next_power_of_two(spec.group_size),
             warps=decode.warps,
             stages=decode.stages,
+            all_registers=decode.all_registers,
         )
 
     def run(

@@ -185,7 +185,10 @@ def attend_and_store(
     scales = tl.broadcast_to(scoring.scale, (BLOCK_M,))
     if cache.k_scale_ptr is not None:
         scales *= tl.load(cache.k_scale_ptr)
-        if q.dtype == tl.bfloat16:
+        # `wgmma` holds queries that were computed, and not just loaded, in registers. The largest
+        # tile has none to spare, so there the keys turn into bf16 instead.
+        IS_LARGEST_TILE: tl.constexpr = BLOCK_M > 64 and BLOCK_D > 128
+        if q.dtype == tl.bfloat16 and not IS_LARGEST_TILE:
             # FP8 turns into float16 in a quarter of the instructions, so both products use that.
             q, q_scales = _queries_in_float16(q)
             scales *= q_scales

@@ -100,7 +100,7 @@ def attend(
             mask &= stored[:, None]
 
         k = _load_cache(cache.k_ptr + offsets, mask, SHARE_KEYS)
-        scores = tl.dot(queries.q, k.T)
+        scores = tl.dot(queries.q, k.to(queries.q.dtype).T)
         if config.SOFTCAP:
             # tanh(x) is 1 - 2 / (exp(2x) + 1).
             scores = 1.0 - 2.0 / (tl.exp2(scores * queries.tanh_scales[:, None]) + 1.0)
