@@ -22,8 +22,8 @@ class Exchange:
     then gets the same bits. Meta tensors only get their shapes, with no communication.
 
     A module whose result is only this rank's term of a sum has the attribute `sum_over`. That is
-    the exchange over which its `forward` adds the terms up. A layer that gathers its result in place
-    of such a sum has `gather_over`.
+    the exchange over which its `forward` adds the terms up. A layer that gathers its result in
+    place of such a sum has `gather_over`.
 
     Attributes:
         ranks: The same ranks, to exchange JSON and to fail together.
