@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import glowplug as gp
 from glowplug.errors import UnsupportedWarning
@@ -127,6 +127,36 @@ def test_a_quantized_kv_b_proj_is_reloaded_and_saved(tmp_path):
     model.save_pretrained(tmp_path)
     for each in model, gp.hf.load(tmp_path, **options):
         assert error(each(expected["input_ids"]).logits, expected["logits"]) < 1e-4
+
+
+def test_an_awq_kv_b_proj_is_decoded_on_loading(tmp_path):
+    stock = tiny_latent("youtu")
+    stock.config.quantization_config = {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": 32,
+        "zero_point": True,
+        "version": "gemm",
+        "modules_to_not_convert": ["mlp", "q_a_proj", "q_b_proj", "kv_a_proj", "o_proj"],
+    }
+    stock.config.save_pretrained(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in stock.state_dict().items()}
+
+    def pack(codes):
+        shifts = 4 * torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])
+        return (codes.unflatten(1, (-1, 8)) << shifts).sum(-1).int()
+
+    for index, block in enumerate(stock.model.layers):
+        codes, zeros = torch.randint(16, (64, 224)), torch.randint(16, (2, 224))
+        scales = (0.03 * torch.rand(2, 224)).half()
+        dense = (codes.view(2, 32, 224) - zeros[:, None]) * scales[:, None].float()
+        block.self_attn.kv_b_proj.weight.copy_(dense.flatten(0, 1).T)
+        path = f"model.layers.{index}.self_attn.kv_b_proj"
+        del tensors[f"{path}.weight"]
+        stored = {"qweight": pack(codes), "qzeros": pack(zeros), "scales": scales}
+        tensors |= {f"{path}.{name}": tensor for name, tensor in stored.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_alike(gp.hf.load(tmp_path, **EXACT), stock)
 
 
 def test_an_fp8_cache_and_its_scale_are_saved(tmp_path):

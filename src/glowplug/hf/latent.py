@@ -62,6 +62,8 @@ def attend_to_latents(
     """
     layer = module.paged
     _check_options(layer, options)
+    if step.lookahead is not None:
+        raise ValueError("latent attention is causal, and cannot attend both ways within an image")
     dropout = options.get("dropout") or 0.0
     # An adapter on `kv_b_proj` may be all that is being trained.
     trains = takes_training_path(module, step, query, *latents, *module.kv_b_proj.parameters())
