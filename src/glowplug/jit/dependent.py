@@ -34,6 +34,7 @@ def dependent_launches(enabled: bool) -> Iterator[None]:
     """Turn dependent launch on or off for this thread. A CUDA graph keeps the way it was captured.
 
     Kernels that do not support it, such as those of other libraries, are launched as usual.
+    Outside this context, only the sum that ends split-K is a dependent launch.
 
     Args:
         enabled: Whether Glowplug's kernels may start before the kernel ahead of them has ended.
@@ -42,10 +43,10 @@ def dependent_launches(enabled: bool) -> Iterator[None]:
         TypeError: `enabled` is not a boolean.
     """
     check_flag("enabled", enabled)
-    previous = launch_mode.dependent
-    launch_mode.dependent = enabled
+    previous, was_chosen = launch_mode.dependent, launch_mode.is_chosen
+    launch_mode.dependent, launch_mode.is_chosen = enabled, True
     try:
         yield
     finally:
-        launch_mode.dependent = previous
+        launch_mode.dependent, launch_mode.is_chosen = previous, was_chosen
         launch_mode.follows_collective &= previous
