@@ -39,8 +39,9 @@ class Tiles(NamedTuple):
     """How the kernels divide their work. `scan_values` is the scan's share of a value head."""
 
     step_warps: int = 4
-    convolve_tokens: int = 32
-    convolve_warps: int = 4
+    convolve_tokens: int = 64
+    # With no more threads than channels, Triton moves the inputs to the layout of the weights.
+    convolve_warps: int = 8
     prepare_warps: int = 4
     scan_values: int = 32
     scan_warps: int = 8

@@ -112,9 +112,19 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Return `x * y` in a form that is not fused with a later addition.
+
+    In a sum across threads, each would add its own term unrounded and the others' rounded. Threads
+    that stand for the same element would then disagree in its last bit.
+    """
+    return tl.fma(x, y, 0.0)
+
+
+@triton.jit
 def to_unit_length(x: tl.tensor) -> tl.tensor:
     """Scale along the last axis. The constant is `UNIT_LENGTH_EPS` of `ops/delta_net.py`."""
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + 1e-6)
+    return x * tl.rsqrt(tl.sum(rounded_product(x, x), -1, keep_dims=True) + 1e-6)
 
 
 @triton.jit
@@ -132,5 +142,5 @@ def gated_norm(
     """Return the layer's result from `q @ state`, where q has length 1. The last axis is a head."""
     QUERY_SCALE: tl.constexpr = heads.KEY_DIM**-0.5
     x = recalled * QUERY_SCALE
-    mean_square = tl.sum(x * x, -1, keep_dims=True) / heads.VALUE_DIM
+    mean_square = tl.sum(rounded_product(x, x), -1, keep_dims=True) / heads.VALUE_DIM
     return x * tl.rsqrt(mean_square + eps) * norm.to(tl.float32) * silu(z.to(tl.float32))

@@ -15,6 +15,7 @@ from glowplug.backends.triton.kernels.delta_inputs import (
     history_of,
     load_positions,
     log_decay,
+    rounded_product,
     silu,
     to_unit_length,
     value_head_of,
@@ -143,9 +144,9 @@ def delta_step(
         k = to_unit_length(_convolve(k_window, k_taps))
         v = _convolve(v_window, v_taps)
         state *= tl.exp(log_decay(a, a_log, dt_bias))
-        correction = tl.sigmoid(b.to(tl.float32)) * (v - tl.sum(k[:, None] * state, 0))
+        correction = tl.sigmoid(b.to(tl.float32)) * (v - _recall(k, state))
         state += k[:, None] * correction[None, :]
-        result = gated_norm(tl.sum(q[:, None] * state, 0), z, norm, eps, heads)
+        result = gated_norm(_recall(q, state), z, norm, eps, heads)
         tl.store(out_ptr + (start + position) * stride_out + values, result, is_value)
 
     new_state = (new_slot.to(tl.int64) * num_heads + head) * (KEY_DIM * VALUE_DIM)
@@ -171,6 +172,16 @@ def _load_taps(
 @triton.jit
 def _convolve(window: tl.tensor, weights: tl.tensor) -> tl.tensor:
     return silu(tl.sum(window.to(tl.float32) * weights.to(tl.float32), 0))
+
+
+@triton.jit
+def _recall(key: tl.tensor, state: tl.tensor) -> tl.tensor:
+    """Return `key @ state`. Only in a small state does a thread have just one of a sum's terms."""
+    SMALL_STATE: tl.constexpr = 32 * 32
+    if state.numel <= SMALL_STATE:
+        return tl.sum(rounded_product(key[:, None], state), 0)
+    else:
+        return tl.sum(key[:, None] * state, 0)
 
 
 @triton.jit
