@@ -111,7 +111,10 @@ class _BlockReader:
         return module
 
     def _linear(self, path: str) -> Any:
-        return self._part(path, class_path_of(Linear))
+        layer = self._part(path, class_path_of(Linear))
+        if "gather_over" in vars(layer):
+            raise NotFusable(f"with act-order, ranks gather the input of {path}")
+        return layer
 
     def _norm(self, path: str) -> Any:
         norm = self._find(path)
