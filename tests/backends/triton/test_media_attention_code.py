@@ -4,7 +4,6 @@ import pytest
 
 import glowplug as gp
 from glowplug.backends.triton.rope import NormRope
-from glowplug.backends.triton.rope_attention import RopeAttention
 from tests.backends.triton.test_machine_code import binaries, faults, machine_code
 from tests.support import FP16, TARGETS, pairwise
 
@@ -46,8 +45,7 @@ def test_the_widest_heads(target, name):
     spec = WIDEST_LAYERS[name]
     plan = gp.select(spec, target, "triton").plan
     norm_rope = NormRope(spec, plan.runtime, "half", v_norm=True)
-    fused = norm_rope.binary, RopeAttention(plan, norm_rope.recipe).binary
-    assert not all_faults([*binaries(spec, target), *fused], target)
+    assert not all_faults([*binaries(spec, target), norm_rope.binary], target)
 
 
 @pytest.mark.full

@@ -126,10 +126,10 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         self._uses_table = spec.head_dim <= LARGEST_TABLE_HEAD
         if self._uses_table:
             lists = table.sections["attention"].lists
-            decode = variant_at(lists["decode"], spec.head_dim)
+            decode = verify = variant_at(lists["decode"], spec.head_dim)
             prefill = self._fit_prefill(variant_at(lists["prefill"], spec.head_dim))
         else:
-            decode, prefill = widest_head_tiles(runtime.target.arch)
+            decode, verify, prefill = widest_head_tiles(spec, runtime.target.arch)
         self._decode_variant = decode
         decode_rows = max(decode.block_m, min(_tile_size(spec.group_size), _MAX_DECODE_ROWS))
         most_verify_rows = 32 if self._wide_head else 64
@@ -144,7 +144,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
         self.decode_binary = self._attention_binary(
             replace(decode, block_m=decode_rows), split_kv=True
         )
-        self._verify = self._attention_binary(replace(decode, block_m=verify_rows), split_kv=True)
+        self._verify = self._attention_binary(replace(verify, block_m=verify_rows), split_kv=True)
         self._prefill = self._attention_binary(prefill, split_kv=False)
         self._prefill_with_lookahead = self._attention_binary(
             prefill, split_kv=False, lookahead=True
@@ -202,7 +202,7 @@ class TritonAttention(TritonPlan[AttentionSpec]):
             PDL=has_dependent_launch(self.runtime),
             warps=variant.warps,
             stages=variant.stages,
-            # Shared memory leaves room for one program of the widest heads, so it may take them all.
+            # Shared memory leaves an SM room for only one program of the widest heads.
             all_registers=(self._wide_head and not split_kv) or not self._uses_table,
         )
 

@@ -11,6 +11,7 @@ from glowplug.backends.triton.block.base import LateNorm
 from glowplug.backends.triton.kernels.rope_attention import ROPE_ATTENTION
 from glowplug.backends.triton.rope import HeadRecipe
 from glowplug.backends.triton.splits import Splits
+from glowplug.backends.triton.widest_heads import LARGEST_TABLE_HEAD
 from glowplug.ops.base import Buffers
 from glowplug.ops.block import Batch, Norm, Rotation
 
@@ -24,7 +25,7 @@ class RopeAttention:
         binary: What `run` launches. It has the tile of the plan's own decode binary.
 
     Raises:
-        Refusal: The query heads of one KV head do not fit in that tile.
+        Refusal: The query heads of one KV head do not fit in that tile, or are too wide.
     """
 
     def __init__(self, plan: TritonAttention, recipe: HeadRecipe) -> None:
@@ -35,6 +36,12 @@ class RopeAttention:
             raise Refusal(
                 f"decode attention holds up to {most_heads} query heads for each KV head; "
                 f"there are {spec.group_size}"
+            )
+        if spec.head_dim > LARGEST_TABLE_HEAD:
+            # Queries that the kernel has computed stay in registers, and these would spill.
+            raise Refusal(
+                f"decode attention rotates heads of up to {LARGEST_TABLE_HEAD} values; "
+                f"these have {spec.head_dim}"
             )
         self.runtime = plan.runtime
         self._plan = plan
@@ -54,7 +61,6 @@ class RopeAttention:
             BLOCK_HEADS=next_power_of_two(spec.group_size),
             warps=decode.warps,
             stages=decode.stages,
-            all_registers=decode.all_registers,
         )
 
     def run(

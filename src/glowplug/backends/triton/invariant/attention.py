@@ -59,7 +59,7 @@ class InvariantAttention(TritonAttention):
         self._tile_rows = _SHORT_TILE_ROWS if lacks_registers else _TILE_ROWS
         warps = _WARPS
         if not self._uses_table:
-            self._tile_rows, warps = variant.block_m, variant.warps
+            self._tile_rows, warps = variant.block_m, 2 * _WARPS
         self._wanted_programs = variant.programs_per_sm * runtime.target.sm_count
         uses_tall_mma = self._has_tall_mma and not self._wide_head
         shared: dict[str, Any] = {
