@@ -106,20 +106,22 @@ def test_crop_is_refused_and_changes_nothing(ids):
     check_goes_on(model, stock, cache, ids)
 
 
-@pytest.mark.parametrize("call", ["model", "decoder", "generate", "generate, later"])
+@pytest.mark.parametrize("call", ["model", "decoder", "generate", "generate, later", "lookup"])
 def test_a_call_that_fails_between_two_layers_leaves_the_states_as_they_were(call, ids):
-    model, stock = pair()
+    (model, stock), options = pair(), {"max_new_tokens": 20}
+    if call == "lookup" and not getattr(model, "_is_stateful", False):
+        ids, options["prompt_lookup_num_tokens"] = ids[:1].repeat(1, 2), 2
     cache = cache_of(model(ids[:, :5]))
-    steps = iter([lambda: None] * 3 * (call == "generate, later") + [fail])
+    steps = iter([lambda: None] * 3 * (call in ("generate, later", "lookup")) + [fail])
     hook = model.model.layers[1].register_forward_hook(lambda *_: next(steps)())
     calls = {
         "model": lambda: model(ids[:, 5:], **{CACHE: cache}),
         "decoder": lambda: model.model(ids[:, 5:], **{CACHE: cache}),
     }
     with pytest.raises(KeyboardInterrupt):
-        calls.get(call, lambda: model.generate(ids, max_new_tokens=9, **{CACHE: cache}))()
+        calls.get(call, lambda: model.generate(ids, **options, **{CACHE: cache}))()
     hook.remove()
-    assert (cache.get_seq_length(), slots_used(model)) == (5, 2)
+    assert (cache.get_seq_length(), slots_used(model)) == (5, len(ids))
     check_goes_on(model, stock, cache, ids)
 
 
@@ -170,6 +172,7 @@ def speculate(model, prompt, **options):
         return model.generate(prompt, max_new_tokens=16, **options), steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draft", ["prompt lookup", "hybrid model"])
 def test_speculation_drafts_accepts_and_caches_as_stock_does(draft, events):
     model, stock = pair(cache_tokens=256)

@@ -65,7 +65,9 @@ def test_a_windowed_layer_holds_no_more_pages_late_than_early(window, page_size,
     ],
     ids=["greedy", "sampling", "beams", "chunks", "prompt lookup"],
 )
-@pytest.mark.parametrize("has_graphs", [False, True], ids=["eager", "graphs"])
+@pytest.mark.parametrize(
+    "has_graphs", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "graphs"]
+)
 def test_generate_frees_pages_and_matches_stock(lengths, options, has_graphs, request):
     model, stock = pair()
     if has_graphs:
@@ -87,6 +89,7 @@ def test_generate_frees_pages_and_matches_stock(lengths, options, has_graphs, re
         assert windowed <= full / 2
 
 
+@pytest.mark.slow
 def test_a_draft_model_with_a_window():
     (model, stock), (assistant, _) = pair(), pair()
     batch = padded(9)

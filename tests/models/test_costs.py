@@ -15,7 +15,7 @@ from glowplug.models.memory import memory_needed, step_bytes
 from glowplug.ops.limits import Limits
 from glowplug.selection import registered_for_now
 from tests.models.test_models import MOE
-from tests.support import triton_compiles
+from tests.support import SHARED, needs_shared, triton_compiles
 
 SM120 = gp.Target.parse("sm120")
 TINY = MOE | {"num_hidden_layers": 2, "vocab_size": 200, "intermediate_size": 256}
@@ -81,13 +81,33 @@ def test_a_step_reads_the_head_and_not_the_embedding():
     assert read.total - read.weights - read.head == read.kv_cache == 1000 * 128 * 1024
 
 
-def test_a_window_limits_what_is_read_but_not_what_is_held():
+def test_a_window_limits_what_is_read_and_what_generate_holds():
     # Half of its 24 blocks see 128 tokens. A token takes 2 * 8 * 64 bytes in each.
     model = read_model("gpt-oss-20b", kv_dtype="fp8", page_size=16)
     assert step_bytes(model, 1000).kv_cache == 12 * 1024 * (128 + 1000)
-    memory = memory_of(model, Limits(max_seqs=3, max_seq_len=1000))
+    memory = memory_of(model, Limits(max_tokens=160, max_seqs=3, max_seq_len=1000))
     assert (memory.kv_per_token, memory.kv_per_sequence) == (24 * 1024, 24 * 1024 * 1008)
     assert memory.kv_at_limits == 3 * memory.kv_per_sequence
+    # A window lies in up to 9 pages, and a prefill takes its own on top.
+    assert memory.kv_per_sequence_sliding == 12 * 1024 * (144 + 1008)
+    assert memory.kv_at_limits_sliding == 3 * memory.kv_per_sequence_sliding + 12 * 1024 * 160
+
+
+@needs_shared
+def test_latents_and_recurrent_states_are_counted():
+    limits = Limits(max_seqs=2, max_seq_len=1024)
+    deepseek = read_model(SHARED / "configs/DeepSeek-V3", kv_dtype="bfloat16")
+    assert memory_of(deepseek, limits).kv_per_token == 61 * (512 + 64) * 2
+    assert step_bytes(deepseek, 100).kv_cache == 100 * 61 * (512 + 64) * 2
+
+    # Of its 48 blocks, 12 have 2 KV heads of 256. The others have 32 states of 128 by 128 in
+    # float32, each with the last 3 values of its q, k and v.
+    hybrid = read_model(SHARED / "configs/Qwen3-Next-80B-A3B-Thinking")
+    per_token, states = 12 * 2 * 2 * 256 * 2, 36 * 32 * (128 * 128 * 4 + 3 * 384 * 2)
+    memory = memory_of(hybrid, limits)
+    assert (memory.kv_per_token, memory.state_per_sequence) == (per_token, states)
+    assert memory.kv_at_limits == memory.kv_at_limits_sliding == 2 * (1024 * per_token + states)
+    assert step_bytes(hybrid, 100).kv_cache == 100 * per_token + states
 
 
 def test_a_head_counts_once_among_layers_of_its_shape(folder_of):

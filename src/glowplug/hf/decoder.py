@@ -342,8 +342,15 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         return WarmupUnit("decode steps", key, AfterKernels(capture))
 
 
-_is_outermost_call = torch.compiler.disable(lambda sequences: not is_in_open_call(sequences))
-_drop_saved_states = torch.compiler.disable(Sequences.drop_saved_states)
+@torch.compiler.disable
+def _is_outermost_call(sequences: Sequences) -> bool:
+    """Whether it is up to the decoder to put the batch's states back, if its step fails."""
+    return not is_in_open_call(sequences)
+
+
+@torch.compiler.disable
+def _drop_saved_states(sequences: Sequences) -> None:
+    sequences.drop_saved_states()
 
 
 def _pop_tokens(options: dict[str, Any], embedding: Tensor | None) -> Tensor | None:

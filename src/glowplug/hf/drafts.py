@@ -40,9 +40,9 @@ class DraftTokens:
     def __init__(
         self, earlier: "DraftTokens | None", num_new: int, at_most: int, device: torch.device
     ) -> None:
-        self._num_earlier = 0 if earlier is None else earlier.count
+        self._num_earlier: int = 0 if earlier is None else earlier.count
         self._earlier = {} if earlier is None else dict(earlier._inputs)
-        self.count = min(max(at_most, 0), self._num_earlier + num_new)
+        self.count: int = min(max(at_most, 0), self._num_earlier + num_new)
         self._num_final = self._num_earlier + num_new - self.count
         self._inputs: dict[Any, _Inputs] = {}
         metadata = upload(np.array([0, self._num_final, 0, self.count, -1], np.int32), device)
