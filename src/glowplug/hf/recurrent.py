@@ -71,7 +71,8 @@ class RecurrentForward(nn.Module):
 def use_recurrent_layer(module: nn.Module, layer: GatedDeltaNet) -> None:
     """Make one of transformers' Gated DeltaNet modules call `layer`."""
     module.add_module("recurrent", layer)
-    module.__class__ = _subclass_of(type(module))
+    stock_class: type = type(module)
+    module.__class__ = _subclass_of(stock_class)
 
 
 @cache
@@ -117,6 +118,7 @@ def _run_for_training(layer: GatedDeltaNet, tensors: list[Tensor], step: Step) -
         out, new_history, new_state = advance(layer.spec, call)
     if not is_recomputing():
         # Later steps may go on from this one, as they do after any other.
+        assert step.state_slots is not None
         history, state = step.states_of(layer)
         in_pool = call._replace(history=history, state=state, new_slots=step.state_slots)
         store_states(in_pool, new_history, new_state)
