@@ -111,7 +111,8 @@ def test_decode_fills_the_gpu_with_few_bytes_of_parts(target, widths):
     # One grid means one order of summing, so padding a batch does not change a row's bits.
     ((tiles, splits, _),) = grids
     # With 16 rows, as on Hopper with Triton 3.6, `o` has programs for 128 of the 132 SMs.
-    assert 0.95 * runtime.target.sm_count <= tiles * splits <= 2 * runtime.target.sm_count
+    programs_per_sm = tiles * splits / runtime.target.sm_count
+    assert 0.95 <= programs_per_sm <= plans[0].spans[0].variant.programs_per_sm
 
     # More tokens make larger parts, so K is split only until half of the SMs have a program.
     runtime.run(product, buffers, 64)

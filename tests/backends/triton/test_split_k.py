@@ -1,16 +1,19 @@
 """How far K is split, in a layer and in a fused block."""
 
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 
 import glowplug as gp
+from glowplug._util.launch_mode import launch_mode
 from glowplug.backends.triton.block.products import product_for
 from glowplug.backends.triton.gemm import TritonGemm
 from glowplug.backends.triton.tables import Variant, built_in_table
 from glowplug.jit import compiler
+from glowplug.jit.dependent import dependent_launches
 from glowplug.jit.runtime import Runtime
 from glowplug.ops.limits import Limits
 from tests.backends.triton.test_block_product_plans import LLAMA_QKV, META, Recorder
@@ -100,3 +103,45 @@ def test_a_real_binary_that_fills_an_sm_gets_one_program_on_each(monkeypatch):
 
     assert config.grid(3) == (64, 170 // 64, 1)
     assert compiler.build(config.binary, runtime.target).shared_bytes > 50 * 1024
+
+
+class ModeRecorder(Holds):
+    """Keeps whether each launch was a dependent one."""
+
+    def __init__(self, target):
+        super().__init__(target, gemm=4)
+        self.modes = []
+
+    def launch(self, binary, grid, *arguments):
+        self.modes.append((binary.kernel.name, launch_mode.dependent))
+
+
+@pytest.mark.parametrize(
+    ("target", "chosen", "variable", "expected"),
+    [
+        ("sm90", None, "", (False, True)),
+        ("sm90", True, "", (True, True)),
+        ("sm90", False, "", (False, False)),
+        ("sm90", None, "off", (False, False)),
+        ("sm89", None, "", (False, False)),
+    ],
+)
+def test_the_sum_is_a_dependent_launch_by_default(monkeypatch, target, chosen, variable, expected):
+    monkeypatch.setenv("GLOWPLUG_PDL", variable)
+    runtime = ModeRecorder(target)
+    (plan,), (buffers,) = runtime.layers([1024])
+    with nullcontext() if chosen is None else dependent_launches(chosen):
+        plan.run(buffers, torch.empty(1, 4096, dtype=BF16, device=META))
+    assert runtime.modes == list(zip(("gemm", "sum_splits"), expected, strict=True))
+    assert not launch_mode.dependent
+
+
+def test_a_narrow_layer_keeps_smaller_tiles_longer_unless_the_user_has_measured_the_ranges():
+    spec, runtime = gp.GemmSpec(1024, 4096, format="nvfp4"), Recorder("sm90")
+    table = built_in_table(90)
+    section = table.sections["gemm.nvfp4"]
+    assert section.measured_on
+    own = table.with_section("gemm.nvfp4", replace(section, measured_on="my card"))
+    last_small = section.lists["a16"][-2].up_to
+    assert TritonGemm(spec, runtime, own).last_tokens[-2] == last_small
+    assert TritonGemm(spec, runtime, table).last_tokens[-2] > last_small

@@ -13,6 +13,9 @@ Entry kernels, which a plan launches:
     permute.py     the reordering of an input's columns, for act-order
     rope.py        q/k norm, RoPE and the write to the KV cache
     rope_attention.py  decode attention that does the work of rope.py first
+    latent_attention.py   latent attention (MLA), the write to its cache, and its tables for b12x
+    delta_step.py  Gated DeltaNet, a token at a time
+    delta_chunks.py  its prefill, in chunks
     kv_cache.py    the write to the KV cache
     quantize.py    activation quantizers
     fused.py       RMSNorm and SiLU-and-multiply, each fused with a quantizer
@@ -41,6 +44,7 @@ Their helpers:
     parts.py       the sum of a result that was left in parts
     softmax.py     the main loop of attention
     heads.py       the norm and the rotation of a head
+    delta_inputs.py  Gated DeltaNet's convolution, gates and norms
     indices.py     safe reads of a batch's metadata
     dependent.py   the wait and the prefetch of dependent launch
 
