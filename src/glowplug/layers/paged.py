@@ -15,7 +15,7 @@ from glowplug.layers.base import TensorConversion
 from glowplug.ops import AttentionSpec, LatentAttentionSpec
 from glowplug.selection import BackendChoice
 
-PagedSpecT = TypeVar("PagedSpecT", AttentionSpec, LatentAttentionSpec)
+PagedSpecT = TypeVar("PagedSpecT", bound=AttentionSpec | LatentAttentionSpec)
 
 
 class PagedLayer(AnchoredLayer[PagedSpecT]):

@@ -8,6 +8,7 @@ One kernel is built three ways, which are chosen by a sequence's number of new t
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,7 +89,7 @@ class TritonLatentAttention(TritonPlan[LatentAttentionSpec]):
         # The kernel keeps scores in base 2.
         self._score_scale = spec.scale * math.log2(math.e)
         # What both kernels are built with.
-        self._cache_variant = {
+        self._cache_variant: dict[str, Any] = {
             "cache_ptr": spec.kv_dtype,
             "k_scale_ptr": torch.float32 if spec.fp8_cache else None,
             "LATENT_DIM": spec.latent_dim,
