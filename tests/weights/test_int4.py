@@ -119,6 +119,19 @@ def test_a_stream_that_ends_with_a_tensor_that_the_layer_does_not_need(tmp_path)
     assert_holds(model, dense)
 
 
+@pytest.mark.parametrize("k", [192, 768])
+def test_a_dict_has_the_groups_of_the_last_checkpoint(k, tmp_path):
+    """Two groups in 192 columns might also be one of 128 and a short one."""
+    export = Export("awq", 96)
+    save_file(export.module("proj", 8, k)[0], tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": export.config}))
+    model = nn.ModuleDict({"proj": gp.Linear(torch.empty(8, k, device="meta"))})
+    gp.WeightManager(model).load(tmp_path, "cpu")
+    tensors, dense = export.module("proj", 8, k)
+    gp.WeightManager(model).reload(tensors)
+    assert torch.equal(model.proj.unpack()["weight"].dequantize(), dense)
+
+
 def test_a_dict_is_of_the_version_of_the_last_gptq_checkpoint(tmp_path):
     model, _ = loaded(tmp_path, Export("awq"))
     manager = gp.WeightManager(model)

@@ -10,7 +10,7 @@ For a weight `[N, K]` with G groups in a row, the tensors are:
 The names and shapes tell the exporter. Only the config tells GPTQ's two versions apart.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,11 @@ class _Stored:
     group_suffix: str
 
 
+def has_packed_integers(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether a module's tensors, given by suffix, have codes as int4's exporters store them."""
+    return any(tensors[each].dtype in _WORDS for each in suffixes.VALUES if each in tensors)
+
+
 def read_int4(
     module: ModuleTensors, values_suffix: str, scheme: Scheme, used: Collection[Scheme]
 ) -> dict[str, Any]:
@@ -84,13 +89,16 @@ def read_int4(
     Args:
         module: The tensors.
         values_suffix: What the codes are stored under.
-        scheme: What the config says of the module. If it says nothing, this has no group size.
-        used: The config's schemes. It may list the module under a name that it no longer has.
+        scheme: What the config says of the module. If it says nothing, this has no `packing`.
+        used: The config's schemes. It may list the module under a name that it no longer has. One
+            that is `assumed` only settles what the tensors leave open.
     """
-    declared = [each for each in (scheme, *sorted(used, key=repr)) if each.group_size is not None]
+    schemes = [each for each in (scheme, *sorted(used, key=repr)) if each.packing is not None]
+    declared = [each for each in schemes if not each.assumed]
+    presumed = next((each for each in schemes if each.assumed), Scheme())
     packing = declared[0].packing if declared else None
     if values_suffix == suffixes.QWEIGHT:
-        stored = _read_awq_or_gptq(module, packing, presumed=scheme.packing)
+        stored = _read_awq_or_gptq(module, packing, presumed=presumed.packing)
     elif packing is not None and module.get(values_suffix).dtype not in _WORDS:
         found = dtype_name(module.get(values_suffix).dtype)
         raise module.error(values_suffix, f"{packing} packs 4-bit weights in int32, got {found}")
@@ -103,7 +111,7 @@ def read_int4(
     if not stored.scales.is_meta and not stored.scales.isfinite().all():
         raise module.error(stored.scale_suffix, "scales must be finite")
 
-    scheme = _scheme_of_groups(module, stored, declared)
+    scheme = _scheme_of_groups(module, stored, declared, presumed.group_size)
     assert scheme.group_size is not None
     zero_points = _zero_points_to_keep(module, stored, scheme)
     order = _read_order(module, stored, scheme.group_size)
@@ -256,7 +264,7 @@ def _undeclared_version(module: ModuleTensors, words: Tensor, presumed: Packing 
         return Packing.GPTQ_V1
     if (words == _SYMMETRIC_WORD_V2).all():
         return Packing.GPTQ_V2
-    if presumed is None or presumed == Packing.COMPRESSED_TENSORS:
+    if presumed is None or presumed in (Packing.AWQ, Packing.COMPRESSED_TENSORS):
         raise module.error(
             suffixes.QZEROS,
             "only the quantization config tells whether GPTQ's zero points are of version 1 or 2; "
@@ -293,7 +301,9 @@ def _num_groups(k: int, group_size: int | None) -> int:
     return 1 if group_size is None or group_size == WHOLE_ROWS else ceil_div(k, group_size)
 
 
-def _scheme_of_groups(module: ModuleTensors, stored: _Stored, declared: list[Scheme]) -> Scheme:
+def _scheme_of_groups(
+    module: ModuleTensors, stored: _Stored, declared: list[Scheme], presumed_size: int | None
+) -> Scheme:
     """Return the first declared scheme that has as many groups as the module, or infer one."""
     k, num_groups = stored.shape[-1], stored.scales.shape[-1]
     for scheme in declared:
@@ -303,7 +313,8 @@ def _scheme_of_groups(module: ModuleTensors, stored: _Stored, declared: list[Sch
         size = declared[0].group_size
         cause = f"the config says {describe_groups(size)}, so K = {k} needs {_num_groups(k, size)}"
         raise module.error(stored.scale_suffix, f"{cause} in a row, got {num_groups}")
-    size = group_size_of(k, num_groups)
+    fits_presumed = presumed_size is not None and _num_groups(k, presumed_size) == num_groups
+    size = presumed_size if fits_presumed else group_size_of(k, num_groups)
     if size is None:
         cause = f"{num_groups} groups in {k} columns are not supported"
         raise module.error(stored.scale_suffix, f"{cause}; int4 has groups of 32 to 128, or one")

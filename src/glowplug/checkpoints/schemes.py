@@ -23,9 +23,6 @@ class Packing(StrEnum):
     COMPRESSED_TENSORS = "compressed-tensors"
 
 
-_GPTQ_PACKINGS = (Packing.GPTQ_V1, Packing.GPTQ_V2, Packing.EARLY_GPTQ)
-
-
 @dataclass(frozen=True)
 class Scheme:
     """How one module is stored.
@@ -39,8 +36,7 @@ class Scheme:
         refusal: Why Glowplug cannot read it, if it cannot.
         rotated: The model's weights are rotated, so the refusal holds even if this module's
             tensors are not quantized.
-        packing: For int4, the layout of its tensors. Without a `group_size`, no config has declared
-            it, and it only tells the version of tensors that turn out to be GPTQ's.
+        packing: For int4, the layout of its tensors.
         group_size: For int4, the columns that share a stored scale, or -1 for whole rows.
         zero_points: For int4, it is not symmetric.
         act_order: For int4, the columns of a group are scattered.
@@ -114,10 +110,14 @@ class Quantization:
         return frozenset(self.used())
 
     @property
-    def gptq_packing(self) -> Packing | None:
-        """The version of GPTQ, if that is the producer."""
-        packings = {scheme.packing for scheme in self.final_schemes}
-        return next((each for each in _GPTQ_PACKINGS if each in packings), None)
+    def presumed_int4(self) -> Scheme | None:
+        """What to presume of later int4 tensors that come with no config, if this one has int4."""
+        first = next((each for each in self._all_schemes() if each.packing is not None), None)
+        if first is None:
+            return None
+        return Scheme(
+            first.format, assumed=True, packing=first.packing, group_size=first.group_size
+        )
 
     def schemes(self, modules: Sequence[str]) -> list[Scheme]:
         """Return the scheme of each module, given by its full name.

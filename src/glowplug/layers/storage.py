@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from glowplug.parallel.shards import Shard
 
 if TYPE_CHECKING:
-    from glowplug.checkpoints.schemes import Packing, Quantization
+    from glowplug.checkpoints.schemes import Quantization, Scheme
 
 # Each layer's state dict holds the version of its format under this key.
 VERSION_KEY = "glowplug_version"
@@ -141,13 +141,13 @@ class CheckpointModule:
         tensors: By the rest of the name, such as `.weight_scale`. A single tensor is under "",
             and those of a state dict are under their keys.
         quantization: The source's quantization config, if it has one.
-        gptq_packing: If it has none, the version that GPTQ's tensors are taken to be of.
+        presumed: If it has none, `LoadOptions.presumed`.
     """
 
     prefix: str
     tensors: dict[str, Tensor]
     quantization: "Quantization | None"
-    gptq_packing: "Packing | None" = None
+    presumed: "Scheme | None" = None
 
     @property
     def tensor(self) -> Tensor:
@@ -170,7 +170,8 @@ class LoadOptions:
         fused: The names of fused layers and of their parts.
         shares_peaks: The ranks that hold the other shards stage the same layers at the same time,
             and the caller answers `StagedUpdate.own_peaks`.
-        gptq_packing: The version of the last GPTQ checkpoint that the model has read, if any.
+        presumed: The scheme of the last int4 checkpoint that the model has read. For a source with
+            no config, it settles what the tensors leave open, such as GPTQ's version.
         needs_whole: A layer that knows how ranks split it takes only the whole weight, or its own
             rank's state dict. Otherwise it takes any weight of which a share fits.
     """
@@ -181,7 +182,7 @@ class LoadOptions:
     fused: FusedNames
     shares_peaks: bool = False
     needs_whole: bool = False
-    gptq_packing: "Packing | None" = None
+    presumed: "Scheme | None" = None
 
 
 class StagedUpdate(ABC):

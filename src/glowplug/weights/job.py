@@ -8,7 +8,7 @@ from torch import Tensor
 
 from glowplug._util.modules import back_up_tensors
 from glowplug.checkpoints.producers import read_quantization
-from glowplug.checkpoints.schemes import Packing, Quantization
+from glowplug.checkpoints.schemes import Quantization, Scheme
 from glowplug.checkpoints.sources import Source
 from glowplug.errors import UnknownNamesError
 from glowplug.layers.storage import WHOLE_LAYER, StagedUpdate
@@ -76,9 +76,9 @@ class ReloadJob:
         self._restore_functions: list[Callable[[], None]] = []
 
     @property
-    def gptq_packing(self) -> Packing | None:
-        """The version of GPTQ that the source's config declares. It is known after `match`."""
-        return None if self._quantization is None else self._quantization.gptq_packing
+    def presumed_int4(self) -> Scheme | None:
+        """That of the source's config, which `match` reads."""
+        return None if self._quantization is None else self._quantization.presumed_int4
 
     # Matching names
 

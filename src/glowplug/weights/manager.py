@@ -49,8 +49,8 @@ from glowplug.weights.versions import weights_version
 
 logger = logging.getLogger(__name__)
 
-# The model's attribute for `LoadOptions.gptq_packing`. Dicts and streams have no config to tell it.
-_GPTQ_PACKING = "glowplug_gptq_packing"
+# The model's attribute for `LoadOptions.presumed`.
+_PRESUMED = "glowplug_presumed_int4"
 
 
 @dataclass
@@ -309,8 +309,8 @@ class WeightManager:
             restore = job.restore if request.backup else None
             with guard.writing(ranks, has_written=lambda: job.has_written, restore=restore):
                 job.write(backup=request.backup, after_each=lambda: notify_observer(self.model))
-            if job.gptq_packing is not None:
-                vars(self.model)[_GPTQ_PACKING] = job.gptq_packing
+            if (presumed := job.presumed_int4) is not None:
+                vars(self.model)[_PRESUMED] = presumed
             if shares:
                 job.report.bytes = shares.bytes_read - bytes_validated
             return self._complete(job.report, start_time)
@@ -343,7 +343,7 @@ class WeightManager:
             fused=self._fused,
             shares_peaks=shares_peaks,
             needs_whole=self._needs_whole,
-            gptq_packing=getattr(self.model, _GPTQ_PACKING, None),
+            presumed=getattr(self.model, _PRESUMED, None),
         )
         return TargetStager(index, options, may_replace=request.replace)
 

@@ -77,8 +77,8 @@ class TargetStager:
             quantization,
             lambda name, tensor: self._to_compare(path, name, tensor),
         )
-        if quantization is None and (packing := self.options.gptq_packing) is not None:
-            modules = {part: replace(each, gptq_packing=packing) for part, each in modules.items()}
+        if quantization is None and (presumed := self.options.presumed) is not None:
+            modules = {part: replace(each, presumed=presumed) for part, each in modules.items()}
         if TIED_TABLE in modules:
             table = dequantized(modules.pop(TIED_TABLE))
             modules.setdefault(WHOLE_LAYER, table).tensors.update(table.tensors)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from glowplug.checkpoints.int4_tensors import has_packed_integers
 from glowplug.checkpoints.suffixes import (
     DOTTED_OF_FLAT,
-    FIELD_OF_SUFFIX,
+    G_IDX,
     GROUP_FIELD_OF_SUFFIX,
     QWEIGHT,
     WEIGHT_G_IDX,
@@ -25,17 +25,14 @@ def check_has_group_tensors(module: CheckpointModule, spec: WeightedSpec) -> Non
     if module.quantization is not None or not (spec.zero_points or spec.act_order):
         return
     tensors = {DOTTED_OF_FLAT.get(suffix, suffix): t for suffix, t in module.tensors.items()}
-    if not any(
-        FIELD_OF_SUFFIX.get(suffix) == "values" and tensor.dtype == torch.int32
-        for suffix, tensor in tensors.items()
-    ):
+    if not has_packed_integers(tensors):
         return
     given = {GROUP_FIELD_OF_SUFFIX.get(suffix) for suffix in tensors}
     is_awq_or_gptq = QWEIGHT in tensors
     if spec.zero_points and "zero_points" not in given and not is_awq_or_gptq:
         missing = module.name(ZERO_POINT)
     elif spec.act_order and "input_order" not in given:
-        missing = module.name(".g_idx" if is_awq_or_gptq else WEIGHT_G_IDX)
+        missing = module.name(G_IDX if is_awq_or_gptq else WEIGHT_G_IDX)
     else:
         return
     raise ValueError(

@@ -7,9 +7,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from glowplug.checkpoints.schemes import Packing, Quantization, Scheme
+from glowplug.checkpoints.int4_tensors import has_packed_integers
+from glowplug.checkpoints.schemes import Quantization, Scheme
 from glowplug.checkpoints.sources import SOURCE_FLOATS, check_float
-from glowplug.checkpoints.suffixes import DIVISORS, FIELD_OF_SUFFIX, QWEIGHT
+from glowplug.checkpoints.suffixes import DIVISORS, FIELD_OF_SUFFIX
 from glowplug.checkpoints.tensors import read_weight
 from glowplug.checkpoints.unread import read_now
 from glowplug.formats import QuantizedWeight, get_format
@@ -149,8 +150,8 @@ def _read_weight(
     """Without a config, try the layer's format, and then let the tensors tell theirs."""
     if module.quantization is not None:
         return _parse(module, tensors, module.quantization)
-    if QWEIGHT in tensors:
-        return _parse(module, tensors, _config_of("int4", module.gptq_packing))
+    if module.presumed is not None and has_packed_integers(tensors):
+        return _parse(module, tensors, Quantization(default=module.presumed))
     try:
         return _parse(module, tensors, _config_of(format))
     except ValueError as error:
@@ -218,8 +219,8 @@ def _placeholders(format: str, shape: tuple[int, ...], device: torch.device) -> 
 
 
 @cache
-def _config_of(format: str, packing: Packing | None = None) -> Quantization:
-    return Quantization(default=Scheme(format, packing=packing))
+def _config_of(format: str) -> Quantization:
+    return Quantization(default=Scheme(format))
 
 
 def _parse(
