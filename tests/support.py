@@ -25,6 +25,8 @@ VLLM = ROOT / "build" / "vllm"
 needs_vllm = pytest.mark.skipif(not VLLM.is_dir(), reason="`make vllm` fetches vLLM's kernels")
 
 FORMATS = ("bf16", "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8", "mxfp4", "nvfp4")
+# int4 has its own layout for the kernels, and never quantizes activations.
+ALL_FORMATS = (*FORMATS, "int4")
 TARGETS = ("sm89", "sm90", "sm100", "sm120", "sm121")
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 

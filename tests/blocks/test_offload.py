@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import glowplug as gp
 from glowplug.blocks import chunk_modules, offload_blocks, regionally_compile, restore_blocks
 from tests.blocks.support import WIDTH, Block, Model, packed, rows
-from tests.support import FORMATS
+from tests.support import ALL_FORMATS
 from tests.weights import support as reloading
 
 
@@ -119,7 +119,7 @@ def test_a_write_that_leaves_no_trace_is_seen_by_the_next_pass():
         assert torch.equal(model(x), plain(x))
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 def test_packed_layers_save_and_load_through_the_host_copy(form):
     plain, other, x = packed(form), packed(form), rows(3)
     model = offload_blocks(copy.deepcopy(plain), "cpu")

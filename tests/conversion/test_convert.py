@@ -14,12 +14,12 @@ from glowplug._util.graph_capture import garbage_collection_paused
 from glowplug.conversion import api
 from glowplug.errors import NoBackendError, UnsupportedWarning
 from tests.conversion.support import WIDTH, Model, assert_same, decoded, formats_of, inputs
-from tests.support import FORMATS
+from tests.support import ALL_FORMATS
 
 EXACT = {"activations": "a16"}
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 @pytest.mark.parametrize("method", ["max", "search"])
 def test_the_model_computes_with_the_rounded_weights(form, method):
     model, x = Model(), inputs()

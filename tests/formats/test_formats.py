@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import glowplug as gp
 from glowplug.backends.triton.layout import TiledLayout
 from glowplug.formats import get_format, quantizer
-from tests.support import FORMATS, SHARED, needs_shared, uneven, weight
+from tests.support import ALL_FORMATS, FORMATS, SHARED, needs_shared, uneven, weight
 
 FP8 = torch.float8_e4m3fn
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -59,7 +59,9 @@ def test_nvfp4_picks_the_nearest_code_and_the_even_one_on_ties():
 
 @pytest.mark.parametrize(
     ("form", "limit"),
-    (dict.fromkeys(FORMATS, 0.03) | {"bf16": 0, "nvfp4": 0.11, "mxfp4": 0.13}).items(),
+    (
+        dict.fromkeys(FORMATS, 0.03) | {"bf16": 0, "nvfp4": 0.11, "mxfp4": 0.13, "int4": 0.14}
+    ).items(),
 )
 @pytest.mark.parametrize("shape", [(130, 160), (3, 20, 288)])
 def test_error_is_that_of_the_format(form, limit, shape):
@@ -69,7 +71,7 @@ def test_error_is_that_of_the_format(form, limit, shape):
     assert limit / 2 <= (w.dequantize() - dense).norm() / dense.norm() <= limit
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 @pytest.mark.parametrize("shape", [(300, 160), (5, 130, 32)])
 def test_working_in_pieces_and_on_meta_changes_nothing(form, shape, monkeypatch):
     dense = uneven(*shape)
@@ -87,7 +89,7 @@ def test_a_list_shares_one_global_scale_per_expert():
     assert torch.equal(gate.global_scale[:, 0], large.abs().amax((1, 2)) / 2688)
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 def test_cat_and_stack_never_requantize(form):
     generator = random.Random(0)
     for _ in range(10):
@@ -137,7 +139,7 @@ def test_an_mx_scale_is_the_smallest_that_clips_nothing(form, largest):
         gp.Linear(replace(ones, scales=ones.scales | 255))
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_the_largest_values_of_a_dtype_stay_finite(form, dtype):
     peaks = torch.linspace(0.7, 1, 31, dtype=torch.float64) * torch.finfo(dtype).max
@@ -164,7 +166,7 @@ def test_fp8_scales_by_matrix_or_by_row():
     assert torch.equal(by_row.dequantize(), dense)
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 def test_rows_keep_their_scales(form):
     generator, w = random.Random(0), weight(form, 2, 300, 160)
     for _ in range(20):

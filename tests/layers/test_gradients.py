@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import glowplug as gp
 from glowplug.layers import gradients
-from tests.support import BF16, FORMATS, FP16, assert_rows_close, experts, routing, weight
+from tests.support import ALL_FORMATS, BF16, FP16, assert_rows_close, experts, routing, weight
 
 FP32 = torch.float32
 LIMIT = 0.8
@@ -77,7 +77,7 @@ def check_moe(form, dtype, device="cpu", wrap=lambda layer: layer, *, gated=True
         assert error < (1e-5 if dtype == FP32 else 2e-2)
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 def test_every_format_in_pieces(form, monkeypatch):
     monkeypatch.setattr(gradients, "_VALUES_PER_PIECE", 200 * 256)
     check_linear(form, FP32)
@@ -111,7 +111,7 @@ def test_compiled(backend):
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", ["sm90", "sm120"])
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 def test_the_layouts_of_the_kernels_are_decoded(form, target):
     packed, grad = weight(form, 200, 384), torch.randn(3, 200)
     with gp.offline(target):

@@ -16,7 +16,7 @@ from glowplug.formats.quantizer import empty_weight
 from glowplug.parallel.exchange import Exchange
 from glowplug.parallel.shards import RowSplit
 from tests.parallel.support import interpret, on_ranks
-from tests.support import BF16, FORMATS, INTERPRETING, uneven
+from tests.support import ALL_FORMATS, BF16, INTERPRETING, uneven
 from tests.weights.support import addresses, export
 
 META = torch.device("meta")
@@ -156,7 +156,7 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize(
     ("form", "method"),
     [
-        *((form, "max") for form in FORMATS),
+        *((form, "max") for form in ALL_FORMATS),
         *(
             pytest.param(form, "search", marks=pytest.mark.slow)
             for form in SCALES_ACROSS_SHARES[1:]
@@ -199,8 +199,8 @@ def _load_and_reload(group, files, builders):
     ("forms", "method"),
     [
         pytest.param(SCALES_ACROSS_SHARES, "max", marks=pytest.mark.slow),
-        pytest.param(FORMATS, "max", marks=pytest.mark.full),
-        pytest.param(FORMATS, "search", marks=pytest.mark.full),
+        pytest.param(ALL_FORMATS, "max", marks=pytest.mark.full),
+        pytest.param(ALL_FORMATS, "search", marks=pytest.mark.full),
     ],
 )
 def test_ranks_that_quantize_read_their_shares_and_find_the_same_scales(files, forms, method):
@@ -211,7 +211,7 @@ def test_ranks_that_quantize_read_their_shares_and_find_the_same_scales(files, f
 
 
 @needs_counters
-@pytest.mark.parametrize("form", FORMATS[1:])
+@pytest.mark.parametrize("form", ALL_FORMATS[1:])
 def test_a_rank_reads_its_share_of_a_quantized_checkpoint(tmp_path, form):
     tensors = {}
     for name, dense in dense_checkpoint(0).items():

@@ -6,10 +6,10 @@ from torch import nn
 
 import glowplug as gp
 from glowplug.weights import dequantizing
-from tests.support import FORMATS, uneven
+from tests.support import ALL_FORMATS, uneven
 from tests.weights.support import export
 
-QUANTIZED = [form for form in FORMATS if form != "bf16"]
+QUANTIZED = [form for form in ALL_FORMATS if form != "bf16"]
 ROWS, COLUMNS = 300, 128
 
 

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import glowplug as gp
-from tests.support import FORMATS
+from tests.support import ALL_FORMATS
 from tests.weights.support import Checkpoint, Model, check_reload_rows, differing, inputs, stream
 
 pytestmark = pytest.mark.kernel
 
 
 @pytest.mark.parametrize("target", ["sm90", "sm120"])
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 @pytest.mark.slow
 def test_the_rows_of_the_list_of_faults(device, form, target):
     model, fresh = check_reload_rows(partial(Model, device=device, backend="triton"), form)
@@ -21,7 +21,7 @@ def test_the_rows_of_the_list_of_faults(device, form, target):
         assert torch.equal(model(*arguments), fresh(*arguments))
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 def test_a_state_dict_goes_through_another_back_end(device, form):
     source, between, last = (
         Model(Checkpoint(form), device, b) for b in ("torch", "triton", "torch")

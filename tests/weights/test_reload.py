@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import glowplug as gp
-from tests.support import BF16, FORMATS, uneven, weight
+from tests.support import ALL_FORMATS, BF16, uneven, weight
 from tests.weights.support import (
     Checkpoint,
     Model,
@@ -21,7 +21,7 @@ from tests.weights.support import (
     inputs,
 )
 
-formats = pytest.mark.parametrize("form", FORMATS)
+formats = pytest.mark.parametrize("form", ALL_FORMATS)
 
 
 @formats
@@ -197,7 +197,7 @@ def test_a_bad_source_changes_nothing(change, message):
     assert model(*inputs()).isfinite().all()
 
 
-@pytest.mark.parametrize("form", FORMATS[1:])
+@pytest.mark.parametrize("form", ALL_FORMATS[1:])
 def test_a_diverged_trainer_changes_nothing(form):
     model, dense = Model(Checkpoint(form)), Checkpoint(form).dense
     before = contents(model)

@@ -9,7 +9,7 @@ from torch import nn
 
 import glowplug as gp
 from glowplug.weights import waiting
-from tests.support import BF16, FORMATS, uneven
+from tests.support import ALL_FORMATS, BF16, uneven
 from tests.weights.support import (
     Checkpoint,
     Model,
@@ -22,7 +22,7 @@ from tests.weights.support import (
 )
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 @pytest.mark.parametrize("kind", ["quantized", "dense", "state dict"])
 @pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 60), marks=pytest.mark.full)])
 def test_any_order_and_any_buckets_give_a_fresh_load_at_the_same_addresses(form, kind, seeds):
