@@ -144,6 +144,8 @@ def prompt(case, rows=("ttIttIt", "tItt")):
     types, count = (ids == IMAGE).long(), "".join(rows).count("I")
 
     if model_type.startswith("qwen"):
+        # Older releases of transformers count images by the token before each.
+        ids[:, :-1][types.diff() == 1] = START
         inputs["pixel_values"] = torch.randn(count * 36, 12)
         inputs["image_grid_thw"] = torch.tensor([[1, 6, 6]] * count)
         inputs["mm_token_type_ids"] = types

@@ -25,6 +25,7 @@ def meta_model(model_type):
         for key in "num_hidden_layers", "depth":
             if isinstance(vars(part or config).get(key), int):
                 setattr(part, key, 1)
+    config.get_text_config().pad_token_id = 0
     if model_type == "aya_vision":
         # The default does not divide the tower's width.
         config.vision_config.num_attention_heads = 16
