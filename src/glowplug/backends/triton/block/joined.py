@@ -12,7 +12,7 @@ from torch import Tensor
 from glowplug._util.integers import ceil_div
 from glowplug._util.launch_mode import launch_mode
 from glowplug.backends.triton.activations import Activations, Operand
-from glowplug.backends.triton.base import aligned
+from glowplug.backends.triton.base import HOPPER, aligned
 from glowplug.backends.triton.block.base import LateNorm
 from glowplug.backends.triton.block.norms import branch_arguments, norm_arguments
 from glowplug.backends.triton.block.product import Product
@@ -44,6 +44,8 @@ _POINTERS_OF_A_LAYER = (
 # programs together may read what L2 gives in the time of a launch: 32 GB/s for each SM, for 2 us.
 MAX_TOKENS_WITH_NORM = 2
 _NORM_BYTES_PER_SM = 64_000
+# Hopper's L2 gives each SM twice as much.
+_HOPPER_NORM_BYTES_PER_SM = 128_000
 # The columns that a program prepares at a time. With twice as many, a program of 8 warps would take
 # too many registers to share its SM with another.
 _NORM_BLOCK = 1024
@@ -266,8 +268,9 @@ class JoinedProduct(_TritonProduct):
             if pending.norm is not None:
                 return False
             bytes_per_tile += pending.parts.nbytes
-        budget = _NORM_BYTES_PER_SM * self.runtime.target.sm_count
-        return config.column_tiles * bytes_per_tile <= budget
+        target = self.runtime.target
+        per_sm = _HOPPER_NORM_BYTES_PER_SM if target.arch == HOPPER else _NORM_BYTES_PER_SM
+        return config.column_tiles * bytes_per_tile <= per_sm * target.sm_count
 
     def run_with_norm(
         self, buffers: Sequence[Buffers], residual: Residual, norm: Norm
