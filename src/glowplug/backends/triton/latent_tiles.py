@@ -46,12 +46,14 @@ _SMALL_SHARED = _TileSet(
     tall=LatentTile(rows=32, keys=32, warps=8, stages=2),
 )
 _LARGE_SHARED = _TileSet(
-    short=LatentTile(rows=16, keys=64, warps=4, stages=3),
+    short=_SMALL_SHARED.short,
     medium=LatentTile(rows=32, keys=64, warps=8, stages=3),
     tall=LatentTile(rows=32, keys=64, warps=8, stages=3),
 )
 # Only `wgmma` holds 64 rows, and only if it reads the cache as it is, without widening FP8.
 _HOPPER_16_BIT = _LARGE_SHARED._replace(tall=LatentTile(rows=64, keys=64, warps=8, stages=2))
+# A little faster on a long context. It spills on SM100, and if a step spans pages.
+_HOPPER_SHORT = LatentTile(rows=16, keys=64, warps=4, stages=3)
 _LARGE_SHARED_BYTES = 227 * 1024
 
 
@@ -63,8 +65,7 @@ def choose_tiles(spec: LatentAttentionSpec, target: Target) -> LatentTiles:
         tiles = _LARGE_SHARED
     else:
         tiles = _SMALL_SHARED
-    if spec.page_size % tiles.short.keys != 0:
-        # A step that spans pages keeps a page number for each key. 4 warps have no room for 64.
-        tiles = tiles._replace(short=_SMALL_SHARED.short)
+    if target.arch == HOPPER and spec.page_size % _HOPPER_SHORT.keys == 0:
+        tiles = tiles._replace(short=_HOPPER_SHORT)
     decode = next((tile for tile in tiles if spec.num_heads <= tile.rows), tiles.tall)
     return LatentTiles(decode, verify=tiles.tall, prefill=tiles.tall)
