@@ -54,6 +54,18 @@ def test_a_windowed_layer_holds_no_more_pages_late_than_early(window, page_size,
     assert usage.sizes[early][1] == usage.sizes[late][1] == 5
 
 
+@pytest.mark.parametrize("has_graphs", [False, True], ids=["eager", "graphs"])
+def test_the_first_decode_step_frees_the_pages_of_a_long_prompt(has_graphs, request):
+    model, stock = pair(page_size=8)
+    if has_graphs:
+        request.getfixturevalue("replays")
+        gp.warm_up(model, cudagraph_capture_sizes=[2], max_seq_len=128, max_tokens=128)
+    batch, usage = padded(41, 26), Usage(model)
+    ours = model.generate(**batch, max_new_tokens=2, streamer=usage)
+    assert torch.equal(ours, stock.generate(**batch, max_new_tokens=2))
+    assert usage.used[-1] == [6 + 4, 2 + 2]
+
+
 @pytest.mark.parametrize(
     ("lengths", "options"),
     [

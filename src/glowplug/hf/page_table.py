@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glowplug.hf.pages import BLANK_PAGE, PagePool
+from glowplug.models.memory import pages_in_window
 
 Counts = NDArray[np.int64]
+_NO_PAGES = np.zeros(0, np.int32)
 
 
 class Growth(NamedTuple):
@@ -110,11 +112,16 @@ class PageTable:
     def slid(self, lengths: Counts, new_lengths: Counts) -> tuple["PageTable", NDArray[np.int32]]:
         """Return a table without the pages that no new token sees, and those pages, to release.
 
-        A row frees pages only when it is about to take one, so other steps leave the table alone.
+        A row keeps as many pages as its window can span. So in decode it frees one only when it
+        takes one, and other steps leave the table alone.
         """
-        takes_page = self.page_counts(new_lengths) > self.page_counts(lengths)
-        first_seen = np.maximum(self.first_columns, self._first_seen_columns(lengths))
-        first_columns = np.where(takes_page, first_seen, self.first_columns)
+        if self.pool.window is None:
+            return self, _NO_PAGES
+        num_kept = pages_in_window(self.pool.window, self.pool.page_size)
+        first_kept = np.minimum(
+            self.page_counts(new_lengths) - num_kept, self._first_seen_columns(lengths)
+        )
+        first_columns = np.maximum(self.first_columns, first_kept)
         return self._without(ranges(self.first_columns, first_columns), first_columns)
 
     def can_go_on_from(self, lengths: Counts) -> bool:

@@ -60,6 +60,8 @@ class Sequences:
         self._mask_start: NDArray[np.bool_] = np.zeros((num_rows, 0), bool)
         # A step has been taken back, but what it had overwritten or freed could not be.
         self._is_spoiled = False
+        # The last step had several tokens, so the next may find many pages behind the windows.
+        self._was_prefill = False
 
     @property
     def num_rows(self) -> int:
@@ -112,12 +114,13 @@ class Sequences:
             self._free_pages_behind_windows(new_lengths)
         self._own_states()
         self._grow_rows(new_lengths, mask_start, self.num_positions + num_new)
+        self._was_prefill = num_new > 1
         columns, offsets = np.divmod(tokens, memory.page_size)
         return [table.slots(rows, columns, offsets) for table in self.tables]
 
     def extend_by_one(self, memory: CacheMemory, num_rows: int) -> list[Counts]:
         """`extend` by one token in each row. It is quicker if no row needs a page."""
-        if memory is self.memory and num_rows == self.num_rows:
+        if memory is self.memory and num_rows == self.num_rows and not self._was_prefill:
             columns, offsets = np.divmod(self.lengths, memory.page_size)
             rows = np.arange(num_rows)
             has_room = np.count_nonzero(offsets) == num_rows
@@ -147,8 +150,8 @@ class Sequences:
 
     def _free_pages_behind_windows(self, new_lengths: Counts) -> None:
         for index, table in enumerate(self.tables):
-            if table.pool.window is not None:
-                slid, pages = table.slid(self.lengths, new_lengths)
+            slid, pages = table.slid(self.lengths, new_lengths)
+            if slid is not table:
                 self.tables = [*self.tables[:index], slid, *self.tables[index + 1 :]]
                 table.pool.release(pages)
 
