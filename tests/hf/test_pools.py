@@ -149,6 +149,23 @@ class Simulation:
         return held
 
 
+@pytest.mark.parametrize("action", [lambda batch: batch.select([0, 0, 0]), copy.deepcopy])
+def test_ctrl_c_frees_no_page_that_another_batch_holds(action, monkeypatch):
+    memory, held = CacheMemory([*ATTENTION, RECURRENT], torch.device("cpu")), Sequences()
+    held.extend(memory, np.ones((1, 6), bool))
+    other = copy.deepcopy(held)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(pages.Pool, "retain", interrupt)
+        action(other)
+    other.clear()
+    assert [table.pool.ref_counts(table.entries[0, 0]) for table in held.tables] == [1] * 4
+    assert memory.states.ref_counts(held.states.slots[0]) == 1
+
+
 @pytest.mark.parametrize("cache_tokens", [None, 120])
 @pytest.mark.parametrize("has_states", [False, True])
 @pytest.mark.parametrize(

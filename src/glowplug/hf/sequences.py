@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 from glowplug.hf.cache_memory import CacheMemory
 from glowplug.hf.drafts import DraftTokens
 from glowplug.hf.page_table import Counts, Growth, PageTable, ranges
+from glowplug.hf.pages import Pool
 from glowplug.hf.rollback import note_first_tokens
 from glowplug.hf.state_table import StateTable
 from glowplug.hf.transfers import upload
 
 _ADVICE = "call its reset(), or use a new one"
+# Pools, each with an entry for each reference that a batch has to it.
+_References = list[tuple[Pool, NDArray[np.integer]]]
 
 
 class Sequences:
@@ -24,6 +27,9 @@ class Sequences:
     it.
 
     Adding a token costs the same however long the rows are.
+
+    A reference is taken before a table names its page, and dropped after none does. So wherever
+    Ctrl-C strikes, no page that another batch holds becomes free.
 
     Attributes:
         memory: Where the pages and states come from, or None while the batch is empty.
@@ -58,7 +64,7 @@ class Sequences:
         self.lengths: Counts = np.zeros(num_rows, np.int64)
         # The first columns of `mask`. All later positions hold tokens.
         self._mask_start: NDArray[np.bool_] = np.zeros((num_rows, 0), bool)
-        # A step has been taken back, but what it had overwritten or freed could not be.
+        # A step has been taken back, but what it had overwritten or freed is lost.
         self._is_spoiled = False
         # The last step had several tokens, so the next may find many pages behind the windows.
         self._was_prefill = False
@@ -211,16 +217,14 @@ class Sequences:
         chosen = np.array(rows, np.int64)
         has_repeats = len(set(chosen.tolist())) < len(chosen)
         self._was_copied |= has_repeats
-        held_before = self._held()
         tables = [table.selected(chosen) for table in self.tables]
         states = None if self.states is None else self.states.selected(chosen, has_repeats)
+        lengths, mask_start = self.lengths[chosen], self._mask_start[chosen]
+        held_before = _references(self.tables, self.lengths, self.states)
+        _retain(_references(tables, lengths, states))
         self.tables, self.states = tables, states
-        self.lengths, self._mask_start = self.lengths[chosen], self._mask_start[chosen]
-        # Retain first, so that a page that stays in use is never free.
-        for pool, entries in self._held():
-            pool.retain(entries)
-        for pool, entries in held_before:
-            pool.release(entries)
+        self.lengths, self._mask_start = lengths, mask_start
+        _release(held_before)
 
     def truncate(self, num_positions: int) -> None:
         """Keep only the first `num_positions` of every row, or raise and change nothing."""
@@ -307,36 +311,42 @@ class Sequences:
         states.pool.release(old_slots)
 
     def clear(self) -> None:
-        held = self._held()
-        self.memory = None
+        held = _references(self.tables, self.lengths, self.states)
         self._reset(num_rows=0)
-        for pool, entries in held:
-            pool.release(entries)
-
-    def _held(self) -> list[tuple[Any, NDArray[np.integer]]]:
-        """Return each pool, with an entry for each reference that the batch has to it."""
-        held: list[tuple[Any, NDArray[np.integer]]] = [
-            (table.pool, table.held_pages(self.lengths)) for table in self.tables
-        ]
-        if self.states is not None:
-            held.append((self.states.pool, self.states.held_slots()))
-        return held
+        self.memory = None
+        _release(held)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Sequences":
         """Return a batch that shares this one's pages and states."""
         duplicate = Sequences()
         if self.memory is not None:
             self._was_copied = True
+            states = None
             if self.states is not None:
                 self.states = self.states.shared()
-            vars(duplicate).update(vars(self), generated_from=None, is_private=False)
-            if self.states is not None:
-                duplicate.states = self.states.without_saved()
-            for pool, entries in duplicate._held():
-                pool.retain(entries)
+                states = self.states.without_saved()
+            _retain(_references(self.tables, self.lengths, states))
+            vars(duplicate).update(vars(self), states=states, generated_from=None, is_private=False)
         return duplicate
 
     def __del__(self) -> None:
         # At the interpreter's exit, this module's globals may be gone already.
         if self.memory is not None and np is not None:
             self.clear()
+
+
+def _references(tables: list[PageTable], lengths: Counts, states: StateTable | None) -> _References:
+    references: _References = [(table.pool, table.held_pages(lengths)) for table in tables]
+    if states is not None:
+        references.append((states.pool, states.held_slots()))
+    return references
+
+
+def _retain(references: _References) -> None:
+    for pool, entries in references:
+        pool.retain(entries)
+
+
+def _release(references: _References) -> None:
+    for pool, entries in references:
+        pool.release(entries)
