@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import glowplug as gp
-from tests.hf.support import cache_of, error, padded, tiny
+from tests.hf.support import cache_of, error, padded, tiny, transformers
 from tests.hf.test_generation import CACHE, replays  # noqa: F401
 
 
@@ -111,17 +111,19 @@ def test_a_draft_model_with_a_window():
     assert torch.equal(ours, stock.generate(**batch, max_new_tokens=24))
 
 
-@pytest.mark.parametrize("way", ["given", "returned", "hooked", "custom"])
-def test_a_cache_that_the_user_can_reach_is_cropped_to_any_length(way):
+@pytest.mark.parametrize("way", ["given", "returned", "custom", "patched loop"])
+def test_a_cache_that_the_user_can_reach_is_cropped_to_any_length(way, monkeypatch):
     model, stock = pair()
     batch, caches = padded(5), [gp.hf.PagedCache()]
 
     def decode(model, input_ids, **arguments):
         caches.append(arguments[CACHE])
-        return model._sample(input_ids, **arguments)
+        return sample(model, input_ids, **arguments)
 
-    if way == "hooked":
-        model.register_forward_hook(lambda *call: caches.append(cache_of(call[-1])))
+    sample = type(model)._sample
+    if way == "patched loop":
+        sample = transformers.GenerationMixin._sample
+        monkeypatch.setattr(transformers.GenerationMixin, "_sample", decode)
     options = {
         "given": {CACHE: caches[0]},
         "returned": {"return_dict_in_generate": True},
@@ -135,14 +137,35 @@ def test_a_cache_that_the_user_can_reach_is_cropped_to_any_length(way):
     assert error(logits, stock(ids[:, :12]).logits[:, 9:]) < 1e-4
 
 
-def test_a_crop_that_needs_freed_pages_is_refused():
-    model, _ = pair()
-    caches = []
-    model.model.register_forward_hook(lambda *call: caches.append(cache_of(call[-1])))
-    model.generate(**padded(5), max_new_tokens=30)
+@pytest.mark.parametrize("hooked", ["", "model"], ids=["model", "decoder"])
+def test_a_hook_that_keeps_the_cache_may_go_on_but_not_crop_to_freed_pages(hooked):
+    (model, stock), caches = pair(), []
+    model.get_submodule(hooked).register_forward_hook(
+        lambda *call: caches.append(cache_of(call[-1]))
+    )
+    ids = model.generate(**padded(5), max_new_tokens=30)
+    assert pages_used(model) == [9, 3]
     with pytest.raises(ValueError, match="freed the pages behind its sliding window"):
         caches[-1].crop(-25)
     assert caches[-1].get_seq_length() == 34
+    logits = model(ids[:, 34:], **{CACHE: caches[-1]}).logits
+    assert error(logits, stock(ids).logits[:, 34:]) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_model_with_an_adapter_frees_pages():
+    peft = pytest.importorskip("peft")
+    (model, stock), batch = pair(), padded(5)
+    usage, outputs = Usage(model), []
+    for each, streamer in (model, usage), (stock, None):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False
+        )
+        adapted = peft.get_peft_model(each, config).eval()
+        outputs.append(adapted.generate(**batch, max_new_tokens=30, streamer=streamer))
+    assert torch.equal(*outputs)
+    assert usage.used[-1] == [9, 3]
 
 
 def test_a_model_with_only_windows_generates_past_cache_tokens():

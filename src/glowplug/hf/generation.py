@@ -80,11 +80,15 @@ def _decoding_method(model_class: Any, name: str) -> Callable[..., Any]:
         if paged_decoder is None or not caches or args:
             return stock_method(input_ids, *args, **kwargs)
 
-        with _speculating(name, paged_decoder, caches[0], input_ids, kwargs["generation_config"]):
+        config = kwargs["generation_config"]
+        with (
+            _speculating(name, paged_decoder, caches[0], input_ids, config),
+            _private_if_own(model, stock_method, caches[0], config),
+        ):
             if _runs_users_code(model, stock_method):
                 return stock_method(input_ids, **kwargs)
             sequences = sequences_of(caches[0])
-            with _generating(model, sequences, kwargs):
+            with _trusting_the_mask(sequences, kwargs.get("attention_mask")):
                 if name == "_sample":
                     loop = GreedyLoop.if_plain(model, paged_decoder, input_ids, **kwargs)
                     if loop is not None:
@@ -95,19 +99,32 @@ def _decoding_method(model_class: Any, name: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def _generating(model: Any, sequences: Sequences, kwargs: Mapping[str, Any]) -> Iterator[None]:
-    """Tell the batch what it can rely on while only transformers' loop, or ours, handles it."""
-    attention_mask = kwargs.get("attention_mask")
-    if attention_mask is not None:
-        # The prompt's mask is read and checked. transformers only appends ones to it.
-        sequences.generated_from = attention_mask.shape[-1]
-    # Whoever gets hold of the cache may crop it, or go on from it.
-    is_returned = kwargs["generation_config"].return_dict_in_generate
-    sequences.is_private = _model_with_own_cache.get() is model and not is_returned
+def _private_if_own(model: Any, loop: Any, cache: Any, config: Any) -> Iterator[None]:
+    """Mark a cache that `generate` makes and drops, and that only transformers' loop crops.
+
+    A hook or a wrapper may still see that cache. If it crops it too far, it gets an error.
+    """
+    is_own = _model_with_own_cache.get() is model and not config.return_dict_in_generate
+    if not is_own or not is_transformers_code(loop):
+        yield
+        return
+    sequences = sequences_of(cache)
+    sequences.is_private = True
     try:
         yield
     finally:
-        sequences.generated_from, sequences.is_private = None, False
+        sequences.is_private = False
+
+
+@contextmanager
+def _trusting_the_mask(sequences: Sequences, attention_mask: Tensor | None) -> Iterator[None]:
+    """Have only the prompt's mask read and checked. transformers only appends ones to it."""
+    if attention_mask is not None:
+        sequences.generated_from = attention_mask.shape[-1]
+    try:
+        yield
+    finally:
+        sequences.generated_from = None
 
 
 @contextmanager

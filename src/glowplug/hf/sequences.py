@@ -40,8 +40,8 @@ class Sequences:
         generated_from: While `generate` runs, the position at which its own tokens start.
         draft_start: While speculation runs on a single row with recurrent states, the position from
             which it may crop tokens.
-        is_private: Only `generate` holds the batch, and cuts it back no further than to the start
-            of its last step. Pages that have left a window are then freed.
+        is_private: `generate` has made the batch, will drop it, and cuts it back no further than to
+            the start of its last step. Pages that have left a window are then freed.
         weights_version: That of the weights which have computed the keys.
     """
 
