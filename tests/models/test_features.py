@@ -117,7 +117,9 @@ def seen_features(decoder, block):
 
 def test_every_family_with_features_has_a_case():
     with_features = {name for name, family in FAMILIES.items() if family.features is not None}
-    assert {kind.removesuffix("_text") for kind, _ in CASES} == with_features
+    # `tests/hf/media/` holds the features of these against transformers' logits.
+    multimodal = {"gemma4", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
+    assert {kind.removesuffix("_text") for kind, _ in CASES} | multimodal == with_features
 
 
 @pytest.mark.parametrize(("kind", "changes"), CASES, ids=[kind for kind, _ in CASES])

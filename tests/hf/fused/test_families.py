@@ -9,6 +9,7 @@ import glowplug as gp
 from glowplug.decoder.unfused import rms_norm
 from glowplug.ops.block import NORMS, Norm
 from tests.hf.fused.support import BLOCKS, CASES, prefill_and_decode, stock_model
+from tests.hf.media import support as media
 from tests.hf.support import error, padded, transformers
 from tests.hf.test_generation import replays  # noqa: F401
 from tests.support import assert_rows_close
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::glowplug.errors.UnsupportedWarni
 
 def test_every_family_has_a_case():
     tested = {model_type.removesuffix("_text") for model_type, _ in CASES.values()}
+    tested |= {media.CASES[case][0] for case in media.FUSED_FAMILIES}
     assert tested == {family.folder for family in FAMILIES}
 
 
@@ -37,7 +39,8 @@ def test_a_family_gives_the_logits_of_stock_transformers(case, block_calls):
 def test_a_familys_norm_rounds_as_its_kind_does(family):
     """In float32, which the test above uses, two of the kinds are the same."""
     module = getattr(getattr(transformers.models, family.folder), f"modeling_{family.folder}")
-    norm = getattr(module, f"{family.prefix}RMSNorm")(64, eps=1e-5).requires_grad_(False)
+    name = family.class_path("RMSNorm").rpartition(".")[2]
+    norm = getattr(module, name)(64, eps=1e-5).requires_grad_(False)
     norm.weight.normal_()
     norm, x = norm.bfloat16(), torch.randn(16, 64, dtype=torch.bfloat16)
     for kind in NORMS:

@@ -113,6 +113,8 @@ CASES = {
 }
 # The cases whose blocks the fused kernels do not cover.
 UNFUSED = ("gemma4-shared", "gemma4-moe", "qwen3_5")
+# The families whose fused blocks are tested only here.
+FUSED_FAMILIES = ("gemma4", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 
 
 def stock_model(case, **text_changes):
