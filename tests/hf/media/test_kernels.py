@@ -19,7 +19,7 @@ SLOW = (pytest.mark.full, pytest.mark.not_simulated)
 @pytest.mark.parametrize(
     ("case", "changes", "options"),
     [
-        pytest.param("gemma4", {}, {}, marks=pytest.mark.slow),
+        pytest.param("gemma4", {}, {}, marks=(pytest.mark.slow, pytest.mark.not_simulated)),
         pytest.param("gemma4", {"global_head_dim": 512}, {}, marks=pytest.mark.full),
         pytest.param("gemma4", {}, {"fuse": False}, marks=SLOW),
         pytest.param("gemma4", {}, {"batch_invariant": True}, marks=SLOW),
