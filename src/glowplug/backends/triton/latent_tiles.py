@@ -52,20 +52,27 @@ _LARGE_SHARED = _TileSet(
 )
 # Only `wgmma` holds 64 rows, and only if it reads the cache as it is, without widening FP8.
 _HOPPER_16_BIT = _LARGE_SHARED._replace(tall=LatentTile(rows=64, keys=64, warps=8, stages=2))
-# A little faster on a long context. It spills on SM100, and if a step spans pages.
-_HOPPER_SHORT = LatentTile(rows=16, keys=64, warps=4, stages=3)
+_HOPPER_FP8 = _LARGE_SHARED._replace(short=LatentTile(rows=16, keys=64, warps=4, stages=3))
+# A step that spans pages keeps a page number for each key, and those two have no room for 64.
+_HOPPER_16_BIT_SMALL_PAGES = _LARGE_SHARED._replace(
+    tall=LatentTile(rows=64, keys=32, warps=8, stages=3)
+)
 _LARGE_SHARED_BYTES = 227 * 1024
 
 
 def choose_tiles(spec: LatentAttentionSpec, target: Target) -> LatentTiles:
     """Decode gets the shortest tile that holds a token's heads, since each tile reads all keys."""
-    if target.arch == HOPPER and not spec.fp8_cache:
-        tiles = _HOPPER_16_BIT
-    elif target.shared_bytes >= _LARGE_SHARED_BYTES:
-        tiles = _LARGE_SHARED
-    else:
-        tiles = _SMALL_SHARED
-    if target.arch == HOPPER and spec.page_size % _HOPPER_SHORT.keys == 0:
-        tiles = tiles._replace(short=_HOPPER_SHORT)
+    tiles = _tile_set(spec, target)
     decode = next((tile for tile in tiles if spec.num_heads <= tile.rows), tiles.tall)
     return LatentTiles(decode, verify=tiles.tall, prefill=tiles.tall)
+
+
+def _tile_set(spec: LatentAttentionSpec, target: Target) -> _TileSet:
+    if target.shared_bytes < _LARGE_SHARED_BYTES:
+        return _SMALL_SHARED
+    if target.arch != HOPPER:
+        return _LARGE_SHARED
+    has_small_pages = spec.page_size % 64 != 0
+    if spec.fp8_cache:
+        return _LARGE_SHARED if has_small_pages else _HOPPER_FP8
+    return _HOPPER_16_BIT_SMALL_PAGES if has_small_pages else _HOPPER_16_BIT
