@@ -21,13 +21,12 @@ from glowplug.hf.cache_memory import CacheMemory
 from glowplug.hf.decoder_state import DecoderState
 from glowplug.hf.inputs import (
     check_inputs,
-    is_known_to_be_full,
     mask_of_new_positions,
     mask_of_packed_sequences,
-    positions_for_graph,
 )
 from glowplug.hf.media_masks import lookahead_within_images, unpack_mask
 from glowplug.hf.pages import PagePool
+from glowplug.hf.replay import replay_call, replay_step
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.rollback import is_in_open_call
 from glowplug.hf.sequences import Sequences
@@ -100,7 +99,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         cache = self._pop_cache(arguments)
         with self._lock:
             sequences = Sequences() if cache is None else sequences_of(cache)
-            output = self._replay_call(arguments, sequences, with_head=True)
+            output = replay_call(self.state, arguments, sequences, with_head=True)
         if output is not None and cache is not None:
             output[self._cache_name] = cache
         return output
@@ -118,7 +117,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         with self._lock:
             if not self.state.can_replay(num_rows, sequences, {}, with_head=True):
                 return None
-            _, graph = self._replay(tokens, positions, sequences, with_head=True)
+            _, graph = replay_step(self.state, tokens, positions, sequences, with_head=True)
             return first_rows(graph.tokens, num_rows).clone()
 
     def check_can_run(self) -> None:
@@ -170,64 +169,6 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
                     "wrapper of it, to pass its keyword arguments on to the decoder"
                 )
             return output
-
-    def _replay_call(self, arguments: dict[str, Any], sequences: Sequences, with_head: bool) -> Any:
-        """Return the output of a call from a graph, or None if it is no step that one covers."""
-        options = dict(arguments)
-        tokens = _pop_tokens(options, None if with_head else self.state.embedding_for_graphs())
-        if tokens is None:
-            return None
-        position_ids = options.pop("position_ids", None)
-        attention_mask = options.pop("attention_mask", None)
-        num_rows = tokens.shape[0]
-        if num_rows == 0 or options.get("is_causal") is False:
-            return None
-        if not self.state.can_replay(num_rows, sequences, options, with_head=with_head):
-            return None
-        is_full = is_known_to_be_full(attention_mask, sequences, num_rows, 1)
-        if not is_full and not mask_of_new_positions(attention_mask, sequences, num_rows, 1).all():
-            return None
-        num_cached = sequences.num_positions
-        positions: Tensor | int | None = num_cached
-        if position_ids is not None:
-            positions = positions_for_graph(position_ids, self.state.position_axes)
-        if positions is None:
-            return None
-        captured, graph = self._replay(tokens, positions, sequences, with_head=with_head)
-        try:
-            # The next replay overwrites the graph's own output.
-            return captured.wrap(first_rows(graph.output, num_rows).clone())
-        except BaseException:
-            sequences.take_back(num_cached)
-            raise
-
-    def _replay(
-        self,
-        tokens: Tensor,
-        positions: Tensor | NDArray[np.int64] | int,
-        sequences: Sequences,
-        *,
-        with_head: bool,
-    ) -> tuple[graphs.DecodeGraphs, graphs.DecodeGraph]:
-        """Take the pages for one more token in each row, and queue the smallest graph that fits."""
-        state = self.state
-        memory = state.current_memory()
-        state.check_can_extend(sequences)
-        num_rows, num_cached = tokens.shape[0], sequences.num_positions
-        has_run = False
-        try:
-            slots = sequences.extend_by_one(memory, num_rows)
-            # Only now, since taking pages may have moved the pool.
-            captured = state.current_graphs(with_head=with_head)
-            graph = captured.for_rows(num_rows)
-            graph.inputs.update(tokens, positions, sequences, slots)
-            state.begin_replay()
-            has_run = True
-            graph.replay()
-        except BaseException:
-            sequences.take_back(num_cached, has_run=has_run)
-            raise
-        return captured, graph
 
     def _pop_cache(self, arguments: dict[str, Any]) -> Any:
         """Remove the cache's arguments. Return the given cache, a new one, or None for no cache."""
@@ -286,7 +227,7 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
         to run eagerly, and leaves `arguments` ready for that.
         """
         is_image = unpack_mask(arguments)
-        output = self._replay_call(arguments, sequences, with_head=False)
+        output = replay_call(self.state, arguments, sequences, with_head=False)
         if output is not None:
             return output
 
@@ -351,20 +292,6 @@ def _is_outermost_call(sequences: Sequences) -> bool:
 @torch.compiler.disable
 def _drop_saved_states(sequences: Sequences) -> None:
     sequences.drop_saved_states()
-
-
-def _pop_tokens(options: dict[str, Any], embedding: Tensor | None) -> Tensor | None:
-    """Remove and return the input of a call, if it is one token in each row, as a graph takes it.
-
-    embedding: As for `GraphInputs`.
-    """
-    if embedding is None:
-        ids = options.pop("input_ids", None)
-        return ids if isinstance(ids, Tensor) and ids.shape[1:] == (1,) else None
-    rows = options.pop("inputs_embeds", None)
-    if not isinstance(rows, Tensor) or rows.requires_grad or rows.dtype != embedding.dtype:
-        return None
-    return rows if rows.shape[1:] == (1, embedding.shape[1]) else None
 
 
 def paged_decoder_of(model: Any) -> PagedDecoder | None:

@@ -1,4 +1,4 @@
-"""What a decoder keeps on the device between steps: its cache's memory and its CUDA graphs."""
+"""A decoder's CUDA graphs: when they are captured, when they may run, and when they are dropped."""
 
 import logging
 import weakref
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from glowplug._util.integers import ceil_div
 from glowplug._util.messages import give_warning
@@ -18,25 +17,18 @@ from glowplug.backends.choices import ChoicesBySubject, choices_in_force
 from glowplug.decoder import LaunchChoice
 from glowplug.errors import UnsupportedWarning
 from glowplug.hf import graphs
-from glowplug.hf.cache_memory import CacheMemory, layers_with_a_cache
+from glowplug.hf.cache_memory import CacheMemory
 from glowplug.hf.dependent_launch import TRIAL_TOKENS, DependentLaunch, check_decode_step
-from glowplug.hf.fixed_settings import FixedSettings
+from glowplug.hf.eager_state import EagerState
 from glowplug.hf.graph_scope import EXTRA_OUTPUTS, GraphScope
 from glowplug.hf.hooks import has_user_hook
 from glowplug.hf.inputs import position_axes
-from glowplug.hf.invariance import check_later_changes, invariant_torch_ops
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
-from glowplug.hf.step import EagerSteps, Step
-from glowplug.hf.structure import IMPLEMENTATION
+from glowplug.hf.step import Step
 from glowplug.jit.runtime import runtime_for
-from glowplug.layers import MoE
-from glowplug.layers.base import Layer
-from glowplug.models.memory import is_paged
 from glowplug.models.shapes import Settings
-from glowplug.parallel.exchange import exchange_of
-from glowplug.parallel.ranks import RankGroup
-from glowplug.weights.failure import RefusalWatch, get_reload_error
+from glowplug.weights.failure import get_reload_error
 from glowplug.weights.versions import weights_version
 
 logger = logging.getLogger(__name__)
@@ -46,10 +38,8 @@ _NO_EXTRA_OUTPUTS = dict.fromkeys(EXTRA_OUTPUTS, False)
 MAX_GRAPH_SETS = 4
 
 
-class DecoderState:
-    """Keeps a decoder's pools and decode graphs valid when it is moved, cast or reloaded.
-
-    It has no lock of its own: `PagedDecoder` holds one during steps and captures.
+class DecoderState(EagerState):
+    """Adds decode graphs, and keeps those valid too.
 
     There are two sets of graphs: with the model's head, and of the decoder alone. Warmup captures
     the first if it can. The other is captured when a step first needs it, as are the sets for
@@ -69,28 +59,16 @@ class DecoderState:
         cache_tokens: int | None,
         report: ConversionReport,
     ) -> None:
-        # Weak, so that a deleted model frees its memory at once.
-        self._decoder_ref = weakref.ref(decoder)
+        super().__init__(decoder, cache_tokens)
         self.settings = settings
+        # Weak, so that a deleted model frees its memory at once.
         self._model_ref: Callable[[], Any] = lambda: None
         self._forward_ref: Callable[[], Any] = weakref.ref(forward)
-        self.cache_tokens = cache_tokens
         self.dependent_launch = DependentLaunch(settings.pdl, report)
         self.step_in_capture: Step | None = None
-        self._refusals = RefusalWatch()
-        self._capacities_before_sleep: list[int] = []
+        self.position_axes: int | None = None
         # The version of the weights at which the ranks of a split model last agreed.
         self._agreed_version = 0
-
-        # `_refresh` sets these.
-        self._memory: CacheMemory | None = None
-        self._ranks = RankGroup(None)
-        self._layers: list[Layer[Any]] = []
-        self.position_axes: int | None = None
-        self._has_experts = False
-        self.eager_steps: EagerSteps
-        self._fixed_settings: FixedSettings
-        self._seen_rebind_count = -1
 
         # Made when it is needed.
         self._scope: GraphScope | None = None
@@ -104,13 +82,6 @@ class DecoderState:
         self._choices: ChoicesBySubject = {}
 
     @property
-    def decoder(self) -> Any:
-        decoder = self._decoder_ref()
-        if decoder is None:
-            raise ReferenceError("the model has been deleted")
-        return decoder
-
-    @property
     def has_graphs(self) -> bool:
         """Whether warmup has turned graphs on."""
         return bool(self._capture_sizes)
@@ -119,91 +90,35 @@ class DecoderState:
         """Name the language model around the decoder, so that graphs can take in its head."""
         self._model_ref = weakref.ref(model)
 
-    def current_memory(self) -> CacheMemory:
-        """Return the pools, which are new ones if the model has moved or been cast."""
-        if self._memory is None or self._seen_rebind_count != Layer.rebind_count:
-            return self._refresh()
-        return self._memory
-
-    def current_ranks(self) -> RankGroup:
-        """Return the ranks that run each step together. A whole model has one."""
-        self.current_memory()
-        return self._ranks
-
     def begin_replay(self) -> None:
         """A split model's graph makes collectives, in which it may wait for a rank that is dead."""
         if self._ranks.size > 1:
             self._ranks.health.begin_exchange()
 
-    def attention_layers(self) -> list[Any]:
-        """Return the layers that have pages."""
-        self.current_memory()
-        return [layer for layer in self._layers if is_paged(layer.spec)]
-
     def _refresh(self) -> CacheMemory:
-        """Look at the decoder's layers again, and drop whatever no longer fits them."""
-        modules = list(self.decoder.modules())
-        layers = self._layers = layers_with_a_cache(self.decoder)
+        old_memory, memory = self._memory, super()._refresh()
+        if memory is not old_memory:
+            self.dependent_launch.forget_check(memory.device)
         self.position_axes = position_axes(self.decoder)
-        specs = tuple(layer.spec for layer in layers)
-        device = layers[0].device
-        exchange = exchange_of(self.decoder)
-        # Meta tensors do not communicate, so such a model may run on one of its ranks alone.
-        self._ranks = (
-            RankGroup(None) if exchange is None or device.type == "meta" else exchange.ranks
-        )
-
-        memory = self._memory
-        if memory is None or memory.specs != specs or memory.device != device:
-            memory = self._replace_memory(specs, device)
-            self.dependent_launch.forget_check(device)
-
-        self._has_experts = any(isinstance(module, MoE) for module in modules)
-        self._fixed_settings = FixedSettings(self.decoder)
-        self._seen_rebind_count = Layer.rebind_count
         self._scope = None
         self._drop_outdated_graphs(memory)
-        self._release_replaced_modules()
         return memory
-
-    def _replace_memory(self, specs: Sequence[Any], device: torch.device) -> CacheMemory:
-        """Give the layers new pools, which are still empty."""
-        memory = self._memory = CacheMemory(specs, device, self.cache_tokens, self._ranks)
-        self.eager_steps = EagerSteps(memory)
-        memory.give_to(self._layers)
-        return memory
-
-    def _release_replaced_modules(self) -> None:
-        fused = getattr(self.decoder, "glowplug_fused", None)
-        if fused is not None:
-            fused.release_replaced_modules()
 
     def release_memory(self) -> None:
-        """Give up the pages and the graphs, and all references to the model's tensors."""
         self._graphs = {}
         self._scope = None
-        self._release_replaced_modules()
-        memory = self._memory
-        if memory is not None:
-            capacities = [each.capacity for each in memory.all_pools]
-            if any(capacities):
-                self._capacities_before_sleep = capacities
-            self._replace_memory(memory.specs, memory.device)
-            memory.close()
+        super().release_memory()
 
     def restore_memory(self) -> None:
         """Capture what warmup would. Without graphs, the pools just grow as steps need them."""
-        memory = self.current_memory()
+        self.current_memory()
         if not self.has_graphs or get_reload_error(self.decoder):
             # A model that refuses to run is captured by its first step after the reload.
             return
         scope = self._current_scope()
         if scope.allows(with_head=False) and self.can_capture():
             # At its old size, a pool will not grow and have the graphs captured once more.
-            for pool, capacity in zip(
-                memory.all_pools, self._capacities_before_sleep, strict=False
-            ):
-                pool.make_room(capacity)
+            self._regrow_pools()
             self.current_graphs(with_head=scope.allows(with_head=True))
 
     def _drop_outdated_graphs(self, memory: CacheMemory) -> None:
@@ -220,18 +135,6 @@ class DecoderState:
             self._drop_outdated_graphs(memory)
             self._scope = GraphScope(self._model_ref(), self.decoder, self._forward_ref())
         return self._scope
-
-    def check_can_run(self) -> None:
-        """Raise if the model is in no state to run a step. Call `current_memory` first."""
-        decoder = self.decoder
-        # A replay calls no module, so none could refuse.
-        self._refusals.check(decoder)
-        config = decoder.config
-        attention_changed = config._attn_implementation != IMPLEMENTATION
-        experts_changed = self._has_experts and config._experts_implementation != IMPLEMENTATION
-        if attention_changed or experts_changed:
-            raise ValueError("the attention and experts of a model on Glowplug cannot be changed")
-        self._fixed_settings.check()
 
     def check_can_extend(self, sequences: Sequences) -> None:
         """As `check_can_run`, and raise if the batch has what no step may build on."""
@@ -277,21 +180,6 @@ class DecoderState:
             own_sets = [with_head for with_head, _ in self._graphs]
             if any(sets != own_sets for sets in self._ranks.gather(own_sets)):
                 self._graphs = {}
-
-    def run_eagerly(self, step: Step, **arguments: Any) -> Any:
-        """Run the fused blocks if they suit the call, and otherwise the decoder's own `forward`."""
-        decoder = self.decoder
-        check_later_changes(decoder)
-        fused = getattr(decoder, "glowplug_fused", None)
-        if fused is not None and not is_compiling():
-            output = fused.try_step(step, arguments)
-            if output is not None:
-                return output
-        # transformers hands `step` down to each attention module.
-        with invariant_torch_ops(decoder):
-            return type(decoder).forward(
-                decoder, **arguments, use_cache=False, return_dict=True, glowplug_step=step
-            )
 
     def enable_graphs(
         self, capture_sizes: tuple[int, ...], max_seq_len: int, max_tokens: int
