@@ -18,7 +18,7 @@ from glowplug.models.shapes import (
     Shape,
     features_unless_incomplete,
 )
-from glowplug.models.sharding import UnsupportedLayerError, sharded_fields
+from glowplug.models.sharding import UnsupportedLayerError, needs_whole_input, sharded_fields
 from glowplug.ops import SPECS, GemmSpec, LatentAttentionSpec, Spec
 from glowplug.ops.block import BlockFeatures, BlockSpec
 from glowplug.ops.limits import Limits
@@ -93,6 +93,8 @@ def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
         if features != NOT_A_BLOCK:
             missing = left_out | {shape.name: "the setting ignore names it" for shape in ignored}
             block = _block_spec(features_unless_incomplete(features, missing), layers)
+            if settings.tp > 1 and any(map(needs_whole_input, shapes)):
+                block = "with act-order, ranks gather the inputs of its o_proj or down_proj"
             blocks[_with_ranks(block, shapes, settings)] += repeats
 
     if settings.batch_invariant and all_layers.groups():
