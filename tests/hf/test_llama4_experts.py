@@ -1,4 +1,4 @@
-"""Llama-4 holds its experts as `[E, K, N]`. No layer replaces them, so they are dequantized."""
+"""Llama-4 holds its experts as `[E, K, N]`. They run on `MoE`, unless they are ignored."""
 
 import pytest
 import torch
@@ -56,17 +56,24 @@ def write(folder, store, format, size):
 
 
 def assert_holds(model, expected):
+    experts = model.get_submodule(EXPERTS)
+    held = dict(experts.named_parameters())
+    if hasattr(experts, "moe"):
+        weights = {role: each.dequantize().mT for role, each in experts.moe.unpack().items()}
+        held["gate_up_proj"] = torch.cat([weights["gate"], weights["up"]], dim=-1)
+        held["down_proj"] = weights["down"]
     for stack, values in expected.items():
-        assert torch.equal(model.get_parameter(f"{EXPERTS}.{stack}"), values), stack
+        assert torch.equal(held[stack], values), stack
 
 
 @pytest.mark.parametrize("size", [SQUARE_GATE_UP, SQUARE_DOWN])
 @pytest.mark.parametrize("format", QUANTIZED)
 @pytest.mark.parametrize("store", [stacked, one_by_one])
-def test_they_load_and_reload(store, format, size, tmp_path):
+@pytest.mark.parametrize("ignore", [None, "*.experts"])
+def test_they_load_and_reload(ignore, store, format, size, tmp_path):
     _, expected = write(tmp_path / "old", store, format, size)
-    model = gp.hf.load(tmp_path / "old", device="cpu", dtype=torch.float32)
-    assert EXPERTS in model.glowplug_report.unsupported
+    model = gp.hf.load(tmp_path / "old", device="cpu", dtype=torch.float32, ignore=ignore)
+    assert (EXPERTS in model.glowplug_report.converted) == (ignore is None)
     assert_holds(model, expected)
 
     tensors, expected = write(tmp_path / "new", store, format, size)
@@ -85,7 +92,7 @@ def test_they_load_and_reload(store, format, size, tmp_path):
 )
 def test_faulty_experts_are_refused_and_change_nothing(change, message, tmp_path):
     _, expected = write(tmp_path / "old", one_by_one, "fp8_channel", SQUARE_GATE_UP)
-    model = gp.hf.load(tmp_path / "old", device="cpu", dtype=torch.float32)
+    model = gp.hf.load(tmp_path / "old", device="cpu", dtype=torch.float32, ignore="*.experts")
     tensors, _ = write(tmp_path / "new", one_by_one, "fp8_channel", SQUARE_GATE_UP)
     source = {}
     for name, tensor in tensors.items():

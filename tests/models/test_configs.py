@@ -135,6 +135,8 @@ def their_config(values):
 def build(config, **options):
     """The decoder without its head. Some text models have no entry among the automatic classes."""
     name = type(config).__name__.replace("Config", "Model")
+    if not hasattr(transformers, name):
+        return transformers.AutoModel.from_config(config, **options)
     return getattr(transformers, name)._from_config(config, **options)
 
 

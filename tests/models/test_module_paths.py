@@ -33,6 +33,5 @@ def test_every_layer_is_at_its_path(kind, changes):
             if shape.op == "gemm":
                 assert module.weight.shape == (shape.fields["n"], shape.fields["k"])
             else:
-                assert {"moe": "Experts", "attention": "Attention"}[shape.op] in type(
-                    module
-                ).__name__
+                kinds = {"moe": "Experts", "delta_net": "DeltaNet"}
+                assert kinds.get(shape.op, "Attention") in type(module).__name__

@@ -33,9 +33,8 @@ TARGETS = [gp.Target.parse(name) for name in ("sm90", "sm100", "sm120")]
 def documented_rows():
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     section = page.partition("\n## Published models\n")[2].partition("\n## ")[0]
-    rows = [
-        line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| `")
-    ]
+    lines = [line for line in section.splitlines() if line.startswith("| `")]
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
     return {name.strip("`"): cells for name, *cells in rows}
 
 
