@@ -118,13 +118,11 @@ def test_deepseek_v4s_experts_are_clamped_as_in_stock():
 
 
 def test_what_cannot_be_taken_stays_and_is_reported(tmp_path):
-    stock = tiny("starcoder2")
+    stock = tiny("diffllama")
     stock.save_pretrained(tmp_path)
-    with pytest.warns(
-        UnsupportedWarning, match="self_attn and 1 more .the structure of starcoder2"
-    ):
+    with pytest.warns(UnsupportedWarning, match="self_attn and 1 more .attention is not paged"):
         model = gp.hf.load(tmp_path, **EXACT)
-    assert len(layers_of(model)) == 12
+    assert len(layers_of(model)) == 14
     assert_alike(model, stock)
     with pytest.warns(UnsupportedWarning, match="down_proj and 1 more .nvfp4 needs K"):
         model = gp.hf.convert(tiny("llama", intermediate_size=40), quantize="nvfp4")
@@ -307,9 +305,9 @@ def test_a_refused_conversion_changes_nothing():
 @pytest.mark.parametrize(
     ("family", "sizes", "reason"),
     [
-        ("phimoe", {"num_local_experts": 4}, "structure of phimoe"),
+        ("phimoe", {"num_local_experts": 4}, "attention is not paged"),
         ("gpt2", {}, "Conv1D is no layer"),
-        ("gpt_neox", {}, "structure of gpt_neox"),
+        ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 64}, "takes more from the cache"),
         (
             "jamba",
             {
@@ -323,7 +321,7 @@ def test_a_refused_conversion_changes_nothing():
         (
             "mamba2",
             {"num_heads": 8, "head_dim": 16, "n_groups": 1, "chunk_size": 8, "state_size": 8},
-            "structure of mamba2",
+            "no module of attention",
         ),
     ],
 )
@@ -367,7 +365,7 @@ def test_loading_and_converting_are_logged(tmp_path, caplog):
 
 
 def test_the_warning_for_an_unsupported_module_points_at_the_caller(tmp_path):
-    stock = tiny("starcoder2")
+    stock = tiny("diffllama")
     stock.save_pretrained(tmp_path)
     with pytest.warns(UnsupportedWarning) as loading:
         gp.hf.load(tmp_path, **EXACT)

@@ -334,7 +334,7 @@ def test_a_model_that_keeps_its_attention_warns_or_is_refused():
     stock, prompts = tiny("arcee"), random_prompts()
     stock.set_attn_implementation("sdpa")
     expected = one_by_one(stock, prompts)
-    model = gp.hf.convert(stock)
+    model = gp.hf.convert(stock, ignore="*.self_attn")
     assert not any(isinstance(module, gp.PagedAttention) for module in model.modules())
     with pytest.warns(UnsupportedWarning, match="runs transformers' own"):
         results = model.generate_batch(prompts, generation(), config(max_blocks_per_request=0))

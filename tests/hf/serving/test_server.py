@@ -229,7 +229,7 @@ def test_the_server_exits_when_the_model_fails(tmp_path):
 
 @full
 def test_a_model_that_cannot_be_served_gives_one_line(tmp_path):
-    save_tiny_chat_model(tmp_path, "gpt_neox")
+    save_tiny_chat_model(tmp_path, "diffllama")
     with serving(tmp_path, tmp_path / "log", *ON_CPU) as served:
         assert served.wait_until_gone() == 2
         assert served.log.splitlines()[-1].startswith(f"error: cannot serve {tmp_path}")
