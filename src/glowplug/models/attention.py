@@ -65,13 +65,14 @@ def grouped_query(
                 path, n=kv_size, k=hidden, shard="n", kv_heads=kv_heads, fuse="qkv_proj"
             )
     sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": head_dim}
-    # Without keys of its own, a block attends with an earlier block's layer and cache.
-    if kv_projections:
-        _add_paged_attention(block, layer_type, {**sizes, **spec_fields})
+    _add_paged_attention(block, layer_type, {**sizes, **spec_fields}, is_own=bool(kv_projections))
     block.add_linear(f"{parent}.o_proj", n=hidden, k=q_size, shard="k")
 
 
-def _add_paged_attention(block: Block, layer_type: str, spec_fields: dict[str, Any]) -> None:
+def _add_paged_attention(
+    block: Block, layer_type: str, spec_fields: dict[str, Any], *, is_own: bool = True
+) -> None:
+    """is_own: False if the block attends with an earlier block's layer and cache."""
     config = block.config
     is_bidirectional = config.raw.get("use_bidirectional_attention") in (True, "all")
     if is_bidirectional or config.raw.get("is_causal") is False:
@@ -81,7 +82,10 @@ def _add_paged_attention(block: Block, layer_type: str, spec_fields: dict[str, A
     else:
         window = config.sliding_window() if layer_type == SLIDING else None
         shape = Shape("self_attn", "attention", {**spec_fields, "window": window})
-        block.layers.append(BlockLayer(shape))
+        if is_own:
+            block.layers.append(BlockLayer(shape))
+        else:
+            block.shared_attention = shape
 
 
 def granite(block: Block, layer_type: str) -> None:

@@ -35,6 +35,7 @@ class Block:
         prefix: The checkpoint's name for it, such as `model.layers.3`.
         unsupported: For each of its parts that is left out, the reason.
         features: What it computes between its layers, or why that is not known.
+        shared_attention: The earlier block's layer that it attends with, if it has no keys itself.
     """
 
     config: ConfigValues
@@ -44,6 +45,7 @@ class Block:
     layers: list[BlockLayer] = field(default_factory=list)
     unsupported: dict[str, str] = field(default_factory=dict)
     features: BlockFeatures | str = NOT_A_BLOCK
+    shared_attention: Shape | None = None
 
     @property
     def hidden_size(self) -> int:

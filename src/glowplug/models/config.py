@@ -133,6 +133,7 @@ def _read_known_family(
 
     model = with_formats(name, [*blocks, head], quantization)
     model.tied_head = any(layer.quantized_only_if_named for layer in head.layers)
+    model.shared_attention = [block.shared_attention for block in blocks if block.shared_attention]
     return model
 
 

@@ -170,6 +170,7 @@ class ModelShapes:
         kept: For each part that is left out on purpose, such as a vision tower, the reason.
         is_described: Its family is not in the table, so the shapes are those of the modules that
             transformers has built. Each has the exact path of its module.
+        shared_attention: For each block that reads an earlier one's KV cache, that one's layer.
     """
 
     name: str
@@ -182,6 +183,7 @@ class ModelShapes:
     tied_head: bool = False
     kept: dict[str, str] = field(default_factory=dict)
     is_described: bool = False
+    shared_attention: list[Shape] = field(default_factory=list)
 
 
 def features_unless_incomplete(

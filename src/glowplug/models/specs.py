@@ -58,6 +58,7 @@ class ModelSpecs:
         norm_bytes: The weights of the norms, as far as the blocks' features are known.
         ignored: The layers that the setting `ignore` leaves to torch. They are not in `layers`.
         kept: For each part that is left out on purpose, such as a vision tower, the reason.
+        shared_attention: For each block that reads an earlier one's KV cache, that one's spec.
     """
 
     name: str
@@ -70,6 +71,7 @@ class ModelSpecs:
     norm_bytes: int = 0
     ignored: tuple[LayerGroup, ...] = ()
     kept: dict[str, str] = field(default_factory=dict)
+    shared_attention: tuple[Spec, ...] = ()
 
 
 def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
@@ -104,6 +106,7 @@ def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
     unfused = {key: n for key, n in blocks.items() if isinstance(key, str)}
     if known and not settings.fuse:
         unfused["the setting fuse is off"] = sum(group.count for group in known)
+    shared_attention, _ = block_layers(model.shared_attention, settings)
     return ModelSpecs(
         name=model.name,
         layers=all_layers.groups(),
@@ -115,6 +118,7 @@ def to_specs(model: ModelShapes, settings: Settings) -> ModelSpecs:
         norm_bytes=_norm_bytes(known),
         ignored=all_ignored.groups(),
         kept=model.kept,
+        shared_attention=tuple(spec for _, spec in shared_attention),
     )
 
 
