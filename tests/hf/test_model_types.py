@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import glowplug as gp
+from glowplug.layers.storage import StackLayout
 from tests.hf.exports import exported, small_model, stock_load, to_fp8, write_fp8
 from tests.hf.support import error, transformers
 from tests.hf.test_from_pretrained import from_pretrained
@@ -62,7 +63,7 @@ def check_quantizing(folder, auto):
     for path in model.glowplug_report.converted:
         for name, weight in stock.get_submodule(path).named_parameters(recurse=False):
             if weight.ndim > 1 and "bias" not in name:
-                is_transposed = getattr(stock.get_submodule(path), "is_transposed", False)
+                is_transposed = StackLayout.of(stock.get_submodule(path)).is_transposed
                 rows = weight.mT if is_transposed else weight
                 values, scale = to_fp8(rows)
                 rows.copy_(values.float() * scale)
