@@ -28,7 +28,8 @@ def check_images(layer, sequences=SEQUENCES, images=IMAGES):
     ("target", "head_dim", "window", "kv_dtype"),
     marked(
         pairwise(VALUE_TARGETS, (64, 128, 256), (None, 20, 100), (BF16, FP8)),
-        simulated=[("sm90", 64, 20, BF16), ("sm120", 256, None, FP8)],
+        variants=lambda _, head_dim, window, kv_dtype: window == 20,
+        simulated=[("sm90", 64, 20, BF16)],
     ),
 )
 def test_tokens_of_an_image_see_each_other(device, head_dim, window, kv_dtype):
@@ -64,7 +65,7 @@ def test_a_batch_invariant_image_has_the_same_bits_in_any_batch(device):
     ("target", "head_dim", "kv_dtype", "dtype"),
     marked(
         pairwise(VALUE_TARGETS, (512, 320), (None, FP8), (BF16, FP16)),
-        simulated=[("sm90", 512, None, BF16), ("sm120", 512, FP8, BF16)],
+        variants=lambda _, head_dim, kv_dtype, dtype: (head_dim, dtype) == (512, BF16),
     ),
 )
 def test_the_widest_heads(device, launched, head_dim, kv_dtype, dtype):

@@ -37,10 +37,9 @@ def test_prefill_with_a_lookahead(target, name):
     assert not all_faults([causal, with_lookahead], target)
 
 
-@pytest.mark.parametrize(
-    ("target", "name"),
-    pairwise(TARGETS, WIDEST_LAYERS, quick=lambda *case: case == ("sm120", "bf16")),
-)
+@pytest.mark.full
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", WIDEST_LAYERS)
 def test_the_widest_heads(target, name):
     spec = WIDEST_LAYERS[name]
     plan = gp.select(spec, target, "triton").plan

@@ -24,9 +24,10 @@ from tests.hf.support import error, padded, tiny, transformers
 from tests.hf.test_generation import replays  # noqa: F401
 
 MAIN_CASES = ("gemma3", "gemma4", "qwen3_vl")
-EVERY_CASE = [
-    case if case in MAIN_CASES else pytest.param(case, marks=pytest.mark.slow) for case in CASES
-]
+MARKS = dict.fromkeys(MAIN_CASES, ()) | dict.fromkeys(
+    ("gemma4-shared", "qwen2_5_vl", "llava"), pytest.mark.slow
+)
+EVERY_CASE = [pytest.param(case, marks=MARKS.get(case, pytest.mark.full)) for case in CASES]
 
 
 def pair(case, **options):
@@ -132,7 +133,7 @@ def test_the_inner_model_takes_its_arguments_by_position():
         model.model.forward(*arguments)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("case", [*MAIN_CASES, "gemma4-shared"])
 def test_beams_and_speculation(case):
     model, stock = pair(case)
