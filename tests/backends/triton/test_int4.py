@@ -193,6 +193,7 @@ def test_the_files_of_other_libraries(device, path, dtype):
     assert_rows_close(y, x.float() @ tensors["dequantized"].T)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("exact_tiles")
 @pytest.mark.parametrize("target", ["sm90", pytest.param("sm120", marks=FULL)])
 @pytest.mark.parametrize("kind", [pytest.param("g128", marks=FULL), "g32-zeros-act-order"])
@@ -248,6 +249,7 @@ BLOCKS = {
     "name",
     [pytest.param(name, marks=() if name in ("dense", "act-order") else FULL) for name in BLOCKS],
 )
+@pytest.mark.slow
 def test_the_fused_block(device, launched, monkeypatch, name):
     design, kind, kernels = BLOCKS[name]
     kind = KINDS[kind]
