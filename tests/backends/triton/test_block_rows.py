@@ -52,11 +52,12 @@ def norm_oracle(x, norm):
 
 
 def stream_oracle(residual):
-    hidden, (parts, post_norm, scale) = residual
+    hidden, (parts, post_norm, scale, stream_scale) = residual
     branch = sum_of(parts, hidden.dtype)
     if post_norm is not None:
         branch = norm_oracle(branch, post_norm)
-    return rounded(hidden.cpu().float() + rounded(branch * scale, hidden.dtype), hidden.dtype)
+    stream = rounded(hidden.cpu().float() + rounded(branch * scale, hidden.dtype), hidden.dtype)
+    return stream if stream_scale is None else rounded(stream * stream_scale.item(), hidden.dtype)
 
 
 def activation_oracle(gate, up, act_fn, dtype):
@@ -105,6 +106,14 @@ def check_add_norm(device, residual, norm):
     else:
         assert_rounded_alike(stream, stream_oracle(residual))
     assert_rounded_alike(rows, norm_oracle(stream.cpu().float(), norm))
+
+
+def test_add_norm_scales_the_stream(device):
+    hidden, part = torch.randn(2, 3, 264).to(device, BF16)
+    # A block's factor may lie anywhere in memory.
+    stream_scale = torch.tensor([9.0, 0.7]).to(device, BF16)[1:]
+    residual = Residual(hidden, Branch(part[None], stream_scale=stream_scale))
+    check_add_norm(device, residual, make_norm("rms", 264, BF16, device))
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,10 @@ def check(binary, target):
     assert not list(faults(binary, target))
     build, code = machine_code(binary, target)
     assert code.spill_bytes == 0
-    # Only the three input scales are loaded in less than 16 bytes.
-    assert {size: n for size, n in code.load_bytes.items() if size != 16} in ({}, {4: 3})
+    # Only the three input scales and the stream's scale are loaded in less than 16 bytes.
+    narrow_loads = {size: n for size, n in code.load_bytes.items() if size != 16}
+    assert narrow_loads.pop(2, 0) == ("stream_scale_ptr" in binary.pointers)
+    assert narrow_loads in ({}, {4: 3})
     # Scales and partial sums pass through shared memory, but no row does.
     assert build.shared_bytes <= binary.constants["BLOCK"] // 4
     opcodes = [op for op in code.opcodes if op.startswith(("LDG.E.128", "FADD", "BRA"))]
