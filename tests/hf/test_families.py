@@ -50,6 +50,8 @@ def slow(*values):
 def test_a_sample(model_type, on_moe, is_paged, tmp_path):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
+    if model_type in ("aria_text", "moshi") and transformers.__version__.startswith("5.17."):
+        pytest.skip("there Aria's experts have no interface, and Moshi's eager attention no mask")
     result = try_family(model_type, tmp_path)
     assert result.outcome == "matches", result.detail
     assert (result.on_moe, result.is_paged) == (on_moe, is_paged), result.detail

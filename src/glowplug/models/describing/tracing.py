@@ -25,8 +25,8 @@ TRACING = "glowplug_tracing"
 _MAX_CALLS = 2**18
 # A larger range stays on the meta device.
 _MAX_POSING_SIZE = 2**12
-_HOST_READS = ("item", "tolist", "numpy", "cpu", "nonzero")
-_HOST_READS += ("__bool__", "__int__", "__float__", "__index__")
+_CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__")
+_HOST_READS = ("item", "tolist", "numpy", "cpu", "nonzero", *_CONVERSIONS)
 _PLAIN_VALUES = (bool, int, float, str, torch.dtype, type(None), type(...))
 
 
