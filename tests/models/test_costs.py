@@ -93,6 +93,26 @@ def test_a_window_limits_what_is_read_and_what_generate_holds():
     assert memory.kv_at_limits_sliding == 3 * memory.kv_per_sequence_sliding + 12 * 1024 * 160
 
 
+def test_a_cache_that_blocks_share_is_held_once_and_read_by_each(folder_of):
+    config = {
+        "model_type": "gemma4_text",
+        "vocab_size": 256,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 10,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "global_head_dim": 128,
+    }
+    model = read_model(folder_of(config))
+    assert memory_of(model).kv_per_token == 2 * 2 * (64 + 128)
+    assert step_bytes(model, 100).kv_cache == 2 * 2 * 2 * (10 * 64 + 100 * 128)
+
+
 @needs_shared
 def test_latents_and_recurrent_states_are_counted():
     limits = Limits(max_seqs=2, max_seq_len=1024)

@@ -38,7 +38,7 @@ class StepBytes:
         weights: The norms, and all layers but the head. Of experts, only a token's `top_k` count,
             or with expert parallelism this rank's average share of those.
         kv_cache: The cached tokens of the context, or of a layer's window if that is shorter, and
-            the states of recurrent layers.
+            the states of recurrent layers. Blocks that share a cache each read it.
     """
 
     weights: int
@@ -95,6 +95,7 @@ def step_bytes(model: ModelSpecs, context: int) -> StepBytes:
         else:
             weights += size
         kv_cache += count * _cache_bytes_read(spec, context)
+    kv_cache += sum(_cache_bytes_read(spec, context) for spec in model.shared_attention)
     return StepBytes(weights, head, kv_cache)
 
 
