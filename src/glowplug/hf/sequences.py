@@ -1,6 +1,7 @@
 """The sequences of one batch: their lengths, and the pages and states that they hold."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -329,9 +330,9 @@ class Sequences:
             vars(duplicate).update(vars(self), states=states, generated_from=None, is_private=False)
         return duplicate
 
-    def __del__(self) -> None:
-        # At the interpreter's exit, this module's globals may be gone already.
-        if self.memory is not None and np is not None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At the interpreter's exit, the globals of any module may be gone already.
+        if self.memory is not None and not is_exiting():
             self.clear()
 
 
