@@ -1,6 +1,7 @@
 """Ranks generate the same text and stop together, whatever their seeds, clocks and users' code."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -171,13 +172,16 @@ def run_out_of_pages(group, folder):
 
 
 def slide_on_rank(group, folder):
-    """Rank 1 frees no pages at first, since its hook could keep the cache."""
-    sizes = []
-    for has_hook in group.rank() == 1, False:
+    """Rank 1 frees no pages at first, since a loop of its own could crop the cache."""
+    sizes, stock_loop = [], transformers.GenerationMixin._beam_search
+
+    def own_loop(*args, **kwargs):
+        return stock_loop(*args, **kwargs)
+
+    for loop in own_loop if group.rank() == 1 else stock_loop, stock_loop:
         model = load(folder, group, page_size=4)
-        if has_hook:
-            model.register_forward_hook(lambda *args: None)
-        text = model.generate(**PROMPTS, max_new_tokens=30, num_beams=2)
+        with mock.patch.object(transformers.GenerationMixin, "_beam_search", loop):
+            text = model.generate(**PROMPTS, max_new_tokens=30, num_beams=2)
         sizes.append([pool.capacity for pool in model.model.forward.memory.pools])
     return text, sizes
 
