@@ -74,7 +74,10 @@ PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.5}
         (LLAMA | {"rms_norm_eps": "small"}, "rms_norm_eps must be a number"),
         (LLAMA | {"rope_scaling": 2}, "rope_scaling"),
         (LLAMA | {"partial_rotary_factor": 0.5}, "which its family lacks"),
-        (LLAMA | {"rope_parameters": {"full_attention": {"partial_rotary_factor": 0.5}}}, "which its family lacks"),
+        (
+            LLAMA | {"rope_parameters": {"full_attention": {"partial_rotary_factor": 0.5}}},
+            "which its family lacks",
+        ),
         (LLAMA | {"model_type": "phi3", "rope_parameters": PROPORTIONAL}, "type proportional"),
         (LLAMA | {"model_type": "phi3", "partial_rotary_factor": 0.3}, "must be even"),
         (LLAMA | {"model_type": "phi3", "partial_rotary_factor": 2}, "cannot rotate 128"),
