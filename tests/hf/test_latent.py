@@ -181,8 +181,11 @@ def test_an_adapter_on_kv_b_proj_is_absorbed_and_trained():
         torch.manual_seed(1)
         config = peft.LoraConfig(r=4, target_modules=["kv_b_proj"], init_lora_weights=False)
         peft.inject_adapter_in_model(config, each)
+    calls = []
+    latent_layers(model)[0].register_forward_hook(lambda *_: calls.append(1))
     with torch.no_grad():
         assert_alike(model.eval(), stock.eval())
+    assert calls
 
     batch = padded(9, 5)
     for each in model, stock:
@@ -191,6 +194,41 @@ def test_an_adapter_on_kv_b_proj_is_absorbed_and_trained():
     assert len(expected) == 4
     for name, gradient in expected.items():
         assert error(model.get_parameter(name).grad, gradient) < 1e-4
+
+
+@pytest.mark.parametrize("kv_dtype", [None, "fp8"])
+def test_a_hook_on_kv_b_proj_acts_on_the_real_latents(kv_dtype):
+    stock = tiny_latent("youtu")
+    model = converted(stock, kv_dtype=kv_dtype)
+    for each in model, stock:
+        projection = each.model.layers[0].self_attn.kv_b_proj
+        projection.register_forward_hook(lambda module, args, out: out.tanh() + 0.5)
+    if kv_dtype is None:
+        assert_alike(model, stock)
+        return
+    latent_layers(model)[0].k_scale.fill_(0.03)
+    ids = torch.randint(2, 96, (2, 9))
+    assert 1e-4 < error(model(ids).logits, stock(ids).logits) < 0.15
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+@pytest.mark.parametrize(
+    ("settings", "call"),
+    [({"lora_bias": True}, {}), ({}, {"adapter_names": ["default", "__base__"]})],
+)
+def test_adapters_on_kv_b_proj_that_are_not_one_matrix(settings, call):
+    peft = pytest.importorskip("peft")
+    stock = tiny_latent("youtu")
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, **call}
+    batches, logits = (padded(9, 4), padded(280, 260)), []
+    for each in converted(stock), stock:
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False, **settings)
+        adapted = peft.get_peft_model(each, config).eval()
+        outputs = [adapted.generate(**batch, do_sample=False, **options) for batch in batches]
+        logits.append(torch.stack([step for output in outputs for step in output.logits]))
+    assert error(*logits) < 1e-4
 
 
 def test_attention_that_computes_something_else_is_not_absorbed():

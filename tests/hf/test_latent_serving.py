@@ -35,8 +35,12 @@ def test_decode_graphs_follow_a_reload_and_a_sleep(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_continuous_batch_with_chunked_prompts_matches_stock():
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_continuous_batch_with_chunked_prompts_matches_stock(has_hook):
     stock, prompts = tiny_latent(), random_prompts()
+    if has_hook:
+        projection = stock.model.layers[0].self_attn.kv_b_proj
+        projection.register_forward_hook(lambda module, args, out: out.tanh())
     expected = one_by_one(stock, prompts)
     model = gp.hf.convert(stock, page_size=4)
     results = model.generate_batch(prompts, generation(), config(), warmup=False)
@@ -56,6 +60,7 @@ def run_on_rank(group, folder):
     model = load(folder, group, activations="a16")
     attention = model.model.layers[0].self_attn
     assert attention.paged.spec.num_heads == 2
+    assert type(attention.kv_b_proj) is torch.nn.Linear
     attention.kv_b_proj.weight.zero_()
     gp.WeightManager(model).reload(folder)
     return outputs_of(model)

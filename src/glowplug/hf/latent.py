@@ -7,29 +7,30 @@ queries and to the result instead: it is absorbed.
 
 `kv_b_proj` stays a dense `nn.Linear`, and is decoded on loading if it is stored quantized. Each
 call takes views of its weight, so there is no copy that a reload or an optimizer could outdate.
+
+Long prompts, steps that are trained on, and a `kv_b_proj` that may be more than a matrix are not
+absorbed. They run in `latent_expanded.py`.
 """
 
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from glowplug._util.autograd import is_recomputing
+from glowplug.conversion.adapters import BASE_LAYER, is_adapter_wrapper
+from glowplug.hf.adapters import can_capture_adapter
 from glowplug.hf.hooks import has_user_hook
+from glowplug.hf.latent_expanded import attend_to_expanded_cache, attend_to_whole_sequences, expand
 from glowplug.hf.step import Step
 from glowplug.hf.training_attention import takes_training_path
-from glowplug.layers import LatentAttention
+from glowplug.layers import LatentAttention, Linear
 from glowplug.layers.custom_ops import with_failing_backward
-from glowplug.models.latent import KV_PROJECTION
 
 # From this many tokens on, a prompt with nothing cached is attended to by its expanded keys and
 # values. With DeepSeek's sizes, a score then takes 320 multiplications instead of 1088. On an H100
 # with 16 heads, 256 tokens took 19 us instead of 24, and 4096 took 429 us instead of 906.
 _LEAST_EXPANDED_TOKENS = 256
-# cuDNN is left out because it builds a plan for each new length, which is a stall.
-_PREBUILT_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # A module and the layer hold the same scale, unless a user has changed the module's.
 _RELATIVE_TOLERANCE = 1e-6
 
@@ -76,10 +77,19 @@ def attend_to_latents(
         layer.write(latent.to(layer.dtype), k_rope.to(layer.dtype), cache, step.slots_of(layer))
 
     q = _real_tokens(query.transpose(1, 2), step)
-    if len(q) > 0 and (trains or _are_long_prompts(step, layer)):
-        out = _attend_expanded(module, q, latent, k_rope, step, dropout)
+    if len(q) == 0:
+        out = q.new_zeros(0, layer.spec.num_heads, module.v_head_dim)
+    elif trains or _are_long_prompts(step, layer):
+        assert step.query_lens is not None
+        # `kv_b_proj` gets the batch with its padding, as each row may have an adapter of its own.
+        expanded = expand(module, *(each.to(q.dtype) for each in latents))
+        keys, values = (_real_tokens(each.transpose(1, 2), step) for each in expanded)
+        out = attend_to_whole_sequences(q, keys, values, step.query_lens, layer.spec.scale, dropout)
     else:
-        out = _attend_absorbed(module, q, cache, step)
+        if _is_only_a_matrix(module.kv_b_proj):
+            out = _attend_absorbed(module, q, cache, step)
+        else:
+            out = attend_to_expanded_cache(module, q, cache, step)
         if latent.requires_grad or k_rope.requires_grad:
             # Autograd does not see the write to the cache, and would drop these gradients.
             out = with_failing_backward(out, latent, k_rope)
@@ -122,15 +132,25 @@ def _attend_absorbed(module: Any, q: Tensor, cache: Tensor, step: Step) -> Tenso
     return torch.bmm(mean_latents.transpose(0, 1), value_weight.mT).transpose(0, 1)
 
 
+def _is_only_a_matrix(projection: Any) -> bool:
+    """Whether `kv_b_proj` is known to multiply every token by the same matrix, and do no more."""
+    # PEFT passes the names of a batch's mixed adapters by a hook too.
+    if has_user_hook(projection) or "forward" in vars(projection):
+        return False
+    if not is_adapter_wrapper(projection):
+        return type(projection) in (nn.Linear, Linear)
+    if not can_capture_adapter(projection) or not hasattr(projection, BASE_LAYER):
+        return False
+    factors = [*projection.lora_A.values(), *projection.lora_B.values()]
+    has_bias = any(factor.bias is not None for factor in factors)
+    return not has_bias and all(map(_is_only_a_matrix, [projection.base_layer, *factors]))
+
+
 def _projection_weight(projection: nn.Module, latent_dim: int, like: Tensor) -> Tensor:
     """Return the matrix `[outputs, latent_dim]` that `kv_b_proj` multiplies by in this call."""
-    is_plain = type(projection) is nn.Linear and "forward" not in vars(projection)
-    if is_plain and not has_user_hook(projection):
-        return projection.get_parameter("weight").to(like.dtype)
-    # An adapter wraps it, or it has been converted, or a hook fetches its weight. Whatever it has
-    # become, it maps the rows of the identity to the columns of its matrix.
-    if any(getattr(projection, "lora_bias", {}).values()):
-        raise ValueError(f"an adapter with a bias on {KV_PROJECTION} cannot be absorbed")
+    if type(projection) is nn.Linear:
+        return projection.weight.to(like.dtype)
+    # LoRA wraps it, or it has been converted. It maps the identity's rows to its matrix's columns.
     identity = torch.eye(latent_dim, dtype=like.dtype, device=like.device)
     return projection(identity[None])[0].T.to(like.dtype)
 
@@ -144,33 +164,3 @@ def _are_long_prompts(step: Step, layer: LatentAttention) -> bool:
         # for only these lengths.
         return False
     return sum(step.query_lens) >= _LEAST_EXPANDED_TOKENS * len(step.query_lens)
-
-
-def _attend_expanded(
-    module: Any, q: Tensor, latent: Tensor, k_rope: Tensor, step: Step, dropout: float
-) -> Tensor:
-    """As `_attend_absorbed`, for sequences with nothing cached. Autograd can follow it.
-
-    It makes each head's keys and values, and runs torch's fused attention on each sequence.
-    """
-    assert step.query_lens is not None
-    keys, values = type(module).expand_kv(
-        module, latent[None, None].to(q.dtype), k_rope[None, None].to(q.dtype)
-    )
-    # The flash kernels need queries and values of one width, and zeros change neither product.
-    value_dim = values.shape[-1]
-    width = max(q.shape[-1], value_dim)
-    lengths = [length for length in step.query_lens if length > 0]
-    by_sequence = [
-        F.pad(each.to(q.dtype), (0, width - each.shape[-1])).split(lengths, dim=2)
-        for each in (q.transpose(0, 1)[None], keys, values)
-    ]
-    scale = module.paged.spec.scale
-    with sdpa_kernel(_PREBUILT_KERNELS):
-        results = [
-            F.scaled_dot_product_attention(
-                query, key, value, dropout_p=dropout, is_causal=True, scale=scale
-            )
-            for query, key, value in zip(*by_sequence, strict=True)
-        ]
-    return torch.cat([each[0, :, :, :value_dim].transpose(0, 1) for each in results])
