@@ -49,8 +49,9 @@ class Tiles(NamedTuple):
     norm_warps: int = 4
 
 
-# Measured on an H100, with 16 key heads and 32 value heads of 128. Other GPUs get the same tiles,
-# unmeasured, with one stage less for their shared memory.
+# The tiles of the step, the scan and the norm are measured on an H100, with 16 key heads and 32
+# value heads of 128. Other GPUs get the same, unmeasured, with one stage less to fit their shared
+# memory. Those of the other two kernels are chosen from their machine code, and are not timed.
 _HOPPER_TILES = Tiles(scan_stages=3)
 
 
