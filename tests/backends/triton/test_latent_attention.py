@@ -23,6 +23,8 @@ BATCHES = {
 LAYERS = {
     "small": ((5, 48, 16), {"page_size": 16, "dtype": FP16}),
     "small-fp8": ((20, 96, 32), {"page_size": 24, "kv_dtype": FP8, "k_scale": 0.6}),
+    "smallest": ((1, 8, 8), {"page_size": 1, "dtype": FP16}),
+    "odd": ((33, 40, 24), {"page_size": 7}),
     "deepseek": ((16, 512, 64), {}),
     "deepseek-fp8": ((16, 512, 64), {"kv_dtype": FP8, "k_scale": 1.7}),
     "20-heads": ((20, 512, 64), {"page_size": 16, "dtype": FP16, "kv_dtype": FP8}),
@@ -56,7 +58,8 @@ def latent(name, device, gain=1):
 )
 def test_values(device, name, kind):
     layer = latent(name, device)
-    batch = LatentBatch.make(layer, BATCHES[kind], padding=2, width=40)
+    width = max(40, 300 // layer.spec.page_size)
+    batch = LatentBatch.make(layer, BATCHES[kind], padding=2, width=width)
     longest = max(new for new, _ in BATCHES[kind])
     assert_rows_close(layer(*batch.on(device), longest), batch.expected)
 
