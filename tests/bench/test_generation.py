@@ -98,28 +98,29 @@ def test_the_goal_is_judged_against_the_faster_peer(bench, monkeypatch, compiled
     compiled_peer(monkeypatch, compiled_us)
     status, report, out = bench()
     assert (status, report["skipped"]) == (0, [])
-    assert [result["format"] for result in report["results"]] == ["nvfp4", "fp8_block"]
+    assert [result["format"] for result in report["results"]] == ["nvfp4", "fp8_block", "int4"]
     for result in report["results"]:
         assert result["tokens_per_second"] == pytest.approx(1e6 / result["time_us"])
         assert result["peers"][FASTER]["time_us"] == result["peers"][faster]["time_us"]
         assert (result["late_compiles"], result["error"] < 0.02) == (0, True)
         assert f"{result['tokens_per_second']:.1f}" in out
         assert "it needs an NVIDIA GPU" in result["peers"][WITH_PDL]["missing"]
-    for result, goal in zip(report["results"], report["goals"][:2], strict=True):
+    for result, goal in zip(report["results"][:2], report["goals"][:2], strict=True):
         assert goal["measured"] == result["peers"][faster]["ratio"]
         assert (goal["at_least"], goal["met"]) == (2, goal["measured"] >= 2)
-    for result, goal in zip(report["results"], report["goals"][2:], strict=True):
+    for result, goal in zip(report["results"][:2], report["goals"][2:], strict=True):
         share = result["step_bytes"] / (result["time_us"] / 1e6) / BANDWIDTH
         assert (goal["at_least"], goal["measured"]) == (0.7, pytest.approx(share))
 
 
 def test_a_step_of_the_published_shape_reads_its_weights_once():
     cases = find_suite("generate").generations
-    nvfp4, fp8 = (generation._bytes_per_step(c, Settings(quantize=c.format)) for c in cases)
+    nvfp4, fp8, int4 = (generation._bytes_per_step(c, Settings(quantize=c.format)) for c in cases)
     head = 128256 * 4096
     blocks = 8_030_261_248 - 2 * head
     assert nvfp4 == pytest.approx(blocks * (1 / 2 + 1 / 16) + 2 * head, rel=0.01)
     assert fp8 == pytest.approx(blocks + 2 * head, rel=0.01)
+    assert int4 == pytest.approx(blocks * (1 / 2 + 4 / 128) + 2 * head, rel=0.01)
 
 
 def test_each_format_is_timed_with_and_without_dependent_launch(bench, monkeypatch):
