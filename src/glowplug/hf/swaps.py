@@ -25,6 +25,7 @@ from glowplug.selection import BackendChoice
 
 _META = torch.device("meta")
 _EXPERT_SIZES = ("num_experts", "hidden_size", "intermediate_size")
+_ACTIVATION = ("act_fn", "swiglu_limit")
 
 
 class UnsupportedModule(Exception):
@@ -115,7 +116,7 @@ class SwapBuilder:
             raise UnsupportedModule(str(reason)) from reason
         if any(fields[size] != shape.fields[size] for size in _EXPERT_SIZES):
             raise UnsupportedModule("its weights are not of the shapes that the config gives")
-        options = {name: fields[name] for name in ("act_fn", "swiglu_limit") if name in fields}
+        options: dict[str, Any] = {name: fields[name] for name in _ACTIVATION if name in fields}
         options["top_k"] = 1 if has_norm_after_experts(module) else shape.fields["top_k"]
 
         num_experts = fields["num_experts"]

@@ -178,10 +178,12 @@ class _WatchedCache(DynamicCache):
             raise NotShown("its blocks use the cache for more than keys and values")
         return super().__getattribute__(name)
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
         run = _current_run.get()
         grown = []
-        for new in keys, values:
+        for new in key_states, value_states:
             shape = (*new.shape[:-2], _NUM_CACHED + new.shape[-2], new.shape[-1])
             grown.append(run.trace.derive(shape, new.dtype, "cached", new))
             run.cached[id(grown[-1])] = grown[-1], new

@@ -9,6 +9,7 @@ fingerprint takes in their values, however those came about.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ _MAX_CALLS = 2**18
 _MAX_POSING_SIZE = 2**12
 _CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__")
 _HOST_READS = ("item", "tolist", "numpy", "cpu", "nonzero", *_CONVERSIONS)
-_PLAIN_VALUES = (bool, int, float, str, torch.dtype, type(None), type(...))
+_PLAIN_VALUES = (bool, int, float, str, torch.dtype, NoneType, EllipsisType)
 
 
 class NotShown(Exception):
