@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import glowplug as gp
-from glowplug.decoder import BlockFeatures, DecoderBlock, Residual, Rotation
+from glowplug.decoder import Batch, BlockFeatures, DecoderBlock, Residual, Rotation
 from tests.decoder.support import (
     DESIGNS,
     Stack,
@@ -132,3 +132,18 @@ def test_a_copy_and_a_reloaded_block_compute_the_same():
     gp.WeightManager(other).reload(block.state_dict())
     for same in copy.deepcopy(block), other:
         assert torch.equal(run_in_steps(design, [same], None, sequences, steps)[0], expected)
+
+
+def test_a_batch_has_five_items_with_or_without_a_lookahead():
+    tensors, lookahead = torch.arange(4).split(1), torch.tensor([0])
+    causal = Batch(*tensors, 1)
+    both_ways = causal.with_lookahead(lookahead)
+    for batch in causal, both_ways:
+        assert tuple(batch) == (*tensors, 1)
+        assert isinstance(batch, Batch)
+    assert causal.lookahead is None
+    assert both_ways.with_lookahead(None).lookahead is None
+    changed = both_ways._replace(max_query_len=2)
+    assert changed.max_query_len == 2
+    assert changed.lookahead is lookahead
+    assert copy.copy(both_ways).lookahead is lookahead

@@ -5,7 +5,7 @@ do the work between them.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -215,8 +215,6 @@ class Batch(NamedTuple):
         seq_lens: int32 `[seqs]`: each sequence's length, counting its new tokens.
         cu_seqlens_q: int32 `[seqs + 1]`: where each sequence's new tokens start, and the last ends.
         max_query_len: An upper bound on any one sequence's new tokens: 1 for a decode batch.
-        lookahead: int32 `[tokens]`, as for `PagedAttention.forward`. Only for a block whose
-            attention is `bidirectional`.
     """
 
     slots: Tensor
@@ -224,7 +222,32 @@ class Batch(NamedTuple):
     seq_lens: Tensor
     cu_seqlens_q: Tensor
     max_query_len: int
+
+    @property
+    def lookahead(self) -> Tensor | None:
+        """What `with_lookahead` was given, or None if attention is causal."""
+        return None
+
+    def with_lookahead(self, lookahead: Tensor | None) -> "Batch":
+        """Return the batch with a lookahead, for blocks whose attention is `bidirectional`.
+
+        Args:
+            lookahead: int32 `[tokens]`, as for `PagedAttention.forward`. It is no item of the
+                tuple, which still unpacks into five values.
+        """
+        if lookahead is None:
+            return Batch(*self)
+        batch = _BatchWithLookahead(*self)
+        batch.lookahead = lookahead
+        return batch
+
+
+class _BatchWithLookahead(Batch):
+    # In the place of the property, so that an instance can set it.
     lookahead: Tensor | None = None
+
+    def _replace(self, **changes: Any) -> Any:
+        return Batch(*self)._replace(**changes).with_lookahead(self.lookahead)
 
 
 class Rotation(NamedTuple):

@@ -327,8 +327,7 @@ class _Stream:
                 seq_lens=step.seq_lens,
                 cu_seqlens_q=step.cu_seqlens_q,
                 max_query_len=step.max_query_len,
-                lookahead=lookahead_for(layer, step),
-            )
+            ).with_lookahead(lookahead_for(layer, step))
         return batch
 
     def value(self) -> Tensor:

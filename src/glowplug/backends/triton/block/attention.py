@@ -192,10 +192,10 @@ class BlockAttention:
         self, buffers: Buffers, q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch
     ) -> tuple[Tensor, Splits | None]:
         """Return aligned rows `[tokens, width]`, and what is still to be merged into them."""
-        _, page_table, seq_lens, starts, longest, lookahead = batch
+        _, page_table, seq_lens, starts, longest = batch
         inputs: tuple[Any, ...] = q, k_cache, v_cache, page_table, seq_lens, starts, longest
-        if lookahead is not None:
-            inputs = *inputs, lookahead
+        if batch.lookahead is not None:
+            inputs = *inputs, batch.lookahead
         if self._triton is None or not self._is_tritons(batch, q.shape[0]):
             return aligned(self._plan.run(buffers, *inputs).flatten(1)), None
         out, pending = self._triton.run_unmerged(buffers, *inputs)
