@@ -30,6 +30,7 @@ from glowplug.hf.replay import replay_call, replay_step
 from glowplug.hf.report import ConversionReport
 from glowplug.hf.rollback import is_in_open_call
 from glowplug.hf.sequences import Sequences
+from glowplug.hf.shared_kv import add_cached_positions
 from glowplug.hf.step import Step, first_rows
 from glowplug.hf.structure import text_decoder
 from glowplug.jit.dependent import dependent_launches
@@ -201,9 +202,13 @@ class PagedDecoder(WarmupProvider, MemoryHolder):
                 prepared = self._prepare_or_replay(
                     arguments, sequences, has_cache=cache is not None, saves_states=is_outermost
                 )
-                if isinstance(prepared, Step):
-                    return self.state.run_eagerly(prepared, **arguments)
-                return prepared
+                if not isinstance(prepared, Step):
+                    return prepared
+                output = self.state.run_eagerly(prepared, **arguments)
+                shared = getattr(output, "shared_kv_states", None)
+                if shared is not None and num_cached > 0:
+                    add_cached_positions(shared, self.state.decoder, prepared, sequences)
+                return output
             except BaseException:
                 # A step that fails leaves the cache as it was.
                 sequences.take_back(num_cached)

@@ -106,16 +106,7 @@ def _share_caches(decoder: nn.Module) -> None:
 
 
 def drop_unused_arguments(arguments: dict[str, Any]) -> None:
-    """Remove from the arguments of a decoder's call what would only keep it from its fast paths.
-
-    Raises:
-        ValueError: The call passes keys and values in or out, as Gemma 4's draft models have it.
-    """
-    if arguments.get("return_shared_kv_states") or arguments.get("shared_kv_states"):
-        raise ValueError(
-            "paged attention keeps its keys and values in pages, so it neither takes nor returns "
-            'shared_kv_states. To keep transformers\' attention, load with ignore=["*.self_attn"]'
-        )
+    """Remove from the arguments of a decoder's call what would only keep it from its fast paths."""
     # The head picks those positions, unless the decoder has done so.
     arguments.pop("logits_to_keep", None)
 

@@ -169,10 +169,6 @@ def test_blocks_that_share_a_cache_have_no_layer_or_pages_of_their_own():
         layers = [block.self_attn.paged for block in each.get_decoder().layers]
         assert layers[2:] == layers[:2]
         assert sum(isinstance(module, gp.PagedAttention) for module in each.modules()) == 2
-    with pytest.raises(ValueError, match="shared_kv_states"):
-        model(**padded(4), return_shared_kv_states=True)
-    kept, _ = pair("gemma4-shared", ignore=["*.self_attn"])
-    assert kept(**padded(4), return_shared_kv_states=True).shared_kv_states
 
 
 @pytest.mark.usefixtures("block_calls")
