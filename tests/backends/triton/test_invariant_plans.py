@@ -28,7 +28,7 @@ from glowplug.ops.limits import Limits
 from glowplug.ops.torch_ops import TorchOpsSpec
 from glowplug.selection import unregister_backend
 from tests.backends.triton.test_machine_code import binaries, machine_code
-from tests.support import FORMATS, TARGETS
+from tests.support import ALL_FORMATS, TARGETS
 
 # The constexprs of a product that only place its tiles, or time its loads.
 PLACING = ("BLOCK_M", "BLOCK_N", "STAGES", "UNSORTED_ROUTES")
@@ -64,7 +64,7 @@ def orders_by_product(plan):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_all_variants_of_a_layer_have_one_order(target):
-    for form in FORMATS:
+    for form in ALL_FORMATS:
         for spec in weighted_specs(form, batch_invariant=True):
             selection = gp.select(spec, target)
             assert selection.backend == "triton"
@@ -74,6 +74,12 @@ def test_all_variants_of_a_layer_have_one_order(target):
     for spec in weighted_specs("bf16"):
         orders = orders_by_product(gp.select(spec, target, "triton").plan)
         assert max(map(len, orders.values())) > 1
+
+
+@pytest.mark.parametrize("form", ["nvfp4", "int4"])
+def test_4_bit_weights_keep_whole_steps_though_hoppers_prefill_has_short_ones(form):
+    for spec in weighted_specs(form, batch_invariant=True):
+        assert {span.variant.block_k for span in gp.select(spec, "sm90").plan.spans} == {128}
 
 
 @pytest.mark.parametrize("target", ["sm90", "sm120"])
@@ -226,7 +232,9 @@ def instruction_kinds(code):
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", ["sm90", "sm100", "sm120"])
-@pytest.mark.parametrize("form", ["bf16", "fp8_block", "fp8_channel", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "form", ["bf16", "fp8_block", "fp8_channel", "mxfp8", "mxfp4", "nvfp4", "int4"]
+)
 def test_all_variants_build_to_one_instruction(target, form):
     for spec in weighted_specs(form, batch_invariant=True):
         if spec.activations == "auto":

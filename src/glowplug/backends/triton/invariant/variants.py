@@ -12,7 +12,7 @@ from typing import NamedTuple
 from glowplug.backends.base import Refusal
 from glowplug.backends.triton.base import HOPPER, TCGEN05_ARCHS
 from glowplug.backends.triton.layout import TILE
-from glowplug.backends.triton.tables import CHOICES, Table, Variant
+from glowplug.backends.triton.tables import CHOICES, Table, Variant, built_in_table
 from glowplug.backends.triton.weighted import WeightedPlan
 from glowplug.formats import get_format
 from glowplug.ops import GemmSpec, MoeSpec
@@ -45,16 +45,28 @@ def invariant_table(table: Table, spec: GemmSpec | MoeSpec) -> Table:
     if section is None:
         # The plan refuses this format.
         return table
-    orders = {
-        kind: _common_order(variants, spec, kind, table.arch)
-        for kind, variants in section.lists.items()
-    }
-    lists = {
-        kind: tuple(orders[kind].impose_on(variant) for variant in variants)
-        for kind, variants in section.lists.items()
-    }
+    lists = dict(section.lists)
+    if get_format(spec.format).weights_per_value == 2:
+        lists["a16"] = _without_short_last_step(lists["a16"], spec.op, table.arch)
+    for kind, variants in lists.items():
+        order = _common_order(variants, spec, kind, table.arch)
+        lists[kind] = tuple(order.impose_on(variant) for variant in variants)
     # Activations that are quantized in a long batch must be quantized in every batch.
     return table.with_section(name, replace(section, lists=lists, quantize_above=0))
+
+
+def _without_short_last_step(
+    variants: tuple[Variant, ...], op: str, arch: int
+) -> tuple[Variant, ...]:
+    """Keep the tile for long prefills of 4-bit weights from forcing its short step on decode.
+
+    Decoding costs over a third more with such steps. MXFP4's tiles never have them, so its last one
+    takes the place.
+    """
+    *others, last = variants
+    if others and last.block_k < TILE <= min(each.block_k for each in others):
+        return *others, built_in_table(arch).sections[f"{op}.mxfp4"].lists["a16"][-1]
+    return variants
 
 
 def check_tuned_variants(plan: WeightedPlan[GemmSpec] | WeightedPlan[MoeSpec]) -> None:
