@@ -20,8 +20,10 @@ from tests.hf.media.support import (
     prompt_logits,
     stock_model,
 )
+from tests.hf.parallel.support import PROMPTS, load
 from tests.hf.support import error, padded, tiny, transformers
 from tests.hf.test_generation import replays  # noqa: F401
+from tests.parallel.support import on_ranks
 
 MAIN_CASES = ("gemma3", "gemma4", "qwen3_vl")
 MARKS = dict.fromkeys(MAIN_CASES, ()) | dict.fromkeys(
@@ -216,6 +218,45 @@ def test_load_save_and_reload(case, tmp_path):
     quantized.save_pretrained(tmp_path / "saved")
     saved = gp.hf.load(tmp_path / "saved", **options)
     assert torch.equal(generated_logits(saved, inputs), generated_logits(quantized, inputs))
+
+
+@pytest.mark.full
+def test_qwen_3_5_keeps_its_tower_only_with_the_class_for_images(tmp_path):
+    stock = stock_model("qwen3_5")
+    stock.save_pretrained(tmp_path)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        tmp_path, quantization_config=gp.hf.GlowplugConfig(), dtype=torch.float32
+    )
+    assert not model.glowplug_report.unsupported
+    assert_same_logits(model, stock, prompt("qwen3_5"))
+
+    text_model = gp.hf.load(tmp_path, device="cpu", dtype=torch.float32)
+    assert type(text_model).__name__ == "Qwen3_5ForCausalLM"
+    assert_same_logits(text_model, stock, PROMPTS)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", MAIN_CASES)
+def test_a_second_turn_brings_an_image(case):
+    model, stock = pair(case)
+    inputs, logits = prompt(case, ["ttttttItt"]), []
+    for each in model, stock:
+        first = each(input_ids=inputs["input_ids"][:, :4], use_cache=True)
+        logits.append(generated_logits(each, inputs, **cache_argument(first)))
+    assert error(*logits) < 1e-4
+
+
+def run_on_rank(group, folder, inputs):
+    return generated_logits(load(folder, group), inputs)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["gemma4-shared", "qwen3_vl"])
+def test_two_ranks_match_stock(case, tmp_path):
+    stock, inputs = stock_model(case), prompt(case, ("tItIt", "ttt"))
+    stock.save_pretrained(tmp_path)
+    for logits in on_ranks(2, run_on_rank, tmp_path, inputs):
+        assert error(logits, generated_logits(stock, inputs)) < 1e-4
 
 
 @pytest.mark.full
