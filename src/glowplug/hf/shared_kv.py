@@ -20,7 +20,7 @@ def add_cached_positions(states: Any, decoder: nn.Module, step: Step, sequences:
     They hold, by layer type, the keys and values of the last block that has its own, as
     `[batch, heads, positions, head_dim]`. Padding, and pages freed behind a window, read as zeros.
     """
-    owners: dict[str, Any] = {
+    owners: dict[Any, Any] = {
         module.layer_type: module
         for module in filter(is_attention, decoder.modules())
         if owns_cache(module)
