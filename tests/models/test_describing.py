@@ -1,6 +1,8 @@
 """Families that are not in the table are described by the modules that transformers builds."""
 
+import functools
 import json
+import math
 import sys
 
 import pytest
@@ -95,7 +97,7 @@ def test_a_known_family_is_described_as_its_entry_says(read, monkeypatch, model_
 
 
 def shifted_by_cache(self, forward, *args, **kwargs):
-    cache = kwargs.get("cache") or kwargs.get("past_key_values")
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
     out, weights = forward(self, *args, **kwargs)
     return out * (1 if cache is None else 1 + (cache.get_seq_length() > 1000)), weights
 
@@ -121,6 +123,18 @@ def scaled_when_caching(self, forward, *args, use_cache=False, **kwargs):
     return out, weights
 
 
+def reading_host_in_decode(self, forward, *args, **kwargs):
+    out, weights = forward(self, *args, **kwargs)
+    if out.shape[1] == 1:
+        kwargs["position_ids"].max().item()
+    return out, weights
+
+
+def comparing_positions(self, forward, *args, **kwargs):
+    torch.equal(*kwargs["position_ids"][:, :1].expand(2, 1))
+    return forward(self, *args, **kwargs)
+
+
 def with_bias(self, forward, *args, **kwargs):
     return forward(self, *args, **kwargs, position_bias=self.q_proj.bias)
 
@@ -133,6 +147,8 @@ def with_bias(self, forward, *args, **kwargs):
         (with_own_mask, "changes its own mask"),
         (with_state, "keeps a state"),
         (with_host_tensor, "between the host and the device"),
+        (reading_host_in_decode, "between the host and the device"),
+        (comparing_positions, "between the host and the device"),
         (scaled_when_caching, "takes more from the cache"),
         (with_bias, "takes position_bias"),
     ],
@@ -144,6 +160,42 @@ def test_attention_that_does_more_is_not_paged(read, monkeypatch, change, reason
     model = read(DENSE)
     assert reason in model.unsupported["self_attn"]
     assert {spec.op for spec in specs_of(model)} == {"gemm"}
+
+
+@pytest.mark.slow
+def test_a_temperature_by_the_caches_length_is_not_paged(read, monkeypatch):
+    decoder = code_of("starcoder2").Starcoder2Model
+    forward = decoder.forward
+
+    @functools.wraps(forward)
+    def with_temperature(self, *args, **kwargs):
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        num_cached = 0 if cache is None else cache.get_seq_length()
+        output = forward(self, *args, **kwargs)
+        output.last_hidden_state = output.last_hidden_state * (1 + num_cached // 8192)
+        return output
+
+    monkeypatch.setattr(decoder, "forward", with_temperature)
+    assert "takes more from the cache" in read(DENSE).unsupported["self_attn"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda module, q, k: max(1, math.log(k.shape[2], 8192)),
+        lambda module, q, k: 1 + (module.layer_idx == 0),
+    ],
+)
+def test_a_function_that_differs_late_or_in_one_block_is_not_paged(read, monkeypatch, factor):
+    code = code_of("starcoder2")
+    usual = code.eager_attention_forward
+
+    def function(module, q, k, *args, **kwargs):
+        return usual(module, q * factor(module, q, k), k, *args, **kwargs)
+
+    monkeypatch.setattr(code, "eager_attention_forward", function)
+    assert "not the usual one" in read(DENSE).unsupported["self_attn"]
 
 
 @pytest.mark.slow

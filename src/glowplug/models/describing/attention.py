@@ -9,21 +9,21 @@ right if all of these hold:
    drops no key that the mask shows.
 3. The family's own attention function is the one that `PagedAttention` computes.
 4. Around those calls, a step without the cache and the mask computes the same as a step with them.
+   That is tried for a short prefill, and for a decode step far into a sequence.
 """
 
-import copy
 import inspect
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
+from glowplug.models.describing.attention_function import check_functions
 from glowplug.models.describing.tracing import (
     META,
     TRACING,
@@ -34,8 +34,8 @@ from glowplug.models.describing.tracing import (
 )
 from glowplug.models.latent import is_latent_attention, latent_fields, why_not_absorbed
 
-# The step that is traced. The second row's first tokens are padding.
-_NUM_ROWS, _NUM_CACHED, _NUM_NEW, _NUM_PADDED = 2, 11, 3, 2
+# In a traced step, the second row's first tokens are padding.
+_NUM_ROWS, _NUM_PADDED, _FIRST_POSITION = 2, 2, 11
 # The name of the cache argument, in newer and in older transformers.
 _CACHE_ARGUMENTS = ("cache", "past_key_values")
 # transformers makes no mask for an implementation that has registered none, as Glowplug's has not.
@@ -47,11 +47,24 @@ _KNOWN_OPTIONS = {"scaling", "sliding_window", "softcap", "s_aux", "dropout", "i
 _IDLE_OPTIONS = {_STEP, "position_ids", "cache_position", "use_cache", "return_dict"}
 # These kinds of RoPE read the largest position on the host. Their steps are never captured.
 _ROPE_TYPES_WITHOUT_GRAPHS = ("dynamic", "longrope")
-_TOLERANCE = 1e-4
 # The attention function is tried on values, for all heads.
 _MAX_HEADS = 2**12
+_NO_INTERFACE = "it does not go through transformers' attention interface"
 
 _current_run: ContextVar["_Run"] = ContextVar("current_run")
+
+
+class _Lengths(NamedTuple):
+    """The tokens in each row of a traced step."""
+
+    cached: int
+    new: int
+
+
+_PREFILL = _Lengths(cached=_FIRST_POSITION, new=3)
+# What a model derives from its cache's length, such as a temperature, may change only this late.
+# The step is still given small positions: paged attention passes those on, whatever they are.
+_LATE_DECODE = _Lengths(cached=2**20 + _FIRST_POSITION, new=1)
 
 
 def read_attention(
@@ -76,34 +89,44 @@ def read_attention(
         # As `hf/latent.py` does, hand the cached latents on to attention as they are.
         vars(module)["expand_kv"] = lambda latent, k_rope: (latent, k_rope)
 
+    fields = _trace_step(model, decoder, blocks, cache_name, _PREFILL)
+    if fields.keys() != set(attentions.values()):
+        raise NotShown(_NO_INTERFACE)
+    if _trace_step(model, decoder, blocks, cache_name, _LATE_DECODE) != fields:
+        raise NotShown("its attention changes with the length of a sequence")
+    _check_cache_windows(decoder, fields)
+    check_functions(fields)
+    return {path: fields[module] for path, module in attentions.items()}
+
+
+def _trace_step(
+    model: Any, decoder: Any, blocks: list[nn.Module], cache_name: str, lengths: _Lengths
+) -> dict[nn.Module, dict[str, Any]]:
+    """Run a step as transformers does, and as paged attention would. Return the specs' fields."""
     held_before = _held_tensors(decoder)
     set_in_configs(model, "_attn_implementation", TRACING)
-    stock = _Run(has_cache=True)
+    stock = _Run(lengths, has_cache=True)
     with _noting_blocks(stock, blocks):
         stock.call(model, cache_name)
-    if stock.fields.keys() != set(attentions.values()):
-        raise NotShown("it does not go through transformers' attention interface")
+    if not stock.fields:
+        raise NotShown(_NO_INTERFACE)
     if _held_tensors(decoder) != held_before:
         raise NotShown("it keeps a state other than keys and values")
-    _check_cache_windows(decoder, stock.fields)
 
     set_in_configs(model, "_attn_implementation", _WITHOUT_MASK)
     # Some families spread their default positions over the rows, which changes no value.
     for num_position_rows in 1, _NUM_ROWS:
-        paged = _Run(has_cache=False)
+        paged = _Run(lengths, has_cache=False)
         decoder.forward = _as_paged(decoder, paged, cache_name, num_position_rows)
         paged.call(model, cache_name)
+        del decoder.forward
         if paged.fingerprint == stock.fingerprint:
             break
     else:
         raise NotShown("it takes more from the cache or the mask than attention does")
     if paged.trace.waits_for_host and not _has_rope_without_graphs(decoder):
         raise NotShown("a step copies values between the host and the device")
-
-    kinds = {(type(module), str(fields)): module for module, fields in stock.fields.items()}
-    for module in kinds.values():
-        _check_function(module, stock.fields[module])
-    return {path: stock.fields[module] for path, module in attentions.items()}
+    return stock.fields
 
 
 class _Run:
@@ -114,7 +137,8 @@ class _Run:
         fingerprint: That of the model's output.
     """
 
-    def __init__(self, *, has_cache: bool) -> None:
+    def __init__(self, lengths: _Lengths, *, has_cache: bool) -> None:
+        self.lengths = lengths
         self.trace = Trace()
         self.has_cache = has_cache
         self.is_in_block = False
@@ -126,22 +150,30 @@ class _Run:
         self.masks: dict[int, tuple[Tensor, int | str | None]] = {}
 
     def call(self, model: Any, cache_name: str) -> None:
+        num_cached, num_new = self.lengths
         token = _current_run.set(self)
         try:
             with running(self.trace, "a step"):
-                mask = torch.ones(_NUM_ROWS, _NUM_CACHED + _NUM_NEW, dtype=torch.long)
+                mask = torch.ones(_NUM_ROWS, num_cached + num_new, dtype=torch.long)
                 mask[1, :_NUM_PADDED] = 0
-                input_ids = torch.arange(_NUM_ROWS * _NUM_NEW).view(_NUM_ROWS, _NUM_NEW) + 3
+                input_ids = torch.arange(_NUM_ROWS * num_new).view(_NUM_ROWS, num_new) + 3
+                arguments: dict[str, Any] = {cache_name: _WatchedCache()}
+                if num_cached != _FIRST_POSITION:
+                    arguments["position_ids"] = self.positions(_NUM_ROWS)
                 output = model(
                     input_ids=self.trace.pose(input_ids),
                     attention_mask=self.trace.pose(mask),
                     use_cache=True,
                     return_dict=True,
-                    **{cache_name: _WatchedCache()},
+                    **arguments,
                 )
                 self.fingerprint = self.trace.fingerprint(output[0])
         finally:
             _current_run.reset(token)
+
+    def positions(self, num_rows: int) -> Tensor:
+        positions = torch.arange(_FIRST_POSITION, _FIRST_POSITION + self.lengths.new)
+        return self.trace.pose(positions.expand(num_rows, -1))
 
     def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
@@ -152,6 +184,8 @@ class _Run:
             k, v = self.cached.pop(id(k))[1], self.cached.pop(id(v))[1]
             if module in self.fields:
                 raise NotShown("a module of attention runs more than once in a step")
+            if q.shape[2] != self.lengths.new:
+                raise NotShown("it has not one query for each token")
             self.fields[module] = _spec_fields(module, q, k, v, self._window_of(mask), options)
         elif _STEP not in options:
             raise NotShown("its decoder does not pass keyword arguments on to attention")
@@ -184,18 +218,18 @@ class _WatchedCache(DynamicCache):
         run = _current_run.get()
         grown = []
         for new in key_states, value_states:
-            shape = (*new.shape[:-2], _NUM_CACHED + new.shape[-2], new.shape[-1])
+            shape = (*new.shape[:-2], run.lengths.cached + new.shape[-2], new.shape[-1])
             grown.append(run.trace.derive(shape, new.dtype, "cached", new))
             run.cached[id(grown[-1])] = grown[-1], new
         return grown[0], grown[1]
 
     def get_seq_length(self, *_: Any, **__: Any) -> int:
-        return _NUM_CACHED
+        return _current_run.get().lengths.cached
 
     get_query_offset = get_seq_length
 
     def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
-        return _NUM_CACHED + _NUM_NEW, 0
+        return sum(_current_run.get().lengths), 0
 
 
 @contextmanager
@@ -222,8 +256,7 @@ def _as_paged(
         for name in (*_CACHE_ARGUMENTS, "attention_mask", "use_cache", "return_dict"):
             arguments.pop(name, None)
         if arguments.get("position_ids") is None:
-            positions = torch.arange(_NUM_CACHED, _NUM_CACHED + _NUM_NEW)
-            arguments["position_ids"] = run.trace.pose(positions.expand(num_position_rows, -1))
+            arguments["position_ids"] = run.positions(num_position_rows)
         arguments |= {"use_cache": False, "return_dict": True, _STEP: object()}
         output = type(decoder).forward(decoder, **arguments)
         return type(output)(**{**output, cache_name: None})
@@ -280,11 +313,11 @@ def _spec_fields(
 
     _, num_heads, num_new, head_dim = q.shape
     num_kv_heads = k.shape[1]
-    if k.shape != v.shape or k.shape != (_NUM_ROWS, num_kv_heads, _NUM_NEW, head_dim):
+    if k.shape != v.shape or k.shape != (_NUM_ROWS, num_kv_heads, num_new, head_dim):
         raise NotShown("its keys and values are not of the queries' size")
     if num_heads > _MAX_HEADS:
         raise NotShown(f"it has more than {_MAX_HEADS} heads")
-    if num_new != _NUM_NEW or num_heads % num_kv_heads:
+    if num_heads % num_kv_heads:
         raise NotShown("its queries are not grouped by KV head")
     scale, softcap = options.get("scaling"), options.get("softcap") or None
     for number in scale, softcap:
@@ -320,47 +353,6 @@ def _find_window(is_visible: Callable[..., Tensor], window: int | None) -> int |
     return window
 
 
-def _check_function(module: Any, fields: Mapping[str, Any]) -> None:
-    """Compare the family's own attention function with the formula, on random values."""
-    function = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    if function is None:
-        raise NotShown("it has no attention function to compare with")
-    generator = torch.Generator().manual_seed(0)
-    num_heads = fields["num_heads"]
-    num_kv_heads = fields.get("num_kv_heads", num_heads)
-    # The function takes any size of head, and a small one bounds the work.
-    head_dim, scale, softcap = 8, 0.4, None if fields.get("softcap") is None else 1.5
-    q, k, v = (
-        torch.randn(1, heads, _NUM_NEW, head_dim, generator=generator, device="cpu").float()
-        for heads in (num_heads, num_kv_heads, num_kv_heads)
-    )
-    mask = q.new_full((1, 1, _NUM_NEW, _NUM_NEW), -torch.inf).triu(1)
-    sinks = q.new_full((num_heads,), -torch.inf)
-    options: dict[str, Any] = {"scaling": scale, "dropout": 0.0}
-    if softcap is not None:
-        options["softcap"] = softcap
-    if fields.get("sinks"):
-        options["s_aux"] = sinks.normal_(generator=generator)
-        module = copy.copy(module)
-        module._parameters = module._parameters | {"sinks": sinks}
-
-    group_size = num_heads // num_kv_heads
-    scores = q @ k.repeat_interleave(group_size, dim=1).mT * scale
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
-    with_sinks = torch.cat([scores + mask, sinks.view(1, -1, 1, 1).expand(1, -1, _NUM_NEW, 1)], -1)
-    expected = with_sinks.softmax(-1)[..., :-1] @ v.repeat_interleave(group_size, dim=1)
-    try:
-        with torch.autocast("cpu", enabled=False):
-            theirs, _ = function(module, q, k, v, mask, **options)
-        is_same = torch.allclose(theirs.transpose(1, 2), expected, atol=_TOLERANCE)
-    # It needs more than it was given, such as a weight of its module's.
-    except Exception:
-        is_same = False
-    if not is_same:
-        raise NotShown("its attention function is not the usual one")
-
-
 def _attention_stand_in(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
@@ -369,7 +361,7 @@ def _attention_stand_in(
 
 def _mask_stand_in(mask_function: Callable[..., Tensor], **options: Any) -> Tensor:
     run = _current_run.get()
-    shape = (_NUM_ROWS, 1, _NUM_NEW, _NUM_CACHED + _NUM_NEW)
+    shape = (_NUM_ROWS, 1, run.lengths.new, sum(run.lengths))
     mask = torch.zeros(shape, device=META)
     if options.get("use_vmap"):
         run.masks[id(mask)] = mask, "it adds rules of its own to the mask"

@@ -27,7 +27,10 @@ _MAX_CALLS = 2**18
 # A larger range stays on the meta device.
 _MAX_POSING_SIZE = 2**12
 _CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__")
-_HOST_READS = ("item", "tolist", "numpy", "cpu", "nonzero", *_CONVERSIONS)
+_COMPARISONS = ("equal", "allclose", "is_nonzero", "__contains__")
+# The host needs values to know the sizes of their results.
+_SELECTIONS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount")
+_HOST_READS = ("item", "tolist", "numpy", "cpu", *_CONVERSIONS, *_COMPARISONS, *_SELECTIONS)
 _PLAIN_VALUES = (bool, int, float, str, torch.dtype, NoneType, EllipsisType)
 
 
@@ -107,7 +110,7 @@ class Trace(TorchFunctionMode):
 
         result = func(*args, **kwargs)
         is_posing = any(id(tensor) in self._posing for tensor in tensors)
-        if is_posing and name in _HOST_READS:
+        if is_posing and _reads_on_host(name, args, tensors):
             self.waits_for_host = True
         if not isinstance(result, Tensor) or not result.is_meta:
             for each in tree_leaves(result):
@@ -170,6 +173,13 @@ class Trace(TorchFunctionMode):
                 if not any(output is tensor for tensor in tensors):
                     self._fingerprints[id(output)] = output, hash((fingerprint, index))
         return result
+
+
+def _reads_on_host(name: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+    if name == "__getitem__":
+        return any(index.dtype == torch.bool for index in tensors[1:])
+    # With only a condition, `where` is `nonzero`.
+    return name in _HOST_READS or (name == "where" and len(args) == len(tensors) == 1)
 
 
 @contextmanager
