@@ -4,6 +4,8 @@ import functools
 import json
 import math
 import sys
+from contextlib import suppress
+from types import ModuleType
 
 import pytest
 import torch
@@ -246,6 +248,8 @@ def nested(depth):
     [
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is beyond the limit of 1024"),
         ({"vision_config": {"depth": 5000}}, "depth is beyond the limit of 1024"),
+        ({"num_labels": 2**22}, "num_labels is beyond the limit of 65536"),
+        ({"attention_types": [[["global"], 2**22]]}, "attention_types is beyond the limit"),
         ({"hidden_size": 2**40}, "hidden_size is beyond the limit"),
         ({"vocab_size": 2**30}, "lm_head has a size beyond the limit"),
         ({"moe_num_experts": 2**20}, "limit of 65536 experts"),
@@ -256,6 +260,11 @@ def nested(depth):
 def test_a_huge_config_is_refused(read, change, message):
     with pytest.raises(ValueError, match=f"config.json: .*{message}"):
         read(MOE | change)
+
+
+def test_a_large_number_that_is_no_size_is_not_refused(read):
+    notes = {"max_pixels": 2**24, "num_parameters": 7 * 10**9, "saved_at": 1_700_000_000}
+    assert not read(DENSE | notes).unsupported
 
 
 def test_building_stops_at_the_limit_of_modules(read, monkeypatch):
@@ -283,6 +292,52 @@ def test_the_folders_code_is_never_run(read, tmp_path, change, reason):
         assert model.layers
     else:
         assert (model.layers, reason in model.unsupported["model"]) == ((), True)
+
+
+@pytest.mark.parametrize(
+    "tower",
+    [
+        {"model_type": "dpt", "backbone": "some/backbone"},
+        {"model_type": "timm_wrapper", "architecture": "hf-hub:some/tower"},
+        {"model_type": "timm_wrapper", "model_args": {"checkpoint_path": "weights.pkl"}},
+    ],
+)
+def test_a_tower_is_never_fetched(read, monkeypatch, tower):
+    lookups = []
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_exists", lambda *args: lookups.append(args))
+    model = read({"model_type": "llava", "text_config": DENSE, "vision_config": tower})
+    assert not lookups
+    assert "which is never fetched" in model.unsupported["model"]
+
+
+def test_no_kernel_is_fetched_for_a_gpu(read, monkeypatch):
+    code, fetched = code_of("rwkv"), []
+    monkeypatch.setattr(
+        transformers.integrations.hub_kernels, "get_kernel", lambda *a, **_: fetched.append(a)
+    )
+    monkeypatch.setattr(code, "rwkv_cuda_kernel", None)
+    for name in "ninja", "torch_cuda", "kernels":
+        monkeypatch.setattr(code, f"is_{name}_available", lambda: True)
+    assert read(SIZES | {"model_type": "rwkv"}).layers
+    assert not fetched
+
+
+def test_no_kernel_is_fetched_by_an_import(read, monkeypatch):
+    """GPT-Neo's module does this as it is imported."""
+    fetched, code = [], code_of("starcoder2")
+    monkeypatch.setitem(sys.modules, "kernels", module := ModuleType("kernels"))
+    module.get_kernel = fetched.append
+    build = code.Starcoder2MLP.__init__
+
+    def fetch_and_build(self, config):
+        with suppress(FileNotFoundError):
+            module.get_kernel("some/kernel")
+        build(self, config)
+
+    monkeypatch.setattr(code.Starcoder2MLP, "__init__", fetch_and_build)
+    assert read(DENSE).layers
+    module.get_kernel("later")
+    assert fetched == ["later"]
 
 
 def test_without_transformers_only_unknown_families_are_refused(read, monkeypatch):

@@ -19,12 +19,14 @@ from glowplug.models.config_values import ConfigValues
 from glowplug.models.describing import structure
 from glowplug.models.describing.attention import read_attention
 from glowplug.models.describing.experts import find_top_k, has_norm_after_experts, read_experts
+from glowplug.models.describing.fetching import without_hub_kernels
 from glowplug.models.describing.limits import (
     TooLargeError,
     check_config_limits,
     limiting_modules,
 )
 from glowplug.models.describing.skeleton import (
+    building,
     find_auto_class,
     find_config_class,
     make_config,
@@ -71,7 +73,7 @@ def describe(
         return f"{model_class.__name__} is not transformers' own class"
     check_config_limits(values)
     try:
-        with limiting_modules():
+        with building, without_hub_kernels(), limiting_modules():
             model = make_model(make_config(values), torch.float32, model_class).eval()
         describer = _Describer(model, quantization)
         describer.add_layers()

@@ -16,6 +16,9 @@ from transformers import (
     PreTrainedModel,
 )
 
+from glowplug.models.describing.fetching import key_that_fetches
+from glowplug.models.describing.limits import MAX_DEPTH
+
 # While transformers builds a model, it changes torch's default dtype and patches its own classes,
 # for all threads. Two builds at once would get each other's, and might never restore them.
 building = threading.RLock()
@@ -25,8 +28,6 @@ building = threading.RLock()
 _DROPPED_KEYS = ("quantization_config", "compression_config", "auto_map", "implementation")
 # Types that transformers lacks, and that are built exactly like one that it has.
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
-# Deeper than any model's config nests. It bounds the recursion for a malformed file.
-_MAX_CONFIG_DEPTH = 6
 
 
 def find_config_class(values: Mapping[str, Any]) -> Any:
@@ -77,17 +78,19 @@ def _model_type(values: Mapping[str, Any]) -> str:
 
 def _clean_config(value: Any, depth: int = 0) -> Any:
     """Return a config's JSON without `_DROPPED_KEYS`, and with non-finite numbers decoded."""
-    if depth == _MAX_CONFIG_DEPTH:
+    if not isinstance(value, list | dict):
         return value
+    if depth == MAX_DEPTH:
+        raise ValueError(f"the config is nested more than {MAX_DEPTH} deep")
     if isinstance(value, list):
         return [_clean_config(item, depth + 1) for item in value]
-    if not isinstance(value, dict):
-        return value
     # transformers writes infinity as `{"__float__": "Infinity"}`.
     if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
         return float(value["__float__"])
+    if key := key_that_fetches(value, is_nested=depth > 0):
+        raise ValueError(f"{key} names another model or file, which is never fetched")
     cleaned = {}
     for key, item in value.items():
-        if not any(dropped in key for dropped in _DROPPED_KEYS):
+        if not any(dropped in str(key) for dropped in _DROPPED_KEYS):
             cleaned[key] = _clean_config(item, depth + 1)
     return cleaned

@@ -27,7 +27,8 @@ _MAX_CALLS = 2**18
 # A larger range stays on the meta device.
 _MAX_POSING_SIZE = 2**12
 _CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__")
-_COMPARISONS = ("equal", "allclose", "is_nonzero", "__contains__")
+# Not `in`: transformers uses that for a warning, which it skips during a capture.
+_COMPARISONS = ("equal", "allclose", "is_nonzero")
 # The host needs values to know the sizes of their results.
 _SELECTIONS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount")
 _HOST_READS = ("item", "tolist", "numpy", "cpu", *_CONVERSIONS, *_COMPARISONS, *_SELECTIONS)
