@@ -80,7 +80,7 @@ class RopeAttention:
         """Return `[tokens, num_heads * head_dim]`, and what is still to be merged into it."""
         plan = self._plan
         spec = plan.spec
-        slots, page_table, seq_lens, starts, *_ = batch
+        slots, page_table, seq_lens, starts, _ = batch
         stride_page, stride_slot, stride_head = cache_strides(k_cache, v_cache)
         slot_words, stride_slots = index_words(slots)
         if page_table.stride(1) != 1:
