@@ -8,6 +8,7 @@ import torch
 
 import glowplug as gp
 from glowplug._util.resources import spare_gpu_bytes
+from glowplug.errors import UnsupportedWarning
 from tests.hf.support import padded, tiny
 from tests.hf.test_rotary import MODELS
 from tests.support import python
@@ -132,6 +133,18 @@ def test_rope_for_each_layer_type_compiles_nothing(family):
             batch = {name: tensor.cuda() for name, tensor in padded(*lengths).items()}
             tokens = model.generate(**batch, max_new_tokens=3)
             assert tokens.shape == (len(lengths), max(lengths) + 3)
+
+
+def test_a_described_family_that_reads_the_host_runs_eagerly():
+    model = gp.hf.convert(tiny("starcoder2").bfloat16(), device="cuda")
+    batch = {name: tensor.cuda() for name, tensor in padded(6, 2).items()}
+    expected = model.generate(**batch, max_new_tokens=3)
+    model.model.norm.forward = lambda x, norm=model.model.norm.forward: (x.sum().item(), norm(x))[1]
+    with pytest.warns(UnsupportedWarning, match="cannot be captured"):
+        gp.warm_up(model, max_tokens=256, cudagraph_capture_sizes=[1, 4], max_seq_len=256)
+    assert torch.equal(model.generate(**batch, max_new_tokens=3), expected)
+    assert model.generate(**batch, max_new_tokens=3, do_sample=True).shape[0] == 2
+    torch.cuda.empty_cache()
 
 
 def test_attention_that_falls_to_torch_warns():

@@ -27,6 +27,7 @@ from glowplug.hf.report import ConversionReport
 from glowplug.hf.sequences import Sequences
 from glowplug.hf.step import Step
 from glowplug.jit.runtime import runtime_for
+from glowplug.models.families import FAMILIES
 from glowplug.models.shapes import Settings
 from glowplug.weights.failure import get_reload_error
 from glowplug.weights.versions import weights_version
@@ -80,6 +81,7 @@ class DecoderState(EagerState):
         self._max_seq_len = 0
         self._takes_embeddings = False
         self._choices: ChoicesBySubject = {}
+        self._has_failed_capture = False
 
     @property
     def has_graphs(self) -> bool:
@@ -194,7 +196,7 @@ class DecoderState(EagerState):
             give_warning(message, UnsupportedWarning, stacklevel=2)
             self.dependent_launch.adopt(LaunchChoice(False, reason))
             return
-        if not capture_sizes or not scope.can_capture:
+        if not capture_sizes or not scope.can_capture or self._has_failed_capture:
             if not self.has_graphs:
                 self.dependent_launch.adopt(LaunchChoice(False, "decode steps have no CUDA graphs"))
             return
@@ -225,16 +227,32 @@ class DecoderState(EagerState):
                 with_head = scope.allows(with_head=True)
             self._decide_dependent_launch(with_head=with_head)
             self.current_graphs(with_head=with_head)
-        except BaseException:
+        except BaseException as error:
             # Later steps run eagerly, and do not try again.
             self._capture_sizes = ()
-            raise
+            if not (_is_capture_error(error) and _is_described(self.decoder)):
+                raise
+            self._give_up_graphs(error)
+            return
         logger.debug("Decode steps have CUDA graphs for batch sizes %s", capture_sizes)
+
+    def _give_up_graphs(self, error: BaseException) -> None:
+        """A described family's step has done what its trace on meta tensors did not show."""
+        self._graphs = {}
+        self._has_failed_capture = True
+        device = self.current_memory().device
+        # After a failed capture, torch's random generator refuses to draw until one has ended well.
+        graphs.CudaRecorder(device)(lambda: torch.zeros(1, device=device))
+        first_line = str(error).partition("\n")[0]
+        reason = f"a step of {type(self.decoder).__name__} cannot be captured ({first_line:.120})"
+        message = f"decode steps run without CUDA graphs, and so more slowly: {reason}"
+        give_warning(message, UnsupportedWarning, stacklevel=2)
+        self.dependent_launch.adopt(LaunchChoice(False, "decode steps have no CUDA graphs"))
 
     def can_capture(self) -> bool:
         """Whether the decoder is on a GPU, and does nothing that a CUDA graph cannot hold."""
         is_on_gpu = graphs.CudaRecorder.supports(self.current_memory().device)
-        if not is_on_gpu or self._why_collectives_cannot_be_captured():
+        if not is_on_gpu or self._has_failed_capture or self._why_collectives_cannot_be_captured():
             return False
         return self._current_scope().can_capture
 
@@ -390,3 +408,13 @@ class DecoderState(EagerState):
             )
         finally:
             self.step_in_capture = None
+
+
+def _is_capture_error(error: BaseException) -> bool:
+    """CUDA and torch have no class for these, but each of their messages names the capture."""
+    return isinstance(error, RuntimeError) and "captur" in str(error)
+
+
+def _is_described(decoder: Any) -> bool:
+    """Whether its family is not in the table. A failed capture of one that is would be a bug."""
+    return decoder.config.model_type.removesuffix("_text") not in FAMILIES
