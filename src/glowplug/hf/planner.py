@@ -101,6 +101,10 @@ class Planner:
         """Return None for a linear layer that is kept on purpose."""
         if self._keep_if_ignored(path):
             return None
+        if module.weight.numel() == 0:
+            # Such as the shared experts of a config with `n_shared_experts=0`.
+            self.report.kept[path] = "it has no weights"
+            return None
         is_head = module is self._model.get_output_embeddings()
         shape = find_shape(self._shapes, path, "gemm") if in_decoder or is_head else None
         is_stored_quantized = self._is_stored_quantized(path, shape)
@@ -205,6 +209,8 @@ class Planner:
         return [each.layer_idx for each in attentions.values()] == list(range(self._num_blocks))
 
     def _why_no_paged_attention(self, attentions: Mapping[str, nn.Module]) -> str | None:
+        if attentions and not _with_own_cache(attentions):
+            return "it is a draft model, which attends to the keys and values of another"
         if not self._has_all_attention(attentions):
             return self._why_not_in_config("self_attn", "linear_attn")
         if all(map(is_delta_net, attentions.values())):
