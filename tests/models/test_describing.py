@@ -75,6 +75,15 @@ def test_layers_formats_and_ranks(read):
     assert sum(group.count for group in model.ignored) == 3
 
 
+@pytest.mark.parametrize("exempt", [[], ["model.layers.0.mlp.shared_expert_gate"]])
+def test_warmup_is_told_of_a_gate_that_may_be_quantized(read, exempt):
+    config = SIZES | {"model_type": "qwen2_moe", "num_hidden_layers": 1, "num_experts": 4}
+    config |= {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    config |= {"shared_expert_intermediate_size": 128}
+    model = read(config | {"quantization_config": FP8 | {"modules_to_not_convert": exempt}})
+    assert list(model.unsupported) == ([] if exempt else ["shared_expert_gate"])
+
+
 def test_the_window_comes_from_the_mask(read):
     assert specs_of(read(DENSE))[gp.AttentionSpec(4, 2, 64, window=77)] == 2
 

@@ -4,11 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from glowplug.checkpoints.schemes import UNQUANTIZED, Quantization, Scheme
+from glowplug.checkpoints.schemes import UNQUANTIZED, Packing, Quantization, Scheme
 from glowplug.formats import get_format
 from glowplug.formats.int4 import WHOLE_ROWS
 from glowplug.models.block import Block, BlockLayer
 from glowplug.models.shapes import ModelShapes, Shape, features_unless_incomplete
+
+_SHARED_GATE = "shared_expert_gate"
 
 
 def with_formats(name: str, blocks: Sequence[Block], quantization: Quantization) -> ModelShapes:
@@ -35,6 +37,11 @@ def with_formats(name: str, blocks: Sequence[Block], quantization: Quantization)
                 left_out[layer.shape.name] = scheme.refusal
             else:
                 shapes.append(_with_format(layer, scheme))
+            if scheme == UNQUANTIZED and _may_be_quantized_gate(layer, scheme_of_module):
+                model.unsupported[_SHARED_GATE] = (
+                    "the config does not say whether it is quantized, and it is listed as "
+                    "unquantized: if the checkpoint has it quantized, warm up the loaded model too"
+                )
         for part, reason in block.unsupported.items():
             refusals[part][reason] += 1
         model.blocks.append((1, shapes))
@@ -65,6 +72,16 @@ def _layer_scheme(
     if layer.quantized_only_if_named and not is_named and not scheme.rotated:
         return UNQUANTIZED
     return scheme
+
+
+def _may_be_quantized_gate(layer: BlockLayer, scheme_of_module: Mapping[str, Scheme]) -> bool:
+    """Unlike routers, the gate of a shared expert is an `nn.Linear`, which some exporters take."""
+    if not layer.shape.name.endswith(_SHARED_GATE):
+        return False
+    scheme = scheme_of_module[layer.modules[0]]
+    # AWQ and GPTQ pack eight outputs into a word, and a gate has only one.
+    can_hold_gate = scheme.packing in (None, Packing.COMPRESSED_TENSORS)
+    return scheme != UNQUANTIZED and not scheme.refusal and can_hold_gate
 
 
 def _scheme_that_holds(schemes: Collection[Scheme]) -> Scheme:

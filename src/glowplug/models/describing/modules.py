@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from glowplug.checkpoints.schemes import Quantization
 from glowplug.formats import get_format
@@ -94,9 +94,11 @@ class _Describer:
         self._quantization = quantization
         self._has_tied_head = False
         self._export_names = ExportNames(quantization.written)
+        transforms = get_model_conversion_mapping(model, add_legacy=False)
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._renamings = [
             each.reverse_transform()
-            for each in reversed(get_model_conversion_mapping(model, add_legacy=False))
+            for each in reversed(transforms)
             if type(each) is WeightRenaming and quantization.written
         ]
         in_decoder = set(self._decoder.modules())
@@ -134,7 +136,24 @@ class _Describer:
         shapes = with_formats(name, self._blocks, self._quantization)
         if self._model.config.is_encoder_decoder:
             shapes.unsupported["encoder"] = "only the decoder is read"
+        if rearranged := self._rearranged_layers(shapes):
+            shapes.unsupported["rearranged"] = (
+                f"transformers rearranges {', '.join(rearranged):.200} on loading, which may "
+                "dequantize them: warm up the loaded model too"
+            )
         return replace(shapes, tied_head=self._has_tied_head, is_described=True)
+
+    def _rearranged_layers(self, shapes: ModelShapes) -> list[str]:
+        """Name the quantized GEMMs whose weights a checkpoint has joined, split or transposed."""
+        targets = [target for each in self._converters for target in each.target_patterns]
+        names = [
+            shape.name
+            for _, block in shapes.blocks
+            for shape in block
+            if shape.op == "gemm" and "format" in shape.fields
+            if any(target in f"{shape.paths[0]}.weight" for target in targets)
+        ]
+        return list(dict.fromkeys(names))
 
     def _block_of(self, path: str) -> Block:
         index = structure.block_index(path)
@@ -157,7 +176,9 @@ class _Describer:
             keep=keep,
             paths=(path,),
         )
-        only_if_named = keep or not self._formats_allow(module.in_features)
+        # Exporters quantize only what was a module for them, and not a bare tensor.
+        is_bare = not self._published_weight(path).endswith(".weight")
+        only_if_named = keep or is_bare or not self._formats_allow(module.in_features)
         layer = BlockLayer(shape, [self._stored_name(path)], quantized_only_if_named=only_if_named)
         self._block_of(path).layers.append(layer)
 
@@ -279,15 +300,18 @@ class _Describer:
             block.layers[positions[name]] = replace(block.layers[positions[name]], shape=shape)
         return True
 
+    def _published_weight(self, path: str) -> str:
+        name = f"{path}.weight"
+        for renaming in self._renamings:
+            name, _ = renaming.rename_source_key(name)
+        return name
+
     def _stored_name(self, path: str) -> str:
         """Return what the quantization config calls a module.
 
         That is its published name, unless the config has only the words of transformers' name.
         """
-        name = f"{path}.weight"
-        for renaming in self._renamings:
-            name, _ = renaming.rename_source_key(name)
-        published = name.removesuffix(".weight")
+        published = self._published_weight(path).removesuffix(".weight")
         own_words, published_words = set(path.split(".")), set(published.split("."))
         mentions = self._export_names.mentions
         has_own = any(mentions(word) for word in own_words - published_words)
