@@ -79,6 +79,8 @@ class BlockExperts(Reader):
         size = 2 * rows_bytes + self._router.scratch_bytes(limits.tokens)
         if self._triton_plan is not None:
             size += self._triton_plan.scratch_bytes(limits)
+            # The caller still holds the block before's result, which has a part for each route.
+            size += spec.top_k * rows_bytes
         return size
 
     def run(
