@@ -73,6 +73,7 @@ def test_the_suite_holds_the_published_shape(tmp_path):
     assert [(case.format, case.workload.batch) for case in cases] == [
         ("nvfp4", 1),
         ("fp8_block", 1),
+        ("int4", 1),
     ]
     (tmp_path / "config.json").write_text(json.dumps(cases[0].workload.config))
     ours, published = map(read_model, (tmp_path, SHARED / "configs" / "Meta-Llama-3.1-8B"))
@@ -246,7 +247,7 @@ def test_it_says_why_it_does_not_run_without_a_gpu(glowplug):
 
 
 def test_it_says_why_it_does_not_run_without_time_or_transformers(bench, monkeypatch):
-    assert "budget ran out with 2 of 2" in bench("--budget", "1e-9")[1]["skipped"][0]["reason"]
+    assert "budget ran out with 3 of 3" in bench("--budget", "1e-9")[1]["skipped"][0]["reason"]
     monkeypatch.delitem(sys.modules, "glowplug.hf")
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, report, _ = bench()

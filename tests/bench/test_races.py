@@ -11,7 +11,7 @@ from glowplug.bench.messages import AsyncLaunch
 from glowplug.bench.watcher import LaunchWatcher
 
 BINARY = SUM_SPLITS.binary(
-    partial_ptr=torch.float32, out_ptr=torch.bfloat16, MAX_SPLITS=2, BLOCK=32, warps=1
+    partial_ptr=torch.float32, out_ptr=torch.bfloat16, MAX_SPLITS=2, BLOCK=32, PDL=False, warps=1
 )
 
 

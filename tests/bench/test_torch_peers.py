@@ -51,7 +51,7 @@ def test_ceilings(target, formats):
         return Timing(1000, 1000, 1000)
 
     ceilings = measure_ceilings(BenchGpu(META, offline_runtime(gp.Target.parse(target)), timer))
-    assert shapes == [(2**28,), *[(8192, 8192)] * formats]
+    assert shapes == [(2**28,), (2**28,), *[(8192, 8192)] * formats]
     assert ceilings.bandwidth == 2**31 * 1000
     assert set(ceilings.matmul.values()) == {2 * 8192**3 * 1000}
     assert ("mxfp8" in ceilings.matmul, "mxfp4" in ceilings.matmul) == (True, formats == 3)

@@ -56,6 +56,7 @@ VALUES_TESTS = StageTests(
         "tests/jit/test_residency.py",
         "tests/simulator/test_gpu.py",
         "tests/tuning/test_vendor.py",
+        "tests/weights/test_int4.py",
     ),
 )
 TIMER_TESTS = StageTests(

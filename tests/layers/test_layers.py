@@ -159,7 +159,7 @@ def test_a_pinned_back_end_never_falls_back(monkeypatch):
             waiting(uneven(1, 32, dtype=BF16))
         assert waiting.to("meta").backend == "triton"
         with pytest.raises(ValueError, match="head size"):
-            gp.PagedAttention(1, 1, 512, device="meta", backend="triton")
+            gp.PagedAttention(1, 1, 1024, device="meta", backend="triton")
 
 
 @formats

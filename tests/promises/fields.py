@@ -53,14 +53,16 @@ def find_breaks(old: dict[str, str | None], new: dict[str, str | None]) -> list[
 
 
 def _config_with_unsupported_part(scratch: Path) -> Path:
-    """The vision encoder is what Glowplug does not cover."""
+    """Chunked attention is what Glowplug does not cover."""
     decoder = {
-        "model_type": "llama",
+        "model_type": "mistral",
         "vocab_size": 256,
         "hidden_size": 128,
         "intermediate_size": 256,
-        "num_hidden_layers": 1,
+        "num_hidden_layers": 2,
         "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "layer_types": ["full_attention", "chunked_attention"],
     }
     config = {"model_type": "llava", "text_config": decoder, "vision_config": {"hidden_size": 64}}
     (scratch / "config.json").write_text(json.dumps(config))

@@ -245,8 +245,9 @@ def test_attention_group_sizes(target, head_dim, group):
 
 
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(FP16, marks=pytest.mark.full)], ids=str)
+# FP8's `mma.sync` loop has more instructions than a `wgmma` one, and is faster on an H100.
 @pytest.mark.parametrize(
-    ("form", "limit"), [(form, 7 if "fp4" in form else 5) for form in FORMATS[1:]]
+    ("form", "limit"), [(form, 7 if "fp4" in form else 5.5) for form in FORMATS[1:]]
 )
 def test_decode_cost_on_hopper(form, limit, dtype):
     plan = gp.select(gp.GemmSpec(8192, 8192, format=form, dtype=dtype), "sm90").plan

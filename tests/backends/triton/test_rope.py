@@ -139,7 +139,7 @@ def test_the_cache_gets_what_the_layer_would_write(device, kv_dtype, index_dtype
 
 def test_what_it_cannot_do_is_refused():
     runtime = offline_runtime(gp.Target.parse("sm120"))
-    with pytest.raises(Refusal, match="multiple of 8 and at most 256; it is 36"):
+    with pytest.raises(Refusal, match="multiple of 8 and at most 512; it is 36"):
         NormRope(gp.AttentionSpec(2, 2, 36), runtime, "half")
     with pytest.raises(ValueError, match="cannot rotate 66 values of a head of 64"):
         NormRope(gp.AttentionSpec(2, 2, 64), runtime, "half", 66)
