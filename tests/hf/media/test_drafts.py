@@ -51,7 +51,7 @@ def test_shared_states_cover_the_cached_positions(case, kv_dtype, tolerance):
 def test_generating_with_a_draft_model():
     stock = stock_model("gemma4")
     model = gp.hf.convert(copy.deepcopy(stock), page_size=4)
-    with pytest.warns(gp.errors.UnsupportedWarning, match="self_attn"):
+    with pytest.warns(gp.errors.UnsupportedWarning, match="it is a draft model"):
         draft = gp.hf.convert(draft_model())
     drafted = []
     draft.register_forward_hook(lambda _, __, output: drafted.append(output.logits))
