@@ -130,8 +130,8 @@ def test_output_rows(device):
     out = torch.empty(4, n, dtype=BF16, device=device)
     weights = layer.weight_values, layer.weight_scales, layer.weight_global_scale
     # Only the first column tile is launched, so the weight need not be as wide as the output.
-    arguments = x, None, None, *weights, out, out, torch.empty(4, device=device), 4, n, 128, 128, 0
-    runtime_for(device).launch(binary, (1, 1, 1), *arguments)
+    tensors = x, None, None, *weights, out, out, torch.empty(4, device=device)
+    runtime_for(device).launch(binary, (1, 1, 1), *tensors, 4, n, 128, 128, 0, 0)
     assert torch.equal(out[:, :128], layer(x))
 
 
