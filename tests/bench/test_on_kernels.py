@@ -179,7 +179,7 @@ def test_check_passes_on_every_back_end(device, capsys, monkeypatch):
 @pytest.mark.usefixtures("wrong_gemm", "in_this_process")
 @pytest.mark.slow
 def test_check_names_what_is_wrong(device, capsys, monkeypatch):
-    specs = gp.GemmSpec(64, 64), gp.AttentionSpec(1, 1, 16), gp.AttentionSpec(1, 1, 512)
+    specs = gp.GemmSpec(64, 64), gp.AttentionSpec(1, 1, 16), gp.AttentionSpec(1, 1, 1024)
     monkeypatch.setattr(selfcheck, "specs_to_check", lambda dtype: specs)
     monkeypatch.setattr(block_check, "DESIGNS", ())
     assert run(["check"]) == 1

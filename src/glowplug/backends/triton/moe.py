@@ -253,7 +253,9 @@ class TritonMoe(WeightedPlan[MoeSpec]):
                 binaries.append(permuter.binary)
         for config, tokens in self._configs_within(limits):
             binaries += [*config.inputs.binaries, config.gate_up]
-            binaries += [*config.hidden.binaries, config.down]
+            if not config.fused_quantizer:
+                binaries += config.hidden.binaries
+            binaries.append(config.down)
             if tokens * self.spec.top_k > config.sorter.unsorted_routes:
                 binaries.append(config.sorter.binary)
         return binaries
